@@ -1,0 +1,1 @@
+"""One protocol for a decoder's operations, and its three implementations."""

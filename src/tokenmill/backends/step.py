@@ -1,0 +1,115 @@
+"""What goes into one step of a model and what comes out. No torch at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Ints = NDArray[np.int32]
+
+PAGE_SIZE = 16
+"""Tokens in one page of the KV cache."""
+
+MAX_TOP_LOGPROBS = 20
+
+NO_TOKEN = -1
+"""Drawn from a row whose logits are not finite, or in which nothing is allowed."""
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+@dataclass(frozen=True, slots=True)
+class StepLimits:
+    """The largest step that a model takes, and how the engine should drive it."""
+
+    max_tokens: int
+    max_sequences: int
+    max_logit_rows: int
+    free_rows: int
+    """About how many rows a step holds before arithmetic outweighs reading the weights."""
+    runs_ahead: bool = False
+    """Whether a step may be launched before the last one's result is read: see `Batch.carried`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The packed tokens of one step.
+
+    Sequence `s` owns rows `row_starts[s]:row_starts[s + 1]`, at consecutive positions, and sees
+    every position up to each row's own. Position `p` lives in slot `p % PAGE_SIZE` of page
+    `page_table[s, p // PAGE_SIZE]`. Slots past a sequence's end may hold anything, NaN included.
+    """
+
+    token_ids: Ints
+    positions: Ints
+    row_starts: Ints
+    page_table: Ints
+    logit_rows: Ints
+    """Ascending rows whose logits are wanted, one for each `Draw`. May be empty."""
+    sequence_ids: Sequence[int] = ()
+    """For models that keep a state for each sequence in place of pages."""
+    embeddings: Sequence[tuple[int, Tensor]] = ()
+    """(first row, `[n, hidden_size]` on the CPU): stands in for those rows' scaled embeddings."""
+    carried: Sequence[tuple[int, int]] = ()
+    """(row, draw): the row's token is the one that the previous step drew at that index."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Applied in this order: penalties, bans, temperature, top_k, top_p, min_p.
+
+    Temperature 0 takes the best token, and the lowest id among equals. A filter keeps every token
+    that ties with the last one it keeps. `top_k` 0 is off.
+    """
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to turn one row of logits into a token."""
+
+    sampling: Sampling
+    uniform: float = 0.0
+    """In [0, 1). Picks the first token, by id, at which the kept probability passes this share."""
+    history: Ints | None = None
+    """Prompt then output, only when there are penalties. Negative ids stand for embeddings."""
+    num_prompt_tokens: int = 0
+    """Repetition counts all of `history`; presence and frequency only what follows the prompt."""
+    banned: tuple[int, ...] = ()
+    allowed: Ints | None = None
+    """Bit `id % 32` of word `id // 32` allows a token. Ids past the end are not allowed."""
+    forced: int | None = None
+    """Scores this token in place of drawing one."""
+    num_top: int | None = None
+    """Asks for the token's logprob and this many alternatives, from the untouched logits."""
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+    """(id, logprob), best first."""
+
+
+PendingTokens = Callable[[], list[Token]]
+"""Waits for a launched step and gives one token for each draw."""

@@ -1,0 +1,1 @@
+"""The continuous-batching loop and its scheduler, page pool and prefix index."""

@@ -1,0 +1,73 @@
+"""The errors that callers and operators see."""
+
+from enum import Enum
+
+
+class Code(Enum):
+    """E1xxx is the caller's to fix; E2xxx is the server's."""
+
+    PROMPT_REQUIRED = "E1001 PromptRequired"
+    PROMPT_TOO_LONG = "E1002 PromptTooLong"
+    BAD_PROMPT_TEMPLATE = "E1003 BadPromptTemplate"
+    INVALID_ARGUMENT = "E1100 InvalidArgument"
+    INVALID_MIN_TOKENS = "E1101 InvalidArgumentMinTokens"
+    INVALID_MAX_TOKENS = "E1102 InvalidArgumentMaxTokens"
+    IMAGE_TOO_LARGE = "E1301 ImageTooLarge"
+    IMAGE_UNREADABLE = "E1302 ImageUnreadable"
+    IMAGE_FETCH_FAILED = "E1303 ImageFetchFailed"
+    IMAGES_NOT_SUPPORTED = "E1304 ImagesNotSupported"
+    BAD_PROMPT_EMBEDS = "E1401 BadPromptEmbeds"
+    BAD_CONSTRAINT = "E1501 BadConstraint"
+    ENGINE_ERROR = "E2000 EngineError"
+    OVERLOADED = "E2001 Overloaded"
+    OUT_OF_MEMORY = "E2002 OutOfMemory"
+
+    @property
+    def number(self) -> str:
+        return self.value.split()[0]
+
+    @property
+    def is_server_fault(self) -> bool:
+        return self.value.startswith("E2")
+
+
+class RequestError(Exception):
+    """Fails one prediction. `detail` says what was wrong, with the numbers, and what to do."""
+
+    def __init__(self, code: Code, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.code.value}: {self.detail}"
+
+
+class SetupError(Exception):
+    """The server cannot start. The message names the cause and the cure."""
+
+
+class DeviceLostError(Exception):
+    """No further step can run: the CUDA context is gone, or a rank has died."""
+
+
+def as_request_error(error: BaseException, doing: str) -> RequestError:
+    """Gives any exception a code. Its text stays out, because it may quote a prompt.
+
+    `doing` completes "while ...". The exception becomes the result's `__cause__`.
+    """
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, MemoryError):
+        coded = RequestError(
+            Code.OUT_OF_MEMORY,
+            f"The server ran out of memory while {doing}. "
+            "A retry can help when it is less busy, as can a shorter prompt.",
+        )
+    else:
+        coded = RequestError(
+            Code.ENGINE_ERROR,
+            f"The server failed while {doing}; its log has the details. A retry can help.",
+        )
+    coded.__cause__ = error
+    return coded

@@ -1,0 +1,1 @@
+"""From a caller's inputs to a validated request."""

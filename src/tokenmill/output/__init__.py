@@ -1,0 +1,1 @@
+"""From tokens to the text and tool calls that a caller gets."""

@@ -1,0 +1,1 @@
+"""The Cog glue, the settings and the command line."""
