@@ -1,0 +1,103 @@
+"""What this process may use of the machine: a container's limits count, not the host's size."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from tokenmill.backends.step import PAGE_SIZE
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_MEMINFO = Path("/proc/meminfo")
+_CPUS = Path("/sys/devices/system/cpu")
+
+_HOST_CACHE_SHARE = 0.5
+"""The rest is for images, requests and the machine's other programs."""
+
+
+def available_threads() -> int:
+    """One for each physical core that we may run on, within the CPU quota."""
+    cores = _physical_cores()
+    quotas = list(_cpu_quotas())
+    # A share of a core is rounded down: a busy thread too many gets all of them throttled.
+    return max(1, min([cores, *map(math.floor, quotas)]))
+
+
+def free_host_bytes() -> int:
+    available = _table(_MEMINFO).get("MemAvailable:")
+    if available is None:
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    else:
+        free = available * 1024
+    return max(0, min([free, *_memory_headrooms()]))
+
+
+def free_device_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_host_bytes()
+    held_idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + held_idle
+
+
+def affordable_host_pages(bytes_per_token: int) -> int:
+    return int(free_host_bytes() * _HOST_CACHE_SHARE) // max(1, bytes_per_token * PAGE_SIZE)
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    return len(
+        {
+            _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+            for cpu in os.sched_getaffinity(0)
+        }
+    )
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for folder in _cgroup_folders("cpu"):
+        words = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            yield int(words[0]) / int(words[1])
+
+
+def _memory_headrooms() -> Iterator[int]:
+    for folder in _cgroup_folders("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            # Cached files, such as the checkpoint just read, are given back on demand.
+            stat = _table(folder / "memory.stat")
+            cached = sum(
+                stat.get(f"total_{name}", stat.get(name, 0))
+                for name in ("inactive_file", "active_file")
+            )
+            yield int(limit) - int(used) + cached
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Our own group and its ancestors, in version 1 or 2: a limit on any of them binds."""
+    for line in _read(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
