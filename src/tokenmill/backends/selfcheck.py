@@ -1,0 +1,230 @@
+"""Holds any back end to `reference`, on a small made-up model, through the protocol alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.backends.protocol import (
+    AttentionSpec,
+    Backend,
+    Forward,
+    Launch,
+    NormWeights,
+    Rotary,
+    Step,
+)
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.sampler import sample
+from tokenmill.backends.step import (
+    MAX_TOP_LOGPROBS,
+    NO_TOKEN,
+    Batch,
+    Draw,
+    Sampling,
+    StepLimits,
+    Token,
+    pages_for,
+)
+
+_VOCAB_SIZE = 1003
+_HIDDEN_SIZE = 128
+_MLP_SIZE = 208
+_SHORT_PROMPTS = (3, 37)
+_LATER_STEPS = (1, 1, 3, 1)
+"""Rows for each sequence, after the prompts. Three stand for a step of speculation."""
+
+_TOLERANCE = 0.12
+_INT8_TOLERANCE = 0.3
+"""In logprob. Rounding stays well below these, and a wrong kernel lands well above."""
+
+
+@dataclass(frozen=True, slots=True)
+class Agreement:
+    logprob_error: float
+    """The largest difference from `reference` in float32."""
+    tolerance: float
+    num_draws: int
+    num_wrong_draws: int
+    """Tokens that the reference sampler would not have drawn from the same logits."""
+
+    @property
+    def holds(self) -> bool:
+        return self.logprob_error <= self.tolerance and not self.num_wrong_draws
+
+    def __str__(self) -> str:
+        return (
+            f"logprobs differ from the reference by at most {self.logprob_error:.3f} "
+            f"({self.tolerance} is allowed), and {self.num_wrong_draws} of {self.num_draws} "
+            "tokens were drawn wrongly"
+        )
+
+
+def compare_with_reference(backend: Backend, long_prompt: int = 600) -> Agreement:
+    """Uses up `backend`, which must be new, and closes it. What it raises is passed on.
+
+    The default `long_prompt` reaches past the first split of the CUDA attention kernel.
+    """
+    prompts = (*_SHORT_PROMPTS, long_prompt)
+    context_length = max(prompts) + sum(_LATER_STEPS)
+    num_pages = len(prompts) * pages_for(context_length)
+
+    def build(each: Backend) -> Launch:
+        return each.compile(_made_up_model(each, context_length), num_pages, context_length)
+
+    try:
+        steps = list(_made_up_steps(prompts, num_pages, backend.limits))
+        results = _run(build(backend), steps)
+    finally:
+        backend.close()
+
+    reference = build(ReferenceBackend("cpu"))
+    errors: list[float] = []
+    num_wrong = 0
+    for (batch, draws), previous, tokens in zip(steps, [[], *results], results, strict=False):
+        token_ids = batch.token_ids.copy()
+        for row, draw_index in batch.carried:
+            token_ids[row] = previous[draw_index].id
+        scoring = [Draw(Sampling(), forced=each.id, num_top=MAX_TOP_LOGPROBS) for each in tokens]
+        expected = reference(replace(batch, token_ids=token_ids, carried=()), scoring)()
+        for draw, token, wanted in zip(draws, tokens, expected, strict=True):
+            errors.append(_logprob_error(token, wanted))
+            num_wrong += token.id != _redraw(token, draw)
+    tolerance = _INT8_TOLERANCE if backend.bytes_per_weight < 2 else _TOLERANCE
+    return Agreement(max(errors), tolerance, len(errors), num_wrong)
+
+
+def _run(launch: Launch, steps: Sequence[tuple[Batch, list[Draw]]]) -> list[list[Token]]:
+    """As the engine does it: a step that carries tokens starts before the last one is read."""
+    results = []
+    pending = launch(*steps[0])
+    for batch, draws in steps[1:]:
+        ahead = launch(batch, draws) if batch.carried else None
+        results.append(pending())
+        pending = ahead or launch(batch, draws)
+    return [*results, pending()]
+
+
+def _logprob_error(token: Token, wanted: Token) -> float:
+    if token.logprob is None or wanted.logprob is None or len(token.top) != len(wanted.top):
+        return math.inf
+    ours, theirs = (
+        np.array([each.logprob, *(value for _, value in each.top)]) for each in (token, wanted)
+    )
+    return float(np.nan_to_num(np.abs(ours - theirs), nan=math.inf, posinf=math.inf).max())
+
+
+def _redraw(token: Token, draw: Draw) -> int:
+    """Every made-up draw picks among the best few tokens, so their logprobs decide it."""
+    if not token.top or not all(0 <= token_id < _VOCAB_SIZE for token_id, _ in token.top):
+        return NO_TOKEN - 1
+    logits = torch.full((1, _VOCAB_SIZE), -1e4)
+    for token_id, logprob in token.top:
+        logits[0, token_id] = logprob
+    return sample(logits, [replace(draw, num_top=None)])[0].id
+
+
+def _made_up_steps(
+    prompts: Sequence[int], num_pages: int, limits: StepLimits
+) -> Iterator[tuple[Batch, list[Draw]]]:
+    random = np.random.default_rng(0)
+    page_table = random.permutation(num_pages).astype(np.int32).reshape(len(prompts), -1)
+    computed = np.zeros(len(prompts), np.int32)
+    draws = _made_up_draws(random)
+
+    def step(counts: np.ndarray, every_row: bool, carries: bool) -> tuple[Batch, list[Draw]]:
+        (present,) = counts.nonzero()
+        row_starts = np.array([0, *counts[present].cumsum()], np.int32)
+        positions = np.concatenate([computed[s] + np.arange(counts[s]) for s in present])
+        computed[:] += counts
+        batch = Batch(
+            token_ids=random.integers(_VOCAB_SIZE, size=len(positions), dtype=np.int32),
+            positions=positions.astype(np.int32),
+            row_starts=row_starts,
+            page_table=page_table[present],
+            logit_rows=np.arange(len(positions), dtype=np.int32)
+            if every_row
+            else row_starts[1:] - 1,
+            carried=[(row, row) for row in range(len(positions))] if carries else (),
+        )
+        return batch, [next(draws) for _ in batch.logit_rows]
+
+    while (left := np.array(prompts) - computed).any():
+        counts = np.diff(np.minimum(left.cumsum(), limits.max_tokens), prepend=0)
+        yield step(counts, every_row=False, carries=False)
+    for last_count, count in zip((0, *_LATER_STEPS), _LATER_STEPS, strict=False):
+        carries = limits.runs_ahead and last_count == count == 1
+        yield step(np.full(len(prompts), count), every_row=True, carries=carries)
+
+
+def _made_up_draws(random: np.random.Generator) -> Iterator[Draw]:
+    every_third = np.arange(0, _VOCAB_SIZE, 3, dtype=np.int32)
+    three_in_four = np.full(_VOCAB_SIZE // 32 + 1, 0x77777777, np.int32)
+    penalties = Sampling(0.9, top_k=3, presence_penalty=0.5, frequency_penalty=0.25)
+    kinds = [
+        Draw(Sampling()),
+        Draw(Sampling(0.7, top_k=12, top_p=0.8)),
+        Draw(Sampling(1.5, top_k=12, min_p=0.4)),
+        Draw(penalties, history=every_third, num_prompt_tokens=50),
+        Draw(Sampling(1.0, top_k=3), allowed=three_in_four, banned=tuple(range(200))),
+        Draw(Sampling(), forced=_VOCAB_SIZE - 1),
+        Draw(Sampling(1.0, top_k=MAX_TOP_LOGPROBS)),
+    ]
+    while True:
+        for kind in kinds:
+            yield replace(kind, uniform=random.random(), num_top=MAX_TOP_LOGPROBS)
+
+
+def _made_up_model(backend: Backend, context_length: int) -> Forward:
+    """One layer like Llama's, and one with what the other families add."""
+    generator = torch.Generator().manual_seed(0)
+
+    def matrix(rows: int, columns: int = _HIDDEN_SIZE) -> Tensor:
+        # Exact in int8 and in 16 bits, so that every back end holds the same model.
+        steps = torch.randint(-127, 128, (rows, columns), generator=generator)
+        steps[:, 0] = 127 * (steps[:, 0] % 2 * 2 - 1)
+        return steps * 2.0 ** -round(math.log2(64 * math.sqrt(columns)))
+
+    def vector(size: int, mean: float = 0.0) -> Tensor:
+        return torch.randint(-16, 17, (size,), generator=generator) / 64 + mean
+
+    def rms(size: int = _HIDDEN_SIZE) -> NormWeights:
+        return NormWeights(vector(size, 1.0), 1e-5)
+
+    def rotary(pairs: int) -> Rotary:
+        angles = torch.arange(context_length)[:, None] * 1e4 ** (-torch.arange(pairs) / pairs)
+        return Rotary(angles.cos(), angles.sin())
+
+    plain = AttentionSpec(4, 1, 128, 128**-0.5, rotary(64))
+    varied = AttentionSpec(2, 2, 64, 0.25, rotary(16), 24, 4.0, rms(64), rms(64))
+    centered = NormWeights(vector(_HIDDEN_SIZE, 1.0), 1e-5, vector(_HIDDEN_SIZE), centered=True)
+    head = backend.head(matrix(_VOCAB_SIZE), soft_cap=20.0)
+    embed = backend.embedding(head, scale=4.0)
+    norms = [backend.norm(each) for each in (rms(), rms(), centered, centered, rms())]
+    attentions = [
+        (
+            backend.linear(matrix((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)),
+            backend.attention(spec),
+            backend.linear(matrix(_HIDDEN_SIZE, spec.num_heads * spec.head_dim)),
+        )
+        for spec in (plain, varied)
+    ]
+    widen = [
+        backend.gated_linear(matrix(_MLP_SIZE), matrix(_MLP_SIZE), "silu"),
+        backend.linear(matrix(_MLP_SIZE), vector(_MLP_SIZE), "gelu_tanh"),
+    ]
+    narrow = [backend.linear(matrix(_HIDDEN_SIZE, _MLP_SIZE)) for _ in widen]
+
+    def forward(step: Step) -> Tensor:
+        x, residual = embed(step), None
+        for layer, (project, attend, gather) in enumerate(attentions):
+            x, residual = norms[2 * layer](x, residual)
+            x, residual = norms[2 * layer + 1](gather(attend(project(x), step)), residual)
+            x = narrow[layer](widen[layer](x))
+        x, _ = norms[-1](x, residual)
+        return head(backend.logit_rows(x, step))
+
+    return forward
