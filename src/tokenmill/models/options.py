@@ -1,0 +1,13 @@
+"""How a model is to be served."""
+
+from dataclasses import dataclass, field
+
+from tokenmill.backends.protocol import BackendOptions
+
+
+@dataclass(frozen=True, slots=True)
+class ModelOptions:
+    backend: BackendOptions = field(default_factory=BackendOptions)
+    context_length: int | None = None
+    """None takes the model's own, and so does a larger one."""
+    tensor_parallel: int = 1

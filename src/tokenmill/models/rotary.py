@@ -1,0 +1,122 @@
+"""Rotary positions and their scalings. A position's angles never depend on the batch."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.protocol import Rotary
+from tokenmill.models.families import UnsupportedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rope:
+    """One `rope_parameters` entry of a config."""
+
+    kind: str
+    theta: float
+    num_dims: int
+    max_positions: int
+    original_positions: int
+    """The context that the model was trained for, before it was stretched."""
+    options: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.kind not in _SCALINGS:
+            raise UnsupportedError(f"its rotary scaling is {self.kind!r}")
+        if unread := self.options.keys() - _SCALINGS[self.kind][1]:
+            raise UnsupportedError(f"its rotary scaling sets {', '.join(sorted(unread))}")
+        if self.num_dims % 2:
+            raise UnsupportedError("it rotates an odd number of dimensions")
+        self.tables(1)  # A missing or ill-typed option shows now, and not halfway through a load.
+
+    @property
+    def factor(self) -> float:
+        return float(self.options.get("factor", self.max_positions / self.original_positions))
+
+    @property
+    def reach(self) -> int:
+        """YaRN is often switched on with `max_position_embeddings` left as it was."""
+        stretched = int(self.factor * self.original_positions) if self.kind == "yarn" else 0
+        return max(self.max_positions, stretched)
+
+    def tables(self, context_length: int) -> Rotary:
+        # Float32 throughout, as the models were trained: exact angles would be further off.
+        exponents = torch.arange(0, self.num_dims, 2, dtype=torch.float32) / self.num_dims
+        scaling = _SCALINGS[self.kind][0]
+        frequencies, gain = scaling(self, 1.0 / self.theta**exponents, context_length)
+        gain = self.options.get("attention_factor", gain)
+        angles = torch.outer(torch.arange(context_length, dtype=torch.float32), frequencies)
+        return Rotary(cos=angles.cos().mul_(gain), sin=angles.sin_().mul_(gain))
+
+
+Scaled = tuple[Tensor, float]
+"""Each pair's radians per position, and a gain on queries and keys."""
+
+
+def _unscaled(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
+    return frequencies, 1.0
+
+
+def _linear(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
+    return frequencies / rope.options["factor"], 1.0
+
+
+def _llama3(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
+    """Slows the pairs that turn only a few times in the original context."""
+    few, many = rope.options["low_freq_factor"], rope.options["high_freq_factor"]
+    turns = frequencies * (rope.original_positions / math.tau)
+    kept = ((turns - few) / (many - few or 1e-9)).clamp(0, 1)
+    return torch.lerp(frequencies / rope.factor, frequencies, kept), 1.0
+
+
+def _yarn(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
+    """As `_llama3`, but blends by pair and not by turns, and sharpens attention."""
+    options = rope.options
+
+    def pair_that_turns(times: float) -> float:
+        radians_per_position = times * math.tau / rope.original_positions
+        return -math.log(radians_per_position, rope.theta) * rope.num_dims / 2
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
+
+    first = pair_that_turns(options.get("beta_fast") or 32)
+    last = pair_that_turns(options.get("beta_slow") or 1)
+    if options.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.num_dims - 1)
+    slowed = ((torch.arange(len(frequencies)) - first) / (last - first or 1e-3)).clamp(0, 1)
+    blended = torch.lerp(frequencies, frequencies / rope.factor, slowed)
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        return blended, gain(options["mscale"]) / gain(options["mscale_all_dim"])
+    return blended, gain(1)
+
+
+def _longrope(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
+    """The served context picks the factors, where transformers asks the longest sequence."""
+    is_long = context_length > rope.original_positions
+    factors = torch.tensor(rope.options["long_factor" if is_long else "short_factor"])
+    if factors.shape != frequencies.shape:
+        raise ValueError(f"longrope needs {len(frequencies)} factors")
+    gain = math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_positions))
+    return frequencies / factors, gain
+
+
+_SCALINGS: Mapping[str, tuple[Callable[[Rope, Tensor, int], Scaled], set[str]]] = {
+    "default": (_unscaled, set()),
+    # It only scales past `max_position_embeddings`, where the served context ends.
+    "dynamic": (_unscaled, {"factor"}),
+    "linear": (_linear, {"factor"}),
+    "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
+    "yarn": (
+        _yarn,
+        {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"}
+        | {"mscale", "mscale_all_dim"},
+    ),
+    "longrope": (_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
+}
+"""Each scaling, and the options that it reads."""

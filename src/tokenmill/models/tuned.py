@@ -1,0 +1,103 @@
+"""The decoder on one back end, as the engine sees it."""
+
+from collections.abc import Sequence
+
+from tokenmill.backends.protocol import Backend, Launch
+from tokenmill.backends.step import Batch, Draw, PendingTokens
+from tokenmill.models.architecture import Architecture
+from tokenmill.models.checkpoint import Checkpoint
+from tokenmill.models.decoder import Decoder
+from tokenmill.models.memory import check_fits
+from tokenmill.models.naming import TensorSource, find_language_model
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.protocol import ModelInfo
+from tokenmill.models.share import Peers
+
+
+class TunedModel:
+    """Owns its back end, and closes it."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        read: TensorSource,
+        backend: Backend,
+        context_length: int | None = None,
+        peers: Peers | None = None,
+    ) -> None:
+        served = architecture.context_length(context_length)
+        self.decoder = Decoder(architecture, read, backend, served, peers)
+        self._backend = backend
+        self._launch: Launch | None = None
+        # For each position seen, a query is multiplied by a key and a weight by a value.
+        attention_cost = 2 * architecture.num_heads * architecture.head_dim
+        self.info = ModelInfo(
+            backend=backend.name,
+            description=_describe(architecture, backend, served),
+            vocab_size=architecture.vocab_size,
+            hidden_size=architecture.hidden_size,
+            context_length=served,
+            attention_parity=architecture.weights_per_layer // attention_cost,
+            limits=backend.limits,
+        )
+
+    def affordable_pages(self) -> int:
+        return self._backend.affordable_pages(self.decoder.forward, self.info.context_length)
+
+    def open_cache(self, num_pages: int) -> None:
+        forward = self.decoder.forward
+        self._launch = self._backend.compile(forward, num_pages, self.info.context_length)
+
+    def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+        assert self._launch is not None, "open_cache comes first"
+        return self._launch(batch, draws)
+
+    def forget(self, sequence_id: int) -> None:
+        """All of a sequence's state is in its pages."""
+
+    def check_alive(self) -> None:
+        """A device in this process only shows that it is lost when a step runs."""
+
+    def close(self) -> None:
+        self._backend.close()
+
+
+def load_tuned(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    options: ModelOptions,
+    peers: Peers | None = None,
+) -> TunedModel:
+    try:
+        _check_room(architecture, backend, options)
+        if peers:
+            peers.wait_for_all()  # Or a slow rank would count a quick one's weights as taken.
+        architecture, read = find_language_model(checkpoint, architecture)
+        return TunedModel(architecture, read, backend, options.context_length, peers)
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _check_room(architecture: Architecture, backend: Backend, options: ModelOptions) -> None:
+    needed = architecture.num_weights * backend.bytes_per_weight
+    cures = [] if options.backend.quantize else ["set TOKENMILL_QUANTIZE=int8"]
+    if backend.device.type == "cuda":  # Ranks on the CPU all draw on the same memory.
+        needed /= options.tensor_parallel
+        cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
+    check_fits(needed, backend.free_bytes(), backend.device.type, cures)
+
+
+def _describe(architecture: Architecture, backend: Backend, context_length: int) -> str:
+    millions = architecture.num_weights / 1e6
+    size = f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
+    text = f"{architecture.family.name} with {size} weights on {backend.description}"
+    if (short := architecture.short_context) is None:
+        return text
+    if context_length > short:
+        return f"{text}; every request uses LongRoPE's long factors"
+    return (
+        f"{text}; LongRoPE's short factors reach {short} tokens, and a TOKENMILL_CONTEXT_LENGTH "
+        f"above that, up to {architecture.max_positions}, switches to the long ones"
+    )
