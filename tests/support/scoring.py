@@ -5,6 +5,10 @@ import torch
 
 from tests.support.tiny_models import load_oracle, oracle_logprobs, random_tokens
 from tokenmill.backends.step import Batch, Draw, Sampling, pages_for
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import Checkpoint, read_config
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.tuned import load_tuned
 
 
 def one_sequence_batch(token_ids, start, stop, logit_rows, **extras):
@@ -54,3 +58,9 @@ def errors_against_transformers(model, folder, token_ids=None):
     finally:
         model.close()
     return (ours - oracle_score(load_oracle(folder), token_ids)).abs()
+
+
+def load_on(backend, folder):
+    """A tuned family's checkpoint on a back end that the test made itself."""
+    architecture = read_architecture(read_config(folder))
+    return load_tuned(architecture, Checkpoint(folder), backend, ModelOptions())
