@@ -1,6 +1,10 @@
 """The errors that callers and operators see."""
 
+import logging
+import traceback
 from enum import Enum
+
+logger = logging.getLogger(__name__)
 
 
 class Code(Enum):
@@ -71,3 +75,21 @@ def as_request_error(error: BaseException, doing: str) -> RequestError:
         )
     coded.__cause__ = error
     return coded
+
+
+def log_server_fault(error: RequestError, *, may_quote_caller: bool = False) -> None:
+    """Logs the tracebacks behind an E2xxx, without their texts if those may be private."""
+    lines = [f"{error}\n"]
+    cause: BaseException | None = error.__cause__ or error
+    seen: set[int] = set()
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        frames = traceback.format_tb(cause.__traceback__) or traceback.format_stack()
+        text = "" if may_quote_caller else f": {cause}"
+        lines += [
+            "Traceback (most recent call last):\n",
+            *frames,
+            f"{type(cause).__name__}{text}\n",
+        ]
+        cause = cause.__cause__ or cause.__context__
+    logger.error("%s", "".join(lines).rstrip())

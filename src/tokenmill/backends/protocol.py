@@ -24,7 +24,7 @@ Forward = Callable[[Step], Tensor]
 """Runs the whole model and gives the float32 logits of the step's logit rows."""
 
 Launch = Callable[[Batch, Sequence[Draw]], PendingTokens]
-"""Starts a step. Raises `MemoryError` when out of memory and `DeviceLostError` when none can run."""
+"""Starts a step. Raises `MemoryError` when out of memory, `DeviceLostError` when none can run."""
 
 Linear = Callable[[Tensor], Tensor]
 Embedding = Callable[[Step], Tensor]

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from threading import Event
 from typing import Literal
 
 from tokenmill.backends.step import Token
 from tokenmill.errors import RequestError
 
 FinishReason = Literal["eos", "length", "context", "time_limit", "cancelled"]
+_Listener = Callable[["Generation"], None]
 
 
 @dataclass(slots=True)
@@ -26,20 +28,32 @@ class Generation:
     are joined when they are read.
     """
 
-    def __init__(self, on_cancel: Callable[["Generation"], None]) -> None:
+    def __init__(self, on_cancel: _Listener, on_end: _Listener | None = None) -> None:
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[float] = []
         """Like `num_cached_tokens`, complete once the first token has arrived."""
         self._events: SimpleQueue[Update | RequestError] = SimpleQueue()
         self._on_cancel = on_cancel
+        self._on_end = on_end
+        self._ended = Event()
 
     def cancel(self) -> None:
         """Frees the request's pages and wakes the reader at once. Safe anywhere, at any time."""
         self._on_cancel(self)
         self._events.put(Update(finish_reason="cancelled"))
+        self._ended.set()
+
+    def wait_for_end(self, timeout: float) -> None:
+        """Pauses a reader that wants fewer, larger updates, without delaying the last."""
+        self._ended.wait(timeout)
 
     def deliver(self, event: Update | RequestError) -> None:
+        is_last = isinstance(event, RequestError) or event.finish_reason
+        if is_last and self._on_end:
+            self._on_end(self)
         self._events.put(event)
+        if is_last:
+            self._ended.set()
 
     def __iter__(self) -> Iterator[Update]:
         joined = Update()

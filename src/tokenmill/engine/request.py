@@ -19,7 +19,7 @@ class Matcher(Protocol):
     """One output's progress through a constraint. Used on the engine's thread alone."""
 
     def allowed(self) -> Ints:
-        """The next token's mask, as in `Draw.allowed`. End tokens are in it where output may end."""
+        """The next token's mask, as in `Draw.allowed`. It has end tokens where output may end."""
 
     def accept(self, token_id: int) -> None:
         """Never called with an end token."""

@@ -1,0 +1,221 @@
+"""The engine's threads, and the door through which other threads reach them."""
+
+import logging
+import threading
+import time
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+from tokenmill.backends.step import PAGE_SIZE, pages_for
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.pages import PagePool
+from tokenmill.engine.request import Request
+from tokenmill.engine.runner import Runner
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.stats import EngineStats
+from tokenmill.errors import (
+    Code,
+    DeviceLostError,
+    RequestError,
+    SetupError,
+    as_request_error,
+    log_server_fault,
+)
+from tokenmill.models.protocol import Model
+
+logger = logging.getLogger(__name__)
+
+_JOIN_SECONDS = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    kv_cache_tokens: int | None = None
+    prefix_cache: bool = True
+    speculation: bool = True
+    max_queue: int = 1024
+    stall_seconds: float = 120.0
+    """A step that takes longer is taken for stuck. Steps are sized to take two at most."""
+
+
+class Engine:
+    """Every method is safe on any thread."""
+
+    def __init__(self, model: Model, options: EngineOptions | None = None) -> None:
+        self._options = options = options or EngineOptions()
+        self._model = model
+        num_pages = _pool_size(model, options.kv_cache_tokens)
+        model.open_cache(num_pages)
+        pool_tokens = options.kv_cache_tokens or num_pages * PAGE_SIZE
+        self.context_length = min(model.info.context_length, pool_tokens)
+
+        self._scheduler = Scheduler(
+            model.info,
+            PagePool(num_pages),
+            model.forget,
+            prefix_cache=options.prefix_cache,
+            speculation=options.speculation,
+        )
+        self._runner = Runner(model, self._scheduler)
+        self._inbox: SimpleQueue[tuple[Sequence, bool] | None] = SimpleQueue()
+        """A sequence and whether it is arriving or leaving; None only wakes the loop."""
+        self._changed = threading.Condition()
+        self._live: dict[Generation, Sequence] = {}
+        self._refusal: str | None = None
+        self._fault: str | None = None
+        self._has_stopped = False
+        self._num_turns = 0
+        self._threads = [
+            threading.Thread(target=self._loop, name="tokenmill-engine", daemon=True),
+            threading.Thread(target=self._watch, name="tokenmill-watchdog", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, request: Request) -> Generation:
+        if not 0 < len(request.token_ids) < self.context_length or request.max_tokens < 1:
+            raise ValueError("The request was not validated against the served context.")
+        generation = Generation(self._cancel, self._retire)
+        try:
+            sequence = Sequence(request, generation, self.context_length)
+        except Exception as error:
+            raise as_request_error(error, "starting the request") from error
+        with self._changed:
+            if self._refusal:
+                raise RequestError(Code.ENGINE_ERROR, self._refusal)
+            if self._num_waiting() >= self._options.max_queue:
+                raise RequestError(
+                    Code.OVERLOADED,
+                    f"The queue is full, with {self._options.max_queue} requests waiting. "
+                    "A retry in a moment can help.",
+                )
+            if not self._live:
+                self._changed.notify_all()
+            self._live[generation] = sequence
+            self._inbox.put((sequence, True))
+        return generation
+
+    def stats(self) -> EngineStats:
+        return replace(
+            self._scheduler.stats,
+            num_waiting=self._num_waiting(),
+            num_running=len(self._scheduler.running),
+            num_pages_in_use=self._scheduler.pool.num_held,
+        )
+
+    def fault(self) -> str | None:
+        """Why no request can be served any more, if that is so."""
+        if not self._has_stopped:
+            try:
+                self._model.check_alive()
+            except DeviceLostError as error:
+                self._die(str(error), error)
+        return self._fault
+
+    def shutdown(self, grace_seconds: float = 0.0) -> None:
+        """Lets requests run on for the grace period, and fails those that are left."""
+        message = "The server is shutting down. A retry on another server can help."
+        with self._changed:
+            self._refusal = self._refusal or message
+            self._changed.wait_for(lambda: not self._live, grace_seconds)
+        self._stop(message)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _num_waiting(self) -> int:
+        return max(0, len(self._live) - len(self._scheduler.running))
+
+    def _cancel(self, generation: Generation) -> None:
+        if sequence := self._live.get(generation):
+            self._inbox.put((sequence, False))
+
+    def _retire(self, generation: Generation) -> None:
+        with self._changed:
+            self._live.pop(generation, None)
+            if not self._live:
+                self._changed.notify_all()
+
+    def _loop(self) -> None:
+        try:
+            while not self._has_stopped:
+                self._read_inbox()
+                self._runner.step()
+                self._num_turns += 1
+        except DeviceLostError as error:
+            self._die(str(error), error)
+        except BaseException as error:
+            self._die("The engine has crashed.", error)
+        finally:
+            self._model.close()
+
+    def _read_inbox(self) -> None:
+        runner = self._runner
+        while not self._inbox.empty() or (runner.is_idle and not self._has_stopped):
+            if runner.is_idle:
+                runner.deliver()
+            message = self._inbox.get()
+            if message is None:
+                continue
+            sequence, is_arriving = message
+            if is_arriving:
+                runner.add(sequence)
+            else:
+                runner.drop(sequence)
+                self._retire(sequence.generation)
+            # An idle engine must not keep the last request's images alive.
+            del message, sequence
+
+    def _watch(self) -> None:
+        """Counts its own ticks, not the clock, so that a paused process is not taken for stuck."""
+        tick = min(1.0, self._options.stall_seconds / 4)
+        last_turn, stalled = -1, 0.0
+        while not self.fault():
+            with self._changed:
+                self._changed.wait_for(lambda: self._live or self._has_stopped)
+                was_idle = self._changed.wait_for(lambda: not self._live, tick)
+            if self._has_stopped:
+                return
+            has_moved = was_idle or self._num_turns != last_turn
+            last_turn, stalled = self._num_turns, 0.0 if has_moved else stalled + tick
+            if stalled >= self._options.stall_seconds:
+                reason = f"The engine has been stuck in one step for {stalled:.0f} seconds."
+                self._die(reason, TimeoutError(reason))
+
+    def _die(self, reason: str, cause: BaseException) -> None:
+        if self._has_stopped:
+            return
+        self._fault = reason
+        message = f"{reason} This server needs a restart; a retry on another can help."
+        error = RequestError(Code.ENGINE_ERROR, message)
+        error.__cause__ = cause
+        log_server_fault(error)
+        self._stop(message)
+
+    def _stop(self, message: str) -> None:
+        with self._changed:
+            self._refusal = message
+            self._has_stopped = True
+            for generation in list(self._live):
+                generation.deliver(RequestError(Code.ENGINE_ERROR, message))
+            self._changed.notify_all()
+        self._inbox.put(None)
+
+
+def _pool_size(model: Model, wanted_tokens: int | None) -> int:
+    affordable = model.affordable_pages()
+    if wanted_tokens is None:
+        if affordable < 1:
+            raise SetupError(
+                "No memory is left for the KV cache once the model is loaded. "
+                "Set TOKENMILL_QUANTIZE=int8, or use a smaller model or more memory."
+            )
+        info = model.info
+        return min(affordable, info.limits.max_sequences * pages_for(info.context_length))
+    if pages_for(wanted_tokens) > affordable:
+        raise SetupError(
+            f"TOKENMILL_KV_CACHE_TOKENS is {wanted_tokens}, but the memory that is free for the "
+            f"cache holds {affordable * PAGE_SIZE} tokens. Lower it, or leave it unset."
+        )
+    return pages_for(wanted_tokens)

@@ -1,0 +1,71 @@
+"""How much work one step may hold."""
+
+import math
+from dataclasses import dataclass
+
+from tokenmill.models.protocol import ModelInfo
+
+_STREAM_GAP_SECONDS = 0.12
+"""What a step should take while streams wait on it."""
+_LONE_STEP_SECONDS = 2.0
+"""And while none does: cancels, time limits and newcomers still wait for its end."""
+_MIN_PROMPT_TOKENS = 16
+_FIRST_PROMPT_TOKENS = 128
+
+
+@dataclass(slots=True)
+class Budget:
+    """What is left of one step. Work is in tokens at position 0; a later token attends to more."""
+
+    rows: int
+    logit_rows: int
+    work: float
+    attention_parity: int
+    work_spent: float = 0.0
+
+    def affordable(self, position: int) -> int:
+        """How many prompt tokens from `position` on fit."""
+        work = self.work - self.work_spent
+        if work <= 0:
+            return 0
+        # Solves n * (1 + (position + n / 2) / parity) = work.
+        reach = self.attention_parity + position
+        tokens = math.sqrt(reach * reach + 2 * work * self.attention_parity) - reach
+        return min(self.rows, max(int(tokens), _MIN_PROMPT_TOKENS))
+
+    def spend(self, position: int, rows: int, logit_rows: int) -> None:
+        self.rows -= rows
+        self.logit_rows -= logit_rows
+        self.work_spent += rows * (1 + (position + rows / 2) / self.attention_parity)
+
+    def keep_prompts_moving(self) -> None:
+        """However long the streams take, prompts get at least as much of the step."""
+        self.work = max(self.work, 2 * self.work_spent, 1.0)
+
+
+class Pacer:
+    """Sizes steps by their measured time, and shrinks them after memory has run out."""
+
+    def __init__(self, info: ModelInfo) -> None:
+        self._info = info
+        self._max_rows = info.limits.max_tokens
+        self._seconds_per_work: float | None = None
+
+    def budget(self, has_streams: bool) -> Budget:
+        work = float(_FIRST_PROMPT_TOKENS)
+        if self._seconds_per_work:
+            seconds = _STREAM_GAP_SECONDS if has_streams else _LONE_STEP_SECONDS
+            work = seconds / self._seconds_per_work
+        parity = max(1, self._info.attention_parity)
+        return Budget(self._max_rows, self._info.limits.max_logit_rows, work, parity)
+
+    def record(self, work: float, has_prompts: bool, seconds: float) -> None:
+        limits = self._info.limits
+        self._max_rows = min(self._max_rows + self._max_rows // 16 + 1, limits.max_tokens)
+        if has_prompts:
+            # A small step takes as long as reading the weights does.
+            measured = seconds / max(work, limits.free_rows)
+            self._seconds_per_work = (measured + (self._seconds_per_work or measured)) / 2
+
+    def shrink_below(self, rows: int) -> None:
+        self._max_rows = max(1, rows // 2)

@@ -1,0 +1,74 @@
+"""The pool of KV pages, and the prefix cache that lives in its idle ones."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class PagePool:
+    """A page is free, held by one or more sequences, or idle: unheld, but found by its key."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self._num_touched = 0
+        self._free: list[int] = []
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def num_available(self) -> int:
+        return self.num_pages - len(self._holders)
+
+    def allocate(self) -> int:
+        """Prefers a page that was used before, since an untouched one costs no memory yet."""
+        if self._free:
+            page = self._free.pop()
+        elif self._num_touched < self.num_pages:
+            page = self._num_touched
+            self._num_touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the leading keys that are cached."""
+        pages = []
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: Iterable[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Makes a full page findable. Of two pages with the same content, the first stays."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def release(self, pages: Iterable[int]) -> None:
+        # Last page first, so that a prefix is evicted from its end and the rest stays of use.
+        for page in reversed(list(pages)):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._free.append(page)

@@ -1,0 +1,31 @@
+"""Names each full page of a sequence by everything up to the page's end."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from tokenmill.backends.step import PAGE_SIZE
+from tokenmill.engine.request import EmbeddedSpan
+
+
+class PageKeys:
+    """A chain of cryptographic hashes: no caller can make a prompt that gets another's pages."""
+
+    def __init__(self, tokens: Sequence[int], spans: Sequence[EmbeddedSpan]) -> None:
+        """`tokens` may grow."""
+        self._tokens = tokens
+        self._keys: list[bytes] = []
+        self._span_marks: dict[int, bytes] = {}
+        for span in spans:
+            page = span.start // PAGE_SIZE
+            mark = b"%d-%d:%s;" % (span.start, span.end, span.digest.hex().encode())
+            self._span_marks[page] = self._span_marks.get(page, b"") + mark
+
+    def __getitem__(self, page: int) -> bytes:
+        keys = self._keys
+        for index in range(len(keys), page + 1):
+            tokens = array("i", self._tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+            before = keys[-1] if keys else bytes(20)
+            content = before + tokens.tobytes() + self._span_marks.get(index, b"")
+            keys.append(blake2b(content, digest_size=20).digest())
+        return keys[page]

@@ -1,0 +1,227 @@
+"""The engine with its threads: cancelling, limits, injected faults and shutdown."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from tests.support.generations import drain, ids_of, wait_until
+from tests.support.toy_model import ToyModel
+from tokenmill.backends.step import NO_TOKEN, Token
+from tokenmill.engine.request import Request
+from tokenmill.errors import DeviceLostError, RequestError, SetupError
+
+PLAIN = Request((1, 2, 3), 30)
+POISON = 99
+POISONED = Request((1, POISON), 30)
+
+
+class Gate:
+    """Holds the model before each step until the test lets it through."""
+
+    def __init__(self, model):
+        self._passes = threading.Semaphore(0)
+        self.reached = threading.Semaphore(0)
+        self._is_open = False
+        model.before_launch = self._wait
+
+    def _wait(self, batch):
+        self.reached.release()
+        if not self._is_open:
+            self._passes.acquire()
+
+    def open(self):
+        self._is_open = True
+        self._passes.release()
+
+
+def test_cancelling_one_request_ends_only_that_one(start):
+    model = ToyModel()
+    gate, engine = Gate(model), start(model)
+    first, second = engine.submit(PLAIN), engine.submit(PLAIN)
+    first.cancel()
+    gate.open()
+    assert drain(first) == ([], "cancelled")
+    assert ids_of(second) == ids_of(start().submit(PLAIN))
+
+
+def test_every_page_returns_after_cancels_at_every_stage(start):
+    model = ToyModel(max_tokens=16)
+    engine = start(model, kv_cache_tokens=128)
+    for round_ in range(100):
+        generations = [engine.submit(Request((index,) * 20, 100)) for index in range(4)]
+        goal = len(model.batches) + round_ % 25
+        wait_until(lambda goal=goal: len(model.batches) >= goal)
+        for generation in generations:
+            generation.cancel()
+        wait_until(lambda: engine.stats().num_waiting == engine.stats().num_pages_in_use == 0)
+    assert engine.stats().preemptions > 0
+    assert engine.stats().num_running == 0
+
+
+@pytest.mark.parametrize(("tokens", "served"), [(None, 256), (100, 100), (4096, 256)])
+def test_the_served_context_is_one_that_the_pool_holds(start, tokens, served):
+    engine = start(kv_cache_tokens=tokens)
+    assert engine.context_length == served
+    output, reason = drain(engine.submit(Request((1,) * (served - 1), 5)))
+    assert (len(output), reason) == (1, "context")
+
+
+def test_a_pool_larger_than_memory_is_refused_with_both_sizes(start):
+    with pytest.raises(SetupError, match=r"TOKENMILL_KV_CACHE_TOKENS is 70000.*65536"):
+        start(kv_cache_tokens=70000)
+
+
+def test_a_full_queue_refuses_until_it_drains(start):
+    model = ToyModel(max_sequences=1)
+    gate, engine = Gate(model), start(model, max_queue=2)
+    generations = [engine.submit(PLAIN)]
+    gate.reached.acquire()
+    generations += [engine.submit(PLAIN), engine.submit(PLAIN)]
+    with pytest.raises(RequestError, match="E2001"):
+        engine.submit(PLAIN)
+    gate.open()
+    assert [len(ids_of(each)) for each in generations] == [30] * 3
+    assert len(ids_of(engine.submit(PLAIN))) == 30
+
+
+def test_a_time_limit_keeps_the_output_so_far_and_ends_a_wait_too(start):
+    model = ToyModel(max_sequences=1)
+    model.before_launch = lambda batch: time.sleep(0.02)
+    engine = start(model, speculation=False)
+    running = engine.submit(Request((1,), 200, deadline=time.monotonic() + 1.0))
+    queued = engine.submit(Request((2,), 200, deadline=time.monotonic() + 0.1))
+    assert drain(queued) == ([], "time_limit")
+    tokens, reason = drain(running)
+    assert reason == "time_limit"
+    assert 0 < len(tokens) < 200
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("hook", ["before_launch", "before_result"])
+@pytest.mark.parametrize(("fault", "code"), [(KeyError, "E2000"), (MemoryError, "E2002")])
+def test_a_fault_in_one_requests_step_fails_it_alone(start, caplog, runs_ahead, hook, fault, code):
+    model = ToyModel(runs_ahead=runs_ahead)
+    engine = start(model)
+    expected = ids_of(engine.submit(PLAIN))
+
+    def fail_on_poison(batch):
+        if POISON in batch.token_ids:
+            raise fault
+
+    setattr(model, hook, fail_on_poison)
+    before, poisoned, after = map(engine.submit, (PLAIN, POISONED, PLAIN))
+    with pytest.raises(RequestError, match=rf"^{code} \w+: The server .* running the model"):
+        drain(poisoned)
+    assert ids_of(before) == ids_of(after) == expected
+    assert "fail_on_poison" in caplog.text
+    assert engine.fault() is None
+
+
+def test_a_step_too_large_for_memory_is_retried_smaller(start):
+    model = ToyModel(max_tokens=64)
+
+    def small_memory(batch):
+        if len(batch.token_ids) > 10:
+            raise MemoryError
+
+    model.before_launch = small_memory
+    request = Request((1, 2) * 50, 20)
+    assert ids_of(start(model).submit(request)) == ids_of(start().submit(request))
+
+
+def test_non_finite_logits_are_an_error(start):
+    model = ToyModel()
+    model.launch = lambda batch, draws: lambda: [Token(NO_TOKEN)] * len(draws)
+    with pytest.raises(RequestError, match=r"E2000.*not finite"):
+        drain(start(model).submit(PLAIN))
+
+
+@pytest.mark.parametrize("method", ["allowed", "accept", "is_complete"])
+def test_a_failing_constraint_fails_its_request_and_is_not_quoted(start, caplog, method):
+    secret = "the caller's " + "words"
+
+    def fail(*_):
+        raise ValueError(secret)
+
+    class Matcher:
+        def allowed(self):
+            return np.array([-1], np.int32)
+
+        def accept(self, token_id):
+            pass
+
+        def is_complete(self):
+            return False
+
+    setattr(Matcher, method, fail)
+    engine = start()
+    broken, plain = engine.submit(Request((1,), 5, new_matcher=Matcher)), engine.submit(PLAIN)
+    with pytest.raises(RequestError, match="E2000") as caught:
+        drain(broken)
+    assert len(ids_of(plain)) == 30
+    assert "ValueError" in caplog.text
+    assert secret not in caplog.text + str(caught.value)
+
+
+def test_a_lost_device_fails_everyone_and_the_health_check(start):
+    model = ToyModel(max_sequences=1)
+    gate, engine = Gate(model), start(model)
+    generations = [engine.submit(PLAIN) for _ in range(3)]
+
+    def lose(batch):
+        raise DeviceLostError("The card is gone.")
+
+    model.before_result = lose
+    gate.open()
+    for generation in generations:
+        with pytest.raises(RequestError, match=r"E2000.*The card is gone"):
+            drain(generation)
+    assert engine.fault() == "The card is gone."
+    with pytest.raises(RequestError, match="E2000"):
+        engine.submit(PLAIN)
+
+
+def test_a_death_while_idle_turns_the_health_check_red(start):
+    model = ToyModel()
+    engine = start(model)
+    assert engine.fault() is None
+    model.death = "A rank has died."
+    assert engine.fault() == "A rank has died."
+
+
+def test_a_stuck_step_fails_its_callers(start):
+    model = ToyModel()
+    gate, engine = Gate(model), start(model, stall_seconds=0.2)
+    with pytest.raises(RequestError, match=r"E2000.*stuck"):
+        drain(engine.submit(PLAIN))
+    assert "stuck" in engine.fault()
+    gate.open()
+
+
+def test_a_reader_that_never_reads_holds_no_pages_and_delays_nobody(start):
+    engine = start(ToyModel(max_sequences=1))
+    unread = engine.submit(Request((1,), 200))
+    assert len(ids_of(engine.submit(PLAIN))) == 30
+    assert engine.stats().num_pages_in_use == 0
+    assert [len(update.tokens) for update in unread] == [200]
+
+
+@pytest.mark.parametrize("grace_seconds", [0, 30])
+def test_shutdown_finishes_or_fails_requests_and_leaves_no_thread(start, grace_seconds):
+    threads_before = set(threading.enumerate())
+    model = ToyModel()
+    model.before_launch = lambda batch: time.sleep(0.02)
+    engine = start(model)
+    generation = engine.submit(PLAIN)
+    engine.shutdown(grace_seconds)
+    if grace_seconds:
+        assert len(ids_of(generation)) == 30
+    else:
+        with pytest.raises(RequestError, match=r"E2000.*shutting down"):
+            drain(generation)
+    with pytest.raises(RequestError, match="shutting down"):
+        engine.submit(PLAIN)
+    assert model.closed.is_set()
+    assert set(threading.enumerate()) <= threads_before

@@ -1,0 +1,232 @@
+"""Seeded property tests of the scheduler and the page pool, driven step by step on one thread."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.generations import drain
+from tests.support.toy_model import VOCAB, ToyModel, next_token, score
+from tokenmill.backends.step import PAGE_SIZE, Sampling
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.pages import PagePool
+from tokenmill.engine.request import EmbeddedSpan, Request
+from tokenmill.engine.runner import Runner
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Sequence
+
+STEM = tuple(index * index % VOCAB for index in range(70))
+
+
+class Rig:
+    def __init__(self, num_pages=64, prefix_cache=True, speculation=True, **model):
+        self.model = ToyModel(**model)
+        self.model.open_cache(num_pages)
+        self.pool = PagePool(num_pages)
+        self.context = min(self.model.info.context_length, num_pages * PAGE_SIZE)
+        self.scheduler = Scheduler(
+            self.model.info,
+            self.pool,
+            self.model.forget,
+            prefix_cache=prefix_cache,
+            speculation=speculation,
+        )
+        self.runner = Runner(self.model, self.scheduler)
+
+    def add(self, request):
+        sequence = Sequence(request, Generation(lambda _: None), self.context)
+        self.runner.add(sequence)
+        return sequence
+
+    def step(self, count=1):
+        for _ in range(count):
+            self.runner.step()
+            held = {page for sequence in self.scheduler.running for page in sequence.pages}
+            assert len(held) == self.pool.num_held <= self.pool.num_pages
+
+    def finish(self):
+        for _ in range(5000):
+            if self.runner.is_idle:
+                break
+            self.step()
+        self.runner.deliver()
+        assert self.runner.is_idle
+        assert self.pool.num_held == 0
+        assert not self.model.states
+        assert (
+            len({self.pool.allocate() for _ in range(self.pool.num_pages)}) == self.pool.num_pages
+        )
+        self.pool.release(range(self.pool.num_pages))
+
+    def run(self, request):
+        sequence = self.add(request)
+        while not self.runner.is_idle:
+            self.step()
+        self.runner.deliver()
+        return sequence
+
+
+def alone(request, context):
+    """The output with nothing shared, guessed or split."""
+    rig = Rig(prefix_cache=False, speculation=False, max_tokens=256, context=context)
+    return drain(rig.run(request).generation)
+
+
+requests = st.builds(
+    Request,
+    token_ids=st.builds(
+        lambda shared, own: STEM[:shared] + tuple(own),
+        st.sampled_from([0, 15, 16, 31, 32, 48, 63]),
+        st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=15),
+    ),
+    max_tokens=st.integers(1, 50),
+    min_tokens=st.integers(0, 20),
+    end_token_ids=st.sampled_from([(), (), (0,)]),
+    sampling=st.sampled_from([Sampling(), Sampling(1.0), Sampling(1.0, presence_penalty=1.0)]),
+    seed=st.integers(0, 3),
+    prompt_logprobs=st.booleans(),
+)
+rigs = st.fixed_dictionaries(
+    {
+        "num_pages": st.sampled_from([5, 6, 9, 64]),
+        "prefix_cache": st.booleans(),
+        "speculation": st.booleans(),
+        "max_tokens": st.sampled_from([3, 17, 64]),
+        "max_sequences": st.sampled_from([1, 3, 8]),
+        "runs_ahead": st.booleans(),
+        "paged": st.sampled_from([True, True, False]),
+    }
+)
+arrivals = st.lists(
+    st.tuples(requests, st.integers(0, 6), st.none() | st.integers(0, 9)), min_size=1, max_size=9
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(rigs, arrivals, st.sets(st.integers(0, 80), max_size=3), st.booleans())
+def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, fails_late):
+    rig = Rig(**shape)
+
+    def passing_fault(batch):
+        # A lone sequence would rightly be failed.
+        if len(rig.model.batches) in faulty_steps and len(batch.page_table) > 1:
+            faulty_steps.remove(len(rig.model.batches))
+            raise MemoryError if len(rig.model.batches) % 2 else ValueError
+
+    setattr(rig.model, "before_result" if fails_late else "before_launch", passing_fault)
+    sequences, cancelled = [], set()
+    for request, pause, victim in arrivals:
+        sequences.append(rig.add(request))
+        rig.step(pause)
+        if victim is not None and victim < len(sequences):
+            cancelled.add(sequences[victim])
+            rig.runner.drop(sequences[victim])
+    rig.finish()
+
+    for sequence in sequences:
+        request = sequence.request
+        tokens, reason = alone(request, rig.context)
+        if sequence in cancelled:
+            output = sequence.tokens[len(request.token_ids) :]
+            assert output == [token.id for token in tokens[: len(output)]]
+            continue
+        assert drain(sequence.generation) == (tokens, reason)
+        prompt = list(request.token_ids)
+        scores = [score(prompt[:index], prompt[index]) for index in range(1, len(prompt))]
+        assert sequence.generation.prompt_logprobs == (scores if request.prompt_logprobs else [])
+
+
+def test_a_lone_request_follows_the_model():
+    context = list(STEM)
+    for _ in range(40):
+        context.append(next_token(context))
+    tokens, reason = alone(Request(STEM, 40), 256)
+    assert ([token.id for token in tokens], reason) == (context[len(STEM) :], "length")
+
+
+def test_the_context_ends_output_and_says_so():
+    tokens, reason = alone(Request(STEM, 40), 80)
+    assert (len(tokens), reason) == (10, "context")
+
+
+def test_an_end_token_waits_for_the_minimum():
+    request = Request(STEM, 100, end_token_ids=(0,))
+    assert len(alone(request, 256)[0]) < 30
+    tokens, reason = alone(replace(request, min_tokens=30), 256)
+    assert len(tokens) > 30
+    assert (tokens[-1].id, reason) == (0, "eos")
+
+
+def test_a_small_pool_preempts():
+    rig = Rig(num_pages=8)
+    for first in range(4):
+        rig.add(Request((first, 1, 2), 60))
+    rig.finish()
+    assert rig.scheduler.stats.preemptions > 0
+
+
+@pytest.mark.parametrize(("prefix_cache", "cached"), [(True, 64), (False, 0)])
+def test_a_prompt_seen_before_is_not_computed_again(prefix_cache, cached):
+    rig = Rig(prefix_cache=prefix_cache)
+    rig.run(Request(STEM, 1))
+    rig.model.batches.clear()
+    assert rig.run(Request(STEM, 1)).generation.num_cached_tokens == cached
+    assert sum(len(batch.token_ids) for batch in rig.model.batches) == len(STEM) - cached
+
+
+def test_requests_that_arrive_together_share_their_prefix():
+    rig = Rig(max_tokens=16)
+    sequences = [rig.add(Request((*STEM, last), 1)) for last in range(3)]
+    rig.finish()
+    assert [each.generation.num_cached_tokens for each in sequences] == [0, 64, 64]
+
+
+def test_embeddings_are_cached_by_their_content():
+    def with_picture(value):
+        return Request(STEM, 20, spans=(EmbeddedSpan(20, [value] * 30, bytes([value])),))
+
+    rig = Rig()
+    runs = [rig.run(with_picture(value)) for value in (1, 2, 1)]
+    assert [run.generation.num_cached_tokens for run in runs] == [0, 16, 64]
+    spelled_out = Request((*STEM[:20], *[2] * 30, *STEM[50:]), 20)
+    assert drain(runs[1].generation) == alone(spelled_out, 256)
+
+
+def test_a_short_prompt_does_not_sit_out_a_long_one():
+    rig = Rig(max_tokens=16)
+    long, short = rig.add(Request(STEM * 3, 1)), rig.add(Request((1, 2, 3), 1))
+    rig.step(3)
+    assert short.is_finished
+    assert 0 < long.num_computed < len(STEM)
+
+
+def test_streams_get_a_token_in_every_step_of_a_long_prompt():
+    rig = Rig(max_tokens=16, speculation=False)
+    stream = rig.add(Request((1,), 100))
+    rig.step()
+    rig.add(Request(STEM * 3, 1))
+    rig.step(10)
+    assert len(stream.tokens) == 12
+
+
+def test_right_guesses_save_steps():
+    rig = Rig()
+    rig.run(Request(STEM, 150))
+    stats = rig.scheduler.stats
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    assert len(rig.model.batches) == 3 + 149 - stats.accepted_tokens
+
+
+def test_a_large_batch_drafts_nothing():
+    rig = Rig(max_tokens=128)
+    for first in range(8):
+        rig.add(Request((first % VOCAB, 1), 40))
+    rig.finish()
+    assert rig.scheduler.stats.drafted_tokens == 0
+
+
+def test_a_model_that_runs_ahead_is_given_the_next_step_before_its_result_is_read():
+    rig = Rig(runs_ahead=True, speculation=False)
+    rig.run(Request(STEM[:8], 10))
+    assert [bool(batch.carried) for batch in rig.model.batches] == [False] + [True] * 9

@@ -1,0 +1,100 @@
+"""A model in plain Python whose next token depends on every cache slot that it reads.
+
+A wrong page, a stale slot or a skipped position changes its output, so a run through the engine
+can be compared with `next_token`, which has no cache at all.
+"""
+
+import random
+import threading
+
+from tokenmill.backends.step import PAGE_SIZE, StepLimits, Token
+from tokenmill.errors import DeviceLostError
+from tokenmill.models.protocol import ModelInfo
+
+VOCAB = 5
+
+
+def next_token(context, uniform=0.0, banned=()):
+    # Mostly a short cycle, so that drafts are often right; otherwise a hash of the whole context.
+    digest = hash((tuple(context), uniform))
+    token = (context[-1] + 1) % VOCAB if digest % 4 else digest // 4 % VOCAB
+    return (token + 1) % VOCAB if token in banned else token
+
+
+def score(context, token):
+    return -float(hash((tuple(context), token)) % 1000)
+
+
+class ToyModel:
+    def __init__(
+        self, *, max_tokens=32, max_sequences=8, runs_ahead=False, paged=True, context=256
+    ):
+        limits = StepLimits(max_tokens, max_sequences, max_sequences + 3, 8, runs_ahead)
+        self.info = ModelInfo("toy", "toy", VOCAB, 1, context, 1000, limits, paged)
+        self.batches = []
+        self.before_launch = self.before_result = lambda batch: None
+        self.death = None
+        self.closed = threading.Event()
+        self.states = {}
+        self._drawn = []
+
+    def affordable_pages(self):
+        return 4096
+
+    def open_cache(self, num_pages):
+        self._slots = [random.randrange(VOCAB) for _ in range(num_pages * PAGE_SIZE)]
+
+    def launch(self, batch, draws):
+        limits = self.info.limits
+        assert len(batch.token_ids) <= limits.max_tokens
+        assert len(batch.page_table) <= limits.max_sequences
+        assert len(draws) == len(batch.logit_rows) <= limits.max_logit_rows
+        self.before_launch(batch)
+        self.batches.append(batch)
+        ids = batch.token_ids.tolist()
+        for row, draw in batch.carried:
+            ids[row] = self._drawn[draw].id
+        for row, given in batch.embeddings:
+            ids[row : row + len(given)] = given
+        contexts = list(self._contexts(batch, ids))
+        drawn = [
+            _draw(contexts[row], draw) for row, draw in zip(batch.logit_rows, draws, strict=True)
+        ]
+        self._drawn = drawn
+
+        def result():
+            self.before_result(batch)
+            return drawn
+
+        return result
+
+    def forget(self, sequence_id):
+        self.states.pop(sequence_id, None)
+
+    def check_alive(self):
+        if self.death:
+            raise DeviceLostError(self.death)
+
+    def close(self):
+        self.closed.set()
+
+    def _contexts(self, batch, ids):
+        for index, pages in enumerate(batch.page_table.tolist()):
+            slots = [page * PAGE_SIZE + slot for page in pages for slot in range(PAGE_SIZE)]
+            for row in range(batch.row_starts[index], batch.row_starts[index + 1]):
+                position = batch.positions[row]
+                if self.info.paged:
+                    self._slots[slots[position]] = ids[row]
+                    yield [self._slots[slot] for slot in slots[: position + 1]]
+                else:
+                    state = self.states.setdefault(batch.sequence_ids[index], [])
+                    state.append(ids[row])
+                    yield list(state)
+
+
+def _draw(context, draw):
+    if draw.forced is not None:
+        return Token(draw.forced, score(context, draw.forced))
+    if draw.history is not None:
+        assert draw.history.tolist() == context
+    return Token(next_token(context, draw.uniform, draw.banned))
