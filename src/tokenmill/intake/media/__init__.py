@@ -1,0 +1,1 @@
+"""Images and prompt embeddings: from what a caller sends to spans of embeddings."""

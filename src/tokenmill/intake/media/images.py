@@ -1,0 +1,116 @@
+"""The way of an image: its file, its tiles, its embeddings.
+
+A waiting request holds only its files, on disk. Pixels and activations exist on a fixed number of
+threads and in two bounded caches, so memory does not grow with the number of callers.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import Tensor
+
+from tokenmill.backends.machine import available_threads
+from tokenmill.engine.request import EmbeddedSpan
+from tokenmill.errors import Code, RequestError
+from tokenmill.intake.media.decoding import decode_image
+from tokenmill.intake.media.options import MAX_IMAGES, MIB, MediaOptions
+from tokenmill.intake.media.picture import Picture
+from tokenmill.intake.media.shared_work import SharedWork, coding_faults
+from tokenmill.intake.media.sources import Sources
+from tokenmill.intake.media.spool import ImageFile
+from tokenmill.models.vision.encoder import Encoder
+from tokenmill.models.vision.family import Tiles
+
+_TILE_CACHE_BYTES = 32 * MIB
+_EMBEDDING_CACHE_BYTES = 64 * MIB
+_MAX_DECODING_THREADS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Encoded:
+    token_ids: tuple[int, ...]
+    embeddings: Tensor
+    """`[tiles, tokens of a tile, hidden_size]`."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.embeddings.nbytes
+
+
+class Images:
+    def __init__(self, encoder: Encoder, options: MediaOptions) -> None:
+        self._encoder = encoder
+        self._options = options
+        num_threads = min(_MAX_DECODING_THREADS, max(1, available_threads() // 2))
+        self._tiles = SharedWork[Tiles]("tokenmill-decode", num_threads, _TILE_CACHE_BYTES)
+        self._encoded = SharedWork[_Encoded]("tokenmill-tower", 1, _EMBEDDING_CACHE_BYTES)
+
+    def read(self, urls: Sequence[str], cancelled: Callable[[], bool]) -> list[Picture]:
+        if len(urls) > MAX_IMAGES:
+            raise RequestError(
+                Code.IMAGE_TOO_LARGE,
+                f"The request has {len(urls)} images, and the limit is {MAX_IMAGES}. Send fewer.",
+            )
+        # All are fetched first, so that a wait for a decoder does not count against the deadline.
+        sources = Sources(self._options, cancelled)
+        files = []
+        for index, url in enumerate(urls):
+            with _naming_image(index, len(urls)):
+                files.append(sources.read(url))
+        pictures = []
+        for index, file in enumerate(files):
+            with _naming_image(index, len(urls)):
+                known = self._encoded.peek(file.digest) or self._tiles_of(file, cancelled)
+                pictures.append(Picture(known.token_ids, file))
+        return pictures
+
+    def embed(
+        self, picture: Picture, start: int, cancelled: Callable[[], bool]
+    ) -> list[EmbeddedSpan]:
+        file = picture.file
+
+        def encode(stop_if_unwanted: Callable[[], None]) -> _Encoded:
+            tiles = self._tiles.peek(file.digest) or self._cut(file)
+            return _Encoded(tiles.token_ids, self._encoder.encode(tiles, stop_if_unwanted))
+
+        with coding_faults("encoding an image"):
+            encoded = self._encoded.get(file.digest, encode, cancelled)
+        offsets = _run_starts(picture.token_ids, self._encoder.image_token_id)
+        return [
+            EmbeddedSpan(
+                start + offset, tile, hashlib.sha256(file.digest + b"%d" % offset).digest()
+            )
+            for offset, tile in zip(offsets, encoded.embeddings, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._encoded.close()
+        self._tiles.close()
+
+    def _tiles_of(self, file: ImageFile, cancelled: Callable[[], bool]) -> Tiles:
+        return self._tiles.get(file.digest, lambda _: self._cut(file), cancelled)
+
+    def _cut(self, file: ImageFile) -> Tiles:
+        return self._encoder.cut(decode_image(file.read()))
+
+
+def _run_starts(token_ids: Sequence[int], wanted: int) -> Iterator[int]:
+    position = 0
+    for token_id, run in groupby(token_ids):
+        if token_id == wanted:
+            yield position
+        position += len(list(run))
+
+
+@contextmanager
+def _naming_image(index: int, count: int) -> Iterator[None]:
+    """The modules below say what is wrong with an image; this puts the subject in front."""
+    with coding_faults("reading an image"):
+        try:
+            yield
+        except RequestError as error:
+            subject = "The image" if count == 1 else f"Image {index + 1} of {count}"
+            raise RequestError(error.code, f"{subject} {error.detail}") from None

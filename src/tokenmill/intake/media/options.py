@@ -1,0 +1,22 @@
+"""What an operator sets, and the limits that are the same everywhere."""
+
+from dataclasses import dataclass
+
+MIB = 2**20
+
+MAX_IMAGES = 32
+"""In one request."""
+
+
+@dataclass(frozen=True, slots=True)
+class MediaOptions:
+    max_image_bytes: int = 20 * MIB
+    allow_private_urls: bool = False
+    enable_prompt_embeds: bool = False
+    fetch_seconds: float = 30.0
+    """For all the URLs of one request together."""
+
+    @property
+    def max_request_bytes(self) -> int:
+        """For all the images of one request together."""
+        return max(100 * MIB, self.max_image_bytes)

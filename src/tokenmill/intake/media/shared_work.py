@@ -1,0 +1,141 @@
+"""Costly work that callers share: done once for each key, on a few threads, and remembered."""
+
+import os
+import sys
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from tokenmill.errors import RequestError, as_request_error
+
+POLL_SECONDS = 0.05
+"""How soon a waiting caller notices that it was cancelled."""
+
+_NICENESS = 5
+"""Where running streams want the same core, they get three quarters of it."""
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+Result = TypeVar("Result", bound=_Sized)
+
+Work = Callable[[Callable[[], None]], Result]
+"""Gets a function to call between its parts, which raises once nobody waits for the result."""
+
+
+@dataclass(slots=True)
+class _Job(Generic[Result]):
+    outcome: Future[Result] = field(default_factory=Future)
+    num_waiting: int = 0
+
+    def stop_if_unwanted(self) -> None:
+        if self.num_waiting == 0:
+            raise CancelledError
+
+
+class SharedWork(Generic[Result]):
+    """Jobs start in the order of asking. The results used last are kept, up to `max_bytes`."""
+
+    def __init__(self, name: str, num_threads: int, max_bytes: int) -> None:
+        self._threads = background_threads(name, num_threads)
+        self._max_bytes = max_bytes
+        self._lock = threading.Lock()
+        self._jobs: dict[bytes, _Job[Result]] = {}
+        self._results: OrderedDict[bytes, Result] = OrderedDict()
+        self._kept_bytes = 0
+
+    def peek(self, key: bytes) -> Result | None:
+        with self._lock:
+            return self._recall(key)
+
+    def get(self, key: bytes, work: Work[Result], cancelled: Callable[[], bool]) -> Result:
+        """Raises what `work` raises, or `CancelledError`. A failure is not remembered."""
+        with self._lock:
+            if (result := self._recall(key)) is not None:
+                return result
+            job = self._jobs.get(key)
+            if job is None:
+                job = _Job()
+                self._threads.submit(self._run, key, job, work)
+                self._jobs[key] = job
+            job.num_waiting += 1
+        try:
+            while not cancelled():
+                if wait([job.outcome], POLL_SECONDS).done:
+                    return job.outcome.result()
+            raise CancelledError
+        finally:
+            with self._lock:
+                job.num_waiting -= 1
+                if job.num_waiting == 0:
+                    del self._jobs[key]
+
+    def close(self) -> None:
+        """Returns when the jobs that someone still waits for are done."""
+        self._threads.shutdown()
+
+    def _run(self, key: bytes, job: _Job[Result], work: Work[Result]) -> None:
+        try:
+            # `get` counts the first caller before it lets go of the lock.
+            with self._lock:
+                job.stop_if_unwanted()
+            result = work(job.stop_if_unwanted)
+        except BaseException as error:
+            job.outcome.set_exception(_without_locals(error))
+        else:
+            self._keep(key, result)
+            job.outcome.set_result(result)
+
+    def _recall(self, key: bytes) -> Result | None:
+        if key in self._results:
+            self._results.move_to_end(key)
+        return self._results.get(key)
+
+    def _keep(self, key: bytes, result: Result) -> None:
+        with self._lock:
+            if key in self._results or result.nbytes > self._max_bytes:
+                return
+            self._results[key] = result
+            self._kept_bytes += result.nbytes
+            while self._kept_bytes > self._max_bytes:
+                self._kept_bytes -= self._results.popitem(last=False)[1].nbytes
+
+
+def background_threads(name: str, count: int) -> ThreadPoolExecutor:
+    """They start when first needed."""
+    return ThreadPoolExecutor(count, name, initializer=_give_way_to_streams)
+
+
+@contextmanager
+def coding_faults(doing: str) -> Iterator[None]:
+    """Gives a fault of ours its code."""
+    try:
+        yield
+    except (CancelledError, RequestError):
+        raise
+    except Exception as error:
+        raise as_request_error(error, doing) from error
+
+
+def _without_locals(error: BaseException) -> BaseException:
+    """A traceback would keep pixels and activations alive for as long as the error lives."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error
+
+
+def _give_way_to_streams() -> None:
+    """On Linux a priority belongs to one thread, and to those it starts, such as torch's."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(_NICENESS)

@@ -1,0 +1,128 @@
+"""Runs a family's tower and projector on a device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from tokenmill.errors import SetupError
+from tokenmill.models.checkpoint import Checkpoint
+from tokenmill.models.vision.family import Family, Tiles
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_OPTIONAL_WRAPPERS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+"""Releases of transformers differ in whether a tensor's name has these."""
+
+_TILES_AT_ONCE = {"cpu": 1, "cuda": 8}
+"""One tile fills a CPU and stays in its cache."""
+
+
+class Encoder:
+    """A picture's embeddings depend on that picture alone: no batch ever mixes two."""
+
+    def __init__(self, family: Family, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._family = family
+        self._device = device
+        self._dtype = _number_format(checkpoint.dtype, device)
+        self._load_weights(checkpoint)
+        self._scale, self._mean, self._deviation = self._normalization()
+        self._stream = None
+        if device.type == "cuda":
+            # On a stream of its own, the engine's steps do not queue behind a picture.
+            self._stream = torch.cuda.Stream(device)
+            torch.cuda.synchronize(device)
+            self._warm_up()
+
+    @property
+    def image_token_id(self) -> int:
+        return self._family.image_token_id
+
+    @property
+    def description(self) -> str:
+        number_format = str(self._dtype).removeprefix("torch.")
+        return f"{self._family.name} tower on {self._device} in {number_format}"
+
+    def cut(self, picture: Image) -> Tiles:
+        """Safe on any thread."""
+        return self._family.cut(picture)
+
+    def encode(self, tiles: Tiles, between_tiles: Callable[[], None] = lambda: None) -> Tensor:
+        """Gives `[tiles, tokens of a tile, hidden_size]` on the CPU. For one thread at a time."""
+        results = []
+        try:
+            with (
+                torch.no_grad(),
+                torch.cuda.stream(self._stream) if self._stream else nullcontext(),
+            ):
+                for pixels in torch.from_numpy(tiles.pixels).split(
+                    _TILES_AT_ONCE[self._device.type]
+                ):
+                    between_tiles()
+                    results.append(self._family.forward(self._normalized(pixels)).cpu())
+        except RuntimeError as error:
+            # The CPU's allocator has no exception type of its own.
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise MemoryError from error
+            raise
+        embeddings = torch.cat(results)
+        num_rows, num_tokens = (
+            embeddings.shape[:2].numel(),
+            tiles.token_ids.count(self.image_token_id),
+        )
+        if num_rows != num_tokens:
+            raise RuntimeError(f"the vision tower gave {num_rows} rows for {num_tokens} tokens")
+        if not embeddings.isfinite().all():
+            raise FloatingPointError("the vision tower gave values that are not finite")
+        return embeddings
+
+    def _normalized(self, pixels: Tensor) -> Tensor:
+        levels = pixels.to(self._device).float() * self._scale
+        return ((levels - self._mean) / self._deviation).to(self._dtype)
+
+    def _normalization(self) -> tuple[float, Tensor, Tensor]:
+        settings = self._family.processor
+        moments = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
+        mean, deviation = (
+            torch.tensor(moment, dtype=torch.float32, device=self._device).view(-1, 1, 1)
+            for moment in moments
+        )
+        return settings.rescale_factor if settings.do_rescale else 1.0, mean, deviation
+
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
+        stored_names = {_OPTIONAL_WRAPPERS.sub("", name): name for name in checkpoint.tensors}
+        for prefix, part in self._family.parts.items():
+            weights = {}
+            for key, blank in part.state_dict().items():
+                name = _OPTIONAL_WRAPPERS.sub("", f"{prefix}.{key}")
+                stored = checkpoint.read(stored_names.get(name, name), tuple(blank.shape))
+                weights[key] = stored.to(self._device, self._dtype, copy=True)
+            part.load_state_dict(weights, assign=True)
+            part.to(self._device).eval().requires_grad_(False)
+
+    def _warm_up(self) -> None:
+        """A square has the most tiles. Its memory is taken now, before the KV pool is sized."""
+        from PIL import Image
+
+        try:
+            self.encode(self.cut(Image.new("RGB", (64, 64), "grey")))
+        except MemoryError as error:
+            raise SetupError(
+                f"The vision tower does not fit on {self._device} beside the language model. "
+                "Use a larger GPU, or TOKENMILL_QUANTIZE=int8."
+            ) from error
+
+
+def _number_format(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """The checkpoint's own where the device is fast in it."""
+    if device.type == "cuda":
+        lacks_bfloat16 = torch.cuda.get_device_capability(device)[0] < 8
+        return torch.float16 if stored == torch.bfloat16 and lacks_bfloat16 else stored
+    is_native = stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if is_native else torch.float32

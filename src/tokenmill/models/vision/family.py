@@ -1,0 +1,57 @@
+"""What a family of vision models supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor, nn
+
+
+class NoVisionError(Exception):
+    """The model is served, but without images. The message is a clause that says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    """A picture as the tower takes it."""
+
+    pixels: NDArray[np.uint8]
+    """`[tiles, 3, height, width]`."""
+    token_ids: tuple[int, ...]
+    """The picture's place in the prompt, with one run of image tokens for each tile."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.pixels.nbytes
+
+
+class Family(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def image_token_id(self) -> int: ...
+
+    @property
+    def processor(self) -> Any:
+        """transformers' image processor, for its scale, mean and deviation."""
+
+    @property
+    def parts(self) -> Mapping[str, nn.Module]:
+        """Modules with no weights yet, each under its prefix in the checkpoint."""
+
+    def cut(self, picture: Image) -> Tiles: ...
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """From normalized tiles to `[tiles, tokens of a tile, hidden_size]`."""
+
+
+AS_BYTES = {"do_rescale": False, "do_normalize": False}
+"""Asks an image processor for 8-bit pixels: a quarter of the size to keep and to transfer."""
