@@ -1,0 +1,1 @@
+"""Serves, through transformers, the causal models that the decoder does not run."""

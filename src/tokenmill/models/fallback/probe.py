@@ -1,0 +1,86 @@
+"""Finds out, by trying, how a model's state may be used.
+
+Some of transformers' recurrent layers silently start afresh when they are given several tokens, and
+some keep their state in the model, where sequences would share it.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tokenmill.models.fallback.network import Network, State, state_bytes
+
+logger = logging.getLogger(__name__)
+
+_LENGTH = 12
+_SINGLE_CUTS = (0, 8, 9, 10, 11, _LENGTH)
+_PIECE_CUTS = (0, 8, _LENGTH)
+_FLOAT32_ROUNDING = 2e-5
+
+
+class Resumes(Enum):
+    """With how many tokens a sequence can go on from its state."""
+
+    ANY = "prompts are read in pieces"
+    ONE = "each prompt is read in one step"
+    NONE = "its cache is not usable, so each token reads the whole text again"
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    resumes: Resumes
+    is_causal: bool
+    vocab_size: int
+    bytes_per_token: int
+    bytes_per_sequence: int
+
+
+def probe(network: Network, num_ids: int) -> Traits:
+    # Low ids are often padding, and high ones stand for images: both are treated specially.
+    ids = [num_ids // 4 + (index * 37) % (num_ids // 2) for index in range(_LENGTH)]
+    whole, _ = network.run(ids, num_logits=_LENGTH)
+    half = _LENGTH // 2
+    other_ending, _ = network.run(ids[:half] + ids[:half], num_logits=_LENGTH)
+    allowed = 5e-3 if network.dtype == torch.float32 else 0.15
+    is_causal = not _error(other_ending[:half], whole[:half]) > allowed
+
+    singly = _error_in_parts(network, ids, _SINGLE_CUTS, whole)
+    if not singly <= allowed:
+        return Traits(Resumes.NONE, is_causal, whole.shape[1], 0, 0)
+    # Going on token by token is what `generate` does, so its error shows what rounding costs.
+    in_pieces = _error_in_parts(network, ids, _PIECE_CUTS, whole)
+    resumes = Resumes.ANY if in_pieces <= max(3 * singly, _FLOAT32_ROUNDING) else Resumes.ONE
+    shorter, longer = (state_bytes(network.run(part, state={})[1]) for part in (ids[:half], ids))
+    per_token = max(0, longer - shorter) // half
+    return Traits(resumes, is_causal, whole.shape[1], per_token, longer - per_token * _LENGTH)
+
+
+def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole: Tensor) -> float:
+    state: State = {}
+    parts = []
+    try:
+        for start, stop in pairwise(cuts):
+            logits, state = network.run(ids[start:stop], start, state, stop - start)
+            if not state:
+                return torch.inf
+            if start:
+                parts.append(logits)
+            else:
+                network.run(ids[:-4:-1], state={})  # Another sequence, which must change nothing.
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        logger.debug("The model cannot go on from its cache.", exc_info=True)
+        return torch.inf
+    return _error(torch.cat(parts), whole[cuts[1] :])
+
+
+def _error(logits: Tensor, expected: Tensor) -> float:
+    """As a share of the logits' spread. Some models mask tokens with the lowest float."""
+    usable = expected.abs() < 1e4
+    return float((logits - expected)[usable].std() / expected[usable].std())
