@@ -1,0 +1,1 @@
+"""Schemas, regular expressions, choices and tool calls, enforced through llguidance."""

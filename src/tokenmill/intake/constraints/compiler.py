@@ -1,0 +1,140 @@
+"""Compiles grammars on the caller's thread, within limits, and remembers the recent ones."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenmill.engine.request import Matcher
+from tokenmill.errors import Code, RequestError
+from tokenmill.intake.constraints.grammar import Grammar
+from tokenmill.intake.constraints.matcher import GrammarMatcher, bad_constraint, reason_in
+from tokenmill.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_MAX_WAIT_SECONDS = 60
+_MAX_AT_ONCE = 2
+_MAX_CACHED = 64
+_MAX_CACHED_CHARACTERS = 2_000_000
+"""A compiled grammar's memory grows with its source."""
+_POLL_SECONDS = 0.05
+
+
+class Compiler:
+    """Safe on any thread. llguidance is loaded by the first request that needs it."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        end_ids: tuple[int, ...],
+        call_ids: Callable[[], frozenset[int]],
+    ) -> None:
+        self._describe_vocabulary = lambda: (tokenizer, vocab_size, end_ids, call_ids())
+        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary_lock = threading.Lock()
+        self._cache: OrderedDict[bytes, tuple[LLMatcher, int]] = OrderedDict()
+        self._cache_lock = threading.Lock()
+        self._turns = threading.Semaphore(_MAX_AT_ONCE)
+
+    def compile(self, grammar: Grammar, cancelled: Callable[[], bool]) -> Callable[[], Matcher]:
+        key = hashlib.sha256(grammar.source.encode()).digest()
+        compiled = self._recall(key)
+        if compiled is None:
+            _wait_until(lambda: self._turns.acquire(timeout=_POLL_SECONDS), cancelled)
+            try:
+                # Another request may have compiled it in the meantime.
+                compiled = self._recall(key) or self._build(grammar, cancelled)
+                self._remember(key, compiled, len(grammar.source))
+            finally:
+                self._turns.release()
+        return partial(GrammarMatcher, compiled, grammar.input_name)
+
+    def _recall(self, key: bytes) -> LLMatcher | None:
+        with self._cache_lock:
+            if key not in self._cache:
+                return None
+            self._cache.move_to_end(key)
+            return self._cache[key][0]
+
+    def _remember(self, key: bytes, compiled: LLMatcher, size: int) -> None:
+        with self._cache_lock:
+            self._cache[key] = compiled, size
+            while len(self._cache) > _MAX_CACHED or (
+                sum(size for _, size in self._cache.values()) > _MAX_CACHED_CHARACTERS
+            ):
+                self._cache.popitem(last=False)
+
+    def _build(self, grammar: Grammar, cancelled: Callable[[], bool]) -> LLMatcher:
+        from llguidance import LLMatcher
+
+        from tokenmill.intake.constraints.trial import parser_limits
+        from tokenmill.intake.constraints.vocabulary import build_vocabulary
+
+        _run_trial(grammar, cancelled)
+        with self._vocabulary_lock:
+            if self._vocabulary is None:
+                self._vocabulary = build_vocabulary(*self._describe_vocabulary())
+        compiled = LLMatcher(self._vocabulary, grammar.source, log_level=0, limits=parser_limits())
+        if compiled.is_error():
+            raise bad_constraint(grammar.input_name, reason_in(compiled.get_error()))
+        GrammarMatcher(compiled, grammar.input_name)  # Raises if no output can even begin.
+        return compiled
+
+
+def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> None:
+    import llguidance
+
+    from tokenmill.intake.constraints import trial
+
+    # The interpreter may not find llguidance by itself, if this process was given its path.
+    environment = os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parents[1])}
+    command = [sys.executable, "-P", trial.__file__]
+    pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=nowhere, env=environment
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(grammar.source.encode())
+            answer = select.poll()
+            answer.register(process.stdout)
+            _wait_until(lambda: bool(answer.poll(_POLL_SECONDS * 1000)), cancelled)
+            objection = process.stdout.read().decode(errors="replace")
+            status = process.wait()
+        finally:
+            process.kill()
+    if status > 0:
+        raise RuntimeError(f"The grammar's trial ended with status {status}.")
+    if status < 0:
+        reason = f"compiling it takes more than {trial.MAX_SECONDS} s, or too much memory"
+        raise bad_constraint(grammar.input_name, reason)
+    if objection:
+        raise bad_constraint(grammar.input_name, reason_in(objection))
+
+
+def _wait_until(is_ready: Callable[[], bool], cancelled: Callable[[], bool]) -> None:
+    """`is_ready` does the waiting, a little at a time."""
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
+    while not is_ready():
+        if cancelled():
+            raise CancelledError
+        if time.monotonic() > deadline:
+            raise RequestError(
+                Code.OVERLOADED, "The server is too busy to compile a constraint. A retry can help."
+            )

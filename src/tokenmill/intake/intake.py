@@ -1,0 +1,195 @@
+"""A caller's raw inputs to an order that the engine can serve, or to a coded error."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenmill.engine.request import EMBEDDED, Request
+from tokenmill.errors import Code, RequestError, as_request_error
+from tokenmill.intake.constraints.compiler import Compiler
+from tokenmill.intake.constraints.grammar import grammar_of, offered_tools
+from tokenmill.intake.conversation import conversation_of, image_urls, prompt_required
+from tokenmill.intake.fields import invalid
+from tokenmill.intake.inputs import Inputs, read_inputs
+from tokenmill.intake.length import Ruler
+from tokenmill.intake.messages import Message
+from tokenmill.intake.options import check_combinations, sampling_of, seed_of, token_limits
+from tokenmill.intake.prompt_format import Layout, PromptFormat
+from tokenmill.models.tokenizer import Tokenizer
+from tokenmill.output.options import OutputOptions
+
+if TYPE_CHECKING:
+    from tokenmill.intake.media.media import Media, Picture
+
+Cancelled = Callable[[], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    context_length: int
+    """What the engine really serves."""
+    max_input_tokens: int
+    vocab_size: int
+    """The model's, which may differ from the tokenizer's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    request: Request
+    output: OutputOptions
+    dry_run: bool
+    """A dry run's request is only to be counted: its images have no embeddings."""
+
+
+class Intake:
+    def __init__(self, tokenizer: Tokenizer, limits: Limits, media: Media) -> None:
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
+        self._media = media
+        self._format = PromptFormat(tokenizer, media.image_token_id)
+        self._end_ids = tuple(i for i in tokenizer.end_ids if i < limits.vocab_size)
+        self._special_ids = tokenizer.special_ids | set(self._end_ids)
+        self._compiler = Compiler(
+            tokenizer, limits.vocab_size, self._end_ids, self._format.call_token_ids
+        )
+
+    def validate(self, raw: Mapping[str, object], cancelled: Cancelled = lambda: False) -> Order:
+        """Blocks, and is safe on any thread. A missing key or None takes the default.
+
+        Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
+        """
+        try:
+            return self._order(raw, cancelled)
+        except (RequestError, CancelledError):
+            raise
+        except Exception as error:
+            raise as_request_error(error, "reading the inputs") from error
+
+    def _order(self, raw: Mapping[str, object], cancelled: Cancelled) -> Order:
+        """Cheap checks come first; then the constraint, the images' bytes, and last the tower."""
+        arrival = time.monotonic()
+        inputs = read_inputs(raw)
+        check_combinations(inputs)
+        min_tokens, max_tokens = token_limits(inputs)
+        tools = offered_tools(inputs)
+        layout = self._format.layout(inputs, tools)
+        shorten_to = self._truncation_target(min_tokens, max_tokens, inputs)
+
+        spans, messages = [], list[Message]()
+        if inputs.prompt_embeds is not None:
+            spans.append(self._media.read_embeds(inputs.prompt_embeds, self._max_input_tokens))
+            token_ids = [EMBEDDED] * spans[0].end
+        else:
+            messages = conversation_of(inputs)
+            if image_urls(messages):
+                self._media.require_vision()
+            messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
+        self._check_room(len(token_ids), min_tokens)
+
+        grammar = grammar_of(inputs, layout.call_format)
+        new_matcher = self._compiler.compile(grammar, cancelled) if grammar else None
+
+        if urls := image_urls(messages):
+            pictures = dict(zip(urls, self._media.read_images(urls, cancelled), strict=True))
+            messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
+            token_ids, placed = self._place(token_ids, [pictures[u] for u in image_urls(messages)])
+            self._check_room(len(token_ids), min_tokens)
+            for picture, start in () if inputs.dry_run else placed:
+                spans += self._media.embed(picture, start, cancelled)
+
+        request = Request(
+            token_ids=tuple(token_ids),
+            max_tokens=min(max_tokens, self._limits.context_length),
+            min_tokens=min_tokens,
+            end_token_ids=self._end_ids,
+            sampling=sampling_of(inputs, self._limits.vocab_size),
+            seed=seed_of(inputs),
+            deadline=None if inputs.time_limit is None else arrival + inputs.time_limit,
+            logprobs=inputs.logprobs,
+            prompt_logprobs=inputs.prompt_logprobs,
+            spans=tuple(spans),
+            new_matcher=new_matcher,
+        )
+        output = OutputOptions(
+            token_bytes=self._tokenizer.token_bytes,
+            hidden_ids=self._hidden_ids(inputs, is_constrained=grammar is not None),
+            stops=tuple(dict.fromkeys(inputs.stop_sequences)),
+            include_stop=inputs.include_stop_sequence,
+            min_tokens=min_tokens,
+            logprobs=inputs.logprobs is not None,
+            call_format=layout.call_format if tools else None,
+        )
+        return Order(request, output, inputs.dry_run)
+
+    def _truncation_target(self, min_tokens: int, max_tokens: int, inputs: Inputs) -> int | None:
+        """A prompt that is cut anyway leaves room for the answer, up to half of the context."""
+        if inputs.truncate == "off":
+            return None
+        context = self._limits.context_length
+        return min(self._max_input_tokens, context - max(min_tokens, min(max_tokens, context // 2)))
+
+    def _tokenize(
+        self,
+        layout: Layout,
+        messages: Sequence[Message],
+        pictures: Mapping[str, Picture],
+        shorten_to: int | None,
+    ) -> tuple[list[Message], list[int]]:
+        """The messages that fit, and their tokens with one for each image."""
+        lengths = {url: len(picture.token_ids) for url, picture in pictures.items()}
+        ruler = Ruler(self._tokenizer, layout, self._max_input_tokens, lengths)
+        counted = ruler.fit(messages, shorten_to)
+        if not (token_ids := counted.token_ids):
+            raise prompt_required()
+        if max(token_ids) >= self._limits.vocab_size:
+            raise invalid(
+                f"The prompt holds token {max(token_ids)}, but the model has embeddings for only "
+                f"{self._limits.vocab_size} tokens. Leave it out."
+            )
+        image_token_id = self._media.image_token_id
+        num_places = 0 if image_token_id is None else token_ids.count(image_token_id)
+        if num_places != (num_images := len(image_urls(counted.messages))):
+            spelling = self._tokenizer.added_tokens.get(image_token_id or -1, "image token")
+            advice = (
+                f"Write one {spelling} for each image in prompt_template or prompt."
+                if layout.raw_template
+                else "Put each image in a user's message."
+            )
+            raise invalid(f"The prompt has {num_places} places for {num_images} images. {advice}")
+        return list(counted.messages), token_ids
+
+    def _place(
+        self, token_ids: list[int], pictures: list[Picture]
+    ) -> tuple[list[int], list[tuple[Picture, int]]]:
+        """Puts each picture's tokens in the place of its one, and says where they start."""
+        expanded: list[int] = []
+        placed: list[tuple[Picture, int]] = []
+        for token_id in token_ids:
+            if token_id == self._media.image_token_id:
+                picture = pictures[len(placed)]
+                placed.append((picture, len(expanded)))
+                expanded += picture.token_ids
+            else:
+                expanded.append(token_id)
+        return expanded, placed
+
+    def _check_room(self, num_prompt_tokens: int, min_tokens: int) -> None:
+        context = self._limits.context_length
+        if min_tokens > (room := context - num_prompt_tokens):
+            raise RequestError(
+                Code.INVALID_MIN_TOKENS,
+                f"min_tokens ({min_tokens}) is above the {room} tokens that the prompt "
+                f"({num_prompt_tokens}) leaves of the context ({context}). "
+                "Lower it or shorten the prompt.",
+            )
+
+    def _hidden_ids(self, inputs: Inputs, is_constrained: bool) -> frozenset[int]:
+        """A constraint sees the text of every token that it allows, but for an end token's."""
+        if is_constrained:
+            return frozenset(self._end_ids)
+        return frozenset() if inputs.output_special_tokens else self._special_ids

@@ -1,0 +1,82 @@
+"""JSON that a caller sends, as text or already parsed, held to limits before anything reads it."""
+
+import math
+from typing import Any
+
+from pydantic_core import from_json
+
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+_MAX_PUNCTUATION = 1_000_000
+_CHUNK = 1 << 20
+"""Long text is scanned in chunks, so that the engine's thread can have the GIL in between."""
+
+
+def require_unicode(text: str) -> str:
+    """Python strings can hold half of a surrogate pair, which no tokenizer takes."""
+    if not text.isascii():
+        try:
+            for start in range(0, len(text), _CHUNK):
+                text[start : start + _CHUNK].encode()
+        except UnicodeEncodeError:
+            raise ValueError("holds half of a surrogate pair, which is not Unicode text") from None
+    return text
+
+
+def read_json(value: Any, max_characters: int | None = None) -> Any:
+    """Parses `value` if it is text. Raises `ValueError` with words that follow the input's name."""
+    if isinstance(value, str):
+        value = _parse(value, max_characters)
+    _check(value, max_characters)
+    return value
+
+
+def _parse(text: str, max_characters: int | None) -> Any:
+    if max_characters and len(text) > max_characters:
+        raise _too_long(max_characters)
+    # Each value takes far more memory parsed than written, so they are counted first.
+    punctuation = 0
+    for start in range(0, len(text), _CHUNK):
+        punctuation += sum(text.count(mark, start, start + _CHUNK) for mark in ",[{")
+        if punctuation > _MAX_PUNCTUATION:
+            raise ValueError(f"has more than {_MAX_PUNCTUATION} commas and brackets")
+    require_unicode(text)
+    try:
+        return from_json(text.removeprefix("\ufeff"), allow_inf_nan=False)
+    except ValueError as error:
+        raise ValueError(f"is not valid JSON ({error})") from None
+
+
+def _check(root: Any, max_characters: int | None) -> None:
+    num_values = num_characters = 0
+    pending = [(root, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, str):
+            num_characters += len(value)
+            if max_characters and num_characters > max_characters:
+                raise _too_long(max_characters)
+            require_unicode(value)
+        elif isinstance(value, dict | list):
+            num_values += len(value)
+            if num_values > MAX_VALUES:
+                raise ValueError(f"has more than {MAX_VALUES} values")
+            if depth == MAX_DEPTH:
+                raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+            if isinstance(value, dict):
+                if not all(isinstance(key, str) for key in value):
+                    raise ValueError("has a key that is not a string")
+                value = [*value, *value.values()]
+            pending += [(child, depth + 1) for child in value]
+        elif isinstance(value, int):
+            if value.bit_length() > 128:
+                raise ValueError("holds an integer of more than 128 bits")
+        elif isinstance(value, float):
+            if not math.isfinite(value):
+                raise ValueError("holds a number that is not finite")
+        elif value is not None:
+            raise ValueError(f"holds a {type(value).__name__}, which is not JSON")
+
+
+def _too_long(max_characters: int) -> ValueError:
+    return ValueError(f"has more than {max_characters} characters")

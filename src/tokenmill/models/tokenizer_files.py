@@ -1,0 +1,168 @@
+"""Reads a checkpoint's tokenizer files into the pipeline that transformers would build."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from tokenmill.errors import SetupError
+
+Settings = dict[str, Any]
+
+_ANY_CLASS = {"PreTrainedTokenizer", "TokenizersBackend"}
+_CLASSES_READ_DIRECTLY = {
+    "gemma2": {"GemmaTokenizer"},
+    "gemma3": {"GemmaTokenizer"},
+    "gemma3_text": {"GemmaTokenizer"},
+    "gpt2": {"GPT2Tokenizer"},
+    "idefics3": {"GPT2Tokenizer"},
+    "llama": {"GPT2Tokenizer", "LlamaTokenizer", *_ANY_CLASS},
+    "llava": {"LlamaTokenizer", *_ANY_CLASS},
+    "mistral": {"LlamaTokenizer", *_ANY_CLASS},
+    "phi3": {"LlamaTokenizer", *_ANY_CLASS},
+    "qwen2": {"Qwen2Tokenizer"},
+    "qwen3": {"Qwen2Tokenizer"},
+}
+"""By model type. Importing transformers' `AutoTokenizer` takes seconds, so these do without it."""
+
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerFiles:
+    pipeline: tokenizers.Tokenizer
+    named_tokens: dict[str, str]
+    """`bos_token`, `eos_token` and the like, which chat templates use as variables."""
+    configured_end_ids: list[int]
+    chat_templates: dict[str, str]
+    """By name: `default`, and sometimes `tool_use`."""
+    has_processor: bool
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    config = _read_json(folder / "config.json")
+    settings = _read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:
+        settings |= _read_json(folder / "special_tokens_map.json")
+    try:
+        direct = _read_directly(folder, config.get("model_type", ""), settings)
+        pipeline, named_tokens = direct or _read_through_transformers(folder)
+    except Exception as error:  # The Rust library raises plain Exceptions.
+        cure = (
+            "It needs code from the checkpoint, which is never run; add a tokenizer.json."
+            if "auto_map" in settings
+            else "The folder needs a whole tokenizer.json or tokenizer.model; download it again."
+        )
+        raise SetupError(f"The tokenizer in {folder} cannot be read ({error}). {cure}") from error
+    pipeline.no_padding()
+    pipeline.no_truncation()
+    return TokenizerFiles(
+        pipeline,
+        named_tokens,
+        _end_ids(_read_json(folder / "generation_config.json"), config),
+        _chat_templates(folder, settings),
+        any((folder / f"{kind}_config.json").is_file() for kind in ("processor", "preprocessor")),
+    )
+
+
+def _read_json(path: Path) -> Settings:
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{path} is damaged ({error}). Download the model again.") from error
+
+
+def _read_directly(
+    folder: Path, model_type: str, settings: Settings
+) -> tuple[tokenizers.Tokenizer, dict[str, str]] | None:
+    """None unless tokenizer.json says everything."""
+    default_class = "GPT2Tokenizer" if model_type == "gpt2" else ""
+    class_name = (settings.get("tokenizer_class") or default_class).removesuffix("Fast")
+    path = folder / "tokenizer.json"
+    if class_name not in _CLASSES_READ_DIRECTLY.get(model_type, ()) or not path.is_file():
+        return None
+    pipeline = tokenizers.Tokenizer.from_file(str(path))
+    named_tokens = _named_tokens((_GPT2_TOKENS if class_name == "GPT2Tokenizer" else {}) | settings)
+    if "eos_token" not in named_tokens or not _holds_all(pipeline, settings, named_tokens):
+        return None
+
+    # These two classes split text their own way, whatever the file says.
+    is_byte_level = isinstance(pipeline.decoder, tokenizers.decoders.ByteLevel)
+    if class_name == "GPT2Tokenizer":
+        pipeline.normalizer = None
+        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
+    elif class_name == "LlamaTokenizer" and model_type == "llama" and not is_byte_level:
+        scheme = "always" if settings.get("legacy") else "first"
+        if settings.get("add_prefix_space") is False:
+            scheme = "never"
+        pipeline.normalizer = None
+        pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return pipeline, named_tokens
+
+
+def _named_tokens(settings: Settings) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    return {
+        name: _spelling(token)
+        for name, token in (settings | (extra if isinstance(extra, dict) else {})).items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+
+
+def _spelling(token: str | Settings) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _holds_all(pipeline: tokenizers.Tokenizer, settings: Settings, named: dict[str, str]) -> bool:
+    """Whether the pipeline has every token that the settings declare, as they declare it."""
+    added = pipeline.get_added_tokens_decoder()
+    for token_id, declared in settings.get("added_tokens_decoder", {}).items():
+        token = added.get(int(token_id))
+        if any(getattr(token, key, None) != value for key, value in declared.items()):
+            return False
+    listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
+    spellings = {*named.values(), *map(_spelling, listed if isinstance(listed, list) else ())}
+    return spellings <= {token.content for token in added.values()}
+
+
+def _read_through_transformers(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+    from transformers import AutoTokenizer
+
+    loaded: Any = AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, local_files_only=True, mistral_format=False
+    )
+    pipeline = getattr(loaded, "backend_tokenizer", None)
+    if pipeline is None:
+        raise ValueError(f"{type(loaded).__name__} does not run on the tokenizers library")
+    # With no files at all, transformers makes a tokenizer of nothing but special tokens.
+    if pipeline.get_vocab_size() <= len(pipeline.get_added_tokens_decoder()):
+        raise ValueError("it has no vocabulary")
+    return pipeline, _named_tokens(loaded.special_tokens_map)
+
+
+def _end_ids(generation_config: Settings, config: Settings) -> list[int]:
+    """As in transformers, the model's config counts only where the generation config is silent."""
+    for source in (generation_config, config, config.get("text_config") or {}):
+        if (ids := source.get("eos_token_id")) is not None:
+            return ids if isinstance(ids, list) else [ids]
+    return []
+
+
+def _chat_templates(folder: Path, settings: Settings) -> dict[str, str]:
+    inline = (_read_json(folder / "chat_template.json") or settings).get("chat_template") or {}
+    if isinstance(inline, str):
+        inline = {"default": inline}
+    elif isinstance(inline, list):
+        inline = {entry["name"]: entry["template"] for entry in inline}
+    paths = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    return {
+        name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()
+    } or inline

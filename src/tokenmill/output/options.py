@@ -1,0 +1,20 @@
+"""How one request's tokens become text and metrics."""
+
+from dataclasses import dataclass
+
+from tokenmill.models.tokenizer_bytes import TokenBytes
+from tokenmill.output.tool_calls import CallFormat
+
+
+@dataclass(frozen=True, slots=True)
+class OutputOptions:
+    token_bytes: TokenBytes
+    hidden_ids: frozenset[int] = frozenset()
+    """Tokens that add no text."""
+    stops: tuple[str, ...] = ()
+    include_stop: bool = False
+    min_tokens: int = 0
+    """A stop string that ends within this many tokens is ordinary text."""
+    logprobs: bool = False
+    call_format: CallFormat | None = None
+    """Set when the output may hold tool calls."""
