@@ -102,8 +102,8 @@ def _check_declaration(declared: DeclaredTensor, hidden_size: int, max_input_tok
 
 
 def _check_values(embeddings: Tensor) -> None:
-    # NaN compares false, so this finds it too.
-    in_range = embeddings.abs() <= _MAX_MAGNITUDE
+    # NaN compares false, so this finds it too. Strictly less, as bfloat16 rounds the bound up.
+    in_range = embeddings.abs() < _MAX_MAGNITUDE
     if not in_range.all():
         row = int(in_range.all(dim=1).byte().argmin())
         value = float(embeddings[row][~in_range[row]][0])
