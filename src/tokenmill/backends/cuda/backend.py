@@ -1,0 +1,195 @@
+"""The `cuda` implementation of `Backend`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from tokenmill.backends.cuda.card import Sizes, sizes_for
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels import rowwise
+from tokenmill.backends.cuda.kernels.attention import rows_per_task
+from tokenmill.backends.cuda.layers import Head, Matrix, PagedAttention
+from tokenmill.backends.cuda.planning import TaskPlanner
+from tokenmill.backends.cuda.records import Step
+from tokenmill.backends.cuda.runner import Runner
+from tokenmill.backends.protocol import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    BackendOptions,
+    Embedding,
+    Forward,
+    Launch,
+    Linear,
+    Norm,
+    NormWeights,
+    Rotary,
+)
+from tokenmill.errors import SetupError
+
+_VOCAB_MULTIPLE = 16
+"""cuBLAS has no fast kernel for an odd width, such as GPT-2's 50257."""
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+"""Of attention. About two run at once, and a second wave evens out their lengths."""
+_ALLOCATION_SLACK = 2 << 20
+"""The allocator rounds each layer's cache up by at most this."""
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, device: Device, options: BackendOptions, sizes: Sizes | None = None) -> None:
+        self._device = device
+        self._options = options
+        self._sizes = sizes or sizes_for(device.card)
+        self.device = device.where
+        self.limits = self._sizes.limits
+        self.bytes_per_weight = 1.0 if options.quantize else 2.0
+        self._attentions: list[PagedAttention] = []
+        self._rotaries: dict[Rotary, Rotary] = {}
+        self._hidden_size = 0
+        self._runner: Runner | None = None
+        self._caches: list[Tensor] = []
+
+    @property
+    def description(self) -> str:
+        card, options = self._device.card, self._options
+        number_format = str(card.dtype).removeprefix("torch.")
+        if options.quantize:
+            number_format += " with int8 weights"
+        if options.batch_invariant:
+            matmul = "the batch-invariant matmul"
+        else:
+            matmul = "the int8 matmul" if options.quantize else "cuBLAS"
+        return (
+            f"{card.name} (sm_{card.capability}), {number_format}, "
+            f"Triton kernels and {matmul} in CUDA graphs"
+        )
+
+    def free_bytes(self) -> int:
+        return self._device.free_bytes()
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Linear:
+        device, matrix = self._device, Matrix(self._device, self._options, [weight], bias)
+        if activation is None:
+            return matrix
+        return lambda x: rowwise.activate(device, matrix(x), activation, gated=False)
+
+    def gated_linear(self, gate: Tensor, up: Tensor, activation: Activation) -> Linear:
+        device, matrix = self._device, Matrix(self._device, self._options, [gate, up])
+        return lambda x: rowwise.activate(device, matrix(x), activation, gated=True)
+
+    def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
+        matrix = Matrix(self._device, self._options, [weight], pad_outputs_to=_VOCAB_MULTIPLE)
+        return Head(self._device, matrix, soft_cap)
+
+    def embedding(
+        self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
+    ) -> Embedding:
+        if isinstance(table, Tensor):
+            matrix = Matrix(self._device, self._options, [table])
+        else:
+            assert isinstance(table, Head)
+            matrix = table.matrix
+        self._hidden_size = matrix.values.shape[1]
+        return partial(
+            rowwise.embed,
+            self._device,
+            table=matrix.values,
+            table_scales=matrix.scales,
+            vocab_size=matrix.num_outputs,
+            scale=scale,
+            positions=None if positions is None else self._device.upload(positions),
+        )
+
+    def norm(self, weights: NormWeights) -> Norm:
+        return partial(rowwise.add_and_normalize, self._device, self._upload_norm(weights))
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        rotary, upload = spec.rotary, self._device.upload
+        if rotary and rotary not in self._rotaries:
+            self._rotaries[rotary] = Rotary(upload(rotary.cos), upload(rotary.sin))
+        spec = replace(
+            spec,
+            rotary=rotary and self._rotaries[rotary],
+            query_norm=spec.query_norm and self._upload_norm(spec.query_norm),
+            key_norm=spec.key_norm and self._upload_norm(spec.key_norm),
+        )
+        self._attentions.append(PagedAttention(self._device, spec, self._sizes.split_keys))
+        return self._attentions[-1]
+
+    def logit_rows(self, x: Tensor, step: Step) -> Tensor:
+        return rowwise.gather(self._device, x, step.logit_rows)
+
+    def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        return self._device.exchange(exchange, x, width)
+
+    def affordable_pages(self, forward: Forward, context_length: int) -> int:
+        """Measured with every graph in place, after which a step needs no further memory."""
+        self._prepare(forward, context_length)
+        card = self._device.card
+        spare = self.free_bytes() - card.headroom_bytes - len(self._attentions) * _ALLOCATION_SLACK
+        page_bytes = sum(each.numbers_per_page for each in self._attentions) * card.dtype.itemsize
+        return max(0, spare) // max(1, page_bytes)
+
+    def compile(self, forward: Forward, num_pages: int, context_length: int) -> Launch:
+        runner, device = self._prepare(forward, context_length), self._device
+        with _explaining(f"a KV cache of {num_pages} pages"), device.active():
+            self._caches = [
+                device.empty(num_pages * each.numbers_per_page) for each in self._attentions
+            ]
+            for attention, cache in zip(self._attentions, self._caches, strict=True):
+                attention.use_cache(cache)
+            device.settle()
+        return runner.launch
+
+    def close(self) -> None:
+        """Does not wait for the card, which a dead rank can leave waiting for ever."""
+        self._device.drop_graphs()
+        self._runner = None
+        self._caches = []
+
+    def _prepare(self, forward: Forward, context_length: int) -> Runner:
+        runner = self._runner
+        if runner and runner.forward == forward and runner.context_length >= context_length:
+            return runner
+        self.close()
+        self._rotaries.clear()
+        card, specs = self._device.card, [each.spec for each in self._attentions]
+        num_programs = _PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors
+        planner = TaskPlanner(
+            rows_per_task=min((rows_per_task(card, spec) for spec in specs), default=1),
+            split_keys=self._sizes.split_keys,
+            tasks_to_fill_card=-(-num_programs // min((s.num_kv_heads for s in specs), default=1)),
+        )
+        with _explaining(f"a step of {self.limits.max_tokens} tokens"):
+            self._runner = Runner(
+                self._device, self._sizes, planner, forward, context_length, self._hidden_size
+            )
+        return self._runner
+
+    def _upload_norm(self, weights: NormWeights) -> NormWeights:
+        upload = self._device.upload
+        bias = None if weights.bias is None else upload(weights.bias)
+        return replace(weights, weight=upload(weights.weight), bias=bias)
+
+
+@contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise SetupError(
+            f"The GPU has no room for {what} beside the weights. Lower or unset "
+            "TOKENMILL_KV_CACHE_TOKENS, or set TOKENMILL_QUANTIZE=int8 or TOKENMILL_TENSOR_PARALLEL."
+        ) from error
+    except Exception as error:
+        raise SetupError(
+            f"The cuda back end could not prepare {what} for this model: {error} "
+            "TOKENMILL_BACKEND=reference serves without its kernels."
+        ) from error

@@ -1,0 +1,58 @@
+"""What a card is, and the sizes chosen for it. Nothing is tuned by timing, which would let the
+machine's load decide the order of a sum."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokenmill.backends.step import StepLimits
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    name: str
+    capability: int
+    """90 for sm_90."""
+    num_multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one block may use."""
+    total_bytes: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.capability >= 80 else torch.float16
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        return self.shared_bytes >= 160 * 1024
+
+    @property
+    def headroom_bytes(self) -> int:
+        """Kept out of the KV pool, for a vision tower's work and for the driver."""
+        return max(_GIB, self.total_bytes // 12)
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    limits: StepLimits
+    split_keys: int = 512
+    """Attention sums keys in splits of this many positions. Part of the arithmetic."""
+    max_partials: int = 4096
+    """How many (row, split) results of one step may wait in memory to be merged."""
+    spare_words: int = 1 << 22
+    """Room for one step's penalty histories, bans and masks."""
+
+
+def sizes_for(card: Card) -> Sizes:
+    is_large = card.total_bytes >= 36 * _GIB
+    return Sizes(
+        StepLimits(
+            max_tokens=4096 if is_large else 2048,
+            max_sequences=256,
+            max_logit_rows=512 if is_large else 256,
+            free_rows=128 if is_large else 64,
+            runs_ahead=True,
+        )
+    )

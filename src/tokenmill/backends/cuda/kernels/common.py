@@ -1,0 +1,59 @@
+"""What several kernels share."""
+
+from collections import namedtuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from tokenmill.backends import step
+from tokenmill.backends.cuda import records
+
+
+class _Columns(tl.constexpr):
+    """A record's word offsets by name, and its size as `words`.
+
+    A `constexpr` is the one kind of global that Triton's cache of compiled kernels is keyed on.
+    """
+
+    def __init__(self, record: np.dtype[np.void]) -> None:
+        offsets = {name: field[1] // 4 for name, field in (record.fields or {}).items()}
+        offsets["words"] = records.words_in(record)
+        super().__init__(namedtuple("Columns", offsets)(**offsets))  # type: ignore[misc]
+        vars(self).update(offsets)
+
+
+ROW, TASK, DRAW, RESULT = map(_Columns, (records.ROW, records.TASK, records.DRAW, records.RESULT))
+PAGE_SIZE = tl.constexpr(step.PAGE_SIZE)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def pointer_in(cell: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """The cache is found through a cell, so that graphs can be captured before it is sized."""
+    return tl.multiple_of(tl.load(cell).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
+def key_offset(
+    page: tl.tensor,
+    position: tl.tensor,
+    kv_head: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """The cache is `[page, head, key or value, slot, dimension]`, and may pass 2**31 elements."""
+    head_page = page.to(tl.int64) * NUM_KV_HEADS + kv_head
+    return (head_page * (2 * PAGE_SIZE) + position % PAGE_SIZE) * HEAD_DIM
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(x / CAP)`."""
+    return CAP - (2 * CAP) / (tl.exp2(x * (2 * LOG2_E / CAP)) + 1)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    """Along the last axis, whose padding must be zeros."""
+    return tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=True) / WIDTH + EPS)

@@ -1,0 +1,95 @@
+"""The layers that hold something on the card: weights, or a share of the KV cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels.attention import attend
+from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
+from tokenmill.backends.cuda.kernels.rowwise import cap_in_place
+from tokenmill.backends.cuda.records import Step
+from tokenmill.backends.protocol import AttentionSpec, BackendOptions
+from tokenmill.backends.step import PAGE_SIZE
+
+_NUMBERS_AT_ONCE = 1 << 24
+"""Bounds the temporaries of loading."""
+
+
+class Matrix:
+    """Weights of `[out, in]`, stacked from `parts`. In int8, each output has a scale."""
+
+    def __init__(
+        self,
+        device: Device,
+        options: BackendOptions,
+        parts: Sequence[Tensor],
+        bias: Tensor | None = None,
+        pad_outputs_to: int = 1,
+    ) -> None:
+        self._device = device
+        self._batch_invariant = options.batch_invariant
+        self._bias = None if bias is None else device.upload(bias, device.card.dtype)
+        self.num_outputs, depth = sum(map(len, parts)), parts[0].shape[1]
+        height = -(-self.num_outputs // pad_outputs_to) * pad_outputs_to
+        is_int8 = options.quantize == "int8"
+        self.values = device.empty(height, depth, dtype=torch.int8 if is_int8 else None)
+        self.values[self.num_outputs :].zero_()
+        self.scales = device.empty(height, dtype=torch.float32).zero_() if is_int8 else None
+        done = 0
+        for part in parts:
+            for chunk in part.detach().split(max(1, _NUMBERS_AT_ONCE // depth)):
+                self._load(slice(done, done + len(chunk)), chunk)
+                done += len(chunk)
+
+    def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        device, dtype = self._device, dtype or x.dtype
+        if self.scales is None and not self._batch_invariant:
+            return device.matmul(x, self.values, self._bias, dtype)
+        return matmul(device, x, self.values, self.scales, self._bias, dtype, self._batch_invariant)
+
+    def _load(self, rows: slice, chunk: Tensor) -> None:
+        # Sent as it is and converted there, which is far quicker than on the host.
+        chunk = chunk.to(self._device.where)
+        if self.scales is not None:
+            chunk = chunk.float()
+            self.scales[rows] = chunk.abs().amax(dim=1).clamp(min=1e-30) / 127
+            chunk = (chunk / self.scales[rows, None]).round()
+        self.values[rows] = chunk
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    device: Device
+    matrix: Matrix
+    soft_cap: float | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = self.matrix(x, torch.float32)
+        if self.soft_cap is not None:
+            cap_in_place(self.device, logits, self.soft_cap)
+        return logits[:, : self.matrix.num_outputs]
+
+
+class PagedAttention:
+    def __init__(self, device: Device, spec: AttentionSpec, split_keys: int) -> None:
+        """The tensors of `spec` are on the device."""
+        self.spec = spec
+        self._device = device
+        self._split_keys = split_keys
+        self._cache_cell = device.empty(1, dtype=torch.int64).zero_()
+
+    @property
+    def numbers_per_page(self) -> int:
+        return self.spec.num_kv_heads * 2 * PAGE_SIZE * self.spec.head_dim
+
+    def use_cache(self, cache: Tensor) -> None:
+        """The caller keeps `cache` alive: only its address is stored."""
+        self._device.copy(self._cache_cell, torch.tensor([cache.data_ptr()], device="cpu"))
+
+    def __call__(self, qkv: Tensor, step: Step) -> Tensor:
+        queries = rotate_and_cache(self._device, self.spec, self._cache_cell, qkv, step)
+        return attend(self._device, self.spec, self._split_keys, self._cache_cell, queries, step)

@@ -1,0 +1,88 @@
+"""The tables that the host writes and the kernels read, and the one that comes back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from tokenmill.backends.step import MAX_TOP_LOGPROBS
+
+NONE = -1
+"""In any field that holds an index. A field named `..._at` is an index into the step's words."""
+
+ROW = np.dtype(
+    [
+        ("token_id", "i4"),
+        ("position", "i4"),
+        ("slot", "i4"),  # In the cache. Padding has none.
+        ("carried", "i4"),  # The last step's draw that stands in for the token.
+        ("embedding_at", "i4"),
+        ("first_partial", "i4"),  # Where the row's attention waits to be merged, if it was split.
+    ]
+)
+
+TASK = np.dtype(
+    [
+        ("first_row", "i4"),
+        ("num_rows", "i4"),  # 0 for padding.
+        ("first_position", "i4"),
+        ("pages_at", "i4"),
+        ("first_split", "i4"),
+        ("end_split", "i4"),
+        ("first_partial", "i4"),  # None when the task has all splits of its rows.
+        ("partials_per_row", "i4"),
+    ]
+)
+"""Attention of some consecutive rows of one sequence over some splits of its keys."""
+
+DRAW = np.dtype(
+    [
+        ("is_real", "i4"),
+        ("sharpness", "f4"),  # log2(e) / temperature, or 0 to take the best token.
+        ("top_k", "i4"),
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("uniform", "f4"),
+        ("forced", "i4"),
+        ("num_top", "i4"),
+        ("is_adjusted", "i4"),  # Whether the fields below count.
+        ("presence_penalty", "f4"),
+        ("frequency_penalty", "f4"),
+        ("repetition_penalty", "f4"),
+        ("history_at", "i4"),
+        ("history_length", "i4"),
+        ("num_prompt_tokens", "i4"),
+        ("banned_at", "i4"),
+        ("num_banned", "i4"),
+        ("mask_at", "i4"),
+        ("mask_length", "i4"),
+    ]
+)
+
+RESULT = np.dtype(
+    [
+        ("token_id", "i4"),
+        ("logprob", "f4"),
+        ("top_ids", "i4", MAX_TOP_LOGPROBS),
+        ("top_logprobs", "f4", MAX_TOP_LOGPROBS),
+    ]
+)
+
+
+def words_in(record: np.dtype[np.void]) -> int:
+    return record.itemsize // 4
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Views of buffers that never move, for steps of one padded size. Tables are `[n, words]`."""
+
+    rows: Tensor
+    logit_rows: Tensor
+    tasks: Tensor
+    draws: Tensor
+    words: Tensor
+    """All that was sent: the tables above, then what their `..._at` fields point to."""
+    results: Tensor
+    """Holds the last step's until this one's are drawn."""
+    max_partials: int

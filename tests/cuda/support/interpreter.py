@@ -1,0 +1,52 @@
+"""Mends Triton's interpreter, so that it runs the kernels exactly as they are shipped.
+
+Needs TRITON_INTERPRET=1 from before Triton is first imported, and spoils the process for compiling.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_Builder = interpreter.InterpreterBuilder
+
+
+@functools.cache
+def mend():
+    _Builder.cast_impl = _cast
+    _Builder.create_dot = _dot
+    # The interpreter patches the language anew for every call of a helper, which takes most of
+    # its time. Once is enough in a process that never compiles.
+    for language_user in (_cast, tl.sum.fn):
+        interpreter._patch_lang(language_user)
+    interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+    # Triton 3.6 calls `int` on an array of one element, which numpy 2.4 refuses.
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
+
+
+def _numbers(handle):
+    """bfloat16 is held as its bits, which the interpreter would multiply as integers."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle.data
+    return (handle.data.astype(np.uint32) << 16).view(np.float32)
+
+
+def _cast(self, source, target):
+    numbers = _numbers(source)
+    if target.scalar == tl.bfloat16:
+        # To the nearest, as a card does. The interpreter cuts the bits off.
+        rounded = torch.from_numpy(numbers.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    converted = numbers.astype(interpreter._get_np_dtype(target))
+    return interpreter.TensorHandle(converted, target.scalar)
+
+
+def _dot(self, left, right, total, *precision):
+    """In float64, so that the host's BLAS cannot make a row depend on its place in the tile."""
+    product = _numbers(left).astype(np.float64) @ _numbers(right).astype(np.float64)
+    return interpreter.TensorHandle((product + total.data).astype(np.float32), tl.float32)
