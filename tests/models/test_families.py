@@ -1,12 +1,192 @@
-import pytest
+"""Every tuned family against transformers, on tiny random checkpoints."""
 
-from tests.support.scoring import errors_against_transformers
-from tests.support.tiny_models import TUNED, save_tiny_model
-from tokenmill.backends.protocol import BackendOptions
-from tokenmill.models.loading import ModelOptions, load_model
+import pytest
+import torch
+import transformers
+
+from tests.models.checkpoints import FLOAT32_ROUNDING, edit_config, edit_tensors, load
+from tests.support.scoring import errors_against_transformers, one_sequence_batch, oracle_score
+from tests.support.tiny_models import (
+    TUNED,
+    load_oracle,
+    oracle_logprobs,
+    random_tokens,
+    randomize,
+    save_tiny_model,
+    tiny_config,
+)
+from tokenmill.backends.step import Draw, Sampling
+
+FLOAT16_CACHE_ROUNDING = 0.01
+"""The `cpu` back end keeps keys and values in fp16, whatever the checkpoint."""
+
+
+def assert_matches(folder, backend="reference", **options):
+    model = load(folder, backend, **options)
+    assert model.info.backend == backend
+    allowed = FLOAT32_ROUNDING if backend == "reference" else FLOAT16_CACHE_ROUNDING
+    assert errors_against_transformers(model, folder).max() < allowed
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", TUNED)
+def test_a_family_matches_transformers(name, backend, tmp_path):
+    assert_matches(save_tiny_model(tmp_path, name), backend)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2"])
+def test_an_fp16_checkpoint_is_not_rounded_to_bf16(name, backend, tmp_path):
+    assert_matches(save_tiny_model(tmp_path, name, dtype=torch.float16), backend)
 
 
 @pytest.mark.parametrize("name", TUNED)
-def test_family(name, tmp_path):
-    model = load_model(save_tiny_model(tmp_path, name), ModelOptions(BackendOptions("reference")))
-    assert errors_against_transformers(model, tmp_path).max() < 1e-4
+def test_a_bf16_checkpoint_is_no_further_off_than_transformers_in_bf16(name, tmp_path):
+    assert_matches(save_tiny_model(tmp_path, name, dtype=torch.bfloat16))
+    ids = random_tokens(150)
+    exact = oracle_score(load_oracle(tmp_path), ids)
+    theirs = (oracle_score(load_oracle(tmp_path, torch.bfloat16), ids) - exact).abs()
+    assert errors_against_transformers(load(tmp_path, "cpu"), tmp_path, ids).mean() <= theirs.mean()
+
+
+def rope(kind, **options):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **options}}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"attention_bias": True}),
+        ("llama", {"head_dim": 10, "num_key_value_heads": 1, "hidden_act": "gelu_fast"}),
+        ("llama", rope("linear", factor=3.0)),
+        ("llama", rope("dynamic", factor=3.0) | {"max_position_embeddings": 75}),
+        ("llama", rope("yarn", factor=4.0, beta_fast=8, beta_slow=2, truncate=False)),
+        ("llama", rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=0.5)),
+        ("qwen2", rope("yarn", factor=4.0, attention_factor=0.8)),
+        ("qwen2", {"use_sliding_window": False}),
+        ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
+        ("mistral", {"sliding_window": None}),
+        ("gemma2", {"attn_logit_softcapping": None, "tie_word_embeddings": False}),
+        ("gemma3", {"final_logit_softcapping": 2.0}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 51}),
+        ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
+    ],
+)
+def test_a_config_feature_is_followed(name, changes, tmp_path):
+    assert_matches(save_tiny_model(tmp_path, name, **changes))
+
+
+OLD_SPELLINGS = {
+    "llama2": {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "llama3": {"rope_scaling": TUNED["llama3"]["rope_parameters"]},
+    "mistral": {"rope_theta": 50.0, "layer_types": ["full_attention", "sliding_attention"]},
+    "qwen2": {"rope_theta": 50.0, "rope_scaling": None},
+    "qwen3": {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+    "gemma2": {"rope_theta": 50.0, "hidden_act": "gelu"},
+    "gemma3": {
+        "rope_theta": 700.0,
+        "rope_local_base_freq": 30.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "sliding_window_pattern": 3,
+    },
+    "phi3": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
+}
+
+
+@pytest.mark.parametrize("name", OLD_SPELLINGS)
+def test_a_config_written_by_transformers_4(name, tmp_path):
+    save_tiny_model(tmp_path, name)
+    assert_matches(edit_config(tmp_path, ["rope_parameters", "layer_types"], **OLD_SPELLINGS[name]))
+
+
+@pytest.fixture
+def longrope(tmp_path):
+    """Phi-3 as Microsoft spells it, stretched from `original` positions to 512."""
+
+    def save(original):
+        scaling = {
+            "type": "su",
+            "short_factor": [1.0 + index / 10 for index in range(9)],
+            "long_factor": [2.0 + index for index in range(9)],
+        }
+        return edit_config(
+            save_tiny_model(tmp_path, "phi3"),
+            ["rope_parameters"],
+            rope_scaling=scaling,
+            partial_rotary_factor=0.75,
+            original_max_position_embeddings=original,
+        )
+
+    return save
+
+
+def test_longrope_serves_its_original_context_unless_more_is_asked_for(longrope):
+    folder = longrope(original=80)
+    info = load(folder).info
+    assert info.context_length == 80
+    assert "TOKENMILL_CONTEXT_LENGTH above that, up to 512" in info.description
+    assert_matches(folder)
+
+
+def test_longrope_in_a_long_context_uses_the_long_factors_from_the_first_chunk(longrope):
+    assert_matches(longrope(original=40), context_length=200)
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+TOWER |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name", "extras"),
+    [
+        ("idefics3", "llama", {"vision_config": TOWER, "image_token_id": 0}),
+        ("smolvlm", "llama", {"vision_config": TOWER, "image_token_id": 0}),
+        ("llava", "mistral", {"vision_config": TOWER | {"model_type": "clip_vision_model"}}),
+        ("llava", "llama3", {"vision_config": TOWER | {"model_type": "clip_vision_model"}}),
+        ("gemma3", "gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
+    ],
+)
+def test_the_language_model_inside_a_vision_checkpoint(wrapper, name, extras, tmp_path):
+    text_config = tiny_config(name).to_dict()
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text_config, **extras)
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    for original_names in (True, False):
+        folder = tmp_path / str(original_names)
+        model.save_pretrained(folder, save_original_format=original_names)
+        assert_matches(folder)
+
+
+def test_a_sharded_checkpoint(tmp_path):
+    save_tiny_model(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 5
+    assert_matches(tmp_path)
+
+
+def test_a_stored_output_layer_wins_over_a_config_that_says_tied(tmp_path):
+    assert_matches(edit_config(save_tiny_model(tmp_path), tie_word_embeddings=True))
+
+
+def test_a_tied_table_may_be_stored_as_the_output_layer(tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+        return tensors
+
+    assert_matches(edit_tensors(save_tiny_model(tmp_path, "llama3"), rename))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+def test_given_embeddings_and_a_few_logit_rows(name, backend, tmp_path):
+    oracle = load_oracle(save_tiny_model(tmp_path, name))
+    ids, rows = random_tokens(40), [7, 39]
+    given = oracle.get_input_embeddings()(torch.tensor(ids[5:30])).detach()
+    batch = one_sequence_batch(ids[:5] + [-1] * 25 + ids[30:], 0, 40, rows, embeddings=[(5, given)])
+    model = load(tmp_path, backend)
+    model.open_cache(3)
+    tokens = model.launch(batch, [Draw(Sampling(), num_top=0)] * 2)()
+    model.close()
+    best = oracle_logprobs(oracle, ids)[rows].max(dim=1)
+    assert [token.id for token in tokens] == best.indices.tolist()
+    assert [token.logprob for token in tokens] == pytest.approx(
+        best.values.tolist(), abs=FLOAT16_CACHE_ROUNDING
+    )

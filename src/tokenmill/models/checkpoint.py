@@ -68,11 +68,14 @@ class Checkpoint:
     def num_weights(self) -> int:
         return sum(math.prod(stored.shape) for stored in self.tensors.values())
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """The type of the largest tensor."""
-        name = max(self.tensors, key=lambda name: math.prod(self.tensors[name].shape))
-        return self._float_type(name)
+    def main_dtype(self) -> torch.dtype:
+        """The type of the largest weight. Refuses the checkpoint if any weight is quantized."""
+        sizes = [
+            (math.prod(stored.shape), self._float_type(name))
+            for name, stored in self.tensors.items()
+            if name.endswith("weight")
+        ]
+        return max(sizes, key=lambda pair: pair[0], default=(0, torch.float32))[1]
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A view of the file in its own type. Only the parts that are touched are read."""

@@ -77,7 +77,9 @@ class FallbackModel:
             assert batch.positions[first] == first + row_to_position, "a restart needs `forget`"
             history.token_ids += batch.token_ids[first:end].tolist()
             history.embeddings += [
-                (row + row_to_position, rows) for row, rows in batch.embeddings if first <= row < end
+                (row + row_to_position, rows)
+                for row, rows in batch.embeddings
+                if first <= row < end
             ]
             rows = [row for row in batch.logit_rows.tolist() if first <= row < end]
             logits += self._advance(history, [row + row_to_position for row in rows])

@@ -38,7 +38,7 @@ def open_fallback(
     _refuse_tuned_settings(options, reason)
     checkpoint = Checkpoint(folder)
     device = _device(options.backend)
-    dtype = _dtype(checkpoint.dtype, device)
+    dtype = _dtype(checkpoint.main_dtype(), device)
     check_fits(checkpoint.num_weights * dtype.itemsize, free_device_bytes(device), device.type, [])
     torch.set_num_threads(options.backend.threads or available_threads())
     try:

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one model split over several processes of one machine."""

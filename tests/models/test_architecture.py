@@ -1,0 +1,129 @@
+"""Configs are read as transformers reads them, and nothing in one is ignored."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers
+
+from tests.support.tiny_models import TUNED, tiny_config
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.errors import SetupError
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.families import FAMILIES, NEUTRAL, VISION_WRAPPERS, UnsupportedError
+from tokenmill.models.loading import build_model
+
+
+def plain(config):
+    architecture = read_architecture(config)
+    layers = [
+        (layer.scale, layer.window, layer.rope and dataclasses.astuple(layer.rope))
+        for layer in architecture.layers
+    ]
+    return dataclasses.replace(architecture, layers=()), layers
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3", "llava"])
+def test_an_omitted_key_has_transformers_default(model_type):
+    spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
+    assert plain({"model_type": model_type}) == plain(spelled_out)
+
+
+@pytest.mark.parametrize("wrapper", VISION_WRAPPERS)
+def test_a_text_config_without_a_type_has_transformers_default(wrapper):
+    text_config = {"num_hidden_layers": 3}
+    spelled_out = transformers.AutoConfig.for_model(wrapper, text_config=dict(text_config))
+    assert plain({"model_type": wrapper, "text_config": text_config}) == plain(
+        spelled_out.to_dict()
+    )
+
+
+NO_EFFECT_ON_LOGITS = {
+    *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
+}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_field_that_transformers_knows_is_accounted_for(model_type):
+    """Fails when a new transformers gives a family a feature."""
+    family = FAMILIES[model_type]
+    own, common = (
+        {field.name for field in dataclasses.fields(config)}
+        for config in (transformers.CONFIG_MAPPING[model_type], transformers.PreTrainedConfig)
+    )
+    read = {family.spellings.get(key, key) for key in family.defaults} | {"rope_parameters"}
+    left = own - common - read - NEUTRAL.keys() - NO_EFFECT_ON_LOGITS
+    assert {name for name in left if not name.startswith("summary_")} == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("llama", {"hidden_act": "relu"}, "activation is 'relu'"),
+        ("gpt2", {"activation_function": "gelu"}, "activation is 'gelu'"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"sliding_window": 16}, "sliding_window"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "'proportional'"),
+        ("qwen2", {"rope_parameters": {"mrope_section": [3, 3, 3]}}, "mrope_section"),
+        ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
+        ("phi3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.MyLlama"}}, "own model code"),
+    ],
+)
+def test_a_feature_that_the_decoder_lacks_is_named(name, changes, reason):
+    with pytest.raises(UnsupportedError, match=reason):
+        read_architecture(TUNED[name] | changes)
+
+
+def test_code_that_transformers_has_since_taken_in_is_not_needed():
+    auto_map = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    assert read_architecture(TUNED["phi3"] | {"auto_map": auto_map}).family.name == "Phi-3"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+    ],
+)
+def test_a_broken_config_names_its_key(changes, cause):
+    with pytest.raises(SetupError, match=f"config.json.*{cause}"):
+        read_architecture(TUNED["llama"] | changes)
+
+
+def test_the_context_is_the_models_unless_less_is_asked_for():
+    llama = read_architecture(TUNED["llama"])
+    assert [llama.context_length(asked) for asked in (None, 100, 9000)] == [512, 100, 512]
+
+
+def test_yarn_stretches_the_context_as_qwens_model_card_says():
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    config = {"model_type": "qwen3", "max_position_embeddings": 40960, "rope_scaling": scaling}
+    assert read_architecture(config).context_length(None) == 131_072
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_a_model_built_without_a_checkpoint_asks_for_each_of_transformers_weights_once(name):
+    asked = []
+
+    def make_tensor(name, shape):
+        asked.append(torch.zeros(shape))
+        return asked[-1]
+
+    build_model(TUNED[name], make_tensor, ReferenceBackend())
+    theirs = transformers.AutoModelForCausalLM.from_config(tiny_config(name))
+    assert sum(tensor.numel() for tensor in asked) == theirs.num_parameters()
+    in_matrices = sum(tensor.numel() for tensor in asked if tensor.ndim == 2)
+    assert read_architecture(TUNED[name]).num_weights == in_matrices

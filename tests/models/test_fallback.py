@@ -1,0 +1,158 @@
+"""Models that run through transformers, under the real engine."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.models.checkpoints import FLOAT32_ROUNDING, load
+from tests.support.generations import drain, wait_until
+from tests.support.scoring import errors_against_transformers, one_sequence_batch
+from tests.support.tiny_models import (
+    UNTUNED,
+    load_oracle,
+    oracle_logprobs,
+    random_tokens,
+    save_tiny_model,
+)
+from tokenmill.backends.step import Draw, Sampling
+from tokenmill.engine.engine import Engine, EngineOptions
+from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
+from tokenmill.errors import Code, RequestError
+from tokenmill.models.fallback.network import Network
+
+
+@contextmanager
+def serving(folder, kv_cache_tokens=2048):
+    engine = Engine(load(folder, "auto"), EngineOptions(kv_cache_tokens=kv_cache_tokens))
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
+
+
+def ask(engine, prompt, max_tokens, **extras):
+    return engine.submit(Request(tuple(prompt), max_tokens, logprobs=0, **extras))
+
+
+def assert_is_transformers_answer(oracle, prompt, tokens):
+    ids = [token.id for token in tokens]
+    best = oracle_logprobs(oracle, prompt + ids[:-1])[len(prompt) - 1 :].max(dim=1)
+    assert ids == best.indices.tolist()
+    logprobs = [token.logprob for token in tokens]
+    assert logprobs == pytest.approx(best.values.tolist(), abs=FLOAT32_ROUNDING)
+
+
+@pytest.mark.parametrize("name", UNTUNED)
+def test_requests_that_join_mid_run_get_what_they_get_alone(name, tmp_path, monkeypatch):
+    prompts = [random_tokens(length, seed=length) for length in (40, 3, 300)]
+    generations, run = [], Network.run
+
+    def let_others_join(self, token_ids, start=0, *rest):
+        if start == 44 and len(generations) == 1:
+            generations.extend(ask(engine, prompt, 10) for prompt in prompts[1:])
+        return run(self, token_ids, start, *rest)
+
+    with serving(save_tiny_model(tmp_path, name)) as engine:
+        alone = [drain(ask(engine, prompt, 10))[0] for prompt in prompts]
+        monkeypatch.setattr(Network, "run", let_others_join)
+        generations.append(ask(engine, prompts[0], 10))
+        wait_until(lambda: len(generations) == 3)
+        assert [drain(generation)[0] for generation in generations] == alone
+    oracle = load_oracle(tmp_path)
+    for prompt, tokens in zip(prompts, alone, strict=True):
+        assert_is_transformers_answer(oracle, prompt, tokens)
+
+
+@pytest.mark.parametrize("name", UNTUNED)
+def test_prompt_logprobs_in_chunks(name, tmp_path):
+    model = load(save_tiny_model(tmp_path, name))
+    assert "whole text again" not in model.info.description
+    assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING
+
+
+def test_preempted_requests_start_from_a_fresh_state(tmp_path):
+    prompts = [random_tokens(30, seed) for seed in range(4)]
+    with serving(save_tiny_model(tmp_path, "lfm2"), kv_cache_tokens=112) as engine:
+        generations = [ask(engine, prompt, 30) for prompt in prompts]
+        answers = [drain(generation)[0] for generation in generations]
+        assert engine.stats().preemptions > 0
+    oracle = load_oracle(tmp_path)
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        assert_is_transformers_answer(oracle, prompt, tokens)
+
+
+def test_one_sequences_failure_leaves_the_others_whole(tmp_path, monkeypatch):
+    prompts, run = [random_tokens(length, seed=length) for length in (9, 20)], Network.run
+
+    def fail_late(self, token_ids, start=0, *rest):
+        result = run(self, token_ids, start, *rest)
+        if start + len(token_ids) > 55:
+            raise RuntimeError
+        return result
+
+    with serving(save_tiny_model(tmp_path, "jamba")) as engine:
+        monkeypatch.setattr(Network, "run", fail_late)
+        first = ask(engine, prompts[0], 25)
+        doomed = ask(engine, random_tokens(50), 25)
+        last = ask(engine, prompts[1], 25)
+        with pytest.raises(RequestError) as failure:
+            drain(doomed)
+        answers = [drain(generation)[0] for generation in (first, last)]
+    assert failure.value.code is Code.ENGINE_ERROR
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        assert len(tokens) == 25
+        assert_is_transformers_answer(load_oracle(tmp_path), prompt, tokens)
+
+
+def test_a_prompts_own_embeddings_give_its_answer(tmp_path):
+    oracle, prompt = load_oracle(save_tiny_model(tmp_path, "bloom")), random_tokens(150)
+    rows = oracle.get_input_embeddings()(torch.tensor(prompt[10:140])).detach()
+    masked = prompt[:10] + [EMBEDDED] * 130 + prompt[140:]
+    with serving(tmp_path) as engine:
+        tokens, _ = drain(ask(engine, masked, 5, spans=(EmbeddedSpan(10, rows, b"rows"),)))
+    assert_is_transformers_answer(oracle, prompt, tokens)
+
+
+def test_a_feature_that_the_decoder_lacks_is_served_and_set_up_says_so(tmp_path, caplog):
+    model = load(save_tiny_model(tmp_path, "llama", mlp_bias=True), "auto")
+    assert (model.info.backend, model.info.paged) == ("transformers", False)
+    for said in (model.info.description, caplog.text):
+        assert "slower" in said
+        assert "mlp_bias" in said
+    assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING
+
+
+def test_a_model_that_keeps_its_state_in_itself_is_run_without_it(tmp_path):
+    sizes = {"model_type": "recurrent_gemma", "num_hidden_layers": 3, "lru_width": 72}
+    save_tiny_model(
+        tmp_path, "llama2", **sizes, hidden_size=72, head_dim=18, partial_rotary_factor=1.0
+    )
+    prompts = [random_tokens(length, seed=length) for length in (9, 20)]
+    with serving(tmp_path) as engine:
+        generations = [ask(engine, prompt, 6) for prompt in prompts]
+        answers = [drain(generation)[0] for generation in generations]
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        assert_is_transformers_answer(load_oracle(tmp_path), prompt, tokens)
+
+
+def test_longrope_turns_every_position_anew_past_the_original_context(tmp_path):
+    factors = {"short_factor": [1.0] * 9, "long_factor": [3.0] * 9}
+    save_tiny_model(
+        tmp_path,
+        "phi3",
+        hidden_act="relu",
+        original_max_position_embeddings=70,
+        rope_parameters={"rope_type": "longrope", "rope_theta": 100.0, **factors},
+    )
+    model, oracle, ids = load(tmp_path), load_oracle(tmp_path), random_tokens(73)
+    for start, stop in [(0, 69), (69, 70), (70, 71), (71, 72)]:
+        batch = one_sequence_batch(ids, start, stop, [stop - start - 1])
+        tokens = model.launch(batch, [Draw(Sampling(), num_top=0)])()
+        assert_is_transformers_answer(oracle, ids[:stop], tokens)
+
+
+def test_a_model_with_no_last_position_serves_the_context_asked_for(tmp_path):
+    save_tiny_model(tmp_path, "bloom")
+    assert load(tmp_path).info.context_length == 2048
+    assert load(tmp_path, context_length=5000).info.context_length == 5000

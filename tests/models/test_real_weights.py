@@ -1,0 +1,72 @@
+"""Published checkpoints against transformers, and what loading one costs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from tests.models.checkpoints import load
+from tests.support.hub import SMOL, model_folder
+from tests.support.scoring import oracle_score, score
+from tests.support.tiny_models import load_oracle
+from tokenmill.backends.step import pages_for
+
+TEXT = (
+    "The old mill stood where the river narrowed, and for two hundred years it ground the wheat of "
+    "every farm in the valley. Carts arrived before dawn. The miller weighed each sack, wrote the "
+    "figure in a book, and kept one part in sixteen as his fee. When the railway came in 1871, "
+    "cheaper flour came with it, and the wheel turned less often. Today the building is a school, "
+    "and the children eat their lunch on the stones that once fed their great-grandparents."
+)
+
+
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+def test_logprobs_are_no_further_from_fp32_than_transformers_bf16(name):
+    folder = model_folder(name)
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    exact = oracle_score(load_oracle(folder), ids)
+    theirs = (oracle_score(load_oracle(folder, torch.bfloat16), ids) - exact).abs()
+    errors = {}
+    for backend in ("reference", "cpu"):
+        model = load(folder, backend)
+        model.open_cache(pages_for(len(ids)))
+        errors[backend] = (score(model, ids, chunk=50) - exact).abs()
+        model.close()
+    assert errors["reference"].max() < 1e-3
+    assert errors["cpu"].mean() <= theirs.mean()
+    assert errors["cpu"].max() <= theirs.max()
+
+
+LOAD_AND_REPORT = """
+import json, sys
+from pathlib import Path
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.models.loading import ModelOptions, load_model
+
+def status(key):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+
+before = status("VmRSS")
+model = load_model(Path(sys.argv[1]), ModelOptions(BackendOptions("cpu")))
+print(json.dumps({
+    "growth": status("VmRSS") - before,
+    "peak": status("VmHWM") - before,
+    "maps": Path("/proc/self/maps").read_text(),
+    "modules": list(sys.modules),
+}))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_keeps_one_copy_of_the_weights_and_imports_nothing_slow():
+    weights = (model_folder() / "model.safetensors").resolve()
+    command = [sys.executable, "-c", LOAD_AND_REPORT, model_folder()]
+    report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    assert report["growth"] < 1.2 * weights.stat().st_size
+    assert report["peak"] < 1.4 * weights.stat().st_size
+    assert str(weights) not in report["maps"]
+    assert not {"transformers", "torch._dynamo", "triton"} & set(report["modules"])

@@ -1,0 +1,192 @@
+"""A model that cannot be served is refused with the cause and the cure."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from tests.models.checkpoints import edit_config, edit_tensors, load
+from tests.support.tiny_models import save_tiny_model
+from tokenmill.errors import SetupError
+from tokenmill.models.checkpoint import Checkpoint
+
+
+@pytest.fixture(scope="module", params=["llama", "bloom"])
+def saved(request, tmp_path_factory):
+    """A tuned model and one for the fallback, each whole and in shards."""
+    root = tmp_path_factory.mktemp(request.param)
+    save_tiny_model(root / "whole", request.param)
+    save_tiny_model(root / "sharded", request.param, max_shard_size="100KB")
+    return root
+
+
+@pytest.fixture
+def whole(saved, tmp_path):
+    return shutil.copytree(saved / "whole", tmp_path / "model")
+
+
+@pytest.fixture
+def sharded(saved, tmp_path):
+    return shutil.copytree(saved / "sharded", tmp_path / "model")
+
+
+def assert_refused(folder, *phrases, **options):
+    with pytest.raises(SetupError) as refusal:
+        load(folder, **options)
+    for phrase in phrases:
+        assert phrase in str(refusal.value)
+
+
+def second_shard(folder):
+    return next(folder.glob("model-00002-*"))
+
+
+def test_a_missing_shard(sharded):
+    shard = second_shard(sharded)
+    shard.unlink()
+    assert_refused(sharded, "missing", shard.name, "Download the model again")
+
+
+def test_a_missing_index(sharded):
+    (sharded / "model.safetensors.index.json").unlink()
+    assert_refused(sharded, "index.json is missing", "Download the model again")
+
+
+@pytest.mark.parametrize("kept", [0, 5, 40, -1])
+def test_a_truncated_shard(sharded, kept):
+    shard = second_shard(sharded)
+    content = shard.read_bytes()[:kept]
+    shard.write_bytes(content)
+    assert_refused(sharded, shard.name, "truncated", f"{len(content):,} bytes", "Download")
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<html>Please sign in</html>", "damaged"),
+        (bytes(4096), "damaged"),
+    ],
+)
+def test_a_file_that_is_not_safetensors(whole, content, phrase):
+    (whole / "model.safetensors").write_bytes(content)
+    assert_refused(whole, "model.safetensors", phrase)
+
+
+def test_pickled_weights_only(whole):
+    (whole / "model.safetensors").rename(whole / "pytorch_model.bin")
+    assert_refused(whole, "pytorch_model.bin", "only safetensors", "save_pretrained")
+
+
+def test_no_weights(whole):
+    (whole / "model.safetensors").unlink()
+    assert_refused(whole, "model.safetensors is missing", "Download")
+
+
+def test_a_missing_tensor_is_never_filled_with_random_numbers(whole):
+    edit_tensors(whole, lambda tensors: {k: v for k, v in tensors.items() if ".1.mlp" not in k})
+    assert_refused(whole, ".1.mlp", "Download")
+
+
+def test_a_config_of_another_size(whole):
+    assert_refused(edit_config(whole, vocab_size=400), "config.json", "these weights")
+
+
+def test_a_config_that_is_missing_or_not_json(tmp_path):
+    assert_refused(tmp_path, "no config.json", "TOKENMILL_MODEL")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert_refused(tmp_path, "only an adapter", "whole model")
+    (tmp_path / "config.json").write_text('{"model_type": ')
+    assert_refused(tmp_path, "not valid JSON")
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "fp8"])
+def test_a_quantized_checkpoint(whole, method):
+    edit_config(whole, quantization_config={"quant_method": method})
+    assert_refused(whole, f"quantized ({method})", "16-bit checkpoint")
+
+
+def test_quantized_tensors_that_the_config_does_not_mention(whole):
+    def to_fp8(tensors):
+        return {k: v.to(torch.float8_e4m3fn) if ".mlp" in k else v for k, v in tensors.items()}
+
+    assert_refused(edit_tensors(whole, to_fp8), "quantized", "F8_E4M3", "16-bit checkpoint")
+
+
+@pytest.mark.parametrize("changes", [{}, {"model_type": "homemade"}])
+def test_remote_code_is_never_run(whole, changes):
+    witness = whole / "ran"
+    (whole / "homemade.py").write_text(f"open({str(witness)!r}, 'w')")
+    auto_map = {"AutoConfig": "homemade.Config", "AutoModelForCausalLM": "homemade.HomemadeLM"}
+    assert_refused(edit_config(whole, auto_map=auto_map, **changes), "remote code", "Use a version")
+    assert not witness.exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "phrase"),
+    [
+        ("bert", "encoder-only"),
+        ("modernbert", "encoder-only"),
+        ("t5", "encoder-decoder"),
+        ("vit", "does not generate text"),
+    ],
+)
+def test_a_model_that_does_not_continue_text(tmp_path, model_type, phrase):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    assert_refused(tmp_path, phrase, model_type, "Use a causal language model")
+
+
+def test_a_decoder_made_bidirectional(tmp_path):
+    assert_refused(save_tiny_model(tmp_path, "gemma3", use_bidirectional_attention=True), "encoder")
+
+
+def test_an_unknown_model_type(whole):
+    assert_refused(edit_config(whole, model_type="novel"), "'novel'", "upgrade transformers")
+
+
+def test_a_model_too_large_for_memory_is_refused_before_a_weight_is_read(whole, monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.machine.free_host_bytes", lambda: 200_000)
+    monkeypatch.setattr(Checkpoint, "read", None)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
+    needed = (whole / "model.safetensors").stat().st_size / 1e6
+    assert_refused(whole, f"need {needed:.1f} MB", "0.2 MB is free", "smaller model")
+
+
+def test_a_70b_llama_is_told_its_size_and_to_quantize(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.machine.free_host_bytes", lambda: 80 * 10**9)
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    sizes |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128_256}
+    edit_config(save_tiny_model(tmp_path), ["head_dim"], **sizes)
+    assert_refused(tmp_path, "282.21 GB", "80.00 GB is free", "TOKENMILL_QUANTIZE=int8")
+
+
+def test_a_setting_that_the_fallback_lacks_is_not_ignored(tmp_path):
+    save_tiny_model(tmp_path, "bloom")
+    assert_refused(tmp_path, "TOKENMILL_QUANTIZE", "'bloom'", quantize="int8")
+    assert_refused(tmp_path, "TOKENMILL_TENSOR_PARALLEL", "'bloom'", tensor_parallel=2)
+
+
+def test_a_split_that_cannot_work(tmp_path):
+    save_tiny_model(tmp_path, num_attention_heads=6, num_key_value_heads=3)
+    for num_ranks in (2, 4, 12):
+        assert_refused(tmp_path, "6 attention heads", "one of 1, 3, 6", tensor_parallel=num_ranks)
+
+
+def test_more_ranks_than_gpus(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert_refused(tmp_path, "a GPU for each rank", "finds 1", tensor_parallel=2)
+
+
+def test_a_header_of_odd_length_still_gives_aligned_tensors(tmp_path):
+    values = torch.arange(6.0)
+    header = json.dumps({"x": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}})
+    header = header.ljust(101).encode()
+    content = len(header).to_bytes(8, "little") + header + values.numpy().tobytes()
+    (tmp_path / "model.safetensors").write_bytes(content)
+    tensor = Checkpoint(tmp_path).read("x", (2, 3))
+    assert tensor.data_ptr() % 4 == 0
+    assert torch.equal(tensor.flatten(), values)
