@@ -1,0 +1,139 @@
+# ruff: noqa: E501, B008
+"""The Cog surface: typed inputs in, text out.
+
+`cog build` reads this file without running it, so defaults and descriptions are plain literals.
+Ranges are checked by Tokenmill and not declared here: Cog would answer 422 in place of a coded error.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import cog
+from cog import BasePredictor, ConcatenateIterator, Input
+
+# An image holds the source but does not install it.
+sys.path.insert(0, str(Path(__file__).parent / "src"))
+
+from tokenmill.serving.worker import Worker
+
+
+class Predictor(BasePredictor):
+    def setup(self, weights: Any = None) -> None:
+        self._worker = Worker(weights)
+
+    def healthcheck(self) -> bool:
+        return self._worker.is_healthy()
+
+    @cog.streaming
+    @cog.concurrent(max=64)
+    async def predict(
+        self,
+        prompt: str = Input(default="", description="The text to answer or continue."),
+        system_prompt: str = Input(
+            default="", description="Instructions that go before the prompt."
+        ),
+        prompt_template: str | None = Input(
+            default=None,
+            description="Replaces the model's chat template. {prompt} and {system_prompt} are filled in, and control tokens in the template are real.",
+        ),
+        messages: str | list[dict[str, Any]] | None = Input(
+            default=None,
+            description="An OpenAI-style chat, as a list or as JSON text, with text and image_url parts. Use it instead of prompt.",
+        ),
+        image: str | list[str] | None = Input(
+            default=None, description="One or several http(s) or data: URLs, for a vision model."
+        ),
+        prompt_embeds: str | None = Input(
+            default=None,
+            description="Base64 of one (tokens, hidden_size) tensor, from torch.save or safetensors. Use it instead of prompt, where the server allows it.",
+        ),
+        max_tokens: int | None = Input(
+            default=None,
+            description="The most tokens to generate: 512 if unset. Shrinks to fit the context.",
+        ),
+        min_tokens: int | None = Input(
+            default=None, description="The fewest tokens to generate. 0, -1 or unset is off."
+        ),
+        temperature: float = Input(
+            default=0.7, description="Higher is more random. 0 always takes the best token."
+        ),
+        top_p: float = Input(
+            default=0.95,
+            description="Samples from the best tokens that together have this probability, from 0 to 1.",
+        ),
+        top_k: int = Input(
+            default=0, description="Samples from this many of the best tokens. 0 or -1 is off."
+        ),
+        min_p: float = Input(
+            default=0.0,
+            description="Drops tokens less probable than this share of the best token, from 0 to 1.",
+        ),
+        presence_penalty: float = Input(
+            default=0.0, description="Lowers the logit of each token that is already in the output."
+        ),
+        frequency_penalty: float = Input(
+            default=0.0, description="Lowers a token's logit for each time it is in the output."
+        ),
+        repetition_penalty: float = Input(
+            default=1.0,
+            description="Above 1, discourages tokens that are in the prompt or the output. 1 is off.",
+        ),
+        stop_sequences: str | list[str] | None = Input(
+            default=None,
+            description="Ends the output before any of these: comma-separated text, or a list of exact strings.",
+        ),
+        include_stop_sequence: bool = Input(
+            default=False, description="Keeps the stop sequence in the output."
+        ),
+        output_special_tokens: bool = Input(
+            default=False, description="Keeps control tokens in the output."
+        ),
+        seed: int | None = Input(
+            default=None,
+            description="The same seed gives the same output. If unset, one is drawn and reported in the metrics.",
+        ),
+        truncate: str = Input(
+            default="off",
+            description="off refuses a prompt that is too long. left drops its oldest text, or a chat's oldest turns.",
+        ),
+        time_limit: float | None = Input(
+            default=None, description="Ends the output after this many seconds, and keeps it."
+        ),
+        json_schema: str | dict[str, Any] | None = Input(
+            default=None,
+            description="A JSON Schema that the output obeys, as an object or as JSON text.",
+        ),
+        regex: str | None = Input(
+            default=None, description="A regular expression that the whole output matches."
+        ),
+        choices: str | list[str] | None = Input(
+            default=None, description="A list of strings. The output is exactly one of them."
+        ),
+        tools: str | list[dict[str, Any]] | None = Input(
+            default=None,
+            description="OpenAI-style functions that the model may call, as a list or as JSON text. Calls arrive in the tool_calls metric.",
+        ),
+        tool_choice: str | dict[str, Any] = Input(
+            default="auto", description="auto, none, required, or the function that must be called."
+        ),
+        logprobs: int | None = Input(
+            default=None,
+            description="Reports each output token's log probability in the metrics, with 0 to 20 alternatives.",
+        ),
+        prompt_logprobs: bool = Input(
+            default=False, description="Reports each prompt token's log probability in the metrics."
+        ),
+        dry_run: bool = Input(
+            default=False, description="Validates and counts the prompt, and generates nothing."
+        ),
+        max_new_tokens: int | None = Input(
+            default=None, description="Another name for max_tokens."
+        ),
+        min_new_tokens: int | None = Input(
+            default=None, description="Another name for min_tokens."
+        ),
+    ) -> ConcatenateIterator[str]:
+        inputs = {name: value for name, value in locals().items() if name != "self"}
+        # No `yield` here: Cog holds back an async generator's items until the end.
+        return await self._worker.predict(inputs)  # type: ignore[return-value]

@@ -1,0 +1,82 @@
+"""As much of the Hugging Face Hub as a download needs, on loopback."""
+
+import hashlib
+import json
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
+
+from tests.support.server import loopback_server
+
+COMMIT = "c0" * 20
+
+
+class FakeHub:
+    def __init__(self, models):
+        self.models = models
+        """Model id to file name to content. Models of the owner `gated` refuse their files."""
+        self.serve_bytes = None
+        """No byte of a file past this position is sent."""
+        self.honours_ranges = True
+        self.damages = False
+        self.sent = {}
+        self.num_requests = 0
+
+    @contextmanager
+    def running(self):
+        with loopback_server(type("Handler", (_Handler,), {"hub": self})) as self.url:
+            yield self
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.hub.num_requests += 1
+        parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        model, rest = "/".join(parts[:2]), parts[2:]
+        files = self.hub.models.get(model)
+        if files is None:
+            self._answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif rest[1:] and rest[1] not in ("main", COMMIT):
+            self._answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        elif rest[:1] == ["tree"]:
+            self._answer(200, json.dumps([_entry(*file) for file in files.items()]).encode())
+        elif rest[:1] != ["resolve"]:
+            self._answer(200, json.dumps({"id": model, "sha": COMMIT}).encode())
+        elif model.startswith("gated/"):
+            self._answer(401, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            name = "/".join(rest[2:])
+            self._send_file(name, files[name])
+
+    do_HEAD = do_GET
+
+    def _send_file(self, name, content):
+        hub = self.hub
+        wanted = self.headers.get("Range") if hub.honours_ranges else None
+        start = int(wanted.removeprefix("bytes=").split("-")[0]) if wanted else 0
+        body = (content[::-1] if hub.damages else content)[start : hub.serve_bytes]
+        headers = {
+            "X-Repo-Commit": COMMIT,
+            "ETag": hashlib.sha256(content).hexdigest(),
+            "Content-Length": len(content) - start,
+        }
+        if self.command == "GET":
+            hub.sent[name] = hub.sent.get(name, 0) + len(body)
+        self._answer(206 if wanted else 200, body, headers)
+
+    def _answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _entry(name, content):
+    blob = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
+    entry = {"type": "file", "path": name, "size": len(content), "oid": blob}
+    if name.endswith(".safetensors"):
+        digest = hashlib.sha256(content).hexdigest()
+        entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
+    return entry

@@ -1,0 +1,52 @@
+"""predict.py with faults that a prompt sets off."""
+
+import logging
+import runpy
+import time
+from concurrent.futures import CancelledError
+
+from tokenmill.engine.runner import Runner
+from tokenmill.errors import Code, DeviceLostError, RequestError
+from tokenmill.intake.intake import Intake
+from tokenmill.output import transcript
+from tokenmill.serving import telemetry
+from tokenmill.serving.schema import predictor_file
+
+Predictor = runpy.run_path(str(predictor_file()))["Predictor"]
+
+validate, logprobs_entry = Intake.validate, transcript.logprobs_entry
+
+
+def faulty_validate(self, inputs, cancelled):
+    prompt = inputs["prompt"]
+    if prompt.startswith("crash"):
+        raise KeyError(prompt)
+    if prompt.startswith("quote"):
+        raise RequestError(Code.INVALID_ARGUMENT, f"{prompt} is no good.")
+    if prompt == "hang":
+        logging.getLogger("tokenmill").info("validation hangs")
+        while not cancelled():
+            time.sleep(0.01)
+        logging.getLogger("tokenmill").info("validation let go")
+        raise CancelledError
+    if prompt == "lose the device":
+        Runner.step = lose_device
+    return validate(self, inputs, cancelled)
+
+
+def lose_device(self):
+    raise DeviceLostError("The device is gone.")
+
+
+def faulty_logprobs_entry(token, *arguments):
+    entry = logprobs_entry(token, *arguments)
+    if len(entry["top"]) == 13:
+        raise ZeroDivisionError
+    if len(entry["top"]) == 7:
+        entry["padding"] = "x" * 2**20
+    return entry
+
+
+Intake.validate = faulty_validate
+transcript.logprobs_entry = faulty_logprobs_entry
+telemetry.STATS_SECONDS = 0.2

@@ -1,0 +1,140 @@
+"""Faults injected behind Cog's real server, and the ways a server ends."""
+
+import re
+import signal
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import (
+    TIMEOUT,
+    as_in_an_image,
+    is_alive,
+    running_server,
+    wait_until,
+    webhook_receiver,
+)
+
+SHORT = {"prompt": "Hello", "seed": 1, "max_tokens": 8}
+ENDLESS = {"prompt": "Hello", "min_tokens": 60000, "max_tokens": 60000}
+
+
+@contextmanager
+def faulty_server(model, folder):
+    predictor = Path(__file__).with_name("faulty_predict.py")
+    with running_server(model, **as_in_an_image(folder, predictor)) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def faulty(tiny_model, tmp_path_factory):
+    with faulty_server(tiny_model, tmp_path_factory.mktemp("faulty")) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("inputs", "exception"),
+    [({"prompt": "crash zanzibar"}, "KeyError"), ({"logprobs": 13}, "ZeroDivisionError")],
+)
+def test_an_unexpected_exception_is_coded_for_the_caller_and_traced_in_the_log(
+    faulty, inputs, exception
+):
+    result = faulty.stream(**SHORT | inputs).finish()
+    assert (result.status, result.code, result.logs) == ("failed", "E2000", "")
+    assert exception not in result.error
+    wait_until(lambda: exception in faulty.log(), "the traceback")
+    assert "faulty_predict.py" in faulty.log()
+    assert "zanzibar" not in faulty.log() + result.error
+    assert faulty.predict(**SHORT).status == "succeeded"
+
+
+@pytest.mark.parametrize("word", ["cancelled", "CancelledError"])
+def test_an_error_that_quotes_the_word_cancelled_is_still_an_error(faulty, word):
+    result = faulty.predict(prompt=f"quote {word}")
+    assert result.status == "failed"
+    assert f"E1100 InvalidArgument: quote {word} is no good." in result.error
+
+
+@pytest.mark.parametrize("how", ["cancel", "disconnect"])
+def test_slow_validations_hold_up_nobody_and_can_be_ended(faulty, how):
+    hung, let_go = (faulty.log().count(f"validation {what}") for what in ("hangs", "let go"))
+    streams = {
+        f"{how}{index}": faulty.stream(f"{how}{index}", prompt="hang") for index in range(60)
+    }
+    wait_until(lambda: faulty.log().count("validation hangs") == hung + 60, "all to start")
+    assert faulty.predict(**SHORT).status == "succeeded"
+    for id, stream in streams.items():
+        if how == "cancel":
+            assert faulty.cancel(id)
+            assert stream.finish().status == "canceled"
+        stream.close()
+    wait_until(lambda: faulty.log().count("validation let go") == let_go + 60, "all to end", 30)
+
+
+def test_a_reader_that_stalls_holds_up_nobody_and_keeps_no_page(faulty):
+    expected = faulty.predict(**SHORT).text
+    # Megabytes of metrics fill the socket, so that the server cannot write any more.
+    stalled = faulty.stream(prompt="Hello", min_tokens=12, max_tokens=12, logprobs=7)
+    next(stalled)
+    faulty.wait_until_idle()
+    assert faulty.predict(**SHORT).text == expected
+    assert stalled.finish().status == "succeeded"
+
+
+def test_metrics_too_large_for_one_message_arrive_whole(faulty):
+    inputs = {"prompt": "Hello", "seed": 3, "min_tokens": 10, "max_tokens": 10}
+    small, large = (faulty.predict(**inputs, logprobs=count).metrics for count in (6, 7))
+    assert [entry["id"] for entry in large["logprobs"]] == [e["id"] for e in small["logprobs"]]
+    assert len(large["logprobs"]) == 10
+
+
+def test_the_stats_line_comes_while_busy_and_stops_when_idle(faulty):
+    stream = faulty.stream(**ENDLESS)
+    line = re.compile(r"running 1, waiting 0, pool \d+%, .* output [1-9]\d* tokens/s")
+    wait_until(lambda: line.search(faulty.log()), "a stats line")
+    stream.close()
+    faulty.wait_until_idle()
+    time.sleep(0.6)
+    count = faulty.log().count("tokens/s")
+    time.sleep(0.6)
+    assert faulty.log().count("tokens/s") == count
+
+
+def test_a_dead_engine_fails_its_callers_turns_health_red_and_leaves(tiny_model, tmp_path):
+    with faulty_server(tiny_model, tmp_path) as server:
+        processes = server.processes()
+        running = server.stream(**ENDLESS)
+        next(running)
+        assert server.predict(prompt="lose the device").code == "E2000"
+        assert running.finish().code == "E2000"
+        assert server.health() == "UNHEALTHY"
+        assert server.predict(**SHORT).code == "E2000"
+        server.process.terminate()
+        wait_until(lambda: not any(map(is_alive, processes)), "every process to end", 30)
+
+
+def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_model):
+    with (
+        running_server(tiny_model, shutdown_seconds=3) as server,
+        webhook_receiver() as (start, results),
+    ):
+        processes = server.processes()
+        start(server, **ENDLESS)
+        endless, short = server.stream(**ENDLESS), server.stream(**ENDLESS, time_limit=1.5)
+        assert next(endless) and next(short)
+        server.process.send_signal(signal.SIGINT)
+        assert short.finish().metrics["finish_reason"] == "time_limit"
+        assert server.health() == "UNHEALTHY"
+        assert "shutting down" in endless.finish().error
+        assert results.get(timeout=TIMEOUT).code == "E2000"
+        assert server.process.wait(TIMEOUT) == 0
+        assert not any(map(is_alive, processes))
+
+
+def test_no_process_outlives_a_killed_serve_command(tiny_model):
+    with running_server(tiny_model) as server:
+        processes = server.processes()
+        server.process.kill()
+        wait_until(lambda: not any(map(is_alive, processes)), "every process to end", 30)
