@@ -1,5 +1,11 @@
 """Two real gloo ranks inside Cog's worker."""
 
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
 import pytest
 from tokenizers import Tokenizer
 
@@ -19,6 +25,16 @@ def folder(tmp_path_factory):
         tokenizer_from=model_folder(),
         max_position_embeddings=32768,
     )
+
+
+def passes_the_documented_probe(server):
+    page = (Path(__file__).parents[2] / "docs" / "sizing.md").read_text()
+    script = textwrap.dedent(re.search(r" +import json.*?sys.exit.*?\n", page, re.DOTALL)[0])
+    script = script.replace("http://127.0.0.1:5000", server.url)
+    assert server.url in script
+    probe = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert not probe.stderr
+    return probe.returncode == 0
 
 
 def test_ranks_match_one_process_and_a_killed_rank_fails_requests_and_the_health_check(folder):
@@ -43,12 +59,14 @@ def test_ranks_match_one_process_and_a_killed_rank_fails_requests_and_the_health
         single.close()
         served = result.metrics["prompt_logprobs"] + [token["logprob"] for token in output]
         assert served == pytest.approx(expected, abs=2e-3)
+        assert passes_the_documented_probe(server)
 
         stream = server.stream(prompt=PROMPT, min_tokens=30000, max_tokens=30000)
         next(stream)
         ranks[1].kill()
         assert stream.finish().code == "E2000"
         assert server.health() == "UNHEALTHY"
+        assert not passes_the_documented_probe(server)
         assert server.predict(prompt=PROMPT).status != "succeeded"
         wait_until(lambda: not any(map(is_alive, ranks)), "the other rank's end", 10)
 

@@ -95,7 +95,7 @@ def remote_class(config: Config) -> str | None:
 
 
 def _language_model(config: Config) -> tuple[Family, Config]:
-    model_type = config.get("model_type")
+    model_type = str(config.get("model_type"))
     if model_type in VISION_WRAPPERS:
         inner = {"model_type": VISION_WRAPPERS[model_type], **(config.get("text_config") or {})}
         if config.get("tie_word_embeddings"):

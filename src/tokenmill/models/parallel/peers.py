@@ -24,7 +24,7 @@ class DistributedPeers:
         # A ring adds three or more parts in an order that depends on a row's place in the batch.
         may_vary = on_gpu and not assignment.options.backend.batch_invariant
         self._adds_in_order = self.size > 2 and not may_vary
-        store = distributed.TCPStore(
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
             LOOPBACK,
             assignment.port,
             self.size,
