@@ -75,6 +75,13 @@ def test_a_follow_up_neither_decodes_nor_encodes_again(media, tower_runs, monkey
     assert len(tower_runs) == len(first)
 
 
+def test_requests_share_nothing_when_told_not_to(tiny_vision, open_media, tower_runs):
+    private = open_media(tiny_vision("idefics3").folder, share_images=False)
+    first, second = (spans_of(private, data_url(noise())) for _ in range(2))
+    assert len(tower_runs) == len(first) + len(second)
+    assert all(torch.equal(a.embeddings, b.embeddings) for a, b in zip(first, second, strict=True))
+
+
 def test_a_crowd_encodes_each_picture_once_and_gets_the_bytes_of_a_lone_caller(
     media, tower_runs, tiny_vision, open_media, monkeypatch
 ):

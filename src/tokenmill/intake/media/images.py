@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from tokenmill.backends.machine import available_threads
@@ -44,8 +45,9 @@ class Images:
     def __init__(self, encoder: Encoder, options: MediaOptions) -> None:
         self._encoder = encoder
         self._options = options
-        num_threads = min(_MAX_DECODING_THREADS, max(1, available_threads() // 2))
-        self._tiles = SharedWork[Tiles]("tokenmill-decode", num_threads, _TILE_CACHE_BYTES)
+        self._num_threads = options.threads or available_threads()
+        num_decoders = min(_MAX_DECODING_THREADS, max(1, self._num_threads // 2))
+        self._tiles = SharedWork[Tiles]("tokenmill-decode", num_decoders, _TILE_CACHE_BYTES)
         self._encoded = SharedWork[_Encoded]("tokenmill-tower", 1, _EMBEDDING_CACHE_BYTES)
 
     def read(self, urls: Sequence[str], cancelled: Callable[[], bool]) -> list[Picture]:
@@ -73,6 +75,9 @@ class Images:
         file = picture.file
 
         def encode(stop_if_unwanted: Callable[[], None]) -> _Encoded:
+            # The count is each thread's own, and torch's default ignores a container's limit.
+            if torch.get_num_threads() != self._num_threads:
+                torch.set_num_threads(self._num_threads)
             tiles = self._tiles.peek(file.digest) or self._cut(file)
             return _Encoded(tiles.token_ids, self._encoder.encode(tiles, stop_if_unwanted))
 

@@ -13,6 +13,10 @@ class MediaOptions:
     max_image_bytes: int = 20 * MIB
     allow_private_urls: bool = False
     enable_prompt_embeds: bool = False
+    share_images: bool = True
+    """Off with the prefix cache: a quick answer would show that another caller sent the picture."""
+    threads: int | None = None
+    """For a tower on the CPU; None follows the container's limit."""
     fetch_seconds: float = 30.0
     """For all the URLs of one request together."""
 

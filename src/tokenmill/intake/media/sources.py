@@ -1,6 +1,7 @@
 """From an image's URL to its bytes. Nothing here can name a file on the server."""
 
 import re
+import secrets
 import time
 from collections.abc import Callable
 
@@ -23,9 +24,11 @@ class Sources:
         self._cancelled = cancelled
         self._deadline = time.monotonic() + options.fetch_seconds
         self._spool = Spool()
+        # Every cache goes by a file's digest, so a salt keeps this request's entries its own.
+        self._salt = b"" if options.share_images else secrets.token_bytes(16)
 
     def read(self, url: str) -> ImageFile:
-        writer = ImageWriter(self._spool, self._options)
+        writer = ImageWriter(self._spool, self._options, self._salt)
         if is_data_url(url):
             _read_inline(url, writer)
         else:

@@ -45,11 +45,11 @@ class ImageFile:
 class ImageWriter:
     """Adds one file to a spool."""
 
-    def __init__(self, spool: Spool, options: MediaOptions) -> None:
+    def __init__(self, spool: Spool, options: MediaOptions, salt: bytes) -> None:
         self._spool = spool
         self._options = options
         self._start = spool.size
-        self._hash = hashlib.sha256()
+        self._hash = hashlib.sha256(salt)
 
     def expect(self, size: int) -> None:
         """Refuses a file by the size that it declares."""

@@ -30,8 +30,7 @@ class Encoder:
     def __init__(self, family: Family, checkpoint: Checkpoint, device: torch.device) -> None:
         self._family = family
         self._device = device
-        self._dtype = _number_format(checkpoint.dtype, device)
-        self._load_weights(checkpoint)
+        self._dtype = _load_weights(family, checkpoint, device)
         self._scale, self._mean, self._deviation = self._normalization()
         self._stream = None
         if device.type == "cuda":
@@ -95,17 +94,6 @@ class Encoder:
         )
         return settings.rescale_factor if settings.do_rescale else 1.0, mean, deviation
 
-    def _load_weights(self, checkpoint: Checkpoint) -> None:
-        stored_names = {_OPTIONAL_WRAPPERS.sub("", name): name for name in checkpoint.tensors}
-        for prefix, part in self._family.parts.items():
-            weights = {}
-            for key, blank in part.state_dict().items():
-                name = _OPTIONAL_WRAPPERS.sub("", f"{prefix}.{key}")
-                stored = checkpoint.read(stored_names.get(name, name), tuple(blank.shape))
-                weights[key] = stored.to(self._device, self._dtype, copy=True)
-            part.load_state_dict(weights, assign=True)
-            part.to(self._device).eval().requires_grad_(False)
-
     def _warm_up(self) -> None:
         """A square has the most tiles. Its memory is taken now, before the KV pool is sized."""
         from PIL import Image
@@ -117,6 +105,23 @@ class Encoder:
                 f"The vision tower does not fit on {self._device} beside the language model. "
                 "Use a larger GPU, or TOKENMILL_QUANTIZE=int8."
             ) from error
+
+
+def _load_weights(family: Family, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    """Gives the type that they now have."""
+    stored_names = {_OPTIONAL_WRAPPERS.sub("", name): name for name in checkpoint.tensors}
+    dtype = None
+    for prefix, part in family.parts.items():
+        weights = {}
+        for key, blank in part.state_dict().items():
+            name = _OPTIONAL_WRAPPERS.sub("", f"{prefix}.{key}")
+            stored = checkpoint.read(stored_names.get(name, name), tuple(blank.shape))
+            dtype = dtype or _number_format(stored.dtype, device)
+            weights[key] = stored.to(device, dtype, copy=True)
+        part.load_state_dict(weights, assign=True)
+        part.to(device).eval().requires_grad_(False)
+    assert dtype is not None
+    return dtype
 
 
 def _number_format(stored: torch.dtype, device: torch.device) -> torch.dtype:

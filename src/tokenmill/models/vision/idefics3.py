@@ -1,6 +1,7 @@
 """Idefics3 and SmolVLM: a grid of tiles, and then the whole picture as one more."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL.Image import Image
@@ -28,7 +29,7 @@ class Idefics3:
         vision = config.vision_config
         vision._attn_implementation = "sdpa"
         self.image_token_id: int = config.image_token_id
-        self.processor = Idefics3ImageProcessorPil.from_pretrained(folder)
+        self.processor: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
         self._tower = Idefics3VisionTransformer(vision)
         self._connector = Idefics3Connector(config)
         self.parts: dict[str, nn.Module] = {

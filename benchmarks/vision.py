@@ -1,0 +1,149 @@
+"""A whole request with a picture, beside transformers; and what it costs a running stream.
+
+python -m benchmarks.vision [--size 400x90] [--runs 3]
+"""
+
+import argparse
+import base64
+import io
+import itertools
+import statistics
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from PIL import Image
+
+from tokenmill.backends.machine import available_threads
+from tokenmill.serving.prediction import Prediction
+from tokenmill.serving.service import Service
+from tokenmill.serving.settings import Settings
+
+QUESTION = "Describe this picture."
+OUTPUT_TOKENS = 32
+
+
+def new_pictures(width, height):
+    """JPEG files that all differ, so that no cache helps."""
+    for seed in itertools.count():
+        blots = np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8)
+        file = io.BytesIO()
+        Image.fromarray(blots).resize((width, height)).save(file, "JPEG")
+        yield file.getvalue()
+
+
+def ask_tokenmill(service, picture):
+    prediction = Prediction(service)
+    inputs = {
+        "image": "data:image/jpeg;base64," + base64.b64encode(picture).decode(),
+        "prompt": QUESTION,
+        "temperature": 0,
+        "min_tokens": OUTPUT_TOKENS,
+        "max_tokens": OUTPUT_TOKENS,
+    }
+    return "".join(prediction.stream(prediction.validate(inputs)))
+
+
+class Transformers:
+    def __init__(self, folder, device):
+        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        self._model = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.bfloat16
+        ).to(device)
+
+    def ask(self, picture):
+        content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+        text = self._processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
+        images = [Image.open(io.BytesIO(picture))]
+        inputs = self._processor(images=images, text=text, return_tensors="pt")
+        output = self._model.generate(
+            **inputs.to(self._model.device),
+            do_sample=False,
+            min_new_tokens=OUTPUT_TOKENS,
+            max_new_tokens=OUTPUT_TOKENS,
+        )
+        return self._processor.decode(output[0, -OUTPUT_TOKENS:])
+
+
+def seconds_of(function, *arguments):
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def stream_gaps_during(service, action):
+    """The waits between a running stream's tokens while `action` runs, and the action's time."""
+    length = service.limits.context_length // 2
+    inputs = {"prompt": "Tell a story.", "seed": 0, "min_tokens": length, "max_tokens": length}
+    generation = service.engine.submit(service.intake.validate(inputs).request)
+    updates = iter(generation)
+    next(updates)
+    arrivals = [time.perf_counter()]
+    reader = threading.Thread(target=lambda: arrivals.extend(time.perf_counter() for _ in updates))
+    reader.start()
+    seconds = seconds_of(action)
+    generation.cancel()
+    reader.join()
+    return np.diff(arrivals), seconds
+
+
+def compare_requests(service, peer, pictures, num_runs):
+    times = {"Tokenmill": [], "transformers": []}
+    for picture in itertools.islice(pictures, num_runs + 1):
+        times["Tokenmill"].append(seconds_of(ask_tokenmill, service, picture))
+        times["transformers"].append(seconds_of(peer.ask, picture))
+    medians = {}
+    for name, (first, *rest) in times.items():
+        medians[name] = statistics.median(rest)
+        print(
+            f"{name}: {medians[name]:.2f} s ({min(rest):.2f} to {max(rest):.2f}); "
+            f"the first request, not counted, {first:.2f} s"
+        )
+    print(f"Tokenmill takes {medians['Tokenmill'] / medians['transformers']:.0%} of the time")
+
+
+def report_gaps(service, pictures):
+    actions = {
+        "alone": lambda: time.sleep(1),
+        "beside a request with a picture": lambda: ask_tokenmill(service, next(pictures)),
+    }
+    for name, action in actions.items():
+        gaps, seconds = stream_gaps_during(service, action)
+        p50, p99, longest = np.percentile(gaps, [50, 99, 100]) * 1000
+        print(
+            f"A stream {name} ({seconds:.2f} s): {len(gaps) / gaps.sum():.0f} tokens/s; "
+            f"gap p50 {p50:.0f} ms, p99 {p99:.0f} ms, longest {longest:.0f} ms"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--size", default="400x90", help="the picture's width x height")
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+
+    folder = Path(arguments.model)
+    if not folder.is_dir():
+        files = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
+        folder = Path(snapshot_download(arguments.model, allow_patterns=files))
+    pictures = new_pictures(*map(int, arguments.size.split("x")))
+    service = Service(folder, Settings(speculation=False))
+    try:
+        print(*service.describe(), sep="\n")
+        torch.set_num_threads(available_threads())
+        peer = Transformers(folder, "cuda" if torch.cuda.is_available() else "cpu")
+        compare_requests(service, peer, pictures, arguments.runs)
+        report_gaps(service, pictures)
+    finally:
+        service.close()
+
+
+if __name__ == "__main__":
+    main()
