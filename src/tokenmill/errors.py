@@ -42,6 +42,7 @@ class RequestError(Exception):
         super().__init__(code, detail)
         self.code = code
         self.detail = detail
+        self.is_logged = False
 
     def __str__(self) -> str:
         return f"{self.code.value}: {self.detail}"
@@ -78,7 +79,10 @@ def as_request_error(error: BaseException, doing: str) -> RequestError:
 
 
 def log_server_fault(error: RequestError, *, may_quote_caller: bool = False) -> None:
-    """Logs the tracebacks behind an E2xxx, without their texts if those may be private."""
+    """Logs the tracebacks behind an E2xxx, once; without their texts if those may be private."""
+    if error.is_logged or not error.code.is_server_fault:
+        return
+    error.is_logged = True
     lines = [f"{error}\n"]
     cause: BaseException | None = error.__cause__ or error
     seen: set[int] = set()

@@ -32,4 +32,6 @@ def _open_tuned(name: str, options: BackendOptions) -> Backend:
         from tokenmill.backends.cuda.opening import open_cuda
 
         return open_cuda(options)
-    raise SetupError("The C kernels are not built yet.")
+    from tokenmill.backends.cpu.backend import open_cpu
+
+    return open_cpu(options)

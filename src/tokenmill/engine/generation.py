@@ -1,5 +1,6 @@
 """A caller's end of one running request."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -32,6 +33,8 @@ class Generation:
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[float] = []
         """Like `num_cached_tokens`, complete once the first token has arrived."""
+        self.first_token_at: float | None = None
+        """On `time.monotonic`'s clock."""
         self._events: SimpleQueue[Update | RequestError] = SimpleQueue()
         self._on_cancel = on_cancel
         self._on_end = on_end
@@ -48,6 +51,8 @@ class Generation:
         self._ended.wait(timeout)
 
     def deliver(self, event: Update | RequestError) -> None:
+        if self.first_token_at is None and isinstance(event, Update) and event.tokens:
+            self.first_token_at = time.monotonic()
         is_last = isinstance(event, RequestError) or event.finish_reason
         if is_last and self._on_end:
             self._on_end(self)

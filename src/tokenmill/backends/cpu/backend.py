@@ -1,0 +1,222 @@
+"""Layers that record ops for the C kernels. What they take and give are `tape.Value`s."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.abi import Format, Kind
+from tokenmill.backends.cpu.launcher import Launcher
+from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
+from tokenmill.backends.cpu.runtime import Runtime
+from tokenmill.backends.cpu.tape import Exchange, Tape, Value
+from tokenmill.backends.machine import affordable_host_pages, available_threads, free_host_bytes
+from tokenmill.backends.protocol import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    BackendOptions,
+    Embedding,
+    Forward,
+    Launch,
+    Linear,
+    Norm,
+    NormWeights,
+)
+from tokenmill.backends.step import PAGE_SIZE, StepLimits
+from tokenmill.errors import SetupError
+
+_MIN_VALUE_WIDTH = 4 * abi.MAX_LANES
+_MEMORY_PAGE = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Linear:
+    address: int
+    num_inputs: int
+    num_outputs: int
+
+    def __call__(self, x: Any) -> Any:
+        _check_width(x, self.num_inputs)
+        tape, on_logit_rows = x.tape, x.is_on_logit_rows
+        encoded = Value(tape, x.width, on_logit_rows, encoded_for=self.address)
+        tape.record(Kind.ENCODE, self.address, x, encoded)
+        result = Value(tape, self.num_outputs, on_logit_rows)
+        return tape.record(Kind.MATMUL, self.address, encoded, result)
+
+
+def open_cpu(options: BackendOptions) -> "CpuBackend":
+    """On the best path that the compiler can build."""
+    *better, last = runnable_paths()
+    for path in better:
+        try:
+            return CpuBackend(options, path)
+        except SetupError:
+            continue
+    return CpuBackend(options, last)
+
+
+class CpuBackend:
+    """bf16 checkpoints stay bf16 where the processor multiplies it. All else becomes integers."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+
+    def __init__(self, options: BackendOptions, path: KernelPath) -> None:
+        self._path = path
+        self._int8 = options.quantize == "int8"
+        self._num_threads = options.threads or available_threads()
+        self._runtime = Runtime(path, self._num_threads)
+        self._keep_shared_floats = cache(self._runtime.keep_floats)
+        self._attentions: list[abi.Attention] = []
+        self._source_dtypes: set[torch.dtype] = set()
+        self.bytes_per_weight = 1.0 if self._int8 else 2.0
+        self.limits = StepLimits(
+            max_tokens=512, max_sequences=64, max_logit_rows=96, free_rows=path.free_rows
+        )
+
+    @property
+    def description(self) -> str:
+        weights = "int8" if self._int8 else "bf16" if self._is_bf16 else "int16"
+        threads = f"{self._num_threads} thread{'s' * (self._num_threads > 1)}"
+        return f"C kernels for {self._path.name} on {threads}, {weights} weights"
+
+    @property
+    def _is_bf16(self) -> bool:
+        return self._path.has_bf16 and self._source_dtypes == {torch.bfloat16}
+
+    def free_bytes(self) -> int:
+        return free_host_bytes()
+
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Linear:
+        return self._linear(weight, bias=bias, activation=activation)
+
+    def gated_linear(self, gate: Tensor, up: Tensor, activation: Activation) -> Linear:
+        return self._linear(gate, up=up, activation=activation)
+
+    def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
+        return self._linear(weight, soft_cap=soft_cap)
+
+    def embedding(
+        self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
+    ) -> Embedding:
+        matrix = self._linear(table) if isinstance(table, Tensor) else table
+        assert isinstance(matrix, _Linear)
+        runtime = self._runtime
+        layer = runtime.keep(abi.Embedding(matrix.address, runtime.keep_floats(positions), scale))
+        return lambda tape: tape.record(Kind.EMBED, layer, None, Value(tape, matrix.num_inputs))
+
+    def norm(self, weights: NormWeights) -> Norm:
+        layer, width = self._keep_norm(weights), len(weights.weight)
+
+        def add_and_normalize(x: Any, residual: Any) -> tuple[Any, Any]:
+            _check_width(x, width)
+            result = Value(x.tape, width, x.is_on_logit_rows)
+            return x.tape.record(Kind.NORM, layer, x, result, residual), residual or x
+
+        return add_and_normalize
+
+    def attention(self, spec: AttentionSpec) -> Attention:
+        key_width = abi.round_up(spec.head_dim, 2)
+        layer = self._runtime.keep(
+            abi.Attention(
+                num_heads=spec.num_heads,
+                num_kv_heads=spec.num_kv_heads,
+                head_dim=spec.head_dim,
+                window=spec.window or 0,
+                num_rotary_pairs=spec.rotary.cos.shape[1] if spec.rotary else 0,
+                key_width=key_width,
+                value_width=max(abi.round_up(spec.head_dim, abi.MAX_LANES), _MIN_VALUE_WIDTH),
+                scale=spec.scale,
+                soft_cap=spec.soft_cap or 0.0,
+                cos=spec.rotary and self._keep_shared_floats(spec.rotary.cos),
+                sin=spec.rotary and self._keep_shared_floats(spec.rotary.sin),
+                query_norm=spec.query_norm and self._keep_norm(spec.query_norm),
+                key_norm=spec.key_norm and self._keep_norm(spec.key_norm),
+            )
+        )
+        self._attentions.append(abi.Attention.from_address(layer))
+        num_heads, head_dim = spec.num_heads, spec.head_dim
+        width = (num_heads + 2 * spec.num_kv_heads) * head_dim
+
+        def attend(qkv: Any, tape: Tape) -> Any:
+            _check_width(qkv, width)
+            queries = tape.record(Kind.CACHE, layer, qkv, Value(tape, num_heads * key_width))
+            return tape.record(Kind.ATTEND, layer, queries, Value(tape, num_heads * head_dim))
+
+        return attend
+
+    def logit_rows(self, x: Any, step: Tape) -> Any:
+        return step.record(Kind.SELECT, None, x, Value(step, x.width, is_on_logit_rows=True))
+
+    def collective(self, exchange: Callable[[Tensor], Tensor], x: Any, width: int) -> Any:
+        result = Value(x.tape, width, x.is_on_logit_rows)
+        return x.tape.record_exchange(Exchange(exchange, x, result))
+
+    def affordable_pages(self, forward: Forward, context_length: int) -> int:
+        return affordable_host_pages(self._page_stride() // PAGE_SIZE)
+
+    def compile(self, forward: Forward, num_pages: int, context_length: int) -> Launch:
+        self._keep_shared_floats.cache_clear()
+        tape = Tape()
+        logits: Any = forward(tape)
+        segments = tape.finish(logits, self._runtime, self.limits)
+
+        # All layers of a page lie together, so only the pages in use are ever resident.
+        stride = self._page_stride()
+        pool = self._runtime.allocate(num_pages * stride + _MEMORY_PAGE)
+        address = abi.round_up(pool, _MEMORY_PAGE)
+        for layer in self._attentions:
+            layer.cache, layer.page_stride, layer.is_bf16 = address, stride, self._is_bf16
+            address += _page_bytes(layer)
+        return Launcher(self._runtime, segments, self.limits)
+
+    def close(self) -> None:
+        self._attentions.clear()
+        self._runtime.close()
+
+    def _linear(
+        self,
+        weight: Tensor,
+        up: Tensor | None = None,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        soft_cap: float | None = None,
+    ) -> _Linear:
+        self._source_dtypes.add(weight.dtype)
+        num_outputs, num_inputs = weight.shape
+        matrix = abi.Matrix(
+            format=Format.INT8 if self._int8 else Format.BF16 if self._is_bf16 else Format.INT16,
+            num_inputs=num_inputs,
+            num_outputs=num_outputs,
+            is_gated=up is not None,
+            activation=abi.ACTIVATIONS[activation],
+            soft_cap=soft_cap or 0.0,
+            bias=self._runtime.keep_floats(bias),
+        )
+        self._runtime.pack(matrix, weight, up)
+        return _Linear(self._runtime.keep(matrix), num_inputs, num_outputs)
+
+    def _keep_norm(self, norm: NormWeights) -> int:
+        weight, bias = map(self._runtime.keep_floats, (norm.weight, norm.bias))
+        return self._runtime.keep(abi.Norm(weight, bias, norm.eps, norm.centered))
+
+    def _page_stride(self) -> int:
+        """An odd number of memory pages, which spreads a layer's keys over the whole L2 cache."""
+        size = abi.round_up(sum(map(_page_bytes, self._attentions)), _MEMORY_PAGE)
+        return size | _MEMORY_PAGE
+
+
+def _page_bytes(layer: abi.Attention) -> int:
+    return int(PAGE_SIZE * layer.num_kv_heads * (layer.key_width + layer.value_width) * 2)
+
+
+def _check_width(x: Value, width: int) -> None:
+    if x.width != width:
+        raise ValueError(f"A layer that takes {width} numbers was given {x.width}.")

@@ -1,0 +1,129 @@
+"""Compiles the kernels, and keeps the result in a cache that only its user can write to."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).with_name("kernels")
+FLAGS = [
+    "-std=gnu11",
+    "-O2",
+    "-fPIC",
+    "-pthread",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+]
+_COMPILE_SECONDS = 600
+
+
+def load_library(path: KernelPath) -> ctypes.CDLL:
+    compiler = _find_compiler()
+    command = [*compiler, *FLAGS, *path.compiler_flags]
+    stem = f"{path.name}-{_build_key(command)}"
+    try:
+        return _load_from(_private_cache(), stem, command)
+    except (OSError, RuntimeError) as error:
+        logger.warning("The kernel cache is not usable, so each start compiles: %s", error)
+    try:
+        with tempfile.TemporaryDirectory(prefix="tokenmill-") as folder:
+            return _load_from(Path(folder), stem, command)
+    except OSError as error:
+        raise SetupError(
+            f"The C kernels could not be built and loaded: {error}. "
+            "Point XDG_CACHE_HOME at a writable folder from which programs may run."
+        ) from error
+
+
+def _find_compiler() -> list[str]:
+    """Only CC is read. CFLAGS is not: Cog's image build sets it to flags that give no library."""
+    named = shlex.split(os.environ.get("CC", ""))
+    for program, *arguments in [named] if named else [["cc"], ["gcc"], ["clang"]]:
+        if found := shutil.which(program):
+            return [found, *arguments]
+    raise SetupError(
+        f"No C compiler was found{f' as CC={named[0]}' if named else ''}. "
+        "Install one (on Debian, build-essential), or set CC."
+    )
+
+
+def _build_key(command: list[str]) -> str:
+    compiler = Path(command[0]).stat()
+    facts = [command, compiler.st_size, int(compiler.st_mtime), platform.machine()]
+    sources = [file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]"))]
+    return _digest(b"\0".join([repr(facts).encode(), *sources]))
+
+
+def _private_cache() -> Path:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenmill"
+    for folder in (root, root / "kernels"):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise PermissionError(f"other users can write to {folder}")
+    return root / "kernels"
+
+
+def _load_from(folder: Path, stem: str, command: list[str]) -> ctypes.CDLL:
+    """A file's name ends in its own digest, since loading a damaged library can crash."""
+    for file in folder.glob(f"{stem}-*.so"):
+        if file.is_file() and file.stem.endswith(_digest(file.read_bytes())):
+            return ctypes.CDLL(str(file))
+    with tempfile.TemporaryDirectory(dir=folder) as work:
+        built = _compile(command, Path(work))
+        # A rename is atomic, so processes that start together need no lock.
+        file = built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")
+    return ctypes.CDLL(str(file))
+
+
+def _compile(command: list[str], folder: Path) -> Path:
+    def compile_file(source: Path) -> Path:
+        result = folder / f"{source.stem}.o"
+        _run([*command, "-c", source, "-o", result])
+        return result
+
+    logger.info("Compiling the C kernels for this machine, once.")
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        objects = list(threads.map(compile_file, sorted(SOURCES.glob("*.c"))))
+    library = folder / "kernels.so"
+    _run([*command, "-shared", *objects, "-lm", "-o", library])
+    return library
+
+
+def _run(command: list[str | Path]) -> None:
+    try:
+        result = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMPILE_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise SetupError(f"{command[0]} did not finish in {_COMPILE_SECONDS} seconds.") from error
+    if result.returncode:
+        lines = result.stderr.splitlines()
+        cause = next((line for line in lines if "error" in line), " ".join(lines[-1:]))
+        raise SetupError(
+            f"{command[0]} could not compile the C kernels ({cause or 'it gave no reason'}). "
+            "Set CC to GCC 10 or later, or to Clang."
+        )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]

@@ -1,0 +1,89 @@
+// The structures that Python fills in. abi.py mirrors them field for field.
+#pragma once
+
+#include <stdint.h>
+
+#define PAGE_SIZE 16
+#define MAX_TOP 20
+#define NO_TOKEN (-1)
+
+// Every row of floats may be read and written up to a multiple of this, and one vector beyond.
+#define ROW_ALIGN 64
+
+enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8 };
+enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
+enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH };
+
+// Those before OP_MATMUL work a row at a time.
+enum { OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_MATMUL, OP_ATTEND, OP_SAMPLE };
+
+typedef struct {
+    int32_t format, num_inputs, num_outputs, is_gated, activation;
+    float soft_cap;
+    const float *bias;
+    // Set by tokenmill_pack.
+    uint32_t *panels;
+    float *scales;
+} Matrix;
+
+typedef struct {
+    const Matrix *table;
+    const float *positions;
+    float scale;
+} Embedding;
+
+typedef struct {
+    const float *weight, *bias;
+    float eps;
+    int32_t is_centered;
+} Norm;
+
+typedef struct {
+    int32_t num_heads, num_kv_heads, head_dim, window, num_rotary_pairs, is_bf16;
+    // Numbers kept for each key and each value: head_dim, padded.
+    int32_t key_width, value_width;
+    float scale, soft_cap;
+    const float *cos, *sin;
+    const Norm *query_norm, *key_norm;
+    // This layer's part of page 0.
+    char *cache;
+    int64_t page_stride;
+} Attention;
+
+typedef struct {
+    float *data;
+    int32_t stride, width;
+} Rows;
+
+typedef struct {
+    int32_t kind, is_on_logit_rows;
+    const void *layer;
+    // The matrix after this one, to be prefetched.
+    const Matrix *upcoming;
+    Rows in, residual, out;
+} Op;
+
+typedef struct {
+    double uniform, temperature, top_p, min_p;
+    const int32_t *history, *banned;
+    const uint32_t *allowed;
+    float presence_penalty, frequency_penalty, repetition_penalty;
+    // `forced` and `num_top` are -1 for none.
+    int32_t top_k, forced, num_top, num_history, num_prompt, num_banned, num_allowed_words;
+} Draw;
+
+typedef struct {
+    int32_t id;
+    float logprob;
+    int32_t top_ids[MAX_TOP];
+    float top_logprobs[MAX_TOP];
+} Drawn;
+
+typedef struct {
+    int32_t num_rows, num_sequences, num_logit_rows, table_width;
+    const int32_t *token_ids, *positions, *row_starts, *page_table, *logit_rows;
+    // Null, or for each row null or its embedding.
+    const float *const *given;
+    const Draw *draws;
+    Drawn *drawn;
+} Step;

@@ -1,0 +1,210 @@
+// Divides a step's attention into jobs, and merges each query's tiles of keys.
+#include "attention.h"
+
+// A job is up to this many queries of one sequence that share a KV head.
+#define JOB_QUERIES (8 * QUERY_TILE)
+// With fewer jobs than this for each thread, every tile of keys is a task of its own.
+#define FEW_JOBS 4
+#define MAX_SPLIT_TILES 64
+
+typedef struct {
+    const Attention *layer;
+    Call call;
+    int group, num_jobs;
+    // For each sequence, its first block of queries. A block has one job for each KV head.
+    const int32_t *first_blocks;
+    // When jobs are split: tasks for each, and the most queries in any.
+    int num_tiles, max_queries;
+} Plan;
+
+// Query i of a sequence is head i % group of its token i / group.
+typedef struct {
+    int head, first_row, first_query, num_queries;
+    int first_position, last_position, first_tile, end_tile;
+    const int32_t *pages;
+} Job;
+
+static int first_key(const Attention *layer, int position) {
+    return layer->window ? MAX(0, position + 1 - layer->window) : 0;
+}
+
+static Job find_job(const Plan *plan, int index) {
+    const Step *step = plan->call.step;
+    int block = index / plan->layer->num_kv_heads;
+    int sequence = owner_of(plan->first_blocks, step->num_sequences, block);
+    Job job = {.head = index % plan->layer->num_kv_heads, .first_row = step->row_starts[sequence]};
+    int all_queries = (step->row_starts[sequence + 1] - job.first_row) * plan->group;
+    job.first_query = (block - plan->first_blocks[sequence]) * JOB_QUERIES;
+    job.num_queries = MIN(JOB_QUERIES, all_queries - job.first_query);
+    job.first_position = step->positions[job.first_row];
+    job.last_position = job.first_position + (job.first_query + job.num_queries - 1) / plan->group;
+    job.first_tile = first_key(plan->layer, job.first_position + job.first_query / plan->group) / KEY_TILE;
+    job.end_tile = job.last_position / KEY_TILE + 1;
+    job.pages = step->page_table + (int64_t)sequence * step->table_width;
+    return job;
+}
+
+static void find_keys(const Plan *plan, const Job *job, int tile, KeyTile *keys) {
+    for (int page = 0; page < TILE_PAGES; page++) {
+        int index = MIN(tile * TILE_PAGES + page, job->last_position / PAGE_SIZE);
+        keys->pages[page] = keys_of(plan->layer, job->pages[index], job->head);
+    }
+}
+
+// The tile that this thread will most likely work on next.
+static void find_next_keys(const Plan *plan, const Job *job, int index, int tile, KeyTile *keys) {
+    if (tile + 1 < job->end_tile) {
+        find_keys(plan, job, tile + 1, keys);
+        return;
+    }
+    Job next = find_job(plan, MIN(index + 1, plan->num_jobs - 1));
+    find_keys(plan, &next, next.first_tile, keys);
+}
+
+static int query_words(const Attention *layer) {
+    return layer->key_width / unit_numbers(layer->is_bf16);
+}
+
+static void gather_queries(const Plan *plan, const Job *job, uint32_t *words) {
+    int count = query_words(plan->layer);
+    for (int q = 0; q < job->num_queries; q++) {
+        int query = job->first_query + q, head = job->head * plan->group + query % plan->group;
+        const uint32_t *from =
+            query_of(plan->call.op->in, plan->layer, job->first_row + query / plan->group, head);
+        uint32_t *to = words + (q - q % QUERY_TILE) * count + q % QUERY_TILE;
+        for (int word = 0; word < count; word++) to[word * QUERY_TILE] = from[word];
+    }
+}
+
+static void attend_job_tile(const Plan *plan, const Job *job, int index, int tile,
+                            const uint32_t *words, float *partials) {
+    const Attention *layer = plan->layer;
+    KeyTile keys, next;
+    find_keys(plan, job, tile, &keys);
+    find_next_keys(plan, job, index, tile, &next);
+    for (int base = 0; base < job->num_queries; base += QUERY_TILE) {
+        QueryTile queries = {.words = words + base * query_words(layer)};
+        queries.count = MIN(QUERY_TILE, job->num_queries - base);
+        for (int q = 0; q < queries.count; q++) {
+            int position = job->first_position + (job->first_query + base + q) / plan->group;
+            queries.first[q] = MAX(first_key(layer, position) - tile * KEY_TILE, 0);
+            queries.end[q] = MIN(MAX(position + 1 - tile * KEY_TILE, 0), KEY_TILE);
+        }
+        float *results = partials + base * partial_floats(layer);
+        if (queries.first[0] < queries.end[queries.count - 1])
+            attend_tile(layer, &queries, &keys, base ? NULL : &next, results);
+        else memset(results, 0, queries.count * partial_floats(layer) * sizeof *results);
+    }
+}
+
+static void merge(const Attention *layer, int num_queries, float *totals, const float *partials) {
+    int width = layer->value_width, floats = partial_floats(layer);
+    for (int q = 0; q < num_queries; q++, totals += floats, partials += floats) {
+        if (partials[width] == 0) continue;
+        if (totals[width] == 0) {
+            memcpy(totals, partials, floats * sizeof *totals);
+            continue;
+        }
+        Floats old = load(totals + width + LANES), added = load(partials + width + LANES);
+        Floats peak = larger(old, added);
+        Floats old_share = power_of_two(old - peak), added_share = power_of_two(added - peak);
+        for (int at = 0; at <= width; at += LANES)
+            store(totals + at, mul_add(load(totals + at), old_share, load(partials + at) * added_share));
+        store(totals + width + LANES, peak);
+    }
+}
+
+static void write_results(const Plan *plan, const Job *job, const float *totals) {
+    const Attention *layer = plan->layer;
+    int size = layer->head_dim;
+    for (int q = 0; q < job->num_queries; q++, totals += partial_floats(layer)) {
+        int query = job->first_query + q, head = job->head * plan->group + query % plan->group;
+        float *out = row_of(plan->call.op->out, job->first_row + query / plan->group) + head * size;
+        float inverse = 1 / totals[layer->value_width];
+        int at = 0;
+        for (; at + LANES <= size; at += LANES) store(out + at, load(totals + at) * inverse);
+        for (; at < size; at++) out[at] = totals[at] * inverse;
+    }
+}
+
+static void run_job(const void *work, int index, int thread) {
+    const Plan *plan = work;
+    Job job = find_job(plan, index);
+    float *totals = (float *)plan->call.runtime->scratch[thread];
+    float *partials = totals + JOB_QUERIES * partial_floats(plan->layer);
+    uint32_t *words = (uint32_t *)(partials + JOB_QUERIES * partial_floats(plan->layer));
+    gather_queries(plan, &job, words);
+    attend_job_tile(plan, &job, index, job.first_tile, words, totals);
+    for (int tile = job.first_tile + 1; tile < job.end_tile; tile++) {
+        attend_job_tile(plan, &job, index, tile, words, partials);
+        merge(plan->layer, job.num_queries, totals, partials);
+    }
+    write_results(plan, &job, totals);
+}
+
+static float *stored_partials(const Plan *plan, int task) {
+    return plan->call.runtime->partials + (int64_t)task * plan->max_queries * partial_floats(plan->layer);
+}
+
+static void run_split_tile(const void *work, int task, int thread) {
+    const Plan *plan = work;
+    int index = task / plan->num_tiles;
+    Job job = find_job(plan, index);
+    int tile = job.first_tile + task % plan->num_tiles;
+    if (tile >= job.end_tile) return;
+    uint32_t *words = (uint32_t *)plan->call.runtime->scratch[thread];
+    gather_queries(plan, &job, words);
+    attend_job_tile(plan, &job, index, tile, words, stored_partials(plan, task));
+}
+
+static void merge_split_job(const void *work, int index, int thread) {
+    const Plan *plan = work;
+    Job job = find_job(plan, index);
+    float *totals = stored_partials(plan, index * plan->num_tiles);
+    for (int tile = 1; tile < job.end_tile - job.first_tile; tile++)
+        merge(plan->layer, job.num_queries, totals, stored_partials(plan, index * plan->num_tiles + tile));
+    write_results(plan, &job, totals);
+}
+
+static bool plan_split(Plan *plan) {
+    const Runtime *runtime = plan->call.runtime;
+    if (plan->num_jobs >= FEW_JOBS * runtime->num_threads) return false;
+    for (int index = 0; index < plan->num_jobs; index += plan->layer->num_kv_heads) {
+        Job job = find_job(plan, index);
+        plan->num_tiles = MAX(plan->num_tiles, job.end_tile - job.first_tile);
+        plan->max_queries = MAX(plan->max_queries, job.num_queries);
+    }
+    int64_t count = (int64_t)plan->num_jobs * plan->num_tiles * plan->max_queries;
+    return plan->num_tiles > 1 && count * partial_floats(plan->layer) <= runtime->num_partial_floats;
+}
+
+void attend(const Call *call) {
+    const Attention *layer = call->op->layer;
+    const Step *step = call->step;
+    int32_t first_blocks[step->num_sequences];
+    Plan plan = {.layer = layer, .call = *call, .first_blocks = first_blocks};
+    plan.group = layer->num_heads / layer->num_kv_heads;
+    int num_blocks = 0;
+    for (int sequence = 0; sequence < step->num_sequences; sequence++) {
+        first_blocks[sequence] = num_blocks;
+        int num_rows = step->row_starts[sequence + 1] - step->row_starts[sequence];
+        num_blocks += ceil_div(num_rows * plan.group, JOB_QUERIES);
+    }
+    plan.num_jobs = num_blocks * layer->num_kv_heads;
+
+    Pool *pool = call->runtime->pool;
+    if (plan_split(&plan)) {
+        pool_run(pool, run_split_tile, &plan, plan.num_jobs * plan.num_tiles);
+        pool_run(pool, merge_split_job, &plan, plan.num_jobs);
+    } else {
+        pool_run(pool, run_job, &plan, plan.num_jobs);
+    }
+}
+
+int64_t attention_scratch_bytes(const Attention *layer) {
+    return JOB_QUERIES * (2 * partial_floats(layer) + layer->key_width) * sizeof(float);
+}
+
+int64_t attention_partial_floats(const Attention *layer, int num_threads) {
+    return (int64_t)FEW_JOBS * num_threads * MAX_SPLIT_TILES * JOB_QUERIES * partial_floats(layer);
+}

@@ -1,0 +1,59 @@
+// How weights and the activations that meet them are laid out.
+//
+// Both are rows of 32-bit words, each holding the two or four numbers that one lane multiplies
+// and sums in one instruction. Weights are stored in panels of two vectors of outputs: word k of
+// all those outputs, then word k + 1. In a gated matrix the first vector gates the second.
+#pragma once
+
+#include "runtime.h"
+
+#define PANEL (2 * LANES)
+
+// Activations are stored a tile of rows at a time, in blocks of one cache line of each row.
+#define BLOCK_WORDS 16
+
+// VNNI multiplies unsigned by signed bytes, so there int8 weights are stored plus 128.
+#define INT8_WEIGHT_SHIFT (LANES == 16 ? 128 : 0)
+
+#define MAX_TILE_ROWS 12
+
+// A row's numbers are `scale` times its integers. `start` is where its sums start from.
+typedef struct {
+    float scale;
+    int32_t start;
+} RowScale;
+
+INLINE int num_words(const Matrix *matrix) {
+    return padded(matrix->num_inputs) / (matrix->format == FORMAT_INT8 ? 4 : 2);
+}
+
+INLINE int outputs_per_panel(const Matrix *matrix) { return matrix->is_gated ? LANES : PANEL; }
+
+INLINE int num_panels(const Matrix *matrix) {
+    return ceil_div(matrix->num_outputs, outputs_per_panel(matrix));
+}
+
+INLINE uint32_t *panel_of(const Matrix *matrix, int panel) {
+    return matrix->panels + (int64_t)panel * num_words(matrix) * PANEL;
+}
+
+// As many rows as the registers hold sums for.
+INLINE int max_tile_rows(int format) { return LANES == 16 ? 12 : format == FORMAT_INT8 ? 4 : 6; }
+
+// Tiles are of even height: 8 and 8 rows are quicker than 12 and 4.
+INLINE int tile_height(const Matrix *matrix, int num_rows) {
+    return ceil_div(num_rows, ceil_div(num_rows, max_tile_rows(matrix->format)));
+}
+
+// An encoded batch holds its rows' scales, and then its tiles.
+INLINE RowScale *scales_in(Rows encoded) { return (RowScale *)encoded.data; }
+
+INLINE uint32_t *tile_in(Rows encoded, const Matrix *matrix, int num_rows, int first_row) {
+    int64_t scale_words = ceil_div(2 * num_rows, BLOCK_WORDS) * BLOCK_WORDS;
+    return (uint32_t *)encoded.data + scale_words + (int64_t)first_row * num_words(matrix);
+}
+
+// `x` is overwritten with the row's words. It must be zero from `width` to the padded width.
+RowScale encode(int format, float *x, int width);
+// The inverse, for one output's weights. Writes the padded width.
+void decode_weights(const Matrix *matrix, int output, float *x);

@@ -1,0 +1,87 @@
+// Runs a recorded list of ops: a whole step in one call.
+#include <stdlib.h>
+
+#include "matrix.h"
+
+// Fewer rows than this are not worth handing to another thread.
+#define MIN_TASK_ROWS 4
+
+// Neighbouring ops that work a row at a time run as one, while the row is in the L1 cache.
+typedef struct {
+    Call first;
+    int num_ops, rows_per_task;
+} Chain;
+
+static void run_chain(const void *work, int task, int thread) {
+    static RowKernel *const kernels[] = {
+        [OP_EMBED] = embed_row,   [OP_NORM] = norm_row,   [OP_SELECT] = select_row,
+        [OP_ENCODE] = encode_row, [OP_CACHE] = cache_row,
+    };
+    const Chain *chain = work;
+    int start = task * chain->rows_per_task;
+    for (int row = start; row < MIN(start + chain->rows_per_task, chain->first.num_rows); row++)
+        for (Call call = chain->first; call.op < chain->first.op + chain->num_ops; call.op++)
+            kernels[call.op->kind](&call, row, call.runtime->scratch[thread]);
+}
+
+// Returns how many ops it ran.
+static int run_row_ops(const Call *call, const Op *end) {
+    const Op *op = call->op;
+    while (op < end && op->kind < OP_MATMUL && op->is_on_logit_rows == call->op->is_on_logit_rows) op++;
+    int share = ceil_div(call->num_rows, 8 * call->runtime->num_threads);
+    Chain chain = {*call, op - call->op, MAX(share, MIN_TASK_ROWS)};
+    pool_run(call->runtime->pool, run_chain, &chain, ceil_div(call->num_rows, chain.rows_per_task));
+    return chain.num_ops;
+}
+
+EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, const Step *step) {
+    unsigned mode = flush_denormals();
+    for (const Op *op = ops; op < ops + num_ops; op++) {
+        Call call = {runtime, step, op, op->is_on_logit_rows ? step->num_logit_rows : step->num_rows};
+        if (!call.num_rows) continue;
+        if (op->kind == OP_MATMUL) matmul(&call);
+        else if (op->kind == OP_ATTEND) attend(&call);
+        else if (op->kind == OP_SAMPLE) sample(&call);
+        else op += run_row_ops(&call, ops + num_ops) - 1;
+    }
+    restore_denormals(mode);
+}
+
+// Takes all the memory that the ops will need, so that no step can run out. False if it cannot.
+EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops) {
+    int64_t scratch = 0, partials = 0;
+    for (const Op *op = ops; op < ops + num_ops; op++) {
+        if (op->kind == OP_SAMPLE) scratch = MAX(scratch, sample_scratch_bytes(op->in.width));
+        if (op->kind != OP_ATTEND) continue;
+        scratch = MAX(scratch, attention_scratch_bytes(op->layer));
+        partials = MAX(partials, attention_partial_floats(op->layer, runtime->num_threads));
+    }
+    if (partials > runtime->num_partial_floats) {
+        runtime->partials = tokenmill_allocate(runtime, partials * sizeof(float));
+        runtime->num_partial_floats = runtime->partials ? partials : 0;
+    }
+    return reserve_scratch(runtime, scratch);
+}
+
+// The floats that an encoded batch takes, with its scales and its last tile filled up.
+EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows) {
+    return (int64_t)(max_rows + MAX_TILE_ROWS) * (num_words(matrix) + 2);
+}
+
+EXPORT void tokenmill_close(Runtime *runtime) {
+    if (runtime->pool) pool_close(runtime->pool);
+    free_blocks(runtime);
+    free(runtime->scratch);
+    free(runtime);
+}
+
+EXPORT Runtime *tokenmill_open(int num_threads) {
+    Runtime *runtime = calloc(1, sizeof *runtime);
+    if (!runtime) return NULL;
+    runtime->num_threads = num_threads;
+    runtime->scratch = calloc(num_threads, sizeof *runtime->scratch);
+    runtime->pool = pool_open(num_threads);
+    if (runtime->scratch && runtime->pool) return runtime;
+    tokenmill_close(runtime);
+    return NULL;
+}

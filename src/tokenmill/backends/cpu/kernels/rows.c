@@ -1,0 +1,55 @@
+// The small kernels that work on one row: embedding, residual and norm, picking logit rows.
+#include "matrix.h"
+
+void embed_row(const Call *call, int row, char *scratch) {
+    const Embedding *layer = call->op->layer;
+    const Step *step = call->step;
+    float *x = row_of(call->op->out, row);
+    int width = call->op->out.width, id = step->token_ids[row];
+    if (step->given && step->given[row]) {
+        memcpy(x, step->given[row], width * sizeof *x);
+    } else if (id < 0 || id >= layer->table->num_outputs) {
+        memset(x, 0, width * sizeof *x);
+    } else {
+        decode_weights(layer->table, id, x);
+        for (int at = 0; at < width; at += LANES) store(x + at, load(x + at) * layer->scale);
+    }
+    if (!layer->positions) return;
+    const float *learned = layer->positions + (int64_t)step->positions[row] * width;
+    for (int at = 0; at < width; at += LANES) store(x + at, load(x + at) + load(learned + at));
+}
+
+void normalize(const Norm *norm, const float *x, float *out, int width) {
+    Floats total = {0}, squares = {0};
+    for (int at = 0; norm->is_centered && at < width; at += LANES)
+        total += load_within(x, at, width, 0);
+    float mean = sum_lanes(total)[0] / width;
+    for (int at = 0; at < width; at += LANES) {
+        Floats v = load_within(x, at, width, mean) - mean;
+        squares = mul_add(v, v, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares)[0] / width + norm->eps);
+    const float *weight = norm->weight, *bias = norm->bias;
+    for (int at = 0; at < width; at += LANES) {
+        Floats v = (load(x + at) - mean) * scale * load(weight + at);
+        store(out + at, bias ? v + load(bias + at) : v);
+    }
+}
+
+void norm_row(const Call *call, int row, char *scratch) {
+    const Op *op = call->op;
+    const float *x = row_of(op->in, row);
+    int width = op->in.width;
+    if (op->residual.data) {
+        float *sum = row_of(op->residual, row);
+        for (int at = 0; at < width; at += LANES) store(sum + at, load(sum + at) + load(x + at));
+        x = sum;
+    }
+    normalize(op->layer, x, row_of(op->out, row), width);
+}
+
+void select_row(const Call *call, int row, char *scratch) {
+    const Op *op = call->op;
+    const float *x = row_of(op->in, call->step->logit_rows[row]);
+    memcpy(row_of(op->out, row), x, op->in.width * sizeof *x);
+}

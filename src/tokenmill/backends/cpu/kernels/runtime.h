@@ -1,0 +1,68 @@
+// What the kernels share: the threads, their memory, and each other's entry points.
+#pragma once
+
+#include "abi.h"
+#include "simd.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef struct Pool Pool;
+typedef struct Block Block;
+typedef void Task(const void *work, int index, int thread);
+
+typedef struct {
+    Pool *pool;
+    int num_threads;
+    Block *blocks;
+    // Each thread's own, for the length of one task.
+    char **scratch;
+    int64_t scratch_bytes;
+    // Attention's results for single tiles of keys, when one query's tiles go to several threads.
+    float *partials;
+    int64_t num_partial_floats;
+} Runtime;
+
+// pool.c
+Pool *pool_open(int num_threads);
+void pool_close(Pool *pool);
+// Runs `task` for each index below `count`, and returns when all have ended.
+void pool_run(Pool *pool, Task *task, const void *work, int count);
+
+// A thread starts on its own share of the indices, in order, and then helps the others.
+INLINE int share_start(int count, int thread, int num_threads) {
+    return (int)((int64_t)count * thread / num_threads);
+}
+
+// Makes this thread take denormals for zero, since they are slow. Returns the mode to restore.
+unsigned flush_denormals(void);
+void restore_denormals(unsigned mode);
+
+// memory.c
+// Zeroed, aligned to a cache line, resident only once touched, and freed with the runtime.
+EXPORT void *tokenmill_allocate(Runtime *runtime, int64_t bytes);
+bool reserve_scratch(Runtime *runtime, int64_t bytes);
+void free_blocks(Runtime *runtime);
+
+INLINE float *row_of(Rows rows, int row) { return rows.data + (int64_t)row * rows.stride; }
+INLINE int padded(int width) { return (int)ceil_div(width, ROW_ALIGN) * ROW_ALIGN; }
+
+// What one op needs to run.
+typedef struct {
+    const Runtime *runtime;
+    const Step *step;
+    const Op *op;
+    int num_rows;
+} Call;
+
+typedef void RowKernel(const Call *call, int row, char *scratch);
+
+RowKernel embed_row, norm_row, select_row, encode_row, cache_row;
+void normalize(const Norm *norm, const float *x, float *out, int width);
+void matmul(const Call *call);
+void attend(const Call *call);
+void sample(const Call *call);
+
+int64_t matrix_scratch_bytes(const Matrix *matrix);
+int64_t attention_scratch_bytes(const Attention *layer);
+int64_t attention_partial_floats(const Attention *layer, int num_threads);
+int64_t sample_scratch_bytes(int vocab_size);

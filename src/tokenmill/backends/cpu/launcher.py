@@ -1,0 +1,110 @@
+"""Replays a recorded forward function: one native call a step, sampling included."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.runtime import Runtime, floats_at
+from tokenmill.backends.cpu.tape import Exchange, Segment
+from tokenmill.backends.step import NO_TOKEN, Batch, Draw, PendingTokens, StepLimits, Token
+
+
+class _Arguments:
+    """Keeps the arrays whose addresses go into a step alive until it has run."""
+
+    def __init__(self) -> None:
+        self._arrays: list[NDArray[np.generic]] = []
+
+    def address(self, values: object, dtype: type[np.generic] = np.int32) -> int:
+        array = np.ascontiguousarray(values, dtype)
+        self._arrays.append(array)
+        return int(array.ctypes.data)
+
+    def draw(self, draw: Draw) -> bytes:
+        sampling, history, allowed = draw.sampling, draw.history, draw.allowed
+        return abi.DRAW.pack(
+            draw.uniform,
+            sampling.temperature,
+            sampling.top_p,
+            sampling.min_p,
+            0 if history is None else self.address(history),
+            self.address(draw.banned) if draw.banned else 0,
+            0 if allowed is None else self.address(allowed),
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+            sampling.top_k,
+            -1 if draw.forced is None else draw.forced,
+            -1 if draw.num_top is None else draw.num_top,
+            0 if history is None else len(history),
+            draw.num_prompt_tokens,
+            len(draw.banned),
+            0 if allowed is None else len(allowed),
+        )
+
+    def given_rows(self, batch: Batch, width: int) -> int:
+        if not batch.embeddings:
+            return 0
+        addresses = np.zeros(len(batch.token_ids), np.int64)
+        for row, given in batch.embeddings:
+            floats = given.detach().float().reshape(len(given), width).numpy()
+            offsets = np.arange(len(given)) * width * floats.itemsize
+            addresses[row : row + len(given)] = self.address(floats, np.float32) + offsets
+        return self.address(addresses, np.int64)
+
+
+class Launcher:
+    def __init__(self, runtime: Runtime, segments: list[Segment], limits: StepLimits) -> None:
+        self._runtime = runtime
+        self._segments = segments
+        self._limits = limits
+        ops = [segment for segment in segments if not isinstance(segment, Exchange)]
+        self._hidden_size: int = ops[0][0].out.width
+        self._vocab_size: int = ops[-1][-1].in_.width
+        self._drawn = np.zeros(limits.max_logit_rows, abi.DRAWN)
+        self._drawn_address = self._drawn.ctypes.data
+
+    def __call__(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+        num_rows, limits = len(batch.token_ids), self._limits
+        if num_rows > limits.max_tokens or len(batch.logit_rows) > limits.max_logit_rows:
+            raise ValueError("The step is larger than the back end's limits.")
+        if len(draws) != len(batch.logit_rows):
+            raise ValueError("Each logit row needs one draw.")
+        arguments = _Arguments()
+        packed_draws = np.frombuffer(b"".join(map(arguments.draw, draws)), np.uint8)
+        arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.page_table)
+        step = abi.STEP.pack(
+            num_rows,
+            len(batch.page_table),
+            len(draws),
+            batch.page_table.shape[1],
+            *map(arguments.address, (*arrays, batch.logit_rows)),
+            arguments.given_rows(batch, self._hidden_size),
+            arguments.address(packed_draws, np.uint8),
+            self._drawn_address,
+        )
+        for segment in self._segments:
+            if isinstance(segment, Exchange):
+                _exchange(segment, len(draws) if segment.source.is_on_logit_rows else num_rows)
+            else:
+                self._runtime.run(segment, step)
+        tokens = self._tokens(draws)
+        return lambda: tokens
+
+    def _tokens(self, draws: Sequence[Draw]) -> list[Token]:
+        tokens = list(map(Token, self._drawn["id"][: len(draws)].tolist()))
+        for index, draw in enumerate(draws):
+            if draw.num_top is not None and tokens[index].id != NO_TOKEN:
+                token_id, logprob, ids, logprobs = self._drawn[index].item()
+                count = min(draw.num_top, self._vocab_size)
+                top = zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
+                tokens[index] = Token(token_id, logprob, tuple(top))
+        return tokens
+
+
+def _exchange(exchange: Exchange, num_rows: int) -> None:
+    source = torch.from_numpy(floats_at(exchange.source.rows, num_rows).copy())
+    floats_at(exchange.result.rows, num_rows)[:] = exchange.function(source).numpy()
