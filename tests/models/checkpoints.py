@@ -2,8 +2,10 @@
 
 import json
 
+import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.tiny_models import randomize, tiny_config
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.models.loading import ModelOptions, load_model
 
@@ -29,4 +31,17 @@ def edit_tensors(folder, edit):
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     save_file(edit(tensors), path, {"format": "pt"})
+    return folder
+
+
+def save_tiny_vision_model(folder, wrapper, name, **saving):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    if wrapper == "llava":
+        tower["model_type"] = "clip_vision_model"
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=tiny_config(name).to_dict(), vision_config=tower, mm_tokens_per_image=4
+    )
+    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, **saving)
     return folder

@@ -77,6 +77,7 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.MyLlama"}}, "own model code"),
+        ("llama", {"model_type": "llava"}, "text_config"),
     ],
 )
 def test_a_feature_that_the_decoder_lacks_is_named(name, changes, reason):

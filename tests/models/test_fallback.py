@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.models.checkpoints import FLOAT32_ROUNDING, load
+from tests.models.checkpoints import FLOAT32_ROUNDING, load, save_tiny_vision_model
 from tests.support.generations import drain, wait_until
 from tests.support.scoring import errors_against_transformers, one_sequence_batch
 from tests.support.tiny_models import (
@@ -156,3 +156,9 @@ def test_a_model_with_no_last_position_serves_the_context_asked_for(tmp_path):
     save_tiny_model(tmp_path, "bloom")
     assert load(tmp_path).info.context_length == 2048
     assert load(tmp_path, context_length=5000).info.context_length == 5000
+
+
+def test_an_untuned_language_model_inside_a_vision_checkpoint(tmp_path):
+    model = load(save_tiny_vision_model(tmp_path, "llava", "mixtral"))
+    assert model.info.backend == "transformers"
+    assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING

@@ -2,18 +2,21 @@
 
 import pytest
 import torch
-import transformers
 
-from tests.models.checkpoints import FLOAT32_ROUNDING, edit_config, edit_tensors, load
+from tests.models.checkpoints import (
+    FLOAT32_ROUNDING,
+    edit_config,
+    edit_tensors,
+    load,
+    save_tiny_vision_model,
+)
 from tests.support.scoring import errors_against_transformers, one_sequence_batch, oracle_score
 from tests.support.tiny_models import (
     TUNED,
     load_oracle,
     oracle_logprobs,
     random_tokens,
-    randomize,
     save_tiny_model,
-    tiny_config,
 )
 from tokenmill.backends.step import Draw, Sampling
 
@@ -132,28 +135,20 @@ def test_longrope_in_a_long_context_uses_the_long_factors_from_the_first_chunk(l
     assert_matches(longrope(original=40), context_length=200)
 
 
-TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-TOWER |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
-
-
+@pytest.mark.parametrize("save_original_format", [True, False])
 @pytest.mark.parametrize(
-    ("wrapper", "name", "extras"),
+    ("wrapper", "name"),
     [
-        ("idefics3", "llama", {"vision_config": TOWER, "image_token_id": 0}),
-        ("smolvlm", "llama", {"vision_config": TOWER, "image_token_id": 0}),
-        ("llava", "mistral", {"vision_config": TOWER | {"model_type": "clip_vision_model"}}),
-        ("llava", "llama3", {"vision_config": TOWER | {"model_type": "clip_vision_model"}}),
-        ("gemma3", "gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
+        ("idefics3", "llama"),
+        ("smolvlm", "llama"),
+        ("llava", "mistral"),
+        ("llava", "llama3"),
+        ("gemma3", "gemma3"),
     ],
 )
-def test_the_language_model_inside_a_vision_checkpoint(wrapper, name, extras, tmp_path):
-    text_config = tiny_config(name).to_dict()
-    config = transformers.AutoConfig.for_model(wrapper, text_config=text_config, **extras)
-    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
-    for original_names in (True, False):
-        folder = tmp_path / str(original_names)
-        model.save_pretrained(folder, save_original_format=original_names)
-        assert_matches(folder)
+def test_the_language_model_in_a_vision_checkpoint(wrapper, name, save_original_format, tmp_path):
+    save_tiny_vision_model(tmp_path, wrapper, name, save_original_format=save_original_format)
+    assert_matches(tmp_path)
 
 
 def test_a_sharded_checkpoint(tmp_path):

@@ -105,6 +105,21 @@ def test_three_ranks_and_then_one_dies_while_the_others_wait_for_it(tmp_path):
         model.close()
 
 
+def test_a_rank_that_fails_alone_does_not_leave_the_others_waiting(tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.models.parallel.processes._STRAGGLER_SECONDS", 0.2)
+    others = own_ranks()
+    model = load(save_tiny_model(tmp_path), tensor_parallel=2)
+    try:
+        model.open_cache(1)
+        # Only the first rank is sent embeddings, so only it trips over their width.
+        batch = one_sequence_batch(random_tokens(4), 0, 4, [], embeddings=[(0, torch.ones(2, 5))])
+        with pytest.raises(DeviceLostError, match="out of step"):
+            model.launch(batch, [])
+        assert own_ranks() == others
+    finally:
+        model.close()
+
+
 def test_a_ranks_set_up_error_reaches_the_operator_and_no_rank_stays(tmp_path):
     others = own_ranks()
     save_tiny_model(tmp_path)

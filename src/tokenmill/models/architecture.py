@@ -96,17 +96,19 @@ def remote_class(config: Config) -> str | None:
 
 def _language_model(config: Config) -> tuple[Family, Config]:
     model_type = str(config.get("model_type"))
-    if model_type in VISION_WRAPPERS:
-        inner = {"model_type": VISION_WRAPPERS[model_type], **(config.get("text_config") or {})}
-        if config.get("tie_word_embeddings"):
-            inner["tie_word_embeddings"] = True
-        return _language_model(inner)
-    if model_type not in FAMILIES:
+    family = FAMILIES.get(model_type)
+    if family is None and model_type not in VISION_WRAPPERS:
         raise UnsupportedError(f"{model_type!r} is not a tuned family")
-    family = FAMILIES[model_type]
-    if remote_class(config) not in (None, family.class_name):
+    if remote_class(config) not in (None, family and family.class_name):
         raise UnsupportedError("it brings its own model code")
-    return family, config
+    if family:
+        return family, config
+    if "num_hidden_layers" in config and not config.get("text_config"):
+        raise UnsupportedError("its language model is not described in a text_config")
+    inner = {"model_type": VISION_WRAPPERS[model_type], **(config.get("text_config") or {})}
+    if config.get("tie_word_embeddings"):
+        inner["tie_word_embeddings"] = True
+    return _language_model(inner)
 
 
 def _settings(family: Family, config: Config) -> Config:

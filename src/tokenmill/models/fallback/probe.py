@@ -21,6 +21,8 @@ _LENGTH = 12
 _SINGLE_CUTS = (0, 8, 9, 10, 11, _LENGTH)
 _PIECE_CUTS = (0, 8, _LENGTH)
 _FLOAT32_ROUNDING = 2e-5
+_MASKED = 1e4
+"""Some models rule tokens out with the lowest float."""
 
 
 class Resumes(Enum):
@@ -46,7 +48,7 @@ def probe(network: Network, num_ids: int) -> Traits:
     whole, _ = network.run(ids, num_logits=_LENGTH)
     half = _LENGTH // 2
     other_ending, _ = network.run(ids[:half] + ids[:half], num_logits=_LENGTH)
-    allowed = 5e-3 if network.dtype == torch.float32 else 0.15
+    allowed = _rounding_allowance(whole, network.dtype)
     is_causal = not _error(other_ending[:half], whole[:half]) > allowed
 
     singly = _error_in_parts(network, ids, _SINGLE_CUTS, whole)
@@ -80,7 +82,14 @@ def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole
     return _error(torch.cat(parts), whole[cuts[1] :])
 
 
+def _rounding_allowance(logits: Tensor, dtype: torch.dtype) -> float:
+    """Some models' logits all lie far from zero, where 16 bits are coarse."""
+    usable = logits[logits.abs() < _MASKED]
+    of_the_logits = torch.finfo(dtype).eps * float(usable.abs().mean() / usable.std())
+    return of_the_logits + (5e-3 if dtype == torch.float32 else 0.15)
+
+
 def _error(logits: Tensor, expected: Tensor) -> float:
-    """As a share of the logits' spread. Some models mask tokens with the lowest float."""
-    usable = expected.abs() < 1e4
+    """As a share of the logits' spread."""
+    usable = expected.abs() < _MASKED
     return float((logits - expected)[usable].std() / expected[usable].std())
