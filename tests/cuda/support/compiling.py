@@ -9,16 +9,15 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.cuda.support.simulated import CARDS, SimulatedDevice
+from tests.cuda.support.cards import CARDS
+from tests.cuda.support.simulated import SimulatedDevice
 from tokenmill.backends.cuda.backend import CudaBackend
-from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions, NormWeights, Rotary
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 1024, 2048
@@ -107,20 +106,19 @@ def _facts(compiled, settings):
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_core": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)\S+", ptx))),
         "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.|cp\.async\.cg", ptx)),
-        "is_pipelined": "cp.async.cg" in ptx,
+        "loads_asynchronously": "cp.async.cg" in ptx,
+        "loads_during_arithmetic": bool(re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)),
         "fuses_products": bool(re.search(r"\bfma\.rn\.f32", ptx)),
     }
 
 
 def compile_for(card):
     device = CompilingDevice(card)
-    sizes = sizes_for(card)
-    sizes = replace(sizes, spare_words=0)
     for options, specs in [
         (BackendOptions(batch_invariant=True), attention_specs()),
         (BackendOptions(quantize="int8"), []),
     ]:
-        _prepare_every_layer(CudaBackend(device, options, sizes), specs)
+        _prepare_every_layer(CudaBackend(device, options), specs)
     return [_facts(*each) for each in device.kernels.values()]
 
 

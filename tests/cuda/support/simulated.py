@@ -7,25 +7,9 @@ import numpy as np
 import torch
 
 from tests.cuda.support import interpreter
+from tests.cuda.support.cards import CARDS
 from tests.cuda.support.runtime import Runtime
 from tokenmill.backends.cuda import device as device_module
-from tokenmill.backends.cuda.card import Card, Sizes
-from tokenmill.backends.step import StepLimits
-
-_GIB = 1 << 30
-CARDS = {
-    75: Card("T4", 75, 40, 64 * 1024, 15 * _GIB),
-    80: Card("A100", 80, 108, 163 * 1024, 80 * _GIB),
-    89: Card("L40S", 89, 142, 99 * 1024, 45 * _GIB),
-    90: Card("H100", 90, 132, 227 * 1024, 80 * _GIB),
-}
-
-TOY_SIZES = Sizes(
-    StepLimits(max_tokens=48, max_sequences=6, max_logit_rows=16, free_rows=8, runs_ahead=True),
-    split_keys=64,
-    max_partials=64,
-    spare_words=1 << 14,
-)
 
 _MOST_POISONED = 1 << 24
 """Larger tensors stay untouched, and so take no memory."""

@@ -63,7 +63,8 @@ def _open_checked(options: BackendOptions) -> Backend:
             "TOKENMILL_BACKEND=reference serves without its kernels."
         )
     logger.info("The cuda back end passed its self-check: %s.", agreement)
-    return CudaBackend(device, options)
+    # On a stream of its own, so that it shares nothing with the graphs that were just freed.
+    return CudaBackend(Device(options.device_index), options)
 
 
 def _shrunk(sizes: Sizes) -> Sizes:

@@ -25,7 +25,7 @@ from tokenmill.backends.cuda.kernels.common import (
     PAGE_SIZE,
     ROW,
     TASK,
-    key_offset,
+    page_start,
     pointer_in,
     soft_cap,
 )
@@ -47,13 +47,15 @@ class _Tile:
 
 
 def _tile(card: Card, spec: AttentionSpec) -> _Tile:
+    """Sized so that two programs share a multiprocessor, and spill nothing in the inner loop."""
     dims = max(16, triton.next_power_of_2(spec.head_dim))
+    num_stages = 3 if card.has_large_shared_memory or dims < 128 else 2
     if card.capability < 80:
         queries, keys, num_stages = 16, 32, 1
     elif dims > 128:
-        queries, keys, num_stages = 32, 32, 3 if card.has_large_shared_memory else 2
+        queries, keys = 32, 32
     else:
-        queries, keys, num_stages = 64, 64 if card.has_large_shared_memory or dims < 128 else 32, 3
+        queries, keys = 64, 64 if dims < 128 or card.capability == 90 else 32
     group = triton.next_power_of_2(spec.num_heads // spec.num_kv_heads)
     return _Tile(max(queries, group), keys, dims, num_stages)
 
@@ -180,6 +182,7 @@ def _attend(
     row_heads = (tl.load(task + TASK.first_row) + rows) * (NUM_KV_HEADS * GROUP) + heads
     query = tl.load(queries + row_heads[:, None] * HEAD_DIM + dims, wanted, 0.0)
     positions = (first_position + rows)[:, None]
+    within_page = (tl.arange(0, BLOCK_KEYS) % PAGE_SIZE)[:, None] * HEAD_DIM + dims
 
     first_key, end_key = tl.maximum(first_position - window + 1, 0), first_position + num_rows
     first_split = tl.maximum(tl.load(task + TASK.first_split), first_key // SPLIT)
@@ -188,13 +191,16 @@ def _attend(
         split_peak, split_mass, split_total = _nothing_seen(BLOCK_QUERIES, BLOCK_DIM)
         first_tile = tl.maximum(split * SPLIT, first_key) // BLOCK_KEYS
         end_tile = (tl.minimum((split + 1) * SPLIT, end_key) + (BLOCK_KEYS - 1)) // BLOCK_KEYS
+        # Loaded in the loop below, page numbers would take up a stage of Triton's pipeline, and
+        # no keys would be fetched during the arithmetic.
+        nths = split * (SPLIT // PAGE_SIZE) + tl.arange(0, SPLIT // PAGE_SIZE)
+        split_pages = tl.load(pages + nths, nths * PAGE_SIZE < end_key, 0)
         for tile in range(first_tile, end_tile):
             keys_at = tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+            page = tl.gather(split_pages, keys_at % SPLIT // PAGE_SIZE, 0)
+            offsets = page_start(page, kv_head, NUM_KV_HEADS, HEAD_DIM)[:, None] + within_page
             # Slots past the end may hold NaN, which a weight of zero would not cancel.
-            written = keys_at < end_key
-            page = tl.load(pages + keys_at // PAGE_SIZE, written, 0)
-            offsets = key_offset(page, keys_at, kv_head, NUM_KV_HEADS, HEAD_DIM)[:, None] + dims
-            readable = written[:, None] & (dims < HEAD_DIM)
+            readable = (keys_at < end_key)[:, None] & (dims < HEAD_DIM)
             keys = tl.load(cache + offsets, readable, 0.0)
             values = tl.load(cache + PAGE_SIZE * HEAD_DIM + offsets, readable, 0.0)
 

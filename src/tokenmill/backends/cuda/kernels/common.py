@@ -35,16 +35,11 @@ def pointer_in(cell: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def key_offset(
-    page: tl.tensor,
-    position: tl.tensor,
-    kv_head: tl.tensor,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+def page_start(
+    page: tl.tensor, kv_head: tl.tensor, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:
     """The cache is `[page, head, key or value, slot, dimension]`, and may pass 2**31 elements."""
-    head_page = page.to(tl.int64) * NUM_KV_HEADS + kv_head
-    return (head_page * (2 * PAGE_SIZE) + position % PAGE_SIZE) * HEAD_DIM
+    return (page.to(tl.int64) * NUM_KV_HEADS + kv_head) * (2 * PAGE_SIZE * HEAD_DIM)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from tokenmill.backends.cuda.kernels.common import (
     PAGE_SIZE,
     ROW,
     inverse_rms,
-    key_offset,
+    page_start,
     pointer_in,
 )
 from tokenmill.backends.cuda.records import Step
@@ -89,7 +89,8 @@ def _rotate_and_cache(
     value = tl.load(first_key + NUM_KV_HEADS * HEAD_DIM + dims, inside)
 
     tl.store(queries + row * (GROUP * NUM_KV_HEADS * HEAD_DIM) + heads + dims, query, wanted)
-    cached_key = cache + key_offset(slot // PAGE_SIZE, slot, kv_head, NUM_KV_HEADS, HEAD_DIM) + dims
+    page = cache + page_start(slot // PAGE_SIZE, kv_head, NUM_KV_HEADS, HEAD_DIM)
+    cached_key = page + slot % PAGE_SIZE * HEAD_DIM + dims
     tl.store(cached_key, key, inside)
     tl.store(cached_key + PAGE_SIZE * HEAD_DIM, value, inside)
 

@@ -1,0 +1,11 @@
+"""How the interpreted tests are shared between processes, in about equal times."""
+
+from pathlib import Path
+
+_TESTS = Path(__file__).parents[1]
+_WHOLE_MODELS = [_TESTS / "on_device" / "test_generation.py", _TESTS / "on_simulator"]
+
+INTERPRETED_GROUPS = {
+    "kernels": sorted(set((_TESTS / "on_device").glob("test_*.py")) - set(_WHOLE_MODELS)),
+    "models": _WHOLE_MODELS,
+}

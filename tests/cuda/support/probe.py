@@ -1,0 +1,108 @@
+"""Runs single layers of any back end, through the protocol, on inputs of a test's choosing."""
+
+import numpy as np
+import torch
+
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.step import Batch, pages_for
+
+
+def exact(*shape, seed=0, spread=1.0):
+    """Random numbers that both 16-bit types hold exactly."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return (noise * spread).bfloat16().half().float()
+
+
+def assert_close(actual, expected, tolerance=0.01):
+    """Row by row, against the row's own size: 0.01 is a few roundings to bfloat16."""
+    assert actual.shape == expected.shape
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    assert errors.max() < tolerance
+
+
+def batch_of(spans, page_table, token_ids=None, logit_rows=(), **extras):
+    """`spans` maps a sequence, which is a row of `page_table`, to its (start, stop) positions."""
+    positions = np.concatenate([np.arange(*span, dtype=np.int32) for span in spans.values()])
+    lengths = [stop - start for start, stop in spans.values()]
+    return Batch(
+        token_ids=np.full_like(positions, -1) if token_ids is None else np.int32(token_ids),
+        positions=positions,
+        row_starts=np.cumsum([0, *lengths], dtype=np.int32),
+        page_table=page_table[list(spans)],
+        logit_rows=np.array(logit_rows, np.int32),
+        **extras,
+    )
+
+
+def scattered_pages(lengths, first_page=0):
+    """A page table, and the pages that it needs. Unused entries lie far outside the pool."""
+    counts = [pages_for(length) for length in lengths]
+    pages = iter(np.random.default_rng(0).permutation(sum(counts) + 3) + first_page)
+    table = np.full((len(lengths), max(counts) + 1), 2**26, np.int32)
+    for row, count in zip(table, counts, strict=True):
+        row[:count] = [next(pages) for _ in range(count)]
+    return table, first_page + sum(counts) + 3
+
+
+class Probe:
+    """`build(backend)` gives the layer under test, as a function of `(x, step)`."""
+
+    def __init__(self, backend, build, widths, lengths, first_page=0):
+        width_in, width_out = widths
+        self.page_table, num_pages = scattered_pages(lengths, first_page)
+        self.max_tokens = backend.limits.max_tokens
+        self._seen = torch.zeros(self.max_tokens, width_out, device=backend.device)
+        head = backend.head(torch.zeros(16, width_in))
+        embed, layer = backend.embedding(head), build(backend)
+
+        def look(y):
+            self._seen[: len(y)].copy_(y)
+            return y
+
+        def forward(step):
+            x = embed(step)
+            backend.collective(look, layer(x, step), width_out)
+            return head(backend.logit_rows(x, step))
+
+        self._launch = backend.compile(forward, num_pages, max(lengths))
+        for cache in getattr(backend, "_caches", []):
+            cache[len(cache) // num_pages * first_page :].fill_(torch.nan)
+        if backend.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def run(self, batch):
+        self._launch(batch, [])()
+        return self._seen[: len(batch.positions)].cpu().clone()
+
+    def feed(self, inputs, steps):
+        """`inputs` has a tensor for each sequence, as has the result. Each step is some spans."""
+        outputs = [[] for _ in inputs]
+        for spans in steps:
+            given = torch.cat([inputs[sequence][slice(*span)] for sequence, span in spans.items()])
+            seen = self.run(batch_of(spans, self.page_table, embeddings=[(0, given)]))
+            parts = seen.split([stop - start for start, stop in spans.values()])
+            for sequence, part in zip(spans, parts, strict=True):
+                outputs[sequence].append(part)
+        return [torch.cat(parts) for parts in outputs if parts]
+
+
+def in_chunks(lengths, size):
+    """Steps of at most `size` rows that take the sequences one after the other, as prompts go."""
+    spans, room = {}, size
+    for sequence, length in enumerate(lengths):
+        done = 0
+        while done < length:
+            count = min(room, length - done)
+            spans[sequence] = (done, done + count)
+            done, room = done + count, room - count
+            if not room:
+                yield spans
+                spans, room = {}, size
+    if spans:
+        yield spans
+
+
+def on_reference(build, widths, inputs, quantize=None):
+    lengths = list(map(len, inputs))
+    probe = Probe(ReferenceBackend("cpu", quantize), build, widths, lengths)
+    return probe.feed(inputs, in_chunks(lengths, probe.max_tokens))
