@@ -57,8 +57,7 @@ def test_serve_ends_with_the_reason_when_set_up_fails(tiny_model, tmp_path):
     (tmp_path / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
     result = run_tokenmill("serve", "--port", free_port(), cwd=tmp_path, model=".")
     assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].startswith(str(tmp_path))
-    assert "safetensors" in result.stderr.splitlines()[-1]
+    assert result.stderr.splitlines()[-1].startswith("model.safetensors is missing")
 
 
 def test_serve_names_a_bad_setting_and_a_busy_port(tiny_model, tmp_path):

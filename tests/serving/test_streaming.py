@@ -191,7 +191,8 @@ def test_the_log_has_the_limits_and_no_text(server):
     answer = server.predict(prompt="Say zanzibar.", max_tokens=12, min_tokens=12).text
     server.predict(prompt="zanzibar", image="http://user:zanzibar@127.0.0.1:1/a.png")
     server.predict(prompt="zanzibar", regex="(zanzibar")
-    assert "Served context: 8192 tokens, of which a prompt may take 1024" in server.log()
+    setup_log = server.get("/health-check")["setup"]["logs"]
+    assert "Served context: 8192 tokens, of which a prompt may take 1024" in setup_log
     assert "zanzibar" not in server.log()
     assert answer not in server.log()
 

@@ -11,8 +11,8 @@ from tests.soak.traffic import Traffic, picture
 from tests.support.hub import model_folder
 from tests.support.server import loopback_server, running_server
 
-POOL_TOKENS = 1024
-"""Room for about a dozen of the requests, where 64 are sent at once."""
+POOL_TOKENS = 512
+"""Room for about eight of the requests, where 64 are sent at once."""
 
 
 class Pictures(BaseHTTPRequestHandler):

@@ -31,8 +31,8 @@ def check(inputs, result):
     assert all(result.pieces)
     assert 0 < metrics["input_token_count"] <= metrics["max_input_tokens"]
     assert metrics["input_token_count"] + count <= metrics["context_length"]
-    assert count <= inputs["max_tokens"]
-    assert metrics["seed"] == inputs["seed"]
+    assert count <= inputs.get("max_tokens", inputs.get("max_new_tokens", 512))
+    assert float(metrics["seed"]) == float(inputs["seed"])  # Cog rounds integers past 63 bits
     if "logprobs" in inputs and reason != "dry_run":
         assert len(metrics["logprobs"]) == count
     if reason == "eos":

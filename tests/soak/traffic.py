@@ -71,6 +71,11 @@ ODD_VALUES = {
     "stop_sequences": [",", "a,,b", [], [""], ["e", " "], ["x"] * 129, ["x" * 1025]],
     "truncate": ["left", "right"],
 }
+RIVALS = [
+    {"prompt", "system_prompt", "prompt_template", "messages", "image", "prompt_embeds"},
+    {*CONSTRAINTS, "tools", "tool_choice", "stop_sequences"},
+    {"max_tokens", "max_new_tokens"},
+]
 BAD = [
     ({"prompt": ""}, "E1001"),
     ({"prompt": " a" * 2000}, "E1002"),
@@ -105,7 +110,7 @@ class Traffic:
     def good(self, number):
         """A request that must succeed. Its seed is its number."""
         rng = self.rng("good", number)
-        inputs = {"seed": number, "max_tokens": rng.choice([1, 4, 8, 8, 16, 16, 40])}
+        inputs = {"seed": number, "max_tokens": rng.choice([1, 4, 8, 8, 16, 16, 64])}
         inputs |= self._subject(rng)
         if rng.random() < 0.15:
             name = rng.choice([*CONSTRAINTS, "tools"])
@@ -142,6 +147,14 @@ class Traffic:
         inputs = self.good(number)
         # In turn, so that even a short run changes every input.
         names = [list(schemas)[number % len(schemas)], *rng.sample(list(schemas), rng.randrange(3))]
+        if rng.random() < 0.8:  # or most would end at the first check of combinations
+            for rivals in RIVALS:
+                if rivals & set(names):
+                    inputs = {name: inputs[name] for name in inputs if name not in rivals}
+            if not {"messages", "prompt_embeds"} & {*inputs, *names}:
+                inputs.setdefault("prompt", words(rng))
+            if "tool_choice" in names:
+                inputs["tools"] = [TOOL]
         return inputs | {name: self._odd_value(rng, name, schemas[name]) for name in names}
 
     def _subject(self, rng):
@@ -174,7 +187,8 @@ class Traffic:
         if kind == "boolean":
             return True
         if kind in ("integer", "number"):
-            return rng.choice(ODD_INTEGERS if kind == "integer" else ODD_NUMBERS)
+            odd, tame = (ODD_INTEGERS, [1, 2]) if kind == "integer" else (ODD_NUMBERS, [1e-2, 1])
+            return rng.choice(rng.choice([odd, odd, tame]))
         if rng.random() < 0.2:
             return rng.choice(ODD_TEXTS)
         if name == "image":

@@ -25,10 +25,14 @@ class _ListeningFuture:
     def __init__(self, coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop):
         self.listeners: list[Callable[[], None]] = []
         self.is_cancelled = False
+        self._future: Future[Any] | None = None
         # The task starts in a copy of this thread's context.
         token = _current.set(self)
         try:
-            self._future: Future[Any] | None = _run_coroutine_threadsafe(coroutine, loop)
+            self._future = _run_coroutine_threadsafe(coroutine, loop)
+        except CancelationException:
+            # A cancel that comes before coglet has stored this future is thrown into its thread.
+            self.cancel()
         finally:
             _current.reset(token)
 
@@ -40,11 +44,11 @@ class _ListeningFuture:
         return future is not None and future.cancel()
 
     def result(self, timeout: float | None = None) -> Any:
-        assert self._future is not None
         try:
+            if self._future is None:
+                raise CancelledError
             return self._future.result(timeout)
         except CancelationException:
-            # A cancel that comes before coglet has stored this future is thrown into its thread.
             self.cancel()
             raise CancelledError from None
         finally:

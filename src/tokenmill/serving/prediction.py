@@ -73,7 +73,6 @@ class Prediction:
                 transcript = Transcript(order.output, generation)
                 try:
                     for piece in transcript:
-                        self._note_first_token()
                         yield piece
                         if seconds := pause():
                             generation.wait_for_end(seconds)
@@ -89,13 +88,9 @@ class Prediction:
         if self._is_cancelled:
             raise CancelledError
 
-    def _note_first_token(self) -> None:
-        if "time_to_first_token" not in self.metrics:
-            self.metrics["time_to_first_token"] = time.monotonic() - self._started
-
     def _count_tokens(self, generation: Generation, transcript: Transcript) -> None:
-        if transcript.num_output_tokens:
-            self._note_first_token()
+        if generation.first_token_at is not None:
+            self.metrics["time_to_first_token"] = generation.first_token_at - self._started
         seconds = time.monotonic() - self._started
         self.metrics |= {
             "output_token_count": transcript.num_output_tokens,

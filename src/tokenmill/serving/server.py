@@ -101,6 +101,9 @@ def _prepare(folder: Path, settings: Settings, address: str, port: int) -> dict[
     }
     return {
         "COG_MAX_CONCURRENCY": str(signature.concurrency),
+        "COG_LOG_LEVEL": "warn",
+        "LOG_FORMAT": "console",
+        "NO_COLOR": "" if sys.stderr.isatty() else "1",
         **os.environ,
         **paths,
         "COG_PREDICT_TYPE_STUB": f"{predictor_file()}:{CLASS_NAME}",

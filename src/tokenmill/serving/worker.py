@@ -34,7 +34,7 @@ _VALIDATION_THREADS = 128
 _PIECES_PER_SECOND = 250
 _LONGEST_PAUSE_SECONDS = 0.1
 # Cog drops a message over 8 MiB, and with it every later one of that prediction.
-_METRIC_BYTES = 4 * 2**20
+_METRIC_BYTES = 7 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,7 @@ class Worker:
             atexit.register(self._service.close)
             self._telemetry = Telemetry(self._service.engine.stats, settings)
             atexit.register(self._telemetry.close)
+            log.info("\n".join(self._service.describe()))
             self._warm_up()
         except SetupError:
             raise
@@ -67,9 +68,8 @@ class Worker:
         # collector walks all that torch has imported.
         sys.setswitchinterval(0.001)
         gc.freeze()
-        for line in self._service.describe():
-            log.info("%s", line)
         log.info("Set-up took %.1f s.", time.monotonic() - started)
+        time.sleep(0.05)  # Cog's set-up log lacks the lines that are still on their way
 
     def is_healthy(self) -> bool:
         return not self._is_shutting_down and self._service.engine.fault() is None
@@ -146,12 +146,10 @@ class Worker:
 
 
 def _record_list(scope: Any, name: str, items: list[Any]) -> None:
-    """Sends as much as fits in one message, and appends the rest."""
-    size = fitting = 0
-    while fitting < len(items) and (size := size + len(json.dumps(items[fitting]))) < _METRIC_BYTES:
-        fitting += 1
-    scope.record_metric(name, items[:fitting])
-    for item in items[fitting:]:
+    if len(json.dumps(items)) < _METRIC_BYTES:
+        scope.record_metric(name, items)
+        return
+    for item in items:
         scope.record_metric(name, item, mode="append")
         time.sleep(0.0005)  # Cog cuts off an SSE reader that falls 1024 events behind
 
