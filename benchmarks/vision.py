@@ -1,6 +1,6 @@
 """A whole request with a picture, beside transformers; and what it costs a running stream.
 
-python -m benchmarks.vision [--size 400x90] [--runs 3]
+python -m benchmarks.vision [--size 400x90] [--runs 3] [--only requests|streams]
 """
 
 import argparse
@@ -127,6 +127,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--size", default="400x90", help="the picture's width x height")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", choices=["requests", "streams"])
     arguments = parser.parse_args()
 
     folder = Path(arguments.model)
@@ -137,10 +138,12 @@ def main():
     service = Service(folder, Settings(speculation=False))
     try:
         print(*service.describe(), sep="\n")
-        torch.set_num_threads(available_threads())
-        peer = Transformers(folder, "cuda" if torch.cuda.is_available() else "cpu")
-        compare_requests(service, peer, pictures, arguments.runs)
-        report_gaps(service, pictures)
+        if arguments.only != "streams":
+            torch.set_num_threads(available_threads())
+            peer = Transformers(folder, "cuda" if torch.cuda.is_available() else "cpu")
+            compare_requests(service, peer, pictures, arguments.runs)
+        if arguments.only != "requests":
+            report_gaps(service, pictures)
     finally:
         service.close()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.media.pictures import never
+from tests.media.refusals import refused
 from tests.support.generations import wait_until
 from tokenmill.intake.media.shared_work import SharedWork
 
@@ -80,6 +81,16 @@ def test_work_that_nobody_waits_for_stops_or_never_starts(shared):
         caller.leave()
     assert shared.get(b"running", sized(7), never).nbytes == 7
     assert queued.num_runs == 0
+
+
+def test_close_fails_running_queued_and_later_work_with_a_code(shared):
+    callers = [Caller(shared, key, SlowWork()) for key in (b"running", b"queued")]
+    shared.close()
+    for caller in callers:
+        with refused("E2000", "shutting down"):
+            caller.outcome.result(10)
+    with refused("E2000", "shutting down"):
+        shared.get(b"later", sized(7), never)
 
 
 def test_a_failure_is_not_remembered(shared):

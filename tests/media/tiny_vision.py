@@ -1,6 +1,7 @@
 """Tiny random vision checkpoints, saved by transformers, around SmolVLM's tokenizer."""
 
 import json
+from importlib import import_module
 
 import torch
 import transformers
@@ -51,7 +52,7 @@ KINDS = {
 
 def save_tiny_vision(folder, kind, tokenizer):
     """Gives transformers' model and processor for the checkpoint."""
-    settings, processor_name, processor_settings = KINDS[kind]
+    settings, name, processor_settings = KINDS[kind]
     text = tiny_config("llama", vocab_size=len(tokenizer), hidden_size=HIDDEN_SIZE).to_dict()
     config = transformers.AutoConfig.for_model(
         **json.loads(json.dumps(settings)),
@@ -63,7 +64,9 @@ def save_tiny_vision(folder, kind, tokenizer):
         torch.manual_seed(0)
         model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder)
-    images = getattr(transformers, f"{processor_name}ImageProcessorPil")(**processor_settings)
+    # By module: transformers 5.17 takes some of these to need torchvision, and hides them.
+    module = import_module("transformers.models.{0}.image_processing_pil_{0}".format(name.lower()))
+    images = getattr(module, f"{name}ImageProcessorPil")(**processor_settings)
     template = json.loads((model_folder(SMOL_VLM) / "chat_template.json").read_text())
     if settings["model_type"] == "llava":
         processor = transformers.LlavaProcessor(
@@ -71,7 +74,7 @@ def save_tiny_vision(folder, kind, tokenizer):
             tokenizer,
             patch_size=_TOWER["patch_size"],
             vision_feature_select_strategy=config.vision_feature_select_strategy,
-            num_additional_image_tokens=int(processor_name != "Siglip"),
+            num_additional_image_tokens=int(name != "Siglip"),
             **template,
         )
     else:

@@ -117,5 +117,7 @@ def _naming_image(index: int, count: int) -> Iterator[None]:
         try:
             yield
         except RequestError as error:
+            if error.code.is_server_fault:
+                raise
             subject = "The image" if count == 1 else f"Image {index + 1} of {count}"
             raise RequestError(error.code, f"{subject} {error.detail}") from None

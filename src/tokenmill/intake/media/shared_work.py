@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from tokenmill.errors import RequestError, as_request_error
+from tokenmill.errors import Code, RequestError, as_request_error
 
 POLL_SECONDS = 0.05
 """How soon a waiting caller notices that it was cancelled."""
@@ -36,10 +36,6 @@ class _Job(Generic[Result]):
     outcome: Future[Result] = field(default_factory=Future)
     num_waiting: int = 0
 
-    def stop_if_unwanted(self) -> None:
-        if self.num_waiting == 0:
-            raise CancelledError
-
 
 class SharedWork(Generic[Result]):
     """Jobs start in the order of asking. The results used last are kept, up to `max_bytes`."""
@@ -51,6 +47,7 @@ class SharedWork(Generic[Result]):
         self._jobs: dict[bytes, _Job[Result]] = {}
         self._results: OrderedDict[bytes, Result] = OrderedDict()
         self._kept_bytes = 0
+        self._is_closed = False
 
     def peek(self, key: bytes) -> Result | None:
         with self._lock:
@@ -61,6 +58,7 @@ class SharedWork(Generic[Result]):
         with self._lock:
             if (result := self._recall(key)) is not None:
                 return result
+            self._require_open()
             job = self._jobs.get(key)
             if job is None:
                 job = _Job()
@@ -79,20 +77,30 @@ class SharedWork(Generic[Result]):
                     del self._jobs[key]
 
     def close(self) -> None:
-        """Returns when the jobs that someone still waits for are done."""
+        """Fails every job at its next part, and returns when the threads have ended."""
+        with self._lock:
+            self._is_closed = True
         self._threads.shutdown()
 
     def _run(self, key: bytes, job: _Job[Result], work: Work[Result]) -> None:
-        try:
-            # `get` counts the first caller before it lets go of the lock.
+        def stop_if_unwanted() -> None:
             with self._lock:
-                job.stop_if_unwanted()
-            result = work(job.stop_if_unwanted)
+                self._require_open()
+                if job.num_waiting == 0:
+                    raise CancelledError
+
+        try:
+            stop_if_unwanted()
+            result = work(stop_if_unwanted)
         except BaseException as error:
             job.outcome.set_exception(_without_locals(error))
         else:
             self._keep(key, result)
             job.outcome.set_result(result)
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise RequestError(Code.ENGINE_ERROR, "The server is shutting down. A retry can help.")
 
     def _recall(self, key: bytes) -> Result | None:
         if key in self._results:

@@ -95,7 +95,7 @@ class Encoder:
         return settings.rescale_factor if settings.do_rescale else 1.0, mean, deviation
 
     def _warm_up(self) -> None:
-        """A square has the most tiles. Its memory is taken now, before the KV pool is sized."""
+        """Loads the GPU's kernels before a caller waits for them. A square has the most tiles."""
         from PIL import Image
 
         try:
