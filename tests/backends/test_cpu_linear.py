@@ -1,0 +1,113 @@
+"""The C kernels' matrices and norms against `reference`, at sizes that fit no tile."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.probes import Probe, batch_of, cpu_backend, randn
+from tokenmill.backends.protocol import NormWeights
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.selfcheck import compare_with_reference
+
+# Errors are relative to the root mean square of the right result.
+FORMATS = {
+    "bf16": (torch.bfloat16, None, 4e-3),
+    "fp16": (torch.float16, None, 6e-4),
+    "fp32": (torch.float32, None, 6e-4),
+    "int8": (torch.bfloat16, "int8", 2.5e-2),
+}
+LAYERS = {
+    "plain": lambda backend, w: backend.linear(w[0]),
+    "gelu": lambda backend, w: backend.linear(w[0], w[1, :, 0], "gelu_tanh"),
+    "gated": lambda backend, w: backend.gated_linear(w[0], w[1], "silu"),
+    "capped": lambda backend, w: backend.head(w[0], soft_cap=1.5),
+}
+
+
+def probe(backend, layer, weights):
+    linear = LAYERS[layer](backend, weights)
+    return Probe(backend, weights.shape[-1], lambda x, step: linear(x), weights.dtype)
+
+
+def relative_error(ours, theirs):
+    return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_linear_layers_agree_and_a_row_never_depends_on_its_batch(path, number_format, layer):
+    dtype, quantize, tolerance = FORMATS[number_format]
+    for outputs, inputs in [(3, 5), (67, 130), (257, 1031)]:
+        weights, x = (randn(2, outputs, inputs) * inputs**-0.5).to(dtype), randn(53, inputs, seed=1)
+        ours = probe(cpu_backend(path, quantize), layer, weights)
+        whole = ours(x)
+        assert relative_error(whole, probe(ReferenceBackend(), layer, weights)(x)) < tolerance
+        for count in (*range(1, 14), 25):
+            assert torch.equal(ours(x[count : 2 * count]), whole[count : 2 * count])
+        assert torch.equal(probe(cpu_backend(path, quantize, threads=1), layer, weights)(x), whole)
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_integer_sums_do_not_overflow_when_a_row_equals_a_weight(path, number_format):
+    dtype, quantize, tolerance = FORMATS[number_format]
+    rows = torch.stack([torch.ones(9001), -torch.ones(9001), randn(9001).sign(), randn(9001)])
+    weights = rows.to(dtype)[None]
+    ours = probe(cpu_backend(path, quantize), "plain", weights)(rows)
+    assert relative_error(ours, rows @ weights[0].float().T) < 2 * tolerance
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, number_format, poison):
+    dtype, quantize, _ = FORMATS[number_format]
+    ours = probe(cpu_backend(path, quantize), "gated", randn(2, 20, 70).to(dtype))
+    x = randn(3, 70)
+    x[2] = 0
+    clean = ours(x)
+    x[1, 69] = poison
+    spoiled = ours(x)
+    assert not spoiled[1].isfinite().all()
+    assert torch.equal(spoiled[[0, 2]], clean[[0, 2]])
+    assert not clean[2].any()
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_embeddings_come_back_out_of_the_heads_panels(path, number_format):
+    dtype, quantize, tolerance = FORMATS[number_format]
+    table, positions, seen = randn(45, 200).to(dtype), randn(5, 200, seed=1), []
+    backend = cpu_backend(path, quantize)
+    embed = backend.embedding(backend.head(table), 3.0, positions)
+
+    def keep(x):
+        seen.append(x)
+        return x
+
+    launch = backend.compile(
+        lambda step: backend.logit_rows(backend.collective(keep, embed(step), 200), step), 1, 5
+    )
+    given = randn(1, 200, seed=2)
+    batch = batch_of(given, [(0, 5)], [[0]], [])
+    launch(replace(batch, token_ids=np.array([7, 0, 44, 45, -1], np.int32)), [])()
+    expected = torch.cat([given, 3 * table[[0, 44]].float(), torch.zeros(2, 200)]) + positions
+    assert relative_error(seen[0], expected) < tolerance
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [3, 64, 131])
+def test_norms_agree(path, width, centered):
+    weights = NormWeights(randn(width, seed=1), 1e-5, randn(width) if centered else None, centered)
+
+    def twice(backend):
+        norm = backend.norm(weights)
+        return Probe(backend, width, lambda x, step: norm(*norm(x, None))[0])
+
+    x = randn(9, width, seed=2) + 2
+    torch.testing.assert_close(twice(cpu_backend(path))(x), twice(ReferenceBackend())(x))
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_whole_model_agrees(path, quantize):
+    agreement = compare_with_reference(cpu_backend(path, quantize))
+    assert agreement.holds, str(agreement)

@@ -1,0 +1,62 @@
+"""Runs single layers of a back end on given numbers, through the protocol alone."""
+
+import numpy as np
+import torch
+
+from tokenmill.backends.cpu.backend import CpuBackend
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.step import Batch, Draw, Sampling
+
+
+def cpu_backend(path, quantize=None, threads=3):
+    return CpuBackend(BackendOptions("cpu", quantize, threads=threads), path)
+
+
+class Probe:
+    """`layers(x, step)` between given input rows and a copy of all its output rows."""
+
+    def __init__(self, backend, width, layers, dtype=torch.float32, num_pages=1):
+        # The cpu back end takes its number format from the weights that it has seen.
+        embed = backend.embedding(torch.zeros(1, width, dtype=dtype))
+
+        def keep(x):
+            self._output = x.clone()
+            return x[:, :1]
+
+        def forward(step):
+            return backend.logit_rows(backend.collective(keep, layers(embed(step), step), 1), step)
+
+        self._launch = backend.compile(forward, num_pages, 4096)
+
+    def __call__(self, x, spans=None, page_table=((0,),)):
+        """`spans` gives each sequence's first position and number of rows."""
+        self._launch(batch_of(x, spans or [(0, len(x))], page_table, []), [])()
+        return self._output
+
+
+def batch_of(x, spans, page_table, logit_rows):
+    positions = [position for start, count in spans for position in range(start, start + count)]
+    return Batch(
+        token_ids=np.zeros(len(x), np.int32),
+        positions=np.array(positions, np.int32),
+        row_starts=np.cumsum([0, *(count for _, count in spans)], dtype=np.int32),
+        page_table=np.array(page_table, np.int32),
+        logit_rows=np.array(logit_rows, np.int32),
+        embeddings=[(0, x)],
+    )
+
+
+def sampler_of(backend, vocab_size):
+    """A function from logits and draws to tokens."""
+    embed = backend.embedding(torch.zeros(1, vocab_size))
+    launch = backend.compile(lambda step: backend.logit_rows(embed(step), step), 1, 16)
+
+    def sample(logits, draws=None):
+        draws = draws or [Draw(Sampling())] * len(logits)
+        return launch(batch_of(logits, [(0, len(logits))], [[0]], range(len(logits))), draws)()
+
+    return sample
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
