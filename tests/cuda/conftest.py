@@ -17,7 +17,7 @@ import torch
 from tests.cuda.support.cards import CARDS, IS_INTERPRETING
 from tests.cuda.support.children import INTERPRETED_GROUPS
 
-_HERE = Path(__file__).parent
+_ROOT = Path(__file__).parents[2]
 
 collect_ignore = [] if IS_INTERPRETING else ["on_simulator"]
 
@@ -33,7 +33,17 @@ def pytest_itemcollected(item):
 def finished_child(tmp_path_factory):
     """Starts all child processes at once, and gives a function that waits for one's output."""
     folder = tmp_path_factory.mktemp("children")
-    commands = {"compiler": ("0", "tests.cuda.support.compiling", *map(str, CARDS))}
+    # A machine that is borrowed for its card has none of these.
+    for name in ("cog", "pydantic", "llguidance"):
+        (folder / f"{name}.py").write_text("raise ModuleNotFoundError(__name__)")
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(_ROOT / "src")]),
+        "OMP_NUM_THREADS": "1",
+    }
+    commands = {
+        "compiler": ("0", "tests.cuda.support.compiling", *map(str, CARDS)),
+        "benchmark": ("0", "benchmarks.gpu", "--toy"),
+    }
     for name, paths in INTERPRETED_GROUPS.items():
         options = ("-q", "-p", "no:cacheprovider", f"--basetemp={folder / name}")
         commands[name] = ("1", "pytest", *options, *map(str, paths))
@@ -42,8 +52,8 @@ def finished_child(tmp_path_factory):
         with (folder / f"{name}.log").open("w") as log:
             children[name] = subprocess.Popen(
                 [sys.executable, "-m", *arguments],
-                cwd=_HERE.parents[1],
-                env=os.environ | {"TRITON_INTERPRET": interpret, "OMP_NUM_THREADS": "1"},
+                cwd=_ROOT,
+                env=environment | {"TRITON_INTERPRET": interpret},
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )

@@ -73,9 +73,8 @@ def test_a_step_is_one_transfer_each_way_and_one_replay_from_any_thread(opened):
     assert [graph.num_replays - 1 for graph in graphs[::-1]][:4] == [0, 0, 1, 0]
 
 
-def test_padding_and_what_earlier_steps_left_behind_write_nothing(new_model):
-    model, device = new_model()
-    model.open_cache(NUM_PAGES)
+def test_padding_and_what_earlier_steps_left_behind_write_nothing(opened):
+    model, _ = opened
     (cache,) = model._backend._caches
     for _ in range(2):  # Leaves four real rows in both pinned buffers.
         model.launch(batch_of({2: (0, 4)}, PAGE_TABLE, [1, 2, 3, 4], [3]), draws(0.5))()

@@ -1,7 +1,7 @@
 """Compiles, for a card that is not there, the very kernels that set-up would launch on it.
 
 Run as `python -m tests.cuda.support.compiling CAPABILITY...`; prints a line of JSON for each
-kernel. Launches go through Triton's own just-in-time path, so arguments are specialized as on a card.
+kernel. Launches take Triton's own just-in-time path, so arguments are specialized as on a card.
 """
 
 import json

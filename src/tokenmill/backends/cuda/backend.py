@@ -1,7 +1,7 @@
 """The `cuda` implementation of `Backend`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -149,7 +149,9 @@ class CudaBackend:
         return runner.launch
 
     def close(self) -> None:
-        """Does not wait for the card, which a dead rank can leave waiting for ever."""
+        # A step in flight must end before its memory is reused. On a lost context none does.
+        with suppress(RuntimeError):
+            self._device.settle()
         self._device.drop_graphs()
         self._runner = None
         self._caches = []
@@ -185,8 +187,9 @@ def _explaining(what: str) -> Iterator[None]:
         yield
     except MemoryError as error:
         raise SetupError(
-            f"The GPU has no room for {what} beside the weights. Lower or unset "
-            "TOKENMILL_KV_CACHE_TOKENS, or set TOKENMILL_QUANTIZE=int8 or TOKENMILL_TENSOR_PARALLEL."
+            f"The GPU has no room for {what} beside the weights. Lower "
+            "TOKENMILL_KV_CACHE_TOKENS if it is set, or set TOKENMILL_QUANTIZE=int8 or "
+            "TOKENMILL_TENSOR_PARALLEL."
         ) from error
     except Exception as error:
         raise SetupError(

@@ -17,7 +17,7 @@ class Device:
     """One stream of one card, and the graphs captured on it."""
 
     def __init__(self, index: int) -> None:
-        facts = cuda.get_device_properties(index)
+        facts: Any = cuda.get_device_properties(index)
         self.card = Card(
             name=facts.name,
             capability=10 * facts.major + facts.minor,

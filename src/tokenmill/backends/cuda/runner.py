@@ -38,7 +38,7 @@ class _Flight:
 
 @dataclass(slots=True)
 class _Staging:
-    """Pinned memory for one step. Two take turns: the host fills one while the card has the other."""
+    """A step's pinned memory. Two take turns: the host fills one while the card has the other."""
 
     words: Tensor
     results: Tensor

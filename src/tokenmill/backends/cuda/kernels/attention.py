@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Paged attention for prompt and output tokens alike.
 
 A row's result has the same bits however the step is made up, because:

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 """What several kernels share."""
 
 from collections import namedtuple
@@ -10,7 +11,7 @@ from tokenmill.backends import step
 from tokenmill.backends.cuda import records
 
 
-class _Columns(tl.constexpr):
+class _Columns(tl.constexpr):  # type: ignore[misc]
     """A record's word offsets by name, and its size as `words`.
 
     A `constexpr` is the one kind of global that Triton's cache of compiled kernels is keyed on.
@@ -19,8 +20,8 @@ class _Columns(tl.constexpr):
     def __init__(self, record: np.dtype[np.void]) -> None:
         offsets = {name: field[1] // 4 for name, field in (record.fields or {}).items()}
         offsets["words"] = records.words_in(record)
-        super().__init__(namedtuple("Columns", offsets)(**offsets))  # type: ignore[misc]
-        vars(self).update(offsets)
+        super().__init__(namedtuple("Columns", offsets)(**offsets))
+        self.__dict__.update(offsets)
 
 
 ROW, TASK, DRAW, RESULT = map(_Columns, (records.ROW, records.TASK, records.DRAW, records.RESULT))

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Our own matrix product: for int8 weights, and for results that do not depend on the batch."""
 
 from dataclasses import dataclass

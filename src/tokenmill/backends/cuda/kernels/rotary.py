@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 """One kernel between the projection and attention: head norms, rotation, and the cache write."""
 
 import triton

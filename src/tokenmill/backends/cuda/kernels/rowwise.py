@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Kernels in which a program works on one row alone, so that no row can affect another."""
 
 import torch

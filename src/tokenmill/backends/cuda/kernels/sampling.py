@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Logits to tokens, as `backends.sampler` defines it.
 
 One program takes one row and sums it in a fixed order, so no row can affect another. Nothing is
@@ -296,4 +297,5 @@ def _next_best(
         better = (x > peaks) & ((x < last) | ((x == last) & (ids > last_id)))
         peak_ids = tl.where(better, ids, peak_ids)
         peaks = tl.where(better, x, peaks)
-    return _first_peak(peaks, peak_ids)
+    best, best_id = _first_peak(peaks, peak_ids)
+    return best, best_id

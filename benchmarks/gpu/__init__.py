@@ -1,0 +1,1 @@
+"""The GPU tests and timings in one command: `python -m benchmarks.gpu`."""

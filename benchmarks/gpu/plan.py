@@ -1,0 +1,106 @@
+"""What is timed: the shapes of the models, and the workloads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of a Llama."""
+
+    name: str
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    vocab_size: int
+    tied: bool
+
+    def config(self, context_length: int) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.mlp_size,
+            "num_hidden_layers": self.num_layers,
+            "num_attention_heads": self.num_heads,
+            "num_key_value_heads": self.num_kv_heads,
+            "vocab_size": self.vocab_size,
+            "tie_word_embeddings": self.tied,
+            "max_position_embeddings": context_length,
+        }
+
+    @property
+    def layer_weights(self) -> int:
+        kv_size = self.hidden_size // self.num_heads * self.num_kv_heads
+        widths = 2 * self.hidden_size + 2 * kv_size + 3 * self.mlp_size
+        return self.num_layers * self.hidden_size * widths
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    @property
+    def num_weights(self) -> int:
+        return self.layer_weights + self.head_weights * (1 if self.tied else 2)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    num_requests: int
+    tokens_in: int
+    tokens_out: int
+
+    def least_bytes(self, shape: Shape, weight_bytes: int) -> float:
+        """Every weight but the embedding table is read once for each output position."""
+        return self.tokens_out * (shape.layer_weights + shape.head_weights) * weight_bytes
+
+    def least_flops(self, shape: Shape) -> float:
+        """Of the linear layers alone."""
+        num_rows = self.tokens_in + self.tokens_out - 1
+        per_request = num_rows * shape.layer_weights + self.tokens_out * shape.head_weights
+        return 2 * self.num_requests * per_request
+
+
+@dataclass(frozen=True)
+class Plan:
+    shapes: tuple[Shape, ...]
+    workloads: tuple[Workload, ...]
+    num_runs: int
+    """At most, after one that warms up."""
+
+    @property
+    def context_length(self) -> int:
+        return max(each.tokens_in + each.tokens_out for each in self.workloads) + 1
+
+
+FULL = Plan(
+    shapes=(
+        Shape("8B", 4096, 14336, 32, 32, 8, 128256, tied=False),
+        Shape("1B", 2048, 8192, 16, 32, 8, 128256, tied=True),
+    ),
+    workloads=(
+        Workload("one stream", 1, 128, 128),
+        Workload("256 at once", 256, 128, 128),
+        Workload("long prompts", 16, 2048, 1),
+    ),
+    num_runs=3,
+)
+
+TOY = Plan(
+    shapes=(Shape("toy", 32, 48, 1, 2, 1, 64, tied=True),),
+    workloads=(Workload("one stream", 1, 2, 2), Workload("2 at once", 2, 2, 2)),
+    num_runs=1,
+)
+
+TOKENMILL_VARIANTS: dict[str, dict[str, Any]] = {
+    "Tokenmill": {},
+    "Tokenmill, batch-invariant": {"batch_invariant": True},
+    "Tokenmill, int8": {"quantize": "int8"},
+}
+PEERS = ("generate", "generate_batch")
+
+
+def bytes_per_weight(contender: str) -> int:
+    return 1 if TOKENMILL_VARIANTS.get(contender, {}).get("quantize") else 2
