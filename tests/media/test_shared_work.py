@@ -102,5 +102,5 @@ def test_a_failure_is_not_remembered(shared):
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread have a priority")
 def test_work_runs_at_a_lower_priority_and_the_caller_keeps_its_own(shared):
     before = os.nice(0)
-    assert shared.get(b"key", lambda _: np.array(os.nice(0)), never) == min(19, before + 5)
+    assert shared.get(b"key", lambda _: np.array(os.nice(0)), never) == min(19, before + 2)
     assert os.nice(0) == before

@@ -16,8 +16,8 @@ from tokenmill.errors import Code, RequestError, as_request_error
 POLL_SECONDS = 0.05
 """How soon a waiting caller notices that it was cancelled."""
 
-_NICENESS = 5
-"""Where running streams want the same core, they get three quarters of it."""
+_NICENESS = 2
+"""Running streams get 60% of a core that both want. Any more, and pictures starve."""
 
 
 class _Sized(Protocol):
