@@ -35,9 +35,8 @@ def test_every_split_of_every_row_is_done_once_and_has_its_own_place(seed):
     random = np.random.default_rng(seed)
     spans, room = {}, LIMITS.max_tokens
     for sequence in range(random.choice([1, 3, 40, LIMITS.max_sequences])):
-        count = min(
-            random.choice([1, 1, 1, 4, 17, 300]), room - LIMITS.max_sequences + sequence + 1
-        )
+        num_later = LIMITS.max_sequences - sequence - 1
+        count = min(random.choice([1, 1, 1, 4, 17, 300]), room - num_later)
         start = random.integers(random.choice([1, 3000, 60000], p=[0.3, 0.5, 0.2]))
         spans[sequence], room = (start, start + count), room - count
     rows, tasks = plan(spans, rows_per_task=random.choice([1, 9, 16, 64]))
