@@ -1,0 +1,88 @@
+"""On real weights and the `cpu` back end, tokens and logprobs are bit-identical under any load."""
+
+from dataclasses import replace
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from tests.support.generations import drain, wait_until
+from tests.support.hub import model_folder
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.step import Sampling
+from tokenmill.engine.request import Request
+from tokenmill.models.loading import load_model
+from tokenmill.models.options import ModelOptions
+
+PLAIN = {"prefix_cache": False, "speculation": False}
+
+
+def load(quantize, threads=None):
+    return load_model(model_folder(), ModelOptions(BackendOptions("cpu", quantize, threads=threads)))
+
+
+@pytest.fixture(scope="module")
+def encode():
+    tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    return lambda text: tuple(tokenizer.encode(text).ids)
+
+
+@pytest.fixture(scope="module")
+def requests(encode):
+    english = encode(" ".join(topics["calls"].split()))
+    penalized = Sampling(0.8, top_k=50, frequency_penalty=0.1, repetition_penalty=1.02)
+    return [
+        Request(english[:250], 30, sampling=Sampling(0.7, 0.95), seed=0, logprobs=5),
+        Request(english[:40] * 2 + english[:5], 30, sampling=penalized, seed=1, logprobs=0),
+        Request(english[300:303], 30, sampling=Sampling(1.0), seed=2, logprobs=1),
+        Request(english[:70], 30, logprobs=2, prompt_logprobs=True),
+    ]
+
+
+def outcome(generation):
+    return drain(generation), generation.prompt_logprobs
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_request_gets_the_same_bits_whatever_else_happens(start, requests, quantize):
+    def together(engine):
+        return [outcome(each) for each in [engine.submit(request) for request in requests]]
+
+    engine = start(load(quantize), **PLAIN)
+    alone = [outcome(engine.submit(request)) for request in requests]
+    assert all(len({token.id for token in tokens}) > 5 for (tokens, _), _ in alone)
+    assert together(engine) == alone, "in a crowd"
+
+    first = engine.submit(requests[0])
+    wait_until(lambda: first.first_token_at)
+    assert together(engine) == alone, "joining a running stream"
+    assert outcome(first) == alone[0], "being joined"
+    assert outcome(engine.submit(replace(requests[2], seed=3))) != alone[2]
+
+    model = load(quantize, threads=3)
+    limits = replace(model.info.limits, max_tokens=23)
+    model.info = replace(model.info, limits=limits)
+    engine = start(model)
+    assert [outcome(engine.submit(each)) for each in requests] == alone, "chunked, with drafts"
+    assert engine.stats().accepted_tokens > 10
+    assert together(engine) == alone, "from the prefix cache"
+    assert engine.stats().cached_tokens > 300
+
+    engine = start(load(quantize), kv_cache_tokens=24 * 16, **PLAIN)
+    assert together(engine) == alone, "after preemption"
+    assert engine.stats().preemptions > 0
+
+
+def test_int8_keeps_perplexity_within_one_and_a_half_percent(start, encode):
+    english = encode(" ".join(" ".join(topics[name].split()) for name in ("calls", "execmodel")))
+    texts = [english[at : at + 500] for at in range(0, 3000, 500)]
+
+    def logprobs(quantize):
+        engine = start(load(quantize))
+        generations = [engine.submit(Request(text, 1, prompt_logprobs=True)) for text in texts]
+        return torch.tensor([outcome(each)[1] for each in generations])
+
+    exact, quantized = logprobs(None), logprobs("int8")
+    assert not torch.equal(exact, quantized)
+    assert (exact.mean() - quantized.mean()).exp() < 1.015
