@@ -154,9 +154,8 @@ class Intake:
         image_token_id = self._media.image_token_id
         num_places = 0 if image_token_id is None else token_ids.count(image_token_id)
         if num_places != (num_images := len(image_urls(counted.messages))):
-            spelling = self._tokenizer.added_tokens.get(image_token_id or -1, "image token")
             advice = (
-                f"Write one {spelling} for each image in prompt_template or prompt."
+                f"Write one {self._format.image_spelling} for each image in prompt_template."
                 if layout.raw_template
                 else "Put each image in a user's message."
             )

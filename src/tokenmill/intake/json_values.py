@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
-_MAX_PUNCTUATION = 1_000_000
+_MAX_MARKS = {",": 1_000_000, "[": MAX_VALUES, "{": MAX_VALUES}
 _CHUNK = 1 << 20
 """Long text is scanned in chunks, so that the engine's thread can have the GIL in between."""
 
@@ -35,11 +35,10 @@ def _parse(text: str, max_characters: int | None) -> Any:
     if max_characters and len(text) > max_characters:
         raise _too_long(max_characters)
     # Each value takes far more memory parsed than written, so they are counted first.
-    punctuation = 0
-    for start in range(0, len(text), _CHUNK):
-        punctuation += sum(text.count(mark, start, start + _CHUNK) for mark in ",[{")
-        if punctuation > _MAX_PUNCTUATION:
-            raise ValueError(f"has more than {_MAX_PUNCTUATION} commas and brackets")
+    for mark, limit in _MAX_MARKS.items():
+        starts = range(0, len(text), _CHUNK)
+        if sum(text.count(mark, start, start + _CHUNK) for start in starts) > limit:
+            raise ValueError(f"has more than {limit} of the character {mark!r}")
     require_unicode(text)
     try:
         return from_json(text.removeprefix("\ufeff"), allow_inf_nan=False)

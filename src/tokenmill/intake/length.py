@@ -1,6 +1,6 @@
 """Counts exactly the tokens that the model would get, and refuses or shortens what is too long."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenmill.errors import Code, RequestError
@@ -67,15 +67,12 @@ class Ruler:
         if total <= ALWAYS_COUNTED:
             return None
         at_least = total // MAX_CHARACTERS_PER_TOKEN
-        num_characters = num_tokens = num_cuts = 0
-        for text in sorted(texts, key=len, reverse=True):
-            for start in range(0, len(text), _SAMPLE):
-                sample = text[start : start + _SAMPLE]
-                num_characters += len(sample)
-                num_tokens += len(self.tokenizer.encode(sample))
-                num_cuts += 1
-                if max(at_least, num_tokens - num_cuts * _TOKENS_PER_CUT) > self.limit:
-                    return max(at_least, num_tokens * total // num_characters)
+        num_characters = num_tokens = 0
+        for num_cuts, sample in enumerate(_samples(texts), 1):
+            num_characters += len(sample)
+            num_tokens += len(self.tokenizer.encode(sample))
+            if max(at_least, num_tokens - num_cuts * _TOKENS_PER_CUT) > self.limit:
+                return max(at_least, num_tokens * total // num_characters)
         return None
 
     def _shorten(self, whole: Counted, target: int) -> Counted:
@@ -128,6 +125,18 @@ class Ruler:
             + f"{shares}. Cut {'about' if is_estimate else 'at least'} "
             f"{counted.length - self.limit} tokens{advice}",
         )
+
+
+def _samples(texts: list[str]) -> Iterator[str]:
+    """All the texts, in pieces of about one size."""
+    sample = ""
+    for text in texts:
+        for start in range(0, len(text), _SAMPLE):
+            sample += text[start : start + _SAMPLE]
+            if len(sample) >= _SAMPLE:
+                yield sample
+                sample = ""
+    yield sample
 
 
 def _largest_within(

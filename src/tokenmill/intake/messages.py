@@ -36,7 +36,7 @@ class _Function(Strict):
         if not isinstance(value, dict):
             return value
         inner = value.get("function")
-        return _without_nulls(value | inner if isinstance(inner, dict) else value)
+        return _without_nulls(inner if isinstance(inner, dict) else {}) | _without_nulls(value)
 
 
 class Tool(_Function):

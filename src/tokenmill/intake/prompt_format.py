@@ -46,9 +46,11 @@ class PromptFormat:
             for name, source in tokenizer.chat_templates.items()
             if name in ("default", "tool_use")
         }
-        self._image_spelling = tokenizer.added_tokens.get(image_token_id or -1, "")
+        self.image_spelling = (
+            "" if image_token_id is None else tokenizer.token_bytes[image_token_id].decode()
+        )
         markers = "".join(template.turn_markers() for template in self._templates.values())
-        self._controls = tokenizer.control_tokens(markers + self._image_spelling)
+        self._controls = tokenizer.control_tokens(markers + self.image_spelling)
 
     def layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
         system, raw = inputs.system_prompt, inputs.prompt_template
@@ -110,7 +112,7 @@ class PromptFormat:
         return self._tokenizer.with_start(ids) if self._tokenizer.starts_chats else ids
 
     def _join(self, system: str, instructions: str, messages: Sequence[Message]) -> str:
-        images = f"{self._image_spelling}\n" * len(image_urls(messages))
+        images = f"{self.image_spelling}\n" * len(image_urls(messages))
         return images + self._controls.quote(_paragraphs(system, instructions, messages[-1].text))
 
     def _chat(
@@ -179,7 +181,7 @@ class PromptFormat:
                 for part in message.content
             ] or [{"type": "text", "text": ""}]
         return "\n".join(
-            self._image_spelling if part.is_image else quote(part.text) for part in message.content
+            self.image_spelling if part.is_image else quote(part.text) for part in message.content
         )
 
     def _quote(self, value: Any) -> Any:

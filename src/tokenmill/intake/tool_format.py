@@ -45,13 +45,15 @@ def learn_call_format(template: ChatTemplate, end_spellings: Collection[str]) ->
         return None
     start, end, arguments_key = calls[0]
     turn_start = next((i for i in range(start) if one[i] != in_words[i : i + 1]), start)
+    if half_a_tag := re.search(r"<[^<>\s]*\Z", one[:turn_start]):
+        turn_start = half_a_tag.start()
     opener = one[turn_start:start].lstrip()
     closer = one[end:].removesuffix(in_words.partition(PROBE)[2])
     for spelling in end_spellings:
         closer = closer.partition(spelling)[0]
     pair = _find_calls(two)
     separator = two[pair[0][1] : pair[1][0]] if len(pair) == 2 else None
-    if any(spelling in opener + (separator or "") for spelling in end_spellings):
+    if any(text in opener + (separator or "") for text in (PROBE, *end_spellings)):
         return None
     marker = _MARKER.match(opener)
     return CallFormat(opener, closer.rstrip(), separator, arguments_key, marker and marker[0])

@@ -10,6 +10,8 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import groupby
+from typing import cast
 
 import tokenizers
 
@@ -31,8 +33,7 @@ class ControlTokens:
         self._added = pipeline.get_added_tokens_decoder()
         self._ids = frozenset(control_ids)
         self._id_of = {self._added[token_id].content: token_id for token_id in self._ids}
-        longest_first = sorted(self._id_of, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._spelling = re.compile(_longest_of(sorted(self._id_of)) if self._id_of else "(?!)")
         self._beginnings = {s[:end] for s in self._id_of for end in range(1, len(s))}
         self._longest = max(map(len, self._id_of), default=0)
 
@@ -77,7 +78,8 @@ class ControlTokens:
         pipeline = tokenizers.Tokenizer(original.model)  # Shares the vocabulary.
         pipeline.normalizer = original.normalizer
         pipeline.pre_tokenizer = original.pre_tokenizer
-        tokens, real_ids = {}, {}
+        tokens: dict[int, tokenizers.AddedToken] = {}
+        real_ids: dict[int, list[int]] = {}
         for token_id, token in self._added.items():
             tokens[token_id] = token
             if token_id in self._ids:
@@ -92,8 +94,17 @@ class ControlTokens:
                 ]
         pipeline.add_tokens(list(tokens.values()))
         for token_id, token in tokens.items():
-            real_ids[pipeline.token_to_id(token.content)] = [token_id]
+            real_ids[cast(int, pipeline.token_to_id(token.content))] = [token_id]
         return pipeline, real_ids
+
+
+def _longest_of(sorted_texts: list[str]) -> str:
+    """A pattern shaped like a trie. A flat one would try each of thousands of tokens at each `<`."""
+    branches = [
+        re.escape(first) + _longest_of([text[1:] for text in texts]) if first else ""
+        for first, texts in groupby(sorted_texts, lambda text: text[:1])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"
 
 
 def _stand_in(token_id: int) -> str:

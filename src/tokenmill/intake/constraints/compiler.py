@@ -29,8 +29,7 @@ if TYPE_CHECKING:
 _MAX_WAIT_SECONDS = 60
 _MAX_AT_ONCE = 2
 _MAX_CACHED = 64
-_MAX_CACHED_CHARACTERS = 2_000_000
-"""A compiled grammar's memory grows with its source."""
+_MAX_CACHED_BYTES = 64 << 20
 _POLL_SECONDS = 0.05
 
 
@@ -44,7 +43,10 @@ class Compiler:
         end_ids: tuple[int, ...],
         call_ids: Callable[[], frozenset[int]],
     ) -> None:
-        self._describe_vocabulary = lambda: (tokenizer, vocab_size, end_ids, call_ids())
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_ids = end_ids
+        self._call_ids = call_ids
         self._vocabulary: LLTokenizer | None = None
         self._vocabulary_lock = threading.Lock()
         self._cache: OrderedDict[bytes, tuple[LLMatcher, int]] = OrderedDict()
@@ -58,8 +60,10 @@ class Compiler:
             _wait_until(lambda: self._turns.acquire(timeout=_POLL_SECONDS), cancelled)
             try:
                 # Another request may have compiled it in the meantime.
-                compiled = self._recall(key) or self._build(grammar, cancelled)
-                self._remember(key, compiled, len(grammar.source))
+                if (compiled := self._recall(key)) is None:
+                    size = _run_trial(grammar, cancelled)
+                    compiled = self._build(grammar)
+                    self._remember(key, compiled, max(size, len(grammar.source)))
             finally:
                 self._turns.release()
         return partial(GrammarMatcher, compiled, grammar.input_name)
@@ -75,20 +79,21 @@ class Compiler:
         with self._cache_lock:
             self._cache[key] = compiled, size
             while len(self._cache) > _MAX_CACHED or (
-                sum(size for _, size in self._cache.values()) > _MAX_CACHED_CHARACTERS
+                sum(size for _, size in self._cache.values()) > _MAX_CACHED_BYTES
             ):
                 self._cache.popitem(last=False)
 
-    def _build(self, grammar: Grammar, cancelled: Callable[[], bool]) -> LLMatcher:
+    def _build(self, grammar: Grammar) -> LLMatcher:
         from llguidance import LLMatcher
 
         from tokenmill.intake.constraints.trial import parser_limits
         from tokenmill.intake.constraints.vocabulary import build_vocabulary
 
-        _run_trial(grammar, cancelled)
         with self._vocabulary_lock:
             if self._vocabulary is None:
-                self._vocabulary = build_vocabulary(*self._describe_vocabulary())
+                self._vocabulary = build_vocabulary(
+                    self._tokenizer, self._vocab_size, self._end_ids, self._call_ids()
+                )
         compiled = LLMatcher(self._vocabulary, grammar.source, log_level=0, limits=parser_limits())
         if compiled.is_error():
             raise bad_constraint(grammar.input_name, reason_in(compiled.get_error()))
@@ -96,7 +101,8 @@ class Compiler:
         return compiled
 
 
-def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> None:
+def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> int:
+    """Returns the bytes that the compiled grammar takes."""
     import llguidance
 
     from tokenmill.intake.constraints import trial
@@ -115,7 +121,7 @@ def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> None:
             answer = select.poll()
             answer.register(process.stdout)
             _wait_until(lambda: bool(answer.poll(_POLL_SECONDS * 1000)), cancelled)
-            objection = process.stdout.read().decode(errors="replace")
+            size, _, objection = process.stdout.read().decode(errors="replace").partition("\n")
             status = process.wait()
         finally:
             process.kill()
@@ -126,6 +132,7 @@ def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> None:
         raise bad_constraint(grammar.input_name, reason)
     if objection:
         raise bad_constraint(grammar.input_name, reason_in(objection))
+    return int(size)
 
 
 def _wait_until(is_ready: Callable[[], bool], cancelled: Callable[[], bool]) -> None:

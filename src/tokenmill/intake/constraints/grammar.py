@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.errors import Code, RequestError
+from tokenmill.intake.constraints.matcher import bad_constraint
+from tokenmill.intake.constraints.schema import UnenforceableError, prepare_schema
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs
 from tokenmill.intake.messages import NamedChoice, Tool
 from tokenmill.output.tool_calls import CallFormat
 
-# One optional space after each comma and colon, and no other: given the chance, a model that
-# favours white space writes nothing else.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _MAY_ADD_PROPERTIES = frozenset(
     ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
@@ -41,7 +40,8 @@ def offered_tools(inputs: Inputs) -> Sequence[Tool]:
 
 def grammar_of(inputs: Inputs, call_format: CallFormat) -> Grammar | None:
     if inputs.json_schema is not None:
-        return _grammar("json_schema", {"json_schema": _with_our_options(inputs.json_schema)})
+        schema = _prepared("json_schema", inputs.json_schema)
+        return _grammar("json_schema", {"json_schema": schema})
     if inputs.regex is not None:
         from llguidance import regex_to_lark
 
@@ -63,9 +63,11 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _with_our_options(schema: dict[str, Any]) -> dict[str, Any]:
-    """A caller's own `x-guidance` could make llguidance skip keywords that it cannot enforce."""
-    return schema | {"x-guidance": _JSON_OPTIONS}
+def _prepared(input_name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return prepare_schema(schema)
+    except UnenforceableError as reason:
+        raise bad_constraint(input_name, str(reason)) from None
 
 
 def _arguments_schema(tool: Tool, position: int) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def _arguments_schema(tool: Tool, position: int) -> dict[str, Any]:
         and _MAY_ADD_PROPERTIES.isdisjoint(schema)
     ):
         schema["additionalProperties"] = False
-    return _with_our_options(schema)
+    return _prepared(f"tools[{position}].parameters", schema)
 
 
 def _tool_grammar(inputs: Inputs, form: CallFormat) -> Grammar:

@@ -30,7 +30,7 @@ def reason_in(report: str) -> str:
         return "no text can satisfy it"
     if "coerce_one_of" in line:
         return "the branches of a oneOf may overlap, so use anyOf or a const that tells them apart"
-    line = re.sub(r"^error: |^at \d+\(\d+\): ", "", line)
+    line = re.sub(r'^error: |^at \d+\(\d+\): | ".*" \(in regex\)', "", line)
     return line.replace("Unimplemented keys", "unsupported keywords")[:_MAX_REASON].rstrip(". ")
 
 

@@ -8,6 +8,8 @@ from tokenmill.models.tokenizer import Tokenizer
 
 _NOT_TEXT = b"\xff"
 """Begins the name of a token that no text can match."""
+_LOOKAHEAD = 512
+"""Characters. Each mask asks for all the forced text that remains, and uses only its first token."""
 
 
 class _Vocabulary:
@@ -30,6 +32,7 @@ class _Vocabulary:
         """Tokenizes text that the grammar forces, so that it is spelled as the model expects."""
         if not isinstance(text, str):
             raise TypeError("The wrapper tries bytes first, to learn what to pass.")
+        text = text[:_LOOKAHEAD]
         wanted = text.encode()
         # SentencePiece puts a space before a text, but not after a line break.
         for prefix in ("", "\n"):
