@@ -183,7 +183,7 @@ def _made_up_model(backend: Backend, context_length: int) -> Forward:
     generator = torch.Generator().manual_seed(0)
 
     def matrix(rows: int, columns: int = _HIDDEN_SIZE) -> Tensor:
-        # Exact in int8 and in 16 bits, so that every back end holds the same model.
+        # Whole int8 steps, exact in 16 bits too, so that storing them adds little error.
         steps = torch.randint(-127, 128, (rows, columns), generator=generator)
         steps[:, 0] = 127 * (steps[:, 0] % 2 * 2 - 1)
         return steps * 2.0 ** -round(math.log2(64 * math.sqrt(columns)))

@@ -10,6 +10,8 @@ from tokenmill.backends.protocol import BackendOptions, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 
 WIDTH, OUTPUTS = 301, 75
+INT8_TOLERANCE = 0.02
+"""Against the weights as given. One product of normal numbers loses about 0.007."""
 MATMULS = {
     "cuBLAS": {},
     "batch-invariant": {"batch_invariant": True},
@@ -22,9 +24,9 @@ def weight(seed, outputs=OUTPUTS):
     return exact(outputs, WIDTH, seed=seed, spread=WIDTH**-0.5)
 
 
-def check(backend, build, widths, x, tolerance=0.01, quantize=None):
+def check(backend, build, widths, x, tolerance=0.01):
     (outputs,) = Probe(backend, build, widths, [len(x)]).feed([x], [{0: (0, len(x))}])
-    assert_close(outputs, on_reference(build, widths, [x], quantize)[0], tolerance)
+    assert_close(outputs, on_reference(build, widths, [x])[0], tolerance)
 
 
 def without_step(make):
@@ -47,8 +49,18 @@ def without_step(make):
 )
 def test_linear_layers(new_backend, make, matmul):
     options = MATMULS[matmul]
-    backend, quantize = new_backend(**options), options.get("quantize")
-    check(backend, without_step(make), (WIDTH, OUTPUTS), exact(3, WIDTH), quantize=quantize)
+    tolerance = INT8_TOLERANCE if "quantize" in options else 0.01
+    check(new_backend(**options), without_step(make), (WIDTH, OUTPUTS), exact(3, WIDTH), tolerance)
+
+
+def test_an_int8_table_survives_a_constant_column_that_meets_a_huge_activation(new_backend):
+    """As in GPT-2. With a scale for each row alone, the logits would be off by about 0.1."""
+    table, x = weight(1), exact(3, WIDTH)
+    table[:, 5], x[:, 5] = -0.2 + table[:, 5] / 100, 192
+    build = without_step(lambda backend: backend.head(table))
+    probe = Probe(new_backend(quantize="int8"), build, (WIDTH, OUTPUTS), [3])
+    (logits,) = probe.feed([x], [{0: (0, 3)}])
+    assert (logits - x @ table.T).abs().max() < 0.04
 
 
 def test_logits_are_not_rounded_to_16_bits(new_backend):
@@ -79,7 +91,7 @@ def test_each_int8_tile_gives_the_quantized_product(new_backend, num_rows):
     x = exact(num_rows, WIDTH)
     product = multiply(new_backend(), BackendOptions(quantize="int8"), x)
     assert_close(product, ReferenceBackend("cpu", "int8").linear(weight(1))(x), 1e-3)
-    assert_close(product, x @ weight(1).T, 0.02)
+    assert_close(product, x @ weight(1).T, INT8_TOLERANCE)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -127,4 +139,8 @@ def test_embeddings(new_backend, tied, quantize):
         spans = {0: (7, 12), 1: (0, 2)}
         return probe.run(batch_of(spans, probe.page_table, token_ids, embeddings=given))
 
-    assert_close(run(new_backend(quantize=quantize)), run(ReferenceBackend("cpu", quantize)))
+    assert_close(
+        run(new_backend(quantize=quantize)),
+        run(ReferenceBackend()),
+        INT8_TOLERANCE if quantize else 0.01,
+    )

@@ -30,8 +30,6 @@ from tokenmill.backends.protocol import (
 )
 from tokenmill.errors import SetupError
 
-_VOCAB_MULTIPLE = 16
-"""cuBLAS has no fast kernel for an odd width, such as GPT-2's 50257."""
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 """Of attention. About two run at once, and a second wave evens out their lengths."""
 _ALLOCATION_SLACK = 2 << 20
@@ -85,14 +83,14 @@ class CudaBackend:
         return lambda x: rowwise.activate(device, matrix(x), activation, gated=True)
 
     def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
-        matrix = Matrix(self._device, self._options, [weight], pad_outputs_to=_VOCAB_MULTIPLE)
+        matrix = Matrix(self._device, self._options, [weight], table=True)
         return Head(self._device, matrix, soft_cap)
 
     def embedding(
         self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
         if isinstance(table, Tensor):
-            matrix = Matrix(self._device, self._options, [table])
+            matrix = Matrix(self._device, self._options, [table], table=True)
         else:
             assert isinstance(table, Head)
             matrix = table.matrix
@@ -102,6 +100,7 @@ class CudaBackend:
             self._device,
             table=matrix.values,
             table_scales=matrix.scales,
+            table_columns=matrix.columns,
             vocab_size=matrix.num_outputs,
             scale=scale,
             positions=None if positions is None else self._device.upload(positions),

@@ -10,17 +10,23 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
-from tokenmill.backends.cuda.kernels.rowwise import cap_in_place
+from tokenmill.backends.cuda.kernels.rowwise import apply_columns, cap_in_place
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions
 from tokenmill.backends.step import PAGE_SIZE
 
 _NUMBERS_AT_ONCE = 1 << 24
 """Bounds the temporaries of loading."""
+_VOCAB_MULTIPLE = 16
+"""cuBLAS has no fast kernel for an odd width, such as GPT-2's 50257."""
 
 
 class Matrix:
-    """Weights of `[out, in]`, stacked from `parts`. In int8, each output has a scale."""
+    """Weights of `[out, in]`, stacked from `parts`. In int8, each output has a scale.
+
+    A `table` has a row for each token. In int8 its columns are first centered and evened out:
+    GPT-2's has nearly constant ones that meet huge activations, and would lose 3% in perplexity.
+    """
 
     def __init__(
         self,
@@ -28,34 +34,54 @@ class Matrix:
         options: BackendOptions,
         parts: Sequence[Tensor],
         bias: Tensor | None = None,
-        pad_outputs_to: int = 1,
+        table: bool = False,
     ) -> None:
         self._device = device
         self._batch_invariant = options.batch_invariant
         self._bias = None if bias is None else device.upload(bias, device.card.dtype)
         self.num_outputs, depth = sum(map(len, parts)), parts[0].shape[1]
-        height = -(-self.num_outputs // pad_outputs_to) * pad_outputs_to
+        height = self.num_outputs + (-self.num_outputs % _VOCAB_MULTIPLE if table else 0)
+        chunks = [c for part in parts for c in part.detach().split(_NUMBERS_AT_ONCE // depth)]
         is_int8 = options.quantize == "int8"
         self.values = device.empty(height, depth, dtype=torch.int8 if is_int8 else None)
         self.values[self.num_outputs :].zero_()
         self.scales = device.empty(height, dtype=torch.float32).zero_() if is_int8 else None
+        self.columns = self._measure_columns(chunks) if is_int8 and table else None
+        """`[mean or spread, in]`: a weight is `value * scale * spread + mean`."""
         done = 0
-        for part in parts:
-            for chunk in part.detach().split(max(1, _NUMBERS_AT_ONCE // depth)):
-                self._load(slice(done, done + len(chunk)), chunk)
-                done += len(chunk)
+        for chunk in chunks:
+            self._load(slice(done, done + len(chunk)), chunk)
+            done += len(chunk)
 
     def __call__(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         device, dtype = self._device, dtype or x.dtype
         if self.scales is None and not self._batch_invariant:
             return device.matmul(x, self.values, self._bias, dtype)
-        return matmul(device, x, self.values, self.scales, self._bias, dtype, self._batch_invariant)
+        shifts = None
+        if self.columns is not None:
+            x, shifts = apply_columns(device, x, self.columns)
+        return matmul(
+            device, x, self.values, self.scales, self._bias, shifts, dtype, self._batch_invariant
+        )
+
+    def _measure_columns(self, chunks: Sequence[Tensor]) -> Tensor:
+        moments = self._device.empty(2, self.values.shape[1], dtype=torch.float64).zero_()
+        for chunk in chunks:
+            numbers = chunk.to(self._device.where).double()
+            moments += torch.stack([numbers.sum(dim=0), numbers.square().sum(dim=0)])
+        means, mean_squares = moments / self.num_outputs
+        spreads = (mean_squares - means.square()).clamp(min=1e-30).sqrt()
+        # Powers of two, at most 1: activations are scaled by them without rounding or overflow.
+        spreads = (spreads / spreads.max()).log2().round().clamp(min=-8).exp2()
+        return torch.stack([means, spreads]).float()
 
     def _load(self, rows: slice, chunk: Tensor) -> None:
         # Sent as it is and converted there, which is far quicker than on the host.
         chunk = chunk.to(self._device.where)
         if self.scales is not None:
             chunk = chunk.float()
+            if self.columns is not None:
+                chunk = (chunk - self.columns[0]) / self.columns[1]
             self.scales[rows] = chunk.abs().amax(dim=1).clamp(min=1e-30) / 127
             chunk = (chunk / self.scales[rows, None]).round()
         self.values[rows] = chunk

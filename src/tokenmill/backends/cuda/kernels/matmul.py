@@ -41,10 +41,11 @@ def matmul(
     weight: Tensor,
     scales: Tensor | None,
     bias: Tensor | None,
+    row_shifts: Tensor | None,
     dtype: torch.dtype,
     batch_invariant: bool,
 ) -> Tensor:
-    """`x @ weight.T * scales + bias`, summed in float32 from the first input to the last."""
+    """`x @ weight.T * scales + bias + row_shifts`, summed in float32 and in one order."""
     (num_rows, depth), width = x.shape, len(weight)
     out = device.empty(num_rows, width, dtype=dtype)
     tile = _tile(device.card, num_rows, batch_invariant)
@@ -53,7 +54,7 @@ def matmul(
     device.launch(
         _matmul,
         (together, triton.cdiv(width, tile.outputs), triton.cdiv(row_tiles, together)),
-        *(out, x, weight, scales, bias, num_rows, width, depth),
+        *(out, x, weight, scales, bias, row_shifts, num_rows, width, depth),
         BLOCK_OUTPUTS=tile.outputs,
         BLOCK_ROWS=tile.rows,
         BLOCK_DEPTH=tile.depth,
@@ -70,6 +71,7 @@ def _matmul(
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    row_shifts: tl.tensor,
     num_rows: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
@@ -98,5 +100,7 @@ def _matmul(
         total *= tl.load(scales + outputs, outputs < width, 0.0)
     if bias is not None:
         total += tl.load(bias + outputs, outputs < width, 0.0).to(tl.float32)
+    if row_shifts is not None:
+        total += tl.load(row_shifts + rows, rows < num_rows, 0.0)
     cells = out + rows.to(tl.int64) * width + outputs
     tl.store(cells, total, (rows < num_rows) & (outputs < width))

@@ -18,6 +18,11 @@ def _grid(num_rows: int, width: int) -> tuple[int, int]:
     return num_rows, triton.cdiv(width, _BLOCK.value)
 
 
+def _whole_row(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"WIDTH": width, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
+
+
 @triton.jit
 def _place(WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     columns = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
@@ -29,6 +34,7 @@ def embed(
     step: Step,
     table: Tensor,
     table_scales: Tensor | None,
+    table_columns: Tensor | None,
     vocab_size: int,
     scale: float,
     positions: Tensor | None,
@@ -37,7 +43,7 @@ def embed(
     device.launch(
         _embed,
         _grid(*out.shape),
-        *(out, step.rows, step.words, step.results, table, table_scales, positions),
+        *(out, step.rows, step.words, step.results, table, table_scales, table_columns, positions),
         VOCAB_SIZE=vocab_size,
         SCALE=float(scale),
         WIDTH=table.shape[1],
@@ -53,6 +59,7 @@ def _embed(
     results: tl.tensor,
     table: tl.tensor,
     table_scales: tl.tensor,
+    table_columns: tl.tensor,
     positions: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -71,9 +78,12 @@ def _embed(
     else:
         known = (token_id >= 0) & (token_id < VOCAB_SIZE)
         x = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, inside & known, 0.0)
-        x = x.to(tl.float32) * SCALE
+        x = x.to(tl.float32)
         if table_scales is not None:
             x *= tl.load(table_scales + token_id, known, 0.0)
+            x *= tl.load(table_columns + WIDTH + columns, inside, 0.0)
+            x += tl.load(table_columns + columns, inside & known, 0.0)
+        x *= SCALE
     if positions is not None:
         position = tl.load(record + ROW.position).to(tl.int64)
         x += tl.load(positions + position * WIDTH + columns, inside, 0.0)
@@ -87,16 +97,13 @@ def add_and_normalize(
     num_rows, width = x.shape
     out = device.empty(num_rows, width)
     total = x if residual is None else device.empty(num_rows, width, dtype=torch.float32)
-    block = triton.next_power_of_2(width)
     device.launch(
         _add_and_normalize,
         (num_rows,),
         *(out, total, x, residual, weights.weight, weights.bias),
         EPS=float(weights.eps),
         CENTERED=weights.centered,
-        WIDTH=width,
-        BLOCK=block,
-        num_warps=min(16, max(1, block // 256)),
+        **_whole_row(width),
     )
     return out, total
 
@@ -159,6 +166,31 @@ def _activate(
     if GATED:
         x *= tl.load(gate + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, x, inside)
+
+
+def apply_columns(device: Device, x: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives `x * spreads` and `x @ means`, for the `[mean or spread, width]` of an int8 table."""
+    num_rows, width = x.shape
+    out, shifts = device.empty(num_rows, width), device.empty(num_rows, dtype=torch.float32)
+    device.launch(_apply_columns, (num_rows,), out, shifts, x, columns, **_whole_row(width))
+    return out, shifts
+
+
+@triton.jit
+def _apply_columns(
+    out: tl.tensor,
+    shifts: tl.tensor,
+    source: tl.tensor,
+    table_columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    x = tl.load(source + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(shifts + row, tl.sum(x * tl.load(table_columns + columns, inside, 0.0)))
+    spreads = tl.load(table_columns + WIDTH + columns, inside, 0.0)
+    tl.store(out + row * WIDTH + columns, x * spreads, inside)
 
 
 def cap_in_place(device: Device, x: Tensor, cap: float) -> None:
