@@ -98,13 +98,12 @@ def compare_requests(service, peer, pictures, num_runs):
     for picture in itertools.islice(pictures, num_runs + 1):
         times["Tokenmill"].append(seconds_of(ask_tokenmill, service, picture))
         times["transformers"].append(seconds_of(peer.ask, picture))
+        print(", ".join(f"{name} {seconds[-1]:.2f} s" for name, seconds in times.items()))
     medians = {}
-    for name, (first, *rest) in times.items():
+    print("Medians, without the first run:")
+    for name, (_, *rest) in times.items():
         medians[name] = statistics.median(rest)
-        print(
-            f"{name}: {medians[name]:.2f} s ({min(rest):.2f} to {max(rest):.2f}); "
-            f"the first request, not counted, {first:.2f} s"
-        )
+        print(f"{name}: {medians[name]:.2f} s ({min(rest):.2f} to {max(rest):.2f})")
     print(f"Tokenmill takes {medians['Tokenmill'] / medians['transformers']:.0%} of the time")
 
 
