@@ -1,4 +1,5 @@
 # ruff: noqa: E501, B008
+# mypy: allow-subclassing-any, allow-untyped-decorators
 """The Cog surface: typed inputs in, text out.
 
 `cog build` reads this file without running it, so defaults and descriptions are plain literals.
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import cog
+import cog  # type: ignore[import-untyped]
 from cog import BasePredictor, ConcatenateIterator, Input
 
 # An image holds the source but does not install it.
@@ -136,4 +137,4 @@ class Predictor(BasePredictor):
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
         # No `yield` here: Cog holds back an async generator's items until the end.
-        return await self._worker.predict(inputs)  # type: ignore[return-value]
+        return await self._worker.predict(inputs)

@@ -6,6 +6,7 @@ import sys
 
 from tests.support.hub import SMOL, model_folder
 from tests.support.server import free_port, run_tokenmill
+from tokenmill.serving.schema import predictor_file
 
 SLOW_IMPORTS = ("transformers", "torch._dynamo", "triton", "PIL", "cog", "huggingface_hub")
 
@@ -44,6 +45,17 @@ def test_a_failure_prints_the_coded_error_alone(tiny_model, tmp_path):
         "E1002 PromptTooLong: Prompt length (300) exceeds maximum input length (255)"
     )
     assert result.stderr.count("\n") == 1
+
+
+def test_the_predictor_can_be_called_without_cogs_server(tiny_model, tmp_path):
+    script = f"""
+import asyncio, runpy
+predictor = runpy.run_path({str(predictor_file())!r})["Predictor"]()
+predictor.setup({str(tiny_model)!r})
+print("".join(asyncio.run(predictor.predict(prompt="Hi", choices=["yes"]))))
+"""
+    result = run_tokenmill(command=[sys.executable, "-c", script], cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "yes\n"), result.stderr
 
 
 def test_check_reports_the_back_end_kernels_limits_and_speed(tiny_model, tmp_path):

@@ -5,6 +5,7 @@ import ast
 import pytest
 from cog.predictor import load_predictor_from_ref
 
+from tokenmill.intake.inputs import Inputs, read_inputs
 from tokenmill.serving.schema import predictor_file, read_signature
 
 SOURCE = predictor_file().read_text()
@@ -18,6 +19,12 @@ def test_prompt_comes_first_and_streaming_and_concurrency_are_declared():
     signature = read_signature()
     assert signature.inputs["prompt"]["x-order"] == 0
     assert (signature.streaming, signature.concurrency) == (True, 64)
+
+
+def test_predict_declares_the_inputs_and_the_defaults_that_intake_has():
+    defaults = {name: schema["default"] for name, schema in read_signature().inputs.items()}
+    assert set(defaults) == set(Inputs.model_fields)
+    assert read_inputs(defaults).model_dump() == read_inputs({}).model_dump()
 
 
 def test_predict_has_no_yield():

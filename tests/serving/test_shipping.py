@@ -63,7 +63,8 @@ def python(tmp_path):
                 (libraries / entry.name).symlink_to(entry)
     next(tmp_path.glob("env/lib/*/site-packages")).joinpath("ours.pth").write_text(str(libraries))
     python = tmp_path / "env/bin/python"
-    assert subprocess.run([python, "-c", "import tokenmill"], cwd=tmp_path).returncode == 1
+    probe = subprocess.run([python, "-c", "import tokenmill"], cwd=tmp_path, capture_output=True)
+    assert b"ModuleNotFoundError" in probe.stderr
     return python
 
 
@@ -73,7 +74,7 @@ def run(*command, cwd):
 
 
 def install(python, source):
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
     run(python, "-m", "pip", "install", *offline, source, cwd=python.parent)
 
 

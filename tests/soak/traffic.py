@@ -110,7 +110,9 @@ class Traffic:
     def good(self, number):
         """A request that must succeed. Its seed is its number."""
         rng = self.rng("good", number)
-        inputs = {"seed": number, "max_tokens": rng.choice([1, 4, 8, 8, 16, 16, 64])}
+        if number % 250 < 12:  # admitted while short, these outgrow the pool together
+            return {"seed": number, "prompt": "A", "min_tokens": 110, "max_tokens": 120}
+        inputs = {"seed": number, "max_tokens": rng.choice([1, 4, 8, 8, 16, 16, 32])}
         inputs |= self._subject(rng)
         if rng.random() < 0.15:
             name = rng.choice([*CONSTRAINTS, "tools"])

@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
 from typing import Any
 
-from cog import CancelationException
+from cog import CancelationException  # type: ignore[import-untyped]
 
 _COGLET_COROUTINE = "_ctx_wrapper"
 

@@ -50,7 +50,8 @@ def download(model: str, revision: str | None, folder: Path) -> None:
 
         staging = folder / STAGING
         staging.mkdir(parents=True, exist_ok=True)
-        _fetch_all(model, wanted, staging)
+        if wanted:
+            _fetch_all(model, wanted, staging)
 
         if CONFIG in kept:
             (folder / CONFIG).replace(staging / CONFIG)

@@ -11,7 +11,8 @@ import time
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from threading import Event, Thread
+from queue import Empty, SimpleQueue
+from threading import Thread
 
 import psutil
 import requests
@@ -27,18 +28,34 @@ _EXIT_SECONDS = 5.0
 _PATH_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
 
 
+class _Alarm:
+    """Unlike an `Event`, safe in a signal handler, and each ring ends one wait."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[bool] = SimpleQueue()
+
+    def ring(self) -> None:
+        self._rings.put(True)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        try:
+            return self._rings.get(timeout=seconds)
+        except Empty:
+            return False
+
+
 def serve(host: str, port: int) -> None:
     """Returns after a signal or Cog's /shutdown. Raises `SetupError` if the server fails."""
     settings = read_settings()
     address = _bindable_address(host, port)
     cog_host = f"[{address}]" if ":" in address else address
-    stop = Event()
+    stop = _Alarm()
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as scratch:
         environment = _prepare(Path(scratch), settings, address, port)
         worker_end, our_end = os.pipe()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: stop.set())
+                signal.signal(number, lambda *_: stop.ring())
         server = subprocess.Popen(
             [sys.executable, "-m", "cog.server.http", "--host", cog_host],
             cwd=scratch,
@@ -51,7 +68,7 @@ def serve(host: str, port: int) -> None:
 
         def stop_when_server_ends() -> None:
             server.wait()
-            stop.set()
+            stop.ring()
 
         Thread(target=stop_when_server_ends, daemon=True).start()
         try:
@@ -114,7 +131,7 @@ def _prepare(folder: Path, settings: Settings, address: str, port: int) -> dict[
     }
 
 
-def _wait_until_ready(url: str, stop: Event) -> bool:
+def _wait_until_ready(url: str, stop: _Alarm) -> bool:
     with requests.Session() as session:
         session.trust_env = False  # no proxy stands between us and our own server
         while not stop.wait(0.05):
@@ -132,10 +149,9 @@ def _wait_until_ready(url: str, stop: Event) -> bool:
 
 
 def _drain(
-    server: subprocess.Popen[bytes], lifeline_end: int, stop: Event, grace_seconds: float
+    server: subprocess.Popen[bytes], lifeline_end: int, stop: _Alarm, grace_seconds: float
 ) -> None:
     """Lets predictions end and the processes leave. A second signal cuts the wait short."""
-    stop.clear()
     try:
         workers = psutil.Process(server.pid).children()
     except psutil.NoSuchProcess:

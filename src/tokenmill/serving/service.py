@@ -44,6 +44,7 @@ class Service:
                     max_image_bytes=int(settings.max_image_bytes),
                     allow_private_urls=settings.allow_private_urls,
                     enable_prompt_embeds=settings.enable_prompt_embeds,
+                    share_images=settings.prefix_cache,
                     threads=settings.threads,
                 ),
             )

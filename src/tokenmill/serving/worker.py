@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-import cog
+import cog  # type: ignore[import-untyped]
 import coglet
 
 from tokenmill.errors import RequestError, SetupError
@@ -76,6 +76,8 @@ class Worker:
 
     async def predict(self, inputs: Mapping[str, object]) -> Iterator[str]:
         """Validates, then gives a plain generator, which Cog iterates on a thread of its own."""
+        # Called without Cog's server, `predict` gets its `Input(...)` for an omitted argument.
+        inputs = {k: v.default if isinstance(v, cog.FieldInfo) else v for k, v in inputs.items()}
         prediction = Prediction(self._service)
         if not cancellation.on_cancel(prediction.cancel):
             self._report_lost_cancels()
