@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from tests.intake.harness import chat_ids, ids_for, intake_for, oracle_for, refusal, say, text_for
+from tests.support import tokenizers as saved
 from tokenmill.models import tokenizer, tokenizer_controls
 
 FRAME = 30
@@ -82,6 +83,13 @@ def test_huge_tools_are_refused_on_a_sample(tokenized):
     tools = [{"name": "f", "description": "word " * 150_000}]
     assert refusal(prompt="a", tools=tools).startswith("E1002")
     assert sum(tokenized) < 100_000
+
+
+def test_a_template_that_multiplies_its_input_is_stopped(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ messages[0].content }}{% endfor %}"
+    saved.save_pipeline(tmp_path, saved.byte_level_pipeline(), chat_template=template)
+    chat = [say("user", "a" * 100_000), *[say("user", "b")] * 1000]
+    assert "more than 32000000 characters" in refusal(intake_for(tmp_path), messages=chat)
 
 
 def test_a_long_text_that_just_fits_is_not_refused_on_its_samples():

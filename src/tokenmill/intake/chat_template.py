@@ -15,6 +15,9 @@ from tokenmill.errors import SetupError
 PROBE = "Xq7probe"
 """Text to look for in a rendering, to learn what a template does."""
 
+_MAX_CHARACTERS = 32_000_000
+"""A template can multiply its input: Mistral's prints the tools at each copy of the last turn."""
+
 JsonObject = dict[str, Any]
 
 
@@ -61,7 +64,14 @@ class ChatTemplate:
             ) from error
 
     def render(self, messages: list[JsonObject], tools: list[JsonObject] | None = None) -> str:
-        return self._template.render(messages=messages, tools=tools, add_generation_prompt=True)
+        pieces, length = [], 0
+        for piece in self._template.generate(
+            messages=messages, tools=tools, add_generation_prompt=True
+        ):
+            pieces.append(piece)
+            if (length := length + len(piece)) > _MAX_CHARACTERS:
+                raise RefusedError(f"it would make more than {_MAX_CHARACTERS} characters")
+        return "".join(pieces)
 
     def probe(self, messages: list[JsonObject], tools: list[JsonObject] | None = None) -> str:
         """The rendering, with no turn opened after it, or "" if the template fails."""

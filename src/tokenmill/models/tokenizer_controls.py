@@ -99,7 +99,7 @@ class ControlTokens:
 
 
 def _longest_of(sorted_texts: list[str]) -> str:
-    """A pattern shaped like a trie. A flat one would try each of thousands of tokens at each `<`."""
+    """A pattern shaped like a trie. A flat one would try thousands of tokens at each `<`."""
     branches = [
         re.escape(first) + _longest_of([text[1:] for text in texts]) if first else ""
         for first, texts in groupby(sorted_texts, lambda text: text[:1])

@@ -9,7 +9,7 @@ from tokenmill.models.tokenizer import Tokenizer
 _NOT_TEXT = b"\xff"
 """Begins the name of a token that no text can match."""
 _LOOKAHEAD = 512
-"""Characters. Each mask asks for all the forced text that remains, and uses only its first token."""
+"""Characters. Each mask asks for all the remaining forced text, and uses only its first token."""
 
 
 class _Vocabulary:
