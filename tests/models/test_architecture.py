@@ -128,3 +128,13 @@ def test_a_model_built_without_a_checkpoint_asks_for_each_of_transformers_weight
     assert sum(tensor.numel() for tensor in asked) == theirs.num_parameters()
     in_matrices = sum(tensor.numel() for tensor in asked if tensor.ndim == 2)
     assert read_architecture(TUNED[name]).num_weights == in_matrices
+
+
+@pytest.mark.parametrize("early_name", ["su", "yarn"])
+def test_early_phi3_configs_mean_longrope_by_other_names(early_name):
+    factors = {"short_factor": [1.0] * 9, "long_factor": [3.0] * 9}
+    early, late = (
+        plain(TUNED["phi3"] | {"rope_scaling": {"type": name, **factors}})
+        for name in (early_name, "longrope")
+    )
+    assert early == late

@@ -108,7 +108,7 @@ def longrope(tmp_path):
 
     def save(original):
         scaling = {
-            "type": "su",
+            "type": "longrope",
             "short_factor": [1.0 + index / 10 for index in range(9)],
             "long_factor": [2.0 + index for index in range(9)],
         }
