@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cuda.support.cards import CARDS, IS_INTERPRETING
-from tests.cuda.support.children import INTERPRETED_GROUPS
+from tests.cuda.support.cards import IS_INTERPRETING
+from tests.cuda.support.children import COMPILED_GROUPS, INTERPRETED_GROUPS
 
 _ROOT = Path(__file__).parents[2]
 
@@ -40,10 +40,9 @@ def finished_child(tmp_path_factory):
         "PYTHONPATH": os.pathsep.join([str(folder), str(_ROOT / "src")]),
         "OMP_NUM_THREADS": "1",
     }
-    commands = {
-        "compiler": ("0", "tests.cuda.support.compiling", *map(str, CARDS)),
-        "benchmark": ("0", "benchmarks.gpu", "--toy"),
-    }
+    commands = {"benchmark": ("0", "benchmarks.gpu", "--toy")}
+    for name, capabilities in COMPILED_GROUPS.items():
+        commands[name] = ("0", "tests.cuda.support.compiling", *map(str, capabilities))
     for name, paths in INTERPRETED_GROUPS.items():
         options = ("-q", "-p", "no:cacheprovider", f"--basetemp={folder / name}")
         commands[name] = ("1", "pytest", *options, *map(str, paths))

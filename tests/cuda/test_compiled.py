@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.cuda.support.cards import CARDS
+from tests.cuda.support.children import COMPILED_GROUPS
+from tests.cuda.support.compiling import attention_specs
 from tokenmill.backends.cuda import kernels as kernels_package
 
 _REGISTERS_PER_BLOCK = 65536
@@ -20,7 +22,7 @@ def card(request):
 
 @pytest.fixture
 def kernels(finished_child, card):
-    lines = finished_child("compiler").splitlines()
+    lines = "".join(map(finished_child, COMPILED_GROUPS)).splitlines()
     compiled = [json.loads(line) for line in lines if line.startswith("{")]
     return [each for each in compiled if each["capability"] == card.capability]
 
@@ -64,11 +66,11 @@ def test_memory_is_read_16_bytes_at_a_time(kernels):
         assert kernel["has_wide_loads"], kernel
 
 
-def test_one_compiled_kernel_serves_every_step_size(kernels):
+def test_one_compiled_kernel_serves_every_step_size(kernels, card):
     """Set-up launched each of these for every bucket, from 1 row to the most."""
     for name in ("_attend", "_merge", "_rotate_and_cache"):
         head_sizes = [each["settings"]["HEAD_DIM"] for each in named(kernels, name)]
-        assert sorted(head_sizes) == [64, 80, 128, 256]
+        assert head_sizes == [spec.head_dim for spec in attention_specs(card)]
     assert len(named(kernels, "_adjust", "_draw", "_describe")) == 3
     invariant = [each for each in named(kernels, "_matmul") if "*i8" not in each["types"]]
     assert len(invariant) == 2, "one with 16-bit results, and one for the logits"

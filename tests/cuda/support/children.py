@@ -1,4 +1,4 @@
-"""How the interpreted tests are shared between processes, in about equal times."""
+"""How the work is shared between child processes, in about equal times."""
 
 from pathlib import Path
 
@@ -9,3 +9,4 @@ INTERPRETED_GROUPS = {
     "kernels": sorted(set((_TESTS / "on_device").glob("test_*.py")) - set(_WHOLE_MODELS)),
     "models": _WHOLE_MODELS,
 }
+COMPILED_GROUPS = {"older": (75, 80), "newer": (89, 90)}

@@ -49,8 +49,12 @@ class CompilingDevice(SimulatedDevice):
             self.kernels[compiled.hash] = compiled, settings
 
 
-def attention_specs():
-    """Llama 3 8B's, Gemma 2's with Gemma 3's norms, GPT-2's, and an odd one."""
+def attention_specs(card):
+    """Llama 3 8B's, Gemma 2's with Gemma 3's norms, GPT-2's, and an odd one.
+
+    Attention is slow to compile, so one card takes the odd one, and sm_75, with its single tile,
+    only the widest two.
+    """
 
     def rotary(pairs):
         return Rotary(*torch.zeros(2, _CONTEXT_LENGTH, pairs))
@@ -61,7 +65,7 @@ def attention_specs():
         AttentionSpec(16, 8, 256, 0.1, rotary(128), 1024, 50.0, norm, norm),
         AttentionSpec(12, 12, 64, 0.1),
         AttentionSpec(28, 4, 80, 0.1, rotary(16)),
-    ]
+    ][: {75: 2, 90: 4}.get(card.capability, 3)]
 
 
 def _prepare_every_layer(backend, specs):
@@ -115,7 +119,7 @@ def _facts(compiled, settings):
 def compile_for(card):
     device = CompilingDevice(card)
     for options, specs in [
-        (BackendOptions(batch_invariant=True), attention_specs()),
+        (BackendOptions(batch_invariant=True), attention_specs(card)),
         (BackendOptions(quantize="int8"), []),
     ]:
         _prepare_every_layer(CudaBackend(device, options), specs)
