@@ -32,7 +32,7 @@ class Matrix(ctypes.Structure):
     _fields_ = _fields(
         (c_int32, "format num_inputs num_outputs is_gated activation"),
         (c_float, "soft_cap"),
-        (c_void_p, "bias panels scales"),
+        (c_void_p, "bias means spreads panels scales"),
     )
 
 
@@ -55,7 +55,7 @@ class Attention(ctypes.Structure):
 
 
 class Rows(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int32, "stride width"))
+    _fields_ = _fields((c_void_p, "data"), (c_int32, "stride width"), (c_void_p, "encoded_for"))
 
 
 class Op(ctypes.Structure):

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Format, Kind
 from tokenmill.backends.cpu.launcher import Launcher
 from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
+from tokenmill.backends.cpu.program import assemble
 from tokenmill.backends.cpu.runtime import Runtime
-from tokenmill.backends.cpu.tape import Exchange, Tape, Value
+from tokenmill.backends.cpu.tape import Tape, Value
 from tokenmill.backends.machine import affordable_host_pages, available_threads, free_host_bytes
 from tokenmill.backends.protocol import (
     Activation,
@@ -101,12 +103,12 @@ class CpuBackend:
         return self._linear(gate, up=up, activation=activation)
 
     def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
-        return self._linear(weight, soft_cap=soft_cap)
+        return self._linear(weight, soft_cap=soft_cap, is_table=True)
 
     def embedding(
         self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
-        matrix = self._linear(table) if isinstance(table, Tensor) else table
+        matrix = self.head(table) if isinstance(table, Tensor) else table
         assert isinstance(matrix, _Linear)
         runtime = self._runtime
         layer = runtime.keep(abi.Embedding(matrix.address, runtime.keep_floats(positions), scale))
@@ -157,16 +159,15 @@ class CpuBackend:
 
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Any, width: int) -> Any:
         result = Value(x.tape, width, x.is_on_logit_rows)
-        return x.tape.record_exchange(Exchange(exchange, x, result))
+        return x.tape.record(exchange, None, x, result)
 
     def affordable_pages(self, forward: Forward, context_length: int) -> int:
         return affordable_host_pages(self._page_stride() // PAGE_SIZE)
 
     def compile(self, forward: Forward, num_pages: int, context_length: int) -> Launch:
         self._keep_shared_floats.cache_clear()
-        tape = Tape()
-        logits: Any = forward(tape)
-        segments = tape.finish(logits, self._runtime, self.limits)
+        logits: Any = forward(Tape())
+        segments = assemble(logits, self._runtime, self.limits)
 
         # All layers of a page lie together, so only the pages in use are ever resident.
         stride = self._page_stride()
@@ -188,6 +189,7 @@ class CpuBackend:
         bias: Tensor | None = None,
         activation: Activation | None = None,
         soft_cap: float | None = None,
+        is_table: bool = False,
     ) -> _Linear:
         self._source_dtypes.add(weight.dtype)
         num_outputs, num_inputs = weight.shape
@@ -200,6 +202,8 @@ class CpuBackend:
             soft_cap=soft_cap or 0.0,
             bias=self._runtime.keep_floats(bias),
         )
+        if is_table and self._int8:
+            matrix.means, matrix.spreads = map(self._runtime.keep_floats, measure_columns(weight))
         self._runtime.pack(matrix, weight, up)
         return _Linear(self._runtime.keep(matrix), num_inputs, num_outputs)
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.program import Exchange, Segment
 from tokenmill.backends.cpu.runtime import Runtime, floats_at
-from tokenmill.backends.cpu.tape import Exchange, Segment
 from tokenmill.backends.step import NO_TOKEN, Batch, Draw, PendingTokens, StepLimits, Token
 
 
@@ -88,7 +88,7 @@ class Launcher:
         )
         for segment in self._segments:
             if isinstance(segment, Exchange):
-                _exchange(segment, len(draws) if segment.source.is_on_logit_rows else num_rows)
+                _exchange(segment, len(draws) if segment.is_on_logit_rows else num_rows)
             else:
                 self._runtime.run(segment, step)
         tokens = self._tokens(draws)
@@ -106,5 +106,5 @@ class Launcher:
 
 
 def _exchange(exchange: Exchange, num_rows: int) -> None:
-    source = torch.from_numpy(floats_at(exchange.source.rows, num_rows).copy())
-    floats_at(exchange.result.rows, num_rows)[:] = exchange.function(source).numpy()
+    source = torch.from_numpy(floats_at(exchange.source, num_rows).copy())
+    floats_at(exchange.result, num_rows)[:] = exchange.function(source).numpy()

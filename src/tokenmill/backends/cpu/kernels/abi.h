@@ -21,6 +21,8 @@ typedef struct {
     int32_t format, num_inputs, num_outputs, is_gated, activation;
     float soft_cap;
     const float *bias;
+    // Null, or for each input: a weight is its stored value times the spread, plus the mean.
+    const float *means, *spreads;
     // Set by tokenmill_pack.
     uint32_t *panels;
     float *scales;
@@ -53,6 +55,8 @@ typedef struct {
 typedef struct {
     float *data;
     int32_t stride, width;
+    // If set, these are not rows of floats but the operand of that matrix.
+    const Matrix *encoded_for;
 } Rows;
 
 typedef struct {
@@ -60,6 +64,7 @@ typedef struct {
     const void *layer;
     // The matrix after this one, to be prefetched.
     const Matrix *upcoming;
+    // A norm first adds `in` to the residual. A matrix with a residual adds to it, not to `out`.
     Rows in, residual, out;
 } Op;
 

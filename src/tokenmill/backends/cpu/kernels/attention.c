@@ -1,5 +1,6 @@
 // Divides a step's attention into jobs, and merges each query's tiles of keys.
 #include "attention.h"
+#include "matrix.h"
 
 // A job is up to this many queries of one sequence that share a KV head.
 #define JOB_QUERIES (8 * QUERY_TILE)
@@ -38,7 +39,8 @@ static Job find_job(const Plan *plan, int index) {
     job.num_queries = MIN(JOB_QUERIES, all_queries - job.first_query);
     job.first_position = step->positions[job.first_row];
     job.last_position = job.first_position + (job.first_query + job.num_queries - 1) / plan->group;
-    job.first_tile = first_key(plan->layer, job.first_position + job.first_query / plan->group) / KEY_TILE;
+    int earliest = job.first_position + job.first_query / plan->group;
+    job.first_tile = first_key(plan->layer, earliest) / KEY_TILE;
     job.end_tile = job.last_position / KEY_TILE + 1;
     job.pages = step->page_table + (int64_t)sequence * step->table_width;
     return job;
@@ -108,20 +110,33 @@ static void merge(const Attention *layer, int num_queries, float *totals, const 
         Floats old = load(totals + width + LANES), added = load(partials + width + LANES);
         Floats peak = larger(old, added);
         Floats old_share = power_of_two(old - peak), added_share = power_of_two(added - peak);
-        for (int at = 0; at <= width; at += LANES)
-            store(totals + at, mul_add(load(totals + at), old_share, load(partials + at) * added_share));
+        for (int at = 0; at <= width; at += LANES) {
+            Floats addition = load(partials + at) * added_share;
+            store(totals + at, mul_add(load(totals + at), old_share, addition));
+        }
         store(totals + width + LANES, peak);
     }
 }
 
 static void write_results(const Plan *plan, const Job *job, const float *totals) {
     const Attention *layer = plan->layer;
+    Rows rows = plan->call.op->out;
     int size = layer->head_dim;
+    int height = rows.encoded_for ? tile_height(rows.encoded_for, plan->call.num_rows) : 0;
     for (int q = 0; q < job->num_queries; q++, totals += partial_floats(layer)) {
         int query = job->first_query + q, head = job->head * plan->group + query % plan->group;
-        float *out = row_of(plan->call.op->out, job->first_row + query / plan->group) + head * size;
+        int row = job->first_row + query / plan->group, at = 0;
         float inverse = 1 / totals[layer->value_width];
-        int at = 0;
+        if (rows.encoded_for) {
+            uint32_t *words = row_in(rows, plan->call.num_rows, height, row);
+            for (; at < size; at += 2 * LANES) {
+                Floats low = load(totals + at), high = load(totals + at + LANES);
+                uint32_t *to = words + word_in_tile(height, (head * size + at) / 2);
+                store(to, narrow_bf16(low * inverse, high * inverse));
+            }
+            continue;
+        }
+        float *out = row_of(rows, row) + head * size;
         for (; at + LANES <= size; at += LANES) store(out + at, load(totals + at) * inverse);
         for (; at < size; at++) out[at] = totals[at] * inverse;
     }
@@ -143,7 +158,8 @@ static void run_job(const void *work, int index, int thread) {
 }
 
 static float *stored_partials(const Plan *plan, int task) {
-    return plan->call.runtime->partials + (int64_t)task * plan->max_queries * partial_floats(plan->layer);
+    int64_t floats = plan->max_queries * partial_floats(plan->layer);
+    return plan->call.runtime->partials + task * floats;
 }
 
 static void run_split_tile(const void *work, int task, int thread) {
@@ -160,9 +176,10 @@ static void run_split_tile(const void *work, int task, int thread) {
 static void merge_split_job(const void *work, int index, int thread) {
     const Plan *plan = work;
     Job job = find_job(plan, index);
-    float *totals = stored_partials(plan, index * plan->num_tiles);
+    int first_task = index * plan->num_tiles;
+    float *totals = stored_partials(plan, first_task);
     for (int tile = 1; tile < job.end_tile - job.first_tile; tile++)
-        merge(plan->layer, job.num_queries, totals, stored_partials(plan, index * plan->num_tiles + tile));
+        merge(plan->layer, job.num_queries, totals, stored_partials(plan, first_task + tile));
     write_results(plan, &job, totals);
 }
 
@@ -174,8 +191,8 @@ static bool plan_split(Plan *plan) {
         plan->num_tiles = MAX(plan->num_tiles, job.end_tile - job.first_tile);
         plan->max_queries = MAX(plan->max_queries, job.num_queries);
     }
-    int64_t count = (int64_t)plan->num_jobs * plan->num_tiles * plan->max_queries;
-    return plan->num_tiles > 1 && count * partial_floats(plan->layer) <= runtime->num_partial_floats;
+    int64_t floats = (int64_t)plan->num_tiles * plan->max_queries * partial_floats(plan->layer);
+    return plan->num_tiles > 1 && plan->num_jobs * floats <= runtime->num_partial_floats;
 }
 
 void attend(const Call *call) {

@@ -79,9 +79,9 @@ INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores w
     int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(is_bf16));
     for (int page = start / PAGE_SIZE; page * PAGE_SIZE < end; page++) {
         const char *values = tile->pages[page] + keys_bytes(layer) + dimension * bytes;
-        uintptr_t ahead = next ? (uintptr_t)next->pages[page] + dimension * bytes : (uintptr_t)values;
+        uintptr_t ahead = (uintptr_t)(next ? next->pages[page] + dimension * bytes : values);
         int64_t stop = MIN((page + 1) * page_units, end_unit);
-        for (int64_t unit = page * page_units; unit < stop; unit++, values += stride, ahead += stride) {
+        for (int64_t unit = page * page_units; unit < stop; unit++, values += stride) {
             Floats units[SPAN];
             UNROLL for (int v = 0; v < SPAN; v++) {
                 units[v] = load_units(is_bf16, values + v * LANES * bytes);
@@ -89,6 +89,7 @@ INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores w
             }
             UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
                 sums[q][v] = dot_units(is_bf16, sums[q][v], units[v], weights[q] + unit);
+            ahead += stride;
         }
     }
     int floats = partial_floats(layer);

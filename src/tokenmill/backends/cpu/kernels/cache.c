@@ -38,7 +38,8 @@ static void narrow(const Attention *layer, float *x) {
     for (int at = 0; layer->is_bf16 && at < width; at += 2 * LANES)
         store(x + at / 2, narrow_bf16(load(x + at), load(x + at + LANES)));
     for (int at = 0; !layer->is_bf16 && at < width; at += LANES) {
-        Halves halves = narrow_fp16(smaller(splat(FP16_MAX), larger(splat(-FP16_MAX), load(x + at))));
+        Floats within = smaller(splat(FP16_MAX), larger(splat(-FP16_MAX), load(x + at)));
+        Halves halves = narrow_fp16(within);
         memcpy(x + at / 2, &halves, sizeof halves);
     }
 }
@@ -56,11 +57,17 @@ static void write_value(const Attention *layer, const char *value, int slot, boo
     // Two slots share each word. The last token clears its partner, whose leftovers may be NaN.
     __mmask32 halves = slot % 2 ? 0xaaaaaaaa : is_last ? 0xffffffff : 0x55555555;
     for (int at = 0; layer->is_bf16 && at < width; at += LANES) {
-        Words words = (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(value + 2 * at)));
+        __m256i numbers = _mm256_loadu_si256((const void *)(value + 2 * at));
+        Words words = (Words)_mm512_cvtepu16_epi32(numbers);
         char *to = values + (slot / 2 * width + at) * 4;
         _mm512_mask_storeu_epi16(to, halves, (__m512i)(words << (slot % 2 * 16)));
     }
 #endif
+}
+
+static int page_of(const Step *step, int sequence, int row) {
+    const int32_t *pages = step->page_table + (int64_t)sequence * step->table_width;
+    return pages[step->positions[row] / PAGE_SIZE];
 }
 
 void cache_row(const Call *call, int row, char *scratch) {
@@ -68,7 +75,16 @@ void cache_row(const Call *call, int row, char *scratch) {
     const Step *step = call->step;
     int sequence = owner_of(step->row_starts, step->num_sequences, row);
     int position = step->positions[row], slot = position % PAGE_SIZE, size = layer->head_dim;
-    int page = step->page_table[(int64_t)sequence * step->table_width + position / PAGE_SIZE];
+    int page = page_of(step, sequence, row);
+    bool is_last = row + 1 == step->row_starts[sequence + 1];
+
+    // A key is spread over all lines of its page, and stores alone would miss them one by one.
+    if (row + 1 < call->num_rows && (is_last || slot + 1 == PAGE_SIZE)) {
+        int next_page = page_of(step, sequence + is_last, row + 1);
+        for (int head = 0; head < layer->num_kv_heads; head++)
+            prefetch_span(keys_of(layer, next_page, head), keys_bytes(layer));
+    }
+
     const float *queries = row_of(call->op->in, row), *keys = queries + layer->num_heads * size;
     const float *values = keys + layer->num_kv_heads * size;
     float *x = (float *)scratch;
@@ -82,7 +98,6 @@ void cache_row(const Call *call, int row, char *scratch) {
 
         take_head(layer, values + head * size, x);
         narrow(layer, x);
-        bool is_last = row + 1 == step->row_starts[sequence + 1];
         write_value(layer, scratch, slot, is_last, cached + keys_bytes(layer));
     }
     for (int head = 0; head < layer->num_heads; head++) {

@@ -64,7 +64,7 @@ INLINE RowScale encode_integers(int format, int bits, float *x, int width) {
     }
     uint32_t sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += total[lane];
-    return (RowScale){step, format == FORMAT_INT8 ? (int32_t)(-sum * INT8_WEIGHT_SHIFT) : 0};
+    return (RowScale){step, 0, format == FORMAT_INT8 ? (int32_t)(-sum * INT8_WEIGHT_SHIFT) : 0};
 }
 
 RowScale encode(int format, float *x, int width) {
@@ -78,7 +78,7 @@ RowScale encode(int format, float *x, int width) {
     }
     for (int at = 0; at < width; at += 2 * LANES)
         store(x + at / 2, narrow_bf16(load(x + at), load(x + at + LANES)));
-    return (RowScale){1, 0};
+    return (RowScale){.scale = 1};
 }
 
 void decode_weights(const Matrix *matrix, int output, float *x) {
@@ -98,24 +98,38 @@ void decode_weights(const Matrix *matrix, int output, float *x) {
         Words word;
         for (int lane = 0; lane < LANES; lane++) word[lane] = column[(k + lane) * PANEL];
         if (is_int8) word ^= INT8_WEIGHT_SHIFT * 0x01010101u;
-        for (int shift = 32 - bits; shift >= 0; shift -= bits, at += LANES)
-            store(x + at, __builtin_convertvector((Ints)(word << shift) >> (32 - bits), Floats) * scale);
+        for (int shift = 32 - bits; shift >= 0; shift -= bits, at += LANES) {
+            Ints values = (Ints)(word << shift) >> (32 - bits);
+            store(x + at, __builtin_convertvector(values, Floats) * scale);
+        }
     }
     if (is_int8) mix(x, width);
+    for (int at = 0; matrix->means && at < width; at += LANES)
+        store(x + at, mul_add(load(x + at), load(matrix->spreads + at), load(matrix->means + at)));
+}
+
+void write_encoded(const Call *call, int row, const float *in, float *x) {
+    Rows out = call->op->out;
+    const Matrix *matrix = out.encoded_for;
+    int width = matrix->num_inputs, count = num_words(matrix);
+    int height = tile_height(matrix, call->num_rows);
+    uint32_t *to = row_in(out, call->num_rows, height, row);
+
+    for (int at = 0; at < padded(width); at += LANES) store(x + at, load_within(in, at, width, 0));
+    Floats shift = {0};
+    for (int at = 0; matrix->means && at < width; at += LANES) {
+        shift = mul_add(load(x + at), load(matrix->means + at), shift);
+        store(x + at, load(x + at) * load(matrix->spreads + at));
+    }
+    RowScale scale = encode(matrix->format, x, width);
+    scale.shift = sum_lanes(shift)[0];
+    if (matrix->format != FORMAT_BF16) scales_in(out)[row] = scale;
+    for (int k = 0; k < count; k += BLOCK_WORDS)
+        memcpy(to + word_in_tile(height, k), x + k, BLOCK_WORDS * sizeof *to);
 }
 
 void encode_row(const Call *call, int row, char *scratch) {
-    const Matrix *matrix = call->op->layer;
-    const float *in = row_of(call->op->in, row);
-    float *x = (float *)scratch;
-    int width = matrix->num_inputs, count = num_words(matrix);
-    for (int at = 0; at < padded(width); at += LANES) store(x + at, load_within(in, at, width, 0));
-    scales_in(call->op->out)[row] = encode(matrix->format, x, width);
-
-    int height = tile_height(matrix, call->num_rows), place = row % height;
-    uint32_t *to = tile_in(call->op->out, matrix, call->num_rows, row - place) + place * BLOCK_WORDS;
-    for (int k = 0; k < count; k += BLOCK_WORDS)
-        memcpy(to + k * height, x + k, BLOCK_WORDS * sizeof *to);
+    write_encoded(call, row, row_of(call->op->in, row), (float *)scratch);
 }
 
 int64_t matrix_scratch_bytes(const Matrix *matrix) {

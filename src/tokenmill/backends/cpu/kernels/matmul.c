@@ -1,51 +1,11 @@
 // Linear layers. Each output is one lane's sum over k in order, whatever rows lie beside it.
+#include "dot.h"
 #include "matrix.h"
 
-#if LANES == 16
-INLINE Words dot_int16(Words sum, Words w, Words x) {
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
-}
-INLINE Words dot_int8(Words sum, Words w, Words x) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    return sum;
-}
-#elif LANES == 8
-INLINE Words dot_int16(Words sum, Words w, Words x) {
-    // Without this, the compiler multiplies ahead and runs out of registers.
-    Words product;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(w), "x"(x));
-    return sum;
-}
-INLINE Words dot_int8(Words sum, Words w, Words x) {
-    // The weight's sign moves to the activation: 2 * 127 * 127 does not saturate 16 bits.
-    __m256i sizes = _mm256_abs_epi8((__m256i)w), signed_x = _mm256_sign_epi8((__m256i)x, (__m256i)w);
-    return dot_int16(sum, (Words)_mm256_maddubs_epi16(sizes, signed_x), splat_word(0x00010001));
-}
-#elif defined(__aarch64__)
-INLINE Words dot_int16(Words sum, Words w, Words x) {
-    int16x8_t a = (int16x8_t)w, b = (int16x8_t)x;
-    return sum + (Words)vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
-}
-INLINE Words dot_int8(Words sum, Words w, Words x) {
-    int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
-    int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-    return (Words)vpadalq_s16((int32x4_t)sum, pairs);
-}
-#else
-INLINE Words dot_fields(int bits, Words sum, Words w, Words x) {
-    UNROLL for (int shift = 0; shift < 32; shift += bits)
-        sum += (Words)(((Ints)(w << shift) >> (32 - bits)) * ((Ints)(x << shift) >> (32 - bits)));
-    return sum;
-}
-INLINE Words dot_int16(Words sum, Words w, Words x) { return dot_fields(16, sum, w, x); }
-INLINE Words dot_int8(Words sum, Words w, Words x) { return dot_fields(8, sum, w, x); }
-#endif
-
-INLINE Words dot(int format, Words sum, Words w, Words x) {
-    if (format == FORMAT_BF16) return (Words)dot_bf16((Floats)sum, (Floats)w, (Floats)x);
-    return format == FORMAT_INT16 ? dot_int16(sum, w, x) : dot_int8(sum, w, x);
-}
+// With one tile of rows, the bus is kept busiest by prefetching this far ahead in the same panel.
+#define NEAR_BYTES 4096
+// From this many rows for each thread, rows stay on their core and each core reads all weights.
+#define OWN_ROWS 60
 
 typedef struct {
     const uint32_t *weights, *rows;
@@ -59,7 +19,8 @@ typedef struct {
 INLINE void sum_rows(int format, int num_rows, Tile *tile) {
     Words sums[MAX_TILE_ROWS][2];
     UNROLL for (int row = 0; row < num_rows; row++)
-        sums[row][0] = sums[row][1] = splat_word(tile->scales[row].start);
+        sums[row][0] = sums[row][1] =
+            splat_word(format == FORMAT_INT8 ? tile->scales[row].start : 0);
     const uint32_t *w = tile->weights, *end = w + (int64_t)tile->num_words * PANEL;
     uintptr_t ahead = tile->ahead, step = tile->ahead_step;
     for (const uint32_t *x = tile->rows; w < end; x += tile->height * BLOCK_WORDS) {
@@ -105,80 +66,110 @@ INLINE Floats activate(int activation, Floats x) {
     return x / (1 + power_of_two(inner * -LOG2_E));
 }
 
-static void finish_tile(const Op *op, int panel, const Tile *tile, int first_row, int num_rows) {
-    const Matrix matrix = *(const Matrix *)op->layer;
-    const Rows rows = op->out;
-    Floats scales[2], biases[2] = {0};
+typedef struct {
+    Call call;
+    int height, num_tiles, num_panels;
+    // A task is one panel for one part of the rows.
+    int num_parts, num_tasks;
+} Product;
+
+// Two vectors of outputs, before the activation.
+INLINE void scale_sums(const Matrix *matrix, int panel, const Tile *tile, int row, Floats y[2]) {
     UNROLL for (int half = 0; half < 2; half++) {
-        if (matrix.format != FORMAT_BF16) scales[half] = load(matrix.scales + panel * PANEL + half * LANES);
-        else scales[half] = splat(1);
-        if (matrix.bias) biases[half] = load(matrix.bias + panel * PANEL + half * LANES);
+        int column = panel * PANEL + half * LANES;
+        y[half] = (Floats)tile->sums[row][half];
+        if (matrix->format != FORMAT_BF16) {
+            Floats sums = __builtin_convertvector((Ints)y[half], Floats);
+            Floats scales = load(matrix->scales + column) * tile->scales[row].scale;
+            y[half] = mul_add(sums, scales, splat(tile->scales[row].shift));
+        }
+        if (matrix->bias) y[half] += load(matrix->bias + column);
     }
-    for (int row = 0; row < num_rows; row++) {
+}
+
+static void finish_tile(const Product *product, int panel, const Tile *tile, int first_row,
+                        int num_rows) {
+    const Op *op = product->call.op;
+    const Matrix matrix = *(const Matrix *)op->layer;
+    const bool adds = op->residual.data;
+    const Rows rows = adds ? op->residual : op->out;
+    int column = panel * outputs_per_panel(&matrix);
+    float *out = row_of(rows, first_row) + column;
+    int stride = rows.stride;
+    if (rows.encoded_for) {
+        uint32_t *words = tile_in(rows, product->call.num_rows, first_row);
+        out = (float *)words + word_in_tile(product->height, column / 2);
+        stride = BLOCK_WORDS;
+    }
+    for (int row = 0; row < num_rows; row++, out += stride) {
         Floats y[2];
+        scale_sums(&matrix, panel, tile, row, y);
+        y[0] = activate(matrix.activation, y[0]);
+        if (matrix.is_gated) y[0] *= y[1];
+        else y[1] = activate(matrix.activation, y[1]);
         UNROLL for (int half = 0; half < 2; half++) {
-            Words sum = tile->sums[row][half];
-            if (matrix.format == FORMAT_BF16) y[half] = (Floats)sum + biases[half];
-            else y[half] = mul_add(__builtin_convertvector((Ints)sum, Floats),
-                                   scales[half] * tile->scales[row].scale, biases[half]);
+            if (matrix.soft_cap) y[half] = soft_cap(y[half], matrix.soft_cap);
+            if (adds) y[half] += load(out + half * LANES);
         }
-        float *out = row_of(rows, first_row + row) + panel * outputs_per_panel(&matrix);
-        if (matrix.is_gated) {
-            store(out, activate(matrix.activation, y[0]) * y[1]);
-            continue;
-        }
-        UNROLL for (int half = 0; half < 2; half++) {
-            Floats x = activate(matrix.activation, y[half]);
-            store(out + half * LANES, matrix.soft_cap ? soft_cap(x, matrix.soft_cap) : x);
+        if (rows.encoded_for) {
+            Floats words = narrow_bf16(y[0], y[1]);
+            if (matrix.is_gated) memcpy(out, &words, sizeof words / 2);
+            else store(out, words);
+        } else {
+            store(out, y[0]);
+            if (!matrix.is_gated) store(out + LANES, y[1]);
         }
     }
 }
 
-typedef struct {
-    Call call;
-    int height, num_tiles;
-    // A panel's rows are split into parts only when there are too few panels for the threads.
-    int num_parts, num_tasks;
-} Product;
-
-// The weights that this thread will most likely want next.
-static const uint32_t *upcoming(const Product *product, int task, int thread) {
-    const Op *op = product->call.op;
-    int num_threads = product->call.runtime->num_threads;
-    if (task + 1 != share_start(product->num_tasks, thread + 1, num_threads) || !op->upcoming)
-        return panel_of(op->layer, (task + 1) / product->num_parts);
-    return panel_of(op->upcoming, share_start(num_panels(op->upcoming), thread, num_threads));
+// The first weights of the next matrix that this thread will most likely want.
+static const uint32_t *upcoming(const Product *product, int thread) {
+    const Matrix *matrix = product->call.op->upcoming;
+    int panels = num_panels(matrix), num_threads = product->call.runtime->num_threads;
+    return panel_of(matrix, share_start(panels * product->num_parts, thread, num_threads) % panels);
 }
 
 static void multiply_panel(const void *work, int task, int thread) {
     const Product *product = work;
-    const Op *op = product->call.op;
-    const Matrix *matrix = op->layer;
-    int panel = task / product->num_parts, part = task % product->num_parts;
+    const Call *call = &product->call;
+    const Matrix *matrix = call->op->layer;
+    int panel = task % product->num_panels, part = task / product->num_panels;
     int first = share_start(product->num_tiles, part, product->num_parts);
     int end = share_start(product->num_tiles, part + 1, product->num_parts);
+    int share_end = share_start(product->num_tasks, thread + 1, call->runtime->num_threads);
+    bool is_last = task + 1 == share_end;
 
     Tile tile;
     tile.weights = panel_of(matrix, panel);
     tile.num_words = num_words(matrix);
     tile.height = product->height;
-    tile.ahead = (uintptr_t)upcoming(product, task, thread);
     tile.ahead_step = ceil_div(MIN(PANEL * 4, 64), end - first);
+    if (end - first == 1) tile.ahead = (uintptr_t)tile.weights + NEAR_BYTES;
+    else if (is_last) tile.ahead = (uintptr_t)upcoming(product, thread);
+    else tile.ahead = (uintptr_t)panel_of(matrix, (panel + 1) % product->num_panels);
+
+    Rows residual = call->op->residual;
     for (int row = first * tile.height; row < end * tile.height; row += tile.height) {
-        int num_rows = MIN(tile.height, product->call.num_rows - row);
-        tile.rows = tile_in(op->in, matrix, product->call.num_rows, row);
-        tile.scales = scales_in(op->in) + row;
+        int num_rows = MIN(tile.height, call->num_rows - row);
+        for (int each = row; residual.data && each < row + num_rows; each++)
+            prefetch_span(row_of(residual, each) + panel * PANEL, PANEL * sizeof(float));
+        tile.rows = tile_in(call->op->in, call->num_rows, row);
+        tile.scales = scales_in(call->op->in) + row;
         sum_tile(matrix->format, num_rows, &tile);
-        finish_tile(op, panel, &tile, row, num_rows);
+        finish_tile(product, panel, &tile, row, num_rows);
     }
+    if (is_last && end - first == 1) prefetch_span(upcoming(product, thread), NEAR_BYTES);
 }
 
 void matmul(const Call *call) {
     const Matrix *matrix = call->op->layer;
+    int num_threads = call->runtime->num_threads;
     Product product = {.call = *call, .height = tile_height(matrix, call->num_rows)};
     product.num_tiles = ceil_div(call->num_rows, product.height);
-    int wanted_parts = ceil_div(4 * call->runtime->num_threads, num_panels(matrix));
-    product.num_parts = MIN(wanted_parts, product.num_tiles);
-    product.num_tasks = num_panels(matrix) * product.num_parts;
+    product.num_panels = num_panels(matrix);
+    int for_balance = ceil_div(4 * num_threads, product.num_panels);
+    int for_locality = MIN(call->num_rows / OWN_ROWS, num_threads);
+    product.num_parts = MIN(MAX(for_balance, for_locality), product.num_tiles);
+    product.num_tasks = product.num_panels * product.num_parts;
     pool_run(call->runtime->pool, multiply_panel, &product, product.num_tasks);
 }

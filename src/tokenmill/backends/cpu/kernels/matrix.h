@@ -17,9 +17,10 @@
 
 #define MAX_TILE_ROWS 12
 
-// A row's numbers are `scale` times its integers. `start` is where its sums start from.
+// A row's numbers are `scale` times its integers. Its sums start from `start`, and `shift` is
+// added to its results.
 typedef struct {
-    float scale;
+    float scale, shift;
     int32_t start;
 } RowScale;
 
@@ -48,12 +49,25 @@ INLINE int tile_height(const Matrix *matrix, int num_rows) {
 // An encoded batch holds its rows' scales, and then its tiles.
 INLINE RowScale *scales_in(Rows encoded) { return (RowScale *)encoded.data; }
 
-INLINE uint32_t *tile_in(Rows encoded, const Matrix *matrix, int num_rows, int first_row) {
-    int64_t scale_words = ceil_div(2 * num_rows, BLOCK_WORDS) * BLOCK_WORDS;
-    return (uint32_t *)encoded.data + scale_words + (int64_t)first_row * num_words(matrix);
+INLINE uint32_t *tile_in(Rows encoded, int num_rows, int first_row) {
+    int64_t scale_words = ceil_div(num_rows * sizeof(RowScale), 64) * BLOCK_WORDS;
+    int64_t tile_words = (int64_t)first_row * num_words(encoded.encoded_for);
+    return (uint32_t *)encoded.data + scale_words + tile_words;
+}
+
+// Where word `k` of a tile's first row lies. The next row's is BLOCK_WORDS further on.
+INLINE int word_in_tile(int height, int k) {
+    return (k - k % BLOCK_WORDS) * height + k % BLOCK_WORDS;
+}
+
+// Where word 0 of any row lies.
+INLINE uint32_t *row_in(Rows encoded, int num_rows, int height, int row) {
+    return tile_in(encoded, num_rows, row - row % height) + row % height * BLOCK_WORDS;
 }
 
 // `x` is overwritten with the row's words. It must be zero from `width` to the padded width.
 RowScale encode(int format, float *x, int width);
-// The inverse, for one output's weights. Writes the padded width.
+// Writes a row of the call's output, which is encoded. `in` may be `scratch`.
+void write_encoded(const Call *call, int row, const float *in, float *scratch);
+// The inverse of `encode`, for one output's weights. Writes the padded width.
 void decode_weights(const Matrix *matrix, int output, float *x);

@@ -24,7 +24,8 @@ static void pack_panel(const void *work, int panel, int thread) {
     const Packing *packing = work;
     const Matrix *matrix = packing->matrix;
     float *x = (float *)packing->runtime->scratch[thread];
-    int width = matrix->num_inputs, per_panel = outputs_per_panel(matrix), count = num_words(matrix);
+    int width = matrix->num_inputs, count = num_words(matrix);
+    int per_panel = outputs_per_panel(matrix);
     int64_t row_bytes = (int64_t)width * (packing->source == SOURCE_FP32 ? 4 : 2);
     uint32_t shift = matrix->format == FORMAT_INT8 ? INT8_WEIGHT_SHIFT * 0x01010101u : 0;
     uint32_t *words = panel_of(matrix, panel);
@@ -34,6 +35,10 @@ static void pack_panel(const void *work, int panel, int thread) {
         if (output >= matrix->num_outputs) continue;
         const char *rows = column < per_panel ? packing->weights : packing->ups;
         widen(packing->source, rows + output * row_bytes, width, x);
+        for (int at = 0; matrix->means && at < width; at += LANES) {
+            Floats spreads = load_within(matrix->spreads, at, width, 1);
+            store(x + at, (load(x + at) - load(matrix->means + at)) / spreads);
+        }
         matrix->scales[panel * PANEL + column] = encode(matrix->format, x, width).scale;
         for (int k = 0; k < count; k++) {
             uint32_t word;
@@ -49,8 +54,8 @@ EXPORT bool tokenmill_pack(Runtime *runtime, Matrix *matrix, const char *weights
     int64_t columns = (int64_t)num_panels(matrix) * PANEL;
     matrix->scales = tokenmill_allocate(runtime, columns * sizeof(float));
     matrix->panels = tokenmill_allocate(runtime, columns * num_words(matrix) * sizeof(uint32_t));
-    if (!matrix->scales || !matrix->panels || !reserve_scratch(runtime, matrix_scratch_bytes(matrix)))
-        return false;
+    if (!matrix->scales || !matrix->panels) return false;
+    if (!reserve_scratch(runtime, matrix_scratch_bytes(matrix))) return false;
     unsigned mode = flush_denormals();
     Packing packing = {runtime, matrix, weights, ups, source};
     pool_run(runtime->pool, pack_panel, &packing, num_panels(matrix));

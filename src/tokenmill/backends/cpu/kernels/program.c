@@ -19,15 +19,21 @@ static void run_chain(const void *work, int task, int thread) {
     };
     const Chain *chain = work;
     int start = task * chain->rows_per_task;
-    for (int row = start; row < MIN(start + chain->rows_per_task, chain->first.num_rows); row++)
+    Rows in = chain->first.op->in;
+    for (int row = start; row < MIN(start + chain->rows_per_task, chain->first.num_rows); row++) {
+        // Half of each row was written by another core.
+        if (in.data && row + 1 < chain->first.num_rows)
+            prefetch_span(row_of(in, row + 1), in.width * sizeof(float));
         for (Call call = chain->first; call.op < chain->first.op + chain->num_ops; call.op++)
             kernels[call.op->kind](&call, row, call.runtime->scratch[thread]);
+    }
 }
 
 // Returns how many ops it ran.
 static int run_row_ops(const Call *call, const Op *end) {
     const Op *op = call->op;
-    while (op < end && op->kind < OP_MATMUL && op->is_on_logit_rows == call->op->is_on_logit_rows) op++;
+    for (; op < end && op->kind < OP_MATMUL; op++)
+        if (op->is_on_logit_rows != call->op->is_on_logit_rows) break;
     int share = ceil_div(call->num_rows, 8 * call->runtime->num_threads);
     Chain chain = {*call, op - call->op, MAX(share, MIN_TASK_ROWS)};
     pool_run(call->runtime->pool, run_chain, &chain, ceil_div(call->num_rows, chain.rows_per_task));
@@ -37,7 +43,8 @@ static int run_row_ops(const Call *call, const Op *end) {
 EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, const Step *step) {
     unsigned mode = flush_denormals();
     for (const Op *op = ops; op < ops + num_ops; op++) {
-        Call call = {runtime, step, op, op->is_on_logit_rows ? step->num_logit_rows : step->num_rows};
+        int num_rows = op->is_on_logit_rows ? step->num_logit_rows : step->num_rows;
+        Call call = {runtime, step, op, num_rows};
         if (!call.num_rows) continue;
         if (op->kind == OP_MATMUL) matmul(&call);
         else if (op->kind == OP_ATTEND) attend(&call);
@@ -65,7 +72,7 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops) {
 
 // The floats that an encoded batch takes, with its scales and its last tile filled up.
 EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows) {
-    return (int64_t)(max_rows + MAX_TILE_ROWS) * (num_words(matrix) + 2);
+    return (int64_t)(max_rows + MAX_TILE_ROWS) * (num_words(matrix) + sizeof(RowScale) / 4);
 }
 
 EXPORT void tokenmill_close(Runtime *runtime) {

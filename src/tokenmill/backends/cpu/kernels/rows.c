@@ -45,7 +45,9 @@ void norm_row(const Call *call, int row, char *scratch) {
         for (int at = 0; at < width; at += LANES) store(sum + at, load(sum + at) + load(x + at));
         x = sum;
     }
-    normalize(op->layer, x, row_of(op->out, row), width);
+    float *out = op->out.encoded_for ? (float *)scratch : row_of(op->out, row);
+    normalize(op->layer, x, out, width);
+    if (op->out.encoded_for) write_encoded(call, row, out, out);
 }
 
 void select_row(const Call *call, int row, char *scratch) {

@@ -26,7 +26,8 @@ typedef struct {
 static int num_peaks(int size) { return ceil_div(size, GROUP_WIDTH) * LANES; }
 
 int64_t sample_scratch_bytes(int size) {
-    return (int64_t)padded(size) * (2 * sizeof(float) + sizeof(Candidate)) + num_peaks(size) * sizeof(float);
+    int64_t token_bytes = sizeof(float) + sizeof(int32_t) + sizeof(Candidate);
+    return padded(size) * token_bytes + num_peaks(size) * sizeof(float);
 }
 
 static uint32_t rank_of(float score, float best) {
@@ -60,7 +61,8 @@ static bool survey(Vocab *vocab) {
 }
 
 // The least rank whose candidates, with all better ones, reach `wanted`: a byte at a time.
-static uint32_t rank_reaching(const Candidate *candidates, int count, uint64_t wanted, bool by_weight) {
+static uint32_t rank_reaching(const Candidate *candidates, int count, uint64_t wanted,
+                              bool by_weight) {
     uint64_t found = 0;
     for (int shift = 24; shift >= 0; shift -= 8) {
         uint64_t by_digit[256] = {0};
@@ -95,7 +97,8 @@ static float gap_holding(const Vocab *vocab, int k) {
 }
 
 // Lists, by id, the tokens within `max_gap` that weigh `min_weight`. Sums all weights into `total`.
-static int collect(const Vocab *vocab, float sharpness, float max_gap, float min_weight, double *total) {
+static int collect(const Vocab *vocab, float sharpness, float max_gap, float min_weight,
+                   double *total) {
     const float *scores = vocab->scores;
     int count = 0, size = vocab->size;
     float best = vocab->best;
@@ -106,8 +109,8 @@ static int collect(const Vocab *vocab, float sharpness, float max_gap, float min
             Floats gaps = best - load_within(scores, at, size, -INFINITY);
             Floats weights = power_of_two(gaps * -sharpness);
             sum += weights;
-            unsigned lanes = lanes_at_least(splat(max_gap), gaps) & lanes_at_least(weights, splat(min_weight));
-            for (; lanes; lanes &= lanes - 1) {
+            unsigned lanes = lanes_at_least(splat(max_gap), gaps);
+            for (lanes &= lanes_at_least(weights, splat(min_weight)); lanes; lanes &= lanes - 1) {
                 int lane = __builtin_ctz(lanes), id = at + lane;
                 if (id >= size) break;
                 int64_t weight = (int64_t)(weights[lane] * UNITS);
@@ -147,7 +150,8 @@ static int draw_randomly(const Vocab *vocab, const Draw *draw) {
     for (int i = 0; draw->min_p > 0 && i < count; i++)
         if (candidates[i].weight < draw->min_p * UNITS) candidates[i].weight = 0;
 
-    uint64_t kept = weight_of(candidates, count), point = MIN((uint64_t)(kept * draw->uniform), kept - 1);
+    uint64_t kept = weight_of(candidates, count);
+    uint64_t point = MIN((uint64_t)(kept * draw->uniform), kept - 1);
     int chosen = 0;
     for (; point >= candidates[chosen].weight; chosen++) point -= candidates[chosen].weight;
     return candidates[chosen].id;
@@ -200,11 +204,13 @@ static void penalize(const Vocab *vocab, const Draw *draw) {
 
 static void restrict_to_allowed(const Vocab *vocab, const Draw *draw) {
     for (int i = 0; i < draw->num_banned; i++)
-        if ((uint32_t)draw->banned[i] < (uint32_t)vocab->size) vocab->scores[draw->banned[i]] = -INFINITY;
+        if ((uint32_t)draw->banned[i] < (uint32_t)vocab->size)
+            vocab->scores[draw->banned[i]] = -INFINITY;
     Words lane_bits = splat_word(1) << (Words)lane_ids();
     for (int at = 0; draw->allowed && at < vocab->size; at += LANES) {
         uint32_t bits = at / 32 < draw->num_allowed_words ? draw->allowed[at / 32] >> at % 32 : 0;
-        store(vocab->scores + at, choose((lane_bits & bits) != 0, load(vocab->scores + at), splat(-INFINITY)));
+        Floats scores = load(vocab->scores + at);
+        store(vocab->scores + at, choose((lane_bits & bits) != 0, scores, splat(-INFINITY)));
     }
 }
 

@@ -45,7 +45,11 @@ typedef uint16_t Halves __attribute__((vector_size(LANES * 2)));
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Words splat_word(uint32_t x) { return x + (Words){0}; }
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
+
+INLINE void prefetch_span(const void *start, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) prefetch((uintptr_t)start + at);
+}
 
 INLINE Floats load(const void *from) {
     Floats x;

@@ -1,0 +1,82 @@
+"""Turns a tape into what the kernels run: arrays of ops, with memory for their activations."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import Tensor
+
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.fusion import fuse
+from tokenmill.backends.cpu.runtime import Runtime
+from tokenmill.backends.cpu.tape import Entry, Value
+from tokenmill.backends.step import StepLimits
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    function: Callable[[Tensor], Tensor]
+    source: abi.Rows
+    result: abi.Rows
+    is_on_logit_rows: bool
+
+
+Segment = ctypes.Array[abi.Op] | Exchange
+
+_Places = dict[Value | None, abi.Rows]
+
+
+def assemble(logits: Value, runtime: Runtime, limits: StepLimits) -> list[Segment]:
+    entries = fuse([*logits.tape.entries, Entry(Kind.SAMPLE, None, logits, None)])
+    places = _place_values(entries, runtime, limits)
+    matrices = [entry.layer for entry in entries if entry.action == Kind.MATMUL]
+    upcoming = iter(matrices[1:] + matrices[:1])
+    parts = [_part(entry, places, upcoming) for entry in entries]
+    segments: list[Segment] = []
+    for _, group in groupby(parts, key=type):
+        alike = list(group)
+        segments += (part for part in alike if isinstance(part, Exchange))
+        if ops := [part for part in alike if isinstance(part, abi.Op)]:
+            array = (abi.Op * len(ops))(*ops)
+            runtime.prepare(array)
+            segments.append(array)
+    return segments
+
+
+def _place_values(entries: list[Entry], runtime: Runtime, limits: StepLimits) -> _Places:
+    """Reuses a value's memory after its last reader, so all layers share a few warm buffers.
+
+    Only for a value of the same layout: ops that are chained work on different rows at once.
+    """
+    last_reader = {value: entry for entry in entries for value in entry.inputs}
+    spare: dict[tuple[bool, int, int], list[int]] = defaultdict(list)
+    layouts = {}
+    places: _Places = {None: abi.Rows()}
+    for entry in entries:
+        if value := entry.result:
+            max_rows = limits.max_logit_rows if value.is_on_logit_rows else limits.max_tokens
+            # The extra vector also keeps rows from falling into the same cache sets.
+            stride = abi.round_up(value.width, abi.ROW_ALIGN) + abi.MAX_LANES
+            floats = max_rows * stride
+            if value.encoded_for:
+                stride, floats = 0, runtime.encoded_floats(value.encoded_for, max_rows)
+            layouts[value] = layout = (value.is_on_logit_rows, stride, floats)
+            address = spare[layout].pop() if spare[layout] else runtime.allocate(4 * floats)
+            places[value] = abi.Rows(address, stride, value.width, value.encoded_for)
+        for value in entry.inputs:
+            if last_reader[value] is entry:
+                spare[layouts[value]].append(places[value].data)
+    return places
+
+
+def _part(entry: Entry, places: _Places, upcoming: Iterator[int | None]) -> abi.Op | Exchange:
+    values = (entry.source, entry.residual, entry.result)
+    is_on_logit_rows = any(value.is_on_logit_rows for value in values if value)
+    if not isinstance(entry.action, Kind):
+        return Exchange(entry.action, places[entry.source], places[entry.result], is_on_logit_rows)
+    following = next(upcoming) if entry.action == Kind.MATMUL else None
+    rows = (places[value] for value in values)
+    return abi.Op(entry.action, is_on_logit_rows, entry.layer, following, *rows)
