@@ -170,8 +170,7 @@ def test_a_setting_that_the_fallback_lacks_is_not_ignored(tmp_path):
 
 def test_a_split_that_cannot_work(tmp_path):
     save_tiny_model(tmp_path, num_attention_heads=6, num_key_value_heads=3)
-    for num_ranks in (2, 4, 12):
-        assert_refused(tmp_path, "6 attention heads", "one of 1, 3, 6", tensor_parallel=num_ranks)
+    assert_refused(tmp_path, "6 attention heads", "at most 6", tensor_parallel=7)
 
 
 def test_more_ranks_than_gpus(tmp_path, monkeypatch):

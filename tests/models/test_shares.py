@@ -15,6 +15,7 @@ from tokenmill.backends.step import Draw, Sampling
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import Checkpoint, read_config
 from tokenmill.models.options import ModelOptions
+from tokenmill.models.share import weights_of
 from tokenmill.models.tuned import TunedModel, load_tuned
 
 
@@ -43,14 +44,25 @@ class ThreadPeers:
 @pytest.mark.parametrize("num_ranks", [2, 4])
 @pytest.mark.parametrize("name", TUNED)
 def test_a_split_family_matches_transformers(name, num_ranks, tmp_path):
-    architecture = read_architecture(read_config(save_tiny_model(tmp_path, name)))
+    assert_split_matches(save_tiny_model(tmp_path, name), num_ranks)
+
+
+@pytest.mark.parametrize("num_ranks", [2, 4, 7, 9])
+def test_heads_that_do_not_divide_evenly(num_ranks, tmp_path):
+    """SmolLM2-135M's heads."""
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "hidden_size": 72}
+    assert_split_matches(save_tiny_model(tmp_path, **heads), num_ranks)
+
+
+def assert_split_matches(folder, num_ranks):
+    architecture = read_architecture(read_config(folder))
     ids, parts, barrier = random_tokens(41), [None] * num_ranks, threading.Barrier(num_ranks)
     batch = one_sequence_batch(ids, 0, 40, range(40))
     draws = [Draw(Sampling(), forced=id_, num_top=0) for id_ in ids[1:]]
 
     def run(rank):
         peers = ThreadPeers(rank, parts, barrier)
-        checkpoint = Checkpoint(tmp_path)
+        checkpoint = Checkpoint(folder)
         model = load_tuned(architecture, checkpoint, ReferenceBackend(), ModelOptions(), peers)
         model.open_cache(3)
         own_ids = batch.token_ids - model.decoder.share.vocabulary.start
@@ -58,7 +70,7 @@ def test_a_split_family_matches_transformers(name, num_ranks, tmp_path):
 
     with ThreadPoolExecutor(num_ranks) as pool:
         first, *_ = pool.map(run, range(num_ranks))
-    expected = oracle_score(load_oracle(tmp_path), ids).tolist()
+    expected = oracle_score(load_oracle(folder), ids).tolist()
     assert first == pytest.approx(expected, abs=FLOAT32_ROUNDING)
 
 
@@ -90,3 +102,11 @@ def test_a_rank_holds_its_share_of_the_weights_and_the_cache(rank):
     TunedModel(architecture, lambda name, shape: torch.zeros(shape), backend, peers=peers)
     assert backend.num_weights == pytest.approx(architecture.num_weights / 4, rel=0.02)
     assert backend.num_kv_heads == architecture.num_kv_heads // 4
+
+
+@pytest.mark.parametrize("rank", range(3))
+def test_the_memory_check_counts_what_a_rank_of_an_uneven_split_holds(rank):
+    architecture, backend = read_architecture(TUNED["llama2"]), CountingBackend()
+    peers = ThreadPeers(rank, [None] * 3, None)
+    TunedModel(architecture, lambda name, shape: torch.zeros(shape), backend, peers=peers)
+    assert backend.num_weights == weights_of(architecture, rank, 3)

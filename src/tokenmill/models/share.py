@@ -1,6 +1,6 @@
 """The part of a model that one rank holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -45,26 +45,46 @@ def span(total: int, rank: int, num_ranks: int) -> range:
 
 
 def share_of(architecture: Architecture, rank: int, num_ranks: int) -> Share:
+    heads, kv_heads = _heads_of(architecture, rank, num_ranks)
     head_dim = architecture.head_dim
-    kv_heads = span(architecture.num_kv_heads, rank, num_ranks)
     return Share(
-        queries=span(architecture.num_heads * head_dim, rank, num_ranks),
-        keys=range(kv_heads.start * head_dim, max(kv_heads.stop, kv_heads.start + 1) * head_dim),
+        queries=range(heads.start * head_dim, heads.stop * head_dim),
+        keys=range(kv_heads.start * head_dim, kv_heads.stop * head_dim),
         mlp=span(architecture.mlp_size, rank, num_ranks),
         vocabulary=span(architecture.vocab_size, rank, num_ranks),
         is_first=rank == 0,
     )
 
 
+def _heads_of(architecture: Architecture, rank: int, num_ranks: int) -> tuple[range, range]:
+    """Whole KV heads with all their query heads, or one KV head with a part of them."""
+    num_kv_heads = architecture.num_kv_heads
+    group = architecture.num_heads // num_kv_heads
+    if num_ranks <= num_kv_heads:
+        own = span(num_kv_heads, rank, num_ranks)
+        return range(own.start * group, own.stop * group), own
+    kv_head = next(h for h in range(num_kv_heads) if rank in span(num_ranks, h, num_kv_heads))
+    holders = span(num_ranks, kv_head, num_kv_heads)
+    part, first = span(group, holders.index(rank), len(holders)), kv_head * group
+    return range(first + part.start, first + part.stop), range(kv_head, kv_head + 1)
+
+
+def weights_of(architecture: Architecture, rank: int, num_ranks: int) -> int:
+    """How many weights a rank holds."""
+    share = share_of(architecture, rank, num_ranks)
+    return replace(
+        architecture,
+        num_heads=len(share.queries) // architecture.head_dim,
+        num_kv_heads=len(share.keys) // architecture.head_dim,
+        mlp_size=len(share.mlp),
+        vocab_size=len(share.vocabulary),
+    ).num_weights
+
+
 def check_split(architecture: Architecture, num_ranks: int) -> None:
-    heads, kv_heads = architecture.num_heads, architecture.num_kv_heads
-    workable = [
-        count
-        for count in range(1, min(heads, architecture.mlp_size, architecture.vocab_size) + 1)
-        if heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
-    ]
-    if num_ranks not in workable:
+    most = min(architecture.num_heads, architecture.mlp_size, architecture.vocab_size)
+    if num_ranks > most:
         raise SetupError(
-            f"TOKENMILL_TENSOR_PARALLEL={num_ranks} cannot split this model's {heads} attention "
-            f"heads and {kv_heads} KV heads evenly. Use one of {', '.join(map(str, workable))}."
+            f"TOKENMILL_TENSOR_PARALLEL={num_ranks} cannot split this model: each rank needs one "
+            f"of its {architecture.num_heads} attention heads. Use at most {most}."
         )

@@ -11,7 +11,7 @@ from tokenmill.models.memory import check_fits
 from tokenmill.models.naming import TensorSource, find_language_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import ModelInfo
-from tokenmill.models.share import Peers
+from tokenmill.models.share import Peers, weights_of
 
 
 class TunedModel:
@@ -81,11 +81,14 @@ def load_tuned(
 
 
 def _check_room(architecture: Architecture, backend: Backend, options: ModelOptions) -> None:
-    needed = architecture.num_weights * backend.bytes_per_weight
+    num_ranks = options.tensor_parallel
+    shares = [weights_of(architecture, rank, num_ranks) for rank in range(num_ranks)]
     cures = [] if options.backend.quantize else ["set TOKENMILL_QUANTIZE=int8"]
-    if backend.device.type == "cuda":  # Ranks on the CPU all draw on the same memory.
-        needed /= options.tensor_parallel
+    on_gpus = backend.device.type == "cuda"
+    if on_gpus:
         cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
+    # Ranks on the CPU all draw on the same memory.
+    needed = (max(shares) if on_gpus else sum(shares)) * backend.bytes_per_weight
     check_fits(needed, backend.free_bytes(), backend.device.type, cures)
 
 
