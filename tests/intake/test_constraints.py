@@ -1,10 +1,12 @@
 """Whatever a model picks among the allowed tokens, the output obeys the constraint."""
 
 import json
+import pathlib
 import re
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.intake.harness import (
@@ -183,3 +185,37 @@ def test_a_matcher_that_fails_on_the_way_says_so_and_quotes_no_output():
     with pytest.raises(RequestError, match="E1501") as caught:
         matcher.accept(oracle_for().encode(" private")[0])
     assert "private" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": BOOLEAN}},
+        {"type": "json_schema", "name": "a", "schema": BOOLEAN},
+        {"name": "a", "strict": True, "schema": BOOLEAN},
+        {"type": "json", "value": BOOLEAN},
+    ],
+)
+def test_a_schema_inside_a_response_format(wrapped):
+    assert set(finished_outputs(order_for(json_schema=wrapped))) == {"true", "false"}
+
+
+def test_json_mode_gives_an_object():
+    order = order_for(json_schema={"type": "json_object"})
+    first_ids = allowed_ids(order.request.new_matcher())
+    assert {order.output.token_bytes[int(i)][:1] for i in first_ids} == {b"{"}
+
+
+def test_an_example_is_not_taken_for_a_schema_that_allows_anything():
+    example = {"name": "string", "description": "string"}
+    for inputs in ({"json_schema": example}, {"tools": [{"name": "f", "parameters": example}]}):
+        assert re.match("E1501 .* no JSON Schema keyword", refusal(prompt="Hi", **inputs))
+    order = order_for(json_schema={"description": "anything"})
+    assert write(order, spelling(order, "[1]"))[0] == "[1]"
+
+
+@pytest.mark.parametrize("kind", [pydantic.UUID4, pathlib.Path, bytes])
+def test_pydantic_s_own_formats(kind):
+    adapter = pydantic.TypeAdapter(kind)
+    for text in finished_outputs(order_for(json_schema=adapter.json_schema()), count=4):
+        adapter.validate_json(text)

@@ -92,6 +92,13 @@ def test_messages_as_openai_s_clients_send_them():
     assert ids_for(messages=sent) == chat_ids([say("system", "a"), say("user", "b")])
 
 
+def test_parts_as_vllm_s_clients_send_them():
+    sent = ["a", {"text": "b"}, {"type": "input_text", "text": "c", "image_url": None}]
+    assert ids_for(messages=[say("user", sent)]) == chat_ids([say("user", "a\nb\nc")])
+    for image in ({"image_url": "a"}, {"type": "input_image", "image_url": "a"}):
+        assert refusal(messages=[say("user", [image])]).startswith("E1304")
+
+
 def test_system_prompt_goes_with_messages_that_have_none():
     chat = [say("system", "a"), say("user", "b")]
     assert ids_for(system_prompt="a", messages=chat[1:]) == chat_ids(chat)

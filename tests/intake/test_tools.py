@@ -228,3 +228,12 @@ def test_tools_that_make_no_sense():
     assert "same name" in refusal(prompt="Hi", tools=[CLOCK, CLOCK])
     message = refusal(prompt="Hi", tools=[CLOCK, {"name": "f", "parameters": STRING}])
     assert message.startswith("E1501 BadConstraint: tools[1].parameters")
+
+
+@pytest.mark.parametrize("key", ["input_schema", "arguments"])
+def test_other_servers_names_for_parameters(key):
+    flat = {key if k == "parameters" else k: v for k, v in WEATHER["function"].items()}
+    for tool in (flat, {"type": "function", "function": flat}):
+        assert ids_for(prompt="Hi", tools=[tool]) == ids_for(prompt="Hi", tools=[WEATHER])
+        order = intake_for().validate({"prompt": "Hi", "tools": [tool]})
+        assert write(order, spelling(order, plain_calls([PARIS])))[1].tool_calls == [PARIS]

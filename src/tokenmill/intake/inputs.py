@@ -92,7 +92,7 @@ class Inputs(Strict):
         schema = read_json(value, MAX_SCHEMA_CHARACTERS)
         if not isinstance(schema, dict):
             raise ValueError("should be a JSON object")
-        return schema
+        return _out_of_response_format(schema)
 
     @field_validator("tool_choice", mode="plain")
     @classmethod
@@ -105,6 +105,18 @@ class Inputs(Strict):
             return NamedChoice.model_validate(named)
         except ValidationError:
             raise ValueError("should be auto, none, required or the name of a tool") from None
+
+
+def _out_of_response_format(given: dict[str, Any]) -> Any:
+    """The schema inside OpenAI's `response_format` or TGI's `grammar`, whole or in part."""
+    kind = given.get("type")
+    if kind in ("json_schema", "json_object", "json"):
+        inner = given.get("json_schema") or given.get("value") or given.get("schema")
+        if inner is None and kind == "json_object":
+            return {"type": "object"}
+        return _out_of_response_format(inner) if isinstance(inner, dict) else given
+    is_named = "schema" in given and given.keys() <= {"name", "description", "strict", "schema"}
+    return given["schema"] if is_named else given
 
 
 def read_inputs(raw: Mapping[str, object]) -> Inputs:

@@ -12,6 +12,9 @@ MAX_PARTS = 1024
 MAX_TOOLS = 128
 MAX_SCHEMA_CHARACTERS = 1_000_000
 
+_PARAMETERS_ALIASES = ("input_schema", "arguments")
+"""Anthropic's and TGI's names. Skipped, they would leave a tool that takes no arguments."""
+_PART_TYPE_ALIASES = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
 _NAME = re.compile(r"[\w.:-]{1,128}")
 
 
@@ -49,10 +52,18 @@ class Tool(_Function):
     def _keep_definition(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        if isinstance(value.get("function"), dict):
-            return value | {"definition": value}
-        function = {key: item for key, item in value.items() if key != "type"}
-        return value | {"definition": {"type": "function", "function": function}}
+        wrapper = value
+        if not isinstance(value.get("function"), dict):
+            flat = {key: item for key, item in value.items() if key != "type"}
+            wrapper = {"type": "function", "function": flat}
+        function = wrapper["function"]
+        if "parameters" not in function:
+            function = {
+                "parameters" if key in _PARAMETERS_ALIASES else key: item
+                for key, item in function.items()
+            }
+        definition = wrapper | {"function": function}
+        return value | {"parameters": function.get("parameters"), "definition": definition}
 
 
 class NamedChoice(_Function):
@@ -72,6 +83,18 @@ class Part(Strict):
     image_url: Annotated[
         str, BeforeValidator(lambda value: value.get("url") if isinstance(value, dict) else value)
     ] = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_spellings(cls, value: Any) -> Any:
+        """vLLM also takes a bare string, a part with no type, and the Responses API's types."""
+        if isinstance(value, str):
+            return {"type": "text", "text": value}
+        if not isinstance(value, dict):
+            return value
+        fields = _without_nulls(value)
+        kind = fields.get("type", "image_url" if "image_url" in fields else "text")
+        return fields | {"type": _PART_TYPE_ALIASES.get(str(kind), kind)}
 
     @model_validator(mode="after")
     def _has_its_content(self) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.constraints.matcher import bad_constraint
-from tokenmill.intake.constraints.schema import UnenforceableError, prepare_schema
+from tokenmill.intake.constraints.schema import UnenforceableError, prepare_schema, require_keyword
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs
 from tokenmill.intake.messages import NamedChoice, Tool
@@ -63,16 +63,17 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _prepared(input_name: str, schema: dict[str, Any]) -> dict[str, Any]:
+def _prepared(input_name: str, given: dict[str, Any], **added: Any) -> dict[str, Any]:
     try:
-        return prepare_schema(schema)
+        require_keyword(given)
+        return prepare_schema(given | added)
     except UnenforceableError as reason:
         raise bad_constraint(input_name, str(reason)) from None
 
 
 def _arguments_schema(tool: Tool, position: int) -> dict[str, Any]:
-    schema = {"type": "object"} | (tool.parameters or _NO_ARGUMENTS)
-    if schema["type"] != "object":
+    schema = tool.parameters or _NO_ARGUMENTS
+    if schema.get("type", "object") != "object":
         raise RequestError(
             Code.BAD_CONSTRAINT,
             f'tools[{position}].parameters does not describe an object. Give it "type": "object".',
@@ -85,8 +86,8 @@ def _arguments_schema(tool: Tool, position: int) -> dict[str, Any]:
         and all(isinstance(name, str) and name in declared for name in required)
         and _MAY_ADD_PROPERTIES.isdisjoint(schema)
     ):
-        schema["additionalProperties"] = False
-    return _prepared(f"tools[{position}].parameters", schema)
+        schema = schema | {"additionalProperties": False}
+    return _prepared(f"tools[{position}].parameters", schema, type="object")
 
 
 def _tool_grammar(inputs: Inputs, form: CallFormat) -> Grammar:

@@ -5,6 +5,7 @@ gets wrong: it holds numbers as float64, lets an object repeat a key, and knows 
 """
 
 import math
+import re
 from typing import Any
 
 Schema = dict[str, Any]
@@ -22,12 +23,23 @@ _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum
 _NAMED_SCHEMAS = frozenset(("properties", "patternProperties", "$defs", "definitions"))
 _VALUES = frozenset(("const", "enum"))
 _ANNOTATIONS = frozenset(("default", "examples", "title", "description"))
-_IDLE = (("uniqueItems", False), ("format", "password"))
+_OWN_FORMATS = ("password", "path", "binary", "uuid4")
+"""Pydantic's, which llguidance does not know. Any string fits the first three."""
+_IDLE = (("uniqueItems", False), *(("format", name) for name in _OWN_FORMATS))
+_KEYWORD = re.compile(
+    r"type|enum|const|\$\w*[rR]ef|(any|all|one)Of|not|if|required|format|pattern|multipleOf|contains"
+    r"|(min|max|exclusiveM|dependen)\w+|\w*([pP]roperties|[iI]tems)|propertyNames"
+)
 
 _LEAP_YEAR = "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
 _DATE = f"^([1-9][0-9]{{3}}-(0[13-9]|1[0-2]|02-[01]|02-2[0-8])|{_LEAP_YEAR}-02-29)"
 _TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
-_STRICTER_FORMATS = {"date": _DATE, "time": f"^{_TIME}", "date-time": f"{_DATE}.*[Tt]{_TIME}"}
+_STRICTER_FORMATS = {
+    "date": _DATE,
+    "time": f"^{_TIME}",
+    "date-time": f"{_DATE}.*[Tt]{_TIME}",
+    "uuid4": "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$",
+}
 """Rules out year 0, a 29 February in other years, and the leap seconds that parsers refuse."""
 
 
@@ -39,6 +51,15 @@ def prepare_schema(schema: Schema) -> Schema:
     """Whatever obeys the result obeys `schema`."""
     # A caller's own `x-guidance` could make llguidance skip keywords that it cannot enforce.
     return dict(_tightened(schema)) | {"x-guidance": _OPTIONS}
+
+
+def require_keyword(schema: Schema) -> None:
+    """An example such as `{"name": "string"}` is a valid schema, and allows any JSON at all."""
+    keys = [key for key in schema if key not in _ANNOTATIONS and not key.startswith(("$", "x-"))]
+    if keys and not any(map(_KEYWORD.fullmatch, schema)):
+        raise UnenforceableError(
+            'it has no JSON Schema keyword, such as "type", and would allow anything'
+        )
 
 
 def _tightened(node: Any) -> Any:
