@@ -160,3 +160,17 @@ def test_truncate_never_cuts_the_system_message():
         {"messages": [say("system", words(1100))]},
     ):
         assert "truncate has dropped all that it can" in refusal(truncate="left", **inputs)
+
+
+def test_truncate_drops_an_agent_s_oldest_calls_and_keeps_its_task():
+    def rounds(numbers):
+        chat = [say("system", "Be brief."), say("user", "Read every page. " * 20)]
+        for page in numbers:
+            call = {"name": "read", "arguments": {"page": page}}
+            chat += [say("assistant", None, tool_calls=[call]), say("tool", "word " * 50)]
+        return chat
+
+    ids = ids_for(messages=rounds(range(10, 50)), truncate="left")
+    count = oracle_for().decode(ids).count("<tool_response>")
+    assert ids == ids_for(messages=rounds(range(50 - count, 50)))
+    assert refusal(messages=rounds(range(49 - count, 50))).startswith("E1002")

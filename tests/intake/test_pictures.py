@@ -106,7 +106,8 @@ def test_truncate_drops_old_turns_with_their_pictures(intake, media):
 def test_a_raw_template_says_where_pictures_go(intake, media):
     request = intake.validate({"prompt_template": "one <image> two", "image": "5"}).request
     assert request.spans == ((request.token_ids.index(media.image_token_id), 5),)
-    assert "1 places for 0 images" in refusal(intake, prompt_template="one <image>")
+    no_image = refusal(intake, prompt_template="one <image>")
+    assert "places for images (1) differ from the number of images (0)" in no_image
 
 
 def test_a_text_model_refuses_pictures_unread():

@@ -29,6 +29,7 @@ def ask(service, **inputs):
         prompt_ids=list(order.request.token_ids),
         ids=[entry["id"] for entry in entries],
         logprobs=[entry["logprob"] for entry in entries],
+        finish_reason=prediction.metrics["finish_reason"],
         num_cached=prediction.metrics["cached_token_count"],
     )
 

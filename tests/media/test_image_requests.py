@@ -97,6 +97,19 @@ def test_others_are_served_while_a_picture_is_fetched_or_encoded_or_fails(
     assert ask(service, image=data_url(noise()), prompt=PROMPT).ids == known.ids
 
 
+def test_the_time_limit_ends_a_fetch_and_a_wait_for_the_tower(service, web, monkeypatch):
+    may_end, forward = threading.Event(), Idefics3.forward
+    monkeypatch.setattr(Idefics3, "forward", lambda *a: (may_end.wait(60), forward(*a))[1])
+    slow_url = web.site().url(lambda handler: may_end.wait(60))
+    try:
+        for image in (slow_url, data_url(noise())):
+            answer = ask(service, image=image, prompt=PROMPT, time_limit=0.3)
+            assert (answer.ids, answer.finish_reason) == ([], "time_limit")
+    finally:
+        may_end.set()
+    assert ask(service, image=data_url(noise()), prompt=PROMPT).num_cached == 0
+
+
 def test_through_cogs_server(tiny_vision, request):
     site = Site("127.0.0.1", tls=None)
     request.addfinalizer(site.close)

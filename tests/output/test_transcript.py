@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.intake.harness import oracle_for, tokenizer_in
+from tests.intake.harness import intake_for, oracle_for, tokenizer_in, transcribe
 from tests.support import tokenizers as saved
 from tests.support.hub import model_folder
 from tokenmill.backends.step import Token
@@ -206,3 +206,22 @@ def test_closing_the_stream_cancels_the_generation():
     next(pieces)
     pieces.close()
     assert cancels == [generation]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ({"stop_sequences": "<|im_start|>,end"}, ("go en", "stop", 3)),
+        ({"stop_sequences": "<|im_start|>", "output_special_tokens": True}, ("go en", "stop", 3)),
+        (
+            {"stop_sequences": "<|im_start|>", "include_stop_sequence": True},
+            ("go en<|im_start|>", "stop", 3),
+        ),
+        ({"stop_sequences": "<|im_start|>", "min_tokens": 3}, ("go en!", "eos", 5)),
+        ({"stop_sequences": "<|im_end|>"}, ("go en!", "eos", 5)),
+    ],
+)
+def test_a_stop_that_spells_a_control_token(inputs, expected):
+    order = intake_for().validate({"prompt": "Hi"} | inputs)
+    text, transcript = transcribe(order, oracle_for().encode("go en<|im_start|>!<|im_end|>"))
+    assert (text, transcript.finish_reason, transcript.num_output_tokens) == expected

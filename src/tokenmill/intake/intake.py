@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,9 @@ class Intake:
         self._format = PromptFormat(tokenizer, media.image_token_id)
         self._end_ids = tuple(i for i in tokenizer.end_ids if i < limits.vocab_size)
         self._special_ids = tokenizer.special_ids | set(self._end_ids)
+        self._control_ids = {
+            tokenizer.added_tokens[i]: i for i in tokenizer.special_ids - set(self._end_ids)
+        }
         self._compiler = Compiler(
             tokenizer, limits.vocab_size, self._end_ids, self._format.call_token_ids
         )
@@ -94,13 +98,16 @@ class Intake:
         grammar = grammar_of(inputs, layout.call_format)
         new_matcher = self._compiler.compile(grammar, cancelled) if grammar else None
 
+        deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
         if urls := image_urls(messages):
-            pictures = dict(zip(urls, self._media.read_images(urls, cancelled), strict=True))
-            messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
-            token_ids, placed = self._place(token_ids, [pictures[u] for u in image_urls(messages)])
-            self._check_room(len(token_ids), min_tokens)
-            for picture, start in () if inputs.dry_run else placed:
-                spans += self._media.embed(picture, start, cancelled)
+            with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+                pictures = dict(zip(urls, self._media.read_images(urls, unwanted), strict=True))
+                messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
+                shown = [pictures[url] for url in image_urls(messages)]
+                token_ids, placed = self._place(token_ids, shown)
+                self._check_room(len(token_ids), min_tokens)
+                for picture, start in () if inputs.dry_run else placed:
+                    spans += self._media.embed(picture, start, unwanted)
 
         request = Request(
             token_ids=tuple(token_ids),
@@ -109,16 +116,18 @@ class Intake:
             end_token_ids=self._end_ids,
             sampling=sampling_of(inputs, self._limits.vocab_size),
             seed=seed_of(inputs),
-            deadline=None if inputs.time_limit is None else arrival + inputs.time_limit,
+            deadline=deadline,
             logprobs=inputs.logprobs,
             prompt_logprobs=inputs.prompt_logprobs,
             spans=tuple(spans),
             new_matcher=new_matcher,
         )
+        hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
         output = OutputOptions(
             token_bytes=self._tokenizer.token_bytes,
-            hidden_ids=self._hidden_ids(inputs, is_constrained=grammar is not None),
+            hidden_ids=hidden_ids,
             stops=tuple(dict.fromkeys(inputs.stop_sequences)),
+            stop_ids=hidden_ids & self._ids_spelled(inputs.stop_sequences),
             include_stop=inputs.include_stop_sequence,
             min_tokens=min_tokens,
             logprobs=inputs.logprobs is not None,
@@ -159,7 +168,10 @@ class Intake:
                 if layout.raw_template
                 else "Put each image in a user's message."
             )
-            raise invalid(f"The prompt has {num_places} places for {num_images} images. {advice}")
+            raise invalid(
+                f"The prompt's places for images ({num_places}) differ from the number of images "
+                f"({num_images}). {advice}"
+            )
         return list(counted.messages), token_ids
 
     def _place(
@@ -192,3 +204,21 @@ class Intake:
         if is_constrained:
             return frozenset(self._end_ids)
         return frozenset() if inputs.output_special_tokens else self._special_ids
+
+    def _ids_spelled(self, stops: Sequence[str]) -> set[int]:
+        """Without end tokens, which end the output anyway."""
+        return {self._control_ids[stop] for stop in stops if stop in self._control_ids}
+
+
+@contextmanager
+def _until(deadline: float | None, cancelled: Cancelled) -> Iterator[Cancelled]:
+    """Leaves the block at the deadline. The engine ends an overdue request without reading it."""
+
+    def is_overdue() -> bool:
+        return deadline is not None and time.monotonic() >= deadline
+
+    try:
+        yield lambda: cancelled() or is_overdue()
+    except CancelledError:
+        if cancelled() or not is_overdue():
+            raise

@@ -79,17 +79,11 @@ class Ruler:
         """Drops the oldest turns, and if the newest is too long alone, the start of its text."""
         messages = whole.messages
         num_kept = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
-        head = messages[:num_kept]
-        starts = [i for i, message in enumerate(messages) if message.role == "user"] or [num_kept]
-        starts.reverse()
-
-        def with_older_turns(count: int) -> Counted:
-            return self._count([*head, *messages[starts[count] :]])
-
-        newest = with_older_turns(0) if starts[0] > num_kept else whole
-        if newest.length <= self.limit:
-            return _largest_within(target, with_older_turns, newest, len(starts), whole.length)
-        if len(newest.messages) == num_kept:
+        newest = self._drop_oldest(whole, num_kept, "user", target)
+        if newest.length > self.limit and any(m.role == "user" for m in messages):
+            # An agent's turn is one question, and then many rounds of calls and results.
+            newest = self._drop_oldest(newest, num_kept + 1, "assistant", target)
+        if newest.length <= self.limit or len(newest.messages) == num_kept:
             return newest
 
         turn = list(newest.messages)
@@ -104,6 +98,19 @@ class Ruler:
         if least.length >= target:
             target = self.limit
         return _largest_within(target, with_characters, least, sizes[longest], newest.length)
+
+    def _drop_oldest(self, whole: Counted, num_kept: int, role: str, target: int) -> Counted:
+        """Keeps the first `num_kept` messages, and the rest from a message of `role` on."""
+        head, rest = whole.messages[:num_kept], whole.messages[num_kept:]
+        starts = [i for i, message in enumerate(rest) if message.role == role][::-1] or [0]
+
+        def with_older(count: int) -> Counted:
+            return self._count([*head, *rest[starts[count] :]])
+
+        newest = with_older(0) if starts[0] else whole
+        if newest.length > self.limit:
+            return newest
+        return _largest_within(target, with_older, newest, len(starts), whole.length)
 
     def _too_long(self, counted: Counted, was_shortened: bool) -> RequestError:
         images = sum(self.image_lengths.get(url, 1) for url in image_urls(counted.messages))

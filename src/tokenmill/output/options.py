@@ -12,6 +12,8 @@ class OutputOptions:
     hidden_ids: frozenset[int] = frozenset()
     """Tokens that add no text."""
     stops: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+    """Hidden tokens whose spelling is one of the stops."""
     include_stop: bool = False
     min_tokens: int = 0
     """A stop string that ends within this many tokens is ordinary text."""

@@ -66,6 +66,8 @@ class Transcript:
             self.num_output_tokens += 1
             if self.logprobs is not None:
                 self.logprobs.append(logprobs_entry(token, options.token_bytes))
+            if token.id in options.stop_ids and self._may_stop():
+                return text + self._stop_at(token.id)
             if token.id in options.hidden_ids:
                 continue
             piece = detokenizer.add(token.id)
@@ -74,6 +76,12 @@ class Transcript:
             text += self._sift(piece) if stops or self._calls else piece
             if self.finish_reason:
                 break
+        return text
+
+    def _stop_at(self, hidden_id: int) -> str:
+        text = self._finish("stop")
+        if self._options.include_stop and self._stops and not self._stops.has_stopped:
+            text += self._options.token_bytes[hidden_id].decode(errors="replace")
         return text
 
     def _held_text_stops(self, stops: StopScanner) -> bool:
