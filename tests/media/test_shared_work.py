@@ -1,9 +1,12 @@
 import os
+import platform
 import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.media.pictures import never
@@ -104,3 +107,18 @@ def test_work_runs_at_a_lower_priority_and_the_caller_keeps_its_own(shared):
     before = os.nice(0)
     assert shared.get(b"key", lambda _: np.array(os.nice(0)), never) == min(19, before + 2)
     assert os.nice(0) == before
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators need no asking")
+def test_freed_memory_goes_back_once_no_work_is_left():
+    resident, peaks = lambda: psutil.Process().memory_info().rss, []
+
+    def leave_holes(_):
+        blocks = [b"x" * (60_000 + n % 2) for n in range(2000)]
+        peaks.append(resident())
+        return SimpleNamespace(nbytes=1, survivors=blocks[::50])
+
+    work = SharedWork("test", 1, 10)
+    work.get(b"key", leave_holes, lambda: False)
+    work.close()
+    assert resident() < peaks[0] - 80_000_000

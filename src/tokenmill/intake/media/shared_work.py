@@ -1,5 +1,6 @@
 """Costly work that callers share: done once for each key, on a few threads, and remembered."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -47,6 +48,7 @@ class SharedWork(Generic[Result]):
         self._jobs: dict[bytes, _Job[Result]] = {}
         self._results: OrderedDict[bytes, Result] = OrderedDict()
         self._kept_bytes = 0
+        self._num_unfinished = 0
         self._is_closed = False
 
     def peek(self, key: bytes) -> Result | None:
@@ -64,6 +66,7 @@ class SharedWork(Generic[Result]):
                 job = _Job()
                 self._threads.submit(self._run, key, job, work)
                 self._jobs[key] = job
+                self._num_unfinished += 1
             job.num_waiting += 1
         try:
             while not cancelled():
@@ -97,6 +100,11 @@ class SharedWork(Generic[Result]):
         else:
             self._keep(key, result)
             job.outcome.set_result(result)
+        with self._lock:
+            self._num_unfinished -= 1
+            is_idle = self._num_unfinished == 0
+        if is_idle:
+            _return_freed_memory()
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -140,6 +148,12 @@ def _without_locals(error: BaseException) -> BaseException:
         traceback.clear_frames(link.__traceback__)
         link = link.__context__
     return error
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what a thread has freed: over 100 MB for each one that has decoded a photo."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _give_way_to_streams() -> None:
