@@ -87,6 +87,10 @@ def test_seed_0_twice(predict):
 def test_a_constraint_ends_the_output_before_the_minimum_and_a_limit_says_that_it_cut(predict):
     text, metrics = predict(**FRANCE, choices=["Paris", "Rome"], min_tokens=20)
     assert (text, metrics["finish_reason"]) == ("Paris", "eos")
+    for only_empty in ({"choices": [""]}, {"regex": "a{0}"}):
+        text, metrics = predict(**FRANCE, **only_empty, min_tokens=1)
+        assert (text, metrics["finish_reason"]) == ("", "eos")
+    assert predict(**FRANCE, choices=["", "Paris"], min_tokens=1)[0] == "Paris"
     inputs = {"prompt": "Ada is 36. Describe her in JSON.", "seed": 1}
     schema = Person.model_json_schema() | {"additionalProperties": False}
     text, metrics = predict(**inputs, json_schema=schema)

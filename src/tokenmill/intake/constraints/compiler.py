@@ -66,7 +66,10 @@ class Compiler:
                     self._remember(key, compiled, max(size, len(grammar.source)))
             finally:
                 self._turns.release()
-        return partial(GrammarMatcher, compiled, grammar.input_name)
+        return partial(self._start, compiled, grammar.input_name)
+
+    def _start(self, compiled: LLMatcher, input_name: str) -> Matcher:
+        return GrammarMatcher(compiled, input_name, len(self._end_ids))
 
     def _recall(self, key: bytes) -> LLMatcher | None:
         with self._cache_lock:
@@ -97,7 +100,7 @@ class Compiler:
         compiled = LLMatcher(self._vocabulary, grammar.source, log_level=0, limits=parser_limits())
         if compiled.is_error():
             raise bad_constraint(grammar.input_name, reason_in(compiled.get_error()))
-        GrammarMatcher(compiled, grammar.input_name)  # Raises if no output can even begin.
+        self._start(compiled, grammar.input_name)  # Raises if no output can even begin.
         return compiled
 
 

@@ -37,11 +37,15 @@ def reason_in(report: str) -> str:
 class GrammarMatcher:
     """Implements `engine.request.Matcher`."""
 
-    def __init__(self, compiled: LLMatcher, input_name: str) -> None:
+    def __init__(self, compiled: LLMatcher, input_name: str, num_end_ids: int) -> None:
         self._matcher = compiled.deep_copy()
         self._input_name = input_name
         self._mask: Ints | None = None
-        self.allowed()  # Here, so that the first mask costs the engine's thread nothing.
+        first_mask = self.allowed()  # Here, so that it costs the engine's thread nothing.
+        # llguidance stops only after a token, even where the one match is the empty text.
+        self._is_only_empty = self._matcher.is_accepting() and (
+            np.count_nonzero(np.unpackbits(first_mask.view(np.uint8))) <= num_end_ids
+        )
 
     def allowed(self) -> Ints:
         if self._mask is None:
@@ -57,7 +61,7 @@ class GrammarMatcher:
     def is_complete(self) -> bool:
         if not self._matcher.is_stopped() and self._matcher.is_accepting():
             self.allowed()  # Only the mask shows that no token can follow.
-        return self._matcher.is_stopped()
+        return bool(self._is_only_empty or self._matcher.is_stopped())
 
     def _check(self) -> None:
         if self._matcher.is_error():
