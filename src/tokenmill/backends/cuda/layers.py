@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.matmul import matmul
@@ -24,8 +25,7 @@ _VOCAB_MULTIPLE = 16
 class Matrix:
     """Weights of `[out, in]`, stacked from `parts`. In int8, each output has a scale.
 
-    A `table` has a row for each token. In int8 its columns are first centered and evened out:
-    GPT-2's has nearly constant ones that meet huge activations, and would lose 3% in perplexity.
+    A `table` is one part, with a row for each token. In int8 its columns are first evened out.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Matrix:
         self.values = device.empty(height, depth, dtype=torch.int8 if is_int8 else None)
         self.values[self.num_outputs :].zero_()
         self.scales = device.empty(height, dtype=torch.float32).zero_() if is_int8 else None
-        self.columns = self._measure_columns(chunks) if is_int8 and table else None
+        self.columns = device.upload(_columns_of(*parts)) if is_int8 and table else None
         """`[mean or spread, in]`: a weight is `value * scale * spread + mean`."""
         done = 0
         for chunk in chunks:
@@ -64,17 +64,6 @@ class Matrix:
             device, x, self.values, self.scales, self._bias, shifts, dtype, self._batch_invariant
         )
 
-    def _measure_columns(self, chunks: Sequence[Tensor]) -> Tensor:
-        moments = self._device.empty(2, self.values.shape[1], dtype=torch.float64).zero_()
-        for chunk in chunks:
-            numbers = chunk.to(self._device.where).double()
-            moments += torch.stack([numbers.sum(dim=0), numbers.square().sum(dim=0)])
-        means, mean_squares = moments / self.num_outputs
-        spreads = (mean_squares - means.square()).clamp(min=1e-30).sqrt()
-        # Powers of two, at most 1: activations are scaled by them without rounding or overflow.
-        spreads = (spreads / spreads.max()).log2().round().clamp(min=-8).exp2()
-        return torch.stack([means, spreads]).float()
-
     def _load(self, rows: slice, chunk: Tensor) -> None:
         # Sent as it is and converted there, which is far quicker than on the host.
         chunk = chunk.to(self._device.where)
@@ -85,6 +74,13 @@ class Matrix:
             self.scales[rows] = chunk.abs().amax(dim=1).clamp(min=1e-30) / 127
             chunk = (chunk / self.scales[rows, None]).round()
         self.values[rows] = chunk
+
+
+def _columns_of(table: Tensor) -> Tensor:
+    means, spreads = measure_columns(table.detach())
+    # Powers of two, at most 1: activations are scaled by them without rounding or overflow.
+    spreads = (spreads / spreads.max()).log2().round().clamp(min=-8).exp2()
+    return torch.stack([means, spreads])
 
 
 @dataclass(frozen=True, slots=True)
