@@ -184,9 +184,10 @@ def _made_up_model(backend: Backend, context_length: int) -> Forward:
 
     def matrix(rows: int, columns: int = _HIDDEN_SIZE) -> Tensor:
         # Whole int8 steps, exact in 16 bits too, so that storing them adds little error.
+        # In bfloat16, as most checkpoints are: the `cpu` back end chooses its kernels by that.
         steps = torch.randint(-127, 128, (rows, columns), generator=generator)
         steps[:, 0] = 127 * (steps[:, 0] % 2 * 2 - 1)
-        return steps * 2.0 ** -round(math.log2(64 * math.sqrt(columns)))
+        return steps.bfloat16() * 2.0 ** -round(math.log2(64 * math.sqrt(columns)))
 
     def vector(size: int, mean: float = 0.0) -> Tensor:
         return torch.randint(-16, 17, (size,), generator=generator) / 64 + mean
