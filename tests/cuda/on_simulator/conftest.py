@@ -23,14 +23,14 @@ _CONFIG = {
 def new_model():
     """Gives the same tiny Llama each time, and its simulated device."""
 
-    def new():
+    def new(sizes=TOY_SIZES):
         generator = torch.Generator().manual_seed(0)
 
         def make_tensor(name, shape):
             return torch.randn(shape, generator=generator) * (0.3 if len(shape) > 1 else 1)
 
         device = interpreted_device()
-        backend = CudaBackend(device, BackendOptions(), TOY_SIZES)
+        backend = CudaBackend(device, BackendOptions(), sizes)
         return build_model(_CONFIG, make_tensor, backend), device
 
     return new

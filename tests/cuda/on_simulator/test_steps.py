@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.cuda.support.cards import TOY_SIZES
+from tests.cuda.support.cards import CARDS, TOY_SIZES
 from tests.cuda.support.probe import batch_of, scattered_pages
+from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.packing import bucket_sizes
 from tokenmill.backends.step import PAGE_SIZE, Draw, Sampling
 from tokenmill.errors import SetupError
@@ -97,6 +98,23 @@ def test_warm_up_needs_no_cache_and_the_pool_is_sized_after_it(new_model):
     assert 0 <= runtime.free_bytes - device.card.headroom_bytes < 4 << 20
     model.close()
     assert not runtime.graphs and runtime.free_bytes > device.card.headroom_bytes + (60 << 20)
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_warm_up_shows_cublas_every_captured_shape_and_each_step_size_once(new_model, capability):
+    model, device = new_model(sizes_for(CARDS[capability]))
+    warmed, captured, multiply = [], [], device.matmul
+
+    def matmul(x, weight, *rest):
+        seen = warmed if device.runtime.recording is None else captured
+        seen.append((len(x), weight.data_ptr()))
+        return multiply(x, weight, *rest)
+
+    device.matmul = matmul
+    model.open_cache(NUM_PAGES)
+    assert set(captured) == set(warmed)
+    first_layer = [shape for shape in warmed if shape[1] == warmed[0][1]]
+    assert len(first_layer) == len(set(first_layer))
 
 
 def test_a_pool_that_does_not_fit_fails_set_up_and_names_the_setting(new_model):

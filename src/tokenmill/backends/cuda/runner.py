@@ -115,7 +115,8 @@ class Runner:
         device = self._device
         device.settle()
         # Kernels are compiled and loaded, and cuBLAS and NCCL set up, outside any capture.
-        for bucket in reversed(self._buckets):
+        # One bucket for each number of rows meets every shape: the rest only mix them anew.
+        for bucket in reversed({each.num_rows: each for each in self._buckets}.values()):
             self._send_padding(bucket)
             self._run(bucket)
         device.settle()
