@@ -95,5 +95,5 @@ def log_server_fault(error: RequestError, *, may_quote_caller: bool = False) -> 
             *frames,
             f"{type(cause).__name__}{text}\n",
         ]
-        cause = cause.__cause__ or cause.__context__
+        cause = cause.__cause__ if cause.__suppress_context__ else cause.__context__
     logger.error("%s", "".join(lines).rstrip())

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.probes import Probe, batch_of, cpu_backend, randn
-from tokenmill.backends.protocol import NormWeights
+from tokenmill.backends.protocol import AttentionSpec, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import compare_with_reference
 
@@ -111,3 +111,30 @@ def test_norms_agree(path, width, centered):
 def test_a_whole_model_agrees(path, quantize):
     agreement = compare_with_reference(cpu_backend(path, quantize))
     assert agreement.holds, str(agreement)
+
+
+@pytest.mark.parametrize("number_format", FORMATS)
+def test_fusing_ops_changes_no_bit(path, number_format, monkeypatch):
+    dtype, quantize, _ = FORMATS[number_format]
+    weights, x = (randn(3, 192, 192) / 14).to(dtype), randn(130, 192, seed=1)
+
+    def run():
+        backend = cpu_backend(path, quantize, threads=2)
+        norm = backend.norm(NormWeights(randn(192), 1e-5))
+        gated, plain = (LAYERS[name](backend, weights) for name in ("gated", "gelu"))
+        attend, lift = (
+            backend.attention(AttentionSpec(1, 1, 64, 0.1)),
+            backend.linear(weights[2, :, :64]),
+        )
+
+        def layers(x, step):
+            x, residual = norm(x, None)
+            x, residual = norm(lift(attend(plain(gated(x)), step)), residual)
+            return norm(plain(plain(x)), residual)[0]
+
+        return Probe(backend, 192, layers, dtype, num_pages=9)(x, page_table=[range(9)])
+
+    fused = run()
+    monkeypatch.setattr("tokenmill.backends.cpu.program.fuse", list)
+    assert fused.isfinite().all()
+    assert torch.equal(fused, run())

@@ -225,3 +225,22 @@ def test_shutdown_finishes_or_fails_requests_and_leaves_no_thread(start, grace_s
         engine.submit(PLAIN)
     assert model.closed.is_set()
     assert set(threading.enumerate()) <= threads_before
+
+
+def test_a_model_without_pages_gets_longer_for_a_long_prompt(start):
+    model = ToyModel(paged=False, context=4096, max_tokens=4096)
+    model.before_result = lambda batch: time.sleep(0.3 * (batch.positions[-1] == 2999))
+    assert len(ids_of(start(model, stall_seconds=0.2).submit(Request((1,) * 3000, 1)))) == 1
+
+
+@pytest.mark.parametrize(("kv_cache_tokens", "most_pages"), [(None, 16 + 7), (4096, 121)])
+def test_old_prompts_take_a_context_of_memory_unless_given_more(start, kv_cache_tokens, most_pages):
+    model = ToyModel(has_lazy_pages=True)
+    engine = start(model, kv_cache_tokens=kv_cache_tokens)
+    for first in range(20):
+        drain(engine.submit(Request((first,) * 100, 1)))
+    touched = 1 + max(batch.page_table.max() for batch in model.batches)
+    assert most_pages - 7 < touched <= most_pages
+    generation = engine.submit(Request((18,) * 100, 1))
+    drain(generation)
+    assert generation.num_cached_tokens == 96

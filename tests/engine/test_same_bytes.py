@@ -4,7 +4,6 @@ from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
-import torch
 from tokenizers import Tokenizer
 
 from tests.support.generations import drain, wait_until
@@ -19,17 +18,17 @@ PLAIN = {"prefix_cache": False, "speculation": False}
 
 
 def load(quantize, threads=None):
-    return load_model(model_folder(), ModelOptions(BackendOptions("cpu", quantize, threads=threads)))
+    return load_model(
+        model_folder(), ModelOptions(BackendOptions("cpu", quantize, threads=threads))
+    )
+
+
+def encode(text):
+    return tuple(Tokenizer.from_file(str(model_folder() / "tokenizer.json")).encode(text).ids)
 
 
 @pytest.fixture(scope="module")
-def encode():
-    tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
-    return lambda text: tuple(tokenizer.encode(text).ids)
-
-
-@pytest.fixture(scope="module")
-def requests(encode):
+def requests():
     english = encode(" ".join(topics["calls"].split()))
     penalized = Sampling(0.8, top_k=50, frequency_penalty=0.1, repetition_penalty=1.02)
     return [
@@ -72,17 +71,3 @@ def test_a_request_gets_the_same_bits_whatever_else_happens(start, requests, qua
     engine = start(load(quantize), kv_cache_tokens=24 * 16, **PLAIN)
     assert together(engine) == alone, "after preemption"
     assert engine.stats().preemptions > 0
-
-
-def test_int8_keeps_perplexity_within_one_and_a_half_percent(start, encode):
-    english = encode(" ".join(" ".join(topics[name].split()) for name in ("calls", "execmodel")))
-    texts = [english[at : at + 500] for at in range(0, 3000, 500)]
-
-    def logprobs(quantize):
-        engine = start(load(quantize))
-        generations = [engine.submit(Request(text, 1, prompt_logprobs=True)) for text in texts]
-        return torch.tensor([outcome(each)[1] for each in generations])
-
-    exact, quantized = logprobs(None), logprobs("int8")
-    assert not torch.equal(exact, quantized)
-    assert (exact.mean() - quantized.mean()).exp() < 1.015

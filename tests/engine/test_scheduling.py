@@ -15,6 +15,7 @@ from tokenmill.engine.request import EmbeddedSpan, Request
 from tokenmill.engine.runner import Runner
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
+from tokenmill.errors import RequestError
 
 STEM = tuple(index * index % VOCAB for index in range(70))
 
@@ -230,3 +231,35 @@ def test_a_model_that_runs_ahead_is_given_the_next_step_before_its_result_is_rea
     rig = Rig(runs_ahead=True, speculation=False)
     rig.run(Request(STEM[:8], 10))
     assert [bool(batch.carried) for batch in rig.model.batches] == [False] + [True] * 9
+
+
+@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize(("fault", "code"), [(ValueError, "E2000"), (MemoryError, "E2002")])
+@pytest.mark.parametrize("position", [50, 90], ids=["in its prompt", "in its output"])
+def test_a_fault_that_keeps_returning_ends_its_request_and_no_other(paged, fault, code, position):
+    rig = Rig(paged=paged, max_tokens=16)
+    others = [rig.add(Request((first, 1), 100)) for first in range(3)]
+    culprit, faults = rig.add(Request(STEM, 100)), []
+
+    def fail(batch):
+        for index, sequence_id in enumerate(batch.sequence_ids):
+            rows = slice(*batch.row_starts[index : index + 2])
+            if sequence_id == culprit.id and position in batch.positions[rows]:
+                faults.append(fault)
+                raise fault
+
+    rig.model.before_launch = fail
+    rig.finish()
+    with pytest.raises(RequestError, match=code):
+        drain(culprit.generation)
+    assert len(faults) < 20
+    assert all(drain(each.generation) == alone(each.request, 256) for each in others)
+
+
+def test_one_streams_guess_does_not_keep_the_others_from_running_ahead():
+    rig = Rig(runs_ahead=True)
+    sequences = [rig.add(Request((first % VOCAB,), 40)) for first in range(6)]
+    for sequence in sequences[1:]:
+        sequence.drafter.propose = lambda limit: []
+    rig.finish()
+    assert all(batch.carried for batch in rig.model.batches[1:])

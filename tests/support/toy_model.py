@@ -27,9 +27,18 @@ def score(context, token):
 
 class ToyModel:
     def __init__(
-        self, *, max_tokens=32, max_sequences=8, runs_ahead=False, paged=True, context=256
+        self,
+        *,
+        max_tokens=32,
+        max_sequences=8,
+        runs_ahead=False,
+        paged=True,
+        context=256,
+        has_lazy_pages=False,
     ):
-        limits = StepLimits(max_tokens, max_sequences, max_sequences + 3, 8, runs_ahead)
+        limits = StepLimits(
+            max_tokens, max_sequences, max_sequences + 3, 8, runs_ahead, has_lazy_pages
+        )
         self.info = ModelInfo("toy", "toy", VOCAB, 1, context, 1000, limits, paged)
         self.batches = []
         self.before_launch = self.before_result = lambda batch: None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.machine import affordable_host_pages, free_device_bytes
 from tokenmill.backends.protocol import (
     Activation,
@@ -49,15 +50,16 @@ class _Step:
 class _Matrix:
     """A weight of `[out, in]`; in int8, with one scale for each output."""
 
-    def __init__(self, weight: Tensor, device: torch.device, dtype: torch.dtype, int8: bool):
+    def __init__(self, weight: Tensor, dtype: torch.dtype, int8: bool, is_table: bool) -> None:
         self._dtype = dtype
         self._scales: Tensor | None = None
         if int8:
-            weight = weight.to(device, torch.float32)
+            self._means, self._spreads = measure_columns(weight) if is_table else (0.0, 1.0)
+            weight = (weight.float() - self._means) / self._spreads
             self._scales = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
             self._values = (weight / self._scales).round().to(torch.int8)
         else:
-            self._values = weight.to(device, dtype, copy=True).contiguous()
+            self._values = weight.to(dtype, copy=True).contiguous()
 
     def __len__(self) -> int:
         return len(self._values)
@@ -65,7 +67,8 @@ class _Matrix:
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         if self._scales is None:
             return self._values[rows]
-        return (self._values[rows] * self._scales[rows]).to(self._dtype)
+        evened = self._values[rows] * self._scales[rows]
+        return (evened * self._spreads + self._means).to(self._dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x.to(self._dtype), self[:]).float()
@@ -145,7 +148,13 @@ class ReferenceBackend:
         self.bytes_per_weight = 1.0 if self._int8 else float(self._dtype.itemsize)
         number_format = quantize or str(self._dtype).removeprefix("torch.")
         self.description = f"plain torch on {self.device}, {number_format} weights{remark}"
-        self.limits = StepLimits(max_tokens=512, max_sequences=64, max_logit_rows=64, free_rows=8)
+        self.limits = StepLimits(
+            max_tokens=512,
+            max_sequences=64,
+            max_logit_rows=64,
+            free_rows=8,
+            has_lazy_pages=self.device.type == "cpu",
+        )
         self._attentions: list[_Attention] = []
         self._place_once = cache(self._place)
 
@@ -164,13 +173,13 @@ class ReferenceBackend:
         return lambda x: gating(x) * lifting(x)
 
     def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
-        return _Head(self._matrix(weight), soft_cap)
+        return _Head(self._matrix(weight, is_table=True), soft_cap)
 
     def embedding(
         self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
         if isinstance(table, Tensor):
-            matrix = self._matrix(table)
+            matrix = self._matrix(table, is_table=True)
         else:
             assert isinstance(table, _Head)
             matrix = table.matrix
@@ -244,8 +253,8 @@ class ReferenceBackend:
         slots = [row[:length] for row, length in zip(all_slots, lengths, strict=True)]
         return _Step(batch, token_ids, positions, slots)
 
-    def _matrix(self, weight: Tensor) -> _Matrix:
-        return _Matrix(weight, self.device, self._dtype, self._int8)
+    def _matrix(self, weight: Tensor, is_table: bool = False) -> _Matrix:
+        return _Matrix(weight.to(self.device), self._dtype, self._int8, is_table)
 
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32, copy=True)

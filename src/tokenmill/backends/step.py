@@ -38,6 +38,8 @@ class StepLimits:
     """About how many rows a step holds before arithmetic outweighs reading the weights."""
     runs_ahead: bool = False
     """Whether a step may be launched before the last one's result is read: see `Batch.carried`."""
+    has_lazy_pages: bool = False
+    """Whether a page takes memory only once it has been used."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ from tokenmill.models.protocol import Model
 logger = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 10.0
+_TOKENS_PER_STALL = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class EngineOptions:
     speculation: bool = True
     max_queue: int = 1024
     stall_seconds: float = 120.0
-    """A step that takes longer is taken for stuck. Steps are sized to take two at most."""
+    """A step that takes longer is taken for stuck. A paged model's are sized to take two."""
 
 
 class Engine:
@@ -50,9 +51,11 @@ class Engine:
         pool_tokens = options.kv_cache_tokens or num_pages * PAGE_SIZE
         self.context_length = min(model.info.context_length, pool_tokens)
 
+        # Unasked, the prefix cache should not fill the host's memory with old prompts.
+        is_frugal = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
         self._scheduler = Scheduler(
             model.info,
-            PagePool(num_pages),
+            PagePool(num_pages, pages_for(self.context_length) if is_frugal else None),
             model.forget,
             prefix_cache=options.prefix_cache,
             speculation=options.speculation,
@@ -179,9 +182,16 @@ class Engine:
                 return
             has_moved = was_idle or self._num_turns != last_turn
             last_turn, stalled = self._num_turns, 0.0 if has_moved else stalled + tick
-            if stalled >= self._options.stall_seconds:
+            if stalled >= self._stall_seconds():
                 reason = f"The engine has been stuck in one step for {stalled:.0f} seconds."
                 self._die(reason, TimeoutError(reason))
+
+    def _stall_seconds(self) -> float:
+        """A model without pages may have to read all of its sequences in one step."""
+        if self._model.info.paged:
+            return self._options.stall_seconds
+        num_tokens = sum(len(each.tokens) for each in list(self._scheduler.running))
+        return self._options.stall_seconds * max(1.0, num_tokens / _TOKENS_PER_STALL)
 
     def _die(self, reason: str, cause: BaseException) -> None:
         if self._has_stopped:

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 class PagePool:
     """A page is free, held by one or more sequences, or idle: unheld, but found by its key."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, max_idle: int | None = None) -> None:
+        """With `max_idle` idle pages, the oldest is evicted before an untouched one is taken."""
         self.num_pages = num_pages
+        self._max_idle = max_idle or num_pages
         self._num_touched = 0
         self._free: list[int] = []
         self._holders: dict[int, int] = {}
@@ -28,7 +30,7 @@ class PagePool:
         """Prefers a page that was used before, since an untouched one costs no memory yet."""
         if self._free:
             page = self._free.pop()
-        elif self._num_touched < self.num_pages:
+        elif self._num_touched < self.num_pages and len(self._idle) < self._max_idle:
             page = self._num_touched
             self._num_touched += 1
         else:

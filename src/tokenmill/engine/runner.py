@@ -57,12 +57,12 @@ class Runner:
         self._end_overdue()
         has_launched = self._may_launch() and self._launch(self._scheduler.plan())
         stays_ahead = has_launched and self._runs_ahead and len(self._flights) == 1
+        self.deliver()
         if self._flights and not stays_ahead:
-            self.deliver()
             self._land(self._flights.popleft())
 
     def deliver(self) -> None:
-        """Called just before the model runs, so that readers take the GIL while it is spare."""
+        """Timed so that readers take the GIL while the model runs, and do not hold it up."""
         for generation, event in self._outbox:
             generation.deliver(event)
         self._outbox.clear()
@@ -80,7 +80,8 @@ class Runner:
         started = time.perf_counter()
         try:
             batch = pack(plan)
-            self.deliver()
+            if not self._runs_ahead:
+                self.deliver()
             result = self._model.launch(batch, draws)
         except DeviceLostError:
             raise
@@ -185,17 +186,18 @@ class Runner:
     def _recover(self, plan: StepPlan, error: Exception) -> None:
         """Tries again with less, until the request that is at fault stands alone."""
         rows = sum(chunk.num_rows for chunk in plan)
-        is_memory = isinstance(error, MemoryError)
+        # A model without pages would start from position 0 again, and meet the same end.
+        can_shrink = isinstance(error, MemoryError) and self._model.info.paged
         sequences = [chunk.sequence for chunk in plan if not chunk.sequence.is_finished]
-        if rows == 1 or (len(plan) == 1 and not is_memory):
+        if rows == 1 or (len(plan) == 1 and not can_shrink):
             for sequence in sequences:
                 self._fail(sequence, error, "running the model")
             return
         logger.warning("A step of %d tokens hit %s; retrying in parts.", rows, type(error).__name__)
-        if is_memory:
+        if can_shrink:
             self._scheduler.pacer.shrink_below(rows)
         for sequence in sequences:
-            self._scheduler.rewind(sequence, suspect=not is_memory)
+            self._scheduler.rewind(sequence, suspect=not can_shrink or rows <= 2 * len(plan))
 
     def _end_overdue(self) -> None:
         now = time.monotonic()

@@ -29,7 +29,8 @@ class Scheduler:
         self.stats = EngineStats(num_pages=pool.num_pages)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
-        self._suspects: dict[Sequence, None] = {}
+        self._suspects: dict[Sequence, int] = {}
+        """Each runs alone until that many of its positions are computed."""
         self._limits = info.limits
         self._max_running = min(info.limits.max_sequences, info.limits.max_logit_rows)
         self._is_paged = info.paged
@@ -55,7 +56,7 @@ class Scheduler:
         chunks = [self._stream_chunk(sequence, budget) for sequence in streams[: budget.rows]]
         budget.keep_prompts_moving()
         prompts = self._prompt_chunks(self._prompts(budget), budget)
-        if not prompts:
+        if not prompts and self._should_draft(streams):
             self._add_drafts(chunks, budget)
         return StepPlan(chunks + prompts, budget.work_spent, bool(prompts))
 
@@ -63,12 +64,8 @@ class Scheduler:
         """Whether the next step can be planned well without the running step's tokens."""
         if self._suspects or self.pool.num_available < len(self.running):
             return False
-        may_draft = self._speculation and len(self.running) < self._limits.free_rows
-        return not any(
-            sequence.needs_last_token or (may_draft and sequence.drafter.propose(1))
-            for sequence in self.running
-            if sequence.awaited_draw is not None
-        )
+        streams = [each for each in self.running if each.awaited_draw is not None]
+        return not (any(each.needs_last_token for each in streams) or self._should_draft(streams))
 
     def confirm(self, sequence: Sequence, num_computed: int) -> None:
         """A step has filled the cache up to here."""
@@ -76,17 +73,20 @@ class Scheduler:
             for index in range(sequence.num_computed // PAGE_SIZE, num_computed // PAGE_SIZE):
                 self.pool.publish(sequence.pages[index], sequence.page_keys[index])
         sequence.num_computed = num_computed
-        self._suspects.pop(sequence, None)
+        if self._suspects and num_computed >= self._suspects.get(sequence, 0):
+            self._suspects.pop(sequence, None)
 
     def rewind(self, sequence: Sequence, *, suspect: bool) -> None:
         """Takes back what was launched and not confirmed. A suspect next runs alone."""
         sequence.awaited_draw = None
+        if suspect:
+            self._suspects[sequence] = (
+                sequence.num_computed + 1 if self._is_paged else sequence.length
+            )
         if not self._is_paged:
             self._forget(sequence.id)
             sequence.num_computed = 0
         sequence.num_launched = sequence.num_computed
-        if suspect:
-            self._suspects[sequence] = None
 
     def _plan_suspect(self) -> StepPlan:
         budget = self.pacer.budget(has_streams=False)
@@ -142,11 +142,18 @@ class Scheduler:
             chunks.append(chunk)
         return chunks
 
+    def _should_draft(self, streams: list[Sequence]) -> bool:
+        if not self._speculation or not 0 < len(streams) < self._limits.free_rows:
+            return False
+        if not self._limits.runs_ahead:
+            return True
+        # A step with drafts cannot overlap the next, and every stream pays for that.
+        guesses = sum(len(each.drafter.propose(4)) for each in streams if not each.matcher)
+        return guesses >= len(streams)
+
     def _add_drafts(self, chunks: list[Chunk], budget: Budget) -> None:
         """Fills only the rows that cost next to nothing, so a large batch drafts none."""
         spare = min(self._limits.free_rows - len(chunks), budget.rows, budget.logit_rows)
-        if not self._speculation:
-            return
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
             share = -(-spare // (len(chunks) - index))

@@ -1,5 +1,6 @@
 """Layers that record ops for the C kernels. What they take and give are `tape.Value`s."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +33,8 @@ from tokenmill.backends.protocol import (
 from tokenmill.backends.step import PAGE_SIZE, StepLimits
 from tokenmill.errors import SetupError
 
+logger = logging.getLogger(__name__)
+
 _MIN_VALUE_WIDTH = 4 * abi.MAX_LANES
 _MEMORY_PAGE = 4096
 
@@ -53,13 +56,17 @@ class _Linear:
 
 def open_cpu(options: BackendOptions) -> "CpuBackend":
     """On the best path that the compiler can build."""
-    *better, last = runnable_paths()
-    for path in better:
+    failures: list[tuple[str, SetupError]] = []
+    for path in runnable_paths():
         try:
-            return CpuBackend(options, path)
-        except SetupError:
+            backend = CpuBackend(options, path)
+        except SetupError as error:
+            failures.append((path.name, error))
             continue
-    return CpuBackend(options, last)
+        for name, cause in failures:
+            logger.warning("The quicker %s kernels are not used. %s", name, cause)
+        return backend
+    raise failures[-1][1]
 
 
 class CpuBackend:
@@ -78,7 +85,11 @@ class CpuBackend:
         self._source_dtypes: set[torch.dtype] = set()
         self.bytes_per_weight = 1.0 if self._int8 else 2.0
         self.limits = StepLimits(
-            max_tokens=512, max_sequences=64, max_logit_rows=96, free_rows=path.free_rows
+            max_tokens=512,
+            max_sequences=64,
+            max_logit_rows=96,
+            free_rows=path.free_rows,
+            has_lazy_pages=True,
         )
 
     @property

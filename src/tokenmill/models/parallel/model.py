@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tokenmill.backends.machine import available_threads
-from tokenmill.backends.step import Batch, Draw, PendingTokens, Sampling, Token
+from tokenmill.backends.step import Batch, Draw, PendingTokens, Token
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment, Call
@@ -52,14 +52,17 @@ class ParallelModel:
             self._ranks.ask([Call("open_cache", (num_pages,))] * self._size)
 
     def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
-        """Only the first rank's draws count, and only it adds the embeddings that are given."""
+        """Only the first rank's tokens count, and only it adds the embeddings that are given.
+
+        All get the draws, so that a step which is too large for one is refused by all.
+        """
         other_ids = batch.token_ids.copy()
         for row, given in batch.embeddings:
             other_ids[row : row + len(given)] = _NO_TOKEN_ID
         # A view would be pickled with all of the tensor behind it.
         first = replace(batch, embeddings=[(row, given.clone()) for row, given in batch.embeddings])
         other = replace(batch, token_ids=other_ids, embeddings=())
-        others = [Call("step", (other, [Draw(Sampling())] * len(draws)))] * (self._size - 1)
+        others = [Call("step", (other, draws))] * (self._size - 1)
         tokens: list[Token] = self._ranks.ask([Call("step", (first, draws)), *others])[0]
         return lambda: tokens
 

@@ -6,7 +6,6 @@
 #define JOB_QUERIES (8 * QUERY_TILE)
 // With fewer jobs than this for each thread, every tile of keys is a task of its own.
 #define FEW_JOBS 4
-#define MAX_SPLIT_TILES 64
 
 typedef struct {
     const Attention *layer;
@@ -24,6 +23,19 @@ typedef struct {
     int first_position, last_position, first_tile, end_tile;
     const int32_t *pages;
 } Job;
+
+// Walks a job's queries without dividing.
+typedef struct {
+    int token, member;
+} Cursor;
+
+static Cursor first_of(const Plan *plan, const Job *job) {
+    return (Cursor){job->first_query / plan->group, job->first_query % plan->group};
+}
+
+static void advance(const Plan *plan, Cursor *cursor) {
+    if (++cursor->member == plan->group) *cursor = (Cursor){cursor->token + 1, 0};
+}
 
 static int first_key(const Attention *layer, int position) {
     return layer->window ? MAX(0, position + 1 - layer->window) : 0;
@@ -63,32 +75,23 @@ static void find_next_keys(const Plan *plan, const Job *job, int index, int tile
     find_keys(plan, &next, next.first_tile, keys);
 }
 
-static int query_words(const Attention *layer) {
-    return layer->key_width / unit_numbers(layer->is_bf16);
-}
-
-static void gather_queries(const Plan *plan, const Job *job, uint32_t *words) {
-    int count = query_words(plan->layer);
-    for (int q = 0; q < job->num_queries; q++) {
-        int query = job->first_query + q, head = job->head * plan->group + query % plan->group;
-        const uint32_t *from =
-            query_of(plan->call.op->in, plan->layer, job->first_row + query / plan->group, head);
-        uint32_t *to = words + (q - q % QUERY_TILE) * count + q % QUERY_TILE;
-        for (int word = 0; word < count; word++) to[word * QUERY_TILE] = from[word];
-    }
-}
-
 static void attend_job_tile(const Plan *plan, const Job *job, int index, int tile,
-                            const uint32_t *words, float *partials) {
+                            float *partials) {
     const Attention *layer = plan->layer;
+    Rows in = plan->call.op->in;
     KeyTile keys, next;
     find_keys(plan, job, tile, &keys);
     find_next_keys(plan, job, index, tile, &next);
+    Cursor cursor = first_of(plan, job);
     for (int base = 0; base < job->num_queries; base += QUERY_TILE) {
-        QueryTile queries = {.words = words + base * query_words(layer)};
+        QueryTile queries;
         queries.count = MIN(QUERY_TILE, job->num_queries - base);
-        for (int q = 0; q < queries.count; q++) {
-            int position = job->first_position + (job->first_query + base + q) / plan->group;
+        for (int q = 0; q < queries.count; q++, advance(plan, &cursor)) {
+            int row = job->first_row + cursor.token, head = job->head * plan->group + cursor.member;
+            int position = job->first_position + cursor.token;
+            queries.words[q] = query_of(in, layer, row, head);
+            if (tile == job->first_tile && row + 2 < plan->call.num_rows)
+                prefetch_span(query_of(in, layer, row + 2, head), query_bytes(layer));
             queries.first[q] = MAX(first_key(layer, position) - tile * KEY_TILE, 0);
             queries.end[q] = MIN(MAX(position + 1 - tile * KEY_TILE, 0), KEY_TILE);
         }
@@ -123,9 +126,11 @@ static void write_results(const Plan *plan, const Job *job, const float *totals)
     Rows rows = plan->call.op->out;
     int size = layer->head_dim;
     int height = rows.encoded_for ? tile_height(rows.encoded_for, plan->call.num_rows) : 0;
-    for (int q = 0; q < job->num_queries; q++, totals += partial_floats(layer)) {
-        int query = job->first_query + q, head = job->head * plan->group + query % plan->group;
-        int row = job->first_row + query / plan->group, at = 0;
+    Cursor cursor = first_of(plan, job);
+    const float *end = totals + job->num_queries * partial_floats(layer);
+    for (; totals < end; totals += partial_floats(layer), advance(plan, &cursor)) {
+        int row = job->first_row + cursor.token, head = job->head * plan->group + cursor.member;
+        int at = 0;
         float inverse = 1 / totals[layer->value_width];
         if (rows.encoded_for) {
             uint32_t *words = row_in(rows, plan->call.num_rows, height, row);
@@ -147,11 +152,9 @@ static void run_job(const void *work, int index, int thread) {
     Job job = find_job(plan, index);
     float *totals = (float *)plan->call.runtime->scratch[thread];
     float *partials = totals + JOB_QUERIES * partial_floats(plan->layer);
-    uint32_t *words = (uint32_t *)(partials + JOB_QUERIES * partial_floats(plan->layer));
-    gather_queries(plan, &job, words);
-    attend_job_tile(plan, &job, index, job.first_tile, words, totals);
+    attend_job_tile(plan, &job, index, job.first_tile, totals);
     for (int tile = job.first_tile + 1; tile < job.end_tile; tile++) {
-        attend_job_tile(plan, &job, index, tile, words, partials);
+        attend_job_tile(plan, &job, index, tile, partials);
         merge(plan->layer, job.num_queries, totals, partials);
     }
     write_results(plan, &job, totals);
@@ -168,9 +171,7 @@ static void run_split_tile(const void *work, int task, int thread) {
     Job job = find_job(plan, index);
     int tile = job.first_tile + task % plan->num_tiles;
     if (tile >= job.end_tile) return;
-    uint32_t *words = (uint32_t *)plan->call.runtime->scratch[thread];
-    gather_queries(plan, &job, words);
-    attend_job_tile(plan, &job, index, tile, words, stored_partials(plan, task));
+    attend_job_tile(plan, &job, index, tile, stored_partials(plan, task));
 }
 
 static void merge_split_job(const void *work, int index, int thread) {
@@ -192,7 +193,7 @@ static bool plan_split(Plan *plan) {
         plan->max_queries = MAX(plan->max_queries, job.num_queries);
     }
     int64_t floats = (int64_t)plan->num_tiles * plan->max_queries * partial_floats(plan->layer);
-    return plan->num_tiles > 1 && plan->num_jobs * floats <= runtime->num_partial_floats;
+    return plan->num_tiles > 1 && plan->num_jobs * floats <= MAX_PARTIAL_FLOATS;
 }
 
 void attend(const Call *call) {
@@ -219,9 +220,5 @@ void attend(const Call *call) {
 }
 
 int64_t attention_scratch_bytes(const Attention *layer) {
-    return JOB_QUERIES * (2 * partial_floats(layer) + layer->key_width) * sizeof(float);
-}
-
-int64_t attention_partial_floats(const Attention *layer, int num_threads) {
-    return (int64_t)FEW_JOBS * num_threads * MAX_SPLIT_TILES * JOB_QUERIES * partial_floats(layer);
+    return JOB_QUERIES * 2 * partial_floats(layer) * sizeof(float);
 }

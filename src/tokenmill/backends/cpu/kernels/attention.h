@@ -15,8 +15,7 @@ typedef struct {
 } KeyTile;
 
 typedef struct {
-    // [word][QUERY_TILE]
-    const uint32_t *words;
+    const uint32_t *words[QUERY_TILE];
     int count;
     // The keys that each query sees, counted from the tile's start. Both rise with the query.
     int first[QUERY_TILE], end[QUERY_TILE];

@@ -18,7 +18,7 @@ INLINE Floats dot_units(bool is_bf16, Floats sum, Floats units, const void *word
     return is_bf16 ? dot_bf16(sum, units, factor) : mul_add(units, factor, sum);
 }
 
-INLINE void score_keys(bool is_bf16, int count, const Attention *layer, const uint32_t *words,
+INLINE void score_keys(bool is_bf16, int count, const Attention *layer, const QueryTile *queries,
                        const KeyTile *tile, int start, int ahead, Scores scores) {
     const char *keys[SPAN];
     Floats sums[QUERY_TILE][SPAN] = {0};
@@ -27,14 +27,14 @@ INLINE void score_keys(bool is_bf16, int count, const Attention *layer, const ui
         keys[v] = tile->pages[key / PAGE_SIZE] + key % PAGE_SIZE * unit_bytes(is_bf16);
     }
     int64_t end = keys_bytes(layer);
-    for (int64_t at = 0; at < end; at += PAGE_SIZE * unit_bytes(is_bf16), words += QUERY_TILE) {
+    for (int64_t at = 0, word = 0; at < end; at += PAGE_SIZE * unit_bytes(is_bf16), word++) {
         Floats units[SPAN];
         UNROLL for (int v = 0; v < SPAN; v++) {
             units[v] = load_units(is_bf16, keys[v] + at);
             if (v * LANES % PAGE_SIZE == 0) prefetch((uintptr_t)keys[v] + at + ahead);
         }
         UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
-            sums[q][v] = dot_units(is_bf16, sums[q][v], units[v], words + q);
+            sums[q][v] = dot_units(is_bf16, sums[q][v], units[v], queries->words[q] + word);
     }
     UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
         store(scores[q] + start + v * LANES, sums[q][v]);
@@ -118,7 +118,7 @@ INLINE void attend_in_format(bool is_bf16, const Attention *layer, const QueryTi
     // While it reads keys it prefetches their values, and while it reads those, the next keys.
     int ahead = next ? keys_bytes(layer) : 0;
     for (int at = start; at < stop; at += SPAN_WIDTH)
-        FOR_COUNT(score_keys, is_bf16, layer, queries->words, keys, at, ahead, scores)
+        FOR_COUNT(score_keys, is_bf16, layer, queries, keys, at, ahead, scores)
     for (int q = 0; q < queries->count; q++)
         weigh(is_bf16, layer, scores[q], start, stop, MIN(queries->first[q], stop), queries->end[q],
               partials + q * partial_floats(layer) + width);

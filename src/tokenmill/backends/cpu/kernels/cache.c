@@ -103,7 +103,6 @@ void cache_row(const Call *call, int row, char *scratch) {
     for (int head = 0; head < layer->num_heads; head++) {
         take_rotated(layer, layer->query_norm, queries + head * size, position, x);
         if (layer->is_bf16) narrow(layer, x);
-        int bytes = layer->key_width * (layer->is_bf16 ? 2 : 4);
-        memcpy(query_of(call->op->out, layer, row, head), x, bytes);
+        memcpy(query_of(call->op->out, layer, row, head), x, query_bytes(layer));
     }
 }

@@ -21,6 +21,10 @@ INLINE uint32_t *query_of(Rows queries, const Attention *layer, int row, int hea
     return (uint32_t *)row_of(queries, row) + head * layer->key_width;
 }
 
+INLINE int query_bytes(const Attention *layer) {
+    return layer->key_width * (layer->is_bf16 ? 2 : 4);
+}
+
 // The last index below `count` whose entry is at most `value`, in an ascending list.
 INLINE int owner_of(const int32_t *starts, int count, int value) {
     int low = 0;

@@ -56,18 +56,14 @@ EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, co
 
 // Takes all the memory that the ops will need, so that no step can run out. False if it cannot.
 EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops) {
-    int64_t scratch = 0, partials = 0;
+    int64_t scratch = 0;
     for (const Op *op = ops; op < ops + num_ops; op++) {
         if (op->kind == OP_SAMPLE) scratch = MAX(scratch, sample_scratch_bytes(op->in.width));
-        if (op->kind != OP_ATTEND) continue;
-        scratch = MAX(scratch, attention_scratch_bytes(op->layer));
-        partials = MAX(partials, attention_partial_floats(op->layer, runtime->num_threads));
+        if (op->kind == OP_ATTEND) scratch = MAX(scratch, attention_scratch_bytes(op->layer));
     }
-    if (partials > runtime->num_partial_floats) {
-        runtime->partials = tokenmill_allocate(runtime, partials * sizeof(float));
-        runtime->num_partial_floats = runtime->partials ? partials : 0;
-    }
-    return reserve_scratch(runtime, scratch);
+    if (!runtime->partials)
+        runtime->partials = tokenmill_allocate(runtime, MAX_PARTIAL_FLOATS * sizeof(float));
+    return runtime->partials && reserve_scratch(runtime, scratch);
 }
 
 // The floats that an encoded batch takes, with its scales and its last tile filled up.

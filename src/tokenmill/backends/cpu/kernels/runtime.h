@@ -6,6 +6,8 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+#define MAX_PARTIAL_FLOATS (4 << 20)
+
 typedef struct Pool Pool;
 typedef struct Block Block;
 typedef void Task(const void *work, int index, int thread);
@@ -19,7 +21,6 @@ typedef struct {
     int64_t scratch_bytes;
     // Attention's results for single tiles of keys, when one query's tiles go to several threads.
     float *partials;
-    int64_t num_partial_floats;
 } Runtime;
 
 // pool.c
@@ -64,5 +65,4 @@ void sample(const Call *call);
 
 int64_t matrix_scratch_bytes(const Matrix *matrix);
 int64_t attention_scratch_bytes(const Attention *layer);
-int64_t attention_partial_floats(const Attention *layer, int num_threads);
 int64_t sample_scratch_bytes(int vocab_size);

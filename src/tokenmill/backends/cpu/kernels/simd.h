@@ -28,8 +28,15 @@
 #define HAS_BF16 0
 #endif
 
+// With a check on every access, all the copies of a loop would take minutes to compile.
+#if defined(__SANITIZE_ADDRESS__)
+#define INLINE static inline
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define LOG2_E 1.44269504f
