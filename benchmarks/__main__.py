@@ -1,0 +1,55 @@
+"""Runs the CPU benchmarks, and leaves their tables and plot in build/benchmarks."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.accuracy import accuracy
+from benchmarks.compare import compare
+from benchmarks.features import features
+from benchmarks.growth import growth
+from benchmarks.inputs import MODELS, RESULTS
+from benchmarks.limits import measure_limits
+from benchmarks.serving import serving
+from tokenmill.backends.machine import available_threads
+
+PARTS = {part.__name__: part for part in (features, serving, growth, accuracy)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parts = ["compare", *PARTS]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for part in options.parts:
+        if part == "compare":
+            _compare(options.models, options.rounds)
+            continue
+        # Of the other parts only accuracy fits GPT-2, with its short context and no chat.
+        for model in (each for each in options.models if each != "gpt2" or part == "accuracy"):
+            for name, value in PARTS[part](model, options.rounds):
+                print(f"| {model} | {name} | {value} |", flush=True)
+
+
+def _compare(models: list[str], rounds: int) -> None:
+    threads = available_threads()
+    limits = measure_limits(threads)
+    rows = [row for model in models for row in compare(model, limits, threads, rounds)]
+    processor = Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].split("\n")[0]
+    text = (
+        f"{threads} threads of {processor or 'this processor'}: "
+        f"{limits.bytes_per_second / 1e9:.0f} GB/s, {limits.flops_16 / 1e9:.0f} GFLOP/s in 16 bits "
+        f"and {limits.flops_8 / 1e9:.0f} in 8.\n\n{report.table(rows)}\n"
+    )
+    (RESULTS / "comparison.json").write_text(json.dumps(rows, indent=1))
+    (RESULTS / "comparison.md").write_text(text)
+    report.plot(rows, RESULTS / "comparison.png")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

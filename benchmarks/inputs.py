@@ -1,0 +1,45 @@
+"""Models and English text for the benchmarks."""
+
+import random
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+MODELS = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "gpt2": "openai-community/gpt2",
+}
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "build" / "benchmarks"
+
+
+@cache
+def model_folder(model: str) -> Path:
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(MODELS[model], allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+@cache
+def english() -> str:
+    """The Python language reference, which every Python installation holds."""
+    return "\n\n".join(" ".join(topics[name].split()) for name in sorted(topics))
+
+
+@cache
+def tokenizer(model: str) -> Tokenizer:
+    return Tokenizer.from_file(str(model_folder(model) / "tokenizer.json"))
+
+
+@cache
+def english_tokens(model: str) -> list[int]:
+    return tokenizer(model).encode(english()).ids
+
+
+def passages(model: str, count: int, length: int, seed: int = 0) -> list[list[int]]:
+    tokens = english_tokens(model)
+    starts = random.Random(seed).sample(range(len(tokens) - length), count)
+    return [tokens[start : start + length] for start in starts]

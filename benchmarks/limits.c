@@ -1,0 +1,67 @@
+// Prints one thread's multiply rates and read bandwidths. Several copies run side by side.
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <time.h>
+
+#include "dot.h"
+
+#define BYTES (256 << 20)
+#define SUMS (LANES == 16 ? 24 : 8)
+#define EACH_SUM _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++)
+#define TURNS (1 << 21)
+
+static double now(void) {
+    struct timespec clock;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    return clock.tv_sec + clock.tv_nsec * 1e-9;
+}
+
+static double read_bytes(const char *memory, int num_streams) {
+    Words total = {0};
+    for (int at = 0; at < BYTES / num_streams; at += 64)
+        for (const char *line = memory + at; line < memory + BYTES; line += BYTES / num_streams) {
+            prefetch((uintptr_t)line + 4096);
+            total += (Words)load(line);
+        }
+    __asm__ volatile("" : : "r"(total[0]));
+    return BYTES;
+}
+
+INLINE double multiply(int format, const char *memory) {
+    Words sums[SUMS], w = (Words)load(memory), total = {0};
+    EACH_SUM sums[i] = (Words)load(memory + 64 * i);
+    for (int turn = 0; turn < TURNS; turn++)
+        EACH_SUM sums[i] = dot(format, sums[i], w, LANES == 16 ? w : sums[i]);
+    EACH_SUM total += sums[i];
+    __asm__ volatile("" : : "r"(total[0]));
+    return 2.0 * TURNS * SUMS * LANES * (format == FORMAT_INT8 ? 4 : 2);
+}
+
+static double multiply_bf16(const char *memory) {
+    Floats sums[SUMS], w = load(memory), total = {0};
+    EACH_SUM sums[i] = load(memory + 64 * i);
+    for (int turn = 0; turn < TURNS; turn++) EACH_SUM sums[i] = dot_bf16(sums[i], w, w);
+    EACH_SUM total += sums[i];
+    __asm__ volatile("" : : "r"(total[0]));
+    return 4.0 * TURNS * SUMS * LANES;
+}
+
+static double work(int kind, const char *memory) {
+    if (kind == 0) return HAS_BF16 ? multiply_bf16(memory) : multiply(FORMAT_INT16, memory);
+    return kind == 1 ? multiply(FORMAT_INT8, memory) : read_bytes(memory, 1 << (kind - 2));
+}
+
+int main(void) {
+    char *memory = aligned_alloc(2 << 20, BYTES);
+    madvise(memory, BYTES, MADV_HUGEPAGE);
+    memset(memory, 0x3c, BYTES);
+    puts("ready");
+    fflush(stdout);
+    getchar();
+    for (int kind = 0; kind < 5; kind++) {
+        double done = 0, start = now();
+        while (now() - start < 0.3) done += work(kind, memory);
+        printf("%g\n", done / (now() - start));
+    }
+}
