@@ -14,8 +14,9 @@ run: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# Two test processes share the cores, so torch's threads must not spin while they wait.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
