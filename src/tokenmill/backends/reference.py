@@ -53,8 +53,11 @@ class _Matrix:
     def __init__(self, weight: Tensor, dtype: torch.dtype, int8: bool, is_table: bool) -> None:
         self._dtype = dtype
         self._scales: Tensor | None = None
+        self._means: Tensor | float = 0.0
+        self._spreads: Tensor | float = 1.0
         if int8:
-            self._means, self._spreads = measure_columns(weight) if is_table else (0.0, 1.0)
+            if is_table:
+                self._means, self._spreads = measure_columns(weight)
             weight = (weight.float() - self._means) / self._spreads
             self._scales = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
             self._values = (weight / self._scales).round().to(torch.int8)
