@@ -73,25 +73,37 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, number_form
     assert not clean[2].any()
 
 
+def embedded(backend, table, token_ids, given, scale=1.0, positions=None):
+    """The rows of these tokens, the first of which are replaced by `given`."""
+    embed, seen = backend.embedding(backend.head(table), scale, positions), []
+
+    def keep(x):
+        seen.append(x.clone())
+        return x
+
+    def forward(step):
+        return backend.logit_rows(backend.collective(keep, embed(step), table.shape[1]), step)
+
+    batch = batch_of([(0, len(token_ids))], [[0]], [])
+    batch = replace(batch, token_ids=np.array(token_ids, np.int32), embeddings=[(0, given)])
+    backend.compile(forward, 1, len(token_ids))(batch, [])()
+    return seen[0]
+
+
 @pytest.mark.parametrize("number_format", FORMATS)
 def test_embeddings_come_back_out_of_the_heads_panels(path, number_format):
     dtype, quantize, tolerance = FORMATS[number_format]
-    table, positions, seen = randn(45, 200).to(dtype), randn(5, 200, seed=1), []
-    backend = cpu_backend(path, quantize)
-    embed = backend.embedding(backend.head(table), 3.0, positions)
-
-    def keep(x):
-        seen.append(x)
-        return x
-
-    launch = backend.compile(
-        lambda step: backend.logit_rows(backend.collective(keep, embed(step), 200), step), 1, 5
-    )
-    given = randn(1, 200, seed=2)
-    batch = batch_of(given, [(0, 5)], [[0]], [])
-    launch(replace(batch, token_ids=np.array([7, 0, 44, 45, -1], np.int32)), [])()
+    table, positions, given = randn(45, 200).to(dtype), randn(5, 200, seed=1), randn(1, 200, seed=2)
+    rows = embedded(cpu_backend(path, quantize), table, [7, 0, 44, 45, -1], given, 3.0, positions)
     expected = torch.cat([given, 3 * table[[0, 44]].float(), torch.zeros(2, 200)]) + positions
-    assert relative_error(seen[0], expected) < tolerance
+    assert relative_error(rows, expected) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_tokens_own_embedding_gives_the_tokens_bits(path, dtype):
+    table = randn(6, 203).to(dtype)
+    rows = embedded(cpu_backend(path), table, [0] * 6 + list(range(6)), table.float())
+    assert torch.equal(rows[:6], rows[6:])
 
 
 @pytest.mark.parametrize("centered", [False, True])

@@ -24,36 +24,43 @@ class Probe:
             return x[:, :1]
 
         def forward(step):
-            return backend.logit_rows(backend.collective(keep, layers(embed(step), step), 1), step)
+            x = backend.collective(lambda _: self._input, embed(step), width)
+            return backend.logit_rows(backend.collective(keep, layers(x, step), 1), step)
 
         self._launch = backend.compile(forward, num_pages, 4096)
 
     def __call__(self, x, spans=None, page_table=((0,),)):
         """`spans` gives each sequence's first position and number of rows."""
-        self._launch(batch_of(x, spans or [(0, len(x))], page_table, []), [])()
+        self._input = x.clone()
+        self._launch(batch_of(spans or [(0, len(x))], page_table, []), [])()
         return self._output
 
 
-def batch_of(x, spans, page_table, logit_rows):
+def batch_of(spans, page_table, logit_rows):
     positions = [position for start, count in spans for position in range(start, start + count)]
     return Batch(
-        token_ids=np.zeros(len(x), np.int32),
+        token_ids=np.zeros(len(positions), np.int32),
         positions=np.array(positions, np.int32),
         row_starts=np.cumsum([0, *(count for _, count in spans)], dtype=np.int32),
         page_table=np.array(page_table, np.int32),
         logit_rows=np.array(logit_rows, np.int32),
-        embeddings=[(0, x)],
     )
 
 
 def sampler_of(backend, vocab_size):
     """A function from logits and draws to tokens."""
-    embed = backend.embedding(torch.zeros(1, vocab_size))
-    launch = backend.compile(lambda step: backend.logit_rows(embed(step), step), 1, 16)
+    embed, given = backend.embedding(torch.zeros(1, vocab_size)), []
+
+    def forward(step):
+        logits = backend.collective(lambda _: given.pop(), embed(step), vocab_size)
+        return backend.logit_rows(logits, step)
+
+    launch = backend.compile(forward, 1, 16)
 
     def sample(logits, draws=None):
+        given.append(logits.clone())
         draws = draws or [Draw(Sampling())] * len(logits)
-        return launch(batch_of(logits, [(0, len(logits))], [[0]], range(len(logits))), draws)()
+        return launch(batch_of([(0, len(logits))], [[0]], range(len(logits))), draws)()
 
     return sample
 

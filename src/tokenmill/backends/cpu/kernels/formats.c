@@ -108,6 +108,16 @@ void decode_weights(const Matrix *matrix, int output, float *x) {
         store(x + at, mul_add(load(x + at), load(matrix->spreads + at), load(matrix->means + at)));
 }
 
+void round_like_weights(const Matrix *matrix, float *x) {
+    // In int8 that would cost real accuracy, and bf16 tables are exact.
+    if (matrix->format != FORMAT_INT16) return;
+    int width = padded(matrix->num_inputs);
+    memset(x + matrix->num_inputs, 0, (width - matrix->num_inputs) * sizeof *x);
+    float step = step_size(FORMAT_INT16, x, width);
+    for (int at = 0; at < width; at += LANES)
+        store(x + at, (mul_add(load(x + at), splat(1 / step), splat(ROUNDER)) - ROUNDER) * step);
+}
+
 void write_encoded(const Call *call, int row, const float *in, float *x) {
     Rows out = call->op->out;
     const Matrix *matrix = out.encoded_for;

@@ -71,3 +71,5 @@ RowScale encode(int format, float *x, int width);
 void write_encoded(const Call *call, int row, const float *in, float *scratch);
 // The inverse of `encode`, for one output's weights. Writes the padded width.
 void decode_weights(const Matrix *matrix, int output, float *x);
+// Rounds a row in place, so that a token's own embedding gives the same bits as the token.
+void round_like_weights(const Matrix *matrix, float *x);

@@ -8,6 +8,7 @@ void embed_row(const Call *call, int row, char *scratch) {
     int width = call->op->out.width, id = step->token_ids[row];
     if (step->given && step->given[row]) {
         memcpy(x, step->given[row], width * sizeof *x);
+        round_like_weights(layer->table, x);
     } else if (id < 0 || id >= layer->table->num_outputs) {
         memset(x, 0, width * sizeof *x);
     } else {
