@@ -38,7 +38,7 @@ def main() -> None:
 def _compare(models: list[str], rounds: int) -> None:
     threads = available_threads()
     limits = measure_limits(threads)
-    rows = [row for model in models for row in compare(model, limits, threads, rounds)]
+    rows = list(compare(models, limits, threads, rounds))
     processor = Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].split("\n")[0]
     text = (
         f"{threads} threads of {processor or 'this processor'}: "

@@ -1,6 +1,7 @@
 """Tokenmill beside its peers, on the same token ids and threads, in interleaved runs."""
 
 import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from statistics import median
@@ -8,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contestants import Worker, contestants
+from benchmarks.contestants import Contestant, Entry, Worker, contestants
 from benchmarks.inputs import passages
 from benchmarks.limits import Limits, least_seconds
+from benchmarks.report import Row
 
 OUTPUT_TOKENS = 64
 _SETTLE_SECONDS = 0.15
@@ -35,61 +37,92 @@ WORKLOADS = [Workload(1, 128, True), Workload(16, 128, True), Workload(64, 128),
 Runs = dict[Worker, list[dict[str, Any]]]
 
 
-def compare(model: str, limits: Limits, threads: int, rounds: int) -> list[dict[str, Any]]:
-    """One row for each workload, engine and weight width: that of its best settings."""
-    rows = []
-    with ExitStack() as stack:
-        workers = [stack.enter_context(closing(Worker(c, threads))) for c in contestants(model)]
-        for worker in workers:
-            worker.run(passages(model, 2, 128), 4)
+def compare(models: list[str], limits: Limits, threads: int, rounds: int) -> Iterator[Row]:
+    """One row for each model, workload, engine and weight width: that of its best settings.
+
+    Those are found on the first model. A larger one's would not all fit in memory at once.
+    """
+    chosen: dict[tuple[Workload, Entry], str] = {}
+    for model in models:
+        field = list(contestants(model))
         for workload in WORKLOADS[:1] if model == "gpt2" else WORKLOADS:
-            entered = [each for each in workers if workload.has_int8 or each.contestant.bits == 16]
-            runs = _interleave(entered, model, workload, rounds)
+            entered = [
+                each
+                for each in field
+                if (workload.has_int8 or each.bits == 16)
+                and chosen.get((workload, each.entry), each.variant) == each.variant
+            ]
+            runs = _interleave(entered, threads, model, workload, rounds)
             for worker in _best_settings(runs):
+                best = worker.contestant
+                chosen[workload, best.entry] = best.variant
+                # Going first in the next workload, it sets the pace for its engine's others.
+                field.insert(0, field.pop(field.index(best)))
                 shape = (workload.count, workload.prompt_tokens, OUTPUT_TOKENS)
-                least = least_seconds(limits, model, worker.contestant.bits, *shape)
-                rows.append(
-                    {"model": model, "workload": str(workload), **_row(worker, runs, least)}
+                least = least_seconds(limits, model, best.bits, *shape)
+                yield {"model": model, "workload": str(workload), **_row(worker, runs, least)}
+
+
+def _interleave(
+    entered: list[Contestant], threads: int, model: str, workload: Workload, rounds: int
+) -> Runs:
+    runs: Runs = {}
+    with ExitStack() as stack:
+        workers = [stack.enter_context(closing(Worker(each, threads))) for each in entered]
+        for worker in workers:
+            worker.run(passages(model, min(workload.count, 2), 128), 4)
+        for round_ in range(rounds):
+            prompts = passages(model, workload.count, workload.prompt_tokens, seed=round_)
+            for worker in reversed(workers) if round_ % 2 else workers:
+                time.sleep(_SETTLE_SECONDS)
+                run = worker.run(prompts, OUTPUT_TOKENS, _patience(worker, runs))
+                if run:
+                    runs.setdefault(worker, []).append(run)
+                outcome = f"{_seconds(run):.2f} s" if run else "cut off"
+                entry = worker.contestant
+                print(
+                    f"{model}, {workload}: {entry.engine}, {entry.variant}: {outcome}", flush=True
                 )
-    return rows
-
-
-def _interleave(workers: list[Worker], model: str, workload: Workload, rounds: int) -> Runs:
-    runs: Runs = {worker: [] for worker in workers}
-    for round_ in range(rounds):
-        print(f"{model}, {workload}: round {round_ + 1} of {rounds}", flush=True)
-        prompts = passages(model, workload.count, workload.prompt_tokens, seed=round_)
-        for worker in workers if round_ % 2 else reversed(workers):
-            time.sleep(_SETTLE_SECONDS)
-            runs[worker].append(worker.run(prompts, OUTPUT_TOKENS))
-        # The first round may hold one-time work for a new shape, so it is judged leniently.
-        workers = [each for each in workers if _stays_in(each, runs, 0.4 if round_ == 0 else 0.8)]
+            workers = [each for each in workers if each in runs and _stays_in(each, runs)]
     return runs
 
 
-def _stays_in(worker: Worker, runs: Runs, share: float) -> bool:
-    """Settings that are far behind are not run again, unless quick and their engine's best."""
+def _patience(worker: Worker, runs: Runs) -> float | None:
+    """Seconds after which a setting's first run has clearly lost to its engine's best."""
+    times = _times(runs, lambda other: other.entry == worker.contestant.entry)
+    return max(1.5 * min(times), _LONG_RUN_SECONDS) if times and worker not in runs else None
+
+
+def _stays_in(worker: Worker, runs: Runs) -> bool:
+    """Slow runs that are far behind the fastest peer, and losing settings, are not repeated."""
     entry, seconds = worker.contestant, min(map(_seconds, runs[worker]))
-    fastest_peer = min(
-        _seconds(run)
-        for other in runs
-        for run in runs[other]
-        if other.contestant.engine != "Tokenmill" and other.contestant.bits >= entry.bits
-    )
-    if entry.engine == "Tokenmill" or seconds * share <= fastest_peer:
+    if entry.engine == "Tokenmill":
         return True
-    return seconds < _LONG_RUN_SECONDS and worker in _best_settings(runs)
+    # A first run may hold one-time work for a new shape, so it is judged leniently.
+    is_first, is_quick = len(runs[worker]) == 1, seconds < _LONG_RUN_SECONDS
+    fastest = min(
+        _times(runs, lambda other: other.engine != "Tokenmill" and other.bits >= entry.bits)
+    )
+    is_near = seconds <= fastest * (1.25 if is_first else 1.1)
+    if worker in _best_settings(runs):
+        return is_quick or is_near
+    return is_first and (is_quick or is_near)
+
+
+def _times(runs: Runs, is_wanted: Callable[[Contestant], bool]) -> list[float]:
+    return [_seconds(run) for each in runs if is_wanted(each.contestant) for run in runs[each]]
 
 
 def _best_settings(runs: Runs) -> list[Worker]:
-    best: dict[tuple[str, int], Worker] = {}
-    for worker in sorted(runs, key=lambda each: median(map(_seconds, runs[each]))):
-        best.setdefault((worker.contestant.engine, worker.contestant.bits), worker)
+    best: dict[Entry, Worker] = {}
+    for worker in sorted(runs, key=lambda each: min(map(_seconds, runs[each]))):
+        best.setdefault(worker.contestant.entry, worker)
     return list(best.values())
 
 
-def _row(worker: Worker, runs: Runs, least: float) -> dict[str, Any]:
-    own, ours = runs[worker], next(iter(runs.values()))
+def _row(worker: Worker, runs: Runs, least: float) -> Row:
+    own = runs[worker]
+    ours = next(runs[each] for each in runs if each.contestant.entry == ("Tokenmill", 16))
     streams = [times for run in own for times in run["times"]]
     gaps = np.diff(streams)
     first_ids = [

@@ -1,6 +1,7 @@
 """Each engine under each of the settings that are worth trying, and its worker process."""
 
 import json
+import select
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.inputs import RESULTS, ROOT, model_folder
+from tokenmill.backends.cpu.paths import runnable_paths
 
 _PEERS = ROOT / ".venv-peers"
 _PEERS_PYTHON = _PEERS / "bin" / "python"
 _CONVERTER = _PEERS / "source" / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
 _LOG = RESULTS / "engines.log"
+
+Entry = tuple[str, int]
+"""An engine, and the bits of its weights."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Contestant:
     adapter: str
     settings: dict[str, Any]
     python: str = sys.executable
+
+    @property
+    def entry(self) -> Entry:
+        return self.engine, self.bits
 
 
 class Worker:
@@ -41,8 +50,15 @@ class Worker:
             )
         self._answer()
 
-    def run(self, prompts: list[list[int]], num_tokens: int) -> dict[str, Any]:
+    def run(
+        self, prompts: list[list[int]], num_tokens: int, timeout: float | None = None
+    ) -> dict[str, Any] | None:
+        """After `timeout` seconds the worker is ended, and there is no answer."""
         print(json.dumps([prompts, num_tokens]), file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], timeout)[0]:
+            self._process.kill()
+            self._process.wait()
+            return None
         answer = self._answer()
         if [len(ids) for ids in answer["ids"]] != [num_tokens] * len(prompts):
             raise RuntimeError(f"{self.contestant.engine} gave the wrong number of tokens.")
@@ -63,9 +79,9 @@ def contestants(model: str) -> Iterator[Contestant]:
     folder = {"folder": str(model_folder(model))}
     yield Contestant("Tokenmill", "16-bit", 16, "tokenmill", folder)
     yield Contestant("Tokenmill", "int8", 8, "tokenmill", folder | {"quantize": "int8"})
-    yield Contestant("transformers", "bf16", 16, "transformers", folder | {"dtype": "bfloat16"})
+    for variant, dtype in (("bf16", "bfloat16"), ("fp32", "float32")):
+        yield Contestant("transformers", variant, 16, "transformers", folder | {"dtype": dtype})
     if model == "gpt2":
-        yield Contestant("transformers", "fp32", 16, "transformers", folder | {"dtype": "float32"})
         return
     for name, module, variants in (
         ("OpenVINO GenAI", "openvino_genai", _openvino),
@@ -89,12 +105,13 @@ def _openvino(model: str) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
         script = ROOT / "benchmarks" / "peers" / "export_openvino.py"
         _must(_PEERS_PYTHON, script, _gguf(model, "f16"), *folders.values())
         done.touch()
+    cache = "bf16" if runnable_paths()[0].has_bf16 else "f16"
     in_f32 = {"INFERENCE_PRECISION_HINT": "f32"}
     for name, bits, path, properties, tokens in (
         ("16-bit", 16, folders[16], {}, None),
         ("16-bit", 16, folders[16], {}, 256),
         ("16-bit", 16, folders[16], {}, 1024),
-        ("16-bit, bf16 cache", 16, folders[16], {"KV_CACHE_PRECISION": "bf16"}, None),
+        (f"16-bit, {cache} cache", 16, folders[16], {"KV_CACHE_PRECISION": cache}, None),
         ("int8", 8, folders[8], in_f32, None),
         ("int8", 8, folders[8], in_f32, 1024),
         ("q8_0", 8, _gguf(model, "q8_0"), {}, None),

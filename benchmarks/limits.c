@@ -31,8 +31,10 @@ static double read_bytes(const char *memory, int num_streams) {
 INLINE double multiply(int format, const char *memory) {
     Words sums[SUMS], w = (Words)load(memory), total = {0};
     EACH_SUM sums[i] = (Words)load(memory + 64 * i);
+    // Where a dot takes several instructions, a constant operand would let some leave the loop.
+    const volatile Words *x = (const Words *)memory;
     for (int turn = 0; turn < TURNS; turn++)
-        EACH_SUM sums[i] = dot(format, sums[i], w, LANES == 16 ? w : sums[i]);
+        EACH_SUM sums[i] = dot(format, sums[i], w, LANES == 16 ? w : x[i]);
     EACH_SUM total += sums[i];
     __asm__ volatile("" : : "r"(total[0]));
     return 2.0 * TURNS * SUMS * LANES * (format == FORMAT_INT8 ? 4 : 2);
