@@ -39,7 +39,7 @@ def relative_error(ours, theirs):
 @pytest.mark.parametrize("number_format", FORMATS)
 def test_linear_layers_agree_and_a_row_never_depends_on_its_batch(path, number_format, layer):
     dtype, quantize, tolerance = FORMATS[number_format]
-    for outputs, inputs in [(3, 5), (67, 130), (257, 1031)]:
+    for outputs, inputs in [(3, 5), (67, 130), (310, 70), (257, 1031)]:
         weights, x = (randn(2, outputs, inputs) * inputs**-0.5).to(dtype), randn(53, inputs, seed=1)
         ours = probe(cpu_backend(path, quantize), layer, weights)
         whole = ours(x)

@@ -79,7 +79,9 @@ INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores w
     int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(is_bf16));
     for (int page = start / PAGE_SIZE; page * PAGE_SIZE < end; page++) {
         const char *values = tile->pages[page] + keys_bytes(layer) + dimension * bytes;
-        uintptr_t ahead = (uintptr_t)(next ? next->pages[page] + dimension * bytes : values);
+        // Each span of dimensions prefetches its own stretch of the next keys.
+        uintptr_t ahead = (uintptr_t)values;
+        if (next) ahead = (uintptr_t)next->pages[page] + dimension * bytes * page_units;
         int64_t stop = MIN((page + 1) * page_units, end_unit);
         for (int64_t unit = page * page_units; unit < stop; unit++, values += stride) {
             Floats units[SPAN];
@@ -89,7 +91,7 @@ INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores w
             }
             UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
                 sums[q][v] = dot_units(is_bf16, sums[q][v], units[v], weights[q] + unit);
-            ahead += stride;
+            ahead += SPAN_WIDTH * bytes;
         }
     }
     int floats = partial_floats(layer);

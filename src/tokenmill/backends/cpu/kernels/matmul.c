@@ -4,6 +4,9 @@
 
 // With one tile of rows, the bus is kept busiest by prefetching this far ahead in the same panel.
 #define NEAR_BYTES 4096
+// Zen 3 reads 40% quicker from several panels abreast, and for a lone row with no prefetch at all.
+#define MAX_ABREAST (LANES == 8 ? 3 : 1)
+#define ABREAST_NEAR_BYTES 768
 // From this many rows for each thread, rows stay on their core and each core reads all weights.
 #define OWN_ROWS 60
 
@@ -11,50 +14,63 @@ typedef struct {
     const uint32_t *weights, *rows;
     const RowScale *scales;
     int num_words, height;
+    // Words from one panel to the next that is read abreast of it.
+    int64_t panel_stride;
     // The tiles of one panel prefetch the next panel between them, which keeps the bus busy.
     uintptr_t ahead, ahead_step;
+    // All rows of the first panel, then those of the next.
     Words sums[MAX_TILE_ROWS][2];
 } Tile;
 
-INLINE void sum_rows(int format, int num_rows, Tile *tile) {
+INLINE void sum_rows(int format, int num_rows, int abreast, Tile *tile) {
     Words sums[MAX_TILE_ROWS][2];
-    UNROLL for (int row = 0; row < num_rows; row++)
-        sums[row][0] = sums[row][1] =
-            splat_word(format == FORMAT_INT8 ? tile->scales[row].start : 0);
+    UNROLL for (int at = 0; at < abreast * num_rows; at++)
+        sums[at][0] = sums[at][1] =
+            splat_word(format == FORMAT_INT8 ? tile->scales[at % num_rows].start : 0);
     const uint32_t *w = tile->weights, *end = w + (int64_t)tile->num_words * PANEL;
     uintptr_t ahead = tile->ahead, step = tile->ahead_step;
     for (const uint32_t *x = tile->rows; w < end; x += tile->height * BLOCK_WORDS) {
         _Pragma("GCC unroll 2") for (int k = 0; k < BLOCK_WORDS; k++, w += PANEL) {
             UNROLL for (int line = 0; line < ceil_div(PANEL * 4, 64); line++, ahead += step)
-                prefetch(ahead);
-            Words first = (Words)load(w), second = (Words)load(w + LANES);
-            UNROLL for (int row = 0; row < num_rows; row++) {
-                Words word = splat_word(x[row * BLOCK_WORDS + k]);
-                sums[row][0] = dot(format, sums[row][0], first, word);
-                sums[row][1] = dot(format, sums[row][1], second, word);
+                if (abreast == 1) prefetch(ahead);
+            UNROLL for (int panel = 0; panel < abreast; panel++) {
+                const uint32_t *words = w + panel * tile->panel_stride;
+                if (abreast > 1 && num_rows > 1) prefetch((uintptr_t)words + ABREAST_NEAR_BYTES);
+                Words first = (Words)load(words), second = (Words)load(words + LANES);
+                UNROLL for (int row = 0; row < num_rows; row++) {
+                    Words word = splat_word(x[row * BLOCK_WORDS + k]);
+                    int at = panel * num_rows + row;
+                    sums[at][0] = dot(format, sums[at][0], first, word);
+                    sums[at][1] = dot(format, sums[at][1], second, word);
+                }
             }
         }
     }
-    UNROLL for (int row = 0; row < num_rows; row++) {
-        tile->sums[row][0] = sums[row][0];
-        tile->sums[row][1] = sums[row][1];
+    UNROLL for (int at = 0; at < abreast * num_rows; at++) {
+        tile->sums[at][0] = sums[at][0];
+        tile->sums[at][1] = sums[at][1];
     }
     tile->ahead = ahead;
 }
 
-// Constant arguments give each row count a loop of its own, with every sum in a register.
-INLINE void sum_in_format(int format, int num_rows, Tile *tile) {
-#define ROWS(n) case n: if (n <= max_tile_rows(format)) sum_rows(format, n, tile); break;
-    switch (num_rows) {
-        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
-        ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+// Constant arguments give each shape a loop of its own, with every sum in a register.
+INLINE void sum_in_format(int format, int num_rows, int abreast, Tile *tile) {
+#define SHAPE(rows, panels)                                                                        \
+    case panels * MAX_TILE_ROWS + rows:                                                            \
+        if (panels <= MAX_ABREAST && rows * panels <= max_tile_rows(format))                       \
+            sum_rows(format, rows, panels, tile);                                                  \
+        break;
+    switch (abreast * MAX_TILE_ROWS + num_rows) {
+        SHAPE(1, 1) SHAPE(2, 1) SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
+        SHAPE(7, 1) SHAPE(8, 1) SHAPE(9, 1) SHAPE(10, 1) SHAPE(11, 1) SHAPE(12, 1)
+        SHAPE(1, 2) SHAPE(2, 2) SHAPE(3, 2) SHAPE(1, 3) SHAPE(2, 3)
     }
 }
 
-static __attribute__((noinline)) void sum_tile(int format, int num_rows, Tile *tile) {
-    if (format == FORMAT_INT8) sum_in_format(FORMAT_INT8, num_rows, tile);
-    else if (format == FORMAT_INT16) sum_in_format(FORMAT_INT16, num_rows, tile);
-    else if (HAS_BF16) sum_in_format(FORMAT_BF16, num_rows, tile);
+static __attribute__((noinline)) void sum_tile(int format, int num_rows, int abreast, Tile *tile) {
+    if (format == FORMAT_INT8) sum_in_format(FORMAT_INT8, num_rows, abreast, tile);
+    else if (format == FORMAT_INT16) sum_in_format(FORMAT_INT16, num_rows, abreast, tile);
+    else if (HAS_BF16) sum_in_format(FORMAT_BF16, num_rows, abreast, tile);
 }
 
 INLINE Floats activate(int activation, Floats x) {
@@ -69,19 +85,20 @@ INLINE Floats activate(int activation, Floats x) {
 typedef struct {
     Call call;
     int height, num_tiles, num_panels;
-    // A task is one panel for one part of the rows.
-    int num_parts, num_tasks;
+    // A task is one group of panels, `num_groups` apart and read abreast, for one part of the rows.
+    int num_groups, num_parts, num_tasks;
 } Product;
 
 // Two vectors of outputs, before the activation.
-INLINE void scale_sums(const Matrix *matrix, int panel, const Tile *tile, int row, Floats y[2]) {
+INLINE void scale_sums(const Matrix *matrix, int panel, const Words sums[2], RowScale row,
+                       Floats y[2]) {
     UNROLL for (int half = 0; half < 2; half++) {
         int column = panel * PANEL + half * LANES;
-        y[half] = (Floats)tile->sums[row][half];
+        y[half] = (Floats)sums[half];
         if (matrix->format != FORMAT_BF16) {
-            Floats sums = __builtin_convertvector((Ints)y[half], Floats);
-            Floats scales = load(matrix->scales + column) * tile->scales[row].scale;
-            y[half] = mul_add(sums, scales, splat(tile->scales[row].shift));
+            Floats scales = load(matrix->scales + column) * row.scale;
+            y[half] = mul_add(__builtin_convertvector((Ints)sums[half], Floats), scales,
+                              splat(row.shift));
         }
         if (matrix->bias) y[half] += load(matrix->bias + column);
     }
@@ -101,9 +118,10 @@ static void finish_tile(const Product *product, int panel, const Tile *tile, int
         out = (float *)words + word_in_tile(product->height, column / 2);
         stride = BLOCK_WORDS;
     }
+    int first_sum = panel / product->num_groups * num_rows;
     for (int row = 0; row < num_rows; row++, out += stride) {
         Floats y[2];
-        scale_sums(&matrix, panel, tile, row, y);
+        scale_sums(&matrix, panel, tile->sums[first_sum + row], tile->scales[row], y);
         y[0] = activate(matrix.activation, y[0]);
         if (matrix.is_gated) y[0] *= y[1];
         else y[1] = activate(matrix.activation, y[1]);
@@ -122,18 +140,26 @@ static void finish_tile(const Product *product, int panel, const Tile *tile, int
     }
 }
 
-// The first weights of the next matrix that this thread will most likely want.
-static const uint32_t *upcoming(const Product *product, int thread) {
-    const Matrix *matrix = product->call.op->upcoming;
-    int panels = num_panels(matrix), num_threads = product->call.runtime->num_threads;
-    return panel_of(matrix, share_start(panels * product->num_parts, thread, num_threads) % panels);
+static int num_groups(const Matrix *matrix, const Call *call) {
+    int in_registers = MIN(MAX_ABREAST, max_tile_rows(matrix->format) / call->num_rows);
+    int for_balance = num_panels(matrix) / (2 * call->runtime->num_threads);
+    return ceil_div(num_panels(matrix), MAX(1, MIN(in_registers, for_balance)));
 }
 
-static void multiply_panel(const void *work, int task, int thread) {
+// The first weights of the next matrix that this thread will most likely want.
+static const uint32_t *upcoming(const Product *product, int thread) {
+    const Call *call = &product->call;
+    int groups = num_groups(call->op->upcoming, call);
+    int task = share_start(groups * product->num_parts, thread, call->runtime->num_threads);
+    return panel_of(call->op->upcoming, task % groups);
+}
+
+static void multiply_group(const void *work, int task, int thread) {
     const Product *product = work;
     const Call *call = &product->call;
     const Matrix *matrix = call->op->layer;
-    int panel = task % product->num_panels, part = task / product->num_panels;
+    int panel = task % product->num_groups, part = task / product->num_groups;
+    int abreast = ceil_div(product->num_panels - panel, product->num_groups);
     int first = share_start(product->num_tiles, part, product->num_parts);
     int end = share_start(product->num_tiles, part + 1, product->num_parts);
     int share_end = share_start(product->num_tasks, thread + 1, call->runtime->num_threads);
@@ -143,6 +169,7 @@ static void multiply_panel(const void *work, int task, int thread) {
     tile.weights = panel_of(matrix, panel);
     tile.num_words = num_words(matrix);
     tile.height = product->height;
+    tile.panel_stride = (int64_t)product->num_groups * tile.num_words * PANEL;
     tile.ahead_step = ceil_div(MIN(PANEL * 4, 64), end - first);
     if (end - first == 1) tile.ahead = (uintptr_t)tile.weights + NEAR_BYTES;
     else if (is_last) tile.ahead = (uintptr_t)upcoming(product, thread);
@@ -155,8 +182,9 @@ static void multiply_panel(const void *work, int task, int thread) {
             prefetch_span(row_of(residual, each) + panel * PANEL, PANEL * sizeof(float));
         tile.rows = tile_in(call->op->in, call->num_rows, row);
         tile.scales = scales_in(call->op->in) + row;
-        sum_tile(matrix->format, num_rows, &tile);
-        finish_tile(product, panel, &tile, row, num_rows);
+        sum_tile(matrix->format, num_rows, abreast, &tile);
+        for (int each = panel; each < product->num_panels; each += product->num_groups)
+            finish_tile(product, each, &tile, row, num_rows);
     }
     if (is_last && end - first == 1) prefetch_span(upcoming(product, thread), NEAR_BYTES);
 }
@@ -167,9 +195,10 @@ void matmul(const Call *call) {
     Product product = {.call = *call, .height = tile_height(matrix, call->num_rows)};
     product.num_tiles = ceil_div(call->num_rows, product.height);
     product.num_panels = num_panels(matrix);
+    product.num_groups = num_groups(matrix, call);
     int for_balance = ceil_div(4 * num_threads, product.num_panels);
     int for_locality = MIN(call->num_rows / OWN_ROWS, num_threads);
     product.num_parts = MIN(MAX(for_balance, for_locality), product.num_tiles);
-    product.num_tasks = product.num_panels * product.num_parts;
-    pool_run(call->runtime->pool, multiply_panel, &product, product.num_tasks);
+    product.num_tasks = product.num_groups * product.num_parts;
+    pool_run(call->runtime->pool, multiply_group, &product, product.num_tasks);
 }
