@@ -10,6 +10,7 @@ import itertools
 import statistics
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+from benchmarks.timing import seconds_of
+from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.backends.machine import available_threads
 from tokenmill.serving.prediction import Prediction
 from tokenmill.serving.service import Service
@@ -51,8 +54,10 @@ def ask_tokenmill(service, picture):
 class Transformers:
     def __init__(self, folder, device):
         self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        # Where bf16 is emulated, float32 is several times quicker.
+        has_bf16 = device == "cuda" or runnable_paths()[0].has_bf16
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.bfloat16
+            folder, dtype=torch.bfloat16 if has_bf16 else torch.float32
         ).to(device)
 
     def ask(self, picture):
@@ -69,12 +74,6 @@ class Transformers:
             max_new_tokens=OUTPUT_TOKENS,
         )
         return self._processor.decode(output[0, -OUTPUT_TOKENS:])
-
-
-def seconds_of(function, *arguments):
-    started = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - started
 
 
 def stream_gaps_during(service, action):
@@ -96,8 +95,8 @@ def stream_gaps_during(service, action):
 def compare_requests(service, peer, pictures, num_runs):
     times = {"Tokenmill": [], "transformers": []}
     for picture in itertools.islice(pictures, num_runs + 1):
-        times["Tokenmill"].append(seconds_of(ask_tokenmill, service, picture))
-        times["transformers"].append(seconds_of(peer.ask, picture))
+        times["Tokenmill"].append(seconds_of(partial(ask_tokenmill, service, picture)))
+        times["transformers"].append(seconds_of(partial(peer.ask, picture)))
         print(", ".join(f"{name} {seconds[-1]:.2f} s" for name, seconds in times.items()))
     medians = {}
     print("Medians, without the first run:")
