@@ -40,10 +40,11 @@ Runs = dict[Worker, list[dict[str, Any]]]
 def compare(models: list[str], limits: Limits, threads: int, rounds: int) -> Iterator[Row]:
     """One row for each model, workload, engine and weight width: that of its best settings.
 
-    Those are found on the first model. A larger one's would not all fit in memory at once.
+    Those are found on the first Llama. A larger one's would not all fit in memory at once.
     """
-    chosen: dict[tuple[Workload, Entry], str] = {}
+    for_llamas: dict[tuple[Workload, Entry], str] = {}
     for model in models:
+        chosen = {} if model == "gpt2" else for_llamas
         field = list(contestants(model))
         for workload in WORKLOADS[:1] if model == "gpt2" else WORKLOADS:
             entered = [

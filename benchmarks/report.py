@@ -55,8 +55,7 @@ def plot(rows: list[Row], file: Path) -> None:
             errors = [[middle - min(rates)], [max(rates) - middle]]
             alpha = 1.0 if row["bits"] == 16 else 0.55
             panel.barh(place, middle, xerr=errors, color=_COLOURS[row["engine"]], alpha=alpha)
-        names = [f"{row['engine'].split()[0]} {row['bits']}-bit" for row in reversed(group)]
-        panel.set_yticks(range(len(group)), names, fontsize=8)
+        panel.set_yticks(range(len(group)), [_short_name(row) for row in group[::-1]], fontsize=8)
         panel.set_title(f"{model}, {workload}", fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Output tokens/s: median, least and most", fontsize=10)
@@ -66,6 +65,10 @@ def plot(rows: list[Row], file: Path) -> None:
 def _groups(rows: list[Row]) -> list[tuple[tuple[str, str], list[Row]]]:
     grouped = groupby(rows, key=lambda row: (row["model"], row["workload"]))
     return [(key, sorted(group, key=_rate, reverse=True)) for key, group in grouped]
+
+
+def _short_name(row: Row) -> str:
+    return f"{row['engine'].split()[0]} {row['variant'].partition(',')[0]}"
 
 
 def _rate(row: Row) -> float:
