@@ -105,9 +105,7 @@ def _stays_in(worker: Worker, runs: Runs) -> bool:
         _times(runs, lambda other: other.engine != "Tokenmill" and other.bits >= entry.bits)
     )
     is_near = seconds <= fastest * (1.25 if is_first else 1.1)
-    if worker in _best_settings(runs):
-        return is_quick or is_near
-    return is_first and (is_quick or is_near)
+    return (is_quick or is_near) and (is_first or worker in _best_settings(runs))
 
 
 def _times(runs: Runs, is_wanted: Callable[[Contestant], bool]) -> list[float]:
