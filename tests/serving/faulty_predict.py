@@ -1,5 +1,6 @@
 """predict.py with faults that a prompt sets off."""
 
+import json
 import logging
 import runpy
 import time
@@ -14,7 +15,15 @@ from tokenmill.serving.schema import predictor_file
 
 Predictor = runpy.run_path(str(predictor_file()))["Predictor"]
 
-validate, logprobs_entry = Intake.validate, transcript.logprobs_entry
+validate, logprobs_entry, loads = Intake.validate, transcript.logprobs_entry, json.loads
+
+
+def slow_loads(text, **options):
+    """coglet parses the inputs with this before it calls `predict`."""
+    if isinstance(text, str) and "start slowly" in text:
+        logging.getLogger("tokenmill").info("coglet is parsing")
+        time.sleep(1)
+    return loads(text, **options)
 
 
 def faulty_validate(self, inputs, cancelled):
@@ -47,6 +56,7 @@ def faulty_logprobs_entry(token, *arguments):
     return entry
 
 
+json.loads = slow_loads
 Intake.validate = faulty_validate
 transcript.logprobs_entry = faulty_logprobs_entry
 telemetry.STATS_SECONDS = 0.2

@@ -73,6 +73,17 @@ def test_slow_validations_hold_up_nobody_and_can_be_ended(faulty, how):
     wait_until(lambda: faulty.log().count("validation let go") == let_go + 60, "all to end", 30)
 
 
+def test_a_cancel_before_predict_is_called_is_no_failure(faulty):
+    stream = faulty.stream("early", **ENDLESS | {"prompt": "start slowly"})
+    wait_until(lambda: "coglet is parsing" in faulty.log(), "the worker to take the prediction")
+    assert faulty.cancel("early")
+    next(stream, None)
+    faulty.cancel("early")  # Cog loses the first one
+    result = stream.finish()
+    assert (result.status, result.error) == ("canceled", "")
+    faulty.wait_until_idle()
+
+
 def test_a_reader_that_stalls_holds_up_nobody_and_keeps_no_page(faulty):
     expected = faulty.predict(**SHORT).text
     # Megabytes of metrics fill the socket, so that the server cannot write any more.

@@ -64,9 +64,7 @@ def check(sent, code):
     elif result.status == "succeeded":
         assert result.metrics["seed"] == sent.number, sent
     else:
-        assert sent.action == "cancel", sent
-        # A cancel in a prediction's first moment is thrown into Cog's own code; see docs/cog.md.
-        assert result.status == "canceled" or "CancelationException" in result.error, sent
+        assert (sent.action, result.status, result.error) == ("cancel", "canceled", ""), sent
 
 
 def check_against_a_quiet_server(server, sent):

@@ -3,19 +3,25 @@
 coglet starts a prediction with `asyncio.run_coroutine_threadsafe`, and cancels it by calling
 `cancel()` on the future that it got. That future is done once `predict` has returned its generator,
 so the call would be lost. We hand coglet a future that passes the call on.
+
+Until coglet has that future, it cancels by throwing an exception into its own thread. That lands
+anywhere: it fails the prediction with an empty message, or leaves held a lock that the event loop
+needs. We keep the thread's identity from coglet, so nothing is thrown.
 """
 
 import asyncio
+import sys
+import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
-from cog import CancelationException  # type: ignore[import-untyped]
-
 _COGLET_COROUTINE = "_ctx_wrapper"
+_NO_THREAD = 1  # not 0, which Python gives a thread that is about to start
 
 _run_coroutine_threadsafe = asyncio.run_coroutine_threadsafe
+_get_ident = threading.get_ident
 _current: ContextVar["_ListeningFuture"] = ContextVar("tokenmill_future")
 
 
@@ -25,14 +31,10 @@ class _ListeningFuture:
     def __init__(self, coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop):
         self.listeners: list[Callable[[], None]] = []
         self.is_cancelled = False
-        self._future: Future[Any] | None = None
         # The task starts in a copy of this thread's context.
         token = _current.set(self)
         try:
-            self._future = _run_coroutine_threadsafe(coroutine, loop)
-        except CancelationException:
-            # A cancel that comes before coglet has stored this future is thrown into its thread.
-            self.cancel()
+            self._future: Future[Any] | None = _run_coroutine_threadsafe(coroutine, loop)
         finally:
             _current.reset(token)
 
@@ -44,13 +46,9 @@ class _ListeningFuture:
         return future is not None and future.cancel()
 
     def result(self, timeout: float | None = None) -> Any:
+        assert self._future is not None, "coglet asks once"
         try:
-            if self._future is None:
-                raise CancelledError
             return self._future.result(timeout)
-        except CancelationException:
-            self.cancel()
-            raise CancelledError from None
         finally:
             # The result's context leads back here; a cycle would keep its memory until a full GC.
             self._future = None
@@ -64,7 +62,12 @@ def install() -> None:
             return _ListeningFuture(coro, loop)
         return _run_coroutine_threadsafe(coro, loop)
 
+    def get_ident() -> int:
+        has_python_caller = sys._getframe().f_back is not None
+        return _get_ident() if has_python_caller else _NO_THREAD
+
     asyncio.run_coroutine_threadsafe = run
+    threading.get_ident = get_ident
 
 
 def on_cancel(listener: Callable[[], None]) -> bool:
