@@ -1,6 +1,7 @@
 """The C kernels' matrices and norms against `reference`, at sizes that fit no tile."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -56,6 +57,18 @@ def test_integer_sums_do_not_overflow_when_a_row_equals_a_weight(path, number_fo
     weights = rows.to(dtype)[None]
     ours = probe(cpu_backend(path, quantize), "plain", weights)(rows)
     assert relative_error(ours, rows @ weights[0].float().T) < 2 * tolerance
+
+
+@pytest.mark.parametrize("width", [64, 64 * 141])
+def test_int8_sums_do_not_overflow_on_the_worst_transformed_rows(path, width):
+    """Rows that are flat, or a few equal peaks, after the Walsh-Hadamard transform."""
+    hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
+    at = torch.arange(width)
+    shapes = [at >= 0, at < 16, at % 8 == 0, at % 4 == 0, at == 0, (at == 0) | (at == 8)]
+    peaks = torch.stack(shapes).float()
+    rows = (torch.cat([peaks, -peaks]).unflatten(1, (-1, 64)) @ hadamard).flatten(1)
+    ours = probe(cpu_backend(path, "int8"), "plain", rows[None])(rows)
+    torch.testing.assert_close(ours, rows @ rows.T, rtol=FORMATS["int8"][2], atol=1e-3)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

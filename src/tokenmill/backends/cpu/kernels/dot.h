@@ -22,11 +22,13 @@ INLINE Words dot_int16(Words sum, Words w, Words x) {
             : "x"(w), "x"(x));
     return sum;
 }
+// Each word of `sum` is two 16-bit sums. groups.c says why they fit.
 INLINE Words dot_int8(Words sum, Words w, Words x) {
-    // The weight's sign moves to the activation: 2 * 127 * 127 does not saturate 16 bits.
-    __m256i sizes = _mm256_abs_epi8((__m256i)w);
-    __m256i signed_x = _mm256_sign_epi8((__m256i)x, (__m256i)w);
-    return dot_int16(sum, (Words)_mm256_maddubs_epi16(sizes, signed_x), splat_word(0x00010001));
+    Words product;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+            : "+x"(sum), "=&x"(product)
+            : "x"(w), "x"(x));
+    return sum;
 }
 #elif defined(__aarch64__)
 INLINE Words dot_int16(Words sum, Words w, Words x) {

@@ -45,6 +45,7 @@ static float step_size(int format, const float *x, int width) {
     float largest = MAX(max_lanes(larger(peak[0], peak[1]))[0], 1e-15f);
     float length = sqrtf(sum_lanes(squares[0] + squares[1])[0]);
     if (!isfinite(length)) return NAN;
+    if (is_grouped(format)) return fmaxf(largest / 127, least_weight_step(x, width));
     return format == FORMAT_INT8 ? largest / 127 : MAX(largest / 32767, length / INT16_LENGTH);
 }
 
@@ -130,6 +131,13 @@ void write_encoded(const Call *call, int row, const float *in, float *x) {
     for (int at = 0; matrix->means && at < width; at += LANES) {
         shift = mul_add(load(x + at), load(matrix->means + at), shift);
         store(x + at, load(x + at) * load(matrix->spreads + at));
+    }
+    if (is_grouped(matrix->format)) {
+        width = padded(width);
+        mix(x, width);
+        float step = write_groups(x, width, to, height * BLOCK_WORDS);
+        scales_in(out)[row] = (RowScale){step / sqrtf(mix_width(width)), sum_lanes(shift)[0], 0};
+        return;
     }
     RowScale scale = encode(matrix->format, x, width);
     scale.shift = sum_lanes(shift)[0];

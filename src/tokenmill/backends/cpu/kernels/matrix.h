@@ -12,8 +12,14 @@
 // Activations are stored a tile of rows at a time, in blocks of one cache line of each row.
 #define BLOCK_WORDS 16
 
-// VNNI multiplies unsigned by signed bytes, so there int8 weights are stored plus 128.
-#define INT8_WEIGHT_SHIFT (LANES == 16 ? 128 : 0)
+// The block of a grouped row holds this many words of numbers, then the word that its 16-bit sums
+// start from, then the word of their scales. See groups.c.
+#define GROUP_WORDS 8
+#define GROUP_START GROUP_WORDS
+#define GROUP_SCALE (GROUP_WORDS + 1)
+
+// x86 multiplies unsigned by signed bytes, so there int8 weights are stored plus 128.
+#define INT8_WEIGHT_SHIFT (LANES >= 8 ? 128 : 0)
 
 #define MAX_TILE_ROWS 12
 
@@ -28,6 +34,13 @@ INLINE int num_words(const Matrix *matrix) {
     return padded(matrix->num_inputs) / (matrix->format == FORMAT_INT8 ? 4 : 2);
 }
 
+INLINE bool is_grouped(int format) { return LANES == 8 && format == FORMAT_INT8; }
+
+// The words that one row of activations takes.
+INLINE int row_words(const Matrix *matrix) {
+    return num_words(matrix) * (is_grouped(matrix->format) ? BLOCK_WORDS / GROUP_WORDS : 1);
+}
+
 INLINE int outputs_per_panel(const Matrix *matrix) { return matrix->is_gated ? LANES : PANEL; }
 
 INLINE int num_panels(const Matrix *matrix) {
@@ -39,7 +52,9 @@ INLINE uint32_t *panel_of(const Matrix *matrix, int panel) {
 }
 
 // As many rows as the registers hold sums for.
-INLINE int max_tile_rows(int format) { return LANES == 16 ? 12 : format == FORMAT_INT8 ? 4 : 6; }
+INLINE int max_tile_rows(int format) {
+    return LANES == 16 ? 12 : LANES == 4 && format == FORMAT_INT8 ? 4 : 6;
+}
 
 // Tiles are of even height: 8 and 8 rows are quicker than 12 and 4.
 INLINE int tile_height(const Matrix *matrix, int num_rows) {
@@ -51,7 +66,7 @@ INLINE RowScale *scales_in(Rows encoded) { return (RowScale *)encoded.data; }
 
 INLINE uint32_t *tile_in(Rows encoded, int num_rows, int first_row) {
     int64_t scale_words = ceil_div(num_rows * sizeof(RowScale), 64) * BLOCK_WORDS;
-    int64_t tile_words = (int64_t)first_row * num_words(encoded.encoded_for);
+    int64_t tile_words = (int64_t)first_row * row_words(encoded.encoded_for);
     return (uint32_t *)encoded.data + scale_words + tile_words;
 }
 
@@ -73,3 +88,8 @@ void write_encoded(const Call *call, int row, const float *in, float *scratch);
 void decode_weights(const Matrix *matrix, int output, float *x);
 // Rounds a row in place, so that a token's own embedding gives the same bits as the token.
 void round_like_weights(const Matrix *matrix, float *x);
+
+// Only for a grouped format. The least step at which this row's groups are short enough as weights.
+float least_weight_step(const float *x, int width);
+// Writes a row of activations, as blocks `stride` words apart, and gives its scale.
+float write_groups(const float *x, int width, uint32_t *blocks, int stride);

@@ -68,7 +68,7 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops) {
 
 // The floats that an encoded batch takes, with its scales and its last tile filled up.
 EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows) {
-    return (int64_t)(max_rows + MAX_TILE_ROWS) * (num_words(matrix) + sizeof(RowScale) / 4);
+    return (int64_t)(max_rows + MAX_TILE_ROWS) * (row_words(matrix) + sizeof(RowScale) / 4);
 }
 
 EXPORT void tokenmill_close(Runtime *runtime) {
