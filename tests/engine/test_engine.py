@@ -233,14 +233,26 @@ def test_a_model_without_pages_gets_longer_for_a_long_prompt(start):
     assert len(ids_of(start(model, stall_seconds=0.2).submit(Request((1,) * 3000, 1)))) == 1
 
 
-@pytest.mark.parametrize(("kv_cache_tokens", "most_pages"), [(None, 16 + 7), (4096, 121)])
-def test_old_prompts_take_a_context_of_memory_unless_given_more(start, kv_cache_tokens, most_pages):
-    model = ToyModel(has_lazy_pages=True)
+@pytest.mark.parametrize(
+    ("context", "cache_parity", "kv_cache_tokens", "kept_tokens"),
+    [
+        (256, 40_000, None, 256),
+        (8192, 1000, None, 4096),
+        (8192, 20_480, None, 5120),
+        (256, 1000, 8192, 60 * 96),
+    ],
+)
+def test_old_prompts_take_memory_in_proportion_to_the_weights_unless_given_more(
+    start, context, cache_parity, kv_cache_tokens, kept_tokens
+):
+    model = ToyModel(context=context, has_lazy_pages=True, cache_parity=cache_parity)
+    model.affordable_pages = lambda: 1024
     engine = start(model, kv_cache_tokens=kv_cache_tokens)
-    for first in range(20):
-        drain(engine.submit(Request((first,) * 100, 1)))
+    prompts = [divmod(number, 8) * 50 for number in range(60)]
+    for prompt in prompts:
+        drain(engine.submit(Request(prompt, 1)))
     touched = 1 + max(batch.page_table.max() for batch in model.batches)
-    assert most_pages - 7 < touched <= most_pages
-    generation = engine.submit(Request((18,) * 100, 1))
+    assert 0 <= touched - kept_tokens // 16 <= 7
+    generation = engine.submit(Request(prompts[-2], 1))
     drain(generation)
     assert generation.num_cached_tokens == 96

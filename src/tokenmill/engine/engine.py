@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 10.0
 _TOKENS_PER_STALL = 256
+_MIN_IDLE_TOKENS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +54,10 @@ class Engine:
 
         # Unasked, the prefix cache should not fill the host's memory with old prompts.
         is_frugal = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
+        idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, model.info.cache_parity // 4))
         self._scheduler = Scheduler(
             model.info,
-            PagePool(num_pages, pages_for(self.context_length) if is_frugal else None),
+            PagePool(num_pages, pages_for(idle_tokens) if is_frugal else None),
             model.forget,
             prefix_cache=options.prefix_cache,
             speculation=options.speculation,

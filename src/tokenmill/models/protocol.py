@@ -22,6 +22,8 @@ class ModelInfo:
     paged: bool = True
     """False when the model keeps a state for each sequence. Pages then only count tokens: none is
     shared, and no position is computed twice unless `forget` came in between."""
+    cache_parity: int = 0
+    """The tokens whose keys and values are as many numbers as the weights. 0 if not known."""
 
 
 class Model(Protocol):

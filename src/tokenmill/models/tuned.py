@@ -31,6 +31,7 @@ class TunedModel:
         self._launch: Launch | None = None
         # For each position seen, a query is multiplied by a key and a weight by a value.
         attention_cost = 2 * architecture.num_heads * architecture.head_dim
+        cached_per_layer = 2 * architecture.num_kv_heads * architecture.head_dim
         self.info = ModelInfo(
             backend=backend.name,
             description=_describe(architecture, backend, served),
@@ -39,6 +40,7 @@ class TunedModel:
             context_length=served,
             attention_parity=architecture.weights_per_layer // attention_cost,
             limits=backend.limits,
+            cache_parity=architecture.num_weights // (len(architecture.layers) * cached_per_layer),
         )
 
     def affordable_pages(self) -> int:
