@@ -1,5 +1,6 @@
 """What this process may use of the machine: a container's limits count, not the host's size."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -33,6 +34,12 @@ def free_host_bytes() -> int:
     else:
         free = available * 1024
     return max(0, min([free, *_memory_headrooms()]))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed: over 100 MB for each one that has decoded a photo."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def free_device_bytes(device: torch.device) -> int:

@@ -22,6 +22,7 @@ class Service:
         with ThreadPoolExecutor(1) as beside, ExitStack() as on_failure:
             # The tokenizer loads while torch is imported, which is why these imports are here.
             tokenizer = beside.submit(load_tokenizer, folder)
+            from tokenmill.backends.machine import return_freed_memory
             from tokenmill.engine.engine import Engine, EngineOptions
             from tokenmill.intake.intake import Intake, Limits
             from tokenmill.intake.media.media import Media, MediaOptions
@@ -59,6 +60,7 @@ class Service:
                 ),
             )
             on_failure.pop_all()
+        return_freed_memory()
         context_length = self.engine.context_length
         self.limits = Limits(
             context_length=context_length,

@@ -1,6 +1,5 @@
 """Costly work that callers share: done once for each key, on a few threads, and remembered."""
 
-import ctypes
 import os
 import sys
 import threading
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+from tokenmill.backends.machine import return_freed_memory
 from tokenmill.errors import Code, RequestError, as_request_error
 
 POLL_SECONDS = 0.05
@@ -104,7 +104,7 @@ class SharedWork(Generic[Result]):
             self._num_unfinished -= 1
             is_idle = self._num_unfinished == 0
         if is_idle:
-            _return_freed_memory()
+            return_freed_memory()
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -148,12 +148,6 @@ def _without_locals(error: BaseException) -> BaseException:
         traceback.clear_frames(link.__traceback__)
         link = link.__context__
     return error
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what a thread has freed: over 100 MB for each one that has decoded a photo."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _give_way_to_streams() -> None:
