@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.accuracy import accuracy
-from benchmarks.compare import compare
+from benchmarks.compare import WORKLOADS, Workload, compare
 from benchmarks.features import features
 from benchmarks.growth import growth
 from benchmarks.inputs import MODELS, RESULTS
@@ -23,11 +23,13 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=5)
+    workloads = {f"{each.count}x{each.prompt_tokens}": each for each in WORKLOADS}
+    parser.add_argument("--workloads", nargs="+", choices=list(workloads), default=list(workloads))
     options = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     for part in options.parts:
         if part == "compare":
-            _compare(options.models, options.rounds)
+            _compare(options.models, [*map(workloads.get, options.workloads)], options.rounds)
             continue
         # Of the other parts only accuracy fits GPT-2, with its short context and no chat.
         for model in (each for each in options.models if each != "gpt2" or part == "accuracy"):
@@ -35,10 +37,10 @@ def main() -> None:
                 print(f"| {model} | {name} | {value} |", flush=True)
 
 
-def _compare(models: list[str], rounds: int) -> None:
+def _compare(models: list[str], workloads: list[Workload], rounds: int) -> None:
     threads = available_threads()
     limits = measure_limits(threads)
-    rows = list(compare(models, limits, threads, rounds))
+    rows = list(compare(models, workloads, limits, threads, rounds))
     processor = Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].split("\n")[0]
     text = (
         f"{threads} threads of {processor or 'this processor'}: "

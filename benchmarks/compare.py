@@ -37,7 +37,9 @@ WORKLOADS = [Workload(1, 128, True), Workload(16, 128, True), Workload(64, 128),
 Runs = dict[Worker, list[dict[str, Any]]]
 
 
-def compare(models: list[str], limits: Limits, threads: int, rounds: int) -> Iterator[Row]:
+def compare(
+    models: list[str], workloads: list[Workload], limits: Limits, threads: int, rounds: int
+) -> Iterator[Row]:
     """One row for each model, workload, engine and weight width: that of its best settings.
 
     Those are found on the first Llama. A larger one's would not all fit in memory at once.
@@ -46,7 +48,7 @@ def compare(models: list[str], limits: Limits, threads: int, rounds: int) -> Ite
     for model in models:
         chosen = {} if model == "gpt2" else for_llamas
         field = list(contestants(model))
-        for workload in WORKLOADS[:1] if model == "gpt2" else WORKLOADS:
+        for workload in WORKLOADS[:1] if model == "gpt2" else workloads:
             entered = [
                 each
                 for each in field
