@@ -200,6 +200,14 @@ def test_the_engine_s_error_passes_through_after_the_text_so_far():
     assert caught.value is error
 
 
+@pytest.mark.parametrize("held", ["ð", "Ġtwo"], ids=["half a character", "half a stop"])
+def test_a_cancel_leaves_a_prefix_of_the_whole_answer(held):
+    tokens = [Token(i) for i in oracle_for().convert_tokens_to_ids(["one", held])]
+    transcript, _, _ = smol_transcript(Update(tokens, "cancelled"), stops=(" two three",))
+    assert list(transcript) == ["one"]
+    assert transcript.finish_reason == "cancelled"
+
+
 def test_closing_the_stream_cancels_the_generation():
     transcript, generation, cancels = smol_transcript(Update([Token(100)]))
     pieces = iter(transcript)

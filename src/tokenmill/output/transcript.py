@@ -103,6 +103,10 @@ class Transcript:
         return piece
 
     def _finish(self, reason: str) -> str:
+        if reason == "cancelled":
+            # Half a character or stop string is text that the whole answer would not have had.
+            self.finish_reason = reason
+            return ""
         text = self._sift(self._detokenizer.flush())
         if self._calls and not self.finish_reason:
             text += self._until_stop(self._calls.flush())
