@@ -11,7 +11,7 @@ from collections.abc import Callable
 from threading import Thread
 
 VARIABLE = "_TOKENMILL_LIFELINE_FD"
-_WEBHOOK_SECONDS = 0.5
+_WEBHOOK_SECONDS = 1.0
 
 
 def watch(end_predictions: Callable[[], None]) -> None:

@@ -134,7 +134,10 @@ def _prepare(folder: Path, settings: Settings, address: str, port: int) -> dict[
 def _wait_until_ready(url: str, stop: _Alarm) -> bool:
     with requests.Session() as session:
         session.trust_env = False  # no proxy stands between us and our own server
-        while not stop.wait(0.05):
+        is_stopping = False
+        while not is_stopping:
+            # A caller may have seen the server ready before we did, so look once more on a signal.
+            is_stopping = stop.wait(0.05)
             try:
                 health = session.get(f"{url}/health-check", timeout=10).json()
             except requests.RequestException:
@@ -144,6 +147,8 @@ def _wait_until_ready(url: str, stop: _Alarm) -> bool:
                 logs = str(health.get("setup", {}).get("logs", "Set-up failed."))
                 raise SetupError(logs.rpartition(f"{SetupError.__name__}: ")[2].strip())
             if health["status"] != "STARTING":
+                if is_stopping:
+                    stop.ring()
                 return True
     return False
 

@@ -35,6 +35,7 @@ _PIECES_PER_SECOND = 250
 _LONGEST_PAUSE_SECONDS = 0.1
 # Cog drops a message over 8 MiB, and with it every later one of that prediction.
 _METRIC_BYTES = 7 * 2**20
+_LAST_REPORT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +137,9 @@ class Worker:
         log.info("Shutting down. Running predictions have %g s to finish.", grace_seconds)
         self._is_shutting_down = True
         self._service.close(grace_seconds)
+        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        while self._streams and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _report_lost_cancels(self) -> None:
         if self._hears_cancels and coglet.server.active:
