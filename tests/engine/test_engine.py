@@ -50,8 +50,8 @@ def test_every_page_returns_after_cancels_at_every_stage(start):
     model = ToyModel(max_tokens=16)
     engine = start(model, kv_cache_tokens=128)
     for round_ in range(100):
-        generations = [engine.submit(Request((index,) * 20, 100)) for index in range(4)]
         goal = len(model.batches) + round_ % 25
+        generations = [engine.submit(Request((index,) * 20, 100)) for index in range(4)]
         wait_until(lambda goal=goal: len(model.batches) >= goal)
         for generation in generations:
             generation.cancel()
@@ -238,7 +238,7 @@ def test_a_model_without_pages_gets_longer_for_a_long_prompt(start):
     [
         (256, 40_000, None, 256),
         (8192, 1000, None, 4096),
-        (8192, 20_480, None, 5120),
+        (8192, 25_600, None, 5120),
         (256, 1000, 8192, 60 * 96),
     ],
 )

@@ -54,7 +54,7 @@ class Engine:
 
         # Unasked, the prefix cache should not fill the host's memory with old prompts.
         is_frugal = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
-        idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, model.info.cache_parity // 4))
+        idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, model.info.cache_parity // 5))
         self._scheduler = Scheduler(
             model.info,
             PagePool(num_pages, pages_for(idle_tokens) if is_frugal else None),
