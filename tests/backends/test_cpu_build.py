@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.generations import wait_until
 from tests.support.probes import cpu_backend, randn, sampler_of
 from tokenmill.backends.cpu import build
 from tokenmill.backends.cpu.paths import PATHS, runnable_paths
@@ -116,8 +117,7 @@ def test_idle_threads_sleep_and_closing_ends_them():
     assert [(task / "status").read_text().splitlines()[-2:] for task in workers] == switches
     assert all("(sleeping)" in (task / "status").read_text() for task in workers)
     backend.close()
-    time.sleep(0.05)
-    assert not workers & set(tasks.iterdir())
+    wait_until(lambda: not workers & set(tasks.iterdir()))
     with pytest.raises(RuntimeError, match="closed"):
         sample(logits)
 

@@ -22,7 +22,7 @@ from tests.intake.harness import (
 from tests.intake.schemas import BOOLEAN, SCHEMAS, STRING, closed
 from tests.support import tokenizers as saved
 from tokenmill.errors import RequestError
-from tokenmill.intake.constraints import compiler
+from tokenmill.intake.constraints import compiler, trial
 
 
 def order_for(intake=None, /, **inputs):
@@ -174,8 +174,9 @@ def test_the_cache_is_bounded(limit, trials, monkeypatch):
     assert len(trials) == 3
 
 
-def test_a_cancel_ends_the_wait_for_a_grammar(monkeypatch):
-    monkeypatch.setattr(compiler, "_POLL_SECONDS", 0.001)
+def test_a_cancel_ends_the_wait_for_a_grammar(monkeypatch, tmp_path):
+    (tmp_path / "slow.py").write_text("import time; time.sleep(60)")
+    monkeypatch.setattr(trial, "__file__", str(tmp_path / "slow.py"))
     with pytest.raises(CancelledError):
         intake_for().validate({"prompt": "Hi", "regex": "never compiled"}, lambda: True)
 

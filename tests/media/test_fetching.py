@@ -141,10 +141,10 @@ def test_the_deadline_covers_a_lookup_and_no_connection_follows_it(web, site):
 
 
 def test_the_images_of_a_request_share_one_deadline(site):
-    sources = Sources(MediaOptions(allow_private_urls=True, fetch_seconds=0.2), never)
-    time.sleep(0.2)
-    with refused("E1303", "within 0.2 seconds"):
-        sources.read(site.url(lambda handler: (time.sleep(0.15), reply(FILE)(handler))))
+    sources = Sources(MediaOptions(allow_private_urls=True, fetch_seconds=1.5), never)
+    time.sleep(1.5)
+    with refused("E1303", "within 1.5 seconds"):
+        sources.read(site.url(lambda handler: (time.sleep(1.2), reply(FILE)(handler))))
 
 
 def test_a_cancel_hangs_up(site):

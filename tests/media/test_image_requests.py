@@ -125,9 +125,11 @@ def test_through_cogs_server(tiny_vision, request):
         assert missing.code == "E1303"
         assert "sesame" not in missing.error + missing.logs + server.log()
 
-        site.answered.clear()
         slow = server.stream("slow", image=site.url(drip(b"HTTP/1.1 200 OK\r\n\r\n")), **inputs)
         wait_until(lambda: len(site.requests) == 3)
+        site.answered.clear()
         assert server.cancel("slow")
-        assert slow.finish().status == "canceled"
+        if not site.answered.wait(1):
+            server.cancel("slow")  # Cog can lose one this early
         assert site.answered.wait(10)
+        assert slow.finish().status == "canceled"

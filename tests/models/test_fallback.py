@@ -49,7 +49,8 @@ def test_requests_that_join_mid_run_get_what_they_get_alone(name, tmp_path, monk
     generations, run = [], Network.run
 
     def let_others_join(self, token_ids, start=0, *rest):
-        if start == 44 and len(generations) == 1:
+        if start == 44 and len(generations) < 3:
+            wait_until(lambda: generations)
             generations.extend(ask(engine, prompt, 10) for prompt in prompts[1:])
         return run(self, token_ids, start, *rest)
 

@@ -73,12 +73,16 @@ def test_slow_validations_hold_up_nobody_and_can_be_ended(faulty, how):
     wait_until(lambda: faulty.log().count("validation let go") == let_go + 60, "all to end", 30)
 
 
-def test_a_cancel_before_predict_is_called_is_no_failure(faulty):
-    stream = faulty.stream("early", **ENDLESS | {"prompt": "start slowly"})
-    wait_until(lambda: "coglet is parsing" in faulty.log(), "the worker to take the prediction")
-    assert faulty.cancel("early")
-    next(stream, None)
-    faulty.cancel("early")  # Cog loses the first one
+@pytest.mark.parametrize("cancels_again", [False, True])
+def test_a_cancel_before_predict_is_called_is_no_failure(faulty, cancels_again):
+    id, seen = f"early{cancels_again}", faulty.log().count("coglet is parsing")
+    inputs = ENDLESS | {"prompt": "start slowly"} | ({} if cancels_again else {"time_limit": 2})
+    stream = faulty.stream(id, **inputs)
+    wait_until(lambda: faulty.log().count("coglet is parsing") > seen, "the worker to take it")
+    assert faulty.cancel(id)
+    if cancels_again:
+        next(stream, None)
+        faulty.cancel(id)
     result = stream.finish()
     assert (result.status, result.error) == ("canceled", "")
     faulty.wait_until_idle()
@@ -108,6 +112,7 @@ def test_the_stats_line_comes_while_busy_and_stops_when_idle(faulty):
     wait_until(lambda: line.search(faulty.log()), "a stats line")
     stream.close()
     faulty.wait_until_idle()
+    wait_until(lambda: re.findall(r"running (\d+),", faulty.log())[-1] == "0", "the last line")
     time.sleep(0.6)
     count = faulty.log().count("tokens/s")
     time.sleep(0.6)

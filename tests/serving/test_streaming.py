@@ -204,7 +204,10 @@ def test_an_idle_server_uses_no_cpu(server):
     def cpu_seconds():
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    time.sleep(0.3)
-    before = cpu_seconds()
-    time.sleep(1.5)
-    assert cpu_seconds() - before < 0.04  # the clock counts in ticks of 0.01
+    def is_quiet():
+        before = cpu_seconds()
+        time.sleep(1.5)
+        return cpu_seconds() - before < 0.04  # the clock counts in ticks of 0.01
+
+    # Cog's spare threads end, all at once, some seconds after their last work.
+    assert any(is_quiet() for _ in range(3))

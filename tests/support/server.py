@@ -6,6 +6,7 @@ with running_server(folder, kv_cache_tokens=512) as server:
 """
 
 import http.client
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,9 @@ from tokenmill.serving.schema import openapi_schema, read_signature
 
 TIMEOUT = 180
 TOKENMILL = [sys.executable, "-m", "tokenmill.serving.cli"]
+
+# This process's own, and below those that the system hands out, so none is taken before its use.
+_PORTS = itertools.count(11_000 + os.getpid() % 200 * 100)
 
 
 @dataclass
@@ -300,8 +304,10 @@ def is_alive(process):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        port = next(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _connect(port):
