@@ -252,7 +252,7 @@ def test_old_prompts_take_memory_in_proportion_to_the_weights_unless_given_more(
     for prompt in prompts:
         drain(engine.submit(Request(prompt, 1)))
     touched = 1 + max(batch.page_table.max() for batch in model.batches)
-    assert 0 <= touched - kept_tokens // 16 <= 7
+    assert 0 < touched - kept_tokens // 16 <= 7
     generation = engine.submit(Request(prompts[-2], 1))
     drain(generation)
     assert generation.num_cached_tokens == 96

@@ -204,10 +204,15 @@ def test_an_idle_server_uses_no_cpu(server):
     def cpu_seconds():
         return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    def is_quiet():
-        before = cpu_seconds()
-        time.sleep(1.5)
-        return cpu_seconds() - before < 0.04  # the clock counts in ticks of 0.01
+    def num_threads():
+        return sum(process.num_threads() for process in processes)
 
-    # Cog's spare threads end, all at once, some seconds after their last work.
-    assert any(is_quiet() for _ in range(3))
+    time.sleep(0.3)
+    # Cog's spare threads end some seconds after their last work. Only then is a window taken again.
+    for _ in range(3):
+        threads, before = num_threads(), cpu_seconds()
+        time.sleep(1.5)
+        spent = cpu_seconds() - before
+        if spent < 0.04 or num_threads() >= threads:
+            break
+    assert spent < 0.04  # the clock counts in ticks of 0.01
