@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 _JOIN_SECONDS = 10.0
 _TOKENS_PER_STALL = 256
 _MIN_IDLE_TOKENS = 4096
+_WEIGHTS_PER_IDLE_NUMBER = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,8 @@ class Engine:
 
         # Unasked, the prefix cache should not fill the host's memory with old prompts.
         is_frugal = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
-        idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, model.info.cache_parity // 5))
+        in_proportion = model.info.cache_parity // _WEIGHTS_PER_IDLE_NUMBER
+        idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, in_proportion))
         self._scheduler = Scheduler(
             model.info,
             PagePool(num_pages, pages_for(idle_tokens) if is_frugal else None),
