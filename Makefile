@@ -21,10 +21,11 @@ test: lint
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 test-cuda: $(INSTALLED)
-	$(BIN)/pytest tests/cuda $(ARGS)
+	$(BIN)/pytest tests/backends/cuda $(ARGS)
 
 soak: $(INSTALLED)
 	SOAK=1 $(BIN)/pytest tests/soak --capture=no --timeout=900 $(ARGS)

@@ -16,7 +16,7 @@ from cog import BasePredictor, ConcatenateIterator, Input
 # An image holds the source but does not install it.
 sys.path.insert(0, str(Path(__file__).parent / "src"))
 
-from tokenmill.serving.worker import Worker
+from tokenmill.cog.worker import Worker
 
 
 class Predictor(BasePredictor):

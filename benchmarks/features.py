@@ -10,12 +10,12 @@ import numpy as np
 from benchmarks.engines.tokenmill import read, run, start_engine
 from benchmarks.inputs import model_folder, passages, tokenizer
 from benchmarks.timing import Figures, ratios, seconds_of, spread
-from tokenmill.backends.step import Sampling
+from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.request import Request
-from tokenmill.serving.prediction import Prediction
-from tokenmill.serving.service import Service
-from tokenmill.serving.settings import Settings
+from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service
+from tokenmill.runtime.settings import Settings
 
 _QUESTIONS = [
     "Why is the sky blue?",
@@ -52,13 +52,15 @@ def features(model: str, rounds: int) -> Figures:
 
 
 def _sampling(engine: Engine, model: str, rounds: int) -> Figures:
-    def rate(count: int, sampling: Sampling, seed: int) -> float:
+    def rate(count: int, sampling: SamplingParams, seed: int) -> float:
         prompts = passages(model, count, 128, seed)
         requests = [Request(tuple(each), 64, sampling=sampling, seed=seed) for each in prompts]
         return 1 / seconds_of(lambda: run(engine, requests))
 
     for count in (1, 16):
-        sampled, greedy = (partial(rate, count, each) for each in (Sampling(0.7, 0.95), Sampling()))
+        sampled, greedy = (
+            partial(rate, count, each) for each in (SamplingParams(0.7, 0.95), SamplingParams())
+        )
         yield f"Default sampling ÷ greedy, {count} at once", spread(ratios(sampled, greedy, rounds))
 
 

@@ -10,9 +10,9 @@ from benchmarks.inputs import model_folder, passages, tokenizer
 from benchmarks.timing import Figures
 from benchmarks.worker import peak_resident_bytes
 from tokenmill.backends.cpu.runtime import Runtime
-from tokenmill.serving.prediction import Prediction
-from tokenmill.serving.service import Service
-from tokenmill.serving.settings import Settings
+from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service
+from tokenmill.runtime.settings import Settings
 
 _SHAPES = [(1, 512, 1), (1, 5120, 1), (1, 16, 256), (1, 16, 2560), (64, 16, 8), (640, 16, 8)]
 _COULD_GROW = {"frequency_penalty": 0.3, "stop_sequences": ["never said", "nor this"]}

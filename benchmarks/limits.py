@@ -8,7 +8,7 @@ from benchmarks.inputs import RESULTS, model_folder
 from tokenmill.backends.cpu import build
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.models.architecture import Architecture, read_architecture
-from tokenmill.models.checkpoint import read_config
+from tokenmill.weights.checkpoint import read_config
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from PIL import Image
 from benchmarks.timing import seconds_of
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.backends.machine import available_threads
-from tokenmill.serving.prediction import Prediction
-from tokenmill.serving.service import Service
-from tokenmill.serving.settings import Settings
+from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service
+from tokenmill.runtime.settings import Settings
 
 QUESTION = "Describe this picture."
 OUTPUT_TOKENS = 32

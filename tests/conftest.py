@@ -1,10 +1,20 @@
 import pytest
 
+from tests.support.hub import model_folder
+from tests.support.tiny_models import save_tiny_model
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Keeps each folder's tests in one process, since they share servers and models."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            folder = item.path.relative_to(config.rootpath / "tests").parts[0]
-            item.add_marker(pytest.mark.xdist_group(folder))
+            folders = item.path.parent.relative_to(config.rootpath).parts
+            item.add_marker(pytest.mark.xdist_group("-".join(folders[:3])))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Random weights behind a real tokenizer, with a context that takes long to fill."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return save_tiny_model(folder, tokenizer_from=model_folder(), max_position_embeddings=65536)

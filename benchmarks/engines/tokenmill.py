@@ -11,7 +11,7 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.request import Request
-from tokenmill.models.loading import load_model
+from tokenmill.models.loader import load_model
 from tokenmill.models.options import ModelOptions
 
 _READERS = ThreadPoolExecutor(64)

@@ -16,7 +16,7 @@ from benchmarks.gpu.plan import FULL, TOY
 from benchmarks.gpu.report import Report
 
 _ROOT = Path(__file__).resolve().parents[2]
-_TESTS = _ROOT / "tests" / "cuda" / "on_device"
+_TESTS = _ROOT / "tests" / "backends" / "cuda" / "on_device"
 _DEADLINES = {"tests": 170, "tokenmill": 350, "peers": 470}
 """Seconds from the start. Time that one part leaves over goes to the next."""
 

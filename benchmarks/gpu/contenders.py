@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from benchmarks.gpu.plan import TOKENMILL_VARIANTS, Plan, Shape, Workload
-from tokenmill.backends.cuda.opening import open_cuda
+from tokenmill.backends.cuda.loader import open_cuda
 from tokenmill.backends.protocol import Backend, BackendOptions
 from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
-from tokenmill.models.loading import build_model
+from tokenmill.models.loader import build_model
 
 Generate = Callable[[list[list[int]], int], list[int]]
 """From prompts and a number of tokens to make, to the number really made for each."""
@@ -55,8 +55,8 @@ def _pages_needed(workload: Workload) -> int:
 def _open(options: BackendOptions, device: torch.device) -> Backend:
     if device.type == "cuda":
         return open_cuda(options)
-    from tests.cuda.support.cards import TOY_SIZES
-    from tests.cuda.support.simulated import interpreted_device
+    from tests.backends.cuda.support.cards import TOY_SIZES
+    from tests.backends.cuda.support.simulated import interpreted_device
     from tokenmill.backends.cuda.backend import CudaBackend
 
     return CudaBackend(interpreted_device(), options, TOY_SIZES)

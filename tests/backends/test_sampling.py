@@ -11,7 +11,7 @@ import torch
 from tests.support.probes import cpu_backend, randn, sampler_of
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.backends.sampler import sample as torch_sample
-from tokenmill.backends.step import NO_TOKEN, Draw, Sampling
+from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, SamplingParams
 
 GRID = [(index + 0.5) / 96 for index in range(96)]
 
@@ -35,13 +35,13 @@ def shares(sample, logits, draw):
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(0.7, top_p=0.95),
-        Sampling(1.0),
-        Sampling(2.0, top_k=5),
-        Sampling(1.3, top_k=9, top_p=0.7, min_p=0.2),
-        Sampling(1.0, min_p=0.3, repetition_penalty=1.8),
-        Sampling(1.0, top_p=1e-30),
-        Sampling(1.0, min_p=1.0),
+        SamplingParams(0.7, top_p=0.95),
+        SamplingParams(1.0),
+        SamplingParams(2.0, top_k=5),
+        SamplingParams(1.3, top_k=9, top_p=0.7, min_p=0.2),
+        SamplingParams(1.0, min_p=0.3, repetition_penalty=1.8),
+        SamplingParams(1.0, top_p=1e-30),
+        SamplingParams(1.0, min_p=1.0),
     ],
 )
 def test_the_distribution_is_that_of_transformers(sample, sampling):
@@ -58,7 +58,7 @@ def test_the_distribution_is_that_of_transformers(sample, sampling):
     ]:
         scores = process(history, scores)
     expected = scores[0].softmax(0)
-    ours = shares(sample, logits, Draw(sampling, history=history[0].int().numpy()))
+    ours = shares(sample, logits, SamplingMetadata(sampling, history=history[0].int().numpy()))
     assert (ours - expected).abs().max() <= 1 / len(GRID)
     assert not ours[expected == 0].any()
 
@@ -66,24 +66,26 @@ def test_the_distribution_is_that_of_transformers(sample, sampling):
 def test_presence_and_frequency_count_the_output_alone(sample):
     logits = torch.tensor([[5.0, 4.9, 4.5, 4.2]] * 2)
     history = np.array([-1, 3, 3, 0, 0, 0, 1, 2], np.int32)
-    penalties = [Sampling(presence_penalty=1.0), Sampling(frequency_penalty=0.5)]
-    draws = [Draw(each, history=history, num_prompt_tokens=3) for each in penalties]
+    penalties = [SamplingParams(presence_penalty=1.0), SamplingParams(frequency_penalty=0.5)]
+    draws = [SamplingMetadata(each, history=history, num_prompt_tokens=3) for each in penalties]
     assert [token.id for token in sample(logits, draws)] == [3, 1]
 
 
 def test_ties_go_to_the_lowest_id_and_filters_keep_them_all(sample):
     logits = torch.zeros(700)
     logits[[650, 530, 531]] = 1
-    (token,) = sample(logits[None], [Draw(Sampling(), num_top=5)])
+    (token,) = sample(logits[None], [SamplingMetadata(SamplingParams(), num_top=5)])
     assert (token.id, [index for index, _ in token.top]) == (530, [530, 531, 650, 0, 1])
-    kept = shares(sample, logits, Draw(Sampling(1.0, top_k=1))).nonzero()
+    kept = shares(sample, logits, SamplingMetadata(SamplingParams(1.0, top_k=1))).nonzero()
     assert kept.flatten().tolist() == [530, 531, 650]
 
 
 def test_logprobs_come_from_the_untouched_logits(sample):
     logits = randn(1, 7)
     best = int(logits.argmax())
-    (token,) = sample(logits, [Draw(Sampling(0.1, top_k=1), banned=(best,), num_top=20)])
+    (token,) = sample(
+        logits, [SamplingMetadata(SamplingParams(0.1, top_k=1), banned=(best,), num_top=20)]
+    )
     expected = logits[0].log_softmax(0)
     assert token.id != best == token.top[0][0]
     assert token.logprob == pytest.approx(expected[token.id].item(), abs=1e-5)
@@ -94,7 +96,10 @@ def test_logprobs_come_from_the_untouched_logits(sample):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_no_token_comes_from_bad_logits_or_an_empty_mask(sample, temperature):
-    logits, draw = randn(5, 33), Draw(Sampling(temperature, top_p=0.9), 0.5, num_top=1)
+    logits, draw = (
+        randn(5, 33),
+        SamplingMetadata(SamplingParams(temperature, top_p=0.9), 0.5, num_top=1),
+    )
     logits[:3, 32] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     draws = [draw] * 3 + [replace(draw, allowed=np.array([word], np.int32)) for word in (0, 4)]
     assert [token.id for token in sample(logits, draws)] == [NO_TOKEN] * 4 + [2]
@@ -107,7 +112,7 @@ def test_the_c_sampler_draws_what_torch_draws(path, size):
 
     def any_draw():
         pick = chance.choice
-        sampling = Sampling(
+        sampling = SamplingParams(
             temperature=pick([0, 1e-5, 0.7, 1.0]),
             top_p=pick([1, 1, 0.95, 0.3]),
             top_k=pick([0, 0, 1, 40, 3000]),
@@ -118,7 +123,7 @@ def test_the_c_sampler_draws_what_torch_draws(path, size):
         mask = np.frombuffer(chance.randbytes(size // 32 * 4 + 4), np.int32) | 1
         history = np.array([chance.randrange(size) for _ in range(60)], np.int32)
         uniform = pick([chance.random(), chance.random(), 0.5])
-        return Draw(
+        return SamplingMetadata(
             sampling, uniform, history, 30, (), pick([None, mask]), None, pick([None, 0, 20])
         )
 

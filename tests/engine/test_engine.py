@@ -234,7 +234,7 @@ def test_a_model_without_pages_gets_longer_for_a_long_prompt(start):
 
 
 @pytest.mark.parametrize(
-    ("context", "cache_parity", "kv_cache_tokens", "kept_tokens"),
+    ("context", "weights_in_kv_tokens", "kv_cache_tokens", "kept_tokens"),
     [
         (256, 40_000, None, 256),
         (8192, 1000, None, 4096),
@@ -243,9 +243,11 @@ def test_a_model_without_pages_gets_longer_for_a_long_prompt(start):
     ],
 )
 def test_old_prompts_take_memory_in_proportion_to_the_weights_unless_given_more(
-    start, context, cache_parity, kv_cache_tokens, kept_tokens
+    start, context, weights_in_kv_tokens, kv_cache_tokens, kept_tokens
 ):
-    model = ToyModel(context=context, has_lazy_pages=True, cache_parity=cache_parity)
+    model = ToyModel(
+        context=context, has_lazy_pages=True, weights_in_kv_tokens=weights_in_kv_tokens
+    )
     model.affordable_pages = lambda: 1024
     engine = start(model, kv_cache_tokens=kv_cache_tokens)
     prompts = [divmod(number, 8) * 50 for number in range(60)]

@@ -10,7 +10,7 @@ from tests.support.generations import drain
 from tests.support.hub import SMOL, model_folder
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.engine.request import Request
-from tokenmill.models.loading import load_model
+from tokenmill.models.loader import load_model
 from tokenmill.models.options import ModelOptions
 
 

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 from tests.support.generations import drain, wait_until
 from tests.support.hub import model_folder
 from tokenmill.backends.protocol import BackendOptions
-from tokenmill.backends.step import Sampling
+from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.request import Request
-from tokenmill.models.loading import load_model
+from tokenmill.models.loader import load_model
 from tokenmill.models.options import ModelOptions
 
 PLAIN = {"prefix_cache": False, "speculation": False}
@@ -30,11 +30,11 @@ def encode(text):
 @pytest.fixture(scope="module")
 def requests():
     english = encode(" ".join(topics["calls"].split()))
-    penalized = Sampling(0.8, top_k=50, frequency_penalty=0.1, repetition_penalty=1.02)
+    penalized = SamplingParams(0.8, top_k=50, frequency_penalty=0.1, repetition_penalty=1.02)
     return [
-        Request(english[:250], 30, sampling=Sampling(0.7, 0.95), seed=0, logprobs=5),
+        Request(english[:250], 30, sampling=SamplingParams(0.7, 0.95), seed=0, logprobs=5),
         Request(english[:40] * 2 + english[:5], 30, sampling=penalized, seed=1, logprobs=0),
-        Request(english[300:303], 30, sampling=Sampling(1.0), seed=2, logprobs=1),
+        Request(english[300:303], 30, sampling=SamplingParams(1.0), seed=2, logprobs=1),
         Request(english[:70], 30, logprobs=2, prompt_logprobs=True),
     ]
 

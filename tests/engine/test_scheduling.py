@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from tests.support.generations import drain
 from tests.support.toy_model import VOCAB, ToyModel, next_token, score
-from tokenmill.backends.step import PAGE_SIZE, Sampling
+from tokenmill.backends.step import PAGE_SIZE, SamplingParams
+from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.pages import PagePool
 from tokenmill.engine.request import EmbeddedSpan, Request
-from tokenmill.engine.runner import Runner
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import RequestError
@@ -33,7 +33,7 @@ class Rig:
             prefix_cache=prefix_cache,
             speculation=speculation,
         )
-        self.runner = Runner(self.model, self.scheduler)
+        self.runner = EngineCore(self.model, self.scheduler)
 
     def add(self, request):
         sequence = Sequence(request, Generation(lambda _: None), self.context)
@@ -84,7 +84,9 @@ requests = st.builds(
     max_tokens=st.integers(1, 50),
     min_tokens=st.integers(0, 20),
     end_token_ids=st.sampled_from([(), (), (0,)]),
-    sampling=st.sampled_from([Sampling(), Sampling(1.0), Sampling(1.0, presence_penalty=1.0)]),
+    sampling=st.sampled_from(
+        [SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, presence_penalty=1.0)]
+    ),
     seed=st.integers(0, 3),
     prompt_logprobs=st.booleans(),
 )

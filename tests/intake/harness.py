@@ -12,8 +12,8 @@ from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import RequestError
 from tokenmill.intake.intake import Intake, Limits
 from tokenmill.intake.media.media import Media, MediaOptions
-from tokenmill.models.tokenizer import load_tokenizer
-from tokenmill.output.transcript import Transcript
+from tokenmill.output.processor import OutputProcessor
+from tokenmill.tokenizer.tokenizer import load_tokenizer
 
 GPT2 = "openai-community/gpt2"
 
@@ -67,8 +67,8 @@ def allowed_ids(matcher):
 def transcribe(order, token_ids, finish_reason="eos"):
     generation = Generation(lambda _: None)
     generation.deliver(Update([Token(int(i)) for i in token_ids], finish_reason))
-    transcript = Transcript(order.output, generation)
-    return "".join(transcript), transcript
+    processor = OutputProcessor(order.output, generation)
+    return "".join(processor), processor
 
 
 def write(order, pick, max_tokens=400):

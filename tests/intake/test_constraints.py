@@ -31,7 +31,7 @@ def order_for(intake=None, /, **inputs):
 
 def finished_outputs(order, count=12):
     outputs = [write(order, at_random(order, seed)) for seed in range(count)]
-    texts = [text for text, transcript in outputs if transcript.finish_reason == "eos"]
+    texts = [text for text, processor in outputs if processor.finish_reason == "eos"]
     assert len(texts) > count / 2
     return texts
 
@@ -100,11 +100,11 @@ def test_forced_text_is_tokenized_as_the_model_expects():
 def test_a_model_that_favours_white_space_still_ends_promptly(schema):
     order = order_for(json_schema=schema)
     bytes_of = order.output.token_bytes
-    text, transcript = write(
+    text, processor = write(
         order, lambda ids: min(ids, key=lambda i: len(bytes_of[int(i)].strip()))
     )
     jsonschema.validate(json.loads(text), schema)
-    assert transcript.num_output_tokens <= 12
+    assert processor.num_output_tokens <= 12
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.intake.harness import intake_for, refusal, say
 from tokenmill.backends.sampler import sample
-from tokenmill.backends.step import Draw, Sampling
+from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.errors import RequestError
 from tokenmill.intake import intake as intake_module
 from tokenmill.intake.inputs import Inputs
@@ -39,7 +39,7 @@ def nested(depth):
 def test_defaults():
     request = request_for(max_tokens=None, regex="", messages="", image=[], tools=[])
     assert (request.min_tokens, request.max_tokens) == (0, 512)
-    assert request.sampling == Sampling(temperature=0.7, top_p=0.95)
+    assert request.sampling == SamplingParams(temperature=0.7, top_p=0.95)
     assert (request.deadline, request.logprobs, request.new_matcher) == (None, None, None)
 
 
@@ -210,7 +210,7 @@ def test_the_extremes_that_pass_still_draw_a_token(temperature, repetition_penal
     ).sampling
     history = torch.tensor([0, 1] * 50_000, dtype=torch.int32).numpy()
     logits = torch.tensor([[65504.0, -65504.0, 0.0]])
-    assert sample(logits, [Draw(sampling, uniform=0.999, history=history)])[0].id == 0
+    assert sample(logits, [SamplingMetadata(sampling, uniform=0.999, history=history)])[0].id == 0
 
 
 def test_a_fault_of_our_own_gets_a_code_and_quotes_nothing(monkeypatch):

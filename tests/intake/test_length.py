@@ -7,7 +7,7 @@ import pytest
 
 from tests.intake.harness import chat_ids, ids_for, intake_for, oracle_for, refusal, say, text_for
 from tests.support import tokenizers as saved
-from tokenmill.models import tokenizer, tokenizer_controls
+from tokenmill.tokenizer import control_tokens, tokenizer
 
 FRAME = 30
 """The tokens of SmolLM2's template around one prompt."""
@@ -24,13 +24,13 @@ def numbered(count):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The length of each text that reaches the tokenizer."""
-    lengths, encode = [], tokenizer_controls.encode_off_the_gil
+    lengths, encode = [], control_tokens.encode_off_the_gil
 
     def counting(pipeline, text):
         lengths.append(len(text))
         return encode(pipeline, text)
 
-    for module in (tokenizer, tokenizer_controls):
+    for module in (tokenizer, control_tokens):
         monkeypatch.setattr(module, "encode_off_the_gil", counting)
     return lengths
 
@@ -101,7 +101,7 @@ def test_a_long_text_that_just_fits_is_not_refused_on_its_samples():
 
 def test_tokenizing_lets_other_threads_run():
     pipeline, text = oracle_for().backend_tokenizer, numbered(20_000)
-    worker = threading.Thread(target=tokenizer_controls.encode_off_the_gil, args=(pipeline, text))
+    worker = threading.Thread(target=control_tokens.encode_off_the_gil, args=(pipeline, text))
     worker.start()
     turns = 0
     while worker.is_alive():

@@ -106,9 +106,9 @@ def test_a_required_call_obeys_its_tool_s_schema(style, models):
     schemas = {t["function"]["name"]: t["function"].get("parameters", {"const": {}}) for t in TOOLS}
     called = set()
     for seed in range(16):
-        text, transcript = write(order, at_random(order, seed), max_tokens=3000)
-        assert (text, transcript.finish_reason) == ("", "tool_call")
-        for call in transcript.tool_calls:
+        text, processor = write(order, at_random(order, seed), max_tokens=3000)
+        assert (text, processor.finish_reason) == ("", "tool_call")
+        for call in processor.tool_calls:
             jsonschema.validate(call["arguments"], schemas[call["name"]])
             called.add(call["name"])
     assert called == schemas.keys()
@@ -119,11 +119,11 @@ def test_auto_lets_the_model_answer_or_call(style, models):
     folder, written = models[style]
     order = order_for(folder)
     for answer in ("It is sunny <", '{"city": 1}', ""):
-        text, transcript = reply(order, answer)
-        assert (text, transcript.finish_reason, transcript.tool_calls) == (answer, "eos", [])
+        text, processor = reply(order, answer)
+        assert (text, processor.finish_reason, processor.tool_calls) == (answer, "eos", [])
     calls, words = ([PARIS], "") if style == BARE else ([PARIS, NOW], "Let me see. ")
-    text, transcript = reply(order, words + written(calls))
-    assert (text, transcript.finish_reason, transcript.tool_calls) == (words, "tool_call", calls)
+    text, processor = reply(order, words + written(calls))
+    assert (text, processor.finish_reason, processor.tool_calls) == (words, "tool_call", calls)
 
 
 @every_style
@@ -138,8 +138,8 @@ def test_auto_holds_a_call_to_the_tools(style, call, models):
 
 def test_bare_json_is_a_call_only_at_the_start(models):
     answer = 'For example {"name": "Bob"}.'
-    text, transcript = reply(order_for(models[BARE][0]), answer)
-    assert (text, transcript.tool_calls) == (answer, [])
+    text, processor = reply(order_for(models[BARE][0]), answer)
+    assert (text, processor.tool_calls) == (answer, [])
 
 
 @pytest.mark.parametrize(
@@ -159,19 +159,19 @@ def test_none_leaves_the_tools_out():
 def test_a_call_cut_short_is_not_reported_and_stops_do_not_reach_into_calls():
     order = order_for(stop_sequences=["Paris"])
     cut = oracle_for().encode(plain_calls([PARIS, NOW])[:-20])
-    text, transcript = transcribe(order, cut, "length")
-    assert (text, transcript.finish_reason, transcript.tool_calls) == ("", "length", [PARIS])
+    text, processor = transcribe(order, cut, "length")
+    assert (text, processor.finish_reason, processor.tool_calls) == ("", "length", [PARIS])
 
 
 def test_arguments_survive_json():
     order = order_for(
         tools=[{"name": "f", "parameters": {"properties": {"x": {"type": "number"}}}}]
     )
-    _, transcript = reply(
+    _, processor = reply(
         order, plain_calls([{"name": "f", "arguments": {"x": 0}}]).replace("0", "1e999")
     )
     assert (
-        json.loads(json.dumps(transcript.tool_calls, allow_nan=False))[0]["arguments"]["x"] > 1e308
+        json.loads(json.dumps(processor.tool_calls, allow_nan=False))[0]["arguments"]["x"] > 1e308
     )
 
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import randomize, tiny_config
 from tokenmill.backends.protocol import BackendOptions
-from tokenmill.models.loading import ModelOptions, load_model
+from tokenmill.models.loader import ModelOptions, load_model
 
 FLOAT32_ROUNDING = 2e-4
 """Between two orders of summing. A mistake in a tiny model moves logprobs by 0.01 and more."""

@@ -11,7 +11,7 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.families import FAMILIES, NEUTRAL, VISION_WRAPPERS, UnsupportedError
-from tokenmill.models.loading import build_model
+from tokenmill.models.loader import build_model
 
 
 def plain(config):

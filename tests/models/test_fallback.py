@@ -15,7 +15,7 @@ from tests.support.tiny_models import (
     random_tokens,
     save_tiny_model,
 )
-from tokenmill.backends.step import Draw, Sampling
+from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
 from tokenmill.errors import Code, RequestError
@@ -149,7 +149,7 @@ def test_longrope_turns_every_position_anew_past_the_original_context(tmp_path):
     model, oracle, ids = load(tmp_path), load_oracle(tmp_path), random_tokens(73)
     for start, stop in [(0, 69), (69, 70), (70, 71), (71, 72)]:
         batch = one_sequence_batch(ids, start, stop, [stop - start - 1])
-        tokens = model.launch(batch, [Draw(Sampling(), num_top=0)])()
+        tokens = model.launch(batch, [SamplingMetadata(SamplingParams(), num_top=0)])()
         assert_is_transformers_answer(oracle, ids[:stop], tokens)
 
 

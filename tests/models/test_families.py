@@ -18,7 +18,7 @@ from tests.support.tiny_models import (
     random_tokens,
     save_tiny_model,
 )
-from tokenmill.backends.step import Draw, Sampling
+from tokenmill.backends.step import SamplingMetadata, SamplingParams
 
 FLOAT16_CACHE_ROUNDING = 0.01
 """The `cpu` back end keeps keys and values in fp16, whatever the checkpoint."""
@@ -178,7 +178,7 @@ def test_given_embeddings_and_a_few_logit_rows(name, backend, tmp_path):
     batch = one_sequence_batch(ids[:5] + [-1] * 25 + ids[30:], 0, 40, rows, embeddings=[(5, given)])
     model = load(tmp_path, backend)
     model.open_cache(3)
-    tokens = model.launch(batch, [Draw(Sampling(), num_top=0)] * 2)()
+    tokens = model.launch(batch, [SamplingMetadata(SamplingParams(), num_top=0)] * 2)()
     model.close()
     best = oracle_logprobs(oracle, ids)[rows].max(dim=1)
     assert [token.id for token in tokens] == best.indices.tolist()

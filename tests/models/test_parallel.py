@@ -16,7 +16,7 @@ from tests.support.tiny_models import (
     random_tokens,
     save_tiny_model,
 )
-from tokenmill.backends.step import Draw, Sampling
+from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.errors import DeviceLostError, SetupError
 
 
@@ -56,7 +56,9 @@ def test_given_embeddings_count_once_and_a_step_may_want_no_logits(split):
     placeholders = ids[:5] + [300] * 25 + ids[30:]
     batch = one_sequence_batch(placeholders, 0, 35, [], embeddings=[(5, given)])
     assert model.launch(batch, [])() == []
-    (token,) = model.launch(one_sequence_batch(ids, 35, 40, [4]), [Draw(Sampling(), num_top=0)])()
+    (token,) = model.launch(
+        one_sequence_batch(ids, 35, 40, [4]), [SamplingMetadata(SamplingParams(), num_top=0)]
+    )()
     best = oracle_logprobs(oracle, ids)[-1].max(dim=0)
     assert token.id == best.indices
     assert token.logprob == pytest.approx(float(best.values), abs=FLOAT32_ROUNDING)
@@ -66,7 +68,7 @@ def test_a_step_that_fails_on_every_rank_is_only_a_failed_step(split):
     model, oracle, _ = split
     past_the_pool = one_sequence_batch(random_tokens(400), 0, 4, [3])
     with pytest.raises(RuntimeError, match="IndexError"):
-        model.launch(past_the_pool, [Draw(Sampling())])
+        model.launch(past_the_pool, [SamplingMetadata(SamplingParams())])
     assert_scores_match(model, oracle)
 
 

@@ -44,7 +44,7 @@ LOAD_AND_REPORT = """
 import json, sys
 from pathlib import Path
 from tokenmill.backends.protocol import BackendOptions
-from tokenmill.models.loading import ModelOptions, load_model
+from tokenmill.models.loader import ModelOptions, load_model
 
 def status(key):
     lines = Path("/proc/self/status").read_text().splitlines()

@@ -10,7 +10,7 @@ import transformers
 from tests.models.checkpoints import edit_config, edit_tensors, load
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.errors import SetupError
-from tokenmill.models.checkpoint import Checkpoint
+from tokenmill.weights.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module", params=["llama", "bloom"])

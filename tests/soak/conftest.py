@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import transformers
 
-from tests.media.tiny_vision import SMOL_VLM, save_tiny_vision
+from tests.intake.media.tiny_vision import SMOL_VLM, save_tiny_vision
 from tests.soak.traffic import Traffic, picture
 from tests.support.hub import model_folder
 from tests.support.server import loopback_server, running_server

@@ -5,7 +5,7 @@ import torch
 
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.protocol import BackendOptions
-from tokenmill.backends.step import Batch, Draw, Sampling
+from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams
 
 
 def cpu_backend(path, quantize=None, threads=3):
@@ -59,7 +59,7 @@ def sampler_of(backend, vocab_size):
 
     def sample(logits, draws=None):
         given.append(logits.clone())
-        draws = draws or [Draw(Sampling())] * len(logits)
+        draws = draws or [SamplingMetadata(SamplingParams())] * len(logits)
         return launch(batch_of([(0, len(logits))], [[0]], range(len(logits))), draws)()
 
     return sample

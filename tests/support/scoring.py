@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from tests.support.tiny_models import load_oracle, oracle_logprobs, random_tokens
-from tokenmill.backends.step import Batch, Draw, Sampling, pages_for
+from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams, pages_for
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.checkpoint import Checkpoint, read_config
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
+from tokenmill.weights.checkpoint import Checkpoint, read_config
 
 
 def one_sequence_batch(token_ids, start, stop, logit_rows, **extras):
@@ -37,7 +37,10 @@ def score(model, token_ids, chunk=29, num_single=3):
     logprobs = []
     for start, stop in zip(starts, [*starts[1:], last], strict=True):
         batch = one_sequence_batch(token_ids, start, stop, range(stop - start))
-        draws = [Draw(Sampling(), forced=id_, num_top=0) for id_ in token_ids[start + 1 : stop + 1]]
+        draws = [
+            SamplingMetadata(SamplingParams(), forced=id_, num_top=0)
+            for id_ in token_ids[start + 1 : stop + 1]
+        ]
         logprobs += [token.logprob for token in model.launch(batch, draws)()]
     model.forget(0)
     return torch.tensor(logprobs)

@@ -25,10 +25,10 @@ from threading import Thread
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tokenmill.serving.schema import openapi_schema, read_signature
+from tokenmill.cog.schema import openapi_schema, read_signature
 
 TIMEOUT = 180
-TOKENMILL = [sys.executable, "-m", "tokenmill.serving.cli"]
+TOKENMILL = [sys.executable, "-m", "tokenmill.cli.main"]
 
 # This process's own, and below those that the system hands out, so none is taken before its use.
 _PORTS = itertools.count(11_000 + os.getpid() % 200 * 100)

@@ -35,12 +35,14 @@ class ToyModel:
         paged=True,
         context=256,
         has_lazy_pages=False,
-        cache_parity=0,
+        weights_in_kv_tokens=0,
     ):
         limits = StepLimits(
             max_tokens, max_sequences, max_sequences + 3, 8, runs_ahead, has_lazy_pages
         )
-        self.info = ModelInfo("toy", "toy", VOCAB, 1, context, 1000, limits, paged, cache_parity)
+        self.info = ModelInfo(
+            "toy", "toy", VOCAB, 1, context, 1000, limits, paged, weights_in_kv_tokens
+        )
         self.batches = []
         self.before_launch = self.before_result = lambda batch: None
         self.death = None

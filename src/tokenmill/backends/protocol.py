@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from tokenmill.backends.step import Batch, Draw, PendingTokens, StepLimits
+from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, StepLimits
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -23,7 +23,7 @@ Step = Any
 Forward = Callable[[Step], Tensor]
 """Runs the whole model and gives the float32 logits of the step's logit rows."""
 
-Launch = Callable[[Batch, Sequence[Draw]], PendingTokens]
+Launch = Callable[[Batch, Sequence[SamplingMetadata]], PendingTokens]
 """Starts a step. Raises `MemoryError` when out of memory, `DeviceLostError` when none can run."""
 
 Linear = Callable[[Tensor], Tensor]

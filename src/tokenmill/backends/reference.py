@@ -25,7 +25,7 @@ from tokenmill.backends.protocol import (
     Rotary,
 )
 from tokenmill.backends.sampler import sample
-from tokenmill.backends.step import PAGE_SIZE, Batch, Draw, PendingTokens, StepLimits
+from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, SamplingMetadata, StepLimits
 from tokenmill.errors import DeviceLostError
 
 _ACTIVATIONS: dict[Activation | None, Linear] = {
@@ -231,7 +231,7 @@ class ReferenceBackend:
             layer.cache = torch.empty(shape, dtype=self._dtype, device=self.device)
 
         @torch.no_grad()
-        def launch(batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+        def launch(batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
             try:
                 tokens = sample(forward(self._step(batch)), draws)
             except torch.OutOfMemoryError as error:

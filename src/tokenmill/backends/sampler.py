@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.step import NO_TOKEN, Draw, Token
+from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, Token
 
 _UNITS = 2.0**40
 """The best token's weight. Sums stay within 64 bits for vocabularies up to 2**22."""
@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 32
 """Bounds the 64-bit temporaries."""
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Token]:
+def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[Token]:
     """One token for each row of `logits`, which is left as it was."""
     tokens: list[Token] = []
     for start in range(0, len(draws), _ROWS_AT_ONCE):
@@ -29,7 +29,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Token]:
     return tokens
 
 
-def _sample_rows(logits: Tensor, draws: Sequence[Draw]) -> list[Token]:
+def _sample_rows(logits: Tensor, draws: Sequence[SamplingMetadata]) -> list[Token]:
     scores = logits.clone()
     for row, draw in zip(scores, draws, strict=True):
         _penalize(row, draw)
@@ -45,7 +45,7 @@ def _sample_rows(logits: Tensor, draws: Sequence[Draw]) -> list[Token]:
     return [_describe(*row) for row in zip(logits, chosen, draws, strict=True)]
 
 
-def _penalize(scores: Tensor, draw: Draw) -> None:
+def _penalize(scores: Tensor, draw: SamplingMetadata) -> None:
     if draw.history is None:
         return
     sampling = draw.sampling
@@ -58,7 +58,7 @@ def _penalize(scores: Tensor, draw: Draw) -> None:
     scores.clamp_(-_FLOAT_MAX, _FLOAT_MAX)
 
 
-def _restrict(scores: Tensor, draw: Draw) -> None:
+def _restrict(scores: Tensor, draw: SamplingMetadata) -> None:
     if draw.banned:
         scores[list(draw.banned)] = -torch.inf
     if draw.allowed is not None:
@@ -66,7 +66,7 @@ def _restrict(scores: Tensor, draw: Draw) -> None:
         scores.masked_fill_(torch.from_numpy(bits == 0).to(scores.device), -torch.inf)
 
 
-def _draw(gaps: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _draw(gaps: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     """`gaps` is each score less the row's best."""
 
     def column(values: list[float]) -> Tensor:
@@ -105,7 +105,7 @@ def _rank_reaching(ranks: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
     return found
 
 
-def _describe(logits: Tensor, token_id: int, draw: Draw) -> Token:
+def _describe(logits: Tensor, token_id: int, draw: SamplingMetadata) -> Token:
     if token_id != NO_TOKEN and draw.forced is not None:
         token_id = draw.forced
     if token_id == NO_TOKEN or draw.num_top is None:

@@ -36,7 +36,7 @@ def _open_reference(device: torch.device, options: BackendOptions, remark: str =
 def _open_tuned(name: str, options: BackendOptions) -> Backend:
     # Imported here so that neither back end's start-up pays for the other.
     if name == "cuda":
-        from tokenmill.backends.cuda.opening import open_cuda
+        from tokenmill.backends.cuda.loader import open_cuda
 
         return open_cuda(options)
     from tokenmill.backends.cpu.backend import open_cpu

@@ -23,8 +23,8 @@ from tokenmill.backends.step import (
     MAX_TOP_LOGPROBS,
     NO_TOKEN,
     Batch,
-    Draw,
-    Sampling,
+    SamplingMetadata,
+    SamplingParams,
     StepLimits,
     Token,
     pages_for,
@@ -88,7 +88,10 @@ def compare_with_reference(backend: Backend, long_prompt: int = 600) -> Agreemen
         token_ids = batch.token_ids.copy()
         for row, draw_index in batch.carried:
             token_ids[row] = previous[draw_index].id
-        scoring = [Draw(Sampling(), forced=each.id, num_top=MAX_TOP_LOGPROBS) for each in tokens]
+        scoring = [
+            SamplingMetadata(SamplingParams(), forced=each.id, num_top=MAX_TOP_LOGPROBS)
+            for each in tokens
+        ]
         expected = reference(replace(batch, token_ids=token_ids, carried=()), scoring)()
         for draw, token, wanted in zip(draws, tokens, expected, strict=True):
             errors.append(_logprob_error(token, wanted))
@@ -97,7 +100,9 @@ def compare_with_reference(backend: Backend, long_prompt: int = 600) -> Agreemen
     return Agreement(max(errors), tolerance, len(errors), num_wrong)
 
 
-def _run(launch: Launch, steps: Sequence[tuple[Batch, list[Draw]]]) -> list[list[Token]]:
+def _run(
+    launch: Launch, steps: Sequence[tuple[Batch, list[SamplingMetadata]]]
+) -> list[list[Token]]:
     """As the engine does it: a step that carries tokens starts before the last one is read."""
     results = []
     pending = launch(*steps[0])
@@ -117,7 +122,7 @@ def _logprob_error(token: Token, wanted: Token) -> float:
     return float(np.nan_to_num(np.abs(ours - theirs), nan=math.inf, posinf=math.inf).max())
 
 
-def _redraw(token: Token, draw: Draw) -> int:
+def _redraw(token: Token, draw: SamplingMetadata) -> int:
     """Every made-up draw picks among the best few tokens, so their logprobs decide it."""
     if not token.top or not all(0 <= token_id < _VOCAB_SIZE for token_id, _ in token.top):
         return NO_TOKEN - 1
@@ -129,13 +134,15 @@ def _redraw(token: Token, draw: Draw) -> int:
 
 def _made_up_steps(
     prompts: Sequence[int], num_pages: int, limits: StepLimits
-) -> Iterator[tuple[Batch, list[Draw]]]:
+) -> Iterator[tuple[Batch, list[SamplingMetadata]]]:
     random = np.random.default_rng(0)
     page_table = random.permutation(num_pages).astype(np.int32).reshape(len(prompts), -1)
     computed = np.zeros(len(prompts), np.int32)
     draws = _made_up_draws(random)
 
-    def step(counts: np.ndarray, every_row: bool, carries: bool) -> tuple[Batch, list[Draw]]:
+    def step(
+        counts: np.ndarray, every_row: bool, carries: bool
+    ) -> tuple[Batch, list[SamplingMetadata]]:
         (present,) = counts.nonzero()
         row_starts = np.array([0, *counts[present].cumsum()], np.int32)
         positions = np.concatenate([computed[s] + np.arange(counts[s]) for s in present])
@@ -160,18 +167,20 @@ def _made_up_steps(
         yield step(np.full(len(prompts), count), every_row=True, carries=carries)
 
 
-def _made_up_draws(random: np.random.Generator) -> Iterator[Draw]:
+def _made_up_draws(random: np.random.Generator) -> Iterator[SamplingMetadata]:
     every_third = np.arange(0, _VOCAB_SIZE, 3, dtype=np.int32)
     three_in_four = np.full(_VOCAB_SIZE // 32 + 1, 0x77777777, np.int32)
-    penalties = Sampling(0.9, top_k=3, presence_penalty=0.5, frequency_penalty=0.25)
+    penalties = SamplingParams(0.9, top_k=3, presence_penalty=0.5, frequency_penalty=0.25)
     kinds = [
-        Draw(Sampling()),
-        Draw(Sampling(0.7, top_k=12, top_p=0.8)),
-        Draw(Sampling(1.5, top_k=12, min_p=0.4)),
-        Draw(penalties, history=every_third, num_prompt_tokens=50),
-        Draw(Sampling(1.0, top_k=3), allowed=three_in_four, banned=tuple(range(200))),
-        Draw(Sampling(), forced=_VOCAB_SIZE - 1),
-        Draw(Sampling(1.0, top_k=MAX_TOP_LOGPROBS)),
+        SamplingMetadata(SamplingParams()),
+        SamplingMetadata(SamplingParams(0.7, top_k=12, top_p=0.8)),
+        SamplingMetadata(SamplingParams(1.5, top_k=12, min_p=0.4)),
+        SamplingMetadata(penalties, history=every_third, num_prompt_tokens=50),
+        SamplingMetadata(
+            SamplingParams(1.0, top_k=3), allowed=three_in_four, banned=tuple(range(200))
+        ),
+        SamplingMetadata(SamplingParams(), forced=_VOCAB_SIZE - 1),
+        SamplingMetadata(SamplingParams(1.0, top_k=MAX_TOP_LOGPROBS)),
     ]
     while True:
         for kind in kinds:

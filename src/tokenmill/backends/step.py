@@ -56,7 +56,7 @@ class Batch:
     row_starts: Ints
     page_table: Ints
     logit_rows: Ints
-    """Ascending rows whose logits are wanted, one for each `Draw`. May be empty."""
+    """Ascending rows whose logits are wanted, one for each `SamplingMetadata`. May be empty."""
     sequence_ids: Sequence[int] = ()
     """For models that keep a state for each sequence in place of pages."""
     embeddings: Sequence[tuple[int, Tensor]] = ()
@@ -66,7 +66,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """Applied in this order: penalties, bans, temperature, top_k, top_p, min_p.
 
     Temperature 0 takes the best token, and the lowest id among equals. A filter keeps every token
@@ -87,10 +87,10 @@ class Sampling:
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplingMetadata:
     """How to turn one row of logits into a token."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     uniform: float = 0.0
     """In [0, 1). Picks the first token, by id, at which the kept probability passes this share."""
     history: Ints | None = None

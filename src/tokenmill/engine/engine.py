@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
 from tokenmill.backends.step import PAGE_SIZE, pages_for
+from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.pages import PagePool
 from tokenmill.engine.request import Request
-from tokenmill.engine.runner import Runner
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.stats import EngineStats
@@ -54,17 +54,17 @@ class Engine:
         self.context_length = min(model.info.context_length, pool_tokens)
 
         # Unasked, the prefix cache should not fill the host's memory with old prompts.
-        is_frugal = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
-        in_proportion = model.info.cache_parity // _WEIGHTS_PER_IDLE_NUMBER
+        caps_idle_pages = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
+        in_proportion = model.info.weights_in_kv_tokens // _WEIGHTS_PER_IDLE_NUMBER
         idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, in_proportion))
         self._scheduler = Scheduler(
             model.info,
-            PagePool(num_pages, pages_for(idle_tokens) if is_frugal else None),
+            PagePool(num_pages, pages_for(idle_tokens) if caps_idle_pages else None),
             model.forget,
             prefix_cache=options.prefix_cache,
             speculation=options.speculation,
         )
-        self._runner = Runner(model, self._scheduler)
+        self._core = EngineCore(model, self._scheduler)
         self._inbox: SimpleQueue[tuple[Sequence, bool] | None] = SimpleQueue()
         """A sequence and whether it is arriving or leaving; None only wakes the loop."""
         self._changed = threading.Condition()
@@ -148,7 +148,7 @@ class Engine:
         try:
             while not self._has_stopped:
                 self._read_inbox()
-                self._runner.step()
+                self._core.step()
                 self._num_turns += 1
         except DeviceLostError as error:
             self._die(str(error), error)
@@ -158,18 +158,18 @@ class Engine:
             self._model.close()
 
     def _read_inbox(self) -> None:
-        runner = self._runner
-        while not self._inbox.empty() or (runner.is_idle and not self._has_stopped):
-            if runner.is_idle:
-                runner.deliver()
+        core = self._core
+        while not self._inbox.empty() or (core.is_idle and not self._has_stopped):
+            if core.is_idle:
+                core.deliver()
             message = self._inbox.get()
             if message is None:
                 continue
             sequence, is_arriving = message
             if is_arriving:
-                runner.add(sequence)
+                core.add(sequence)
             else:
-                runner.drop(sequence)
+                core.drop(sequence)
                 self._retire(sequence.generation)
             # An idle engine must not keep the last request's images alive.
             del message, sequence

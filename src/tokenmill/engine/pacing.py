@@ -20,7 +20,7 @@ class Budget:
     rows: int
     logit_rows: int
     work: float
-    attention_parity: int
+    attention_break_even: int
     work_spent: float = 0.0
 
     def affordable(self, position: int) -> int:
@@ -29,14 +29,14 @@ class Budget:
         if work <= 0:
             return 0
         # Solves n * (1 + (position + n / 2) / parity) = work.
-        reach = self.attention_parity + position
-        tokens = math.sqrt(reach * reach + 2 * work * self.attention_parity) - reach
+        reach = self.attention_break_even + position
+        tokens = math.sqrt(reach * reach + 2 * work * self.attention_break_even) - reach
         return min(self.rows, max(int(tokens), _MIN_PROMPT_TOKENS))
 
     def spend(self, position: int, rows: int, logit_rows: int) -> None:
         self.rows -= rows
         self.logit_rows -= logit_rows
-        self.work_spent += rows * (1 + (position + rows / 2) / self.attention_parity)
+        self.work_spent += rows * (1 + (position + rows / 2) / self.attention_break_even)
 
     def keep_prompts_moving(self) -> None:
         """However long the streams take, prompts get at least as much of the step."""
@@ -56,7 +56,7 @@ class Pacer:
         if self._seconds_per_work:
             seconds = _STREAM_GAP_SECONDS if has_streams else _LONE_STEP_SECONDS
             work = seconds / self._seconds_per_work
-        parity = max(1, self._info.attention_parity)
+        parity = max(1, self._info.attention_break_even)
         return Budget(self._max_rows, self._info.limits.max_logit_rows, work, parity)
 
     def record(self, work: float, has_prompts: bool, seconds: float) -> None:

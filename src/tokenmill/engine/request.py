@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from tokenmill.backends.step import Ints, Sampling
+from tokenmill.backends.step import Ints, SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,7 @@ class Matcher(Protocol):
     """One output's progress through a constraint. Used on the engine's thread alone."""
 
     def allowed(self) -> Ints:
-        """The next token's mask, as in `Draw.allowed`. It has end tokens where output may end."""
+        """The next token's mask, for `SamplingMetadata`. It has end tokens where output may end."""
 
     def accept(self, token_id: int) -> None:
         """Never called with an end token."""
@@ -52,7 +52,7 @@ class Request:
     """The caller's cap. The engine also stops at the end of the context."""
     min_tokens: int = 0
     end_token_ids: tuple[int, ...] = ()
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int = 0
     deadline: float | None = None
     """On `time.monotonic`'s clock."""

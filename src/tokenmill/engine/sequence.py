@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from tokenmill.backends.step import NO_TOKEN, Draw, Ints, Sampling, Token
+from tokenmill.backends.step import NO_TOKEN, Ints, SamplingMetadata, SamplingParams, Token
 from tokenmill.engine.drafts import Drafter
 from tokenmill.engine.generation import FinishReason, Generation
 from tokenmill.engine.prefix import PageKeys
@@ -14,7 +14,7 @@ from tokenmill.errors import Code, RequestError
 
 _MASK_64 = (1 << 64) - 1
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
-_UNTOUCHED = Sampling()
+_UNTOUCHED = SamplingParams()
 _ids = count()
 
 
@@ -73,10 +73,10 @@ class Sequence:
             return range(0)
         return range(len(self.generation.prompt_logprobs), self.num_prompt_tokens - 1)
 
-    def scoring_draw(self, position: int) -> Draw:
-        return Draw(_UNTOUCHED, forced=max(self.tokens[position + 1], 0), num_top=0)
+    def scoring_draw(self, position: int) -> SamplingMetadata:
+        return SamplingMetadata(_UNTOUCHED, forced=max(self.tokens[position + 1], 0), num_top=0)
 
-    def output_draws(self, draft: list[int]) -> list[Draw]:
+    def output_draws(self, draft: list[int]) -> list[SamplingMetadata]:
         """For the next token, and for the one after each drafted token."""
         length = self.length
         if self._history is not None and draft:
@@ -100,10 +100,10 @@ class Sequence:
         is_capped = len(self.tokens) - self.num_prompt_tokens == self.request.max_tokens
         return "length" if is_capped else "context"
 
-    def _draw_at(self, position: int) -> Draw:
+    def _draw_at(self, position: int) -> SamplingMetadata:
         request = self.request
         index = position - self.num_prompt_tokens
-        draw = Draw(request.sampling, num_top=request.logprobs)
+        draw = SamplingMetadata(request.sampling, num_top=request.logprobs)
         if request.sampling.temperature:
             # A function of seed and index alone, so that no other request can shift it.
             draw.uniform = (_mix(self._stream + index * _GOLDEN_RATIO) >> 11) * 2.0**-53

@@ -1,4 +1,4 @@
-"""A caller's raw inputs to an order that the engine can serve, or to a coded error."""
+"""A caller's raw inputs to a request that the engine can serve, or to a coded error."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from tokenmill.intake.constraints.grammar import grammar_of, offered_tools
 from tokenmill.intake.conversation import conversation_of, image_urls, prompt_required
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs, read_inputs
-from tokenmill.intake.length import Ruler
+from tokenmill.intake.length import PromptCounter
 from tokenmill.intake.messages import Message
 from tokenmill.intake.options import check_combinations, sampling_of, seed_of, token_limits
 from tokenmill.intake.prompt_format import Layout, PromptFormat
-from tokenmill.models.tokenizer import Tokenizer
 from tokenmill.output.options import OutputOptions
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.intake.media.media import Media, Picture
@@ -39,7 +39,7 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class ValidatedRequest:
     request: Request
     output: OutputOptions
     dry_run: bool
@@ -62,19 +62,21 @@ class Intake:
             tokenizer, limits.vocab_size, self._end_ids, self._format.call_token_ids
         )
 
-    def validate(self, raw: Mapping[str, object], cancelled: Cancelled = lambda: False) -> Order:
+    def validate(
+        self, raw: Mapping[str, object], cancelled: Cancelled = lambda: False
+    ) -> ValidatedRequest:
         """Blocks, and is safe on any thread. A missing key or None takes the default.
 
         Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
         """
         try:
-            return self._order(raw, cancelled)
+            return self._validate(raw, cancelled)
         except (RequestError, CancelledError):
             raise
         except Exception as error:
             raise as_request_error(error, "reading the inputs") from error
 
-    def _order(self, raw: Mapping[str, object], cancelled: Cancelled) -> Order:
+    def _validate(self, raw: Mapping[str, object], cancelled: Cancelled) -> ValidatedRequest:
         """Cheap checks come first; then the constraint, the images' bytes, and last the tower."""
         arrival = time.monotonic()
         inputs = read_inputs(raw)
@@ -133,7 +135,7 @@ class Intake:
             logprobs=inputs.logprobs is not None,
             call_format=layout.call_format if tools else None,
         )
-        return Order(request, output, inputs.dry_run)
+        return ValidatedRequest(request, output, inputs.dry_run)
 
     def _truncation_target(self, min_tokens: int, max_tokens: int, inputs: Inputs) -> int | None:
         """A prompt that is cut anyway leaves room for the answer, up to half of the context."""
@@ -151,8 +153,8 @@ class Intake:
     ) -> tuple[list[Message], list[int]]:
         """The messages that fit, and their tokens with one for each image."""
         lengths = {url: len(picture.token_ids) for url, picture in pictures.items()}
-        ruler = Ruler(self._tokenizer, layout, self._max_input_tokens, lengths)
-        counted = ruler.fit(messages, shorten_to)
+        counter = PromptCounter(self._tokenizer, layout, self._max_input_tokens, lengths)
+        counted = counter.fit(messages, shorten_to)
         if not (token_ids := counted.token_ids):
             raise prompt_required()
         if max(token_ids) >= self._limits.vocab_size:

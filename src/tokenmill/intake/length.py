@@ -7,8 +7,8 @@ from tokenmill.errors import Code, RequestError
 from tokenmill.intake.conversation import image_urls, with_last_characters
 from tokenmill.intake.messages import Message
 from tokenmill.intake.prompt_format import Layout
-from tokenmill.models.tokenizer import Tokenizer
-from tokenmill.models.tokenizer_controls import ControlTokens
+from tokenmill.tokenizer.control_tokens import ControlTokens
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 ALWAYS_COUNTED = 200_000
 """Characters. Longer text is sampled first, and refused on the sample if that is too long."""
@@ -28,7 +28,7 @@ class Counted:
 
 
 @dataclass(frozen=True, slots=True)
-class Ruler:
+class PromptCounter:
     tokenizer: Tokenizer
     layout: Layout
     limit: int

@@ -2,7 +2,7 @@
 
 import secrets
 
-from tokenmill.backends.step import Sampling
+from tokenmill.backends.step import SamplingParams
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs
@@ -58,10 +58,10 @@ def token_limits(inputs: Inputs) -> tuple[int, int]:
     return minimum, maximum
 
 
-def sampling_of(inputs: Inputs, vocab_size: int) -> Sampling:
+def sampling_of(inputs: Inputs, vocab_size: int) -> SamplingParams:
     # Only the best token survives a top_p of 0.
     is_greedy = inputs.temperature < GREEDY_BELOW or inputs.top_p < _LEAST_PROBABILITY
-    return Sampling(
+    return SamplingParams(
         temperature=0.0 if is_greedy else inputs.temperature,
         top_p=1.0 if is_greedy else inputs.top_p,
         top_k=inputs.top_k if 0 < inputs.top_k < vocab_size else 0,

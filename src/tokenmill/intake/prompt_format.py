@@ -19,8 +19,8 @@ from tokenmill.intake.tool_format import (
     describe_tools,
     learn_call_format,
 )
-from tokenmill.models.tokenizer import Tokenizer
 from tokenmill.output.tool_calls import CallFormat
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 _SLOT = re.compile(r"\{(prompt|system_prompt)\}")
 _MAX_REASON = 300

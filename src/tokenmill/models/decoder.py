@@ -6,9 +6,9 @@ from torch import Tensor
 
 from tokenmill.backends.protocol import Backend, Norm, Step
 from tokenmill.models.architecture import Architecture
+from tokenmill.models.layers import load_layers
 from tokenmill.models.naming import TensorSource
-from tokenmill.models.share import Peers, share_of
-from tokenmill.models.weights import load_layers
+from tokenmill.models.shard import Peers, share_of
 
 
 class Decoder:

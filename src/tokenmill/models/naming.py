@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.checkpoint import Checkpoint
+from tokenmill.weights.checkpoint import Checkpoint
 
 TensorSource = Callable[[str, tuple[int, ...]], Tensor]
 """Gives the tensor of a name, such as `layers.0.mlp.up_proj.weight` or `HEAD`, and a shape."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tokenmill.backends.step import Batch, Draw, PendingTokens, StepLimits
+from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, StepLimits
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,13 +16,13 @@ class ModelInfo:
     hidden_size: int
     context_length: int
     """The model's own, or the one asked for at load if that is less."""
-    attention_parity: int
+    attention_break_even: int
     """The position at which a token's attention costs as much as its linear layers."""
     limits: StepLimits
     paged: bool = True
     """False when the model keeps a state for each sequence. Pages then only count tokens: none is
     shared, and no position is computed twice unless `forget` came in between."""
-    cache_parity: int = 0
+    weights_in_kv_tokens: int = 0
     """The tokens whose keys and values are as many numbers as the weights. 0 if not known."""
 
 
@@ -36,7 +36,7 @@ class Model(Protocol):
     def open_cache(self, num_pages: int) -> None:
         """Called once, before the first step."""
 
-    def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
         """See `backends.protocol.Launch`."""
 
     def forget(self, sequence_id: int) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from tokenmill.backends.protocol import Backend, Launch
-from tokenmill.backends.step import Batch, Draw, PendingTokens
+from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.checkpoint import Checkpoint
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.memory import check_fits
 from tokenmill.models.naming import TensorSource, find_language_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import ModelInfo
-from tokenmill.models.share import Peers, weights_of
+from tokenmill.models.shard import Peers, weights_of
+from tokenmill.weights.checkpoint import Checkpoint
 
 
 class TunedModel:
@@ -38,9 +38,10 @@ class TunedModel:
             vocab_size=architecture.vocab_size,
             hidden_size=architecture.hidden_size,
             context_length=served,
-            attention_parity=architecture.weights_per_layer // attention_cost,
+            attention_break_even=architecture.weights_per_layer // attention_cost,
             limits=backend.limits,
-            cache_parity=architecture.num_weights // (len(architecture.layers) * cached_per_layer),
+            weights_in_kv_tokens=architecture.num_weights
+            // (len(architecture.layers) * cached_per_layer),
         )
 
     def affordable_pages(self) -> int:
@@ -50,7 +51,7 @@ class TunedModel:
         forward = self.decoder.forward
         self._launch = self._backend.compile(forward, num_pages, self.info.context_length)
 
-    def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
         assert self._launch is not None, "open_cache comes first"
         return self._launch(batch, draws)
 

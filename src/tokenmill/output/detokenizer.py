@@ -5,7 +5,7 @@ The pieces join to what the tokenizer's decoding of the whole output adds to the
 
 import codecs
 
-from tokenmill.models.tokenizer_bytes import Decoding, TokenBytes
+from tokenmill.tokenizer.token_bytes import Decoding, TokenBytes
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenmill.backends.step import Token
-from tokenmill.models.tokenizer_bytes import TokenBytes
+from tokenmill.tokenizer.token_bytes import TokenBytes
 
 LOWEST_LOGPROB = -9999.0
 """JSON has no minus infinity. OpenAI's API uses the same floor."""

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenmill.models.tokenizer_bytes import TokenBytes
 from tokenmill.output.tool_calls import CallFormat
+from tokenmill.tokenizer.token_bytes import TokenBytes
 
 
 @dataclass(frozen=True, slots=True)

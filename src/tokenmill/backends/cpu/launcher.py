@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.program import Exchange, Segment
 from tokenmill.backends.cpu.runtime import Runtime, floats_at
-from tokenmill.backends.step import NO_TOKEN, Batch, Draw, PendingTokens, StepLimits, Token
+from tokenmill.backends.step import (
+    NO_TOKEN,
+    Batch,
+    PendingTokens,
+    SamplingMetadata,
+    StepLimits,
+    Token,
+)
 
 
 class _Arguments:
@@ -23,7 +30,7 @@ class _Arguments:
         self._arrays.append(array)
         return int(array.ctypes.data)
 
-    def draw(self, draw: Draw) -> bytes:
+    def draw(self, draw: SamplingMetadata) -> bytes:
         sampling, history, allowed = draw.sampling, draw.history, draw.allowed
         return abi.DRAW.pack(
             draw.uniform,
@@ -67,7 +74,7 @@ class Launcher:
         self._drawn = np.zeros(limits.max_logit_rows, abi.DRAWN)
         self._drawn_address = self._drawn.ctypes.data
 
-    def __call__(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+    def __call__(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
         num_rows, limits = len(batch.token_ids), self._limits
         if num_rows > limits.max_tokens or len(batch.logit_rows) > limits.max_logit_rows:
             raise ValueError("The step is larger than the back end's limits.")
@@ -94,7 +101,7 @@ class Launcher:
         tokens = self._tokens(draws)
         return lambda: tokens
 
-    def _tokens(self, draws: Sequence[Draw]) -> list[Token]:
+    def _tokens(self, draws: Sequence[SamplingMetadata]) -> list[Token]:
         tokens = list(map(Token, self._drawn["id"][: len(draws)].tolist()))
         for index, draw in enumerate(draws):
             if draw.num_top is not None and tokens[index].id != NO_TOKEN:

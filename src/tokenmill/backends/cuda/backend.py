@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.card import Sizes, sizes_for
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.attention import rows_per_task
 from tokenmill.backends.cuda.layers import Head, Matrix, PagedAttention
 from tokenmill.backends.cuda.planning import TaskPlanner
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.cuda.runner import Runner
 from tokenmill.backends.protocol import (
     Activation,
     Attention,
@@ -49,7 +49,7 @@ class CudaBackend:
         self._attentions: list[PagedAttention] = []
         self._rotaries: dict[Rotary, Rotary] = {}
         self._hidden_size = 0
-        self._runner: Runner | None = None
+        self._runner: GraphRunner | None = None
         self._caches: list[Tensor] = []
 
     @property
@@ -155,7 +155,7 @@ class CudaBackend:
         self._runner = None
         self._caches = []
 
-    def _prepare(self, forward: Forward, context_length: int) -> Runner:
+    def _prepare(self, forward: Forward, context_length: int) -> GraphRunner:
         runner = self._runner
         if runner and runner.forward == forward and runner.context_length >= context_length:
             return runner
@@ -169,7 +169,7 @@ class CudaBackend:
             tasks_to_fill_card=-(-num_programs // min((s.num_kv_heads for s in specs), default=1)),
         )
         with _explaining(f"a step of {self.limits.max_tokens} tokens"):
-            self._runner = Runner(
+            self._runner = GraphRunner(
                 self._device, self._sizes, planner, forward, context_length, self._hidden_size
             )
         return self._runner

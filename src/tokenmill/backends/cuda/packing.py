@@ -20,8 +20,8 @@ from tokenmill.backends.step import (
     NO_TOKEN,
     PAGE_SIZE,
     Batch,
-    Draw,
     Ints,
+    SamplingMetadata,
     StepLimits,
     Token,
     pages_for,
@@ -82,7 +82,9 @@ class Bucket:
         )
         return Step(rows, logit_rows, tasks, draws, words, results, self._max_partials)
 
-    def pack(self, batch: Batch, draws: Sequence[Draw], dtype: torch.dtype, words: Ints) -> int:
+    def pack(
+        self, batch: Batch, draws: Sequence[SamplingMetadata], dtype: torch.dtype, words: Ints
+    ) -> int:
         """Gives the number of words used. Raises `MemoryError` if there are too few."""
         words[: len(self.padding)] = self.padding
         rows, logit_rows, tasks, draw_table = self._tables(words)
@@ -136,7 +138,7 @@ class _Tail:
         return start
 
 
-def _draw_record(draw: Draw, tail: _Tail) -> tuple[float, ...]:
+def _draw_record(draw: SamplingMetadata, tail: _Tail) -> tuple[float, ...]:
     """In the order of `DRAW`'s fields."""
     sampling = draw.sampling
     temperature = sampling.temperature

@@ -21,7 +21,7 @@ from tokenmill.engine.request import Matcher
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.constraints.grammar import Grammar
 from tokenmill.intake.constraints.matcher import GrammarMatcher, bad_constraint, reason_in
-from tokenmill.models.tokenizer import Tokenizer
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

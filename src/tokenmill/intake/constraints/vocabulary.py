@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from tokenmill.models.tokenizer import Tokenizer
+from tokenmill.tokenizer.tokenizer import Tokenizer
 
 _NOT_TEXT = b"\xff"
 """Begins the name of a token that no text can match."""

@@ -18,7 +18,7 @@ from tokenmill.intake.media.options import MediaOptions
 from tokenmill.intake.media.picture import Picture
 from tokenmill.intake.media.shared_work import background_threads, coding_faults
 from tokenmill.models.vision.family import NoVisionError
-from tokenmill.models.vision.loading import load_encoder
+from tokenmill.models.vision.loader import load_encoder
 
 if TYPE_CHECKING:
     from tokenmill.intake.media.images import Images

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenmill.backends.machine import free_device_bytes
 from tokenmill.backends.sampler import sample
-from tokenmill.backends.step import PAGE_SIZE, Batch, Draw, PendingTokens
+from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, SamplingMetadata
 from tokenmill.errors import DeviceLostError
 from tokenmill.models.fallback.network import Network, State
 from tokenmill.models.fallback.probe import Resumes, Traits
@@ -49,7 +49,7 @@ class FallbackModel:
     def open_cache(self, num_pages: int) -> None:
         """States grow with their sequences, and the engine's count of pages bounds them."""
 
-    def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
         try:
             logits = self._logits(batch)
             tokens = sample(torch.cat(logits), draws) if logits else []

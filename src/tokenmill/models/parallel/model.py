@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from tokenmill.backends.machine import available_threads
-from tokenmill.backends.step import Batch, Draw, PendingTokens, Token
+from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Token
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment, Call
@@ -51,7 +51,7 @@ class ParallelModel:
         with self._setting_up():
             self._ranks.ask([Call("open_cache", (num_pages,))] * self._size)
 
-    def launch(self, batch: Batch, draws: Sequence[Draw]) -> PendingTokens:
+    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
         """Only the first rank's tokens count, and only it adds the embeddings that are given.
 
         All get the draws, so that a step which is too large for one is refused by all.

@@ -12,13 +12,13 @@ from multiprocessing.connection import Connection
 import torch
 
 from tokenmill.backends.selection import open_backend
-from tokenmill.backends.step import Batch, Draw, Token
+from tokenmill.backends.step import Batch, SamplingMetadata, Token
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.checkpoint import Checkpoint, read_config
 from tokenmill.models.parallel.messages import Assignment, Call, Reply, send
 from tokenmill.models.parallel.peers import DistributedPeers
 from tokenmill.models.tuned import load_tuned
+from tokenmill.weights.checkpoint import Checkpoint, read_config
 
 
 class _Rank:
@@ -39,7 +39,7 @@ class _Rank:
     def open_cache(self, num_pages: int) -> None:
         self.model.open_cache(num_pages)
 
-    def step(self, batch: Batch, draws: Sequence[Draw]) -> list[Token]:
+    def step(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> list[Token]:
         # Other ranks' tokens fall outside this rank's table, and so embed as zeros.
         own_ids = batch.token_ids - self.model.decoder.share.vocabulary.start
         return self.model.launch(replace(batch, token_ids=own_ids), draws)()

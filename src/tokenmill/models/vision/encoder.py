@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.models.checkpoint import Checkpoint
-from tokenmill.models.vision.family import Family, Tiles
+from tokenmill.models.vision.family import Tiles, VisionFamily
+from tokenmill.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -27,7 +27,7 @@ _TILES_AT_ONCE = {"cpu": 1, "cuda": 8}
 class Encoder:
     """A picture's embeddings depend on that picture alone: no batch ever mixes two."""
 
-    def __init__(self, family: Family, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, family: VisionFamily, checkpoint: Checkpoint, device: torch.device) -> None:
         self._family = family
         self._device = device
         self._dtype = _load_weights(family, checkpoint, device)
@@ -107,7 +107,9 @@ class Encoder:
             ) from error
 
 
-def _load_weights(family: Family, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+def _load_weights(
+    family: VisionFamily, checkpoint: Checkpoint, device: torch.device
+) -> torch.dtype:
     """Gives the type that they now have."""
     stored_names = {_OPTIONAL_WRAPPERS.sub("", name): name for name in checkpoint.tensors}
     dtype = None

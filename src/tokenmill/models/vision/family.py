@@ -32,7 +32,7 @@ class Tiles:
         return self.pixels.nbytes
 
 
-class Family(Protocol):
+class VisionFamily(Protocol):
     @property
     def name(self) -> str: ...
 

@@ -1,0 +1,1 @@
+"""The `tokenmill` command, with a file for each subcommand."""

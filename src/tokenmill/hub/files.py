@@ -1,0 +1,3 @@
+"""The files of a model's folder."""
+
+CONFIG = "config.json"

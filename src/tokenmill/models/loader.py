@@ -1,0 +1,42 @@
+"""Chooses how a model is served, and loads it."""
+
+from pathlib import Path
+
+from tokenmill.backends.protocol import Backend
+from tokenmill.backends.selection import open_backend
+from tokenmill.models.architecture import Config, read_architecture
+from tokenmill.models.families import UnsupportedError
+from tokenmill.models.naming import TensorSource
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.protocol import Model
+from tokenmill.models.shard import check_split
+from tokenmill.models.tuned import TunedModel, load_tuned
+from tokenmill.weights.checkpoint import Checkpoint, read_config
+
+__all__ = ["ModelOptions", "build_model", "load_model"]
+
+
+def load_model(folder: Path, options: ModelOptions) -> Model:
+    """Of a vision checkpoint, loads the language model. Raises `SetupError`."""
+    config = read_config(folder)
+    try:
+        architecture = read_architecture(config)
+    except UnsupportedError as reason:
+        # Both of these imports are slow, and the usual start needs neither.
+        from tokenmill.models.fallback.loader import open_fallback
+
+        return open_fallback(folder, config, options, str(reason))
+    checkpoint = Checkpoint(folder)
+    if options.tensor_parallel == 1:
+        return load_tuned(architecture, checkpoint, open_backend(options.backend), options)
+    from tokenmill.models.parallel.model import ParallelModel
+
+    check_split(architecture, options.tensor_parallel)
+    return ParallelModel(folder, options)
+
+
+def build_model(
+    config: Config, make_tensor: TensorSource, backend: Backend, context_length: int | None = None
+) -> Model:
+    """The same decoder without a checkpoint, for benchmarks and self-tests on random weights."""
+    return TunedModel(read_architecture(config), make_tensor, backend, context_length)

@@ -1,0 +1,1 @@
+"""The assembled service, which every front door calls."""

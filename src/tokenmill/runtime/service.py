@@ -1,0 +1,117 @@
+"""Puts the model, tokenizer, media and engine together. The one place that reads the settings."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tokenmill.runtime.settings import Settings
+from tokenmill.tokenizer.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.backends.protocol import BackendOptions
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    """A loaded model that is ready for predictions. Raises `SetupError`."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        with ThreadPoolExecutor(1) as beside, ExitStack() as on_failure:
+            # The tokenizer loads while torch is imported, which is why these imports are here.
+            tokenizer = beside.submit(load_tokenizer, folder)
+            from tokenmill.backends.machine import return_freed_memory
+            from tokenmill.engine.engine import Engine, EngineOptions
+            from tokenmill.intake.intake import Intake, Limits
+            from tokenmill.intake.media.media import Media, MediaOptions
+            from tokenmill.models.loader import ModelOptions, load_model
+
+            model = load_model(
+                folder,
+                ModelOptions(
+                    backend_options(settings), settings.context_length, settings.tensor_parallel
+                ),
+            )
+            on_failure.callback(model.close)
+            self.model_info = model.info
+            # Before the engine, which gives the cache the memory that the vision tower has left.
+            self._media = Media(
+                folder,
+                model.info.hidden_size,
+                _device(settings),
+                MediaOptions(
+                    max_image_bytes=int(settings.max_image_bytes),
+                    allow_private_urls=settings.allow_private_urls,
+                    enable_prompt_embeds=settings.enable_prompt_embeds,
+                    share_images=settings.prefix_cache,
+                    threads=settings.threads,
+                ),
+            )
+            on_failure.callback(self._media.close)
+            tokenizer.result()
+            self.engine = Engine(
+                model,
+                EngineOptions(
+                    kv_cache_tokens=settings.kv_cache_tokens,
+                    prefix_cache=settings.prefix_cache,
+                    speculation=settings.speculation,
+                ),
+            )
+            on_failure.pop_all()
+        return_freed_memory()
+        context_length = self.engine.context_length
+        self.limits = Limits(
+            context_length=context_length,
+            max_input_tokens=min(settings.max_input_tokens or context_length, context_length - 1),
+            vocab_size=model.info.vocab_size,
+        )
+        self.intake = Intake(tokenizer.result(), self.limits, self._media)
+        _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
+        _warn_if_lowered(
+            "MAX_INPUT_TOKENS", settings.max_input_tokens, self.limits.max_input_tokens
+        )
+
+    def describe(self) -> list[str]:
+        from tokenmill.backends.step import PAGE_SIZE
+
+        return [
+            self.model_info.description,
+            self._media.description,
+            f"Served context: {self.limits.context_length} tokens, of which a prompt may take "
+            f"{self.limits.max_input_tokens}. "
+            f"The KV pool holds {self.engine.stats().num_pages * PAGE_SIZE}.",
+        ]
+
+    def close(self, grace_seconds: float = 0.0) -> None:
+        """Running predictions may finish within the grace period; the rest get E2000."""
+        self.engine.shutdown(grace_seconds)
+        self._media.close()
+
+
+def backend_options(settings: Settings) -> "BackendOptions":
+    from tokenmill.backends.protocol import BackendOptions
+
+    return BackendOptions(
+        name=settings.backend,
+        quantize=settings.quantize,
+        batch_invariant=settings.batch_invariant,
+        threads=settings.threads,
+    )
+
+
+def _device(settings: Settings) -> str:
+    import torch
+
+    return "cuda" if settings.backend != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _warn_if_lowered(setting: str, wanted: int | None, served: int) -> None:
+    if wanted is not None and served < wanted:
+        log.warning(
+            "TOKENMILL_%s is %d, but the model and the KV pool allow only %d.",
+            setting,
+            wanted,
+            served,
+        )

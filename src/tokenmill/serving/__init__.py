@@ -1,1 +1,0 @@
-"""The Cog glue, the settings and the command line."""

@@ -1,0 +1,104 @@
+"""Rotation, the cache write and attention, with ragged lengths, scattered pages and NaN around."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.probe import Probe, assert_close, exact, in_chunks, on_reference
+from tokenmill.backends.protocol import AttentionSpec, NormWeights, Rotary
+from tokenmill.backends.step import PAGE_SIZE
+
+SPLIT = 64 if IS_INTERPRETING else 512
+
+
+def rotary(pairs):
+    angles = torch.arange(8 * SPLIT)[:, None] * 100.0 ** (-torch.arange(pairs) / pairs)
+    return Rotary(angles.cos(), angles.sin())
+
+
+def norm(size, seed):
+    return NormWeights(1 + exact(size, seed=seed, spread=0.3), 1e-6)
+
+
+LLAMA = AttentionSpec(8, 2, 128, 128**-0.5, rotary(64))
+SPECS = {
+    "grouped": (90, LLAMA),
+    "no rotation": (80, AttentionSpec(2, 2, 64, 0.125)),
+    "window, cap and norms": (
+        89,
+        AttentionSpec(2, 1, 256, 0.1, rotary(128), SPLIT // 3, 2.0, norm(256, 1), norm(256, 2)),
+    ),
+    "odd group, partial rotation": (89, AttentionSpec(7, 1, 80, 0.1, rotary(12))),
+    "float16": (75, AttentionSpec(3, 1, 96, 0.1, rotary(48), key_norm=norm(96, 3))),
+    "tiny heads, huge group": (90, AttentionSpec(71, 1, 6, 0.4, rotary(3), window=1)),
+}
+
+
+def layer_of(spec):
+    widths = [(spec.num_heads + more) * spec.head_dim for more in (2 * spec.num_kv_heads, 0)]
+    return (lambda backend: backend.attention(spec)), widths
+
+
+def inputs_for(widths, lengths):
+    return [exact(length, widths[0], seed=length) for length in lengths]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
+    capability, spec = SPECS[name]
+    build, widths = layer_of(spec)
+    long = SPLIT + 5 if spec.num_heads < 64 else 9
+    lengths = [long, 4, PAGE_SIZE + 1]
+    inputs = inputs_for(widths, lengths)
+    probe = Probe(new_backend(capability), build, widths, lengths)
+    steps = [
+        *in_chunks([long - 4], probe.max_tokens),
+        {1: (0, 3), 0: (long - 4, long - 1), 2: (0, PAGE_SIZE)},
+        {0: (long - 1, long), 1: (3, 4), 2: (PAGE_SIZE, PAGE_SIZE + 1)},
+    ]
+    expected = on_reference(build, widths, inputs)
+    assert_close(torch.cat(probe.feed(inputs, steps)), torch.cat(expected))
+
+
+@pytest.mark.parametrize("window", [None, SPLIT + 7])
+def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, window):
+    """Alone, the last rows are split among tasks and merged; in full steps one task has them."""
+    build, widths = layer_of(replace(LLAMA, num_heads=4, num_kv_heads=1, window=window))
+    length, num_late = 2 * SPLIT + 10, 14
+    late = length - num_late
+    (rows,) = inputs_for(widths, [length])
+    backend = new_backend()
+    backend._sizes = replace(backend._sizes, max_partials=8)
+    probe = Probe(backend, build, widths, [length, 20])
+    (whole,) = probe.feed([rows], in_chunks([length], probe.max_tokens))
+
+    (singly,) = probe.feed([rows], [{0: (at, at + 1)} for at in range(late, length)])
+    assert torch.equal(singly, whole[late:])
+    crowd = [{1: (0, 20), 0: (late, late + 3)}, {0: (late + 3, length), 1: (5, 6)}]
+    crowded, _ = probe.feed([rows, -rows], crowd)
+    assert torch.equal(crowded, whole[late:])
+    assert_close(whole, on_reference(build, widths, [rows])[0])
+
+
+def test_a_neighbour_that_is_not_finite_harms_nobody(new_backend):
+    build, widths = layer_of(LLAMA)
+    inputs = inputs_for(widths, [5, 3])
+    expected = on_reference(build, widths, inputs)[1]
+    inputs[0][1] = torch.inf
+    probe = Probe(new_backend(), build, widths, [5, 3])
+    broken, sound = probe.feed(inputs, [{0: (0, 5), 1: (0, 3)}])
+    assert not broken[1:].isfinite().any()
+    assert_close(sound, expected)
+
+
+def test_pages_beyond_two_to_the_31_elements_are_reached(new_backend):
+    build, widths = layer_of(LLAMA)
+    first_page = 2**31 // (2 * LLAMA.num_kv_heads * PAGE_SIZE * LLAMA.head_dim)
+    inputs = inputs_for(widths, [20])
+    backend = new_backend()
+    (outputs,) = Probe(backend, build, widths, [20], first_page).feed(inputs, [{0: (0, 20)}])
+    assert_close(outputs, on_reference(build, widths, inputs)[0])
+    (cache,) = backend._caches
+    assert cache[2**31 :].isfinite().sum() == 20 * 2 * LLAMA.num_kv_heads * LLAMA.head_dim

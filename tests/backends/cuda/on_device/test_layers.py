@@ -1,0 +1,146 @@
+"""Every other layer against the reference, at sizes that are no multiple of a tile."""
+
+import pytest
+import torch
+
+from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact, on_reference
+from tokenmill.backends.cuda.layers import Matrix
+from tokenmill.backends.protocol import BackendOptions, NormWeights
+from tokenmill.backends.reference import ReferenceBackend
+
+WIDTH, OUTPUTS = 301, 75
+INT8_TOLERANCE = 0.02
+"""Against the weights as given. One product of normal numbers loses about 0.007."""
+MATMULS = {
+    "cuBLAS": {},
+    "batch-invariant": {"batch_invariant": True},
+    "int8": {"quantize": "int8"},
+    "int8 in float16": {"quantize": "int8", "capability": 75},
+}
+
+
+def weight(seed, outputs=OUTPUTS):
+    return exact(outputs, WIDTH, seed=seed, spread=WIDTH**-0.5)
+
+
+def check(backend, build, widths, x, tolerance=0.01):
+    (outputs,) = Probe(backend, build, widths, [len(x)]).feed([x], [{0: (0, len(x))}])
+    assert_close(outputs, on_reference(build, widths, [x])[0], tolerance)
+
+
+def without_step(make):
+    def build(backend):
+        layer = make(backend)
+        return lambda x, step: layer(x)
+
+    return build
+
+
+@pytest.mark.parametrize("matmul", MATMULS)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda backend: backend.linear(weight(1), exact(OUTPUTS), "gelu_tanh"),
+        lambda backend: backend.gated_linear(weight(1), weight(2), "silu"),
+        lambda backend: backend.head(weight(1), soft_cap=1.5),
+    ],
+    ids=["bias and activation", "gated", "capped head"],
+)
+def test_linear_layers(new_backend, make, matmul):
+    options = MATMULS[matmul]
+    tolerance = INT8_TOLERANCE if "quantize" in options else 0.01
+    check(new_backend(**options), without_step(make), (WIDTH, OUTPUTS), exact(3, WIDTH), tolerance)
+
+
+def test_an_int8_table_survives_a_constant_column_that_meets_a_huge_activation(new_backend):
+    """As in GPT-2. With a scale for each row alone, the logits would be off by about 0.1."""
+    table, x = weight(1), exact(3, WIDTH)
+    table[:, 5], x[:, 5] = -0.2 + table[:, 5] / 100, 192
+    build = without_step(lambda backend: backend.head(table))
+    probe = Probe(new_backend(quantize="int8"), build, (WIDTH, OUTPUTS), [3])
+    (logits,) = probe.feed([x], [{0: (0, 3)}])
+    assert (logits - x @ table.T).abs().max() < 0.04
+
+
+def test_logits_are_not_rounded_to_16_bits(new_backend):
+    build = without_step(lambda backend: backend.head(weight(1)))
+    check(new_backend(), build, (WIDTH, OUTPUTS), exact(3, WIDTH), tolerance=1e-5)
+
+
+def test_activations_wider_than_one_block(new_backend):
+    parts = weight(1, 1030), weight(2, 1030)
+    build = without_step(lambda backend: backend.gated_linear(*parts, "gelu_tanh"))
+    check(new_backend(), build, (WIDTH, 1030), exact(3, WIDTH, spread=8))
+
+
+def multiply(backend, options, x):
+    """Without graphs, for more rows than the simulated card's steps hold."""
+    device = backend._device
+    matrix = Matrix(device, options, [weight(1)])
+    x = device.upload(x, device.card.dtype)
+    with device.active():
+        device.settle()
+        out = matrix(x, torch.float32)
+        device.mark()()
+    return out.cpu()
+
+
+@pytest.mark.parametrize("num_rows", [16, 17, 1100])
+def test_each_int8_tile_gives_the_quantized_product(new_backend, num_rows):
+    x = exact(num_rows, WIDTH)
+    product = multiply(new_backend(), BackendOptions(quantize="int8"), x)
+    assert_close(product, ReferenceBackend("cpu", "int8").linear(weight(1))(x), 1e-3)
+    assert_close(product, x @ weight(1).T, INT8_TOLERANCE)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, quantize):
+    backend, options = new_backend(), BackendOptions(quantize=quantize, batch_invariant=True)
+    x = exact(200 if IS_INTERPRETING else 2000, WIDTH)
+    together = multiply(backend, options, x)
+    for rows in (slice(77, 78), slice(3, 20), slice(61, 199)):
+        assert torch.equal(multiply(backend, options, x[rows]), together[rows])
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms_add_the_residual_and_pass_it_on(new_backend, centered):
+    bias = exact(WIDTH, seed=2) if centered else None
+
+    def build(backend):
+        norm = backend.norm(NormWeights(1 + exact(WIDTH, spread=0.3), 0.5, bias, centered))
+        return lambda x, step: norm(*norm(*norm(x, None)))[0]
+
+    check(new_backend(), build, (WIDTH, WIDTH), exact(3, WIDTH, seed=5, spread=0.5) + 1)
+
+
+def test_the_residual_outgrows_float16_unharmed(new_backend):
+    def build(backend):
+        norm = backend.norm(NormWeights(torch.ones(WIDTH), 1e-6))
+        return lambda x, step: norm(x, norm(x, x)[1])[0]
+
+    x = exact(2, WIDTH)
+    x[:, 7] = 49152
+    check(new_backend(capability=75), build, (WIDTH, WIDTH), x)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings(new_backend, tied, quantize):
+    def build(backend):
+        table = backend.head(weight(1)) if tied else weight(1)
+        embed = backend.embedding(table, 3.0, positions=None if tied else weight(2))
+        return lambda x, step: embed(step)
+
+    def run(backend):
+        probe = Probe(backend, build, (WIDTH, WIDTH), [12, 2])
+        token_ids = [0, OUTPUTS - 1, OUTPUTS, -1, -1, -9, 5]
+        given = [(3, exact(2, WIDTH))]
+        spans = {0: (7, 12), 1: (0, 2)}
+        return probe.run(batch_of(spans, probe.page_table, token_ids, embeddings=given))
+
+    assert_close(
+        run(new_backend(quantize=quantize)),
+        run(ReferenceBackend()),
+        INT8_TOLERANCE if quantize else 0.01,
+    )

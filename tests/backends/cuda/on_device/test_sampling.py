@@ -1,0 +1,140 @@
+"""The sampling kernels against `backends.sampler`, on the same logits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.probe import batch_of, scattered_pages
+from tokenmill.backends.sampler import sample
+from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, SamplingParams
+
+VOCAB_SIZE = 8192 + 1003 if IS_INTERPRETING else 128259
+"""More than one block of the kernels, and odd."""
+ROWS = 16
+
+
+@pytest.fixture
+def sampler_for(new_backend):
+    def build(vocab_size=VOCAB_SIZE):
+        backend = new_backend()
+        given = torch.zeros(backend.limits.max_logit_rows, vocab_size, device=backend.device)
+        head = backend.head(torch.zeros(16, 16))
+        embed = backend.embedding(head)
+
+        def forward(step):
+            logits = head(backend.logit_rows(embed(step), step))
+            return backend.collective(lambda x: given[: len(x)], logits, vocab_size)
+
+        page_table, num_pages = scattered_pages([ROWS])
+        launch = backend.compile(forward, num_pages, ROWS)
+
+        def draw_tokens(logits, draws):
+            given[: len(logits)] = logits
+            given.sum().item()  # Waits for the copy, which is on another stream.
+            rows = range(len(draws))
+            return launch(batch_of({0: (0, len(draws))}, page_table, logit_rows=rows), draws)()
+
+        return draw_tokens
+
+    return build
+
+
+def random_logits(count, seed=0, spread=3.0):
+    return torch.randn(count, VOCAB_SIZE, generator=torch.Generator().manual_seed(seed)) * spread
+
+
+def assert_same(tokens, logits, draws):
+    """A uniform number within rounding of the edge between two tokens may pick either."""
+    for token, row, draw in zip(tokens, logits, draws, strict=True):
+        nudged = [replace(draw, uniform=max(0, draw.uniform + by)) for by in (0, -2e-6, 2e-6)]
+        options = {each.id: each for each in sample(row.expand(3, -1), nudged)}
+        assert token.id in options, draw.sampling
+        wanted = options[token.id]
+        assert token.logprob == pytest.approx(wanted.logprob, abs=1e-4)
+        assert [id_ for id_, _ in token.top] == [id_ for id_, _ in wanted.top]
+        assert dict(token.top) == pytest.approx(dict(wanted.top), abs=1e-4)
+
+
+def random_draw(random, logits):
+    def maybe(*values):
+        return values[random.integers(len(values))]
+
+    best = logits.topk(30).indices.numpy().astype(np.int32)
+    shape = maybe(0.0, 0.3, 0.7, 1.0), maybe(1.0, 0.9, 0.3), maybe(0, 0, 2, 50), maybe(0.0, 0.05)
+    draw = SamplingMetadata(
+        SamplingParams(*shape), random.random(), num_top=maybe(None, None, 0, 3)
+    )
+    if maybe(False, True):
+        penalties = maybe(0.0, 1.5), maybe(0.0, -0.1, 0.2), maybe(1.0, 0.7, 1.8)
+        draw.sampling = SamplingParams(*shape, *penalties)
+        draw.history = np.int32([-1, -1, *random.choice(best[:20], 1100), *best[20:25]])
+        draw.num_prompt_tokens = maybe(2, 1080, len(draw.history))
+    draw.banned = maybe((), tuple(best[:2].tolist()))
+    words = random.integers(-(2**31), 2**31, maybe(100, VOCAB_SIZE // 32 + 2), dtype=np.int32)
+    draw.allowed = maybe(None, None, words)
+    return draw
+
+
+def test_random_settings_draw_the_reference_token(sampler_for):
+    draw_tokens, random = sampler_for(), np.random.default_rng(0)
+    for seed in range(3 if IS_INTERPRETING else 20):
+        logits = random_logits(ROWS, seed)
+        draws = [random_draw(random, row) for row in logits]
+        assert_same(draw_tokens(logits, draws), logits, draws)
+
+
+def test_ties_and_extreme_settings(sampler_for):
+    last = 1 - 2**-53
+    draws = [
+        SamplingMetadata(SamplingParams(), num_top=20),
+        SamplingMetadata(SamplingParams(1.0, top_k=1), 0.9),
+        SamplingMetadata(SamplingParams(1.0, top_p=1e-9), 0.6),
+        SamplingMetadata(SamplingParams(1.0, top_p=0.0), 0.1),
+        SamplingMetadata(SamplingParams(1.0, min_p=1.0), last),
+        SamplingMetadata(SamplingParams(1e-300), 0.7),
+        SamplingMetadata(SamplingParams(1e300, top_k=10**12), 0.3),
+        SamplingMetadata(SamplingParams(1.0, top_k=5), 0.0),
+        SamplingMetadata(SamplingParams(1.0, top_k=5), last),
+        SamplingMetadata(SamplingParams(1.0, top_k=50), 0.8, allowed=np.int32([0b1011])),
+        SamplingMetadata(
+            SamplingParams(1.0, 0.9, repetition_penalty=1e-300), 0.5, np.int32([3, 4]), 2
+        ),
+        SamplingMetadata(SamplingParams(0.7), forced=VOCAB_SIZE - 2, num_top=1),
+    ]
+    logits = random_logits(1).round().clamp(max=8).repeat(len(draws), 1)
+    logits[:, [3, 4, 5000, VOCAB_SIZE - 1]] = 9
+    assert_same(sampler_for()(logits, draws), logits, draws)
+
+
+def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(sampler_for):
+    kinds = [
+        SamplingMetadata(SamplingParams(), num_top=2),
+        SamplingMetadata(SamplingParams(0.7, 0.9), banned=(7,)),
+        SamplingMetadata(SamplingParams()),
+    ]
+    kinds[2].forced = 1
+    draws = [
+        *kinds * 3,
+        *(SamplingMetadata(SamplingParams(1.0), allowed=np.int32(words)) for words in ([], [0])),
+    ]
+    logits = random_logits(len(draws) + 1)
+    logits[:9, 7] = torch.tensor([torch.nan, torch.inf, -torch.inf]).repeat_interleave(3)
+    *broken, sound = sampler_for()(logits, [*draws, SamplingMetadata(SamplingParams())])
+    assert broken == [(NO_TOKEN, None, ())] * len(draws)
+    assert sound.id == logits[-1].argmax()
+
+
+def test_a_draw_does_not_depend_on_its_neighbours(sampler_for):
+    draw_tokens, random = sampler_for(), np.random.default_rng(1)
+    logits = random_logits(5, spread=1.0)
+    draws = [replace(random_draw(random, row), num_top=2) for row in logits]
+    alone = [draw_tokens(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
+    assert draw_tokens(logits, draws) == alone
+
+
+def test_a_vocabulary_smaller_than_the_alternatives_asked_for(sampler_for):
+    logits, draws = random_logits(1)[:, :5], [SamplingMetadata(SamplingParams(1.0), 0.5, num_top=8)]
+    assert_same(sampler_for(5)(logits, draws), logits, draws)

@@ -1,0 +1,97 @@
+"""`tokenmill predict`, `check`, and the ways that `serve` fails to start."""
+
+import json
+import socket
+import sys
+from http.server import BaseHTTPRequestHandler
+
+import pytest
+
+from tests.support.hub import SMOL, model_folder
+from tests.support.server import free_port, loopback_server, run_tokenmill
+from tokenmill.cog.launcher import _Alarm, _wait_until_ready
+from tokenmill.cog.schema import predictor_file
+
+SLOW_IMPORTS = ("transformers", "torch._dynamo", "triton", "PIL", "cog", "huggingface_hub")
+
+
+def test_predict_prints_the_answer_alone(tmp_path):
+    model_folder()
+    (tmp_path / "prompt.txt").write_bytes("What is the capital of France?\r\n".encode("utf-16"))
+    flags = ["-i", "prompt=@prompt.txt", "-i", "temperature=0", "-i", "max_tokens=20"]
+    result = run_tokenmill("predict", *flags, cwd=tmp_path, model=SMOL)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout == "The capital of France is Paris.\n"
+
+
+def test_predict_with_json_prints_the_prediction_and_imports_little(tiny_model, tmp_path):
+    result = run_tokenmill(
+        *["predict", "--json", "@-"],
+        stdin='{"prompt": "鱻", "min_tokens": 3, "max_tokens": 3}',
+        command=[sys.executable, "-X", "importtime", "-m", "tokenmill.cli.main"],
+        cwd=tmp_path,
+        model=tiny_model,
+    )
+    prediction = json.loads(result.stdout)
+    assert prediction["status"] == "succeeded"
+    assert prediction["output"]
+    assert prediction["metrics"]["output_token_count"] == 3
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "torch" in imported
+    assert not imported & set(SLOW_IMPORTS)
+
+
+def test_a_failure_prints_the_coded_error_alone(tiny_model, tmp_path):
+    flags = ["-i", "prompt=" + " a" * 300, "-i", "prompt_template={prompt}"]
+    result = run_tokenmill("predict", *flags, cwd=tmp_path, model=tiny_model, kv_cache_tokens=256)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith(
+        "E1002 PromptTooLong: Prompt length (300) exceeds maximum input length (255)"
+    )
+    assert result.stderr.count("\n") == 1
+
+
+def test_the_predictor_can_be_called_without_cogs_server(tiny_model, tmp_path):
+    script = f"""
+import asyncio, runpy
+predictor = runpy.run_path({str(predictor_file())!r})["Predictor"]()
+predictor.setup({str(tiny_model)!r})
+print("".join(asyncio.run(predictor.predict(prompt="Hi", choices=["yes"]))))
+"""
+    result = run_tokenmill(command=[sys.executable, "-c", script], cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "yes\n"), result.stderr
+
+
+def test_check_reports_the_back_end_kernels_limits_and_speed(tiny_model, tmp_path):
+    result = run_tokenmill("check", cwd=tmp_path, model=tiny_model, context_length=300)
+    assert result.returncode == 0, result.stderr
+    for words in ("chosen because", "Kernels   ok", "Served context: 300", "for 16 at once"):
+        assert words in result.stdout
+
+
+def test_serve_ends_with_the_reason_when_set_up_fails(tiny_model, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
+    result = run_tokenmill("serve", "--port", free_port(), cwd=tmp_path, model=".")
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("model.safetensors is missing")
+
+
+@pytest.mark.parametrize(("status", "drains"), [("READY", True), ("STARTING", False)])
+def test_a_signal_before_serve_has_seen_the_server_ready_still_drains_it(status, drains):
+    class Health(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"status": status}).encode())
+
+    stop = _Alarm()
+    stop.ring()
+    with loopback_server(Health) as url:
+        assert (_wait_until_ready(url, stop), stop.wait(0)) == (drains, drains)
+
+
+def test_serve_names_a_bad_setting_and_a_busy_port(tiny_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        serve = ("serve", "--port", taken.getsockname()[1])
+        assert "Change --host or --port" in run_tokenmill(*serve, cwd=tmp_path).stderr
+        assert "TOKENMILL_THREADS" in run_tokenmill(*serve, cwd=tmp_path, threads=0).stderr

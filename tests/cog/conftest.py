@@ -1,0 +1,10 @@
+import pytest
+
+from tests.support.hub import model_folder
+from tests.support.server import running_server
+
+
+@pytest.fixture(scope="package")
+def server():
+    with running_server(model_folder(), max_input_tokens=1024, kv_cache_tokens=8192) as server:
+        yield server

@@ -1,0 +1,63 @@
+"""predict.py with faults that a prompt sets off."""
+
+import json
+import logging
+import runpy
+import time
+from concurrent.futures import CancelledError
+
+from tokenmill.serving import telemetry
+
+from tokenmill.cog.schema import predictor_file
+from tokenmill.engine.core import Runner
+from tokenmill.errors import Code, DeviceLostError, RequestError
+from tokenmill.intake.intake import Intake
+from tokenmill.output import processor
+
+Predictor = runpy.run_path(str(predictor_file()))["Predictor"]
+
+validate, logprobs_entry, loads = Intake.validate, processor.logprobs_entry, json.loads
+
+
+def slow_loads(text, **options):
+    """coglet parses the inputs with this before it calls `predict`."""
+    if isinstance(text, str) and "start slowly" in text:
+        logging.getLogger("tokenmill").info("coglet is parsing")
+        time.sleep(1)
+    return loads(text, **options)
+
+
+def faulty_validate(self, inputs, cancelled):
+    prompt = inputs["prompt"]
+    if prompt.startswith("crash"):
+        raise KeyError(prompt)
+    if prompt.startswith("quote"):
+        raise RequestError(Code.INVALID_ARGUMENT, f"{prompt} is no good.")
+    if prompt == "hang":
+        logging.getLogger("tokenmill").info("validation hangs")
+        while not cancelled():
+            time.sleep(0.01)
+        logging.getLogger("tokenmill").info("validation let go")
+        raise CancelledError
+    if prompt == "lose the device":
+        Runner.step = lose_device
+    return validate(self, inputs, cancelled)
+
+
+def lose_device(self):
+    raise DeviceLostError("The device is gone.")
+
+
+def faulty_logprobs_entry(token, *arguments):
+    entry = logprobs_entry(token, *arguments)
+    if len(entry["top"]) == 13:
+        raise ZeroDivisionError
+    if len(entry["top"]) == 7:
+        entry["padding"] = "x" * 2**20
+    return entry
+
+
+json.loads = slow_loads
+Intake.validate = faulty_validate
+processor.logprobs_entry = faulty_logprobs_entry
+telemetry.STATS_SECONDS = 0.2

@@ -1,0 +1,102 @@
+"""Settings, and finding the model that they name."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tokenmill.errors import SetupError
+from tokenmill.hub.locate import DEFAULT_MODEL, choose_model
+from tokenmill.runtime.settings import Settings, read_settings
+
+
+@pytest.fixture(autouse=True)
+def empty_place(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in os.environ:
+        if name.startswith("TOKENMILL_"):
+            monkeypatch.delenv(name)
+
+
+def make(*files):
+    for file in map(Path, files):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("backend", "CPU", "cpu"),
+        ("quantize", "none", None),
+        ("context_length", "", None),
+        ("prefix_cache", "off", False),
+        ("batch_invariant", "1", True),
+        ("max_image_bytes", "5MiB", 5 * 2**20),
+        ("max_image_bytes", "1000", 1000),
+    ],
+)
+def test_settings_are_read_as_people_write_them(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"TOKENMILL_{name.upper()}", text)
+    assert getattr(read_settings(), name) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("BACKEND", "tpu"),
+        ("QUANTIZE", "int4"),
+        ("CONTEXT_LENGTH", "4k"),
+        ("KV_CACHE_TOKENS", "0"),
+        ("THREADS", "-1"),
+        ("SPECULATION", "maybe"),
+        ("MAX_IMAGE_BYTES", "0"),
+        ("METRICS_PORT", "70000"),
+        ("SHUTDOWN_SECONDS", "nan"),
+    ],
+)
+def test_a_bad_value_names_its_setting(monkeypatch, name, text):
+    monkeypatch.setenv(f"TOKENMILL_{name}", text)
+    with pytest.raises(SetupError, match=f"^TOKENMILL_{name} has a bad value"):
+        read_settings()
+
+
+def test_a_misspelt_setting_is_pointed_out(monkeypatch, caplog):
+    monkeypatch.setenv("TOKENMILL_QUANTISE", "int8")
+    read_settings()
+    assert "Did you mean TOKENMILL_QUANTIZE?" in caplog.text
+
+
+def test_the_docs_list_every_setting():
+    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    listed = set(re.findall(r"^\| `TOKENMILL_(\w+)`", page, re.MULTILINE))
+    assert listed == {name.upper() for name in Settings.model_fields}
+
+
+def test_the_setting_goes_before_cogs_argument_before_weights_before_the_default(tmp_path):
+    make("weights/.gitkeep", "set/config.json", "given/config.json")
+    assert choose_model(None) == DEFAULT_MODEL
+    make("weights/config.json")
+    assert choose_model(None) == tmp_path / "weights"
+    assert choose_model(None, "given") == tmp_path / "given"
+    assert choose_model("set", "given") == tmp_path / "set"
+    assert choose_model("owner/name", "given") == "owner/name"
+
+
+@pytest.mark.parametrize(
+    ("files", "setting", "complaint"),
+    [
+        ([], "./nowhere", "does not exist"),
+        (["model.gguf"], "model.gguf", "Give the folder"),
+        (["empty/readme"], "empty", "has no config.json"),
+        (["weights/model.safetensors"], None, "has no config.json"),
+        (["weights/.partial/config.json"], None, "did not finish"),
+        ([], "https://user:secret@127.0.0.1/weights.tar", "is a URL"),
+    ],
+)
+def test_a_model_that_is_not_there_is_explained(files, setting, complaint):
+    make(*files)
+    with pytest.raises(SetupError, match=complaint) as raised:
+        choose_model(setting)
+    assert "secret" not in str(raised.value)
