@@ -20,15 +20,15 @@ GRID = [(index + 0.5) / 96 for index in range(96)]
 def sample(request):
     if request.param == "torch":
         return torch_sample
-    return lambda logits, draws: sampler_of(cpu_backend(request.param), logits.shape[1])(
-        logits, draws
+    return lambda logits, samples: sampler_of(cpu_backend(request.param), logits.shape[1])(
+        logits, samples
     )
 
 
-def shares(sample, logits, draw):
+def shares(sample, logits, metadata):
     """Each token's share of an even grid of random numbers."""
-    draws = [replace(draw, uniform=uniform) for uniform in GRID]
-    counts = Counter(token.id for token in sample(logits.expand(len(GRID), -1), draws))
+    samples = [replace(metadata, uniform=uniform) for uniform in GRID]
+    counts = Counter(token.id for token in sample(logits.expand(len(GRID), -1), samples))
     return torch.tensor([counts[index] / len(GRID) for index in range(len(logits))])
 
 
@@ -67,8 +67,8 @@ def test_presence_and_frequency_count_the_output_alone(sample):
     logits = torch.tensor([[5.0, 4.9, 4.5, 4.2]] * 2)
     history = np.array([-1, 3, 3, 0, 0, 0, 1, 2], np.int32)
     penalties = [SamplingParams(presence_penalty=1.0), SamplingParams(frequency_penalty=0.5)]
-    draws = [SamplingMetadata(each, history=history, num_prompt_tokens=3) for each in penalties]
-    assert [token.id for token in sample(logits, draws)] == [3, 1]
+    samples = [SamplingMetadata(each, history=history, num_prompt_tokens=3) for each in penalties]
+    assert [token.id for token in sample(logits, samples)] == [3, 1]
 
 
 def test_ties_go_to_the_lowest_id_and_filters_keep_them_all(sample):
@@ -96,21 +96,23 @@ def test_logprobs_come_from_the_untouched_logits(sample):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_no_token_comes_from_bad_logits_or_an_empty_mask(sample, temperature):
-    logits, draw = (
+    logits, metadata = (
         randn(5, 33),
         SamplingMetadata(SamplingParams(temperature, top_p=0.9), 0.5, num_top=1),
     )
     logits[:3, 32] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    draws = [draw] * 3 + [replace(draw, allowed=np.array([word], np.int32)) for word in (0, 4)]
-    assert [token.id for token in sample(logits, draws)] == [NO_TOKEN] * 4 + [2]
+    samples = [metadata] * 3 + [
+        replace(metadata, allowed=np.array([word], np.int32)) for word in (0, 4)
+    ]
+    assert [token.id for token in sample(logits, samples)] == [NO_TOKEN] * 4 + [2]
 
 
 @pytest.mark.parametrize("size", [1, 17, 1003, 49152])
-def test_the_c_sampler_draws_what_torch_draws(path, size):
+def test_the_c_sampler_picks_what_torch_picks(path, size):
     chance = random.Random(size)
     logits = randn(48, size) * torch.tensor([4.0, 10.0, 100.0]).repeat(16)[:, None]
 
-    def any_draw():
+    def any_metadata():
         pick = chance.choice
         sampling = SamplingParams(
             temperature=pick([0, 1e-5, 0.7, 1.0]),
@@ -127,8 +129,11 @@ def test_the_c_sampler_draws_what_torch_draws(path, size):
             sampling, uniform, history, 30, (), pick([None, mask]), None, pick([None, 0, 20])
         )
 
-    draws = [any_draw() for _ in logits]
-    ours, theirs = sampler_of(cpu_backend(path), size)(logits, draws), torch_sample(logits, draws)
+    samples = [any_metadata() for _ in logits]
+    ours, theirs = (
+        sampler_of(cpu_backend(path), size)(logits, samples),
+        torch_sample(logits, samples),
+    )
     for mine, expected in zip(ours, theirs, strict=True):
         assert mine.id == expected.id
         assert mine.logprob == pytest.approx(expected.logprob, abs=1e-4)

@@ -20,7 +20,7 @@ PAGE_SIZE = 16
 MAX_TOP_LOGPROBS = 20
 
 NO_TOKEN = -1
-"""Drawn from a row whose logits are not finite, or in which nothing is allowed."""
+"""Sampled from a row whose logits are not finite, or in which nothing is allowed."""
 
 
 def pages_for(num_tokens: int) -> int:
@@ -62,7 +62,7 @@ class Batch:
     embeddings: Sequence[tuple[int, Tensor]] = ()
     """(first row, `[n, hidden_size]` on the CPU): stands in for those rows' scaled embeddings."""
     carried: Sequence[tuple[int, int]] = ()
-    """(row, draw): the row's token is the one that the previous step drew at that index."""
+    """(row, index): the row's token is the one that the previous step sampled at that index."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +101,7 @@ class SamplingMetadata:
     allowed: Ints | None = None
     """Bit `id % 32` of word `id // 32` allows a token. Ids past the end are not allowed."""
     forced: int | None = None
-    """Scores this token in place of drawing one."""
+    """Scores this token in place of sampling one."""
     num_top: int | None = None
     """Asks for the token's logprob and this many alternatives, from the untouched logits."""
 
@@ -114,4 +114,4 @@ class Token(NamedTuple):
 
 
 PendingTokens = Callable[[], list[Token]]
-"""Waits for a launched step and gives one token for each draw."""
+"""Waits for a launched step and gives one token for each logit row."""

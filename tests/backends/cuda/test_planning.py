@@ -24,7 +24,7 @@ def plan(spans, rows_per_task=16):
     words = torch.zeros(1 << 21, dtype=torch.int32)
     bucket.pack(batch, [], torch.bfloat16, words.numpy())
     step = bucket.step(words, words)
-    for table in (step.rows, step.logit_rows, step.tasks, step.draws):
+    for table in (step.rows, step.logit_rows, step.tasks, step.samples):
         assert table.data_ptr() % 16 == 0
     rows, tasks = step.rows.numpy().view(ROW)[:, 0], step.tasks.numpy().view(TASK)[:, 0]
     return rows[: len(batch.positions)], tasks[tasks["num_rows"] > 0]

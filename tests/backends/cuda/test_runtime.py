@@ -27,14 +27,22 @@ def test_torch_takes_what_the_simulation_takes(name):
     assert parameters(getattr(RUNTIME, name)) <= parameters(real)
 
 
-def test_torch_has_the_methods_and_properties_that_are_simulated():
+def test_torch_has_the_methods_that_are_simulated():
     graph = RUNTIME.CUDAGraph()
     for name in ("capture_begin", "capture_end", "pool", "replay", "reset"):
         assert parameters(getattr(graph, name)) <= parameters(getattr(torch.cuda.CUDAGraph, name))
     assert set(vars(RUNTIME.Event(True))) <= set(dir(torch.cuda.Event))
     assert hasattr(torch.cuda.Stream, "query")
-    # A CPU build has this class only in its type stubs, which leave out one property.
-    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+
+
+def test_torch_has_the_device_properties_that_are_read():
+    # A CPU build lacks the class. Its stubs declare most properties, and Inductor reads the rest.
+    root = Path(torch.__file__).parent
+    stubs = (root / "_C" / "__init__.pyi").read_text()
     declared = stubs.split("class _CudaDeviceProperties:")[1].split("\n\n")[0]
-    undeclared = set(vars(RUNTIME.get_device_properties(0))) - set(re.findall(r"\w+", declared))
-    assert undeclared <= {"shared_memory_per_block_optin"}
+    known = set(re.findall(r"(\w+): ", declared))
+    for path in (root / "_inductor").glob("**/triton.py"):
+        known.update(re.findall(r"\bprops\.(\w+)", path.read_text()))
+    read = set(re.findall(r"\bfacts\.(\w+)", Path(device.__file__).read_text()))
+    assert read == set(vars(RUNTIME.get_device_properties(0)))
+    assert read <= known

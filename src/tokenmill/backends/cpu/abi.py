@@ -65,9 +65,9 @@ class Op(ctypes.Structure):
 
 
 # These three are made on every step, for which `struct` and numpy are quicker than ctypes.
-DRAW = struct.Struct("4d3P3f7i")
+METADATA = struct.Struct("4d3P3f7i")
 STEP = struct.Struct("4i8P")
-DRAWN = np.dtype(
+RESULT = np.dtype(
     [
         ("id", np.int32),
         ("logprob", np.float32),

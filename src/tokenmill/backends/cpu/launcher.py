@@ -30,25 +30,25 @@ class _Arguments:
         self._arrays.append(array)
         return int(array.ctypes.data)
 
-    def draw(self, draw: SamplingMetadata) -> bytes:
-        sampling, history, allowed = draw.sampling, draw.history, draw.allowed
-        return abi.DRAW.pack(
-            draw.uniform,
+    def metadata(self, metadata: SamplingMetadata) -> bytes:
+        sampling, history, allowed = metadata.sampling, metadata.history, metadata.allowed
+        return abi.METADATA.pack(
+            metadata.uniform,
             sampling.temperature,
             sampling.top_p,
             sampling.min_p,
             0 if history is None else self.address(history),
-            self.address(draw.banned) if draw.banned else 0,
+            self.address(metadata.banned) if metadata.banned else 0,
             0 if allowed is None else self.address(allowed),
             sampling.presence_penalty,
             sampling.frequency_penalty,
             sampling.repetition_penalty,
             sampling.top_k,
-            -1 if draw.forced is None else draw.forced,
-            -1 if draw.num_top is None else draw.num_top,
+            -1 if metadata.forced is None else metadata.forced,
+            -1 if metadata.num_top is None else metadata.num_top,
             0 if history is None else len(history),
-            draw.num_prompt_tokens,
-            len(draw.banned),
+            metadata.num_prompt_tokens,
+            len(metadata.banned),
             0 if allowed is None else len(allowed),
         )
 
@@ -71,42 +71,42 @@ class Launcher:
         ops = [segment for segment in segments if not isinstance(segment, Exchange)]
         self._hidden_size: int = ops[0][0].out.width
         self._vocab_size: int = ops[-1][-1].in_.width
-        self._drawn = np.zeros(limits.max_logit_rows, abi.DRAWN)
-        self._drawn_address = self._drawn.ctypes.data
+        self._results = np.zeros(limits.max_logit_rows, abi.RESULT)
+        self._results_address = self._results.ctypes.data
 
-    def __call__(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def __call__(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
         num_rows, limits = len(batch.token_ids), self._limits
         if num_rows > limits.max_tokens or len(batch.logit_rows) > limits.max_logit_rows:
             raise ValueError("The step is larger than the back end's limits.")
-        if len(draws) != len(batch.logit_rows):
-            raise ValueError("Each logit row needs one draw.")
+        if len(samples) != len(batch.logit_rows):
+            raise ValueError("Each logit row needs its sampling metadata.")
         arguments = _Arguments()
-        packed_draws = np.frombuffer(b"".join(map(arguments.draw, draws)), np.uint8)
+        packed_samples = np.frombuffer(b"".join(map(arguments.metadata, samples)), np.uint8)
         arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.page_table)
         step = abi.STEP.pack(
             num_rows,
             len(batch.page_table),
-            len(draws),
+            len(samples),
             batch.page_table.shape[1],
             *map(arguments.address, (*arrays, batch.logit_rows)),
             arguments.given_rows(batch, self._hidden_size),
-            arguments.address(packed_draws, np.uint8),
-            self._drawn_address,
+            arguments.address(packed_samples, np.uint8),
+            self._results_address,
         )
         for segment in self._segments:
             if isinstance(segment, Exchange):
-                _exchange(segment, len(draws) if segment.is_on_logit_rows else num_rows)
+                _exchange(segment, len(samples) if segment.is_on_logit_rows else num_rows)
             else:
                 self._runtime.run(segment, step)
-        tokens = self._tokens(draws)
+        tokens = self._tokens(samples)
         return lambda: tokens
 
-    def _tokens(self, draws: Sequence[SamplingMetadata]) -> list[Token]:
-        tokens = list(map(Token, self._drawn["id"][: len(draws)].tolist()))
-        for index, draw in enumerate(draws):
-            if draw.num_top is not None and tokens[index].id != NO_TOKEN:
-                token_id, logprob, ids, logprobs = self._drawn[index].item()
-                count = min(draw.num_top, self._vocab_size)
+    def _tokens(self, samples: Sequence[SamplingMetadata]) -> list[Token]:
+        tokens = list(map(Token, self._results["id"][: len(samples)].tolist()))
+        for index, metadata in enumerate(samples):
+            if metadata.num_top is not None and tokens[index].id != NO_TOKEN:
+                token_id, logprob, ids, logprobs = self._results[index].item()
+                count = min(metadata.num_top, self._vocab_size)
                 top = zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
                 tokens[index] = Token(token_id, logprob, tuple(top))
         return tokens

@@ -27,7 +27,7 @@ class Device:
         )
         self.where = torch.device("cuda", index)
         self._index = index
-        # Steps go ahead of a vision tower, which runs on the default stream.
+        # -1 is high priority, so that steps do not queue behind the vision encoder's kernels.
         self._stream = cuda.Stream(index, priority=-1)
         self._graphs: list[cuda.CUDAGraph] = []
 

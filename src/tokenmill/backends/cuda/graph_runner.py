@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.kernels.sampling import draw_tokens
+from tokenmill.backends.cuda.kernels.sampling import sample_tokens
 from tokenmill.backends.cuda.packing import Bucket, bucket_sizes, unpack_tokens
 from tokenmill.backends.cuda.planning import TaskPlanner
 from tokenmill.backends.cuda.records import RESULT, words_in
@@ -21,10 +21,12 @@ from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Toke
 class _PendingStep:
     """A launched step. Its tokens are copied out of pinned memory the first time it is called."""
 
-    def __init__(self, device: Device, results: Tensor, draws: Sequence[SamplingMetadata]) -> None:
+    def __init__(
+        self, device: Device, results: Tensor, samples: Sequence[SamplingMetadata]
+    ) -> None:
         self._device = device
         self._results = results
-        self._nums_top = [draw.num_top for draw in draws]
+        self._nums_top = [metadata.num_top for metadata in samples]
         self._wait = device.mark()
         self._tokens: list[Token] | None = None
 
@@ -72,7 +74,7 @@ class GraphRunner:
             len(self._buckets[-1].padding)
             + limits.max_sequences * pages_for(context_length)
             + limits.max_tokens * -(-hidden_size // 2)
-            # However long the context, one sequence's draws must fit.
+            # However long the context, one sequence's histories must fit.
             + max(sizes.spare_words, 16 * context_length)
         )
         num_result_words = limits.max_logit_rows * words_in(RESULT)
@@ -85,22 +87,22 @@ class GraphRunner:
             ]
             self._replays = self._capture_all()
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
         device, staging = self._device, self._stagings[0]
         index = self._bucket_for(len(batch.token_ids), len(batch.logit_rows))
         if staging.flight:
             # Already read, if the caller keeps to two steps in flight and reads them all.
             staging.flight()
         num_words = self._buckets[index].pack(
-            batch, draws, device.card.dtype, staging.words.numpy()
+            batch, samples, device.card.dtype, staging.words.numpy()
         )
-        num_result_words = len(draws) * words_in(RESULT)
+        num_result_words = len(samples) * words_in(RESULT)
         with device.active():
             device.copy(self._words[:num_words], staging.words[:num_words])
             self._replays[index]()
-            if draws:
+            if samples:
                 device.copy(staging.results[:num_result_words], self._results[:num_result_words])
-            staging.flight = _PendingStep(device, staging.results, draws)
+            staging.flight = _PendingStep(device, staging.results, samples)
         self._stagings.reverse()
         return staging.flight
 
@@ -133,4 +135,4 @@ class GraphRunner:
 
     def _run(self, bucket: Bucket) -> None:
         step = bucket.step(self._words, self._results)
-        draw_tokens(self._device, self.forward(step), step)
+        sample_tokens(self._device, self.forward(step), step)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.cuda.planning import TaskPlanner
-from tokenmill.backends.cuda.records import DRAW, NONE, RESULT, ROW, TASK, Step, words_in
+from tokenmill.backends.cuda.records import METADATA, NONE, RESULT, ROW, TASK, Step, words_in
 from tokenmill.backends.step import (
     MAX_TOP_LOGPROBS,
     NO_TOKEN,
@@ -64,7 +64,7 @@ class Bucket:
             (ROW, self.num_rows),
             (_LOGIT_ROW, self.num_logit_rows),
             (TASK, planner.max_tasks(self.num_rows, max_sequences)),
-            (DRAW, self.num_logit_rows),
+            (METADATA, self.num_logit_rows),
         )
         *self._starts, num_words = accumulate(
             (_aligned(words_in(record) * count) for record, count in self._shapes), initial=0
@@ -76,18 +76,18 @@ class Bucket:
             rows[field] = NONE
 
     def step(self, words: Tensor, results: Tensor) -> Step:
-        rows, logit_rows, tasks, draws = (
+        rows, logit_rows, tasks, samples = (
             words[start : start + count * words_in(record)].view(count, -1)
             for start, (record, count) in zip(self._starts, self._shapes, strict=True)
         )
-        return Step(rows, logit_rows, tasks, draws, words, results, self._max_partials)
+        return Step(rows, logit_rows, tasks, samples, words, results, self._max_partials)
 
     def pack(
-        self, batch: Batch, draws: Sequence[SamplingMetadata], dtype: torch.dtype, words: Ints
+        self, batch: Batch, samples: Sequence[SamplingMetadata], dtype: torch.dtype, words: Ints
     ) -> int:
         """Gives the number of words used. Raises `MemoryError` if there are too few."""
         words[: len(self.padding)] = self.padding
-        rows, logit_rows, tasks, draw_table = self._tables(words)
+        rows, logit_rows, tasks, sample_table = self._tables(words)
         tail = _Tail(words, len(self.padding))
 
         positions = batch.positions
@@ -100,8 +100,8 @@ class Bucket:
         rows["position"] = positions
         rows["slot"] = pages * PAGE_SIZE + positions % PAGE_SIZE
         if len(batch.carried):
-            carried_rows, carried_draws = zip(*batch.carried, strict=True)
-            rows["carried"][list(carried_rows)] = carried_draws
+            carried_rows, carried_from = zip(*batch.carried, strict=True)
+            rows["carried"][list(carried_rows)] = carried_from
         logit_rows["row"][: len(batch.logit_rows)] = batch.logit_rows
         pages_at = tail.append(page_table) + sequences * page_table.shape[1]
         self._planner.plan(batch, pages_at, self._max_partials, tasks, rows)
@@ -113,9 +113,11 @@ class Bucket:
             packed = halves.view(np.int32)
             places = tail.append(packed) + np.arange(len(packed)) * packed.shape[1]
             rows["embedding_at"][first_row : first_row + len(packed)] = places
-        if draws:
+        if samples:
             with np.errstate(over="ignore"):
-                draw_table[: len(draws)] = [_draw_record(draw, tail) for draw in draws]
+                sample_table[: len(samples)] = [
+                    _metadata_record(metadata, tail) for metadata in samples
+                ]
         return tail.end
 
     def _tables(self, words: Ints) -> list[NDArray[np.void]]:
@@ -138,9 +140,9 @@ class _Tail:
         return start
 
 
-def _draw_record(draw: SamplingMetadata, tail: _Tail) -> tuple[float, ...]:
-    """In the order of `DRAW`'s fields."""
-    sampling = draw.sampling
+def _metadata_record(metadata: SamplingMetadata, tail: _Tail) -> tuple[float, ...]:
+    """In the order of `METADATA`'s fields."""
+    sampling = metadata.sampling
     temperature = sampling.temperature
     record = (
         1,
@@ -148,11 +150,11 @@ def _draw_record(draw: SamplingMetadata, tail: _Tail) -> tuple[float, ...]:
         min(sampling.top_k, 1 << 30),
         sampling.top_p,
         sampling.min_p,
-        draw.uniform,
-        NONE if draw.forced is None else draw.forced,
-        NONE if draw.num_top is None else min(draw.num_top, MAX_TOP_LOGPROBS),
+        metadata.uniform,
+        NONE if metadata.forced is None else metadata.forced,
+        NONE if metadata.num_top is None else min(metadata.num_top, MAX_TOP_LOGPROBS),
     )
-    history, banned, allowed = draw.history, draw.banned, draw.allowed
+    history, banned, allowed = metadata.history, metadata.banned, metadata.allowed
     if history is None and allowed is None and not banned:
         return record + _NOT_ADJUSTED
     return (
@@ -162,7 +164,7 @@ def _draw_record(draw: SamplingMetadata, tail: _Tail) -> tuple[float, ...]:
         sampling.frequency_penalty,
         sampling.repetition_penalty,
         *((0, 0) if history is None else (tail.append(history), len(history))),
-        0 if history is None else min(draw.num_prompt_tokens, len(history)),
+        0 if history is None else min(metadata.num_prompt_tokens, len(history)),
         *(tail.append(np.array(banned, np.int32)), len(banned)),
         *((NONE, 0) if allowed is None else (tail.append(allowed), len(allowed))),
     )

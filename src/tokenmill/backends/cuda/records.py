@@ -15,7 +15,7 @@ ROW = np.dtype(
         ("token_id", "i4"),
         ("position", "i4"),
         ("slot", "i4"),  # In the cache. Padding has none.
-        ("carried", "i4"),  # The last step's draw that stands in for the token.
+        ("carried", "i4"),  # The last step's result that stands in for the token.
         ("embedding_at", "i4"),
         ("first_partial", "i4"),  # Where the row's attention waits to be merged, if it was split.
     ]
@@ -35,7 +35,7 @@ TASK = np.dtype(
 )
 """Attention of some consecutive rows of one sequence over some splits of its keys."""
 
-DRAW = np.dtype(
+METADATA = np.dtype(
     [
         ("is_real", "i4"),
         ("sharpness", "f4"),  # log2(e) / temperature, or 0 to take the best token.
@@ -80,9 +80,9 @@ class Step:
     rows: Tensor
     logit_rows: Tensor
     tasks: Tensor
-    draws: Tensor
+    samples: Tensor
     words: Tensor
     """All that was sent: the tables above, then what their `..._at` fields point to."""
     results: Tensor
-    """Holds the last step's until this one's are drawn."""
+    """Holds the last step's until this one's are sampled."""
     max_partials: int

@@ -37,7 +37,7 @@ class ParallelModel:
         self.info: ModelInfo = replace(
             infos[0],
             description=f"{infos[0].description}; split over {self._size} ranks with {link}",
-            # Each rank shifts token ids into its own table, so a drawn id cannot stay on a device.
+            # Each rank shifts token ids into its own table, so a sampled id cannot stay on a GPU.
             limits=replace(infos[0].limits, runs_ahead=False),
         )
 
@@ -51,10 +51,10 @@ class ParallelModel:
         with self._setting_up():
             self._ranks.ask([Call("open_cache", (num_pages,))] * self._size)
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
         """Only the first rank's tokens count, and only it adds the embeddings that are given.
 
-        All get the draws, so that a step which is too large for one is refused by all.
+        All get the samples, so that a step which is too large for one is refused by all.
         """
         other_ids = batch.token_ids.copy()
         for row, given in batch.embeddings:
@@ -62,8 +62,8 @@ class ParallelModel:
         # A view would be pickled with all of the tensor behind it.
         first = replace(batch, embeddings=[(row, given.clone()) for row, given in batch.embeddings])
         other = replace(batch, token_ids=other_ids, embeddings=())
-        others = [Call("step", (other, draws))] * (self._size - 1)
-        tokens: list[Token] = self._ranks.ask([Call("step", (first, draws)), *others])[0]
+        others = [Call("step", (other, samples))] * (self._size - 1)
+        tokens: list[Token] = self._ranks.ask([Call("step", (first, samples)), *others])[0]
         return lambda: tokens
 
     def forget(self, sequence_id: int) -> None:

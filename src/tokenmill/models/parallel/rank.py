@@ -39,10 +39,10 @@ class _Rank:
     def open_cache(self, num_pages: int) -> None:
         self.model.open_cache(num_pages)
 
-    def step(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> list[Token]:
+    def step(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> list[Token]:
         # Other ranks' tokens fall outside this rank's table, and so embed as zeros.
         own_ids = batch.token_ids - self.model.decoder.share.vocabulary.start
-        return self.model.launch(replace(batch, token_ids=own_ids), draws)()
+        return self.model.launch(replace(batch, token_ids=own_ids), samples)()
 
 
 def _serve(connection: Connection) -> None:

@@ -31,13 +31,13 @@ def sampler_for(new_backend):
         page_table, num_pages = scattered_pages([ROWS])
         launch = backend.compile(forward, num_pages, ROWS)
 
-        def draw_tokens(logits, draws):
+        def sample_tokens(logits, samples):
             given[: len(logits)] = logits
             given.sum().item()  # Waits for the copy, which is on another stream.
-            rows = range(len(draws))
-            return launch(batch_of({0: (0, len(draws))}, page_table, logit_rows=rows), draws)()
+            rows = range(len(samples))
+            return launch(batch_of({0: (0, len(samples))}, page_table, logit_rows=rows), samples)()
 
-        return draw_tokens
+        return sample_tokens
 
     return build
 
@@ -46,49 +46,51 @@ def random_logits(count, seed=0, spread=3.0):
     return torch.randn(count, VOCAB_SIZE, generator=torch.Generator().manual_seed(seed)) * spread
 
 
-def assert_same(tokens, logits, draws):
+def assert_same(tokens, logits, samples):
     """A uniform number within rounding of the edge between two tokens may pick either."""
-    for token, row, draw in zip(tokens, logits, draws, strict=True):
-        nudged = [replace(draw, uniform=max(0, draw.uniform + by)) for by in (0, -2e-6, 2e-6)]
+    for token, row, metadata in zip(tokens, logits, samples, strict=True):
+        nudged = [
+            replace(metadata, uniform=max(0, metadata.uniform + by)) for by in (0, -2e-6, 2e-6)
+        ]
         options = {each.id: each for each in sample(row.expand(3, -1), nudged)}
-        assert token.id in options, draw.sampling
+        assert token.id in options, metadata.sampling
         wanted = options[token.id]
         assert token.logprob == pytest.approx(wanted.logprob, abs=1e-4)
         assert [id_ for id_, _ in token.top] == [id_ for id_, _ in wanted.top]
         assert dict(token.top) == pytest.approx(dict(wanted.top), abs=1e-4)
 
 
-def random_draw(random, logits):
+def random_metadata(random, logits):
     def maybe(*values):
         return values[random.integers(len(values))]
 
     best = logits.topk(30).indices.numpy().astype(np.int32)
     shape = maybe(0.0, 0.3, 0.7, 1.0), maybe(1.0, 0.9, 0.3), maybe(0, 0, 2, 50), maybe(0.0, 0.05)
-    draw = SamplingMetadata(
+    metadata = SamplingMetadata(
         SamplingParams(*shape), random.random(), num_top=maybe(None, None, 0, 3)
     )
     if maybe(False, True):
         penalties = maybe(0.0, 1.5), maybe(0.0, -0.1, 0.2), maybe(1.0, 0.7, 1.8)
-        draw.sampling = SamplingParams(*shape, *penalties)
-        draw.history = np.int32([-1, -1, *random.choice(best[:20], 1100), *best[20:25]])
-        draw.num_prompt_tokens = maybe(2, 1080, len(draw.history))
-    draw.banned = maybe((), tuple(best[:2].tolist()))
+        metadata.sampling = SamplingParams(*shape, *penalties)
+        metadata.history = np.int32([-1, -1, *random.choice(best[:20], 1100), *best[20:25]])
+        metadata.num_prompt_tokens = maybe(2, 1080, len(metadata.history))
+    metadata.banned = maybe((), tuple(best[:2].tolist()))
     words = random.integers(-(2**31), 2**31, maybe(100, VOCAB_SIZE // 32 + 2), dtype=np.int32)
-    draw.allowed = maybe(None, None, words)
-    return draw
+    metadata.allowed = maybe(None, None, words)
+    return metadata
 
 
-def test_random_settings_draw_the_reference_token(sampler_for):
-    draw_tokens, random = sampler_for(), np.random.default_rng(0)
+def test_random_settings_give_the_reference_token(sampler_for):
+    sample_tokens, random = sampler_for(), np.random.default_rng(0)
     for seed in range(3 if IS_INTERPRETING else 20):
         logits = random_logits(ROWS, seed)
-        draws = [random_draw(random, row) for row in logits]
-        assert_same(draw_tokens(logits, draws), logits, draws)
+        samples = [random_metadata(random, row) for row in logits]
+        assert_same(sample_tokens(logits, samples), logits, samples)
 
 
 def test_ties_and_extreme_settings(sampler_for):
     last = 1 - 2**-53
-    draws = [
+    samples = [
         SamplingMetadata(SamplingParams(), num_top=20),
         SamplingMetadata(SamplingParams(1.0, top_k=1), 0.9),
         SamplingMetadata(SamplingParams(1.0, top_p=1e-9), 0.6),
@@ -104,9 +106,9 @@ def test_ties_and_extreme_settings(sampler_for):
         ),
         SamplingMetadata(SamplingParams(0.7), forced=VOCAB_SIZE - 2, num_top=1),
     ]
-    logits = random_logits(1).round().clamp(max=8).repeat(len(draws), 1)
+    logits = random_logits(1).round().clamp(max=8).repeat(len(samples), 1)
     logits[:, [3, 4, 5000, VOCAB_SIZE - 1]] = 9
-    assert_same(sampler_for()(logits, draws), logits, draws)
+    assert_same(sampler_for()(logits, samples), logits, samples)
 
 
 def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(sampler_for):
@@ -116,25 +118,31 @@ def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(sampler_for):
         SamplingMetadata(SamplingParams()),
     ]
     kinds[2].forced = 1
-    draws = [
+    samples = [
         *kinds * 3,
         *(SamplingMetadata(SamplingParams(1.0), allowed=np.int32(words)) for words in ([], [0])),
     ]
-    logits = random_logits(len(draws) + 1)
+    logits = random_logits(len(samples) + 1)
     logits[:9, 7] = torch.tensor([torch.nan, torch.inf, -torch.inf]).repeat_interleave(3)
-    *broken, sound = sampler_for()(logits, [*draws, SamplingMetadata(SamplingParams())])
-    assert broken == [(NO_TOKEN, None, ())] * len(draws)
+    *broken, sound = sampler_for()(logits, [*samples, SamplingMetadata(SamplingParams())])
+    assert broken == [(NO_TOKEN, None, ())] * len(samples)
     assert sound.id == logits[-1].argmax()
 
 
-def test_a_draw_does_not_depend_on_its_neighbours(sampler_for):
-    draw_tokens, random = sampler_for(), np.random.default_rng(1)
+def test_a_sample_does_not_depend_on_its_neighbours(sampler_for):
+    sample_tokens, random = sampler_for(), np.random.default_rng(1)
     logits = random_logits(5, spread=1.0)
-    draws = [replace(random_draw(random, row), num_top=2) for row in logits]
-    alone = [draw_tokens(row[None], [draw])[0] for row, draw in zip(logits, draws, strict=True)]
-    assert draw_tokens(logits, draws) == alone
+    samples = [replace(random_metadata(random, row), num_top=2) for row in logits]
+    alone = [
+        sample_tokens(row[None], [metadata])[0]
+        for row, metadata in zip(logits, samples, strict=True)
+    ]
+    assert sample_tokens(logits, samples) == alone
 
 
 def test_a_vocabulary_smaller_than_the_alternatives_asked_for(sampler_for):
-    logits, draws = random_logits(1)[:, :5], [SamplingMetadata(SamplingParams(1.0), 0.5, num_top=8)]
-    assert_same(sampler_for(5)(logits, draws), logits, draws)
+    logits, samples = (
+        random_logits(1)[:, :5],
+        [SamplingMetadata(SamplingParams(1.0), 0.5, num_top=8)],
+    )
+    assert_same(sampler_for(5)(logits, samples), logits, samples)

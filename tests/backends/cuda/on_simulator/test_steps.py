@@ -16,7 +16,7 @@ PAGE_TABLE, NUM_PAGES = scattered_pages([16, 16, 16])
 PROMPTS = batch_of({0: (0, 2), 1: (0, 1)}, PAGE_TABLE, [4, 5, 6], [1, 2])
 
 
-def draws(*uniforms):
+def samples(*uniforms):
     return [SamplingMetadata(SamplingParams(1.0), uniform, num_top=1) for uniform in uniforms]
 
 
@@ -24,7 +24,7 @@ def swapped_step(number, token_ids=(0, 0), **extras):
     """The two sequences change places in every step."""
     spans = {1: (number, number + 1), 0: (number + 1, number + 2)}
     spans = spans if number % 2 else dict(reversed(spans.items()))
-    return batch_of(spans, PAGE_TABLE, token_ids, [0, 1], **extras), draws(0.3, 0.8)
+    return batch_of(spans, PAGE_TABLE, token_ids, [0, 1], **extras), samples(0.3, 0.8)
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def opened(new_model):
 def one_at_a_time(new_model):
     model, _ = new_model()
     model.open_cache(NUM_PAGES)
-    results = [model.launch(PROMPTS, draws(0.1, 0.6))()]
+    results = [model.launch(PROMPTS, samples(0.1, 0.6))()]
     for number in (1, 2):
         token_ids = [token.id for token in reversed(results[-1])]
         results.append(model.launch(*swapped_step(number, token_ids))())
@@ -49,7 +49,7 @@ def one_at_a_time(new_model):
 def test_steps_that_run_ahead_wait_for_nothing_and_give_the_same_tokens(one_at_a_time, opened):
     model, device = opened
     num_waits = device.runtime.num_waits
-    pending = [model.launch(PROMPTS, draws(0.1, 0.6))]
+    pending = [model.launch(PROMPTS, samples(0.1, 0.6))]
     pending.append(model.launch(*swapped_step(1, carried=[(0, 1), (1, 0)])))
     assert device.runtime.num_waits == num_waits
     # The third needs the first one's pinned buffers, though nobody has read its result.
@@ -66,7 +66,7 @@ def test_a_step_is_one_transfer_each_way_and_one_replay_from_any_thread(opened):
     num_launches = device.num_launches
     device.copies.clear()
     with ThreadPoolExecutor(1) as thread:
-        tokens = thread.submit(lambda: model.launch(PROMPTS, draws(0.1, 0.6))()).result()
+        tokens = thread.submit(lambda: model.launch(PROMPTS, samples(0.1, 0.6))()).result()
     assert len(tokens) == 2
     assert device.num_launches == num_launches
     assert len(device.copies) == 2 and max(device.copies) < 1000
@@ -78,9 +78,9 @@ def test_padding_and_what_earlier_steps_left_behind_write_nothing(opened):
     model, _ = opened
     (cache,) = model._backend._caches
     for _ in range(2):  # Leaves four real rows in both pinned buffers.
-        model.launch(batch_of({2: (0, 4)}, PAGE_TABLE, [1, 2, 3, 4], [3]), draws(0.5))()
+        model.launch(batch_of({2: (0, 4)}, PAGE_TABLE, [1, 2, 3, 4], [3]), samples(0.5))()
     cache.fill_(np.nan)
-    model.launch(PROMPTS, draws(0.1, 0.6))()
+    model.launch(PROMPTS, samples(0.1, 0.6))()
     written = cache.view(NUM_PAGES, 2, PAGE_SIZE, -1).isfinite().any(dim=3).any(dim=1)
     first, second = PAGE_TABLE[:2, 0]
     assert written.nonzero().tolist() == sorted([[first, 0], [first, 1], [second, 0]])
@@ -126,7 +126,7 @@ def test_a_pool_that_does_not_fit_fails_set_up_and_names_the_setting(new_model):
 
 def test_a_step_too_large_to_send_fails_before_it_disturbs_the_one_in_flight(one_at_a_time, opened):
     model, _ = opened
-    first = model.launch(PROMPTS, draws(0.1, 0.6))
+    first = model.launch(PROMPTS, samples(0.1, 0.6))
     batch, usual = swapped_step(1, carried=[(0, 1), (1, 0)])
     history = np.zeros(TOY_SIZES.spare_words, np.int32)
     with pytest.raises(MemoryError):

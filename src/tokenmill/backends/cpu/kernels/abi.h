@@ -75,20 +75,20 @@ typedef struct {
     float presence_penalty, frequency_penalty, repetition_penalty;
     // `forced` and `num_top` are -1 for none.
     int32_t top_k, forced, num_top, num_history, num_prompt, num_banned, num_allowed_words;
-} Draw;
+} SamplingMetadata;
 
 typedef struct {
     int32_t id;
     float logprob;
     int32_t top_ids[MAX_TOP];
     float top_logprobs[MAX_TOP];
-} Drawn;
+} Result;
 
 typedef struct {
     int32_t num_rows, num_sequences, num_logit_rows, table_width;
     const int32_t *token_ids, *positions, *row_starts, *page_table, *logit_rows;
     // Null, or for each row null or its embedding.
     const float *const *given;
-    const Draw *draws;
-    Drawn *drawn;
+    const SamplingMetadata *samples;
+    Result *results;
 } Step;

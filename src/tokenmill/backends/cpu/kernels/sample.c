@@ -128,30 +128,30 @@ static uint64_t weight_of(const Candidate *candidates, int count) {
     return total;
 }
 
-static int draw_randomly(const Vocab *vocab, const Draw *draw) {
+static int sample_randomly(const Vocab *vocab, const SamplingMetadata *meta) {
     Candidate *candidates = vocab->candidates;
-    float sharpness = MIN(MAX(LOG2_E / draw->temperature, 1e-30), 1e38);
+    float sharpness = MIN(MAX(LOG2_E / meta->temperature, 1e-30), 1e38);
     double total;
     int count;
-    if (draw->top_k) {
-        count = collect(vocab, sharpness, gap_holding(vocab, draw->top_k), 1 / UNITS, &total);
-        count = keep_up_to(candidates, count, rank_reaching(candidates, count, draw->top_k, false));
+    if (meta->top_k) {
+        count = collect(vocab, sharpness, gap_holding(vocab, meta->top_k), 1 / UNITS, &total);
+        count = keep_up_to(candidates, count, rank_reaching(candidates, count, meta->top_k, false));
         total = weight_of(candidates, count);
     } else {
         // Tokens lighter than this cannot together outweigh what top_p cuts off.
-        float negligible = MAX((1 - draw->top_p) / vocab->size, 1 / UNITS);
-        count = collect(vocab, sharpness, INFINITY, MAX(negligible, (float)draw->min_p), &total);
+        float negligible = MAX((1 - meta->top_p) / vocab->size, 1 / UNITS);
+        count = collect(vocab, sharpness, INFINITY, MAX(negligible, (float)meta->min_p), &total);
         total *= UNITS;
     }
-    if (draw->top_p < 1) {
-        uint64_t wanted = MAX(ceil(total * draw->top_p), 1);
+    if (meta->top_p < 1) {
+        uint64_t wanted = MAX(ceil(total * meta->top_p), 1);
         count = keep_up_to(candidates, count, rank_reaching(candidates, count, wanted, true));
     }
-    for (int i = 0; draw->min_p > 0 && i < count; i++)
-        if (candidates[i].weight < draw->min_p * UNITS) candidates[i].weight = 0;
+    for (int i = 0; meta->min_p > 0 && i < count; i++)
+        if (candidates[i].weight < meta->min_p * UNITS) candidates[i].weight = 0;
 
     uint64_t kept = weight_of(candidates, count);
-    uint64_t point = MIN((uint64_t)(kept * draw->uniform), kept - 1);
+    uint64_t point = MIN((uint64_t)(kept * meta->uniform), kept - 1);
     int chosen = 0;
     for (; point >= candidates[chosen].weight; chosen++) point -= candidates[chosen].weight;
     return candidates[chosen].id;
@@ -166,7 +166,7 @@ static int first_best(const Vocab *vocab) {
 }
 
 // Lists the best tokens, and returns the log of the sum that turns gaps into logprobs.
-static float describe(const Vocab *vocab, int num_top, Drawn *drawn) {
+static float describe(const Vocab *vocab, int num_top, Result *result) {
     Candidate *candidates = vocab->candidates;
     double total;
     int count = collect(vocab, LOG2_E, num_top ? gap_holding(vocab, num_top) : -1, 0, &total);
@@ -176,39 +176,39 @@ static float describe(const Vocab *vocab, int num_top, Drawn *drawn) {
         for (int i = 1; i < count; i++)
             if (candidates[i].rank < candidates[best].rank) best = i;
         candidates[best].rank = UINT32_MAX;
-        drawn->top_ids[place] = candidates[best].id;
-        drawn->top_logprobs[place] = vocab->scores[candidates[best].id] - vocab->best - log_total;
+        result->top_ids[place] = candidates[best].id;
+        result->top_logprobs[place] = vocab->scores[candidates[best].id] - vocab->best - log_total;
     }
     return log_total;
 }
 
 // Touches only the tokens in the history: `counts` needs no clearing for the others.
-static void penalize(const Vocab *vocab, const Draw *draw) {
-    const int32_t *history = draw->history;
+static void penalize(const Vocab *vocab, const SamplingMetadata *meta) {
+    const int32_t *history = meta->history;
     int32_t *counts = vocab->counts;
     uint32_t size = vocab->size;
-    for (int i = 0; i < draw->num_history; i++)
+    for (int i = 0; i < meta->num_history; i++)
         if ((uint32_t)history[i] < size) counts[history[i]] = 0;
-    for (int i = draw->num_prompt; i < draw->num_history; i++)
+    for (int i = meta->num_prompt; i < meta->num_history; i++)
         if ((uint32_t)history[i] < size) counts[history[i]]++;
-    for (int i = 0; i < draw->num_history; i++) {
+    for (int i = 0; i < meta->num_history; i++) {
         int id = history[i];
         if ((uint32_t)id >= size || counts[id] < 0) continue;
         float score = vocab->scores[id];
-        score = score > 0 ? score / draw->repetition_penalty : score * draw->repetition_penalty;
-        if (counts[id]) score -= counts[id] * draw->frequency_penalty + draw->presence_penalty;
+        score = score > 0 ? score / meta->repetition_penalty : score * meta->repetition_penalty;
+        if (counts[id]) score -= counts[id] * meta->frequency_penalty + meta->presence_penalty;
         vocab->scores[id] = fmaxf(fminf(score, FLT_MAX), -FLT_MAX);
         counts[id] = -1;
     }
 }
 
-static void restrict_to_allowed(const Vocab *vocab, const Draw *draw) {
-    for (int i = 0; i < draw->num_banned; i++)
-        if ((uint32_t)draw->banned[i] < (uint32_t)vocab->size)
-            vocab->scores[draw->banned[i]] = -INFINITY;
+static void restrict_to_allowed(const Vocab *vocab, const SamplingMetadata *meta) {
+    for (int i = 0; i < meta->num_banned; i++)
+        if ((uint32_t)meta->banned[i] < (uint32_t)vocab->size)
+            vocab->scores[meta->banned[i]] = -INFINITY;
     Words lane_bits = splat_word(1) << (Words)lane_ids();
-    for (int at = 0; draw->allowed && at < vocab->size; at += LANES) {
-        uint32_t bits = at / 32 < draw->num_allowed_words ? draw->allowed[at / 32] >> at % 32 : 0;
+    for (int at = 0; meta->allowed && at < vocab->size; at += LANES) {
+        uint32_t bits = at / 32 < meta->num_allowed_words ? meta->allowed[at / 32] >> at % 32 : 0;
         Floats scores = load(vocab->scores + at);
         store(vocab->scores + at, choose((lane_bits & bits) != 0, scores, splat(-INFINITY)));
     }
@@ -216,8 +216,8 @@ static void restrict_to_allowed(const Vocab *vocab, const Draw *draw) {
 
 static void sample_row(const void *work, int row, int thread) {
     const Call *call = work;
-    const Draw *draw = &call->step->draws[row];
-    Drawn *drawn = &call->step->drawn[row];
+    const SamplingMetadata *meta = &call->step->samples[row];
+    Result *result = &call->step->results[row];
     float *logits = row_of(call->op->in, row), *copy = (float *)call->runtime->scratch[thread];
     Vocab vocab = {.size = call->op->in.width, .scores = logits};
     vocab.num_peaks = num_peaks(vocab.size);
@@ -225,20 +225,20 @@ static void sample_row(const void *work, int row, int thread) {
     vocab.candidates = (Candidate *)(vocab.counts + padded(vocab.size));
     vocab.peaks = (float *)(vocab.candidates + padded(vocab.size));
 
-    drawn->id = NO_TOKEN;
-    if (!survey(&vocab) || draw->forced >= vocab.size) return;
+    result->id = NO_TOKEN;
+    if (!survey(&vocab) || meta->forced >= vocab.size) return;
     float best_logit = vocab.best;
-    float log_total = draw->num_top >= 0 ? describe(&vocab, draw->num_top, drawn) : 0;
-    if (draw->num_history || draw->num_banned || draw->allowed) {
-        if (draw->num_top >= 0) vocab.scores = memcpy(copy, logits, vocab.size * sizeof *copy);
-        penalize(&vocab, draw);
-        restrict_to_allowed(&vocab, draw);
+    float log_total = meta->num_top >= 0 ? describe(&vocab, meta->num_top, result) : 0;
+    if (meta->num_history || meta->num_banned || meta->allowed) {
+        if (meta->num_top >= 0) vocab.scores = memcpy(copy, logits, vocab.size * sizeof *copy);
+        penalize(&vocab, meta);
+        restrict_to_allowed(&vocab, meta);
         survey(&vocab);
         if (!isfinite(vocab.best)) return;
     }
-    if (draw->forced >= 0) drawn->id = draw->forced;
-    else drawn->id = draw->temperature > 0 ? draw_randomly(&vocab, draw) : first_best(&vocab);
-    drawn->logprob = logits[drawn->id] - best_logit - log_total;
+    if (meta->forced >= 0) result->id = meta->forced;
+    else result->id = meta->temperature > 0 ? sample_randomly(&vocab, meta) : first_best(&vocab);
+    result->logprob = logits[result->id] - best_logit - log_total;
 }
 
 void sample(const Call *call) { pool_run(call->runtime->pool, sample_row, call, call->num_rows); }

@@ -24,7 +24,9 @@ class _Columns(tl.constexpr):  # type: ignore[misc]
         self.__dict__.update(offsets)
 
 
-ROW, TASK, DRAW, RESULT = map(_Columns, (records.ROW, records.TASK, records.DRAW, records.RESULT))
+ROW, TASK, METADATA, RESULT = map(
+    _Columns, (records.ROW, records.TASK, records.METADATA, records.RESULT)
+)
 PAGE_SIZE = tl.constexpr(step.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 

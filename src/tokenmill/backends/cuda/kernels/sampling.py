@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenmill.backends import step as steps
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.kernels.common import DRAW, RESULT
+from tokenmill.backends.cuda.kernels.common import METADATA, RESULT
 from tokenmill.backends.cuda.records import Step
 
 _BLOCK = tl.constexpr(8192)
@@ -31,14 +31,14 @@ _IN_PROMPT = tl.constexpr(1 << 29)
 _BANNED = tl.constexpr(1 << 30)
 
 
-def draw_tokens(device: Device, logits: Tensor, step: Step) -> None:
+def sample_tokens(device: Device, logits: Tensor, step: Step) -> None:
     """Writes `step.results`. Rows of `logits` may be padded; they are left as they were."""
     (num_rows, vocab_size), stride = logits.shape, logits.stride(0)
     assert logits.dtype == torch.float32 and vocab_size <= _BLOCK.value * _MAX_BLOCKS.value
     scores = device.empty(num_rows, stride, dtype=torch.float32)
-    shared = (logits, step.draws, vocab_size, stride)
+    shared = (logits, step.samples, vocab_size, stride)
     device.launch(_adjust, (num_rows,), scores, step.words, *shared, num_warps=_NUM_WARPS)
-    device.launch(_draw, (num_rows,), step.results, scores, *shared, num_warps=_NUM_WARPS)
+    device.launch(_sample, (num_rows,), step.results, scores, *shared, num_warps=_NUM_WARPS)
     device.launch(_describe, (num_rows,), step.results, *shared, num_warps=_NUM_WARPS)
 
 
@@ -58,13 +58,13 @@ def _adjust(
     scores: tl.tensor,
     words: tl.tensor,
     logits: tl.tensor,
-    draws: tl.tensor,
+    samples: tl.tensor,
     vocab_size: tl.tensor,
     stride: tl.tensor,
 ) -> None:
     """Applies penalties, bans and the mask. A logit that is not finite becomes NaN."""
-    draw = draws + tl.program_id(0) * DRAW.words
-    if tl.load(draw + DRAW.is_adjusted) == 0:
+    metadata = samples + tl.program_id(0) * METADATA.words
+    if tl.load(metadata + METADATA.is_adjusted) == 0:
         return
     offset = tl.program_id(0).to(tl.int64) * stride
     lanes = tl.arange(0, _BLOCK)
@@ -73,19 +73,22 @@ def _adjust(
     for start in range(0, vocab_size, _BLOCK):
         tl.store(marks + start + lanes, 0, start + lanes < vocab_size)
     tl.debug_barrier()
-    history = words + tl.load(draw + DRAW.history_at)
-    num_prompt_tokens = tl.load(draw + DRAW.num_prompt_tokens)
-    num_output_tokens = tl.load(draw + DRAW.history_length) - num_prompt_tokens
-    banned = words + tl.load(draw + DRAW.banned_at)
+    history = words + tl.load(metadata + METADATA.history_at)
+    num_prompt_tokens = tl.load(metadata + METADATA.num_prompt_tokens)
+    num_output_tokens = tl.load(metadata + METADATA.history_length) - num_prompt_tokens
+    banned = words + tl.load(metadata + METADATA.banned_at)
     _mark(marks, history, num_prompt_tokens, vocab_size, _IN_PROMPT)
     _mark(marks, history + num_prompt_tokens, num_output_tokens, vocab_size, 1)
-    _mark(marks, banned, tl.load(draw + DRAW.num_banned), vocab_size, _BANNED)
+    _mark(marks, banned, tl.load(metadata + METADATA.num_banned), vocab_size, _BANNED)
     tl.debug_barrier()
 
-    presence = _load_float(draw + DRAW.presence_penalty)
-    frequency = _load_float(draw + DRAW.frequency_penalty)
-    repetition = _load_float(draw + DRAW.repetition_penalty)
-    mask_at, mask_length = tl.load(draw + DRAW.mask_at), tl.load(draw + DRAW.mask_length)
+    presence = _load_float(metadata + METADATA.presence_penalty)
+    frequency = _load_float(metadata + METADATA.frequency_penalty)
+    repetition = _load_float(metadata + METADATA.repetition_penalty)
+    mask_at, mask_length = (
+        tl.load(metadata + METADATA.mask_at),
+        tl.load(metadata + METADATA.mask_length),
+    )
     for start in range(0, vocab_size, _BLOCK):
         ids, raw = _block(logits + offset, start, vocab_size)
         # Atomics take effect in L2, so read from there.
@@ -120,18 +123,18 @@ def _mark(
 
 
 @triton.jit
-def _draw(
+def _sample(
     results: tl.tensor,
     scores: tl.tensor,
     logits: tl.tensor,
-    draws: tl.tensor,
+    samples: tl.tensor,
     vocab_size: tl.tensor,
     stride: tl.tensor,
 ) -> None:
-    draw = draws + tl.program_id(0) * DRAW.words
-    if tl.load(draw + DRAW.is_real) == 0:
+    metadata = samples + tl.program_id(0) * METADATA.words
+    if tl.load(metadata + METADATA.is_real) == 0:
         return
-    is_adjusted = tl.load(draw + DRAW.is_adjusted) != 0
+    is_adjusted = tl.load(metadata + METADATA.is_adjusted) != 0
     offset = tl.program_id(0).to(tl.int64) * stride
     row = logits + offset
     if is_adjusted:
@@ -150,21 +153,27 @@ def _draw(
     best, token_id = _first_peak(peaks, peak_ids)
     worst = tl.min(lows)
 
-    sharpness, forced = _load_float(draw + DRAW.sharpness), tl.load(draw + DRAW.forced)
+    sharpness, forced = (
+        _load_float(metadata + METADATA.sharpness),
+        tl.load(metadata + METADATA.forced),
+    )
     if (worst == -_INFINITY) | (best == -_INFINITY):
         token_id = _NO_TOKEN
     elif forced >= 0:
         token_id = forced
     elif sharpness > 0:
         floor = tl.maximum(worst, best - _WEIGHT_BITS / sharpness)
-        top_k, top_p = tl.load(draw + DRAW.top_k), _load_float(draw + DRAW.top_p)
+        top_k, top_p = tl.load(metadata + METADATA.top_k), _load_float(metadata + METADATA.top_p)
         if top_k > 0:
             # With no sharpness, every token weighs 1.
             floor = _least_kept(row, vocab_size, floor, best, 0.0, top_k.to(tl.float32))
         if top_p < 1:
             mass, _, _ = _survey(row, vocab_size, floor, best, sharpness)
             floor = _least_kept(row, vocab_size, floor, best, sharpness, mass * top_p)
-        min_p, uniform = _load_float(draw + DRAW.min_p), _load_float(draw + DRAW.uniform)
+        min_p, uniform = (
+            _load_float(metadata + METADATA.min_p),
+            _load_float(metadata + METADATA.uniform),
+        )
         token_id = _pick_token(row, vocab_size, floor, best, sharpness, min_p, uniform)
     tl.store(results + tl.program_id(0) * RESULT.words + RESULT.token_id, token_id)
 
@@ -256,15 +265,15 @@ def _first_past(weights: tl.tensor, ids: tl.tensor, point: tl.tensor) -> tl.tens
 def _describe(
     results: tl.tensor,
     logits: tl.tensor,
-    draws: tl.tensor,
+    samples: tl.tensor,
     vocab_size: tl.tensor,
     stride: tl.tensor,
 ) -> None:
-    """Adds the logprobs of the drawn token and of the best few, for the draws that ask."""
-    draw = draws + tl.program_id(0) * DRAW.words
+    """Adds the logprobs of the sampled token and of the best few, for the rows that ask."""
+    metadata = samples + tl.program_id(0) * METADATA.words
     result = results + tl.program_id(0) * RESULT.words
-    num_top, token_id = tl.load(draw + DRAW.num_top), tl.load(result + RESULT.token_id)
-    if (tl.load(draw + DRAW.is_real) == 0) | (num_top < 0) | (token_id < 0):
+    num_top, token_id = tl.load(metadata + METADATA.num_top), tl.load(result + RESULT.token_id)
+    if (tl.load(metadata + METADATA.is_real) == 0) | (num_top < 0) | (token_id < 0):
         return
     row = logits + tl.program_id(0).to(tl.int64) * stride
     best, rival_id = _next_best(row, vocab_size, _INFINITY, 0)
