@@ -1,7 +1,7 @@
 """The engine with its threads: cancelling, limits, injected faults and shutdown."""
 
 import threading
-import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +9,10 @@ import pytest
 from tests.support.generations import drain, ids_of, wait_until
 from tests.support.toy_model import ToyModel
 from tokenmill.backends.step import NO_TOKEN, Token
+from tokenmill.engine import core
 from tokenmill.engine.request import Request
 from tokenmill.errors import DeviceLostError, RequestError, SetupError
+from tokenmill.models.protocol import KVCacheSpec
 
 PLAIN = Request((1, 2, 3), 30)
 POISON = 99
@@ -86,16 +88,17 @@ def test_a_full_queue_refuses_until_it_drains(start):
     assert len(ids_of(engine.submit(PLAIN))) == 30
 
 
-def test_a_time_limit_keeps_the_output_so_far_and_ends_a_wait_too(start):
+def test_a_time_limit_keeps_the_output_so_far_and_ends_a_wait_too(start, monkeypatch):
     model = ToyModel(max_sequences=1)
-    model.before_launch = lambda batch: time.sleep(0.02)
-    engine = start(model, speculation=False)
-    running = engine.submit(Request((1,), 200, deadline=time.monotonic() + 1.0))
-    queued = engine.submit(Request((2,), 200, deadline=time.monotonic() + 0.1))
+    steps = SimpleNamespace(monotonic=lambda: len(model.batches), perf_counter=lambda: 0.0)
+    monkeypatch.setattr(core, "time", steps)
+    gate, engine = Gate(model), start(model, speculation=False)
+    running = engine.submit(Request((1,), 200, deadline=50))
+    queued = engine.submit(Request((2,), 200, deadline=5))
+    gate.open()
     assert drain(queued) == ([], "time_limit")
     tokens, reason = drain(running)
-    assert reason == "time_limit"
-    assert 0 < len(tokens) < 200
+    assert (len(tokens), reason) == (50, "time_limit")
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
@@ -133,7 +136,7 @@ def test_a_step_too_large_for_memory_is_retried_smaller(start):
 
 def test_non_finite_logits_are_an_error(start):
     model = ToyModel()
-    model.launch = lambda batch, draws: lambda: [Token(NO_TOKEN)] * len(draws)
+    model.launch = lambda batch, samples: lambda: [Token(NO_TOKEN)] * len(samples)
     with pytest.raises(RequestError, match=r"E2000.*not finite"):
         drain(start(model).submit(PLAIN))
 
@@ -212,8 +215,10 @@ def test_a_reader_that_never_reads_holds_no_pages_and_delays_nobody(start):
 def test_shutdown_finishes_or_fails_requests_and_leaves_no_thread(start, grace_seconds):
     threads_before = set(threading.enumerate())
     model = ToyModel()
-    model.before_launch = lambda batch: time.sleep(0.02)
     engine = start(model)
+    model.before_launch = lambda batch: wait_until(
+        lambda: engine._refusal if grace_seconds else engine._has_stopped
+    )
     generation = engine.submit(PLAIN)
     engine.shutdown(grace_seconds)
     if grace_seconds:
@@ -227,10 +232,18 @@ def test_shutdown_finishes_or_fails_requests_and_leaves_no_thread(start, grace_s
     assert set(threading.enumerate()) <= threads_before
 
 
-def test_a_model_without_pages_gets_longer_for_a_long_prompt(start):
-    model = ToyModel(paged=False, context=4096, max_tokens=4096)
-    model.before_result = lambda batch: time.sleep(0.3 * (batch.positions[-1] == 2999))
-    assert len(ids_of(start(model, stall_seconds=0.2).submit(Request((1,) * 3000, 1)))) == 1
+@pytest.mark.parametrize(
+    ("spec", "seconds"), [(KVCacheSpec.FULL_ATTENTION, 120), (KVCacheSpec.STATE, 1200)]
+)
+def test_a_model_that_keeps_states_gets_longer_for_a_long_prompt(start, spec, seconds):
+    model = ToyModel(kv_cache_spec=spec, context=4096)
+    gate, engine = Gate(model), start(model)
+    generation = engine.submit(Request((1,) * 2560, 1))
+    gate.reached.acquire()
+    allowed = engine._stall_seconds()
+    generation.cancel()
+    gate.open()
+    assert allowed == seconds
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Seeded property tests of the scheduler and the page pool, driven step by step on one thread."""
+"""Seeded property tests of the scheduler and the KV cache, driven step by step on one thread."""
 
 from dataclasses import replace
 
@@ -11,11 +11,13 @@ from tests.support.toy_model import VOCAB, ToyModel, next_token, score
 from tokenmill.backends.step import PAGE_SIZE, SamplingParams
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.pages import PagePool
+from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.request import EmbeddedSpan, Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import RequestError
+from tokenmill.models.protocol import KVCacheSpec
 
 STEM = tuple(index * index % VOCAB for index in range(70))
 
@@ -23,36 +25,33 @@ STEM = tuple(index * index % VOCAB for index in range(70))
 class Rig:
     def __init__(self, num_pages=64, prefix_cache=True, speculation=True, **model):
         self.model = ToyModel(**model)
-        self.model.open_cache(num_pages)
-        self.pool = PagePool(num_pages)
-        self.context = min(self.model.info.context_length, num_pages * PAGE_SIZE)
-        self.scheduler = Scheduler(
-            self.model.info,
-            self.pool,
-            self.model.forget,
-            prefix_cache=prefix_cache,
-            speculation=speculation,
-        )
-        self.runner = EngineCore(self.model, self.scheduler)
+        cache = KVCacheManager(self.model, num_pages * PAGE_SIZE, prefix_cache=prefix_cache)
+        self.pool, self.context = cache.pool, cache.context_length
+        self.proposer = NgramProposer() if speculation else None
+        self.scheduler = Scheduler(self.model.info, cache, self.proposer)
+        # Steps are sized by a clock of the test's own, so that every run plans the same ones.
+        record = self.scheduler.pacer.record
+        self.scheduler.pacer.record = lambda work, has_prefills, _: record(work, has_prefills, 1e-4)
+        self.core = EngineCore(self.model, self.scheduler)
 
     def add(self, request):
         sequence = Sequence(request, Generation(lambda _: None), self.context)
-        self.runner.add(sequence)
+        self.core.add(sequence)
         return sequence
 
     def step(self, count=1):
         for _ in range(count):
-            self.runner.step()
+            self.core.step()
             held = {page for sequence in self.scheduler.running for page in sequence.pages}
             assert len(held) == self.pool.num_held <= self.pool.num_pages
 
     def finish(self):
         for _ in range(5000):
-            if self.runner.is_idle:
+            if self.core.is_idle:
                 break
             self.step()
-        self.runner.deliver()
-        assert self.runner.is_idle
+        self.core.deliver()
+        assert self.core.is_idle
         assert self.pool.num_held == 0
         assert not self.model.states
         assert (
@@ -62,9 +61,9 @@ class Rig:
 
     def run(self, request):
         sequence = self.add(request)
-        while not self.runner.is_idle:
+        while not self.core.is_idle:
             self.step()
-        self.runner.deliver()
+        self.core.deliver()
         return sequence
 
 
@@ -98,7 +97,7 @@ rigs = st.fixed_dictionaries(
         "max_tokens": st.sampled_from([3, 17, 64]),
         "max_sequences": st.sampled_from([1, 3, 8]),
         "runs_ahead": st.booleans(),
-        "paged": st.sampled_from([True, True, False]),
+        "kv_cache_spec": st.sampled_from(KVCacheSpec),
     }
 )
 arrivals = st.lists(
@@ -124,7 +123,7 @@ def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, fa
         rig.step(pause)
         if victim is not None and victim < len(sequences):
             cancelled.add(sequences[victim])
-            rig.runner.drop(sequences[victim])
+            rig.core.drop(sequences[victim])
     rig.finish()
 
     for sequence in sequences:
@@ -204,7 +203,7 @@ def test_a_short_prompt_does_not_sit_out_a_long_one():
     assert 0 < long.num_computed < len(STEM)
 
 
-def test_streams_get_a_token_in_every_step_of_a_long_prompt():
+def test_decodes_get_a_token_in_every_step_of_a_long_prompt():
     rig = Rig(max_tokens=16, speculation=False)
     stream = rig.add(Request((1,), 100))
     rig.step()
@@ -213,7 +212,7 @@ def test_streams_get_a_token_in_every_step_of_a_long_prompt():
     assert len(stream.tokens) == 12
 
 
-def test_right_guesses_save_steps():
+def test_accepted_drafts_save_steps():
     rig = Rig()
     rig.run(Request(STEM, 150))
     stats = rig.scheduler.stats
@@ -235,11 +234,11 @@ def test_a_model_that_runs_ahead_is_given_the_next_step_before_its_result_is_rea
     assert [bool(batch.carried) for batch in rig.model.batches] == [False] + [True] * 9
 
 
-@pytest.mark.parametrize("paged", [True, False])
+@pytest.mark.parametrize("spec", [KVCacheSpec.FULL_ATTENTION, KVCacheSpec.STATE])
 @pytest.mark.parametrize(("fault", "code"), [(ValueError, "E2000"), (MemoryError, "E2002")])
 @pytest.mark.parametrize("position", [50, 90], ids=["in its prompt", "in its output"])
-def test_a_fault_that_keeps_returning_ends_its_request_and_no_other(paged, fault, code, position):
-    rig = Rig(paged=paged, max_tokens=16)
+def test_a_fault_that_keeps_returning_ends_its_request_and_no_other(spec, fault, code, position):
+    rig = Rig(kv_cache_spec=spec, max_tokens=16)
     others = [rig.add(Request((first, 1), 100)) for first in range(3)]
     culprit, faults = rig.add(Request(STEM, 100)), []
 
@@ -258,10 +257,9 @@ def test_a_fault_that_keeps_returning_ends_its_request_and_no_other(paged, fault
     assert all(drain(each.generation) == alone(each.request, 256) for each in others)
 
 
-def test_one_streams_guess_does_not_keep_the_others_from_running_ahead():
+def test_one_sequences_draft_does_not_keep_the_others_from_running_ahead():
     rig = Rig(runs_ahead=True)
     sequences = [rig.add(Request((first % VOCAB,), 40)) for first in range(6)]
-    for sequence in sequences[1:]:
-        sequence.drafter.propose = lambda limit: []
+    rig.proposer.propose = lambda asked, limit: [[1] * 4 * (each is sequences[0]) for each in asked]
     rig.finish()
     assert all(batch.carried for batch in rig.model.batches[1:])

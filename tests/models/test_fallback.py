@@ -20,6 +20,7 @@ from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
 from tokenmill.errors import Code, RequestError
 from tokenmill.models.fallback.network import Network
+from tokenmill.models.protocol import KVCacheSpec
 
 
 @contextmanager
@@ -117,7 +118,7 @@ def test_a_prompts_own_embeddings_give_its_answer(tmp_path):
 
 def test_a_feature_that_the_decoder_lacks_is_served_and_set_up_says_so(tmp_path, caplog):
     model = load(save_tiny_model(tmp_path, "llama", mlp_bias=True), "auto")
-    assert (model.info.backend, model.info.paged) == ("transformers", False)
+    assert (model.info.backend, *model.info.kv_cache_specs) == ("transformers", KVCacheSpec.STATE)
     for said in (model.info.description, caplog.text):
         assert "slower" in said
         assert "mlp_bias" in said

@@ -9,7 +9,7 @@ import threading
 
 from tokenmill.backends.step import PAGE_SIZE, StepLimits, Token
 from tokenmill.errors import DeviceLostError
-from tokenmill.models.protocol import ModelInfo
+from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 
 VOCAB = 5
 
@@ -32,7 +32,7 @@ class ToyModel:
         max_tokens=32,
         max_sequences=8,
         runs_ahead=False,
-        paged=True,
+        kv_cache_spec=KVCacheSpec.FULL_ATTENTION,
         context=256,
         has_lazy_pages=False,
         weights_in_kv_tokens=0,
@@ -40,15 +40,16 @@ class ToyModel:
         limits = StepLimits(
             max_tokens, max_sequences, max_sequences + 3, 8, runs_ahead, has_lazy_pages
         )
+        specs = (KVCacheSpec.FULL_ATTENTION, kv_cache_spec)
         self.info = ModelInfo(
-            "toy", "toy", VOCAB, 1, context, 1000, limits, paged, weights_in_kv_tokens
+            "toy", "toy", VOCAB, 1, context, 1000, limits, specs, weights_in_kv_tokens
         )
         self.batches = []
         self.before_launch = self.before_result = lambda batch: None
         self.death = None
         self.closed = threading.Event()
         self.states = {}
-        self._drawn = []
+        self._sampled = []
 
     def affordable_pages(self):
         return 4096
@@ -56,27 +57,28 @@ class ToyModel:
     def open_cache(self, num_pages):
         self._slots = [random.randrange(VOCAB) for _ in range(num_pages * PAGE_SIZE)]
 
-    def launch(self, batch, draws):
+    def launch(self, batch, samples):
         limits = self.info.limits
         assert len(batch.token_ids) <= limits.max_tokens
         assert len(batch.page_table) <= limits.max_sequences
-        assert len(draws) == len(batch.logit_rows) <= limits.max_logit_rows
+        assert len(samples) == len(batch.logit_rows) <= limits.max_logit_rows
         self.before_launch(batch)
         self.batches.append(batch)
         ids = batch.token_ids.tolist()
-        for row, draw in batch.carried:
-            ids[row] = self._drawn[draw].id
+        for row, sample in batch.carried:
+            ids[row] = self._sampled[sample].id
         for row, given in batch.embeddings:
             ids[row : row + len(given)] = given
         contexts = list(self._contexts(batch, ids))
-        drawn = [
-            _draw(contexts[row], draw) for row, draw in zip(batch.logit_rows, draws, strict=True)
+        sampled = [
+            _sample(contexts[row], sample)
+            for row, sample in zip(batch.logit_rows, samples, strict=True)
         ]
-        self._drawn = drawn
+        self._sampled = sampled
 
         def result():
             self.before_result(batch)
-            return drawn
+            return sampled
 
         return result
 
@@ -95,7 +97,7 @@ class ToyModel:
             slots = [page * PAGE_SIZE + slot for page in pages for slot in range(PAGE_SIZE)]
             for row in range(batch.row_starts[index], batch.row_starts[index + 1]):
                 position = batch.positions[row]
-                if self.info.paged:
+                if KVCacheSpec.STATE not in self.info.kv_cache_specs:
                     self._slots[slots[position]] = ids[row]
                     yield [self._slots[slot] for slot in slots[: position + 1]]
                 else:
@@ -104,9 +106,9 @@ class ToyModel:
                     yield list(state)
 
 
-def _draw(context, draw):
-    if draw.forced is not None:
-        return Token(draw.forced, score(context, draw.forced))
-    if draw.history is not None:
-        assert draw.history.tolist() == context
-    return Token(next_token(context, draw.uniform, draw.banned))
+def _sample(context, sample):
+    if sample.forced is not None:
+        return Token(sample.forced, score(context, sample.forced))
+    if sample.history is not None:
+        assert sample.history.tolist() == context
+    return Token(next_token(context, sample.uniform, sample.banned))

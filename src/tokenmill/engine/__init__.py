@@ -1,1 +1,1 @@
-"""The continuous-batching loop and its scheduler, page pool and prefix index."""
+"""The continuous-batching loop and its scheduler, KV cache manager and proposers."""

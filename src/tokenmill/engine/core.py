@@ -59,7 +59,7 @@ class EngineCore:
         stays_ahead = has_launched and self._runs_ahead and len(self._pending) == 1
         self.deliver()
         if self._pending and not stays_ahead:
-            self._land(self._pending.popleft())
+            self._finish_step(self._pending.popleft())
 
     def deliver(self) -> None:
         """Timed so that readers take the GIL while the model runs, and do not hold it up."""
@@ -74,7 +74,7 @@ class EngineCore:
         return not has_drafts and self._scheduler.can_plan_ahead()
 
     def _launch(self, plan: StepPlan) -> bool:
-        draws = self._draws(plan)
+        samples = self._samples(plan)
         if not plan:
             return False
         started = time.perf_counter()
@@ -82,39 +82,39 @@ class EngineCore:
             batch = pack(plan)
             if not self._runs_ahead:
                 self.deliver()
-            result = self._model.launch(batch, draws)
+            result = self._model.launch(batch, samples)
         except DeviceLostError:
             raise
         except Exception as error:
             if self._pending:
-                self._land(self._pending.popleft())
+                self._finish_step(self._pending.popleft())
             self._recover(plan, error)
             return False
-        num_draws = 0
+        num_samples = 0
         for chunk in plan:
-            num_draws += chunk.num_draws
+            num_samples += chunk.num_samples
             chunk.sequence.num_launched = chunk.end
-            chunk.sequence.awaited_draw = num_draws - 1 if chunk.num_outputs else None
+            chunk.sequence.awaited_sample = num_samples - 1 if chunk.num_outputs else None
         self._pending.append(_PendingStep(plan, result, started))
         return True
 
-    def _draws(self, plan: StepPlan) -> list[SamplingMetadata]:
+    def _samples(self, plan: StepPlan) -> list[SamplingMetadata]:
         """Takes a sequence whose constraint fails out of the plan."""
-        draws: list[SamplingMetadata] = []
+        samples: list[SamplingMetadata] = []
         for chunk in list(plan):
             sequence = chunk.sequence
             try:
-                outputs = sequence.output_draws(chunk.draft) if chunk.num_outputs else []
+                outputs = sequence.output_samples(chunk.draft) if chunk.num_outputs else []
             except Exception as error:
                 plan.chunks.remove(chunk)
                 self._fail(sequence, error, "applying the constraint")
                 continue
             if chunk.scored:
-                draws += map(sequence.scoring_draw, chunk.scored)
-            draws += outputs
-        return draws
+                samples += map(sequence.scoring_sample, chunk.scored)
+            samples += outputs
+        return samples
 
-    def _land(self, step: _PendingStep) -> None:
+    def _finish_step(self, step: _PendingStep) -> None:
         try:
             tokens = step.result()
         except DeviceLostError:
@@ -124,12 +124,12 @@ class EngineCore:
             self._recover(step.plan, error)
             return
         now = time.perf_counter()
-        self._scheduler.pacer.record(step.plan.work, step.plan.has_prompts, now - step.started)
+        self._scheduler.pacer.record(step.plan.work, step.plan.has_prefills, now - step.started)
         for later in self._pending:
             later.started = now
         first = 0
         for chunk in step.plan:
-            last = first + chunk.num_draws
+            last = first + chunk.num_samples
             if not chunk.sequence.is_finished:
                 try:
                     self._apply(chunk, tokens[first:last])
@@ -137,9 +137,9 @@ class EngineCore:
                     self._fail(chunk.sequence, error, "choosing a token")
             first = last
 
-    def _apply(self, chunk: Chunk, drawn: list[Token]) -> None:
+    def _apply(self, chunk: Chunk, sampled: list[Token]) -> None:
         sequence, stats = chunk.sequence, self._scheduler.stats
-        for token in drawn[: len(chunk.scored)]:
+        for token in sampled[: len(chunk.scored)]:
             if token.logprob is None:
                 raise non_finite_error()
             sequence.generation.prompt_logprobs.append(token.logprob)
@@ -147,22 +147,20 @@ class EngineCore:
             self._scheduler.confirm(sequence, chunk.end)
             return
 
-        # Each row was drawn as it would be without a draft, so a right guess changes nothing.
-        outputs = drawn[len(chunk.scored) :]
+        # Each row was sampled as it would be without a draft, so accepting changes nothing.
+        outputs = sampled[len(chunk.scored) :]
         num_accepted = 0
         reason = sequence.append(outputs[0])
-        for guess in chunk.draft:
-            if reason or guess != outputs[num_accepted].id:
+        for drafted in chunk.draft:
+            if reason or drafted != outputs[num_accepted].id:
                 break
             num_accepted += 1
             reason = sequence.append(outputs[num_accepted])
         if chunk.draft:
-            sequence.drafter.learn(num_accepted)
-            stats.drafted_tokens += len(chunk.draft)
-            stats.accepted_tokens += num_accepted
+            self._scheduler.count_draft(chunk, num_accepted)
         if sequence.num_launched == chunk.end:
             sequence.num_launched += num_accepted
-            sequence.awaited_draw = None
+            sequence.awaited_sample = None
         self._scheduler.confirm(sequence, chunk.end + num_accepted)
         stats.output_tokens += num_accepted + 1
         self._send(sequence, outputs[: num_accepted + 1], reason)
@@ -184,8 +182,8 @@ class EngineCore:
     def _recover(self, plan: StepPlan, error: Exception) -> None:
         """Tries again with less, until the request that is at fault stands alone."""
         rows = sum(chunk.num_rows for chunk in plan)
-        # A model without pages would start from position 0 again, and meet the same end.
-        can_shrink = isinstance(error, MemoryError) and self._model.info.paged
+        # A model that keeps states would start from position 0 again, and meet the same end.
+        can_shrink = isinstance(error, MemoryError) and self._scheduler.cache.can_rewind
         sequences = [chunk.sequence for chunk in plan if not chunk.sequence.is_finished]
         if rows == 1 or (len(plan) == 1 and not can_shrink):
             for sequence in sequences:

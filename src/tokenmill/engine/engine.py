@@ -1,4 +1,4 @@
-"""The engine's threads, and the door through which other threads reach them."""
+"""The engine's loop and watchdog, and the methods through which other threads reach them."""
 
 import logging
 import threading
@@ -6,30 +6,21 @@ import time
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
 
-from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.pages import PagePool
+from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.stats import EngineStats
-from tokenmill.errors import (
-    Code,
-    DeviceLostError,
-    RequestError,
-    SetupError,
-    as_request_error,
-    log_server_fault,
-)
+from tokenmill.errors import Code, DeviceLostError, RequestError, as_request_error, log_server_fault
 from tokenmill.models.protocol import Model
 
 logger = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 10.0
 _TOKENS_PER_STALL = 256
-_MIN_IDLE_TOKENS = 4096
-_WEIGHTS_PER_IDLE_NUMBER = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +30,7 @@ class EngineOptions:
     speculation: bool = True
     max_queue: int = 1024
     stall_seconds: float = 120.0
-    """A step that takes longer is taken for stuck. A paged model's are sized to take two."""
+    """After this long in one step, the engine fails every request and the health check."""
 
 
 class Engine:
@@ -48,22 +39,12 @@ class Engine:
     def __init__(self, model: Model, options: EngineOptions | None = None) -> None:
         self._options = options = options or EngineOptions()
         self._model = model
-        num_pages = _pool_size(model, options.kv_cache_tokens)
-        model.open_cache(num_pages)
-        pool_tokens = options.kv_cache_tokens or num_pages * PAGE_SIZE
-        self.context_length = min(model.info.context_length, pool_tokens)
-
-        # Unasked, the prefix cache should not fill the host's memory with old prompts.
-        caps_idle_pages = model.info.limits.has_lazy_pages and options.kv_cache_tokens is None
-        in_proportion = model.info.weights_in_kv_tokens // _WEIGHTS_PER_IDLE_NUMBER
-        idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, in_proportion))
-        self._scheduler = Scheduler(
-            model.info,
-            PagePool(num_pages, pages_for(idle_tokens) if caps_idle_pages else None),
-            model.forget,
-            prefix_cache=options.prefix_cache,
-            speculation=options.speculation,
+        self._cache = KVCacheManager(
+            model, options.kv_cache_tokens, prefix_cache=options.prefix_cache
         )
+        self.context_length = self._cache.context_length
+        proposer = NgramProposer() if options.speculation else None
+        self._scheduler = Scheduler(model.info, self._cache, proposer)
         self._core = EngineCore(model, self._scheduler)
         self._inbox: SimpleQueue[tuple[Sequence, bool] | None] = SimpleQueue()
         """A sequence and whether it is arriving or leaving; None only wakes the loop."""
@@ -108,7 +89,7 @@ class Engine:
             self._scheduler.stats,
             num_waiting=self._num_waiting(),
             num_running=len(self._scheduler.running),
-            num_pages_in_use=self._scheduler.pool.num_held,
+            num_pages_in_use=self._cache.pool.num_held,
         )
 
     def fault(self) -> str | None:
@@ -191,8 +172,8 @@ class Engine:
                 self._die(reason, TimeoutError(reason))
 
     def _stall_seconds(self) -> float:
-        """A model without pages may have to read all of its sequences in one step."""
-        if self._model.info.paged:
+        """A model that keeps states may have to prefill all of its sequences in one step."""
+        if self._cache.can_rewind:
             return self._options.stall_seconds
         num_tokens = sum(len(each.tokens) for each in list(self._scheduler.running))
         return self._options.stall_seconds * max(1.0, num_tokens / _TOKENS_PER_STALL)
@@ -215,21 +196,3 @@ class Engine:
                 generation.deliver(RequestError(Code.ENGINE_ERROR, message))
             self._changed.notify_all()
         self._inbox.put(None)
-
-
-def _pool_size(model: Model, wanted_tokens: int | None) -> int:
-    affordable = model.affordable_pages()
-    if wanted_tokens is None:
-        if affordable < 1:
-            raise SetupError(
-                "No memory is left for the KV cache once the model is loaded. "
-                "Set TOKENMILL_QUANTIZE=int8, or use a smaller model or more memory."
-            )
-        info = model.info
-        return min(affordable, info.limits.max_sequences * pages_for(info.context_length))
-    if pages_for(wanted_tokens) > affordable:
-        raise SetupError(
-            f"TOKENMILL_KV_CACHE_TOKENS is {wanted_tokens}, but the memory that is free for the "
-            f"cache holds {affordable * PAGE_SIZE} tokens. Lower it, or leave it unset."
-        )
-    return pages_for(wanted_tokens)

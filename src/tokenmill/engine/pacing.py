@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from tokenmill.models.protocol import ModelInfo
 
-_STREAM_GAP_SECONDS = 0.12
-"""What a step should take while streams wait on it."""
-_LONE_STEP_SECONDS = 2.0
-"""And while none does: cancels, time limits and newcomers still wait for its end."""
-_MIN_PROMPT_TOKENS = 16
-_FIRST_PROMPT_TOKENS = 128
+_MIXED_STEP_SECONDS = 0.12
+"""How long a step with both decodes and prefills should take: readers feel it as a gap."""
+_PREFILL_STEP_SECONDS = 2.0
+"""How long a step of prefills alone may take. Cancels, time limits and newcomers wait for it."""
+_MIN_PREFILL_TOKENS = 16
+_FIRST_PREFILL_TOKENS = 128
 
 
 @dataclass(slots=True)
@@ -24,22 +24,22 @@ class Budget:
     work_spent: float = 0.0
 
     def affordable(self, position: int) -> int:
-        """How many prompt tokens from `position` on fit."""
+        """How many prefill tokens from `position` on fit."""
         work = self.work - self.work_spent
         if work <= 0:
             return 0
-        # Solves n * (1 + (position + n / 2) / parity) = work.
+        # Solves n * (1 + (position + n / 2) / attention_break_even) = work.
         reach = self.attention_break_even + position
         tokens = math.sqrt(reach * reach + 2 * work * self.attention_break_even) - reach
-        return min(self.rows, max(int(tokens), _MIN_PROMPT_TOKENS))
+        return min(self.rows, max(int(tokens), _MIN_PREFILL_TOKENS))
 
     def spend(self, position: int, rows: int, logit_rows: int) -> None:
         self.rows -= rows
         self.logit_rows -= logit_rows
         self.work_spent += rows * (1 + (position + rows / 2) / self.attention_break_even)
 
-    def keep_prompts_moving(self) -> None:
-        """However long the streams take, prompts get at least as much of the step."""
+    def keep_prefills_moving(self) -> None:
+        """However long the decodes take, prefills get at least as much of the step."""
         self.work = max(self.work, 2 * self.work_spent, 1.0)
 
 
@@ -51,18 +51,18 @@ class Pacer:
         self._max_rows = info.limits.max_tokens
         self._seconds_per_work: float | None = None
 
-    def budget(self, has_streams: bool) -> Budget:
-        work = float(_FIRST_PROMPT_TOKENS)
+    def budget(self, has_decodes: bool) -> Budget:
+        work = float(_FIRST_PREFILL_TOKENS)
         if self._seconds_per_work:
-            seconds = _STREAM_GAP_SECONDS if has_streams else _LONE_STEP_SECONDS
+            seconds = _MIXED_STEP_SECONDS if has_decodes else _PREFILL_STEP_SECONDS
             work = seconds / self._seconds_per_work
-        parity = max(1, self._info.attention_break_even)
-        return Budget(self._max_rows, self._info.limits.max_logit_rows, work, parity)
+        break_even = max(1, self._info.attention_break_even)
+        return Budget(self._max_rows, self._info.limits.max_logit_rows, work, break_even)
 
-    def record(self, work: float, has_prompts: bool, seconds: float) -> None:
+    def record(self, work: float, has_prefills: bool, seconds: float) -> None:
         limits = self._info.limits
         self._max_rows = min(self._max_rows + self._max_rows // 16 + 1, limits.max_tokens)
-        if has_prompts:
+        if has_prefills:
             # A small step takes as long as reading the weights does.
             measured = seconds / max(work, limits.free_rows)
             self._seconds_per_work = (measured + (self._seconds_per_work or measured)) / 2

@@ -20,14 +20,14 @@ class Chunk:
     """Positions whose logits go to `prompt_logprobs`."""
     draft: list[int] = field(default_factory=list)
     num_outputs: int = 0
-    """Draws for output tokens: none until the sequence's last token is in the chunk."""
+    """Samples for output tokens: none until the sequence's last token is in the chunk."""
 
     @property
     def num_rows(self) -> int:
         return self.end - self.start + len(self.draft)
 
     @property
-    def num_draws(self) -> int:
+    def num_samples(self) -> int:
         return len(self.scored) + self.num_outputs
 
 
@@ -35,7 +35,7 @@ class Chunk:
 class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     work: float = 0.0
-    has_prompts: bool = False
+    has_prefills: bool = False
 
     def __iter__(self) -> Iterator[Chunk]:
         return iter(self.chunks)
@@ -57,11 +57,11 @@ def pack(plan: StepPlan) -> Batch:
     for index, chunk in enumerate(plan):
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
         row = len(token_ids)
-        if sequence.awaited_draw is None:
+        if sequence.awaited_sample is None:
             token_ids += sequence.tokens[start:end]
             token_ids += chunk.draft
         else:
-            carried.append((row, sequence.awaited_draw))
+            carried.append((row, sequence.awaited_sample))
             token_ids.append(0)
         end_row = len(token_ids)
         row_starts.append(end_row)

@@ -6,7 +6,6 @@ from itertools import count
 import numpy as np
 
 from tokenmill.backends.step import NO_TOKEN, Ints, SamplingMetadata, SamplingParams, Token
-from tokenmill.engine.drafts import Drafter
 from tokenmill.engine.generation import FinishReason, Generation
 from tokenmill.engine.prefix import PageKeys
 from tokenmill.engine.request import Request
@@ -19,7 +18,7 @@ _ids = count()
 
 
 class Sequence:
-    """There is no prompt phase and no output phase: only tokens, and how many are computed."""
+    """Prefill and decode are not phases: there are only tokens, and how many are computed."""
 
     def __init__(self, request: Request, generation: Generation, context_length: int) -> None:
         self.id = next(_ids)
@@ -35,14 +34,13 @@ class Sequence:
         """Positions whose keys and values are known to be in the cache."""
         self.num_launched = 0
         """The same, with those of steps that are still running."""
-        self.awaited_draw: int | None = None
-        """Which draw of the latest running step gives the next token."""
+        self.awaited_sample: int | None = None
+        """Which sample of the latest running step gives the next token."""
         self.has_started = False
         self.is_finished = False
 
-        self.drafter = Drafter(self.tokens)
         self.matcher = request.new_matcher() if request.new_matcher else None
-        self._stream = _mix(request.seed)
+        self._seed = _mix(request.seed)
         self._history: Ints | None = None
         if request.sampling.has_penalties:
             self._history = np.empty(self.max_length, np.int32)
@@ -50,20 +48,20 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """Counts a token that is still being drawn."""
-        return len(self.tokens) + (self.awaited_draw is not None)
+        """Counts a token that is still being sampled."""
+        return len(self.tokens) + (self.awaited_sample is not None)
 
     @property
     def num_pending(self) -> int:
         return self.length - self.num_launched
 
     @property
-    def is_streaming(self) -> bool:
+    def is_decoding(self) -> bool:
         return self.num_pending == 1 and self.num_launched >= self.num_prompt_tokens
 
     @property
     def needs_last_token(self) -> bool:
-        """Whether a draw can be described only once the token before it is known."""
+        """Whether a sample can be described only once the token before it is known."""
         return self.matcher is not None or self._history is not None
 
     @property
@@ -73,15 +71,15 @@ class Sequence:
             return range(0)
         return range(len(self.generation.prompt_logprobs), self.num_prompt_tokens - 1)
 
-    def scoring_draw(self, position: int) -> SamplingMetadata:
+    def scoring_sample(self, position: int) -> SamplingMetadata:
         return SamplingMetadata(_UNTOUCHED, forced=max(self.tokens[position + 1], 0), num_top=0)
 
-    def output_draws(self, draft: list[int]) -> list[SamplingMetadata]:
+    def output_samples(self, draft: list[int]) -> list[SamplingMetadata]:
         """For the next token, and for the one after each drafted token."""
         length = self.length
         if self._history is not None and draft:
             self._history[length : length + len(draft)] = draft
-        return [self._draw_at(position) for position in range(length, length + len(draft) + 1)]
+        return [self._sample_at(position) for position in range(length, length + len(draft) + 1)]
 
     def append(self, token: Token) -> FinishReason | None:
         if token.id == NO_TOKEN:
@@ -100,21 +98,21 @@ class Sequence:
         is_capped = len(self.tokens) - self.num_prompt_tokens == self.request.max_tokens
         return "length" if is_capped else "context"
 
-    def _draw_at(self, position: int) -> SamplingMetadata:
+    def _sample_at(self, position: int) -> SamplingMetadata:
         request = self.request
         index = position - self.num_prompt_tokens
-        draw = SamplingMetadata(request.sampling, num_top=request.logprobs)
+        sample = SamplingMetadata(request.sampling, num_top=request.logprobs)
         if request.sampling.temperature:
             # A function of seed and index alone, so that no other request can shift it.
-            draw.uniform = (_mix(self._stream + index * _GOLDEN_RATIO) >> 11) * 2.0**-53
+            sample.uniform = (_mix(self._seed + index * _GOLDEN_RATIO) >> 11) * 2.0**-53
         if self._history is not None:
-            draw.history = self._history[:position]
-            draw.num_prompt_tokens = self.num_prompt_tokens
+            sample.history = self._history[:position]
+            sample.num_prompt_tokens = self.num_prompt_tokens
         if self.matcher:
-            draw.allowed = self.matcher.allowed()
+            sample.allowed = self.matcher.allowed()
         if index < request.min_tokens and not (self.matcher and self.matcher.is_complete()):
-            draw.banned = request.end_token_ids
-        return draw
+            sample.banned = request.end_token_ids
+        return sample
 
 
 def non_finite_error() -> RequestError:

@@ -2,9 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, StepLimits
+
+
+class KVCacheSpec(Enum):
+    """What one layer keeps of a sequence."""
+
+    FULL_ATTENTION = auto()
+    """Keys and values in pages, of which it reads all."""
+    SLIDING_WINDOW = auto()
+    """The same, but it reads only the latest."""
+    STATE = auto()
+    """A state that the model holds by sequence id, and that only moves forward. Pages then just
+    count tokens: none is shared, and no position is computed twice without `forget` in between."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,9 +32,8 @@ class ModelInfo:
     attention_break_even: int
     """The position at which a token's attention costs as much as its linear layers."""
     limits: StepLimits
-    paged: bool = True
-    """False when the model keeps a state for each sequence. Pages then only count tokens: none is
-    shared, and no position is computed twice unless `forget` came in between."""
+    kv_cache_specs: tuple[KVCacheSpec, ...]
+    """One for each layer, or one for a model that does not show its layers."""
     weights_in_kv_tokens: int = 0
     """The tokens whose keys and values are as many numbers as the weights. 0 if not known."""
 
@@ -36,7 +48,7 @@ class Model(Protocol):
     def open_cache(self, num_pages: int) -> None:
         """Called once, before the first step."""
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
         """See `backends.protocol.Launch`."""
 
     def forget(self, sequence_id: int) -> None:

@@ -9,7 +9,7 @@ from tokenmill.models.decoder import Decoder
 from tokenmill.models.memory import check_fits
 from tokenmill.models.naming import TensorSource, find_language_model
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.protocol import ModelInfo
+from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 from tokenmill.models.shard import Peers, weights_of
 from tokenmill.weights.checkpoint import Checkpoint
 
@@ -40,6 +40,10 @@ class TunedModel:
             context_length=served,
             attention_break_even=architecture.weights_per_layer // attention_cost,
             limits=backend.limits,
+            kv_cache_specs=tuple(
+                KVCacheSpec.SLIDING_WINDOW if layer.window else KVCacheSpec.FULL_ATTENTION
+                for layer in architecture.layers
+            ),
             weights_in_kv_tokens=architecture.num_weights
             // (len(architecture.layers) * cached_per_layer),
         )

@@ -18,7 +18,7 @@ from tokenmill.models.fallback.network import Network
 from tokenmill.models.fallback.probe import Traits, probe
 from tokenmill.models.memory import check_fits
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.protocol import ModelInfo
+from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 from tokenmill.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def open_fallback(
         context_length=_context_length(text_config, options.context_length),
         attention_break_even=6 * hidden_size,  # As in a dense model of the usual proportions.
         limits=_limits(traits, device),
-        paged=False,
+        kv_cache_specs=(KVCacheSpec.STATE,),
     )
     return FallbackModel(network, traits, info, _short_context(text_config))
 

@@ -1,18 +1,35 @@
-"""Guesses the next tokens by finding the latest ones earlier in the prompt or the output."""
+"""Drafts the next tokens by finding the latest ones earlier in the prompt or the output."""
 
-from collections.abc import Sequence
+from tokenmill.engine.sequence import Sequence
 
 _MAX_DRAFT = 15
 _MAX_CAUTION = 8
 _LONG_GRAM = 4
 _INDEXED_AT_ONCE = 4096
-"""Spreads the indexing of a very long prompt over steps, so that no stream feels it."""
+"""Spreads the indexing of a very long prompt over steps, so that no reader feels it."""
 
 
-class Drafter:
+class NgramProposer:
     """The longer the match, the longer the draft. Each miss asks for a longer match."""
 
-    def __init__(self, tokens: Sequence[int]) -> None:
+    def __init__(self) -> None:
+        self._indexes: dict[Sequence, _NgramIndex] = {}
+
+    def propose(self, sequences: list[Sequence], limit: int) -> list[list[int]]:
+        for sequence in sequences:
+            if sequence not in self._indexes:
+                self._indexes[sequence] = _NgramIndex(sequence.tokens)
+        return [self._indexes[sequence].propose(limit) for sequence in sequences]
+
+    def observe(self, sequence: Sequence, num_accepted: int) -> None:
+        self._indexes[sequence].observe(num_accepted)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)
+
+
+class _NgramIndex:
+    def __init__(self, tokens: list[int]) -> None:
         """`tokens` may grow."""
         self._tokens = tokens
         self._num_indexed = _LONG_GRAM
@@ -41,7 +58,7 @@ class Drafter:
             draft.append(token)
         return draft
 
-    def learn(self, num_accepted: int) -> None:
+    def observe(self, num_accepted: int) -> None:
         change = -num_accepted if num_accepted else 1
         self._caution = min(max(self._caution + change, 1), _MAX_CAUTION)
 
