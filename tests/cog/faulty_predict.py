@@ -6,13 +6,12 @@ import runpy
 import time
 from concurrent.futures import CancelledError
 
-from tokenmill.serving import telemetry
-
 from tokenmill.cog.schema import predictor_file
 from tokenmill.engine.core import Runner
 from tokenmill.errors import Code, DeviceLostError, RequestError
 from tokenmill.intake.intake import Intake
 from tokenmill.output import processor
+from tokenmill.runtime import telemetry
 
 Predictor = runpy.run_path(str(predictor_file()))["Predictor"]
 

@@ -13,9 +13,9 @@ from tests.support.server import (
     as_in_an_image,
     is_alive,
     running_server,
-    wait_until,
     webhook_receiver,
 )
+from tests.support.waiting import wait_until
 
 SHORT = {"prompt": "Hello", "seed": 1, "max_tokens": 8}
 ENDLESS = {"prompt": "Hello", "min_tokens": 60000, "max_tokens": 60000}
@@ -70,7 +70,7 @@ def test_slow_validations_hold_up_nobody_and_can_be_ended(faulty, how):
             assert faulty.cancel(id)
             assert stream.finish().status == "canceled"
         stream.close()
-    wait_until(lambda: faulty.log().count("validation let go") == let_go + 60, "all to end", 30)
+    wait_until(lambda: faulty.log().count("validation let go") == let_go + 60, "all to end")
 
 
 @pytest.mark.parametrize("cancels_again", [False, True])
@@ -129,7 +129,7 @@ def test_a_dead_engine_fails_its_callers_turns_health_red_and_leaves(tiny_model,
         assert server.health() == "UNHEALTHY"
         assert server.predict(**SHORT).code == "E2000"
         server.process.terminate()
-        wait_until(lambda: not any(map(is_alive, processes)), "every process to end", 30)
+        wait_until(lambda: not any(map(is_alive, processes)), "every process to end")
 
 
 def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_model):
@@ -142,8 +142,8 @@ def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_
         endless, short = server.stream(**ENDLESS), server.stream(**ENDLESS, time_limit=1.5)
         assert next(endless) and next(short)
         server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: server.health() == "UNHEALTHY", "the health check to turn")
         assert short.finish().metrics["finish_reason"] == "time_limit"
-        assert server.health() == "UNHEALTHY"
         assert "shutting down" in endless.finish().error
         assert results.get(timeout=TIMEOUT).code == "E2000"
         assert server.process.wait(TIMEOUT) == 0
@@ -154,4 +154,4 @@ def test_no_process_outlives_a_killed_serve_command(tiny_model):
     with running_server(tiny_model) as server:
         processes = server.processes()
         server.process.kill()
-        wait_until(lambda: not any(map(is_alive, processes)), "every process to end", 30)
+        wait_until(lambda: not any(map(is_alive, processes)), "every process to end")

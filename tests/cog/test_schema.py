@@ -1,6 +1,7 @@
 """predict.py against the rules by which `cog build` reads it."""
 
 import ast
+import json
 
 import pytest
 from cog.predictor import load_predictor_from_ref
@@ -78,9 +79,17 @@ def test_a_form_that_cog_would_refuse_or_misread_is_refused(parameter, complaint
         read_signature(TEMPLATE.format(parameter))
 
 
-def test_the_server_has_the_schema_in_force(server):
-    schemas = server.get("/openapi.json")["components"]["schemas"]
-    assert schemas["Input"]["properties"] == read_signature().inputs
-    assert schemas["Output"]["x-cog-array-display"] == "concatenate"
-    assert server.predict(prompt=7).status == "http 422"
+def test_the_server_checks_the_type_of_every_input(server):
+    for name in Inputs.model_fields:
+        refusal = server.predict(**{name: [[]]})
+        assert refusal.status == "http 422"
+        assert {fault["loc"][-1] for fault in json.loads(refusal.error)["detail"]} == {name}
+
+
+def test_the_server_tells_clients_to_join_the_pieces(server):
+    output = server.get("/openapi.json")["components"]["schemas"]["Output"]
+    assert output["x-cog-array-display"] == "concatenate"
+
+
+def test_the_server_drops_an_unknown_input(server):
     assert server.predict(prompt="Hi", dry_run=True, unknown=1).status == "succeeded"

@@ -4,15 +4,16 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
 
+from examples import client
 from tests.support.hub import model_folder
-from tests.support.server import TIMEOUT, wait_until, webhook_receiver
+from tests.support.server import TIMEOUT, webhook_receiver
+from tests.support.waiting import wait_until
 
-ROOT = Path(__file__).parents[2]
 ENDLESS = {"prompt": "Count.", "min_tokens": 7000, "max_tokens": 7000}
 QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 12}
 
@@ -47,10 +48,15 @@ def test_a_prediction_reports_its_metrics_and_logs_nothing(server):
     assert (metrics["max_input_tokens"], metrics["context_length"]) == (1024, 8192)
     assert len(metrics["logprobs"]) == metrics["output_token_count"]
     assert len(metrics["prompt_logprobs"]) == metrics["input_token_count"] - 1
-    assert 0 < metrics["time_to_first_token"] < metrics["predict_time"]
-    assert metrics["tokens_per_second"] >= metrics["output_token_count"] / metrics["predict_time"]
     assert 0 <= metrics["seed"] < 2**53
     assert server.predict(**QUESTION).metrics["cached_token_count"] > 0
+
+
+@pytest.mark.parametrize("count", [1, 16])
+def test_the_rate_is_taken_over_the_whole_prediction(server, count):
+    metrics = server.predict(prompt="Count.", min_tokens=count, max_tokens=count).metrics
+    seconds = count / metrics["tokens_per_second"]
+    assert 0 < metrics["time_to_first_token"] < seconds < metrics["predict_time"]
 
 
 def test_a_dry_run_counts_and_generates_nothing(server):
@@ -134,17 +140,15 @@ def test_64_streams_are_live_at_once_and_the_example_client_waits_for_a_slot(ser
     streams = [server.stream(id=f"crowd-{index}", **ENDLESS) for index in range(64)]
     assert all(next(stream) for stream in streams)
     assert server.health() == "BUSY"
-    client = subprocess.Popen(
-        [sys.executable, ROOT / "examples/client.py", QUESTION["prompt"], "--url", server.url],
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    with pytest.raises(subprocess.TimeoutExpired):
-        client.wait(2)
-    for stream in streams:
-        stream.close()
-    assert client.communicate(timeout=TIMEOUT)[0].strip()
-    assert client.returncode == 0
+
+    def make_room(_seconds):
+        while streams:
+            streams.pop().close()
+
+    # The client sleeps only after a refusal.
+    with mock.patch.object(client, "time", wraps=time, **{"sleep.side_effect": make_room}):
+        assert "Paris" in "".join(client.stream(server.url, QUESTION))
+    assert not streams
     server.wait_until_idle()
 
 
@@ -167,11 +171,12 @@ def test_64_predictions_at_once_each_get_their_own_metrics(server):
         assert result.text == tokenizer.decode([entry["id"] for entry in metrics["logprobs"]])
 
 
-def test_the_example_client_shows_a_coded_error(server):
-    command = [sys.executable, ROOT / "examples/client.py", "", "--url", server.url]
-    client = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
-    assert client.returncode == 1
-    assert "E1001 PromptRequired" in client.stderr
+@pytest.mark.parametrize(("prompt", "status"), [("Hello", 0), ("", 1)])
+def test_the_example_client_prints_the_answer_or_a_coded_error(server, prompt, status):
+    command = [sys.executable, client.__file__, prompt, "--url", server.url, "--max-tokens", "4"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
+    assert result.returncode == status
+    assert "E1001 PromptRequired" in result.stderr if status else result.stdout.strip()
 
 
 def test_prometheus_counts_tokens_errors_and_first_tokens(server):

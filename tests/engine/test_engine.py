@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.support.generations import drain, ids_of, wait_until
+from tests.support.generations import drain, ids_of
 from tests.support.toy_model import ToyModel
+from tests.support.waiting import wait_until
 from tokenmill.backends.step import NO_TOKEN, Token
 from tokenmill.engine import core
 from tokenmill.engine.request import Request

@@ -6,8 +6,9 @@ from pydoc_data.topics import topics
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.generations import drain, wait_until
+from tests.support.generations import drain
 from tests.support.hub import model_folder
+from tests.support.waiting import wait_until
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.request import Request

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.models.checkpoints import FLOAT32_ROUNDING, load, save_tiny_vision_model
-from tests.support.generations import drain, wait_until
+from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers, one_sequence_batch
 from tests.support.tiny_models import (
     UNTUNED,
@@ -15,6 +15,7 @@ from tests.support.tiny_models import (
     random_tokens,
     save_tiny_model,
 )
+from tests.support.waiting import wait_until
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request

@@ -12,8 +12,9 @@ from tokenizers import Tokenizer
 from tests.models.checkpoints import load
 from tests.support.hub import model_folder
 from tests.support.scoring import score
-from tests.support.server import is_alive, running_server, wait_until
+from tests.support.server import is_alive, running_server
 from tests.support.tiny_models import save_tiny_model
+from tests.support.waiting import wait_until
 
 PROMPT = "The mill stood where the river narrowed, and it ground the wheat of every farm."
 

@@ -1,7 +1,5 @@
 """Reading what an engine gives."""
 
-import time
-
 
 def drain(generation):
     """All tokens, and why they ended."""
@@ -11,10 +9,3 @@ def drain(generation):
 
 def ids_of(generation):
     return [token.id for token in drain(generation)[0]]
-
-
-def wait_until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)

@@ -25,6 +25,7 @@ from threading import Thread
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.waiting import wait_until
 from tokenmill.cog.schema import openapi_schema, read_signature
 
 TIMEOUT = 180
@@ -157,7 +158,7 @@ class Server:
     def wait_until_idle(self):
         """Returns once the engine holds no request and no page."""
         gauges = ("requests_waiting", "requests_running", "kv_pages_in_use")
-        wait_until(lambda: not any(self.metric(name) for name in gauges), "an idle engine", 30)
+        wait_until(lambda: not any(self.metric(name) for name in gauges), "an idle engine")
 
     def log(self):
         return self._log_file.read_text(errors="replace")
@@ -212,6 +213,7 @@ def running_server(model, *, env=None, command=None, cwd=None, **settings):
             wait_until(
                 lambda: process.poll() is not None or server.health() not in (None, "STARTING"),
                 "set-up",
+                TIMEOUT,
             )
             assert process.poll() is None and server.health() == "READY", server.log()
             yield server
@@ -288,13 +290,6 @@ def webhook_receiver():
 
     with loopback_server(Handler) as url:
         yield start, results
-
-
-def wait_until(condition, what, seconds=TIMEOUT):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"Waited {seconds} s in vain for {what}."
-        time.sleep(0.05)
 
 
 def is_alive(process):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.generations import wait_until
 from tests.support.probes import cpu_backend, randn, sampler_of
+from tests.support.waiting import wait_until
 from tokenmill.backends.cpu import build
 from tokenmill.backends.cpu.paths import PATHS, runnable_paths
 from tokenmill.backends.protocol import BackendOptions

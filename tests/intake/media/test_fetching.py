@@ -16,7 +16,7 @@ import pytest
 from tests.intake.media.pictures import never
 from tests.intake.media.refusals import refused
 from tests.intake.media.web import drip, redirect, reply
-from tests.support.generations import wait_until
+from tests.support.waiting import wait_until
 from tokenmill.intake.media import transport
 from tokenmill.intake.media.fetching import MAX_REDIRECTS
 from tokenmill.intake.media.options import MIB, MediaOptions

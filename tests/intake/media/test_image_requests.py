@@ -11,8 +11,8 @@ from tests.intake.media.asking import ask, oracle_inputs, oracle_scores, serving
 from tests.intake.media.pictures import data_url, file_of, noise
 from tests.intake.media.refusals import refused
 from tests.intake.media.web import Site, drip, reply
-from tests.support.generations import wait_until
 from tests.support.server import running_server
+from tests.support.waiting import wait_until
 from tokenmill.models.vision.idefics3 import Idefics3
 
 PROMPT = "What is in the picture?"

@@ -11,7 +11,7 @@ import pytest
 
 from tests.intake.media.pictures import never
 from tests.intake.media.refusals import refused
-from tests.support.generations import wait_until
+from tests.support.waiting import wait_until
 from tokenmill.intake.media.shared_work import SharedWork
 
 
