@@ -27,11 +27,11 @@ def accuracy(model: str, rounds: int) -> Figures:
 
 def _ours(model: str, texts: list[list[int]], quantize: str | None) -> torch.Tensor:
     engine = start_engine(model_folder(model), quantize=quantize)
-    generations = [engine.submit(Request(tuple(each), 1, prompt_logprobs=True)) for each in texts]
+    generations = [engine.submit(Request(tuple(each), 0, prompt_logprobs=0)) for each in texts]
     for generation in generations:
         read(generation)
     engine.shutdown()
-    return torch.tensor([generation.prompt_logprobs for generation in generations])
+    return torch.tensor([[token.logprob for token in each.prompt_logprobs] for each in generations])
 
 
 @torch.inference_mode()

@@ -1,6 +1,7 @@
 """The engine with its threads: cancelling, limits, injected faults and shutdown."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -87,6 +88,39 @@ def test_a_full_queue_refuses_until_it_drains(start):
     gate.open()
     assert [len(ids_of(each)) for each in generations] == [30] * 3
     assert len(ids_of(engine.submit(PLAIN))) == 30
+
+
+def test_requests_submitted_together_are_all_admitted_or_none(start):
+    model = ToyModel(max_sequences=1)
+    gate, engine = Gate(model), start(model, max_queue=3)
+    generations = [engine.submit(PLAIN)]
+    gate.reached.acquire()
+    generations += engine.submit_all([PLAIN] * 2)
+    with pytest.raises(RequestError, match="E2001"):
+        engine.submit_all([PLAIN] * 2)
+    with pytest.raises(RequestError, match=r"E1.* 4 answers .* holds 3"):
+        engine.submit_all([PLAIN] * 4)
+    with pytest.raises(RequestError, match="E2000"):
+        engine.submit_all([PLAIN, Request((1,), 1, new_matcher=lambda: 1 / 0)])
+    assert engine.stats().num_waiting == 2
+    gate.open()
+    assert [len(ids_of(each)) for each in generations] == [30] * 3
+    assert engine.stats().prompt_tokens == 9
+
+
+def test_only_a_request_for_no_tokens_may_fill_the_context(start):
+    engine, prompt = start(), (1,) * 256
+    assert drain(engine.submit(Request(prompt, 0))) == ([], "length")
+    with pytest.raises(ValueError, match="not validated"):
+        engine.submit(Request(prompt, 1))
+
+
+def test_a_loop_with_nothing_to_run_sleeps_and_is_reported(start):
+    engine, attempts = start(stall_seconds=0.2), []
+    engine._cache.admit = lambda sequence, spare_pages: attempts.append(time.monotonic())
+    with pytest.raises(RequestError, match=r"E2000.*stuck"):
+        drain(engine.submit(PLAIN))
+    assert len(attempts) <= 2 + (attempts[-1] - attempts[0]) / 0.04
 
 
 def test_a_time_limit_keeps_the_output_so_far_and_ends_a_wait_too(start, monkeypatch):

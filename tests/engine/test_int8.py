@@ -18,16 +18,16 @@ from tokenmill.models.options import ModelOptions
 def test_perplexity_stays_within_one_and_a_half_percent(start, name):
     folder, text = model_folder(name), " ".join((topics["calls"] + topics["execmodel"]).split())
     english = tuple(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
-    requests = [
-        Request(english[at : at + 500], 1, prompt_logprobs=True) for at in range(0, 3000, 500)
-    ]
+    requests = [Request(english[at : at + 500], 0, prompt_logprobs=0) for at in range(0, 3000, 500)]
 
     def logprobs(quantize):
         engine = start(load_model(folder, ModelOptions(BackendOptions("cpu", quantize))))
         generations = [engine.submit(request) for request in requests]
         for generation in generations:
             drain(generation)
-        return torch.tensor([each.prompt_logprobs for each in generations])
+        return torch.tensor(
+            [[token.logprob for token in each.prompt_logprobs] for each in generations]
+        )
 
     exact, quantized = logprobs(None), logprobs("int8")
     assert not torch.equal(exact, quantized)

@@ -36,7 +36,7 @@ def requests():
         Request(english[:250], 30, sampling=SamplingParams(0.7, 0.95), seed=0, logprobs=5),
         Request(english[:40] * 2 + english[:5], 30, sampling=penalized, seed=1, logprobs=0),
         Request(english[300:303], 30, sampling=SamplingParams(1.0), seed=2, logprobs=1),
-        Request(english[:70], 30, logprobs=2, prompt_logprobs=True),
+        Request(english[:70], 30, logprobs=2, prompt_logprobs=2),
     ]
 
 

@@ -6,72 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.engine.rig import STEM, Rig, alone
 from tests.support.generations import drain
-from tests.support.toy_model import VOCAB, ToyModel, next_token, score
-from tokenmill.backends.step import PAGE_SIZE, SamplingParams
-from tokenmill.engine.core import EngineCore
-from tokenmill.engine.generation import Generation
-from tokenmill.engine.kv_cache import KVCacheManager
-from tokenmill.engine.ngram_proposer import NgramProposer
+from tests.support.toy_model import VOCAB, ToyMatcher, next_token, score
+from tokenmill.backends.step import SamplingParams, Token
 from tokenmill.engine.request import EmbeddedSpan, Request
-from tokenmill.engine.scheduler import Scheduler
-from tokenmill.engine.sequence import Sequence
 from tokenmill.errors import RequestError
 from tokenmill.models.protocol import KVCacheSpec
-
-STEM = tuple(index * index % VOCAB for index in range(70))
-
-
-class Rig:
-    def __init__(self, num_pages=64, prefix_cache=True, speculation=True, **model):
-        self.model = ToyModel(**model)
-        cache = KVCacheManager(self.model, num_pages * PAGE_SIZE, prefix_cache=prefix_cache)
-        self.pool, self.context = cache.pool, cache.context_length
-        self.proposer = NgramProposer() if speculation else None
-        self.scheduler = Scheduler(self.model.info, cache, self.proposer)
-        # Steps are sized by a clock of the test's own, so that every run plans the same ones.
-        record = self.scheduler.pacer.record
-        self.scheduler.pacer.record = lambda work, has_prefills, _: record(work, has_prefills, 1e-4)
-        self.core = EngineCore(self.model, self.scheduler)
-
-    def add(self, request):
-        sequence = Sequence(request, Generation(lambda _: None), self.context)
-        self.core.add(sequence)
-        return sequence
-
-    def step(self, count=1):
-        for _ in range(count):
-            self.core.step()
-            held = {page for sequence in self.scheduler.running for page in sequence.pages}
-            assert len(held) == self.pool.num_held <= self.pool.num_pages
-
-    def finish(self):
-        for _ in range(5000):
-            if self.core.is_idle:
-                break
-            self.step()
-        self.core.deliver()
-        assert self.core.is_idle
-        assert self.pool.num_held == 0
-        assert not self.model.states
-        assert (
-            len({self.pool.allocate() for _ in range(self.pool.num_pages)}) == self.pool.num_pages
-        )
-        self.pool.release(range(self.pool.num_pages))
-
-    def run(self, request):
-        sequence = self.add(request)
-        while not self.core.is_idle:
-            self.step()
-        self.core.deliver()
-        return sequence
-
-
-def alone(request, context):
-    """The output with nothing shared, guessed or split."""
-    rig = Rig(prefix_cache=False, speculation=False, max_tokens=256, context=context)
-    return drain(rig.run(request).generation)
-
 
 requests = st.builds(
     Request,
@@ -80,14 +21,15 @@ requests = st.builds(
         st.sampled_from([0, 15, 16, 31, 32, 48, 63]),
         st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=15),
     ),
-    max_tokens=st.integers(1, 50),
+    max_tokens=st.integers(0, 50),
     min_tokens=st.integers(0, 20),
     end_token_ids=st.sampled_from([(), (), (0,)]),
     sampling=st.sampled_from(
         [SamplingParams(), SamplingParams(1.0), SamplingParams(1.0, presence_penalty=1.0)]
     ),
     seed=st.integers(0, 3),
-    prompt_logprobs=st.booleans(),
+    prompt_logprobs=st.sampled_from([None, None, 0, 2]),
+    new_matcher=st.sampled_from([None, None, ToyMatcher]),
 )
 rigs = st.fixed_dictionaries(
     {
@@ -101,7 +43,11 @@ rigs = st.fixed_dictionaries(
     }
 )
 arrivals = st.lists(
-    st.tuples(requests, st.integers(0, 6), st.none() | st.integers(0, 9)), min_size=1, max_size=9
+    st.tuples(
+        requests, st.sampled_from([1, 1, 3]), st.integers(0, 6), st.none() | st.integers(0, 9)
+    ),
+    min_size=1,
+    max_size=9,
 )
 
 
@@ -118,8 +64,8 @@ def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, fa
 
     setattr(rig.model, "before_result" if fails_late else "before_launch", passing_fault)
     sequences, cancelled = [], set()
-    for request, pause, victim in arrivals:
-        sequences.append(rig.add(request))
+    for request, n, pause, victim in arrivals:
+        sequences += rig.add_all([replace(request, seed=request.seed + i) for i in range(n)])
         rig.step(pause)
         if victim is not None and victim < len(sequences):
             cancelled.add(sequences[victim])
@@ -134,9 +80,76 @@ def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, fa
             assert output == [token.id for token in tokens[: len(output)]]
             continue
         assert drain(sequence.generation) == (tokens, reason)
-        prompt = list(request.token_ids)
-        scores = [score(prompt[:index], prompt[index]) for index in range(1, len(prompt))]
-        assert sequence.generation.prompt_logprobs == (scores if request.prompt_logprobs else [])
+        assert sequence.generation.prompt_logprobs == scores_of(request)
+
+
+def scores_of(request):
+    if request.prompt_logprobs is None:
+        return []
+    prompt, top = request.token_ids, range(request.prompt_logprobs)
+    return [
+        Token(token, score(prompt[:at], token), tuple((i, score(prompt[:at], i)) for i in top))
+        for at, token in enumerate(prompt[1:], 1)
+    ]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("length", [1, 17, 64])
+def test_a_request_for_no_tokens_scores_a_prompt_as_long_as_the_context(runs_ahead, length):
+    request = Request(STEM[:length], 0, prompt_logprobs=2)
+    generation = Rig(num_pages=4, runs_ahead=runs_ahead).run(request).generation
+    assert drain(generation) == ([], "length")
+    assert generation.prompt_logprobs == scores_of(request)
+
+
+def test_a_request_for_no_tokens_fills_the_prefix_cache_and_samples_nothing():
+    rig = Rig()
+    rig.run(Request(STEM, 0))
+    assert not any(len(batch.logit_rows) for batch in rig.model.batches)
+    assert rig.run(Request(STEM, 1)).generation.num_cached_tokens == 64
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize("prompt_logprobs", [None, 1])
+@pytest.mark.parametrize("shape", [{"max_tokens": 256}, {"max_sequences": 1}, {"runs_ahead": True}])
+def test_answers_to_one_prompt_compute_its_full_pages_once(prefix_cache, prompt_logprobs, shape):
+    rig = Rig(prefix_cache=prefix_cache, **shape)
+    request = Request(STEM, 1, sampling=SamplingParams(1.0), prompt_logprobs=prompt_logprobs)
+    sequences = rig.add_all([replace(request, seed=seed) for seed in range(4)])
+    rig.finish()
+    assert rig.num_rows == 64 + 4 * (len(STEM) - 64)
+    for sequence in sequences:
+        assert drain(sequence.generation) == alone(sequence.request, 256)
+        assert sequence.generation.prompt_logprobs == scores_of(request)
+
+
+def test_without_the_prefix_cache_shared_pages_serve_no_other_request_and_are_not_kept():
+    rig = Rig(prefix_cache=False)
+    first = rig.add_all([Request(STEM, 20)] * 2)
+    rig.step(6)
+    assert rig.pool.num_held == 4 + 2
+    later = [*rig.add_all([Request(STEM, 20)] * 2), rig.run(Request(STEM, 20))]
+    assert [each.generation.num_cached_tokens for each in first + later] == [0, 64, 0, 64, 0]
+    assert rig.pool.count_idle(range(rig.pool.num_pages)) == 0
+
+
+def test_another_answer_takes_over_the_prompt_from_one_that_is_cancelled():
+    rig = Rig(prefix_cache=False, max_tokens=16)
+    first, *_ = rig.add_all([Request(STEM, 1)] * 3)
+    rig.step(2)
+    rig.core.drop(first)
+    rig.finish()
+    assert rig.num_rows == 64 + 2 * (len(STEM) - 64)
+
+
+def test_a_matcher_that_allows_anything_costs_no_mask_and_keeps_the_minimum():
+    request = Request(STEM, 9, min_tokens=2, end_token_ids=(0,), new_matcher=ToyMatcher)
+    sequence, seen = Rig().add(request), []
+    for _ in range(4):
+        (sample,) = sequence.output_samples([])
+        seen.append((sample.allowed is not None, sample.banned))
+        sequence.append(Token(1))
+    assert seen == [(False, (0,)), (False, (0,)), (False, ()), (True, ())]
 
 
 def test_a_lone_request_follows_the_model():

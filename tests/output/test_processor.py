@@ -177,7 +177,7 @@ def test_logprobs_survive_json():
     processor, generation, _ = smol_transcript(
         Update([token], "eos"), logprobs=True, hidden_ids=frozenset([2])
     )
-    generation.prompt_logprobs = [-1.0, -math.inf]
+    generation.prompt_logprobs = [Token(1, -1.0), Token(2, -math.inf)]
     assert list(processor) == []
     top = [{"token": "\\xf0", "id": lead_byte, "logprob": -9999.0}]
     expected = [{"token": "<|im_end|>", "id": 2, "logprob": -0.5, "top": top}]

@@ -6,6 +6,9 @@ can be compared with `next_token`, which has no cache at all.
 
 import random
 import threading
+from itertools import count
+
+import numpy as np
 
 from tokenmill.backends.step import PAGE_SIZE, StepLimits, Token
 from tokenmill.errors import DeviceLostError
@@ -18,11 +21,29 @@ def next_token(context, uniform=0.0, banned=()):
     # Mostly a short cycle, so that drafts are often right; otherwise a hash of the whole context.
     digest = hash((tuple(context), uniform))
     token = (context[-1] + 1) % VOCAB if digest % 4 else digest // 4 % VOCAB
-    return (token + 1) % VOCAB if token in banned else token
+    return next(each % VOCAB for each in count(token) if each % VOCAB not in banned)
 
 
 def score(context, token):
     return -float(hash((tuple(context), token)) % 1000)
+
+
+class ToyMatcher:
+    """Allows anything for three tokens. Then its mask depends on all of them, up to the 30th."""
+
+    def __init__(self):
+        self.tokens = []
+
+    def allowed(self):
+        if len(self.tokens) < 3:
+            return None
+        return np.array([~(1 << hash(tuple(self.tokens)) % VOCAB)], np.int32)
+
+    def accept(self, token_id):
+        self.tokens.append(token_id)
+
+    def is_complete(self):
+        return len(self.tokens) == 30
 
 
 class ToyModel:
@@ -108,7 +129,11 @@ class ToyModel:
 
 def _sample(context, sample):
     if sample.forced is not None:
-        return Token(sample.forced, score(context, sample.forced))
+        top = tuple((token, score(context, token)) for token in range(sample.num_top))
+        return Token(sample.forced, score(context, sample.forced), top)
     if sample.history is not None:
         assert sample.history.tolist() == context
-    return Token(next_token(context, sample.uniform, sample.banned))
+    banned = set(sample.banned)
+    if sample.allowed is not None:
+        banned |= {token for token in range(VOCAB) if not sample.allowed[0] >> token & 1}
+    return Token(next_token(context, sample.uniform, banned))

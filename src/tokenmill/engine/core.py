@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from tokenmill.backends.step import PendingTokens, SamplingMetadata, Token
-from tokenmill.engine.generation import FinishReason, Generation, Update
+from tokenmill.engine.generation import FinishReason, Generation, Update, deliver_all
 from tokenmill.engine.plan import Chunk, StepPlan, pack
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence, non_finite_error
@@ -53,18 +53,22 @@ class EngineCore:
         self._timed.pop(sequence, None)
         self._scheduler.remove(sequence)
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """False if there was nothing to run or to read."""
         self._end_overdue()
-        has_launched = self._may_launch() and self._launch(self._scheduler.plan())
+        had_pending = bool(self._pending)
+        plan = self._scheduler.plan() if self._may_launch() else StepPlan()
+        had_plan = bool(plan)
+        has_launched = self._launch(plan)
         stays_ahead = has_launched and self._runs_ahead and len(self._pending) == 1
         self.deliver()
         if self._pending and not stays_ahead:
             self._finish_step(self._pending.popleft())
+        return had_plan or had_pending
 
     def deliver(self) -> None:
         """Timed so that readers take the GIL while the model runs, and do not hold it up."""
-        for generation, event in self._outbox:
-            generation.deliver(event)
+        deliver_all(self._outbox)
         self._outbox.clear()
 
     def _may_launch(self) -> bool:
@@ -142,9 +146,11 @@ class EngineCore:
         for token in sampled[: len(chunk.scored)]:
             if token.logprob is None:
                 raise non_finite_error()
-            sequence.generation.prompt_logprobs.append(token.logprob)
+            sequence.generation.prompt_logprobs.append(token)
         if not chunk.num_outputs:
             self._scheduler.confirm(sequence, chunk.end)
+            if chunk.end == sequence.max_length:
+                self._send(sequence, [], "length")
             return
 
         # Each row was sampled as it would be without a draft, so accepting changes nothing.

@@ -3,11 +3,13 @@
 import logging
 import threading
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from tokenmill.engine.core import EngineCore
-from tokenmill.engine.generation import Generation
+from tokenmill.engine.generation import Generation, deliver_all
 from tokenmill.engine.kv_cache import KVCacheManager
 from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.request import Request
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 10.0
 _TOKENS_PER_STALL = 256
+_EMPTY_STEP_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +49,8 @@ class Engine:
         proposer = NgramProposer() if options.speculation else None
         self._scheduler = Scheduler(model.info, self._cache, proposer)
         self._core = EngineCore(model, self._scheduler)
-        self._inbox: SimpleQueue[tuple[Sequence, bool] | None] = SimpleQueue()
-        """A sequence and whether it is arriving or leaving; None only wakes the loop."""
+        self._inbox: SimpleQueue[list[Sequence] | Sequence] = SimpleQueue()
+        """Sequences that arrive together, or one that is cancelled."""
         self._changed = threading.Condition()
         self._live: dict[Generation, Sequence] = {}
         self._refusal: str | None = None
@@ -62,27 +65,33 @@ class Engine:
             thread.start()
 
     def submit(self, request: Request) -> Generation:
-        if not 0 < len(request.token_ids) < self.context_length or request.max_tokens < 1:
-            raise ValueError("The request was not validated against the served context.")
-        generation = Generation(self._cancel, self._retire)
-        try:
-            sequence = Sequence(request, generation, self.context_length)
-        except Exception as error:
-            raise as_request_error(error, "starting the request") from error
+        return self.submit_all([request])[0]
+
+    def submit_all(self, requests: Iterable[Request]) -> list[Generation]:
+        """Admits all or none. Those with the same prompt compute its full pages once."""
+        sequences = [self._new_sequence(request) for request in requests]
+        limit = self._options.max_queue
+        if len(sequences) > limit:
+            raise RequestError(
+                Code.INVALID_ARGUMENT,
+                f"This asks for {len(sequences)} answers at once, and the queue holds {limit}. "
+                "Split it into smaller requests.",
+            )
+        self._cache.share_prompts(sequences)
         with self._changed:
             if self._refusal:
                 raise RequestError(Code.ENGINE_ERROR, self._refusal)
-            if self._num_waiting() >= self._options.max_queue:
+            if (num_waiting := self._num_waiting()) + len(sequences) > limit:
                 raise RequestError(
                     Code.OVERLOADED,
-                    f"The queue is full, with {self._options.max_queue} requests waiting. "
+                    f"The queue is full, with {num_waiting} requests waiting. "
                     "A retry in a moment can help.",
                 )
             if not self._live:
                 self._changed.notify_all()
-            self._live[generation] = sequence
-            self._inbox.put((sequence, True))
-        return generation
+            self._live |= {sequence.generation: sequence for sequence in sequences}
+            self._inbox.put(sequences)
+        return [sequence.generation for sequence in sequences]
 
     def stats(self) -> EngineStats:
         return replace(
@@ -112,12 +121,21 @@ class Engine:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
+    def _new_sequence(self, request: Request) -> Sequence:
+        longest = self.context_length - (request.max_tokens > 0)
+        if not 0 < len(request.token_ids) <= longest or request.max_tokens < 0:
+            raise ValueError("The request was not validated against the served context.")
+        try:
+            return Sequence(request, Generation(self._cancel, self._retire), self.context_length)
+        except Exception as error:
+            raise as_request_error(error, "starting the request") from error
+
     def _num_waiting(self) -> int:
         return max(0, len(self._live) - len(self._scheduler.running))
 
     def _cancel(self, generation: Generation) -> None:
         if sequence := self._live.get(generation):
-            self._inbox.put((sequence, False))
+            self._inbox.put(sequence)
 
     def _retire(self, generation: Generation) -> None:
         with self._changed:
@@ -129,8 +147,12 @@ class Engine:
         try:
             while not self._has_stopped:
                 self._read_inbox()
-                self._core.step()
-                self._num_turns += 1
+                if self._core.step():
+                    self._num_turns += 1
+                elif not self._core.is_idle:
+                    # Nothing can run. If that lasts, the watchdog reports it.
+                    with suppress(Empty):
+                        self._handle(self._inbox.get(timeout=_EMPTY_STEP_SECONDS))
         except DeviceLostError as error:
             self._die(str(error), error)
         except BaseException as error:
@@ -143,17 +165,15 @@ class Engine:
         while not self._inbox.empty() or (core.is_idle and not self._has_stopped):
             if core.is_idle:
                 core.deliver()
-            message = self._inbox.get()
-            if message is None:
-                continue
-            sequence, is_arriving = message
-            if is_arriving:
-                core.add(sequence)
-            else:
-                core.drop(sequence)
-                self._retire(sequence.generation)
-            # An idle engine must not keep the last request's images alive.
-            del message, sequence
+            self._handle(self._inbox.get())
+
+    def _handle(self, message: list[Sequence] | Sequence) -> None:
+        if isinstance(message, list):
+            for sequence in message:
+                self._core.add(sequence)
+        else:
+            self._core.drop(message)
+            self._retire(message.generation)
 
     def _watch(self) -> None:
         """Counts its own ticks, not the clock, so that a paused process is not taken for stuck."""
@@ -192,7 +212,6 @@ class Engine:
         with self._changed:
             self._refusal = message
             self._has_stopped = True
-            for generation in list(self._live):
-                generation.deliver(RequestError(Code.ENGINE_ERROR, message))
+            deliver_all([(each, RequestError(Code.ENGINE_ERROR, message)) for each in self._live])
             self._changed.notify_all()
-        self._inbox.put(None)
+        self._inbox.put([])

@@ -1,7 +1,9 @@
 """A caller's end of one running request."""
 
+import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from threading import Event
@@ -23,7 +25,8 @@ class Update:
 
 
 class Generation:
-    """Iterate it for updates, from one thread. The last has a finish reason, or an error is raised.
+    """Read it once, with `for` or `async for`. The last update has a finish reason, or an error is
+    raised. Leaving the loop does not cancel the request.
 
     The engine never waits for the reader: updates pile up, to at most one context of tokens, and
     are joined when they are read.
@@ -31,34 +34,73 @@ class Generation:
 
     def __init__(self, on_cancel: _Listener, on_end: _Listener | None = None) -> None:
         self.num_cached_tokens = 0
-        self.prompt_logprobs: list[float] = []
-        """Like `num_cached_tokens`, complete once the first token has arrived."""
+        self.prompt_logprobs: list[Token] = []
+        """From the prompt's second token on. Like `num_cached_tokens`, complete once a token has
+        arrived, or the end with `length`."""
         self.first_token_at: float | None = None
         """On `time.monotonic`'s clock."""
         self._events: SimpleQueue[Update | RequestError] = SimpleQueue()
         self._on_cancel = on_cancel
         self._on_end = on_end
         self._ended = Event()
+        # Only the coroutines that wait change these, so no lock is needed.
+        self._reader: asyncio.Future[None] | None = None
+        self._end_waiters: set[asyncio.Future[None]] = set()
 
     def cancel(self) -> None:
         """Frees the request's pages and wakes the reader at once. Safe anywhere, at any time."""
         self._on_cancel(self)
-        self._events.put(Update(finish_reason="cancelled"))
-        self._ended.set()
+        _wake(self._put(Update(finish_reason="cancelled"), is_last=True))
 
     def wait_for_end(self, timeout: float) -> None:
         """Pauses a reader that wants fewer, larger updates, without delaying the last."""
         self._ended.wait(timeout)
 
+    async def wait_for_end_async(self, timeout: float | None = None) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._end_waiters.add(waiter)
+        try:
+            if not self._ended.is_set():
+                await asyncio.wait([waiter], timeout=timeout)
+        finally:
+            self._end_waiters.remove(waiter)
+
     def deliver(self, event: Update | RequestError) -> None:
+        deliver_all([(self, event)])
+
+    def _receive(self, event: Update | RequestError) -> list[asyncio.Future[None]]:
         if self.first_token_at is None and isinstance(event, Update) and event.tokens:
             self.first_token_at = time.monotonic()
-        is_last = isinstance(event, RequestError) or event.finish_reason
+        is_last = isinstance(event, RequestError) or event.finish_reason is not None
         if is_last and self._on_end:
             self._on_end(self)
+        return self._put(event, is_last)
+
+    def _put(self, event: Update | RequestError, is_last: bool) -> list[asyncio.Future[None]]:
+        """Gives the futures to wake. A coroutine sets its future before it looks for events."""
         self._events.put(event)
+        waiters = []
         if is_last:
             self._ended.set()
+            waiters = list(self._end_waiters)
+        if reader := self._reader:
+            waiters.append(reader)
+        return waiters
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        loop, updates = asyncio.get_running_loop(), iter(self)
+        while True:
+            self._reader = loop.create_future()
+            try:
+                if self._events.empty() and not self._ended.is_set():
+                    await self._reader
+                    continue  # The wake-up may be for an event that was already read.
+            finally:
+                self._reader = None
+            update = next(updates)
+            yield update
+            if update.finish_reason:
+                return
 
     def __iter__(self) -> Iterator[Update]:
         joined = Update()
@@ -76,3 +118,23 @@ class Generation:
             if self._events.empty():
                 yield joined
                 joined = Update()
+
+
+def deliver_all(events: Iterable[tuple[Generation, Update | RequestError]]) -> None:
+    """Wakes each event loop once, however many of its coroutines have something to read."""
+    _wake([waiter for generation, event in events for waiter in generation._receive(event)])
+
+
+def _wake(waiters: list[asyncio.Future[None]]) -> None:
+    by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+    for waiter in waiters:
+        by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+    for loop, its_waiters in by_loop.items():
+        with suppress(RuntimeError):  # The loop is closed, and its readers are gone.
+            loop.call_soon_threadsafe(_resolve, its_waiters)
+
+
+def _resolve(waiters: list[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

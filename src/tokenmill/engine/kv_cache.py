@@ -1,8 +1,11 @@
 """The KV cache manager: the one object that the scheduler asks for room and for a prefix."""
 
+from collections.abc import Iterator
+
 from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.pages import PagePool
-from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.prefix import PageKeys
+from tokenmill.engine.sequence import Sequence, SharedPrompt
 from tokenmill.errors import SetupError
 from tokenmill.models.protocol import KVCacheSpec, Model
 
@@ -28,12 +31,44 @@ class KVCacheManager:
         idle_tokens = min(self.context_length, max(_MIN_IDLE_TOKENS, in_proportion))
         self.pool = PagePool(num_pages, pages_for(idle_tokens) if caps_idle_pages else None)
 
+    def share_prompts(self, sequences: list[Sequence]) -> None:
+        """Has those with the same prompt compute it once, with or without the prefix cache."""
+        if len(sequences) < 2 or not self.can_rewind:
+            return
+        groups: dict[object, list[Sequence]] = {}
+        for sequence in sequences:
+            request = sequence.request
+            spans = tuple((span.start, span.end, span.digest) for span in request.spans)
+            key = (request.token_ids, spans, request.prompt_logprobs)
+            groups.setdefault(key, []).append(sequence)
+        for first, *others in groups.values():
+            if not others:
+                continue
+            # Without the prefix cache, a salt keeps the pages from every other request.
+            salt = 0 if self._prefix_cache else first.id + 1
+            keys = PageKeys(first.request.token_ids, first.request.spans, salt)
+            shared = SharedPrompt(keys, (first.length - 1) // PAGE_SIZE, 1 + len(others))
+            for sequence in (first, *others):
+                sequence.shared_prompt = shared
+
+    def awaits_prefix(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is computing pages that this one can then share."""
+        shared = sequence.shared_prompt
+        return bool(
+            shared and shared.leader and shared.leader.num_computed < shared.num_pages * PAGE_SIZE
+        )
+
     def admit(self, sequence: Sequence, spare_pages: int) -> bool:
         """Takes pages for all its tokens, cached ones first, if that leaves `spare_pages`."""
+        shared, logprobs = sequence.shared_prompt, sequence.generation.prompt_logprobs
+        if shared:
+            logprobs += shared.logprobs[len(logprobs) :]
         cached = self._cached_pages(sequence)
         needed = pages_for(sequence.length) - len(cached) + self.pool.count_idle(cached)
         if needed + spare_pages > self.pool.num_available:
             return False
+        if shared and len(cached) < shared.num_pages:
+            shared.leader, shared.logprobs = sequence, logprobs
         self.pool.hold(cached)
         sequence.pages.extend(cached)
         sequence.num_computed = sequence.num_launched = len(cached) * PAGE_SIZE
@@ -50,9 +85,10 @@ class KVCacheManager:
 
     def commit(self, sequence: Sequence, num_computed: int) -> None:
         """A step has filled the cache up to here."""
-        if self._prefix_cache:
-            for index in range(sequence.num_computed // PAGE_SIZE, num_computed // PAGE_SIZE):
-                self.pool.publish(sequence.pages[index], sequence.page_keys[index])
+        first, end = sequence.num_computed // PAGE_SIZE, num_computed // PAGE_SIZE
+        if first < end:
+            for index, key in enumerate(self._keys(sequence, first, end), first):
+                self.pool.publish(sequence.pages[index], key)
         sequence.num_computed = num_computed
 
     def rewind(self, sequence: Sequence) -> None:
@@ -67,13 +103,28 @@ class KVCacheManager:
         del sequence.pages[:]
         sequence.num_computed = sequence.num_launched = 0
         self._forget(sequence.id)
+        if sequence.shared_prompt and sequence.shared_prompt.leader is sequence:
+            sequence.shared_prompt.leader = None
+
+    def finish(self, sequence: Sequence) -> None:
+        """The sequence has ended, and holds no pages."""
+        if shared := sequence.shared_prompt:
+            shared.num_sequences -= 1
+            if not shared.num_sequences and not self._prefix_cache:
+                self.pool.discard(self._keys(sequence, 0, shared.num_pages))
+            sequence.shared_prompt = None
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
-        if not self._prefix_cache:
-            return []
         # A position whose logits are wanted has to be computed.
         reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        return self.pool.find(sequence.page_keys[index] for index in range(reusable // PAGE_SIZE))
+        return self.pool.find(self._keys(sequence, 0, reusable // PAGE_SIZE))
+
+    def _keys(self, sequence: Sequence, first: int, end: int) -> Iterator[bytes]:
+        """The keys of pages `first:end`, as far as those may be shared."""
+        keys, shared = sequence.page_keys, sequence.shared_prompt
+        if not self._prefix_cache:
+            keys, end = (shared.page_keys, min(end, shared.num_pages)) if shared else (keys, 0)
+        return map(keys.__getitem__, range(first, end))
 
 
 def _pool_size(model: Model, wanted_tokens: int | None) -> int:

@@ -63,6 +63,14 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def discard(self, keys: Iterable[bytes]) -> None:
+        """Frees the idle pages that have these keys."""
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is not None and page in self._idle:
+                del self._idle[page], self._page_of[key], self._key_of[page]
+                self._free.append(page)
+
     def release(self, pages: Iterable[int]) -> None:
         # Last page first, so that a prefix is evicted from its end and the rest stays of use.
         for page in reversed(list(pages)):

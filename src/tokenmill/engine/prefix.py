@@ -11,8 +11,9 @@ from tokenmill.engine.request import EmbeddedSpan
 class PageKeys:
     """A chain of cryptographic hashes: no caller can make a prompt that gets another's pages."""
 
-    def __init__(self, tokens: Sequence[int], spans: Sequence[EmbeddedSpan]) -> None:
-        """`tokens` may grow."""
+    def __init__(self, tokens: Sequence[int], spans: Sequence[EmbeddedSpan], salt: int = 0) -> None:
+        """`tokens` may grow. Keys with different salts never match."""
+        self._root = salt.to_bytes(20)
         self._tokens = tokens
         self._keys: list[bytes] = []
         self._span_marks: dict[int, bytes] = {}
@@ -25,7 +26,7 @@ class PageKeys:
         keys = self._keys
         for index in range(len(keys), page + 1):
             tokens = array("i", self._tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-            before = keys[-1] if keys else bytes(20)
+            before = keys[-1] if keys else self._root
             content = before + tokens.tobytes() + self._span_marks.get(index, b"")
             keys.append(blake2b(content, digest_size=20).digest())
         return keys[page]

@@ -18,8 +18,11 @@ EMBEDDED = -1
 class Matcher(Protocol):
     """One output's progress through a constraint. Used on the engine's thread alone."""
 
-    def allowed(self) -> Ints:
-        """The next token's mask, for `SamplingMetadata`. It has end tokens where output may end."""
+    def allowed(self) -> Ints | None:
+        """The next token's mask, for `SamplingMetadata`. It has end tokens where output may end.
+
+        None allows every token, and costs no mask.
+        """
 
     def accept(self, token_id: int) -> None:
         """Never called with an end token."""
@@ -45,11 +48,12 @@ class EmbeddedSpan:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """At least one prompt token, and room in the served context for one more."""
+    """At least one prompt token, and room in the served context for one more if any is wanted."""
 
     token_ids: tuple[int, ...]
     max_tokens: int
-    """The caller's cap. The engine also stops at the end of the context."""
+    """The caller's cap. The engine also stops at the end of the context. With 0 it only prefills
+    the prompt, scores it if asked, and ends with `length`."""
     min_tokens: int = 0
     end_token_ids: tuple[int, ...] = ()
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -57,7 +61,8 @@ class Request:
     deadline: float | None = None
     """On `time.monotonic`'s clock."""
     logprobs: int | None = None
-    prompt_logprobs: bool = False
+    prompt_logprobs: int | None = None
+    """Like `logprobs`: None for no scores, or how many alternatives each comes with."""
     spans: tuple[EmbeddedSpan, ...] = ()
     """Ascending and disjoint."""
     new_matcher: Callable[[], Matcher] | None = None

@@ -1,6 +1,7 @@
 """Decides which tokens each step computes."""
 
 from collections import OrderedDict
+from itertools import filterfalse
 
 from tokenmill.engine.kv_cache import KVCacheManager
 from tokenmill.engine.pacing import Budget, Pacer
@@ -37,6 +38,7 @@ class Scheduler:
             self._proposer.forget(sequence)
         if sequence in self.running:
             self._evict(sequence)
+        self.cache.finish(sequence)
 
     def plan(self) -> StepPlan:
         if self._suspects:
@@ -103,8 +105,10 @@ class Scheduler:
         """Sequences with tokens to prefill, newcomers included, in the order to serve them."""
         prefills = [each for each in self.running if each.num_pending and not each.is_decoding]
         room = budget.affordable(0) - sum(each.num_pending for each in prefills)
-        while self.waiting and len(self.running) < self._max_running:
-            newcomer = next(iter(self.waiting))
+        while len(self.running) < self._max_running:
+            newcomer = next(filterfalse(self.cache.awaits_prefix, self.waiting), None)
+            if newcomer is None:
+                break
             # Entering late is better: by then its prefix may be cached. But a short prompt
             # should not sit out the whole of a long one.
             overtakes = bool(prefills) and 2 * newcomer.num_pending < prefills[0].num_pending
@@ -127,7 +131,8 @@ class Scheduler:
             if end <= start:
                 break
             scored = range(first_logit, min(end, unscored.stop))
-            chunk = Chunk(sequence, start, end, scored, num_outputs=int(end == sequence.length))
+            num_outputs = int(end == sequence.length < sequence.max_length)
+            chunk = Chunk(sequence, start, end, scored, num_outputs=num_outputs)
             budget.spend(start, end - start, chunk.num_samples)
             chunks.append(chunk)
         return chunks

@@ -1,6 +1,7 @@
 """A request's changing state. Once submitted, it belongs to the engine's thread."""
 
 from array import array
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
@@ -17,6 +18,20 @@ _UNTOUCHED = SamplingParams()
 _ids = count()
 
 
+@dataclass(slots=True)
+class SharedPrompt:
+    """What sequences with one prompt, submitted together, have in common."""
+
+    page_keys: PageKeys
+    num_pages: int
+    """The full pages before the last token, whose logits each sequence needs for itself."""
+    num_sequences: int
+    """Those that have not ended."""
+    leader: "Sequence | None" = None
+    """The running sequence that computes those pages, while the others wait."""
+    logprobs: list[Token] = field(default_factory=list)
+
+
 class Sequence:
     """Prefill and decode are not phases: there are only tokens, and how many are computed."""
 
@@ -30,6 +45,7 @@ class Sequence:
 
         self.pages = array("i")
         self.page_keys = PageKeys(self.tokens, request.spans)
+        self.shared_prompt: SharedPrompt | None = None
         self.num_computed = 0
         """Positions whose keys and values are known to be in the cache."""
         self.num_launched = 0
@@ -67,12 +83,13 @@ class Sequence:
     @property
     def unscored(self) -> range:
         """Prompt positions whose logits are still needed for `prompt_logprobs`."""
-        if not self.request.prompt_logprobs:
+        if self.request.prompt_logprobs is None:
             return range(0)
         return range(len(self.generation.prompt_logprobs), self.num_prompt_tokens - 1)
 
     def scoring_sample(self, position: int) -> SamplingMetadata:
-        return SamplingMetadata(_UNTOUCHED, forced=max(self.tokens[position + 1], 0), num_top=0)
+        forced = max(self.tokens[position + 1], 0)
+        return SamplingMetadata(_UNTOUCHED, forced=forced, num_top=self.request.prompt_logprobs)
 
     def output_samples(self, draft: list[int]) -> list[SamplingMetadata]:
         """For the next token, and for the one after each drafted token."""

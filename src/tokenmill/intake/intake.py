@@ -120,7 +120,7 @@ class Intake:
             seed=seed_of(inputs),
             deadline=deadline,
             logprobs=inputs.logprobs,
-            prompt_logprobs=inputs.prompt_logprobs,
+            prompt_logprobs=0 if inputs.prompt_logprobs else None,
             spans=tuple(spans),
             new_matcher=new_matcher,
         )

@@ -34,7 +34,7 @@ class OutputProcessor:
 
     @property
     def prompt_logprobs(self) -> list[float]:
-        return [json_safe(logprob) for logprob in self._generation.prompt_logprobs]
+        return [json_safe(token.logprob) for token in self._generation.prompt_logprobs]
 
     def __iter__(self) -> Iterator[str]:
         is_running = True

@@ -102,7 +102,7 @@ class Prediction:
         self.metrics["finish_reason"] = processor.finish_reason
         if processor.logprobs is not None:
             self.metrics["logprobs"] = processor.logprobs
-        if validated.request.prompt_logprobs:
+        if validated.request.prompt_logprobs is not None:
             self.metrics["prompt_logprobs"] = processor.prompt_logprobs
         if processor.tool_calls:
             self.metrics["tool_calls"] = processor.tool_calls

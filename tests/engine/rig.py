@@ -1,0 +1,73 @@
+"""The scheduler and the core on the toy model, driven step by step on the test's thread."""
+
+from tests.support.generations import drain
+from tests.support.toy_model import VOCAB, ToyModel
+from tokenmill.backends.step import PAGE_SIZE
+from tokenmill.engine.core import EngineCore
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.ngram_proposer import NgramProposer
+from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.sequence import Sequence
+
+STEM = tuple(index * index % VOCAB for index in range(70))
+
+
+class Rig:
+    def __init__(self, num_pages=64, prefix_cache=True, speculation=True, **model):
+        self.model = ToyModel(**model)
+        cache = KVCacheManager(self.model, num_pages * PAGE_SIZE, prefix_cache=prefix_cache)
+        self.pool, self.context = cache.pool, cache.context_length
+        self.proposer = NgramProposer() if speculation else None
+        self.scheduler = Scheduler(self.model.info, cache, self.proposer)
+        # Steps are sized by a clock of the test's own, so that every run plans the same ones.
+        record = self.scheduler.pacer.record
+        self.scheduler.pacer.record = lambda work, has_prefills, _: record(work, has_prefills, 1e-4)
+        self.core = EngineCore(self.model, self.scheduler)
+
+    def add(self, request):
+        return self.add_all([request])[0]
+
+    def add_all(self, requests):
+        sequences = [Sequence(each, Generation(lambda _: None), self.context) for each in requests]
+        self.scheduler.cache.share_prompts(sequences)
+        for sequence in sequences:
+            self.core.add(sequence)
+        return sequences
+
+    @property
+    def num_rows(self):
+        return sum(len(batch.token_ids) for batch in self.model.batches)
+
+    def step(self, count=1):
+        for _ in range(count):
+            assert self.core.step() or self.core.is_idle, "an empty step"
+            held = {page for sequence in self.scheduler.running for page in sequence.pages}
+            assert len(held) == self.pool.num_held <= self.pool.num_pages
+
+    def finish(self):
+        for _ in range(5000):
+            if self.core.is_idle:
+                break
+            self.step()
+        self.core.deliver()
+        assert self.core.is_idle
+        assert self.pool.num_held == 0
+        assert not self.model.states
+        assert (
+            len({self.pool.allocate() for _ in range(self.pool.num_pages)}) == self.pool.num_pages
+        )
+        self.pool.release(range(self.pool.num_pages))
+
+    def run(self, request):
+        sequence = self.add(request)
+        while not self.core.is_idle:
+            self.step()
+        self.core.deliver()
+        return sequence
+
+
+def alone(request, context):
+    """The output with nothing shared, guessed or split."""
+    rig = Rig(prefix_cache=False, speculation=False, max_tokens=256, context=context)
+    return drain(rig.run(request).generation)
