@@ -1,4 +1,4 @@
-"""Puts the model, tokenizer, media and engine together. The one place that reads the settings."""
+"""Assembles the model, tokenizer, media and engine that every front door shares."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
