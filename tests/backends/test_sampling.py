@@ -71,6 +71,23 @@ def test_presence_and_frequency_count_the_output_alone(sample):
     assert [token.id for token in sample(logits, samples)] == [3, 1]
 
 
+def test_a_bias_comes_before_the_penalties_and_leaves_the_logprobs_alone(sample):
+    logits = torch.tensor([[1.0, 2.0, -1.0, 0.0]] * 4)
+    biased = SamplingParams(logit_bias=((2, 4.5), (0, -100.0)))
+    # (-1 + 4.5) / 2 loses to 2. With the penalty first, -1 * 2 + 4.5 would win.
+    penalized = replace(biased, repetition_penalty=2.0)
+    samples = [
+        SamplingMetadata(biased, num_top=1),
+        SamplingMetadata(penalized, history=np.int32([2])),
+        SamplingMetadata(biased, banned=(1, 2)),
+        SamplingMetadata(biased, forced=0, num_top=2),
+    ]
+    tokens, logprobs = sample(logits, samples), logits[0].log_softmax(0).tolist()
+    assert [token.id for token in tokens] == [2, 1, 3, 0]
+    assert [tokens[0].logprob, tokens[3].logprob] == pytest.approx(logprobs[2::-2], abs=1e-5)
+    assert dict(tokens[3].top) == pytest.approx({1: logprobs[1], 0: logprobs[0]}, abs=1e-5)
+
+
 def test_ties_go_to_the_lowest_id_and_filters_keep_them_all(sample):
     logits = torch.zeros(700)
     logits[[650, 530, 531]] = 1
@@ -121,6 +138,7 @@ def test_the_c_sampler_picks_what_torch_picks(path, size):
             min_p=pick([0, 0, 0.05]),
             presence_penalty=pick([0, -2.0, 1.5]),
             repetition_penalty=pick([1, 0.01, 1.3]),
+            logit_bias=pick([(), tuple((i, chance.uniform(-30, 30)) for i in range(0, size, 50))]),
         )
         mask = np.frombuffer(chance.randbytes(size // 32 * 4 + 4), np.int32) | 1
         history = np.array([chance.randrange(size) for _ in range(60)], np.int32)

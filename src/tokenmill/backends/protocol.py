@@ -6,14 +6,14 @@ own copy in its own layout; it holds no reference to what it was given. Activati
 forward function once to record it and replay that for every step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, StepLimits
+from tokenmill.backends.step import Batch, PendingTokens, Samples, StepLimits
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -23,7 +23,7 @@ Step = Any
 Forward = Callable[[Step], Tensor]
 """Runs the whole model and gives the float32 logits of the step's logit rows."""
 
-Launch = Callable[[Batch, Sequence[SamplingMetadata]], PendingTokens]
+Launch = Callable[[Batch, Samples], PendingTokens]
 """Starts a step. Raises `MemoryError` when out of memory, `DeviceLostError` when none can run."""
 
 Linear = Callable[[Tensor], Tensor]

@@ -1,6 +1,6 @@
 """The back end in plain torch, for a CPU or a GPU: slow, and easy to believe."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
@@ -25,7 +25,14 @@ from tokenmill.backends.protocol import (
     Rotary,
 )
 from tokenmill.backends.sampler import sample
-from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, SamplingMetadata, StepLimits
+from tokenmill.backends.step import (
+    PAGE_SIZE,
+    Batch,
+    PendingTokens,
+    Samples,
+    StepLimits,
+    resolve_samples,
+)
 from tokenmill.errors import DeviceLostError
 
 _ACTIVATIONS: dict[Activation | None, Linear] = {
@@ -231,9 +238,9 @@ class ReferenceBackend:
             layer.cache = torch.empty(shape, dtype=self._dtype, device=self.device)
 
         @torch.no_grad()
-        def launch(batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+        def launch(batch: Batch, samples: Samples) -> PendingTokens:
             try:
-                tokens = sample(forward(self._step(batch)), draws)
+                tokens = sample(forward(self._step(batch)), resolve_samples(batch, samples))
             except torch.OutOfMemoryError as error:
                 raise MemoryError from error
             except torch.AcceleratorError as error:

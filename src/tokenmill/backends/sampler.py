@@ -31,6 +31,7 @@ def sample(logits: Tensor, samples: Sequence[SamplingMetadata]) -> list[Token]:
 def _sample_rows(logits: Tensor, samples: Sequence[SamplingMetadata]) -> list[Token]:
     scores = logits.clone()
     for row, metadata in zip(scores, samples, strict=True):
+        _add_bias(row, metadata)
         _penalize(row, metadata)
         _restrict(row, metadata)
     best, ids = scores.max(dim=1)
@@ -42,6 +43,12 @@ def _sample_rows(logits: Tensor, samples: Sequence[SamplingMetadata]) -> list[To
         ids[random] = _sample_randomly(gaps, [samples[row] for row in random])
     chosen = torch.where(usable, ids, NO_TOKEN).tolist()
     return [_describe(*row) for row in zip(logits, chosen, samples, strict=True)]
+
+
+def _add_bias(scores: Tensor, metadata: SamplingMetadata) -> None:
+    if metadata.sampling.logit_bias:
+        ids, biases = zip(*metadata.sampling.logit_bias, strict=True)
+        scores[list(ids)] += scores.new_tensor(biases)
 
 
 def _penalize(scores: Tensor, metadata: SamplingMetadata) -> None:

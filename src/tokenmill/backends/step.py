@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -65,9 +66,9 @@ class Batch:
     """(row, index): the row's token is the one that the previous step sampled at that index."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SamplingParams:
-    """Applied in this order: penalties, bans, temperature, top_k, top_p, min_p.
+    """Applied in this order: logit_bias, penalties, bans, temperature, top_k, top_p, min_p.
 
     Temperature 0 takes the best token, and the lowest id among equals. A filter keeps every token
     that ties with the last one it keeps. `top_k` 0 is off.
@@ -80,6 +81,15 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = field(default=(), hash=False)
+    """(id, what is added to its logit). The ids are distinct and inside the vocabulary."""
+
+    @cached_property
+    def bias_words(self) -> Ints:
+        """`logit_bias` as the kernels read it: the ids, then the bits of their float32 biases."""
+        ids = np.array([token_id for token_id, _ in self.logit_bias], np.int32)
+        biases = np.array([bias for _, bias in self.logit_bias], np.float32)
+        return np.concatenate([ids, biases.view(np.int32)])
 
     @property
     def has_penalties(self) -> bool:
@@ -104,6 +114,23 @@ class SamplingMetadata:
     """Scores this token in place of sampling one."""
     num_top: int | None = None
     """Asks for the token's logprob and this many alternatives, from the untouched logits."""
+
+
+Samples = Sequence[SamplingMetadata] | Callable[[], Sequence[SamplingMetadata]]
+"""One for each logit row, or a function that gives them.
+
+A model that `runs_ahead` queues the forward pass, calls the function once and then queues the
+sampling. So the function may wait for the previous step's tokens, to build histories and masks from
+them, while the device works. If it raises, `launch` does: the step may have written its keys and
+values, but has sampled nothing, and `Batch.carried` still means the step before it.
+"""
+
+
+def resolve_samples(batch: Batch, samples: Samples) -> Sequence[SamplingMetadata]:
+    resolved = samples() if callable(samples) else samples
+    if len(resolved) != len(batch.logit_rows):
+        raise ValueError("Each logit row needs its sampling metadata.")
+    return resolved
 
 
 class Token(NamedTuple):

@@ -1,11 +1,10 @@
 """What the engine needs from a model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
 
-from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, StepLimits
+from tokenmill.backends.step import Batch, PendingTokens, Samples, StepLimits
 
 
 class KVCacheSpec(Enum):
@@ -48,7 +47,7 @@ class Model(Protocol):
     def open_cache(self, num_pages: int) -> None:
         """Called once, before the first step."""
 
-    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         """See `backends.protocol.Launch`."""
 
     def forget(self, sequence_id: int) -> None:

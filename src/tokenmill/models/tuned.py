@@ -1,9 +1,7 @@
 """The decoder on one back end, as the engine sees it."""
 
-from collections.abc import Sequence
-
 from tokenmill.backends.protocol import Backend, Launch
-from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata
+from tokenmill.backends.step import Batch, PendingTokens, Samples
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.memory import check_fits
@@ -55,9 +53,9 @@ class TunedModel:
         forward = self.decoder.forward
         self._launch = self._backend.compile(forward, num_pages, self.info.context_length)
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         assert self._launch is not None, "open_cache comes first"
-        return self._launch(batch, draws)
+        return self._launch(batch, samples)
 
     def forget(self, sequence_id: int) -> None:
         """All of a sequence's state is in its pages."""

@@ -22,7 +22,7 @@ def plan(spans, rows_per_task=16):
     planner = TaskPlanner(rows_per_task, SPLIT, tasks_to_fill_card=66)
     bucket = Bucket(size, LIMITS.max_sequences, SIZES.max_partials, planner)
     words = torch.zeros(1 << 21, dtype=torch.int32)
-    bucket.pack(batch, [], torch.bfloat16, words.numpy())
+    bucket.pack(batch, torch.bfloat16, words.numpy())
     step = bucket.step(words, words)
     for table in (step.rows, step.logit_rows, step.tasks, step.samples):
         assert table.data_ptr() % 16 == 0

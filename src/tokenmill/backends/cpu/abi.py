@@ -6,10 +6,6 @@ from ctypes import c_bool, c_float, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
-
-from tokenmill.backends.step import MAX_TOP_LOGPROBS
-
 ROW_ALIGN = 64
 MAX_LANES = 16
 
@@ -64,17 +60,9 @@ class Op(ctypes.Structure):
     )
 
 
-# These three are made on every step, for which `struct` and numpy are quicker than ctypes.
-METADATA = struct.Struct("4d3P3f7i")
+# These two are made on every step, for which `struct` is quicker than ctypes.
+METADATA = struct.Struct("4d4P3f8i0d")
 STEP = struct.Struct("4i8P")
-RESULT = np.dtype(
-    [
-        ("id", np.int32),
-        ("logprob", np.float32),
-        ("top_ids", np.int32, MAX_TOP_LOGPROBS),
-        ("top_logprobs", np.float32, MAX_TOP_LOGPROBS),
-    ]
-)
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_void_p, c_int32),

@@ -1,7 +1,5 @@
 """Replays a recorded forward function: one native call a step, sampling included."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,13 +7,14 @@ from numpy.typing import NDArray
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.program import Exchange, Segment
 from tokenmill.backends.cpu.runtime import Runtime, floats_at
+from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.step import (
-    NO_TOKEN,
     Batch,
     PendingTokens,
+    Samples,
     SamplingMetadata,
     StepLimits,
-    Token,
+    resolve_samples,
 )
 
 
@@ -39,6 +38,7 @@ class _Arguments:
             sampling.min_p,
             0 if history is None else self.address(history),
             self.address(metadata.banned) if metadata.banned else 0,
+            self.address(sampling.bias_words) if sampling.logit_bias else 0,
             0 if allowed is None else self.address(allowed),
             sampling.presence_penalty,
             sampling.frequency_penalty,
@@ -49,6 +49,7 @@ class _Arguments:
             0 if history is None else len(history),
             metadata.num_prompt_tokens,
             len(metadata.banned),
+            len(sampling.logit_bias),
             0 if allowed is None else len(allowed),
         )
 
@@ -70,16 +71,14 @@ class Launcher:
         self._limits = limits
         ops = [segment for segment in segments if not isinstance(segment, Exchange)]
         self._hidden_size: int = ops[0][0].out.width
-        self._vocab_size: int = ops[-1][-1].in_.width
-        self._results = np.zeros(limits.max_logit_rows, abi.RESULT)
+        self._results = np.zeros(limits.max_logit_rows, RESULT)
         self._results_address = self._results.ctypes.data
 
-    def __call__(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
+    def __call__(self, batch: Batch, samples: Samples) -> PendingTokens:
         num_rows, limits = len(batch.token_ids), self._limits
         if num_rows > limits.max_tokens or len(batch.logit_rows) > limits.max_logit_rows:
             raise ValueError("The step is larger than the back end's limits.")
-        if len(samples) != len(batch.logit_rows):
-            raise ValueError("Each logit row needs its sampling metadata.")
+        samples = resolve_samples(batch, samples)
         arguments = _Arguments()
         packed_samples = np.frombuffer(b"".join(map(arguments.metadata, samples)), np.uint8)
         arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.page_table)
@@ -98,18 +97,8 @@ class Launcher:
                 _exchange(segment, len(samples) if segment.is_on_logit_rows else num_rows)
             else:
                 self._runtime.run(segment, step)
-        tokens = self._tokens(samples)
+        tokens = unpack_tokens(self._results, [each.num_top for each in samples])
         return lambda: tokens
-
-    def _tokens(self, samples: Sequence[SamplingMetadata]) -> list[Token]:
-        tokens = list(map(Token, self._results["id"][: len(samples)].tolist()))
-        for index, metadata in enumerate(samples):
-            if metadata.num_top is not None and tokens[index].id != NO_TOKEN:
-                token_id, logprob, ids, logprobs = self._results[index].item()
-                count = min(metadata.num_top, self._vocab_size)
-                top = zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
-                tokens[index] = Token(token_id, logprob, tuple(top))
-        return tokens
 
 
 def _exchange(exchange: Exchange, num_rows: int) -> None:

@@ -83,7 +83,8 @@ class Device:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Gives a function that replays `work`, which must have run once before.
 
-        All graphs share one pool of memory, so nothing that `work` allocates may outlive it.
+        All graphs share one pool of memory. What `work` allocates is good only for a graph that
+        is captured while it is held, and replayed straight after this one.
         """
         graph = cuda.CUDAGraph()
         pool = self._graphs[0].pool() if self._graphs else cuda.graph_pool_handle()

@@ -1,9 +1,9 @@
-"""Runs steps: one transfer in, one graph replay, one transfer out, and no wait in between."""
+"""Runs steps: a transfer in, a graph each for the model and the sampler, and a transfer out."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,20 @@ from torch import Tensor
 from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
-from tokenmill.backends.cuda.packing import Bucket, bucket_sizes, unpack_tokens
+from tokenmill.backends.cuda.packing import Bucket, bucket_sizes, pack_samples
 from tokenmill.backends.cuda.planning import TaskPlanner
-from tokenmill.backends.cuda.records import RESULT, words_in
+from tokenmill.backends.cuda.records import words_in
 from tokenmill.backends.protocol import Forward
-from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Token, pages_for
+from tokenmill.backends.results import RESULT, unpack_tokens
+from tokenmill.backends.step import (
+    Batch,
+    PendingTokens,
+    Samples,
+    SamplingMetadata,
+    Token,
+    pages_for,
+    resolve_samples,
+)
 
 
 class _PendingStep:
@@ -34,7 +43,7 @@ class _PendingStep:
         if self._tokens is None:
             with self._device.active():
                 self._wait()
-            self._tokens = unpack_tokens(self._results.numpy(), self._nums_top)
+            self._tokens = unpack_tokens(self._results.numpy().view(RESULT), self._nums_top)
         return self._tokens
 
 
@@ -44,7 +53,14 @@ class _Staging:
 
     words: Tensor
     results: Tensor
-    flight: _PendingStep | None = None
+    pending: _PendingStep | None = None
+
+
+class _Graphs(NamedTuple):
+    """The logits lie in the graphs' shared pool, so no other graph may run between these two."""
+
+    forward: Callable[[], None]
+    sample: Callable[[], None]
 
 
 class GraphRunner:
@@ -85,26 +101,49 @@ class GraphRunner:
                 _Staging(device.pinned(num_words), device.pinned(num_result_words))
                 for _ in range(2)
             ]
-            self._replays = self._capture_all()
+            self._graphs = self._capture_all()
 
-    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         device, staging = self._device, self._stagings[0]
         index = self._bucket_for(len(batch.token_ids), len(batch.logit_rows))
-        if staging.flight:
+        bucket, graphs = self._buckets[index], self._graphs[index]
+        if staging.pending:
             # Already read, if the caller keeps to two steps in flight and reads them all.
-            staging.flight()
-        num_words = self._buckets[index].pack(
-            batch, samples, device.card.dtype, staging.words.numpy()
-        )
-        num_result_words = len(samples) * words_in(RESULT)
+            staging.pending()
+        words = staging.words.numpy()
+        batch_end = bucket.pack(batch, device.card.dtype, words)
+        is_deferred = callable(samples)
+        if is_deferred:
+            with device.active():
+                self._send(staging, bucket.batch_at, batch_end)
+                graphs.forward()
+        try:
+            samples = resolve_samples(batch, samples)
+            end = pack_samples(samples, words, batch_end) if samples else batch_end
+        except BaseException:
+            if is_deferred:
+                # The card may not have read this pinned memory yet.
+                with device.active():
+                    staging.pending = _PendingStep(device, staging.results, ())
+            raise
         with device.active():
-            device.copy(self._words[:num_words], staging.words[:num_words])
-            self._replays[index]()
+            if not is_deferred:
+                self._send(staging, 0, end)
+                graphs.forward()
+            elif samples:
+                self._send(staging, 0, bucket.batch_at)
+                self._send(staging, batch_end, end)
             if samples:
-                device.copy(staging.results[:num_result_words], self._results[:num_result_words])
-            staging.flight = _PendingStep(device, staging.results, samples)
+                graphs.sample()
+                used = slice(len(samples) * words_in(RESULT))
+                device.copy(staging.results[used], self._results[used])
+            staging.pending = _PendingStep(device, staging.results, samples)
         self._stagings.reverse()
-        return staging.flight
+        return staging.pending
+
+    def _send(self, staging: _Staging, start: int, end: int) -> None:
+        if start < end:
+            self._device.copy(self._words[start:end], staging.words[start:end])
 
     def _bucket_for(self, num_rows: int, num_logit_rows: int) -> int:
         for index in range(bisect_left(self._sizes, (num_rows, 0)), len(self._sizes)):
@@ -112,7 +151,7 @@ class GraphRunner:
                 return index
         raise ValueError(f"{num_rows} rows with {num_logit_rows} logit rows exceed the limits.")
 
-    def _capture_all(self) -> list[Callable[[], None]]:
+    def _capture_all(self) -> list[_Graphs]:
         """Largest first, so that the others find their memory in what it leaves in the pool."""
         device = self._device
         device.settle()
@@ -120,19 +159,26 @@ class GraphRunner:
         # One bucket for each number of rows meets every shape: the rest only mix them anew.
         for bucket in reversed({each.num_rows: each for each in self._buckets}.values()):
             self._send_padding(bucket)
-            self._run(bucket)
+            step = bucket.step(self._words, self._results)
+            sample_tokens(device, self.forward(step), step)
         device.settle()
-        replays = [device.capture(partial(self._run, each)) for each in reversed(self._buckets)]
+        captured = [self._capture(each) for each in reversed(self._buckets)]
         # A graph's first replay uploads it, which takes time and memory.
-        for bucket, replay in zip(reversed(self._buckets), replays, strict=True):
+        for bucket, graphs in zip(reversed(self._buckets), captured, strict=True):
             self._send_padding(bucket)
-            replay()
+            graphs.forward()
+            graphs.sample()
         device.settle()
-        return replays[::-1]
+        return captured[::-1]
 
     def _send_padding(self, bucket: Bucket) -> None:
         self._device.copy(self._words[: len(bucket.padding)], torch.from_numpy(bucket.padding))
 
-    def _run(self, bucket: Bucket) -> None:
-        step = bucket.step(self._words, self._results)
-        sample_tokens(self._device, self.forward(step), step)
+    def _capture(self, bucket: Bucket) -> _Graphs:
+        device, step = self._device, bucket.step(self._words, self._results)
+        # Held until the sampler is captured, so that its temporaries do not take their place.
+        logits: list[Tensor] = []
+        return _Graphs(
+            device.capture(lambda: logits.append(self.forward(step))),
+            device.capture(lambda: sample_tokens(device, logits[0], step)),
+        )

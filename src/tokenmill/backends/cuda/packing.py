@@ -1,12 +1,13 @@
 """Packs a step into the one array of 32-bit words that is sent to the card.
 
 The array begins with tables of a padded size, at places that a graph can rely on. What varies in
-length follows them: page tables, given embeddings, histories, bans and masks.
+length follows them: page tables, given embeddings, histories, bans, biases and masks.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -14,16 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.cuda.planning import TaskPlanner
-from tokenmill.backends.cuda.records import METADATA, NONE, RESULT, ROW, TASK, Step, words_in
+from tokenmill.backends.cuda.records import METADATA, NONE, ROW, TASK, Step, words_in
 from tokenmill.backends.step import (
     MAX_TOP_LOGPROBS,
-    NO_TOKEN,
     PAGE_SIZE,
     Batch,
     Ints,
     SamplingMetadata,
+    SamplingParams,
     StepLimits,
-    Token,
     pages_for,
 )
 
@@ -33,7 +33,7 @@ _FEW_ROWS = 128
 """Up to here the output layer costs little more for every row than for one."""
 _FEW_LOGIT_ROWS = 64
 _LOGIT_ROW = np.dtype([("row", "i4")])
-_NOT_ADJUSTED = (0, 0.0, 0.0, 1.0, 0, 0, 0, 0, 0, NONE, 0)
+_FIRST_ADJUSTMENT = (METADATA.names or ()).index("is_adjusted")
 
 
 def bucket_sizes(limits: StepLimits) -> list[tuple[int, int]]:
@@ -61,33 +61,33 @@ class Bucket:
         self._max_partials = max_partials
         self._planner = planner
         self._shapes = (
+            (METADATA, self.num_logit_rows),
             (ROW, self.num_rows),
             (_LOGIT_ROW, self.num_logit_rows),
             (TASK, planner.max_tasks(self.num_rows, max_sequences)),
-            (METADATA, self.num_logit_rows),
         )
         *self._starts, num_words = accumulate(
             (_aligned(words_in(record) * count) for record, count in self._shapes), initial=0
         )
+        self.batch_at = self._starts[1]
+        """The sampling metadata comes first, so that it can be sent after all the rest."""
         self.padding = np.zeros(num_words, np.int32)
         """The tables of a step without tokens, which touches neither cache nor results."""
-        rows = self._tables(self.padding)[0]
+        rows = self._tables(self.padding)[1]
         for field in ("token_id", "slot", "carried", "embedding_at", "first_partial"):
             rows[field] = NONE
 
     def step(self, words: Tensor, results: Tensor) -> Step:
-        rows, logit_rows, tasks, samples = (
+        samples, rows, logit_rows, tasks = (
             words[start : start + count * words_in(record)].view(count, -1)
             for start, (record, count) in zip(self._starts, self._shapes, strict=True)
         )
         return Step(rows, logit_rows, tasks, samples, words, results, self._max_partials)
 
-    def pack(
-        self, batch: Batch, samples: Sequence[SamplingMetadata], dtype: torch.dtype, words: Ints
-    ) -> int:
+    def pack(self, batch: Batch, dtype: torch.dtype, words: Ints) -> int:
         """Gives the number of words used. Raises `MemoryError` if there are too few."""
         words[: len(self.padding)] = self.padding
-        rows, logit_rows, tasks, sample_table = self._tables(words)
+        _, rows, logit_rows, tasks = self._tables(words)
         tail = _Tail(words, len(self.padding))
 
         positions = batch.positions
@@ -100,8 +100,8 @@ class Bucket:
         rows["position"] = positions
         rows["slot"] = pages * PAGE_SIZE + positions % PAGE_SIZE
         if len(batch.carried):
-            carried_rows, carried_from = zip(*batch.carried, strict=True)
-            rows["carried"][list(carried_rows)] = carried_from
+            pairs = np.fromiter(chain.from_iterable(batch.carried), np.int32)
+            rows["carried"][pairs[::2]] = pairs[1::2]
         logit_rows["row"][: len(batch.logit_rows)] = batch.logit_rows
         pages_at = tail.append(page_table) + sequences * page_table.shape[1]
         self._planner.plan(batch, pages_at, self._max_partials, tasks, rows)
@@ -113,11 +113,6 @@ class Bucket:
             packed = halves.view(np.int32)
             places = tail.append(packed) + np.arange(len(packed)) * packed.shape[1]
             rows["embedding_at"][first_row : first_row + len(packed)] = places
-        if samples:
-            with np.errstate(over="ignore"):
-                sample_table[: len(samples)] = [
-                    _metadata_record(metadata, tail) for metadata in samples
-                ]
         return tail.end
 
     def _tables(self, words: Ints) -> list[NDArray[np.void]]:
@@ -136,50 +131,68 @@ class _Tail:
         start, self.end = self.end, self.end + values.size
         if self.end > len(self._words):
             raise MemoryError("The step's histories and masks exceed the transfer buffer.")
-        self._words[start : self.end].reshape(values.shape)[...] = values
+        self._words[start : self.end] = values.ravel()
         return start
 
 
-def _metadata_record(metadata: SamplingMetadata, tail: _Tail) -> tuple[float, ...]:
-    """In the order of `METADATA`'s fields."""
-    sampling = metadata.sampling
-    temperature = sampling.temperature
-    record = (
-        1,
-        math.log2(math.e) / min(max(temperature, 1e-30), 1e30) if temperature > 0 else 0.0,
-        min(sampling.top_k, 1 << 30),
-        sampling.top_p,
-        sampling.min_p,
-        metadata.uniform,
-        NONE if metadata.forced is None else metadata.forced,
-        NONE if metadata.num_top is None else min(metadata.num_top, MAX_TOP_LOGPROBS),
-    )
+def pack_samples(samples: Sequence[SamplingMetadata], words: Ints, end: int) -> int:
+    """Adds to the `end` words that `Bucket.pack` has filled, and gives their new number."""
+    numbers = words[: len(samples) * words_in(METADATA)]
+    numbers[:] = np.frombuffer(b"".join([_record_of(each.sampling) for each in samples]), np.int32)
+    table = numbers.view(METADATA)
+    table["uniform"] = [each.uniform for each in samples]
+    table["forced"] = [NONE if each.forced is None else each.forced for each in samples]
+    nums_top = [NONE if each.num_top is None else each.num_top for each in samples]
+    table["num_top"] = np.minimum(nums_top, MAX_TOP_LOGPROBS)
+    tail = _Tail(words, end)
+    adjustments = {
+        row: _adjustments_of(each, tail)
+        for row, each in enumerate(samples)
+        if each.history is not None
+        or each.allowed is not None
+        or each.banned
+        or each.sampling.logit_bias
+    }
+    if adjustments:
+        columns = numbers.reshape(len(samples), -1)[:, _FIRST_ADJUSTMENT:]
+        columns[list(adjustments)] = list(adjustments.values())
+    return tail.end
+
+
+@lru_cache(maxsize=1024)
+def _record_of(sampling: SamplingParams) -> bytes:
+    """The part of `METADATA` that stays the same from step to step."""
+    record = np.zeros((), METADATA)
+    record["is_real"] = 1
+    if sampling.temperature > 0:
+        record["sharpness"] = math.log2(math.e) / min(max(sampling.temperature, 1e-30), 1e30)
+    record["top_k"] = min(sampling.top_k, 1 << 30)
+    with np.errstate(over="ignore"):
+        for name in (
+            "top_p",
+            "min_p",
+            "presence_penalty",
+            "frequency_penalty",
+            "repetition_penalty",
+        ):
+            record[name] = getattr(sampling, name)
+    return record.tobytes()
+
+
+def _adjustments_of(metadata: SamplingMetadata, tail: _Tail) -> tuple[int, ...]:
+    """The fields of `METADATA` from `is_adjusted` on."""
     history, banned, allowed = metadata.history, metadata.banned, metadata.allowed
-    if history is None and allowed is None and not banned:
-        return record + _NOT_ADJUSTED
+    sampling = metadata.sampling
     return (
-        *record,
         1,
-        sampling.presence_penalty,
-        sampling.frequency_penalty,
-        sampling.repetition_penalty,
         *((0, 0) if history is None else (tail.append(history), len(history))),
         0 if history is None else min(metadata.num_prompt_tokens, len(history)),
-        *(tail.append(np.array(banned, np.int32)), len(banned)),
+        tail.append(np.array(banned, np.int32)) if banned else 0,
+        len(banned),
+        tail.append(sampling.bias_words) if sampling.logit_bias else 0,
+        len(sampling.logit_bias),
         *((NONE, 0) if allowed is None else (tail.append(allowed), len(allowed))),
     )
-
-
-def unpack_tokens(words: Ints, nums_top: Sequence[int | None]) -> list[Token]:
-    results = words[: len(nums_top) * words_in(RESULT)].view(RESULT)
-    tokens = list(map(Token, results["token_id"].tolist()))
-    for index, num_top in enumerate(nums_top):
-        if num_top is not None and tokens[index].id != NO_TOKEN:
-            token_id, logprob, ids, logprobs = results[index].item()
-            top = zip(ids[:num_top].tolist(), logprobs[:num_top].tolist(), strict=True)
-            # A vocabulary may be smaller than the number asked for.
-            tokens[index] = Token(token_id, logprob, tuple(t for t in top if t[0] != NO_TOKEN))
-    return tokens
 
 
 def _aligned(num_words: int) -> int:

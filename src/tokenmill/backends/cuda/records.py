@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from tokenmill.backends.step import MAX_TOP_LOGPROBS
-
 NONE = -1
 """In any field that holds an index. A field named `..._at` is an index into the step's words."""
 
@@ -42,29 +40,22 @@ METADATA = np.dtype(
         ("top_k", "i4"),
         ("top_p", "f4"),
         ("min_p", "f4"),
-        ("uniform", "f4"),
-        ("forced", "i4"),
-        ("num_top", "i4"),
-        ("is_adjusted", "i4"),  # Whether the fields below count.
         ("presence_penalty", "f4"),
         ("frequency_penalty", "f4"),
         ("repetition_penalty", "f4"),
+        ("uniform", "f4"),
+        ("forced", "i4"),
+        ("num_top", "i4"),
+        ("is_adjusted", "i4"),  # Whether the penalties and the fields below count.
         ("history_at", "i4"),
         ("history_length", "i4"),
         ("num_prompt_tokens", "i4"),
         ("banned_at", "i4"),
         ("num_banned", "i4"),
+        ("bias_at", "i4"),
+        ("num_biased", "i4"),
         ("mask_at", "i4"),
         ("mask_length", "i4"),
-    ]
-)
-
-RESULT = np.dtype(
-    [
-        ("token_id", "i4"),
-        ("logprob", "f4"),
-        ("top_ids", "i4", MAX_TOP_LOGPROBS),
-        ("top_logprobs", "f4", MAX_TOP_LOGPROBS),
     ]
 )
 

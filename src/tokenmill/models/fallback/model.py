@@ -1,6 +1,5 @@
 """A transformers model as the engine sees it. Each sequence runs alone, on a state of its own."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from tokenmill.backends.machine import free_device_bytes
 from tokenmill.backends.sampler import sample
-from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, SamplingMetadata
+from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, Samples, resolve_samples
 from tokenmill.errors import DeviceLostError
 from tokenmill.models.fallback.network import Network, State
 from tokenmill.models.fallback.probe import Resumes, Traits
@@ -49,10 +48,10 @@ class FallbackModel:
     def open_cache(self, num_pages: int) -> None:
         """States grow with their sequences, and the engine's count of pages bounds them."""
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         try:
             logits = self._logits(batch)
-            tokens = sample(torch.cat(logits), draws) if logits else []
+            tokens = sample(torch.cat(logits), resolve_samples(batch, samples)) if logits else []
         except torch.OutOfMemoryError as error:
             raise MemoryError from error
         except torch.AcceleratorError as error:

@@ -1,7 +1,7 @@
 """A model that owns its ranks. All of them are child processes, so none can hang the server."""
 
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,13 @@ from pathlib import Path
 import torch
 
 from tokenmill.backends.machine import available_threads
-from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Token
+from tokenmill.backends.step import (
+    Batch,
+    PendingTokens,
+    Samples,
+    Token,
+    resolve_samples,
+)
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment, Call
@@ -51,11 +57,12 @@ class ParallelModel:
         with self._setting_up():
             self._ranks.ask([Call("open_cache", (num_pages,))] * self._size)
 
-    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         """Only the first rank's tokens count, and only it adds the embeddings that are given.
 
         All get the samples, so that a step which is too large for one is refused by all.
         """
+        samples = resolve_samples(batch, samples)
         other_ids = batch.token_ids.copy()
         for row, given in batch.embeddings:
             other_ids[row : row + len(given)] = _NO_TOKEN_ID

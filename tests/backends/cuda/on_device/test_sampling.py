@@ -74,6 +74,8 @@ def random_metadata(random, logits):
         metadata.sampling = SamplingParams(*shape, *penalties)
         metadata.history = np.int32([-1, -1, *random.choice(best[:20], 1100), *best[20:25]])
         metadata.num_prompt_tokens = maybe(2, 1080, len(metadata.history))
+    biases = tuple(zip(best[::2].tolist(), random.uniform(-5, 5, 15).tolist(), strict=True))
+    metadata.sampling = replace(metadata.sampling, logit_bias=maybe((), biases))
     metadata.banned = maybe((), tuple(best[:2].tolist()))
     words = random.integers(-(2**31), 2**31, maybe(100, VOCAB_SIZE // 32 + 2), dtype=np.int32)
     metadata.allowed = maybe(None, None, words)

@@ -1,6 +1,8 @@
 """What graphs and overlap rely on, on a card that does no work until it is waited for."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -58,10 +60,65 @@ def test_steps_that_run_ahead_wait_for_nothing_and_give_the_same_tokens(one_at_a
     assert device.runtime.num_waits == num_waits + 3
 
 
-def test_a_step_is_one_transfer_each_way_and_one_replay_from_any_thread(opened):
+def test_deferred_metadata_is_asked_for_once_while_the_forward_pass_is_queued(new_model):
+    def restricted(number, previous):
+        """Depends on the last step's tokens, as penalties and constraints do."""
+        history = np.int32([token.id for token in previous])
+        sampling = SamplingParams(1.0, repetition_penalty=3.0, logit_bias=((number, 2.0),))
+        mask = np.int32([0x55555555 << history[0] % 2] * 2)
+        return [
+            SamplingMetadata(sampling, 0.3, history, num_top=1),
+            SamplingMetadata(SamplingParams(1.0), 0.8, allowed=mask, num_top=1),
+        ]
+
+    model, _ = new_model()
+    model.open_cache(NUM_PAGES)
+    expected = [model.launch(PROMPTS, samples(0.1, 0.6))()]
+    for number in (1, 2, 3):
+        batch, _ = swapped_step(number, [token.id for token in reversed(expected[-1])])
+        expected.append(model.launch(batch, restricted(number, expected[-1]))())
+
+    model, device = new_model()
+    model.open_cache(NUM_PAGES)
+    seen = []
+
+    def deferred(number):
+        replays = [graph.num_replays - 1 for graph in device.runtime.graphs]
+        seen.append((sum(replays[::2]), sum(replays[1::2])))
+        return restricted(number, pending[-1]())
+
+    pending = [model.launch(PROMPTS, samples(0.1, 0.6))]
+    for number in (1, 2, 3):
+        batch, _ = swapped_step(number, carried=[(0, 1), (1, 0)])
+        pending.append(model.launch(batch, partial(deferred, number)))
+    assert [each() for each in pending] == expected
+    assert seen == [(2, 1), (3, 2), (4, 3)], "forward passes and samplings queued so far"
+
+
+@pytest.mark.parametrize(
+    ("deferred", "error"), [(lambda: 1 / 0, ZeroDivisionError), (list, ValueError)]
+)
+def test_deferred_metadata_that_fails_samples_nothing_and_spoils_no_other_step(
+    one_at_a_time, opened, deferred, error
+):
+    model, _ = opened
+    first = model.launch(PROMPTS, samples(0.1, 0.6))
+    other = batch_of({2: (0, 4)}, PAGE_TABLE, [1, 2, 3, 4], [3])
+    with pytest.raises(error):
+        model.launch(other, deferred)
+    # Were its pinned memory reused at once, the failed step's graph would run on these words.
+    second = model.launch(*swapped_step(1, carried=[(0, 1), (1, 0)]))
+    assert [first(), second()] == one_at_a_time[:2]
+    rest = batch_of({2: (4, 5)}, PAGE_TABLE, [5], [0])
+    after_failure = model.launch(rest, samples(0.5))()
+    model.launch(replace(other, logit_rows=np.int32([])), list)()
+    assert model.launch(rest, samples(0.5))() == after_failure
+
+
+def test_a_step_is_one_transfer_each_way_and_two_replays_from_any_thread(opened):
     model, device = opened
     graphs = device.runtime.graphs
-    assert len(graphs) == len(bucket_sizes(TOY_SIZES.limits))
+    assert len(graphs) == 2 * len(bucket_sizes(TOY_SIZES.limits))
     assert len({graph.pool() for graph in graphs}) == 1
     num_launches = device.num_launches
     device.copies.clear()
@@ -71,7 +128,7 @@ def test_a_step_is_one_transfer_each_way_and_one_replay_from_any_thread(opened):
     assert device.num_launches == num_launches
     assert len(device.copies) == 2 and max(device.copies) < 1000
     # Each was replayed once at set-up. They were captured largest first; 3 rows are padded to 4.
-    assert [graph.num_replays - 1 for graph in graphs[::-1]][:4] == [0, 0, 1, 0]
+    assert [graph.num_replays - 1 for graph in graphs[::-1]][:8] == [0, 0, 0, 0, 1, 1, 0, 0]
 
 
 def test_padding_and_what_earlier_steps_left_behind_write_nothing(opened):

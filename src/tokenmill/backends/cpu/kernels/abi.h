@@ -71,12 +71,16 @@ typedef struct {
 typedef struct {
     double uniform, temperature, top_p, min_p;
     const int32_t *history, *banned;
+    // The ids, then the bits of their biases.
+    const int32_t *biased;
     const uint32_t *allowed;
     float presence_penalty, frequency_penalty, repetition_penalty;
     // `forced` and `num_top` are -1 for none.
-    int32_t top_k, forced, num_top, num_history, num_prompt, num_banned, num_allowed_words;
+    int32_t top_k, forced, num_top, num_history, num_prompt, num_banned, num_biased;
+    int32_t num_allowed_words;
 } SamplingMetadata;
 
+// Mirrors backends/results.py.
 typedef struct {
     int32_t id;
     float logprob;

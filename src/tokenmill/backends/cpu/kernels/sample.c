@@ -179,7 +179,17 @@ static float describe(const Vocab *vocab, int num_top, Result *result) {
         result->top_ids[place] = candidates[best].id;
         result->top_logprobs[place] = vocab->scores[candidates[best].id] - vocab->best - log_total;
     }
+    if (count < num_top) result->top_ids[count] = NO_TOKEN;
     return log_total;
+}
+
+static void add_bias(const Vocab *vocab, const SamplingMetadata *meta) {
+    for (int i = 0; i < meta->num_biased; i++) {
+        float bias;
+        memcpy(&bias, meta->biased + meta->num_biased + i, sizeof bias);
+        uint32_t id = meta->biased[i];
+        if (id < (uint32_t)vocab->size) vocab->scores[id] += bias;
+    }
 }
 
 // Touches only the tokens in the history: `counts` needs no clearing for the others.
@@ -229,8 +239,9 @@ static void sample_row(const void *work, int row, int thread) {
     if (!survey(&vocab) || meta->forced >= vocab.size) return;
     float best_logit = vocab.best;
     float log_total = meta->num_top >= 0 ? describe(&vocab, meta->num_top, result) : 0;
-    if (meta->num_history || meta->num_banned || meta->allowed) {
+    if (meta->num_biased || meta->num_history || meta->num_banned || meta->allowed) {
         if (meta->num_top >= 0) vocab.scores = memcpy(copy, logits, vocab.size * sizeof *copy);
+        add_bias(&vocab, meta);
         penalize(&vocab, meta);
         restrict_to_allowed(&vocab, meta);
         survey(&vocab);

@@ -7,7 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from tokenmill.backends import step
+from tokenmill.backends import results, step
 from tokenmill.backends.cuda import records
 
 
@@ -25,7 +25,7 @@ class _Columns(tl.constexpr):  # type: ignore[misc]
 
 
 ROW, TASK, METADATA, RESULT = map(
-    _Columns, (records.ROW, records.TASK, records.METADATA, records.RESULT)
+    _Columns, (records.ROW, records.TASK, records.METADATA, results.RESULT)
 )
 PAGE_SIZE = tl.constexpr(step.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -91,6 +91,12 @@ def _adjust(
     )
     for start in range(0, vocab_size, _BLOCK):
         ids, raw = _block(logits + offset, start, vocab_size)
+        bias_at, num_biased = (
+            tl.load(metadata + METADATA.bias_at),
+            tl.load(metadata + METADATA.num_biased),
+        )
+        for at in range(bias_at, bias_at + num_biased):
+            raw += tl.where(ids == tl.load(words + at), _load_float(words + at + num_biased), 0.0)
         # Atomics take effect in L2, so read from there.
         mark = tl.load(marks + ids, ids < vocab_size, 0, cache_modifier=".cg")
         count = (mark % _IN_PROMPT).to(tl.float32)
