@@ -23,7 +23,9 @@ def start_engine(
     quantize: Literal["int8"] | None = None,
     **options: Any,
 ) -> Engine:
-    model = load_model(folder, ModelOptions(BackendOptions("cpu", quantize, threads=threads)))
+    model = load_model(
+        folder, ModelOptions(BackendOptions("cpu", threads=threads), quantize=quantize)
+    )
     options = {"prefix_cache": False, "speculation": False} | options
     return Engine(model, EngineOptions(**options))
 

@@ -8,11 +8,13 @@ import torch
 
 from benchmarks.gpu.plan import TOKENMILL_VARIANTS, Plan, Shape, Workload
 from tokenmill.backends.cuda.loader import open_cuda
+from tokenmill.backends.machine import compute_dtype
 from tokenmill.backends.protocol import Backend, BackendOptions
 from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.models.loader import build_model
+from tokenmill.weights.weight import Quantization, Weight
 
 Generate = Callable[[list[list[int]], int], list[int]]
 """From prompts and a number of tokens to make, to the number really made for each."""
@@ -22,22 +24,25 @@ _WEIGHT_SPREAD = 0.02
 
 
 def number_format(device: torch.device) -> torch.dtype:
-    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
-    return torch.float16 if is_old else torch.bfloat16
+    return compute_dtype(torch.bfloat16, device) if device.type == "cuda" else torch.bfloat16
 
 
 @contextmanager
 def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Generate]:
-    def make_tensor(_: str, size: tuple[int, ...]) -> torch.Tensor:
+    variant = dict(TOKENMILL_VARIANTS[name])
+    quantize = variant.pop("quantize", None)
+
+    def make_weight(_: str, size: tuple[int, ...]) -> Weight:
         tensor = torch.ones(size, dtype=number_format(device), device=device)
-        return tensor if len(size) == 1 else tensor.normal_(std=_WEIGHT_SPREAD)
+        values = tensor if len(size) == 1 else tensor.normal_(std=_WEIGHT_SPREAD)
+        return Weight(values, quantize or "bf16")
 
     def generate(prompts: list[list[int]], num_tokens: int) -> list[int]:
         running = [engine.submit(Request(tuple(prompt), num_tokens)) for prompt in prompts]
         return [sum(len(update.tokens) for update in generation) for generation in running]
 
-    backend = _open(BackendOptions("cuda", **TOKENMILL_VARIANTS[name]), device)
-    model = build_model(shape.config(plan.context_length), make_tensor, backend)
+    backend = _open(BackendOptions("cuda", **variant), quantize, device)
+    model = build_model(shape.config(plan.context_length), make_weight, backend)
     num_pages = min(max(map(_pages_needed, plan.workloads)), model.affordable_pages())
     options = EngineOptions(num_pages * PAGE_SIZE or None, prefix_cache=False, speculation=False)
     engine = Engine(model, options)
@@ -52,9 +57,9 @@ def _pages_needed(workload: Workload) -> int:
     return 2 * workload.num_requests * pages_for(workload.tokens_in + workload.tokens_out)
 
 
-def _open(options: BackendOptions, device: torch.device) -> Backend:
+def _open(options: BackendOptions, quantize: Quantization | None, device: torch.device) -> Backend:
     if device.type == "cuda":
-        return open_cuda(options)
+        return open_cuda(options, quantize)
     from tests.backends.cuda.support.cards import TOY_SIZES
     from tests.backends.cuda.support.simulated import interpreted_device
     from tokenmill.backends.cuda.backend import CudaBackend

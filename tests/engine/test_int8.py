@@ -23,7 +23,7 @@ def test_perplexity_stays_within_one_and_a_half_percent(start, name):
     ]
 
     def logprobs(quantize):
-        engine = start(load_model(folder, ModelOptions(BackendOptions("cpu", quantize))))
+        engine = start(load_model(folder, ModelOptions(BackendOptions("cpu"), quantize=quantize)))
         generations = [engine.submit(request) for request in requests]
         for generation in generations:
             drain(generation)

@@ -20,7 +20,7 @@ PLAIN = {"prefix_cache": False, "speculation": False}
 
 def load(quantize, threads=None):
     return load_model(
-        model_folder(), ModelOptions(BackendOptions("cpu", quantize, threads=threads))
+        model_folder(), ModelOptions(BackendOptions("cpu", threads=threads), quantize=quantize)
     )
 
 

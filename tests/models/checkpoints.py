@@ -13,8 +13,8 @@ FLOAT32_ROUNDING = 2e-4
 """Between two orders of summing. A mistake in a tiny model moves logprobs by 0.01 and more."""
 
 
-def load(folder, backend="reference", quantize=None, **options):
-    return load_model(folder, ModelOptions(BackendOptions(backend, quantize), **options))
+def load(folder, backend="reference", **options):
+    return load_model(folder, ModelOptions(BackendOptions(backend), **options))
 
 
 def edit_config(folder, without=(), **changes):

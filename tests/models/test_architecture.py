@@ -12,6 +12,7 @@ from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.families import FAMILIES, NEUTRAL, VISION_WRAPPERS, UnsupportedError
 from tokenmill.models.loader import build_model
+from tokenmill.weights.weight import Weight
 
 
 def plain(config):
@@ -119,11 +120,11 @@ def test_yarn_stretches_the_context_as_qwens_model_card_says():
 def test_a_model_built_without_a_checkpoint_asks_for_each_of_transformers_weights_once(name):
     asked = []
 
-    def make_tensor(name, shape):
+    def make_weight(name, shape):
         asked.append(torch.zeros(shape))
-        return asked[-1]
+        return Weight(asked[-1])
 
-    build_model(TUNED[name], make_tensor, ReferenceBackend())
+    build_model(TUNED[name], make_weight, ReferenceBackend())
     theirs = transformers.AutoModelForCausalLM.from_config(tiny_config(name))
     assert sum(tensor.numel() for tensor in asked) == theirs.num_parameters()
     in_matrices = sum(tensor.numel() for tensor in asked if tensor.ndim == 2)

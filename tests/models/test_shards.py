@@ -17,6 +17,7 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.models.shard import weights_of
 from tokenmill.models.tuned import TunedModel, load_tuned
 from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.weight import Weight
 
 
 class ThreadPeers:
@@ -65,7 +66,7 @@ def assert_split_matches(folder, num_ranks):
         checkpoint = Checkpoint(folder)
         model = load_tuned(architecture, checkpoint, ReferenceBackend(), ModelOptions(), peers)
         model.open_cache(3)
-        own_ids = batch.token_ids - model.decoder.share.vocabulary.start
+        own_ids = batch.token_ids - model.decoder.shard.vocabulary.start
         return [token.logprob for token in model.launch(replace(batch, token_ids=own_ids), draws)()]
 
     with ThreadPoolExecutor(num_ranks) as pool:
@@ -79,16 +80,12 @@ class CountingBackend(ReferenceBackend):
     num_kv_heads = 0
 
     def linear(self, weight, *rest, **options):
-        self.num_weights += weight.numel()
+        self.num_weights += weight.shape.numel()
         return super().linear(weight, *rest, **options)
 
     def head(self, weight, soft_cap=None):
-        self.num_weights += weight.numel()
+        self.num_weights += weight.shape.numel()
         return super().head(weight, soft_cap)
-
-    def embedding(self, table, **options):
-        self.num_weights += table.numel()
-        return super().embedding(table, **options)
 
     def attention(self, spec):
         self.num_kv_heads = spec.num_kv_heads
@@ -96,10 +93,10 @@ class CountingBackend(ReferenceBackend):
 
 
 @pytest.mark.parametrize("rank", range(4))
-def test_a_rank_holds_its_share_of_the_weights_and_the_cache(rank):
+def test_a_rank_holds_its_shard_of_the_weights_and_the_cache(rank):
     architecture, backend = read_architecture(TUNED["llama2"]), CountingBackend()
     peers = ThreadPeers(rank, [None] * 4, None)
-    TunedModel(architecture, lambda name, shape: torch.zeros(shape), backend, peers=peers)
+    TunedModel(architecture, lambda name, shape: Weight(torch.zeros(shape)), backend, peers=peers)
     assert backend.num_weights == pytest.approx(architecture.num_weights / 4, rel=0.02)
     assert backend.num_kv_heads == architecture.num_kv_heads // 4
 
@@ -108,5 +105,5 @@ def test_a_rank_holds_its_share_of_the_weights_and_the_cache(rank):
 def test_the_memory_check_counts_what_a_rank_of_an_uneven_split_holds(rank):
     architecture, backend = read_architecture(TUNED["llama2"]), CountingBackend()
     peers = ThreadPeers(rank, [None] * 3, None)
-    TunedModel(architecture, lambda name, shape: torch.zeros(shape), backend, peers=peers)
+    TunedModel(architecture, lambda name, shape: Weight(torch.zeros(shape)), backend, peers=peers)
     assert backend.num_weights == weights_of(architecture, rank, 3)

@@ -6,18 +6,18 @@ import torch
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams
+from tokenmill.weights.weight import Weight
 
 
-def cpu_backend(path, quantize=None, threads=3):
-    return CpuBackend(BackendOptions("cpu", quantize, threads=threads), path)
+def cpu_backend(path, threads=3):
+    return CpuBackend(BackendOptions("cpu", threads=threads), path)
 
 
 class Probe:
     """`layers(x, step)` between given input rows and a copy of all its output rows."""
 
-    def __init__(self, backend, width, layers, dtype=torch.float32, num_pages=1):
-        # The cpu back end takes its number format from the weights that it has seen.
-        embed = backend.embedding(torch.zeros(1, width, dtype=dtype))
+    def __init__(self, backend, width, layers, num_pages=1):
+        embed = backend.embedding(Weight(torch.zeros(1, width)))
 
         def keep(x):
             self._output = x.clone()
@@ -49,7 +49,7 @@ def batch_of(spans, page_table, logit_rows):
 
 def sampler_of(backend, vocab_size):
     """A function from logits and draws to tokens."""
-    embed, given = backend.embedding(torch.zeros(1, vocab_size)), []
+    embed, given = backend.embedding(Weight(torch.zeros(1, vocab_size))), []
 
     def forward(step):
         logits = backend.collective(lambda _: given.pop(), embed(step), vocab_size)

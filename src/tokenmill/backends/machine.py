@@ -4,11 +4,13 @@ import ctypes
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from tokenmill.backends.step import PAGE_SIZE
+from tokenmill.errors import DeviceLostError
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -47,6 +49,33 @@ def free_device_bytes(device: torch.device) -> int:
         return free_host_bytes()
     held_idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + held_idle
+
+
+def half_dtype(capability: int) -> torch.dtype:
+    """Cards before sm_80 have no bfloat16."""
+    return torch.bfloat16 if capability >= 80 else torch.float16
+
+
+def compute_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """The type in which torch is to multiply weights that are stored as `stored`."""
+    if device.type == "cpu":
+        return torch.float32
+    major, _ = torch.cuda.get_device_capability(device)
+    return half_dtype(10 * major) if stored == torch.bfloat16 else stored
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    """Gives torch's errors the types that the engine acts on."""
+    try:
+        yield
+    except torch.AcceleratorError as error:
+        raise DeviceLostError("The CUDA context is lost.") from error
+    except RuntimeError as error:
+        # The CPU's allocator has no exception type of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError from error
+        raise
 
 
 def affordable_host_pages(bytes_per_token: int) -> int:

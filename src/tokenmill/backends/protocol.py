@@ -1,7 +1,7 @@
 """The operations that a decoder is written against.
 
-A back end is a factory of layers. Each factory takes CPU tensors of any float type, and keeps its
-own copy in its own layout; it holds no reference to what it was given. Activations are
+A back end is a factory of layers. Each factory takes weights on the CPU, each in a format of its
+own, and keeps a copy in its own layout; it holds no reference to what it was given. Activations are
 `[rows, width]` tensors that only the back end's layers may touch, because a back end may run the
 forward function once to record it and replay that for every step.
 """
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, StepLimits
+from tokenmill.weights.weight import Weight, WeightFormat
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -37,12 +38,28 @@ Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 @dataclass(frozen=True, slots=True)
 class BackendOptions:
     name: Literal["auto", "cuda", "cpu", "reference"] = "auto"
-    quantize: Literal["int8"] | None = None
     batch_invariant: bool = False
     """On `cuda`, our own matmul in place of cuBLAS."""
     threads: int | None = None
     """On the CPU; None follows the container's limit."""
     device_index: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        has_gpu = self.name != "cpu" and torch.cuda.is_available()
+        return torch.device("cuda", self.device_index) if has_gpu else torch.device("cpu")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How a back end keeps the weights of one format."""
+
+    name: str
+    bits: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Layout":
+        return cls(str(dtype).removeprefix("torch."), 8 * dtype.itemsize)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +96,8 @@ class AttentionSpec:
     query_norm: NormWeights | None = None
     key_norm: NormWeights | None = None
     """Both are RMS norms over each head, before the rotation."""
+    kv_cache_dtype: torch.dtype = torch.float16
+    """`cpu` follows this where it has the instructions. `cuda` and `reference` have one type."""
 
 
 class Backend(Protocol):
@@ -87,7 +106,7 @@ class Backend(Protocol):
 
     @property
     def description(self) -> str:
-        """For the log: the device, the number format and the kernels in use."""
+        """For the log: the device and the kernels in use."""
 
     @property
     def device(self) -> torch.device: ...
@@ -95,25 +114,24 @@ class Backend(Protocol):
     @property
     def limits(self) -> StepLimits: ...
 
-    @property
-    def bytes_per_weight(self) -> float: ...
+    def layout(self, weight_format: WeightFormat) -> Layout: ...
 
     def free_bytes(self) -> int:
         """Memory that is free now on the device, within the container's limit."""
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
         """`activation(x @ weight.T + bias)`, for a weight of `[out, in]`."""
 
-    def gated_linear(self, gate: Tensor, up: Tensor, activation: Activation) -> Linear:
+    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
         """`activation(x @ gate.T) * (x @ up.T)`."""
 
-    def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
+    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
         """The output layer, with float32 results."""
 
     def embedding(
-        self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
         """`table[id] * scale + positions[position]`. Pass the result of `head` to share its table.
 

@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.backends.columns import measure_columns
-from tokenmill.backends.machine import affordable_host_pages, free_device_bytes
+from tokenmill.backends.machine import (
+    affordable_host_pages,
+    compute_dtype,
+    device_errors,
+    free_device_bytes,
+)
 from tokenmill.backends.protocol import (
     Activation,
     Attention,
@@ -19,6 +23,7 @@ from tokenmill.backends.protocol import (
     Embedding,
     Forward,
     Launch,
+    Layout,
     Linear,
     Norm,
     NormWeights,
@@ -26,7 +31,7 @@ from tokenmill.backends.protocol import (
 )
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, SamplingMetadata, StepLimits
-from tokenmill.errors import DeviceLostError
+from tokenmill.weights.weight import Weight, WeightFormat
 
 _ACTIVATIONS: dict[Activation | None, Linear] = {
     None: lambda x: x,
@@ -50,19 +55,20 @@ class _Step:
 class _Matrix:
     """A weight of `[out, in]`; in int8, with one scale for each output."""
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype, int8: bool, is_table: bool) -> None:
-        self._dtype = dtype
+    def __init__(self, weight: Weight, device: torch.device, is_table: bool = False) -> None:
+        values = weight.values.to(device)
+        self._dtype = compute_dtype(torch.bfloat16, device)
         self._scales: Tensor | None = None
         self._means: Tensor | float = 0.0
         self._spreads: Tensor | float = 1.0
-        if int8:
+        if weight.format == "int8":
             if is_table:
-                self._means, self._spreads = measure_columns(weight)
-            weight = (weight.float() - self._means) / self._spreads
-            self._scales = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-            self._values = (weight / self._scales).round().to(torch.int8)
+                self._means, self._spreads = measure_columns(values)
+            values = (values.float() - self._means) / self._spreads
+            self._scales = values.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+            self._values = (values / self._scales).round().to(torch.int8).contiguous()
         else:
-            self._values = weight.to(dtype, copy=True).contiguous()
+            self._values = values.to(self._dtype, copy=True).contiguous()
 
     def __len__(self) -> int:
         return len(self._values)
@@ -139,18 +145,10 @@ class ReferenceBackend:
 
     name = "reference"
 
-    def __init__(
-        self,
-        device: torch.device | str = "cpu",
-        quantize: Literal["int8"] | None = None,
-        remark: str = "",
-    ) -> None:
+    def __init__(self, device: torch.device | str = "cpu", remark: str = "") -> None:
         self.device = torch.device(device)
-        self._dtype = _storage_dtype(self.device)
-        self._int8 = quantize == "int8"
-        self.bytes_per_weight = 1.0 if self._int8 else float(self._dtype.itemsize)
-        number_format = quantize or str(self._dtype).removeprefix("torch.")
-        self.description = f"plain torch on {self.device}, {number_format} weights{remark}"
+        self._dtype = compute_dtype(torch.bfloat16, self.device)
+        self.description = f"plain torch on {self.device}{remark}"
         self.limits = StepLimits(
             max_tokens=512,
             max_sequences=64,
@@ -161,31 +159,32 @@ class ReferenceBackend:
         self._attentions: list[_Attention] = []
         self._place_once = cache(self._place)
 
+    def layout(self, weight_format: WeightFormat) -> Layout:
+        return Layout.of(torch.int8 if weight_format == "int8" else self._dtype)
+
     def free_bytes(self) -> int:
         return free_device_bytes(self.device)
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
-        matrix, activate = self._matrix(weight), _ACTIVATIONS[activation]
+        matrix, activate = _Matrix(weight, self.device), _ACTIVATIONS[activation]
         shift = 0.0 if bias is None else self._place(bias)
         return lambda x: activate(matrix(x) + shift)
 
-    def gated_linear(self, gate: Tensor, up: Tensor, activation: Activation) -> Linear:
+    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
         gating, lifting = self.linear(gate, activation=activation), self.linear(up)
         return lambda x: gating(x) * lifting(x)
 
-    def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
-        return _Head(self._matrix(weight, is_table=True), soft_cap)
+    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
+        return _Head(_Matrix(weight, self.device, is_table=True), soft_cap)
 
     def embedding(
-        self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
-        if isinstance(table, Tensor):
-            matrix = self._matrix(table, is_table=True)
-        else:
-            assert isinstance(table, _Head)
-            matrix = table.matrix
+        head = self.head(table) if isinstance(table, Weight) else table
+        assert isinstance(head, _Head)
+        matrix = head.matrix
         learned = None if positions is None else self._place(positions)
 
         def embed(step: _Step) -> Tensor:
@@ -231,13 +230,9 @@ class ReferenceBackend:
             layer.cache = torch.empty(shape, dtype=self._dtype, device=self.device)
 
         @torch.no_grad()
-        def launch(batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
-            try:
-                tokens = sample(forward(self._step(batch)), draws)
-            except torch.OutOfMemoryError as error:
-                raise MemoryError from error
-            except torch.AcceleratorError as error:
-                raise DeviceLostError("The CUDA context is lost.") from error
+        def launch(batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
+            with device_errors():
+                tokens = sample(forward(self._step(batch)), samples)
             return lambda: tokens
 
         return launch
@@ -256,17 +251,8 @@ class ReferenceBackend:
         slots = [row[:length] for row, length in zip(all_slots, lengths, strict=True)]
         return _Step(batch, token_ids, positions, slots)
 
-    def _matrix(self, weight: Tensor, is_table: bool = False) -> _Matrix:
-        return _Matrix(weight.to(self.device), self._dtype, self._int8, is_table)
-
     def _place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, torch.float32, copy=True)
-
-
-def _storage_dtype(device: torch.device) -> torch.dtype:
-    if device.type == "cpu":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
 def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -29,6 +29,7 @@ from tokenmill.backends.step import (
     Token,
     pages_for,
 )
+from tokenmill.weights.weight import Quantization, Weight, WeightFormat
 
 _VOCAB_SIZE = 1003
 _HIDDEN_SIZE = 128
@@ -63,7 +64,9 @@ class Agreement:
         )
 
 
-def compare_with_reference(backend: Backend, long_prompt: int = 600) -> Agreement:
+def compare_with_reference(
+    backend: Backend, quantize: Quantization | None = None, long_prompt: int = 600
+) -> Agreement:
     """Uses up `backend`, which must be new, and closes it. What it raises is passed on.
 
     The default `long_prompt` reaches past the first split of the CUDA attention kernel.
@@ -72,19 +75,21 @@ def compare_with_reference(backend: Backend, long_prompt: int = 600) -> Agreemen
     context_length = max(prompts) + sum(_LATER_STEPS)
     num_pages = len(prompts) * pages_for(context_length)
 
-    def build(each: Backend) -> Launch:
-        return each.compile(_made_up_model(each, context_length), num_pages, context_length)
+    def build(each: Backend, weight_format: WeightFormat) -> Launch:
+        forward = _made_up_model(each, weight_format, context_length)
+        return each.compile(forward, num_pages, context_length)
 
     try:
         steps = list(_made_up_steps(prompts, num_pages, backend.limits))
-        results = _run(build(backend), steps)
+        # In bfloat16, as most checkpoints are.
+        results = _run(build(backend, quantize or "bf16"), steps)
     finally:
         backend.close()
 
-    reference = build(ReferenceBackend("cpu"))
+    reference = build(ReferenceBackend("cpu"), "float")
     errors: list[float] = []
     num_wrong = 0
-    for (batch, draws), previous, tokens in zip(steps, [[], *results], results, strict=False):
+    for (batch, samples), previous, tokens in zip(steps, [[], *results], results, strict=False):
         token_ids = batch.token_ids.copy()
         for row, draw_index in batch.carried:
             token_ids[row] = previous[draw_index].id
@@ -93,10 +98,10 @@ def compare_with_reference(backend: Backend, long_prompt: int = 600) -> Agreemen
             for each in tokens
         ]
         expected = reference(replace(batch, token_ids=token_ids, carried=()), scoring)()
-        for draw, token, wanted in zip(draws, tokens, expected, strict=True):
+        for draw, token, wanted in zip(samples, tokens, expected, strict=True):
             errors.append(_logprob_error(token, wanted))
             num_wrong += token.id != _redraw(token, draw)
-    tolerance = _INT8_TOLERANCE if backend.bytes_per_weight < 2 else _TOLERANCE
+    tolerance = _INT8_TOLERANCE if quantize else _TOLERANCE
     return Agreement(max(errors), tolerance, len(errors), num_wrong)
 
 
@@ -106,10 +111,10 @@ def _run(
     """As the engine does it: a step that carries tokens starts before the last one is read."""
     results = []
     pending = launch(*steps[0])
-    for batch, draws in steps[1:]:
-        ahead = launch(batch, draws) if batch.carried else None
+    for batch, samples in steps[1:]:
+        ahead = launch(batch, samples) if batch.carried else None
         results.append(pending())
-        pending = ahead or launch(batch, draws)
+        pending = ahead or launch(batch, samples)
     return [*results, pending()]
 
 
@@ -138,7 +143,7 @@ def _made_up_steps(
     random = np.random.default_rng(0)
     page_table = random.permutation(num_pages).astype(np.int32).reshape(len(prompts), -1)
     computed = np.zeros(len(prompts), np.int32)
-    draws = _made_up_draws(random)
+    samples = _made_up_samples(random)
 
     def step(
         counts: np.ndarray, every_row: bool, carries: bool
@@ -157,7 +162,7 @@ def _made_up_steps(
             else row_starts[1:] - 1,
             carried=[(row, row) for row in range(len(positions))] if carries else (),
         )
-        return batch, [next(draws) for _ in batch.logit_rows]
+        return batch, [next(samples) for _ in batch.logit_rows]
 
     while (left := np.array(prompts) - computed).any():
         counts = np.diff(np.minimum(left.cumsum(), limits.max_tokens), prepend=0)
@@ -167,7 +172,7 @@ def _made_up_steps(
         yield step(np.full(len(prompts), count), every_row=True, carries=carries)
 
 
-def _made_up_draws(random: np.random.Generator) -> Iterator[SamplingMetadata]:
+def _made_up_samples(random: np.random.Generator) -> Iterator[SamplingMetadata]:
     every_third = np.arange(0, _VOCAB_SIZE, 3, dtype=np.int32)
     three_in_four = np.full(_VOCAB_SIZE // 32 + 1, 0x77777777, np.int32)
     penalties = SamplingParams(0.9, top_k=3, presence_penalty=0.5, frequency_penalty=0.25)
@@ -187,16 +192,16 @@ def _made_up_draws(random: np.random.Generator) -> Iterator[SamplingMetadata]:
             yield replace(kind, uniform=random.random(), num_top=MAX_TOP_LOGPROBS)
 
 
-def _made_up_model(backend: Backend, context_length: int) -> Forward:
+def _made_up_model(backend: Backend, weight_format: WeightFormat, context_length: int) -> Forward:
     """One layer like Llama's, and one with what the other families add."""
     generator = torch.Generator().manual_seed(0)
 
-    def matrix(rows: int, columns: int = _HIDDEN_SIZE) -> Tensor:
+    def matrix(rows: int, columns: int = _HIDDEN_SIZE) -> Weight:
         # Whole int8 steps, exact in 16 bits too, so that storing them adds little error.
-        # In bfloat16, as most checkpoints are: the `cpu` back end chooses its kernels by that.
         steps = torch.randint(-127, 128, (rows, columns), generator=generator)
         steps[:, 0] = 127 * (steps[:, 0] % 2 * 2 - 1)
-        return steps.bfloat16() * 2.0 ** -round(math.log2(64 * math.sqrt(columns)))
+        scale = 2.0 ** -round(math.log2(64 * math.sqrt(columns)))
+        return Weight(steps.bfloat16() * scale, weight_format)
 
     def vector(size: int, mean: float = 0.0) -> Tensor:
         return torch.randint(-16, 17, (size,), generator=generator) / 64 + mean
@@ -208,8 +213,8 @@ def _made_up_model(backend: Backend, context_length: int) -> Forward:
         angles = torch.arange(context_length)[:, None] * 1e4 ** (-torch.arange(pairs) / pairs)
         return Rotary(angles.cos(), angles.sin())
 
-    plain = AttentionSpec(4, 1, 128, 128**-0.5, rotary(64))
-    varied = AttentionSpec(2, 2, 64, 0.25, rotary(16), 24, 4.0, rms(64), rms(64))
+    plain = AttentionSpec(4, 1, 128, 128**-0.5, rotary(64), kv_cache_dtype=torch.bfloat16)
+    varied = AttentionSpec(2, 2, 64, 0.25, rotary(16), 24, 4.0, rms(64), rms(64), torch.bfloat16)
     centered = NormWeights(vector(_HIDDEN_SIZE, 1.0), 1e-5, vector(_HIDDEN_SIZE), centered=True)
     head = backend.head(matrix(_VOCAB_SIZE), soft_cap=20.0)
     embed = backend.embedding(head, scale=4.0)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tokenmill.backends.protocol import Activation
 from tokenmill.errors import SetupError
 from tokenmill.models.families import FAMILIES, NEUTRAL, VISION_WRAPPERS, Family, UnsupportedError
@@ -49,6 +51,7 @@ class Architecture:
     logit_cap: float | None
     tied: bool
     """Whether the output layer is the embedding table."""
+    kv_cache_dtype: torch.dtype = torch.float16
 
     @property
     def weights_per_layer(self) -> int:
@@ -203,15 +206,15 @@ def _ropes(family: Family, settings: Config, config: Config, head_dim: int) -> d
     def rope(parameters: Config, theta: float) -> Rope:
         options = {key: value for key, value in parameters.items() if value is not None}
         kind = options.pop("rope_type", options.pop("type", "default"))
-        share = options.pop("partial_rotary_factor", settings["partial_rotary_factor"])
-        if share != 1 and "partial_rotary_factor" not in family.defaults:
+        fraction = options.pop("partial_rotary_factor", settings["partial_rotary_factor"])
+        if fraction != 1 and "partial_rotary_factor" not in family.defaults:
             raise UnsupportedError("its config sets partial_rotary_factor")
         original = "original_max_position_embeddings"
         own_original = options.pop(original, settings["max_position_embeddings"])
         return Rope(
             kind=family.rope_aliases.get(kind, kind),
             theta=options.pop("rope_theta", theta),
-            num_dims=int(head_dim * share),
+            num_dims=int(head_dim * fraction),
             max_positions=settings["max_position_embeddings"],
             original_positions=config.get(original) or settings.get(original) or own_original,
             options=options,

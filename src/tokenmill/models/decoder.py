@@ -6,18 +6,18 @@ from torch import Tensor
 
 from tokenmill.backends.protocol import Backend, Norm, Step
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.layers import load_layers
-from tokenmill.models.naming import TensorSource
-from tokenmill.models.shard import Peers, share_of
+from tokenmill.models.naming import WeightSource
+from tokenmill.models.shard import Peers, shard_of
+from tokenmill.models.weight_loader import WeightLoader
 
 
 class Decoder:
-    """With `peers`, one rank's share of the heads, the MLP and the vocabulary."""
+    """With `peers`, one rank's shard of the heads, the MLP and the vocabulary."""
 
     def __init__(
         self,
         architecture: Architecture,
-        read: TensorSource,
+        read: WeightSource,
         backend: Backend,
         context_length: int,
         peers: Peers | None = None,
@@ -25,8 +25,9 @@ class Decoder:
         self._architecture = architecture
         self._backend = backend
         self._peers = peers
-        self.share = share_of(architecture, *((peers.rank, peers.size) if peers else (0, 1)))
-        self._layers = load_layers(architecture, read, backend, self.share, context_length)
+        self.shard = shard_of(architecture, *((peers.rank, peers.size) if peers else (0, 1)))
+        self._layers = WeightLoader(architecture, read, backend, self.shard, context_length).load()
+        self.formats = self._layers.formats
 
     def forward(self, step: Step) -> Tensor:
         """Each norm first adds the last block's output `x` to the residual stream."""

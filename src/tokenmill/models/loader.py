@@ -6,7 +6,7 @@ from tokenmill.backends.protocol import Backend
 from tokenmill.backends.selection import open_backend
 from tokenmill.models.architecture import Config, read_architecture
 from tokenmill.models.families import UnsupportedError
-from tokenmill.models.naming import TensorSource
+from tokenmill.models.naming import WeightSource
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import Model
 from tokenmill.models.shard import check_split
@@ -28,7 +28,8 @@ def load_model(folder: Path, options: ModelOptions) -> Model:
         return open_fallback(folder, config, options, str(reason))
     checkpoint = Checkpoint(folder)
     if options.tensor_parallel == 1:
-        return load_tuned(architecture, checkpoint, open_backend(options.backend), options)
+        backend = open_backend(options.backend, options.quantize)
+        return load_tuned(architecture, checkpoint, backend, options)
     from tokenmill.models.parallel.model import ParallelModel
 
     check_split(architecture, options.tensor_parallel)
@@ -36,7 +37,7 @@ def load_model(folder: Path, options: ModelOptions) -> Model:
 
 
 def build_model(
-    config: Config, make_tensor: TensorSource, backend: Backend, context_length: int | None = None
+    config: Config, make_weight: WeightSource, backend: Backend, context_length: int | None = None
 ) -> Model:
     """The same decoder without a checkpoint, for benchmarks and self-tests on random weights."""
-    return TunedModel(read_architecture(config), make_tensor, backend, context_length)
+    return TunedModel(read_architecture(config), make_weight, backend, context_length)

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from tokenmill.models.architecture import Architecture
 from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.weight import Quantization, Weight, WeightFormat
 
-TensorSource = Callable[[str, tuple[int, ...]], Tensor]
-"""Gives the tensor of a name, such as `layers.0.mlp.up_proj.weight` or `HEAD`, and a shape."""
+WeightSource = Callable[[str, tuple[int, ...]], Weight]
+"""Gives the weight of a name, such as `layers.0.mlp.up_proj.weight` or `HEAD`, and a shape."""
 
 HEAD = "lm_head.weight"
 
@@ -27,8 +27,8 @@ _HEAD_NAMES = (HEAD, f"language_model.{HEAD}")
 
 
 def find_language_model(
-    checkpoint: Checkpoint, architecture: Architecture
-) -> tuple[Architecture, TensorSource]:
+    checkpoint: Checkpoint, architecture: Architecture, quantize: Quantization | None
+) -> tuple[Architecture, WeightSource]:
     """Unties the architecture if the checkpoint has its own output layer, as transformers does."""
     names, stored = architecture.family.tensors, checkpoint.tensors
     landmark = f"{names.final_norm}.weight"
@@ -42,7 +42,15 @@ def find_language_model(
         same = torch.equal(checkpoint.read(head, shape), checkpoint.read(table, shape))
         architecture = replace(architecture, tied=same)
 
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        return checkpoint.read(head if name == HEAD else prefix + name, shape)
+    is_bf16 = all(
+        tensor.dtype == "BF16"
+        for name, tensor in stored.items()
+        if len(tensor.shape) == 2 and name.startswith((head, table, f"{prefix}{names.layers}."))
+    )
+    weight_format: WeightFormat = quantize or ("bf16" if is_bf16 else "float")
 
-    return architecture, read
+    def read(name: str, shape: tuple[int, ...]) -> Weight:
+        tensor = checkpoint.read(head if name == HEAD else prefix + name, shape)
+        return Weight(tensor, weight_format)
+
+    return replace(architecture, kv_cache_dtype=torch.bfloat16 if is_bf16 else torch.float16), read

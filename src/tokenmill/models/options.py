@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokenmill.backends.protocol import BackendOptions
+from tokenmill.weights.weight import Quantization
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,3 +12,4 @@ class ModelOptions:
     context_length: int | None = None
     """None takes the model's own, and so does a larger one."""
     tensor_parallel: int = 1
+    quantize: Quantization | None = None

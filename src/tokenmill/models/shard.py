@@ -44,7 +44,7 @@ def span(total: int, rank: int, num_ranks: int) -> range:
     return range(total * rank // num_ranks, total * (rank + 1) // num_ranks)
 
 
-def share_of(architecture: Architecture, rank: int, num_ranks: int) -> Shard:
+def shard_of(architecture: Architecture, rank: int, num_ranks: int) -> Shard:
     heads, kv_heads = _heads_of(architecture, rank, num_ranks)
     head_dim = architecture.head_dim
     return Shard(
@@ -71,13 +71,13 @@ def _heads_of(architecture: Architecture, rank: int, num_ranks: int) -> tuple[ra
 
 def weights_of(architecture: Architecture, rank: int, num_ranks: int) -> int:
     """How many weights a rank holds."""
-    share = share_of(architecture, rank, num_ranks)
+    shard = shard_of(architecture, rank, num_ranks)
     return replace(
         architecture,
-        num_heads=len(share.queries) // architecture.head_dim,
-        num_kv_heads=len(share.keys) // architecture.head_dim,
-        mlp_size=len(share.mlp),
-        vocab_size=len(share.vocabulary),
+        num_heads=len(shard.queries) // architecture.head_dim,
+        num_kv_heads=len(shard.keys) // architecture.head_dim,
+        mlp_size=len(shard.mlp),
+        vocab_size=len(shard.vocabulary),
     ).num_weights
 
 

@@ -7,11 +7,12 @@ from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.memory import check_fits
-from tokenmill.models.naming import TensorSource, find_language_model
+from tokenmill.models.naming import WeightSource, find_language_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 from tokenmill.models.shard import Peers, weights_of
 from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.weight import WeightFormat
 
 
 class TunedModel:
@@ -20,7 +21,7 @@ class TunedModel:
     def __init__(
         self,
         architecture: Architecture,
-        read: TensorSource,
+        read: WeightSource,
         backend: Backend,
         context_length: int | None = None,
         peers: Peers | None = None,
@@ -34,7 +35,7 @@ class TunedModel:
         cached_per_layer = 2 * architecture.num_kv_heads * architecture.head_dim
         self.info = ModelInfo(
             backend=backend.name,
-            description=_describe(architecture, backend, served),
+            description=_describe(architecture, backend, self.decoder.formats, served),
             vocab_size=architecture.vocab_size,
             hidden_size=architecture.hidden_size,
             context_length=served,
@@ -55,9 +56,9 @@ class TunedModel:
         forward = self.decoder.forward
         self._launch = self._backend.compile(forward, num_pages, self.info.context_length)
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
+    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
         assert self._launch is not None, "open_cache comes first"
-        return self._launch(batch, draws)
+        return self._launch(batch, samples)
 
     def forget(self, sequence_id: int) -> None:
         """All of a sequence's state is in its pages."""
@@ -80,7 +81,7 @@ def load_tuned(
         _check_room(architecture, backend, options)
         if peers:
             peers.wait_for_all()  # Or a slow rank would count a quick one's weights as taken.
-        architecture, read = find_language_model(checkpoint, architecture)
+        architecture, read = find_language_model(checkpoint, architecture, options.quantize)
         return TunedModel(architecture, read, backend, options.context_length, peers)
     except BaseException:
         backend.close()
@@ -89,20 +90,24 @@ def load_tuned(
 
 def _check_room(architecture: Architecture, backend: Backend, options: ModelOptions) -> None:
     num_ranks = options.tensor_parallel
-    shares = [weights_of(architecture, rank, num_ranks) for rank in range(num_ranks)]
-    cures = [] if options.backend.quantize else ["set TOKENMILL_QUANTIZE=int8"]
+    shards = [weights_of(architecture, rank, num_ranks) for rank in range(num_ranks)]
+    cures = [] if options.quantize else ["set TOKENMILL_QUANTIZE=int8"]
     on_gpus = backend.device.type == "cuda"
     if on_gpus:
         cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
+    bits = backend.layout(options.quantize or "float").bits
     # Ranks on the CPU all draw on the same memory.
-    needed = (max(shares) if on_gpus else sum(shares)) * backend.bytes_per_weight
+    needed = (max(shards) if on_gpus else sum(shards)) * bits / 8
     check_fits(needed, backend.free_bytes(), backend.device.type, cures)
 
 
-def _describe(architecture: Architecture, backend: Backend, context_length: int) -> str:
+def _describe(
+    architecture: Architecture, backend: Backend, formats: set[WeightFormat], context_length: int
+) -> str:
     millions = architecture.num_weights / 1e6
     size = f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
-    text = f"{architecture.family.name} with {size} weights on {backend.description}"
+    layouts = " and ".join(sorted({backend.layout(each).name for each in formats}))
+    text = f"{architecture.family.name} with {size} weights in {layouts} on {backend.description}"
     if (short := architecture.short_context) is None:
         return text
     if context_length > short:

@@ -31,13 +31,13 @@ def check_machine(settings: Settings) -> Iterator[str]:
         f"{torch.cuda.get_device_name() if has_gpu else 'no CUDA device'}, "
         f"torch {torch.__version__}"
     )
-    backend = open_backend(backend_options(settings))
+    backend = open_backend(backend_options(settings), settings.quantize)
     automatic = f"chosen because there is {'a' if has_gpu else 'no'} CUDA device"
     reason = automatic if settings.backend == "auto" else "set by TOKENMILL_BACKEND"
     is_fallback = settings.backend == "auto" and backend.name == "reference"
     yield f"Back end  {backend.description} ({'the fallback' if is_fallback else reason})"
 
-    agreement = compare_with_reference(backend)
+    agreement = compare_with_reference(backend, settings.quantize)
     if not agreement.holds:
         raise SetupError(f"Kernels   FAILED: {agreement} Set TOKENMILL_BACKEND=reference.")
     yield f"Kernels   ok: {agreement}"

@@ -28,19 +28,18 @@ class Service:
             from tokenmill.intake.media.media import Media, MediaOptions
             from tokenmill.models.loader import ModelOptions, load_model
 
-            model = load_model(
-                folder,
-                ModelOptions(
-                    backend_options(settings), settings.context_length, settings.tensor_parallel
-                ),
+            backend = backend_options(settings)
+            options = ModelOptions(
+                backend, settings.context_length, settings.tensor_parallel, settings.quantize
             )
+            model = load_model(folder, options)
             on_failure.callback(model.close)
             self.model_info = model.info
             # Before the engine, which gives the cache the memory that the vision tower has left.
             self._media = Media(
                 folder,
                 model.info.hidden_size,
-                _device(settings),
+                backend.device,
                 MediaOptions(
                     max_image_bytes=int(settings.max_image_bytes),
                     allow_private_urls=settings.allow_private_urls,
@@ -95,16 +94,9 @@ def backend_options(settings: Settings) -> "BackendOptions":
 
     return BackendOptions(
         name=settings.backend,
-        quantize=settings.quantize,
         batch_invariant=settings.batch_invariant,
         threads=settings.threads,
     )
-
-
-def _device(settings: Settings) -> str:
-    import torch
-
-    return "cuda" if settings.backend != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def _warn_if_lowered(setting: str, wanted: int | None, served: int) -> None:

@@ -1,6 +1,7 @@
 """The C kernels' paged attention: against `reference`, and the same bits however it is batched."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -38,7 +39,9 @@ def width_of(spec):
 
 def attend(backend, spec, dtype, chunk_sizes, together, seed=0):
     """Each sequence's results, fed in chunks of the given sizes into pages that held NaN."""
-    probe = Probe(backend, width_of(spec), backend.attention(spec), dtype, NUM_PAGES)
+    probe = Probe(
+        backend, width_of(spec), backend.attention(replace(spec, kv_cache_dtype=dtype)), NUM_PAGES
+    )
     chance = random.Random(seed)
     for first in range(0, NUM_PAGES, 8):
         garbage = torch.full((8 * PAGE_SIZE, width_of(spec)), torch.nan)

@@ -8,28 +8,31 @@ import pytest
 import torch
 
 from tests.support.probes import Probe, batch_of, cpu_backend, randn
+from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.fusion import fuse
 from tokenmill.backends.protocol import AttentionSpec, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import compare_with_reference
+from tokenmill.weights.weight import Weight
 
 # Errors are relative to the root mean square of the right result.
 FORMATS = {
-    "bf16": (torch.bfloat16, None, 4e-3),
-    "fp16": (torch.float16, None, 6e-4),
-    "fp32": (torch.float32, None, 6e-4),
+    "bf16": (torch.bfloat16, "bf16", 4e-3),
+    "fp16": (torch.float16, "float", 6e-4),
+    "fp32": (torch.float32, "float", 6e-4),
     "int8": (torch.bfloat16, "int8", 2.5e-2),
 }
 LAYERS = {
     "plain": lambda backend, w: backend.linear(w[0]),
-    "gelu": lambda backend, w: backend.linear(w[0], w[1, :, 0], "gelu_tanh"),
+    "gelu": lambda backend, w: backend.linear(w[0], w[1].values[:, 0], "gelu_tanh"),
     "gated": lambda backend, w: backend.gated_linear(w[0], w[1], "silu"),
     "capped": lambda backend, w: backend.head(w[0], soft_cap=1.5),
 }
 
 
-def probe(backend, layer, weights):
-    linear = LAYERS[layer](backend, weights)
-    return Probe(backend, weights.shape[-1], lambda x, step: linear(x), weights.dtype)
+def probe(backend, layer, weights, weight_format="float"):
+    linear = LAYERS[layer](backend, [Weight(each, weight_format) for each in weights])
+    return Probe(backend, weights.shape[-1], lambda x, step: linear(x))
 
 
 def relative_error(ours, theirs):
@@ -39,23 +42,24 @@ def relative_error(ours, theirs):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("number_format", FORMATS)
 def test_linear_layers_agree_and_a_row_never_depends_on_its_batch(path, number_format, layer):
-    dtype, quantize, tolerance = FORMATS[number_format]
+    dtype, weight_format, tolerance = FORMATS[number_format]
     for outputs, inputs in [(3, 5), (67, 130), (310, 70), (257, 1031)]:
         weights, x = (randn(2, outputs, inputs) * inputs**-0.5).to(dtype), randn(53, inputs, seed=1)
-        ours = probe(cpu_backend(path, quantize), layer, weights)
+        ours = probe(cpu_backend(path), layer, weights, weight_format)
         whole = ours(x)
         assert relative_error(whole, probe(ReferenceBackend(), layer, weights)(x)) < tolerance
         for count in (*range(1, 14), 25):
             assert torch.equal(ours(x[count : 2 * count]), whole[count : 2 * count])
-        assert torch.equal(probe(cpu_backend(path, quantize, threads=1), layer, weights)(x), whole)
+        on_one_thread = probe(cpu_backend(path, threads=1), layer, weights, weight_format)
+        assert torch.equal(on_one_thread(x), whole)
 
 
 @pytest.mark.parametrize("number_format", FORMATS)
 def test_integer_sums_do_not_overflow_when_a_row_equals_a_weight(path, number_format):
-    dtype, quantize, tolerance = FORMATS[number_format]
+    dtype, weight_format, tolerance = FORMATS[number_format]
     rows = torch.stack([torch.ones(9001), -torch.ones(9001), randn(9001).sign(), randn(9001)])
     weights = rows.to(dtype)[None]
-    ours = probe(cpu_backend(path, quantize), "plain", weights)(rows)
+    ours = probe(cpu_backend(path), "plain", weights, weight_format)(rows)
     assert relative_error(ours, rows @ weights[0].float().T) < 2 * tolerance
 
 
@@ -67,15 +71,15 @@ def test_int8_sums_do_not_overflow_on_the_worst_transformed_rows(path, width):
     shapes = [at >= 0, at < 16, at % 8 == 0, at % 4 == 0, at == 0, (at == 0) | (at == 8)]
     peaks = torch.stack(shapes).float()
     rows = (torch.cat([peaks, -peaks]).unflatten(1, (-1, 64)) @ hadamard).flatten(1)
-    ours = probe(cpu_backend(path, "int8"), "plain", rows[None])(rows)
+    ours = probe(cpu_backend(path), "plain", rows[None], "int8")(rows)
     torch.testing.assert_close(ours, rows @ rows.T, rtol=FORMATS["int8"][2], atol=1e-3)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("number_format", FORMATS)
 def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, number_format, poison):
-    dtype, quantize, _ = FORMATS[number_format]
-    ours = probe(cpu_backend(path, quantize), "gated", randn(2, 20, 70).to(dtype))
+    dtype, weight_format, _ = FORMATS[number_format]
+    ours = probe(cpu_backend(path), "gated", randn(2, 20, 70).to(dtype), weight_format)
     x = randn(3, 70)
     x[2] = 0
     clean = ours(x)
@@ -105,17 +109,22 @@ def embedded(backend, table, token_ids, given, scale=1.0, positions=None):
 
 @pytest.mark.parametrize("number_format", FORMATS)
 def test_embeddings_come_back_out_of_the_heads_panels(path, number_format):
-    dtype, quantize, tolerance = FORMATS[number_format]
+    dtype, weight_format, tolerance = FORMATS[number_format]
     table, positions, given = randn(45, 200).to(dtype), randn(5, 200, seed=1), randn(1, 200, seed=2)
-    rows = embedded(cpu_backend(path, quantize), table, [7, 0, 44, 45, -1], given, 3.0, positions)
+    rows = embedded(
+        cpu_backend(path), Weight(table, weight_format), [7, 0, 44, 45, -1], given, 3.0, positions
+    )
     expected = torch.cat([given, 3 * table[[0, 44]].float(), torch.zeros(2, 200)]) + positions
     assert relative_error(rows, expected) < tolerance
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_a_tokens_own_embedding_gives_the_tokens_bits(path, dtype):
+@pytest.mark.parametrize("number_format", ["bf16", "fp16", "fp32"])
+def test_a_tokens_own_embedding_gives_the_tokens_bits(path, number_format):
+    dtype, weight_format, _ = FORMATS[number_format]
     table = randn(6, 203).to(dtype)
-    rows = embedded(cpu_backend(path), table, [0] * 6 + list(range(6)), table.float())
+    rows = embedded(
+        cpu_backend(path), Weight(table, weight_format), [0] * 6 + list(range(6)), table.float()
+    )
     assert torch.equal(rows[:6], rows[6:])
 
 
@@ -134,32 +143,41 @@ def test_norms_agree(path, width, centered):
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_whole_model_agrees(path, quantize):
-    agreement = compare_with_reference(cpu_backend(path, quantize))
+    agreement = compare_with_reference(cpu_backend(path), quantize)
     assert agreement.holds, str(agreement)
 
 
 @pytest.mark.parametrize("number_format", FORMATS)
-def test_fusing_ops_changes_no_bit(path, number_format, monkeypatch):
-    dtype, quantize, _ = FORMATS[number_format]
-    weights, x = (randn(3, 192, 192) / 14).to(dtype), randn(130, 192, seed=1)
+def test_fusing_removes_ops_and_changes_no_bit(path, number_format, monkeypatch):
+    dtype, weight_format, tolerance = FORMATS[number_format]
+    weights = [Weight(each, weight_format) for each in (randn(3, 192, 192) / 14).to(dtype)]
+    ops = []
 
-    def run():
-        backend = cpu_backend(path, quantize, threads=2)
+    def run(backend, fusing=fuse):
+        def recording(entries):
+            ops[:] = fusing(entries)
+            return ops
+
+        monkeypatch.setattr("tokenmill.backends.cpu.program.fuse", recording)
         norm = backend.norm(NormWeights(randn(192), 1e-5))
         gated, plain = (LAYERS[name](backend, weights) for name in ("gated", "gelu"))
-        attend, lift = (
-            backend.attention(AttentionSpec(1, 1, 64, 0.1)),
-            backend.linear(weights[2, :, :64]),
-        )
+        attend = backend.attention(AttentionSpec(1, 1, 64, 0.1, kv_cache_dtype=dtype))
+        lift = backend.linear(weights[2].columns(range(64)))
 
         def layers(x, step):
             x, residual = norm(x, None)
             x, residual = norm(lift(attend(plain(gated(x)), step)), residual)
             return norm(plain(plain(x)), residual)[0]
 
-        return Probe(backend, 192, layers, dtype, num_pages=9)(x, page_table=[range(9)])
+        result = Probe(backend, 192, layers, num_pages=9)(randn(130, 192), page_table=[range(9)])
+        encodings = sum(op.action == Kind.ENCODE for op in ops)
+        additions = sum(op.action == Kind.MATMUL and op.residual is not None for op in ops)
+        return result, (encodings, additions)
 
-    fused = run()
-    monkeypatch.setattr("tokenmill.backends.cpu.program.fuse", list)
-    assert fused.isfinite().all()
-    assert torch.equal(fused, run())
+    apart, counts = run(cpu_backend(path, threads=2), fusing=list)
+    assert counts == (5, 0)
+    fused, counts = run(cpu_backend(path, threads=2))
+    # Only a norm can encode integers, while any op can encode bf16.
+    assert counts == (0 if weight_format == "bf16" and path.has_bf16 else 3, 2)
+    assert torch.equal(fused, apart)
+    assert relative_error(fused, run(ReferenceBackend())[0]) < 3 * tolerance

@@ -7,6 +7,7 @@ import pytest
 
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import compare_with_reference
+from tokenmill.weights.weight import Weight
 
 
 def spoiled(method, spoil):
@@ -47,7 +48,7 @@ FAULTS = {
     "no rotation": lambda: spoiled("attention", lambda spec: replace(spec, rotary=None)),
     "no key norm": lambda: spoiled("attention", lambda spec: replace(spec, key_norm=None)),
     "no norm bias": lambda: spoiled("norm", lambda weights: replace(weights, bias=None)),
-    "not finite": lambda: spoiled("head", lambda weight: weight * np.nan),
+    "not finite": lambda: spoiled("head", lambda weight: Weight(weight.values * np.nan)),
     "shared pages": lambda: with_spoiled_steps(
         lambda batch: replace(batch, page_table=batch.page_table // 2)
     ),
@@ -62,10 +63,10 @@ FAULTS = {
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_sound_back_end_agrees(quantize, monkeypatch):
-    assert compare_with_reference(ReferenceBackend("cpu", quantize)).holds
+    assert compare_with_reference(ReferenceBackend(), quantize).holds
     # The weights are whole int8 steps, so evening out the table's columns is all that rounds.
     monkeypatch.setattr("tokenmill.backends.reference.measure_columns", lambda table: (0.0, 1.0))
-    agreement = compare_with_reference(ReferenceBackend("cpu", quantize))
+    agreement = compare_with_reference(ReferenceBackend(), quantize)
     assert agreement.holds and agreement.logprob_error < 1e-4
 
 

@@ -26,12 +26,14 @@ from tokenmill.backends.protocol import (
     Embedding,
     Forward,
     Launch,
+    Layout,
     Linear,
     Norm,
     NormWeights,
 )
 from tokenmill.backends.step import PAGE_SIZE, StepLimits
 from tokenmill.errors import SetupError
+from tokenmill.weights.weight import Weight, WeightFormat, shared_format
 
 logger = logging.getLogger(__name__)
 
@@ -70,20 +72,20 @@ def open_cpu(options: BackendOptions) -> "CpuBackend":
 
 
 class CpuBackend:
-    """bf16 checkpoints stay bf16 where the processor multiplies it. All else becomes integers."""
+    """bf16 weights stay bf16 where the processor multiplies it. All else becomes integers."""
 
     name = "cpu"
     device = torch.device("cpu")
 
     def __init__(self, options: BackendOptions, path: KernelPath) -> None:
         self._path = path
-        self._int8 = options.quantize == "int8"
-        self._num_threads = options.threads or available_threads()
-        self._runtime = Runtime(path, self._num_threads)
+        num_threads = options.threads or available_threads()
+        self.description = (
+            f"C kernels for {path.name} on {num_threads} thread{'s' * (num_threads > 1)}"
+        )
+        self._runtime = Runtime(path, num_threads)
         self._keep_shared_floats = cache(self._runtime.keep_floats)
         self._attentions: list[abi.Attention] = []
-        self._source_dtypes: set[torch.dtype] = set()
-        self.bytes_per_weight = 1.0 if self._int8 else 2.0
         self.limits = StepLimits(
             max_tokens=512,
             max_sequences=64,
@@ -92,34 +94,29 @@ class CpuBackend:
             has_lazy_pages=True,
         )
 
-    @property
-    def description(self) -> str:
-        weights = "int8" if self._int8 else "bf16" if self._is_bf16 else "int16"
-        threads = f"{self._num_threads} thread{'s' * (self._num_threads > 1)}"
-        return f"C kernels for {self._path.name} on {threads}, {weights} weights"
-
-    @property
-    def _is_bf16(self) -> bool:
-        return self._path.has_bf16 and self._source_dtypes == {torch.bfloat16}
+    def layout(self, weight_format: WeightFormat) -> Layout:
+        if weight_format == "bf16" and self._path.has_bf16:
+            return Layout("bf16", 16)
+        return Layout("int8", 8) if weight_format == "int8" else Layout("int16", 16)
 
     def free_bytes(self) -> int:
         return free_host_bytes()
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
         return self._linear(weight, bias=bias, activation=activation)
 
-    def gated_linear(self, gate: Tensor, up: Tensor, activation: Activation) -> Linear:
+    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
         return self._linear(gate, up=up, activation=activation)
 
-    def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
+    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
         return self._linear(weight, soft_cap=soft_cap, is_table=True)
 
     def embedding(
-        self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
-        matrix = self.head(table) if isinstance(table, Tensor) else table
+        matrix = self.head(table) if isinstance(table, Weight) else table
         assert isinstance(matrix, _Linear)
         runtime = self._runtime
         layer = runtime.keep(abi.Embedding(matrix.address, runtime.keep_floats(positions), scale))
@@ -144,6 +141,7 @@ class CpuBackend:
                 head_dim=spec.head_dim,
                 window=spec.window or 0,
                 num_rotary_pairs=spec.rotary.cos.shape[1] if spec.rotary else 0,
+                is_bf16=self._path.has_bf16 and spec.kv_cache_dtype == torch.bfloat16,
                 key_width=key_width,
                 value_width=max(abi.round_up(spec.head_dim, abi.MAX_LANES), _MIN_VALUE_WIDTH),
                 scale=spec.scale,
@@ -185,7 +183,7 @@ class CpuBackend:
         pool = self._runtime.allocate(num_pages * stride + _MEMORY_PAGE)
         address = abi.round_up(pool, _MEMORY_PAGE)
         for layer in self._attentions:
-            layer.cache, layer.page_stride, layer.is_bf16 = address, stride, self._is_bf16
+            layer.cache, layer.page_stride = address, stride
             address += _page_bytes(layer)
         return Launcher(self._runtime, segments, self.limits)
 
@@ -195,17 +193,17 @@ class CpuBackend:
 
     def _linear(
         self,
-        weight: Tensor,
-        up: Tensor | None = None,
+        weight: Weight,
+        up: Weight | None = None,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         soft_cap: float | None = None,
         is_table: bool = False,
     ) -> _Linear:
-        self._source_dtypes.add(weight.dtype)
+        layout = self.layout(shared_format([weight, up or weight]))
         num_outputs, num_inputs = weight.shape
         matrix = abi.Matrix(
-            format=Format.INT8 if self._int8 else Format.BF16 if self._is_bf16 else Format.INT16,
+            format=Format[layout.name.upper()],
             num_inputs=num_inputs,
             num_outputs=num_outputs,
             is_gated=up is not None,
@@ -213,9 +211,10 @@ class CpuBackend:
             soft_cap=soft_cap or 0.0,
             bias=self._runtime.keep_floats(bias),
         )
-        if is_table and self._int8:
-            matrix.means, matrix.spreads = map(self._runtime.keep_floats, measure_columns(weight))
-        self._runtime.pack(matrix, weight, up)
+        if is_table and weight.format == "int8":
+            columns = measure_columns(weight.values)
+            matrix.means, matrix.spreads = map(self._runtime.keep_floats, columns)
+        self._runtime.pack(matrix, weight.values, up.values if up else None)
         return _Linear(self._runtime.keep(matrix), num_inputs, num_outputs)
 
     def _keep_norm(self, norm: NormWeights) -> int:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda.card import Sizes, sizes_for
@@ -23,12 +24,14 @@ from tokenmill.backends.protocol import (
     Embedding,
     Forward,
     Launch,
+    Layout,
     Linear,
     Norm,
     NormWeights,
     Rotary,
 )
 from tokenmill.errors import SetupError
+from tokenmill.weights.weight import Weight, WeightFormat
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 """Of attention. About two run at once, and a second wave evens out their lengths."""
@@ -45,7 +48,6 @@ class CudaBackend:
         self._sizes = sizes or sizes_for(device.card)
         self.device = device.where
         self.limits = self._sizes.limits
-        self.bytes_per_weight = 1.0 if options.quantize else 2.0
         self._attentions: list[PagedAttention] = []
         self._rotaries: dict[Rotary, Rotary] = {}
         self._hidden_size = 0
@@ -54,46 +56,38 @@ class CudaBackend:
 
     @property
     def description(self) -> str:
-        card, options = self._device.card, self._options
-        number_format = str(card.dtype).removeprefix("torch.")
-        if options.quantize:
-            number_format += " with int8 weights"
-        if options.batch_invariant:
-            matmul = "the batch-invariant matmul"
-        else:
-            matmul = "the int8 matmul" if options.quantize else "cuBLAS"
-        return (
-            f"{card.name} (sm_{card.capability}), {number_format}, "
-            f"Triton kernels and {matmul} in CUDA graphs"
-        )
+        card = self._device.card
+        kernels = "batch-invariant Triton" if self._options.batch_invariant else "Triton"
+        return f"{card.name} (sm_{card.capability}), {kernels} kernels in CUDA graphs"
+
+    def layout(self, weight_format: WeightFormat) -> Layout:
+        return Layout.of(torch.int8 if weight_format == "int8" else self._device.card.dtype)
 
     def free_bytes(self) -> int:
         return self._device.free_bytes()
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
         device, matrix = self._device, Matrix(self._device, self._options, [weight], bias)
         if activation is None:
             return matrix
         return lambda x: rowwise.activate(device, matrix(x), activation, gated=False)
 
-    def gated_linear(self, gate: Tensor, up: Tensor, activation: Activation) -> Linear:
+    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
         device, matrix = self._device, Matrix(self._device, self._options, [gate, up])
         return lambda x: rowwise.activate(device, matrix(x), activation, gated=True)
 
-    def head(self, weight: Tensor, soft_cap: float | None = None) -> Linear:
+    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
         matrix = Matrix(self._device, self._options, [weight], table=True)
         return Head(self._device, matrix, soft_cap)
 
     def embedding(
-        self, table: Tensor | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
-        if isinstance(table, Tensor):
-            matrix = Matrix(self._device, self._options, [table], table=True)
-        else:
-            assert isinstance(table, Head)
-            matrix = table.matrix
+        head = self.head(table) if isinstance(table, Weight) else table
+        assert isinstance(head, Head)
+        matrix = head.matrix
         self._hidden_size = matrix.values.shape[1]
         return partial(
             rowwise.embed,

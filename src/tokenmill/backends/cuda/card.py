@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tokenmill.backends.machine import half_dtype
 from tokenmill.backends.step import StepLimits
 
 _GIB = 1 << 30
@@ -22,7 +23,7 @@ class Card:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.capability >= 80 else torch.float16
+        return half_dtype(self.capability)
 
     @property
     def has_large_shared_memory(self) -> bool:

@@ -15,6 +15,7 @@ from tokenmill.backends.cuda.kernels.rowwise import apply_columns, cap_in_place
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions
 from tokenmill.backends.step import PAGE_SIZE
+from tokenmill.weights.weight import Weight, shared_format
 
 _NUMBERS_AT_ONCE = 1 << 24
 """Bounds the temporaries of loading."""
@@ -32,21 +33,22 @@ class Matrix:
         self,
         device: Device,
         options: BackendOptions,
-        parts: Sequence[Tensor],
+        parts: Sequence[Weight],
         bias: Tensor | None = None,
         table: bool = False,
     ) -> None:
         self._device = device
         self._batch_invariant = options.batch_invariant
         self._bias = None if bias is None else device.upload(bias, device.card.dtype)
-        self.num_outputs, depth = sum(map(len, parts)), parts[0].shape[1]
+        floats = [part.values.detach() for part in parts]
+        self.num_outputs, depth = sum(map(len, floats)), parts[0].shape[1]
         height = self.num_outputs + (-self.num_outputs % _VOCAB_MULTIPLE if table else 0)
-        chunks = [c for part in parts for c in part.detach().split(_NUMBERS_AT_ONCE // depth)]
-        is_int8 = options.quantize == "int8"
+        chunks = [c for part in floats for c in part.split(_NUMBERS_AT_ONCE // depth)]
+        is_int8 = shared_format(parts) == "int8"
         self.values = device.empty(height, depth, dtype=torch.int8 if is_int8 else None)
         self.values[self.num_outputs :].zero_()
         self.scales = device.empty(height, dtype=torch.float32).zero_() if is_int8 else None
-        self.columns = device.upload(_columns_of(*parts)) if is_int8 and table else None
+        self.columns = device.upload(_columns_of(*floats)) if is_int8 and table else None
         """`[mean or spread, in]`: a weight is `value * scale * spread + mean`."""
         done = 0
         for chunk in chunks:
@@ -66,7 +68,7 @@ class Matrix:
 
     def _load(self, rows: slice, chunk: Tensor) -> None:
         # Sent as it is and converted there, which is far quicker than on the host.
-        chunk = chunk.to(self._device.where)
+        chunk = chunk.contiguous().to(self._device.where)
         if self.scales is not None:
             chunk = chunk.float()
             if self.columns is not None:
@@ -77,7 +79,7 @@ class Matrix:
 
 
 def _columns_of(table: Tensor) -> Tensor:
-    means, spreads = measure_columns(table.detach())
+    means, spreads = measure_columns(table)
     # Powers of two, at most 1: activations are scaled by them without rounding or overflow.
     spreads = (spreads / spreads.max()).log2().round().clamp(min=-8).exp2()
     return torch.stack([means, spreads])

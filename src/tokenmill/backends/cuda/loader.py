@@ -10,6 +10,7 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.protocol import Backend, BackendOptions
 from tokenmill.backends.selfcheck import compare_with_reference
 from tokenmill.errors import DeviceLostError, SetupError
+from tokenmill.weights.weight import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _CHECK_TOKENS = 160
 """Enough for a step to reach every kind of bucket and matmul tile, in few graphs."""
 
 
-def open_cuda(options: BackendOptions) -> Backend:
+def open_cuda(options: BackendOptions, quantize: Quantization | None = None) -> Backend:
     """Raises `SetupError` with the reason when the back end cannot be used here."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if options.device_index >= count:
@@ -28,7 +29,7 @@ def open_cuda(options: BackendOptions) -> Backend:
             "TOKENMILL_BACKEND=auto."
         )
     try:
-        return _open_checked(options)
+        return _open_checked(options, quantize)
     except SetupError as error:
         if not isinstance(error.__cause__, DeviceLostError):
             raise
@@ -43,7 +44,7 @@ def open_cuda(options: BackendOptions) -> Backend:
         ) from error
 
 
-def _open_checked(options: BackendOptions) -> Backend:
+def _open_checked(options: BackendOptions, quantize: Quantization | None) -> Backend:
     # Imported here so that a missing Triton is one more reason to fall back.
     from tokenmill.backends.cuda.backend import CudaBackend
 
@@ -56,7 +57,7 @@ def _open_checked(options: BackendOptions) -> Backend:
         )
     sizes = _shrunk(sizes_for(card))
     checked = CudaBackend(device, options, sizes)
-    agreement = compare_with_reference(checked, long_prompt=sizes.split_keys + 24)
+    agreement = compare_with_reference(checked, quantize, long_prompt=sizes.split_keys + 24)
     if not agreement.holds:
         raise SetupError(
             f"The cuda back end gives wrong results on {card.name}: {agreement}. "

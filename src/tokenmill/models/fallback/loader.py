@@ -8,8 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tokenmill.backends.machine import available_threads, free_device_bytes
-from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.machine import available_threads, compute_dtype, free_device_bytes
 from tokenmill.backends.step import StepLimits
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Config, remote_class
@@ -37,8 +36,10 @@ def open_fallback(
     config, auto_class = _recognize(folder, raw_config)
     _refuse_tuned_settings(options, reason)
     checkpoint = Checkpoint(folder)
-    device = _device(options.backend)
-    dtype = _dtype(checkpoint.main_dtype(), device)
+    device = options.backend.device
+    if options.backend.name == "cuda" and device.type != "cuda":
+        raise SetupError("TOKENMILL_BACKEND is cuda, but torch finds no GPU. Add one, or unset it.")
+    dtype = compute_dtype(checkpoint.main_dtype(), device)
     check_fits(checkpoint.num_weights * dtype.itemsize, free_device_bytes(device), device.type, [])
     torch.set_num_threads(options.backend.threads or available_threads())
     try:
@@ -109,29 +110,13 @@ def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
 
 
 def _refuse_tuned_settings(options: ModelOptions, reason: str) -> None:
-    asked = {"QUANTIZE": options.backend.quantize, "TENSOR_PARALLEL": options.tensor_parallel > 1}
+    asked = {"QUANTIZE": options.quantize, "TENSOR_PARALLEL": options.tensor_parallel > 1}
     for setting, is_set in asked.items():
         if is_set:
             raise SetupError(
                 f"TOKENMILL_{setting} works only for the tuned families, and this model runs "
                 f"through transformers because {reason}. Unset it, or use a tuned family."
             )
-
-
-def _device(options: BackendOptions) -> torch.device:
-    if options.name != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", options.device_index)
-    if options.name == "cuda":
-        raise SetupError("TOKENMILL_BACKEND is cuda, but torch finds no GPU. Add one, or unset it.")
-    return torch.device("cpu")
-
-
-def _dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
-    if device.type == "cpu":
-        return torch.float32
-    if stored == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] < 8:
-        return torch.float16
-    return stored
 
 
 def _load(auto_class: Any, folder: Path, config: Any, dtype: torch.dtype) -> Any:

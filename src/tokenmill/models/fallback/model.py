@@ -7,10 +7,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tokenmill.backends.machine import free_device_bytes
+from tokenmill.backends.machine import device_errors, free_device_bytes
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, SamplingMetadata
-from tokenmill.errors import DeviceLostError
 from tokenmill.models.fallback.network import Network, State
 from tokenmill.models.fallback.probe import Resumes, Traits
 from tokenmill.models.protocol import ModelInfo
@@ -49,14 +48,10 @@ class FallbackModel:
     def open_cache(self, num_pages: int) -> None:
         """States grow with their sequences, and the engine's count of pages bounds them."""
 
-    def launch(self, batch: Batch, draws: Sequence[SamplingMetadata]) -> PendingTokens:
-        try:
+    def launch(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> PendingTokens:
+        with device_errors():
             logits = self._logits(batch)
-            tokens = sample(torch.cat(logits), draws) if logits else []
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-        except torch.AcceleratorError as error:
-            raise DeviceLostError("The CUDA context is lost.") from error
+            tokens = sample(torch.cat(logits), samples) if logits else []
         return lambda: tokens
 
     def forget(self, sequence_id: int) -> None:

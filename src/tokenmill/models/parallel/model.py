@@ -22,7 +22,7 @@ _NO_TOKEN_ID = -1
 class ParallelModel:
     def __init__(self, folder: Path, options: ModelOptions) -> None:
         self._size = options.tensor_parallel
-        self._on_gpus = options.backend.name != "cpu" and torch.cuda.is_available()
+        self._on_gpus = options.backend.device.type == "cuda"
         if self._on_gpus:
             _check_gpus(self._size, torch.cuda.device_count() - options.backend.device_index)
         self._ranks = RankProcesses()

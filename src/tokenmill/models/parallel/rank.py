@@ -26,7 +26,7 @@ class _Rank:
         folder, options = assignment.folder, assignment.options
         if options.backend.threads:
             torch.set_num_threads(options.backend.threads)
-        backend = open_backend(options.backend)
+        backend = open_backend(options.backend, options.quantize)
         if backend.device.type == "cuda":
             torch.cuda.set_device(backend.device)
         self.peers = DistributedPeers(assignment, backend.device)
@@ -41,7 +41,7 @@ class _Rank:
 
     def step(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> list[Token]:
         # Other ranks' tokens fall outside this rank's table, and so embed as zeros.
-        own_ids = batch.token_ids - self.model.decoder.share.vocabulary.start
+        own_ids = batch.token_ids - self.model.decoder.shard.vocabulary.start
         return self.model.launch(replace(batch, token_ids=own_ids), samples)()
 
 

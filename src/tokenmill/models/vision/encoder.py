@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from tokenmill.backends.machine import compute_dtype, device_errors
 from tokenmill.errors import SetupError
 from tokenmill.models.vision.family import Tiles, VisionFamily
 from tokenmill.weights.checkpoint import Checkpoint
@@ -55,26 +56,14 @@ class Encoder:
     def encode(self, tiles: Tiles, between_tiles: Callable[[], None] = lambda: None) -> Tensor:
         """Gives `[tiles, tokens of a tile, hidden_size]` on the CPU. For one thread at a time."""
         results = []
-        try:
-            with (
-                torch.no_grad(),
-                torch.cuda.stream(self._stream) if self._stream else nullcontext(),
-            ):
-                for pixels in torch.from_numpy(tiles.pixels).split(
-                    _TILES_AT_ONCE[self._device.type]
-                ):
-                    between_tiles()
-                    results.append(self._family.forward(self._normalized(pixels)).cpu())
-        except RuntimeError as error:
-            # The CPU's allocator has no exception type of its own.
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise MemoryError from error
-            raise
+        on_stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        with device_errors(), torch.no_grad(), on_stream:
+            for pixels in torch.from_numpy(tiles.pixels).split(_TILES_AT_ONCE[self._device.type]):
+                between_tiles()
+                results.append(self._family.forward(self._normalized(pixels)).cpu())
         embeddings = torch.cat(results)
-        num_rows, num_tokens = (
-            embeddings.shape[:2].numel(),
-            tiles.token_ids.count(self.image_token_id),
-        )
+        num_rows = embeddings.shape[:2].numel()
+        num_tokens = tiles.token_ids.count(self.image_token_id)
         if num_rows != num_tokens:
             raise RuntimeError(f"the vision tower gave {num_rows} rows for {num_tokens} tokens")
         if not embeddings.isfinite().all():
@@ -128,8 +117,5 @@ def _load_weights(
 
 def _number_format(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """The checkpoint's own where the device is fast in it."""
-    if device.type == "cuda":
-        lacks_bfloat16 = torch.cuda.get_device_capability(device)[0] < 8
-        return torch.float16 if stored == torch.bfloat16 and lacks_bfloat16 else stored
-    is_native = stored == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if is_native else torch.float32
+    has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return stored if has_bf16 and stored == torch.bfloat16 else compute_dtype(stored, device)

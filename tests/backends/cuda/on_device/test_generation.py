@@ -67,9 +67,9 @@ def test_generations_are_right_and_the_same_alone_and_in_a_crowd(new_backend, tm
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"quantize": "int8"}], ids=str)
-def test_the_safety_net_passes(options):
-    backend = open_cuda(BackendOptions("cuda", **options))
+@pytest.mark.parametrize(("invariant", "quantize"), [(False, None), (True, None), (False, "int8")])
+def test_the_safety_net_passes(invariant, quantize):
+    backend = open_cuda(BackendOptions("cuda", batch_invariant=invariant), quantize)
     assert backend.name == "cuda"
 
 

@@ -1,5 +1,7 @@
 """Every other layer against the reference, at sizes that are no multiple of a tile."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exa
 from tokenmill.backends.cuda.layers import Matrix
 from tokenmill.backends.protocol import BackendOptions, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.weights.weight import Weight
 
 WIDTH, OUTPUTS = 301, 75
 INT8_TOLERANCE = 0.02
@@ -15,18 +18,18 @@ INT8_TOLERANCE = 0.02
 MATMULS = {
     "cuBLAS": {},
     "batch-invariant": {"batch_invariant": True},
-    "int8": {"quantize": "int8"},
-    "int8 in float16": {"quantize": "int8", "capability": 75},
+    "int8": {"format": "int8"},
+    "int8 in float16": {"format": "int8", "capability": 75},
 }
 
 
-def weight(seed, outputs=OUTPUTS):
-    return exact(outputs, WIDTH, seed=seed, spread=WIDTH**-0.5)
+def weight(seed, weight_format="float", outputs=OUTPUTS):
+    return Weight(exact(outputs, WIDTH, seed=seed, spread=WIDTH**-0.5), weight_format)
 
 
-def check(backend, build, widths, x, tolerance=0.01):
+def check(backend, build, widths, x, tolerance=0.01, exactly=None):
     (outputs,) = Probe(backend, build, widths, [len(x)]).feed([x], [{0: (0, len(x))}])
-    assert_close(outputs, on_reference(build, widths, [x])[0], tolerance)
+    assert_close(outputs, on_reference(exactly or build, widths, [x])[0], tolerance)
 
 
 def without_step(make):
@@ -41,24 +44,26 @@ def without_step(make):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda backend: backend.linear(weight(1), exact(OUTPUTS), "gelu_tanh"),
-        lambda backend: backend.gated_linear(weight(1), weight(2), "silu"),
-        lambda backend: backend.head(weight(1), soft_cap=1.5),
+        lambda backend, kind: backend.linear(weight(1, kind), exact(OUTPUTS), "gelu_tanh"),
+        lambda backend, kind: backend.gated_linear(weight(1, kind), weight(2, kind), "silu"),
+        lambda backend, kind: backend.head(weight(1, kind), soft_cap=1.5),
     ],
     ids=["bias and activation", "gated", "capped head"],
 )
 def test_linear_layers(new_backend, make, matmul):
-    options = MATMULS[matmul]
-    tolerance = INT8_TOLERANCE if "quantize" in options else 0.01
-    check(new_backend(**options), without_step(make), (WIDTH, OUTPUTS), exact(3, WIDTH), tolerance)
+    options = dict(MATMULS[matmul])
+    kind = options.pop("format", "float")
+    build, exactly = (without_step(partial(make, kind=each)) for each in (kind, "float"))
+    tolerance = INT8_TOLERANCE if kind == "int8" else 0.01
+    check(new_backend(**options), build, (WIDTH, OUTPUTS), exact(3, WIDTH), tolerance, exactly)
 
 
 def test_an_int8_table_survives_a_constant_column_that_meets_a_huge_activation(new_backend):
     """As in GPT-2. With a scale for each row alone, the logits would be off by about 0.1."""
-    table, x = weight(1), exact(3, WIDTH)
+    table, x = weight(1).values, exact(3, WIDTH)
     table[:, 5], x[:, 5] = -0.2 + table[:, 5] / 100, 192
-    build = without_step(lambda backend: backend.head(table))
-    probe = Probe(new_backend(quantize="int8"), build, (WIDTH, OUTPUTS), [3])
+    build = without_step(lambda backend: backend.head(Weight(table, "int8")))
+    probe = Probe(new_backend(), build, (WIDTH, OUTPUTS), [3])
     (logits,) = probe.feed([x], [{0: (0, 3)}])
     assert (logits - x @ table.T).abs().max() < 0.04
 
@@ -69,15 +74,15 @@ def test_logits_are_not_rounded_to_16_bits(new_backend):
 
 
 def test_activations_wider_than_one_block(new_backend):
-    parts = weight(1, 1030), weight(2, 1030)
+    parts = weight(1, outputs=1030), weight(2, outputs=1030)
     build = without_step(lambda backend: backend.gated_linear(*parts, "gelu_tanh"))
     check(new_backend(), build, (WIDTH, 1030), exact(3, WIDTH, spread=8))
 
 
-def multiply(backend, options, x):
+def multiply(backend, options, kind, x):
     """Without graphs, for more rows than the simulated card's steps hold."""
     device = backend._device
-    matrix = Matrix(device, options, [weight(1)])
+    matrix = Matrix(device, options, [weight(1, kind)])
     x = device.upload(x, device.card.dtype)
     with device.active():
         device.settle()
@@ -89,18 +94,18 @@ def multiply(backend, options, x):
 @pytest.mark.parametrize("num_rows", [16, 17, 1100])
 def test_each_int8_tile_gives_the_quantized_product(new_backend, num_rows):
     x = exact(num_rows, WIDTH)
-    product = multiply(new_backend(), BackendOptions(quantize="int8"), x)
-    assert_close(product, ReferenceBackend("cpu", "int8").linear(weight(1))(x), 1e-3)
-    assert_close(product, x @ weight(1).T, INT8_TOLERANCE)
+    product = multiply(new_backend(), BackendOptions(), "int8", x)
+    assert_close(product, ReferenceBackend().linear(weight(1, "int8"))(x), 1e-3)
+    assert_close(product, x @ weight(1).values.T, INT8_TOLERANCE)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
-def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, quantize):
-    backend, options = new_backend(), BackendOptions(quantize=quantize, batch_invariant=True)
+@pytest.mark.parametrize("kind", ["float", "int8"])
+def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, kind):
+    backend, options = new_backend(), BackendOptions(batch_invariant=True)
     x = exact(200 if IS_INTERPRETING else 2000, WIDTH)
-    together = multiply(backend, options, x)
+    together = multiply(backend, options, kind, x)
     for rows in (slice(77, 78), slice(3, 20), slice(61, 199)):
-        assert torch.equal(multiply(backend, options, x[rows]), together[rows])
+        assert torch.equal(multiply(backend, options, kind, x[rows]), together[rows])
 
 
 @pytest.mark.parametrize("centered", [False, True])
@@ -124,15 +129,15 @@ def test_the_residual_outgrows_float16_unharmed(new_backend):
     check(new_backend(capability=75), build, (WIDTH, WIDTH), x)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("kind", ["float", "int8"])
 @pytest.mark.parametrize("tied", [False, True])
-def test_embeddings(new_backend, tied, quantize):
-    def build(backend):
-        table = backend.head(weight(1)) if tied else weight(1)
-        embed = backend.embedding(table, 3.0, positions=None if tied else weight(2))
-        return lambda x, step: embed(step)
+def test_embeddings(new_backend, tied, kind):
+    def run(backend, kind):
+        def build(backend):
+            table = backend.head(weight(1, kind)) if tied else weight(1, kind)
+            embed = backend.embedding(table, 3.0, positions=None if tied else weight(2).values)
+            return lambda x, step: embed(step)
 
-    def run(backend):
         probe = Probe(backend, build, (WIDTH, WIDTH), [12, 2])
         token_ids = [0, OUTPUTS - 1, OUTPUTS, -1, -1, -9, 5]
         given = [(3, exact(2, WIDTH))]
@@ -140,7 +145,7 @@ def test_embeddings(new_backend, tied, quantize):
         return probe.run(batch_of(spans, probe.page_table, token_ids, embeddings=given))
 
     assert_close(
-        run(new_backend(quantize=quantize)),
-        run(ReferenceBackend()),
-        INT8_TOLERANCE if quantize else 0.01,
+        run(new_backend(), kind),
+        run(ReferenceBackend(), "float"),
+        INT8_TOLERANCE if kind == "int8" else 0.01,
     )

@@ -10,6 +10,7 @@ from tests.backends.cuda.support.cards import IS_INTERPRETING
 from tests.backends.cuda.support.probe import batch_of, scattered_pages
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, SamplingParams
+from tokenmill.weights.weight import Weight
 
 VOCAB_SIZE = 8192 + 1003 if IS_INTERPRETING else 128259
 """More than one block of the kernels, and odd."""
@@ -21,7 +22,7 @@ def sampler_for(new_backend):
     def build(vocab_size=VOCAB_SIZE):
         backend = new_backend()
         given = torch.zeros(backend.limits.max_logit_rows, vocab_size, device=backend.device)
-        head = backend.head(torch.zeros(16, 16))
+        head = backend.head(Weight(torch.zeros(16, 16)))
         embed = backend.embedding(head)
 
         def forward(step):

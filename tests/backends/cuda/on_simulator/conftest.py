@@ -6,6 +6,7 @@ from tests.backends.cuda.support.simulated import interpreted_device
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.models.loader import build_model
+from tokenmill.weights.weight import Weight
 
 _CONFIG = {
     "model_type": "llama",
@@ -26,11 +27,11 @@ def new_model():
     def new(sizes=TOY_SIZES):
         generator = torch.Generator().manual_seed(0)
 
-        def make_tensor(name, shape):
-            return torch.randn(shape, generator=generator) * (0.3 if len(shape) > 1 else 1)
+        def make_weight(name, shape):
+            return Weight(torch.randn(shape, generator=generator) * (0.3 if len(shape) > 1 else 1))
 
         device = interpreted_device()
         backend = CudaBackend(device, BackendOptions(), sizes)
-        return build_model(_CONFIG, make_tensor, backend), device
+        return build_model(_CONFIG, make_weight, backend), device
 
     return new

@@ -19,6 +19,7 @@ from tests.backends.cuda.support.cards import CARDS
 from tests.backends.cuda.support.simulated import SimulatedDevice
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions, NormWeights, Rotary
+from tokenmill.weights.weight import Weight
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 1024, 2048
 
@@ -68,13 +69,13 @@ def attention_specs(card):
     ][: {75: 2, 90: 4}.get(card.capability, 3)]
 
 
-def _prepare_every_layer(backend, specs):
+def _prepare_every_layer(backend, weight_format, specs):
     def weight(outputs):
-        return torch.zeros(outputs, _HIDDEN_SIZE)
+        return Weight(torch.zeros(outputs, _HIDDEN_SIZE), weight_format)
 
     ones = torch.ones(_HIDDEN_SIZE)
     head = backend.head(weight(_VOCAB_SIZE), soft_cap=30.0)
-    embed = backend.embedding(head, positions=weight(_CONTEXT_LENGTH))
+    embed = backend.embedding(head, positions=weight(_CONTEXT_LENGTH).values)
     rms, centered = (backend.norm(NormWeights(ones, 1e-5, *more)) for more in [(), (ones, True)])
     gated = backend.gated_linear(weight(256), weight(256), "silu")
     plain = backend.linear(weight(256), activation="gelu_tanh")
@@ -118,11 +119,11 @@ def _facts(compiled, settings):
 
 def compile_for(card):
     device = CompilingDevice(card)
-    for options, specs in [
-        (BackendOptions(batch_invariant=True), attention_specs(card)),
-        (BackendOptions(quantize="int8"), []),
+    for options, weight_format, specs in [
+        (BackendOptions(batch_invariant=True), "float", attention_specs(card)),
+        (BackendOptions(), "int8", []),
     ]:
-        _prepare_every_layer(CudaBackend(device, options), specs)
+        _prepare_every_layer(CudaBackend(device, options), weight_format, specs)
     return [_facts(*each) for each in device.kernels.values()]
 
 

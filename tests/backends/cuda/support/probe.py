@@ -5,6 +5,7 @@ import torch
 
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import Batch, pages_for
+from tokenmill.weights.weight import Weight
 
 
 def exact(*shape, seed=0, spread=1.0):
@@ -52,7 +53,7 @@ class Probe:
         self.page_table, num_pages = scattered_pages(lengths, first_page)
         self.max_tokens = backend.limits.max_tokens
         self._seen = torch.zeros(self.max_tokens, width_out, device=backend.device)
-        head = backend.head(torch.zeros(16, width_in))
+        head = backend.head(Weight(torch.zeros(16, width_in)))
         embed, layer = backend.embedding(head), build(backend)
 
         def look(y):
@@ -102,7 +103,7 @@ def in_chunks(lengths, size):
         yield spans
 
 
-def on_reference(build, widths, inputs, quantize=None):
+def on_reference(build, widths, inputs):
     lengths = list(map(len, inputs))
-    probe = Probe(ReferenceBackend("cpu", quantize), build, widths, lengths)
+    probe = Probe(ReferenceBackend(), build, widths, lengths)
     return probe.feed(inputs, in_chunks(lengths, probe.max_tokens))
