@@ -21,7 +21,7 @@ def test_perplexity_stays_within_one_and_a_half_percent(start, name):
     requests = [Request(english[at : at + 500], 0, prompt_logprobs=0) for at in range(0, 3000, 500)]
 
     def logprobs(quantize):
-        engine = start(load_model(folder, ModelOptions(BackendOptions("cpu", quantize))))
+        engine = start(load_model(folder, ModelOptions(BackendOptions("cpu"), quantize=quantize)))
         generations = [engine.submit(request) for request in requests]
         for generation in generations:
             drain(generation)

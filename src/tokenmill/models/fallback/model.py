@@ -6,10 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tokenmill.backends.machine import free_device_bytes
+from tokenmill.backends.machine import device_errors, free_device_bytes
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import PAGE_SIZE, Batch, PendingTokens, Samples, resolve_samples
-from tokenmill.errors import DeviceLostError
 from tokenmill.models.fallback.network import Network, State
 from tokenmill.models.fallback.probe import Resumes, Traits
 from tokenmill.models.protocol import ModelInfo
@@ -49,13 +48,9 @@ class FallbackModel:
         """States grow with their sequences, and the engine's count of pages bounds them."""
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
-        try:
+        with device_errors():
             logits = self._logits(batch)
             tokens = sample(torch.cat(logits), resolve_samples(batch, samples)) if logits else []
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
-        except torch.AcceleratorError as error:
-            raise DeviceLostError("The CUDA context is lost.") from error
         return lambda: tokens
 
     def forget(self, sequence_id: int) -> None:
