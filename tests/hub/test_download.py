@@ -1,5 +1,6 @@
 """`tokenmill download`, and models named by hub id."""
 
+import hashlib
 import json
 import random
 import sys
@@ -87,6 +88,33 @@ def test_another_model_replaces_a_downloaded_one_only_when_whole(hub, tokenmill,
     hub.sent = {}
     assert tokenmill("download", "test/single").returncode == 0
     assert (contents(weights), hub.sent) == (SINGLE, {})
+
+
+def fill_as_format_1(weights, is_cut_off):
+    """What release 0.1.0 leaves: test/sharded, and perhaps a part of test/single after it."""
+    receipt = {"model": "test/sharded", "commit": "c0" * 20, "files": list(SHARDED)}
+    files = SHARDED | {".download.json": json.dumps(receipt, indent=2).encode()}
+    if is_cut_off:
+        blob = hashlib.sha1(b"blob 1048576\0" + WEIGHTS).hexdigest()
+        files[f".partial/{blob}.model.safetensors"] = WEIGHTS[:1000]
+        files[".partial/tokenizer.json"] = SINGLE["tokenizer.json"]
+    for name, content in files.items():
+        (weights / name).parent.mkdir(parents=True, exist_ok=True)
+        (weights / name).write_bytes(content)
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_the_released_format_opens_resumes_and_is_replaced(hub, tokenmill, tmp_path, is_cut_off):
+    weights = tmp_path / "weights"
+    fill_as_format_1(weights, is_cut_off)
+    assert choose_model(str(weights)) == weights
+    assert tokenmill("download", "test/single").returncode == 0
+    assert hub.sent["model.safetensors"] == len(WEIGHTS) - 1000 * is_cut_off
+    assert ("tokenizer.json" in hub.sent) != is_cut_off
+    assert contents(weights) == SINGLE
+    assert not (weights / ".partial").exists()
+    receipt = json.loads((weights / ".download.json").read_bytes())
+    assert receipt == {"model": "test/single", "commit": "c0" * 20, "files": list(SINGLE)}
 
 
 def test_a_model_that_came_another_way_is_never_overwritten(tokenmill, tmp_path):

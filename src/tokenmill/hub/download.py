@@ -1,23 +1,21 @@
 """Fills a folder with a model, in Hugging Face's plain layout.
 
-Files grow in a staging folder, where a later run resumes them from their last byte; the hub's own
-client starts each file again. They move into place when all have passed their checksums, and
-`config.json` moves last, so a folder that has one holds a whole model.
+Files grow in a staging folder, where a later run resumes them from their last byte.
+`snapshot_download` cannot keep that promise: it deletes an unfinished file, and checks no sums.
+Files move into place when all have passed their checksums, and `config.json` moves last, so a
+folder that has one holds a whole model.
 """
 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from threading import Event
 
-import requests
-from huggingface_hub import RepoFile, get_hf_file_metadata, hf_hub_url
+import httpx2
+from huggingface_hub import RepoFile, constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.files import CONFIG
@@ -28,9 +26,9 @@ RECEIPT = ".download.json"
 """Names the model, its commit and its files: only these may be replaced by a later download."""
 
 _PARALLEL_FILES = 8
-_CHUNK_BYTES = 2**16
-_TIMEOUT_SECONDS = 60
-_FRUITLESS_ATTEMPTS = 3
+
+# What has not filled a chunk is lost with the connection, and the library's chunk is 10 MiB.
+constants.DOWNLOAD_CHUNK_SIZE = 2**16
 
 
 def download(model: str, revision: str | None, folder: Path) -> None:
@@ -51,8 +49,9 @@ def download(model: str, revision: str | None, folder: Path) -> None:
 
         staging = folder / STAGING
         staging.mkdir(parents=True, exist_ok=True)
-        if wanted:
-            _fetch_all(model, wanted, staging)
+        # Unlike an executor's, these threads do not hold up Ctrl-C.
+        with ThreadPool(_PARALLEL_FILES) as pool:
+            pool.starmap(_fetch, [(file, url, staging / file.path) for file, url in wanted], 1)
 
         if CONFIG in kept:
             (folder / CONFIG).replace(staging / CONFIG)
@@ -80,81 +79,34 @@ def _outdated_files(folder: Path, kept: set[str], names: list[str]) -> set[str]:
     return (present & downloaded) - kept
 
 
-def _fetch_all(model: str, wanted: list[tuple[RepoFile, str]], staging: Path) -> None:
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
-    stopped = Event()
-    with (
-        Progress(*columns, console=Console(stderr=True)) as progress,
-        ThreadPoolExecutor(_PARALLEL_FILES) as pool,
-    ):
-        task = progress.add_task(model, total=sum(file.size for file, _ in wanted))
-
-        def advance(num_bytes: int) -> None:
-            if stopped.is_set():
-                raise InterruptedError
-            progress.advance(task, num_bytes)
-
-        try:
-            fetches = [
-                pool.submit(_fetch, file, url, staging / file.path, advance) for file, url in wanted
-            ]
-            for fetch in fetches:
-                fetch.result()
-        finally:
-            stopped.set()
-
-
-def _fetch(file: RepoFile, url: str, path: Path, advance: Callable[[int], None]) -> None:
+def _fetch(file: RepoFile, url: str, path: Path) -> None:
     if _is_intact(path, file):
-        advance(file.size)
         return
     # Named by content, so that bytes of another model or revision are never continued.
     partial = path.with_name(f"{file.blob_id}.{path.name}")
     partial.parent.mkdir(exist_ok=True)
     # A second try, from the first byte, because the damage may be an earlier run's.
     for _ in range(2):
-        partial.touch()
-        advance(partial.stat().st_size)
-        _complete(file, url, partial, advance)
+        with partial.open("ab") as output:
+            try:
+                http_get(
+                    url,
+                    output,
+                    resume_size=min(output.tell(), file.size),
+                    headers=build_hf_headers() | {"Accept-Encoding": "identity"},
+                    expected_size=file.size,
+                    displayed_filename=file.path,
+                )
+            except httpx2.HTTPError as error:
+                raise SetupError(
+                    f"The download of {file.path} stopped at {output.tell()} of {file.size} bytes "
+                    f"({type(error).__name__}). Run the command again, and it resumes."
+                ) from None
         if _is_intact(partial, file):
             partial.replace(path)
             return
-        advance(-partial.stat().st_size)
         partial.unlink()
     raise SetupError(f"{file.path} arrived damaged, twice. Run the command again.")
-
-
-def _complete(file: RepoFile, url: str, partial: Path, advance: Callable[[int], None]) -> None:
-    failures = 0
-    while (size := partial.stat().st_size) < file.size:
-        try:
-            _append(url, partial, advance)
-        except requests.RequestException as error:
-            answer = error.response
-            cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
-        else:
-            cause = "the server sent too little"
-        failures = 0 if partial.stat().st_size > size else failures + 1
-        if failures == _FRUITLESS_ATTEMPTS:
-            raise SetupError(
-                f"The download of {file.path} stopped at {size} of {file.size} bytes ({cause}). "
-                "Run the command again, and it resumes."
-            )
-
-
-def _append(url: str, partial: Path, advance: Callable[[int], None]) -> None:
-    start = partial.stat().st_size
-    headers = build_hf_headers() | {"Range": f"bytes={start}-", "Accept-Encoding": "identity"}
-    # requests drops the token when the hub redirects to another host.
-    with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-        response.raise_for_status()
-        is_resumed = response.status_code == requests.codes.partial_content
-        if not is_resumed:
-            advance(-start)
-        with partial.open("ab" if is_resumed else "wb") as output:
-            for chunk in response.iter_content(_CHUNK_BYTES):
-                output.write(chunk)
-                advance(len(chunk))
 
 
 def _is_intact(path: Path, file: RepoFile) -> bool:
