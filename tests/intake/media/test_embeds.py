@@ -3,6 +3,7 @@ import io
 import json
 import pickle
 import random
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -185,6 +186,28 @@ def test_nothing_that_a_file_names_is_called(read, tmp_path):
     with refused("E1401", "bare pickle"):
         read(pickle.dumps(Touch()))
     assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize(
+    "pickled",
+    [
+        b"c__builtin__\nbytearray\nJ\0\0\0\x40\x85R.",
+        b"ctorch\nTensor\nJ\0\0\0\x40\x85R.",
+        b"ctorch\nFloatStorage\nJ\0\0\0\x40\x85R.",
+        b"Nr\0\0\0\x08.",
+        b"})" + b"q\0h\0\x86" * 60 + b"Ns.",
+    ],
+    ids=["bytearray", "tensor", "storage", "memo", "hash"],
+)
+def test_a_tiny_pickle_cannot_ask_for_memory_or_time(read, pickled):
+    content = repacked(saved(VALUES), {"data.pkl": lambda _: pickled})
+    tracemalloc.start()
+    try:
+        with refused("E1401", "other than one plain tensor"):
+            read(content)
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
 
 
 def _npy():

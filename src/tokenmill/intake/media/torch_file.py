@@ -1,7 +1,12 @@
-"""Reads the one tensor in a file from `torch.save`, trusting nothing that the file declares."""
+"""Reads the one tensor in a file from `torch.save`, trusting nothing that the file declares.
+
+`torch.load(weights_only=True)` cannot do this. It lets a tiny file call `bytearray` or
+`torch.Tensor` with any size, inflates compressed entries, and refuses pickle protocol 4.
+"""
 
 import io
 import math
+import pickle
 import struct
 import zipfile
 from collections.abc import Callable
@@ -11,27 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill.intake.media.inert_pickle import Call, Name, NotPlainError, Reference, read_inert
-
 _MAX_ENTRIES = 32
 _MAX_PICKLE_BYTES = 4096
 """A tensor's description takes a few hundred."""
 _ZIP_ENTRY_SIGNATURE = b"PK\x01\x02"
-
-_STORAGE_DTYPES = {
-    "torch.FloatStorage": torch.float32,
-    "torch.BFloat16Storage": torch.bfloat16,
-    "torch.HalfStorage": torch.float16,
-    "torch.DoubleStorage": torch.float64,
-    "torch.LongStorage": torch.int64,
-    "torch.IntStorage": torch.int32,
-    "torch.ShortStorage": torch.int16,
-    "torch.CharStorage": torch.int8,
-    "torch.ByteStorage": torch.uint8,
-    "torch.BoolStorage": torch.bool,
-    "torch.ComplexFloatStorage": torch.complex64,
-    "torch.ComplexDoubleStorage": torch.complex128,
-}
+_OPCODES = (
+    (pickle.PROTO + pickle.FRAME + pickle.MARK + pickle.STOP)
+    + (pickle.NONE + pickle.NEWTRUE + pickle.NEWFALSE + pickle.BINUNICODE + pickle.SHORT_BINUNICODE)
+    + (pickle.BININT + pickle.BININT1 + pickle.BININT2 + pickle.LONG1)
+    + (pickle.EMPTY_TUPLE + pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3)
+    + (pickle.BINPUT + pickle.LONG_BINPUT + pickle.MEMOIZE + pickle.BINGET + pickle.LONG_BINGET)
+    + (pickle.GLOBAL + pickle.STACK_GLOBAL + pickle.REDUCE + pickle.BINPERSID)
+)
+"""None of them hashes an object or sets its state."""
 _COMPRESSED_AXIS = {"torch.sparse_csr": 0, "torch.sparse_csc": 1}
 
 _DAMAGE = (zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct.error)
@@ -52,140 +49,135 @@ class DeclaredTensor:
     """Gives it dense. May allocate all that `shape` declares, so check that first."""
 
 
-class _Archive:
+def read_torch_file(content: bytes) -> DeclaredTensor:
+    try:
+        declared = _Unpickler(content).load()
+    except (KeyError, TypeError):
+        raise PayloadError(_NOT_A_TENSOR) from None
+    except (*_DAMAGE, IndexError, pickle.UnpicklingError):
+        raise PayloadError(_DAMAGED) from None
+    if not isinstance(declared, DeclaredTensor):
+        raise PayloadError(_NOT_A_TENSOR)
+    return declared
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one written in Python: the one in C allocates any memo size that a file asks for."""
+
+    dispatch = {code: pickle._Unpickler.dispatch[code] for code in _OPCODES}  # noqa: RUF012
+
     def __init__(self, content: bytes) -> None:
-        # Counted before zipfile makes an object of each.
-        if content.count(_ZIP_ENTRY_SIGNATURE) > _MAX_ENTRIES:
-            raise PayloadError(f"is an archive of more than {_MAX_ENTRIES} entries")
-        try:
-            self._zip = zipfile.ZipFile(io.BytesIO(content))
-        except _DAMAGE:
-            raise PayloadError(_DAMAGED) from None
-        self.num_bytes = len(content)
-        entries = self._zip.infolist()
-        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
-            raise PayloadError("is a compressed archive, which torch.save does not write")
-        if sum(max(entry.file_size, entry.compress_size) for entry in entries) > len(content):
-            raise PayloadError("is an archive that declares more bytes than it has")
-        # All entries are in one folder, whose name varies.
-        self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
+        self._num_bytes = len(content)
+        self._entries = _unzip(content)
+        if self._entries.get("byteorder", b"little") != b"little":
+            raise PayloadError("was written on a big-endian machine")
+        if len(self._entry("data.pkl")) > _MAX_PICKLE_BYTES:
+            raise PayloadError(_NOT_A_TENSOR)
+        super().__init__(io.BytesIO(self._entry("data.pkl")))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
+    def find_class(self, module: str, name: str) -> object:
+        """Nothing that the file names is imported: it gets stand-ins that allocate nothing."""
+        match f"{module}.{name}":
+            case "torch._utils._rebuild_tensor_v2":
+                return self._strided
+            case "torch._utils._rebuild_tensor_v3":
+                raise PayloadError("has an 8-bit float or unsigned dtype, expected a wider float")
+            case "torch._utils._rebuild_sparse_tensor":
+                return self._sparse
+            case "torch._utils._rebuild_parameter" | "torch.serialization._get_layout":
+                return lambda value, *_: value
+            case "torch.Size":
+                return _sizes
+            case "collections.OrderedDict":
+                return lambda: None
+            case _ if module == "torch" and not name.startswith("Q"):
+                return torch.serialization.StorageType(name).dtype
+        raise PayloadError(_NOT_A_TENSOR)
 
-    def size(self, name: str) -> int:
+    def persistent_load(self, reference: object) -> tuple[bytes, torch.dtype]:
+        match reference:
+            case ("storage", torch.dtype() as dtype, str(key), _, _):
+                return self._entry(f"data/{key}"), dtype
+        raise PayloadError(_NOT_A_TENSOR)
+
+    def _entry(self, name: str) -> bytes:
         if name not in self._entries:
             raise PayloadError("is an archive that lacks a part of what torch.save writes")
-        return self._entries[name].file_size
+        return self._entries[name]
 
-    def read(self, name: str) -> bytes:
-        size = self.size(name)
-        try:
-            content = self._zip.read(self._entries[name])
-        except _DAMAGE:
-            raise PayloadError(_DAMAGED) from None
-        if len(content) != size:
-            raise PayloadError(_DAMAGED)
-        return content
-
-
-def read_torch_file(content: bytes) -> DeclaredTensor:
-    archive = _Archive(content)
-    if "byteorder" in archive and archive.read("byteorder") != b"little":
-        raise PayloadError("was written on a big-endian machine")
-    if archive.size("data.pkl") > _MAX_PICKLE_BYTES:
-        raise PayloadError(_NOT_A_TENSOR)
-    try:
-        described = read_inert(archive.read("data.pkl"))
-    except NotPlainError:
-        raise PayloadError(_NOT_A_TENSOR) from None
-    except (ValueError, LookupError):
-        raise PayloadError(_DAMAGED) from None
-    match described:
-        case Call(Name("torch._utils._rebuild_parameter"), (data, _, _)):
-            return _strided(archive, data)
-        case Call(
-            Name("torch._utils._rebuild_sparse_tensor"),
-            (Call(Name("torch.serialization._get_layout"), (str(layout),)), tuple(parts)),
-        ):
-            return _sparse(archive, layout, parts)
-    return _strided(archive, described)
-
-
-def _strided(archive: _Archive, described: object) -> DeclaredTensor:
-    match described:
-        case Call(
-            Name("torch._utils._rebuild_tensor_v2"),
-            (Reference(("storage", Name(storage), str(key), _, _)), offset, shape, strides, _, _),
-        ) if storage in _STORAGE_DTYPES:
-            dtype, entry = _STORAGE_DTYPES[storage], f"data/{key}"
-            return _view(
-                archive, entry, dtype, _sizes((offset,))[0], _sizes(shape), _sizes(strides)
+    def _strided(
+        self, storage: Any, offset: int, shape: Any, strides: Any, _grad: object, _hooks: object
+    ) -> DeclaredTensor:
+        content, dtype = storage
+        if not isinstance(content, bytes) or not isinstance(dtype, torch.dtype):
+            raise PayloadError(_NOT_A_TENSOR)
+        (offset,), shape, strides = _sizes((offset,)), _sizes(shape), _sizes(strides)
+        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
+        num_stored = len(content) // dtype.itemsize
+        if 0 in shape:
+            return DeclaredTensor(shape, dtype, lambda: torch.empty(shape, dtype=dtype))
+        if offset + reach > num_stored:
+            raise PayloadError(
+                f"has a shape and strides that need {offset + reach} values, "
+                f"and stores {num_stored}"
             )
-        case Call(Name("torch._utils._rebuild_tensor_v3")):
-            raise PayloadError("has an 8-bit float or unsigned dtype, expected a wider float")
-    raise PayloadError(_NOT_A_TENSOR)
+
+        def load() -> Tensor:
+            stored = torch.frombuffer(bytearray(content), dtype=dtype, count=num_stored)
+            return stored.as_strided(shape, strides, offset)
+
+        return DeclaredTensor(shape, dtype, load)
+
+    def _sparse(self, layout: object, parts: tuple[Any, ...]) -> DeclaredTensor:
+        match layout, parts:
+            case "torch.sparse_coo", (indices, values, size, *_):
+                index_parts, axis = [indices], None
+            case str(name), (starts, indices, values, size) if name in _COMPRESSED_AXIS:
+                index_parts, axis = [starts, indices], _COMPRESSED_AXIS[name]
+            case _:
+                raise PayloadError("is a sparse tensor in a layout other than COO, CSR and CSC")
+        shape = _sizes(size)
+        for part in (*index_parts, values):
+            # A part that was sparse in turn could multiply the work at each level.
+            if not isinstance(part, DeclaredTensor) or isinstance(part, _Sparse):
+                raise PayloadError(_NOT_A_TENSOR)
+            # With zero strides, a few stored values could declare any number of entries.
+            if math.prod(part.shape) > self._num_bytes:
+                raise PayloadError("is a sparse tensor that declares more entries than it stores")
+        if any(part.dtype not in (torch.int32, torch.int64) for part in index_parts):
+            raise PayloadError(_BAD_SPARSE)
+
+        def load() -> Tensor:
+            try:
+                index = [part.load().long() for part in index_parts]
+                places = index[0] if axis is None else _coordinates(index[0], index[1], shape, axis)
+                sparse = torch.sparse_coo_tensor(
+                    places, values.load(), shape, check_invariants=True
+                )
+                return sparse.to_dense()
+            except (RuntimeError, IndexError):
+                raise PayloadError(_BAD_SPARSE) from None
+
+        return _Sparse(shape, values.dtype, load)
 
 
-def _view(
-    archive: _Archive,
-    entry: str,
-    dtype: torch.dtype,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> DeclaredTensor:
-    if len(shape) != len(strides):
-        raise PayloadError(_DAMAGED)
-    is_empty = 0 in shape
-    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) + 1
-    num_stored = archive.size(entry) // dtype.itemsize
-    if not is_empty and offset + reach > num_stored:
-        raise PayloadError(
-            f"has a shape and strides that need {offset + reach} values, and stores {num_stored}"
-        )
-
-    def load() -> Tensor:
-        if is_empty:
-            return torch.empty(shape, dtype=dtype)
-        stored = torch.frombuffer(bytearray(archive.read(entry)), dtype=dtype, count=num_stored)
-        return stored.as_strided(shape, strides, offset)
-
-    return DeclaredTensor(shape, dtype, load)
+class _Sparse(DeclaredTensor):
+    pass
 
 
-def _sparse(archive: _Archive, layout: str, parts: tuple[object, ...]) -> DeclaredTensor:
-    match parts:
-        case (indices, stored, Call(Name("torch.Size"), (size,)), *_) if (
-            layout == "torch.sparse_coo"
-        ):
-            index_parts = [_strided(archive, indices)]
-        case (starts, indices, stored, Call(Name("torch.Size"), (size,))) if (
-            layout in _COMPRESSED_AXIS
-        ):
-            index_parts = [_strided(archive, starts), _strided(archive, indices)]
-        case _:
-            raise PayloadError("is a sparse tensor in a layout other than COO, CSR and CSC")
-    shape, values = _sizes(size), _strided(archive, stored)
-    if any(part.dtype not in (torch.int32, torch.int64) for part in index_parts):
-        raise PayloadError(_BAD_SPARSE)
-    # With zero strides, a few stored values could declare any number of entries.
-    if any(math.prod(part.shape) > archive.num_bytes for part in (*index_parts, values)):
-        raise PayloadError("is a sparse tensor that declares more entries than it stores")
-
-    def load() -> Tensor:
-        try:
-            indices = [part.load().long() for part in index_parts]
-            if layout in _COMPRESSED_AXIS:
-                indices = [_coordinates(indices[0], indices[1], shape, _COMPRESSED_AXIS[layout])]
-            sparse = torch.sparse_coo_tensor(
-                indices[0], values.load(), shape, check_invariants=True
-            )
-            return sparse.to_dense()
-        except (RuntimeError, IndexError):
-            raise PayloadError(_BAD_SPARSE) from None
-
-    return DeclaredTensor(shape, values.dtype, load)
+def _unzip(content: bytes) -> dict[str, bytes]:
+    """Takes no more memory than `content` does."""
+    # Counted before zipfile makes an object of each.
+    if content.count(_ZIP_ENTRY_SIGNATURE) > _MAX_ENTRIES:
+        raise PayloadError(f"is an archive of more than {_MAX_ENTRIES} entries")
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    entries = archive.infolist()
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+        raise PayloadError("is a compressed archive, which torch.save does not write")
+    if sum(max(entry.file_size, entry.compress_size) for entry in entries) > len(content):
+        raise PayloadError("is an archive that declares more bytes than it has")
+    # All entries are in one folder, whose name varies.
+    return {entry.filename.partition("/")[2]: archive.read(entry) for entry in entries}
 
 
 def _coordinates(starts: Tensor, indices: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
