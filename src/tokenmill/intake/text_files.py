@@ -1,8 +1,7 @@
 """Text inputs that come from files, saved in whatever way an editor chose."""
 
 import base64
-import binascii
-import codecs
+import json
 import re
 from collections.abc import Mapping
 
@@ -11,25 +10,18 @@ from tokenmill.errors import Code, RequestError
 BINARY_INPUTS = ("image", "prompt_embeds")
 _PROSE_INPUTS = ("prompt", "system_prompt", "prompt_template")
 
-# UTF-32's little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _TEXT_FILE_URL = re.compile(r"data:(?:text|application)/[^,]{0,100};base64,")
 
 
 def decode_text(content: bytes, name: str) -> str:
     """The value that the input `name` takes from a file."""
-    encoding = next(
-        (encoding for marks, encoding in _BYTE_ORDER_MARKS if content.startswith(marks)), "utf-8"
-    )
+    encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         # Older encodings cannot be told apart, and a wrong guess would garble the text silently.
-        raise _not_text(name, f"byte {error.start} is not valid {encoding.upper()}") from None
-    if "\0" in text:
+        raise _not_text(name, f"byte {error.start} is not valid {error.encoding.upper()}") from None
+    if "\0" in text or encoding.endswith(("-le", "-be")):
         raise _not_text(name, "it has NUL bytes, as UTF-16 without a byte-order mark does")
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     # An editor's final newline is no part of a pattern or a stop sequence.
@@ -49,7 +41,7 @@ def _read_url(name: str, value: object) -> object:
         return value
     try:
         content = base64.b64decode(value[header.end() :], validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         return value  # text that only begins like such a URL
     return decode_text(content, name)
 

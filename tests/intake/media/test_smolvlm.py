@@ -47,8 +47,8 @@ def test_the_answer_agrees_with_transformers(service, processor):
     expected = oracle_scores(oracle, inputs, answer.ids).max(dim=-1)
     assert "open" in answer.text.lower()
     assert answer.ids == expected.indices.tolist()
-    # transformers' own bfloat16 is up to 0.24 from its float32 on text.
-    torch.testing.assert_close(torch.tensor(answer.logprobs), expected.values, atol=0.24, rtol=0)
+    # Relative, since the likeliest token's is near zero. A tower in bfloat16 needs this much room.
+    torch.testing.assert_close(torch.tensor(answer.logprobs), expected.values, atol=1e-3, rtol=0.1)
 
 
 def test_the_examples_in_the_docs(service, web):

@@ -7,7 +7,7 @@ import threading
 from contextlib import nullcontext
 
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from tokenmill.errors import Code, RequestError
 
@@ -45,16 +45,7 @@ _SIGNATURES = {
     rb"\s*[\[{<]": "is JSON or XML text",
     rb"data:|/9j/|iVBOR|R0lGOD|UklGR": "is still base64 text after decoding",
 }
-
-_TURN_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+"""Words for errors only. Half are text, which libraries of file signatures do not tell apart."""
 
 _one_huge_picture = threading.Lock()
 
@@ -101,25 +92,25 @@ def _render(image: Image.Image) -> Image.Image:
         # JPEG can decode straight to the smaller size.
         image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
     image.load()
-    turn = _turn_of(image)
+    orientation = _orientation(image)
     picture = _on_white(_in_8_bits(image))
     if (factor := _reduction(picture)) > 1:
         picture = picture.reduce(factor)
-    if turn is not None:
-        picture = picture.transpose(turn)
     # Or an image processor would apply the orientation and transparency again.
     picture.info = {}
     picture.getexif().clear()
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(picture, in_place=True)
     return picture
 
 
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> object:
     """Called after `load`, which turns a TIFF by itself and drops its tag."""
     try:
-        return _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:
         # Viewers show a picture whose metadata is damaged.
-        return None
+        return 1
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

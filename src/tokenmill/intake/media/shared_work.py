@@ -4,12 +4,13 @@ import os
 import sys
 import threading
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
+
+from cachetools import LRUCache
 
 from tokenmill.backends.machine import return_freed_memory
 from tokenmill.errors import Code, RequestError, as_request_error
@@ -43,22 +44,20 @@ class SharedWork(Generic[Result]):
 
     def __init__(self, name: str, num_threads: int, max_bytes: int) -> None:
         self._threads = background_threads(name, num_threads)
-        self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._jobs: dict[bytes, _Job[Result]] = {}
-        self._results: OrderedDict[bytes, Result] = OrderedDict()
-        self._kept_bytes = 0
+        self._results: LRUCache[bytes, Result] = LRUCache(max_bytes, lambda result: result.nbytes)
         self._num_unfinished = 0
         self._is_closed = False
 
     def peek(self, key: bytes) -> Result | None:
         with self._lock:
-            return self._recall(key)
+            return self._results.get(key)
 
     def get(self, key: bytes, work: Work[Result], cancelled: Callable[[], bool]) -> Result:
         """Raises what `work` raises, or `CancelledError`. A failure is not remembered."""
         with self._lock:
-            if (result := self._recall(key)) is not None:
+            if (result := self._results.get(key)) is not None:
                 return result
             self._require_open()
             job = self._jobs.get(key)
@@ -98,7 +97,8 @@ class SharedWork(Generic[Result]):
         except BaseException as error:
             job.outcome.set_exception(_without_locals(error))
         else:
-            self._keep(key, result)
+            with self._lock, suppress(ValueError):  # It is larger than the whole cache.
+                self._results[key] = result
             job.outcome.set_result(result)
         with self._lock:
             self._num_unfinished -= 1
@@ -109,20 +109,6 @@ class SharedWork(Generic[Result]):
     def _require_open(self) -> None:
         if self._is_closed:
             raise RequestError(Code.ENGINE_ERROR, "The server is shutting down. A retry can help.")
-
-    def _recall(self, key: bytes) -> Result | None:
-        if key in self._results:
-            self._results.move_to_end(key)
-        return self._results.get(key)
-
-    def _keep(self, key: bytes, result: Result) -> None:
-        with self._lock:
-            if key in self._results or result.nbytes > self._max_bytes:
-                return
-            self._results[key] = result
-            self._kept_bytes += result.nbytes
-            while self._kept_bytes > self._max_bytes:
-                self._kept_bytes -= self._results.popitem(last=False)[1].nbytes
 
 
 def background_threads(name: str, count: int) -> ThreadPoolExecutor:
