@@ -92,7 +92,7 @@ class Predictor(BasePredictor):
         ),
         seed: int | None = Input(
             default=None,
-            description="The same seed gives the same output. If unset, one is drawn and reported in the metrics.",
+            description="Makes sampling repeatable: exactly so on the CPU kernels and in batch-invariant mode. If unset, one is drawn and reported in the metrics.",
         ),
         truncate: str = Input(
             default="off",
@@ -133,6 +133,50 @@ class Predictor(BasePredictor):
         ),
         min_new_tokens: int | None = Input(
             default=None, description="Another name for min_tokens."
+        ),
+        output_format: str = Input(
+            default="text",
+            description="text is the answer alone. json is one OpenAI completion object, with tool calls, reasoning, logprobs and usage. jsonl is a line for each chunk of its stream.",
+        ),
+        n: int = Input(
+            default=1,
+            description="How many answers, up to 16. Needs the output_format json or jsonl.",
+        ),
+        logit_bias: str | dict[str, Any] | None = Input(
+            default=None,
+            description="From token id to a number from -100 to 100 that is added to its logit, as an object or as JSON text.",
+        ),
+        prompt_token_ids: str | list[int] | None = Input(
+            default=None,
+            description="The prompt's token ids, as a list or as JSON text. Use it instead of prompt.",
+        ),
+        continue_final_message: bool = Input(
+            default=False, description="Goes on from the last message, which is the assistant's."
+        ),
+        parallel_tool_calls: bool = Input(
+            default=True, description="Lets the model call several tools in one answer."
+        ),
+        reasoning_effort: str | None = Input(
+            default=None,
+            description="How much a reasoning model thinks: none, low, medium or high.",
+        ),
+        max_reasoning_tokens: int | None = Input(
+            default=None,
+            description="Closes the thinking after this many tokens, and the answer follows.",
+        ),
+        chat_template_kwargs: str | dict[str, Any] | None = Input(
+            default=None,
+            description="Variables for the chat template, such as enable_thinking, as an object or as JSON text.",
+        ),
+        stop: str | list[str] | None = Input(
+            default=None,
+            description="OpenAI's name for stop_sequences: one exact string, or a list of them.",
+        ),
+        response_format: str | dict[str, Any] | None = Input(
+            default=None, description="OpenAI's way to ask for JSON, as an object or as JSON text."
+        ),
+        max_completion_tokens: int | None = Input(
+            default=None, description="OpenAI's name for max_tokens."
         ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}

@@ -2,33 +2,37 @@
 
 import logging
 import traceback
-from enum import Enum
+from enum import StrEnum
+from typing import Self
 
 logger = logging.getLogger(__name__)
 
 
-class Code(Enum):
+class Code(StrEnum):
     """E1xxx is the caller's to fix; E2xxx is the server's."""
 
-    PROMPT_REQUIRED = "E1001 PromptRequired"
-    PROMPT_TOO_LONG = "E1002 PromptTooLong"
-    BAD_PROMPT_TEMPLATE = "E1003 BadPromptTemplate"
-    INVALID_ARGUMENT = "E1100 InvalidArgument"
-    INVALID_MIN_TOKENS = "E1101 InvalidArgumentMinTokens"
-    INVALID_MAX_TOKENS = "E1102 InvalidArgumentMaxTokens"
-    IMAGE_TOO_LARGE = "E1301 ImageTooLarge"
-    IMAGE_UNREADABLE = "E1302 ImageUnreadable"
-    IMAGE_FETCH_FAILED = "E1303 ImageFetchFailed"
-    IMAGES_NOT_SUPPORTED = "E1304 ImagesNotSupported"
-    BAD_PROMPT_EMBEDS = "E1401 BadPromptEmbeds"
-    BAD_CONSTRAINT = "E1501 BadConstraint"
-    ENGINE_ERROR = "E2000 EngineError"
-    OVERLOADED = "E2001 Overloaded"
-    OUT_OF_MEMORY = "E2002 OutOfMemory"
+    PROMPT_REQUIRED = "E1001", "PromptRequired"
+    PROMPT_TOO_LONG = "E1002", "PromptTooLong"
+    BAD_PROMPT_TEMPLATE = "E1003", "BadPromptTemplate"
+    INVALID_ARGUMENT = "E1100", "InvalidArgument"
+    INVALID_MIN_TOKENS = "E1101", "InvalidArgumentMinTokens"
+    INVALID_MAX_TOKENS = "E1102", "InvalidArgumentMaxTokens"
+    IMAGE_TOO_LARGE = "E1301", "ImageTooLarge"
+    IMAGE_UNREADABLE = "E1302", "ImageUnreadable"
+    IMAGE_FETCH_FAILED = "E1303", "ImageFetchFailed"
+    IMAGES_NOT_SUPPORTED = "E1304", "ImagesNotSupported"
+    BAD_PROMPT_EMBEDS = "E1401", "BadPromptEmbeds"
+    BAD_CONSTRAINT = "E1501", "BadConstraint"
+    ENGINE_ERROR = "E2000", "EngineError"
+    OVERLOADED = "E2001", "Overloaded"
+    OUT_OF_MEMORY = "E2002", "OutOfMemory"
 
-    @property
-    def number(self) -> str:
-        return self.value.split()[0]
+    label: str
+
+    def __new__(cls, number: str, label: str) -> Self:
+        code = str.__new__(cls, number)
+        code._value_, code.label = number, label
+        return code
 
     @property
     def is_server_fault(self) -> bool:
@@ -36,7 +40,10 @@ class Code(Enum):
 
 
 class RequestError(Exception):
-    """Fails one prediction. `detail` says what was wrong, with the numbers, and what to do."""
+    """Fails one request.
+
+    `code` is a string such as "E1002". `detail` says what was wrong, and what to do.
+    """
 
     def __init__(self, code: Code, detail: str) -> None:
         super().__init__(code, detail)
@@ -45,7 +52,7 @@ class RequestError(Exception):
         self.is_logged = False
 
     def __str__(self) -> str:
-        return f"{self.code.value}: {self.detail}"
+        return f"{self.code} {self.code.label}: {self.detail}"
 
 
 class SetupError(Exception):

@@ -68,7 +68,7 @@ def transcribe(order, token_ids, finish_reason="eos"):
     generation = Generation(lambda _: None)
     generation.deliver(Update([Token(int(i)) for i in token_ids], finish_reason))
     processor = OutputProcessor(order.output, generation)
-    return "".join(processor), processor
+    return "".join(delta.text for delta in processor), processor
 
 
 def write(order, pick, max_tokens=400):

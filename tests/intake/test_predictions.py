@@ -57,7 +57,7 @@ def test_the_docs_cover_every_input_and_error():
     expected = Inputs.model_fields.keys() - {"prompt_embeds"}
     assert {name for inputs in shown for name in inputs} == expected
     assert all(f"`{name}`" in (DOCS / "api.md").read_text() for name in Inputs.model_fields)
-    assert all(f"`{code.value}`" in (DOCS / "errors.md").read_text() for code in Code)
+    assert all(f"`{code} {code.label}`" in (DOCS / "errors.md").read_text() for code in Code)
 
 
 def test_the_end_token_is_counted_and_shown_only_on_request(predict):

@@ -1,6 +1,5 @@
 """Tokenmill inside Cog's worker process. docs/cog.md says why it has this shape."""
 
-import asyncio
 import atexit
 import contextvars
 import gc
@@ -9,7 +8,7 @@ import logging
 import sys
 import time
 from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 import cog  # type: ignore[import-untyped]
@@ -27,8 +26,6 @@ from tokenmill.runtime.telemetry import Telemetry
 if TYPE_CHECKING:
     from tokenmill.intake.intake import ValidatedRequest
 
-# Twice Cog's slots, because a cancelled validation frees its slot before its thread.
-_VALIDATION_THREADS = 128
 # Each piece costs CPU time in three processes. Past this many a second from all streams together,
 # a stream sends its tokens in fewer, larger pieces.
 _PIECES_PER_SECOND = 250
@@ -50,16 +47,16 @@ class Worker:
             log.info("Loading %s", folder)
             self._service = Service(folder, settings)
             atexit.register(self._service.close)
-            self._telemetry = Telemetry(self._service.engine.stats, settings)
-            atexit.register(self._telemetry.close)
+            telemetry = Telemetry(self._service.engine.stats, settings)
+            atexit.register(telemetry.close)
             log.info("\n".join(self._service.describe()))
             self._warm_up()
+            self._service.telemetry = telemetry
         except SetupError:
             raise
         except Exception as error:
             log.exception("Set-up failed.")  # Cog shows the message alone
             raise SetupError(f"{type(error).__name__}: {error}") from error
-        self._validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-intake")
         self._streams: set[Prediction] = set()
         self._hears_cancels = True
         self._is_shutting_down = False
@@ -83,11 +80,8 @@ class Worker:
         if not cancellation.on_cancel(prediction.cancel):
             self._report_lost_cancels()
         try:
-            validated = await asyncio.get_running_loop().run_in_executor(
-                self._validators, prediction.validate, inputs
-            )
+            validated = await prediction.avalidate(inputs)
         except BaseException as error:
-            prediction.cancel()
             self._report(prediction)
             if isinstance(error, RequestError) and "cancelled" in str(error).lower():
                 # Raised from here, Cog would take it for a cancel and drop the message.
@@ -100,7 +94,6 @@ class Worker:
     ) -> Generator[str, None, None]:
         self._streams.add(prediction)
         try:
-            self._telemetry.note_work()
             yield from prediction.stream(validated, self._pause)
         except CancelledError:
             raise cog.CancelationException from None
@@ -112,7 +105,7 @@ class Worker:
         return min((len(self._streams) - 1) / _PIECES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
 
     def _report(self, prediction: Prediction) -> None:
-        self._telemetry.count(prediction)
+        prediction.close()
         scope: Any = cog.current_scope()
         # A copy, because a cancelled validation may still be adding to them.
         for name, value in prediction.metrics.copy().items():

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
 
 from tokenmill.engine.request import EMBEDDED, Request
 from tokenmill.errors import Code, RequestError, as_request_error
+from tokenmill.intake.aliases import resolve_aliases
 from tokenmill.intake.constraints.compiler import Compiler
 from tokenmill.intake.constraints.grammar import grammar_of, offered_tools
 from tokenmill.intake.conversation import conversation_of, image_urls, prompt_required
@@ -18,7 +19,13 @@ from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs, read_inputs
 from tokenmill.intake.length import PromptCounter
 from tokenmill.intake.messages import Message
-from tokenmill.intake.options import check_combinations, sampling_of, seed_of, token_limits
+from tokenmill.intake.options import (
+    check_combinations,
+    check_token_ids,
+    sampling_of,
+    seed_of,
+    token_limits,
+)
 from tokenmill.intake.prompt_format import Layout, PromptFormat
 from tokenmill.output.options import OutputOptions
 from tokenmill.tokenizer.tokenizer import Tokenizer
@@ -40,10 +47,18 @@ class Limits:
 
 @dataclass(frozen=True, slots=True)
 class ValidatedRequest:
-    request: Request
+    requests: tuple[Request, ...]
+    """One for each answer. They differ in their seeds."""
     output: OutputOptions
+    output_format: Literal["text", "json", "jsonl"]
+    is_raw: bool
+    """Whether the caller wrote the model's prompt itself, in place of a chat."""
     dry_run: bool
     """A dry run's request is only to be counted: its images have no embeddings."""
+
+    @property
+    def request(self) -> Request:
+        return self.requests[0]
 
 
 class Intake:
@@ -79,9 +94,10 @@ class Intake:
     def _validate(self, raw: Mapping[str, object], cancelled: Cancelled) -> ValidatedRequest:
         """Cheap checks come first; then the constraint, the images' bytes, and last the tower."""
         arrival = time.monotonic()
-        inputs = read_inputs(raw)
+        inputs = resolve_aliases(read_inputs(raw))
         check_combinations(inputs)
         min_tokens, max_tokens = token_limits(inputs)
+        sampling = sampling_of(inputs, self._limits.vocab_size)
         tools = offered_tools(inputs)
         layout = self._format.layout(inputs, tools)
         shorten_to = self._truncation_target(min_tokens, max_tokens, inputs)
@@ -90,6 +106,8 @@ class Intake:
         if inputs.prompt_embeds is not None:
             spans.append(self._media.read_embeds(inputs.prompt_embeds, self._max_input_tokens))
             token_ids = [EMBEDDED] * spans[0].end
+        elif inputs.prompt_token_ids:
+            token_ids = self._given_tokens(inputs.prompt_token_ids, shorten_to)
         else:
             messages = conversation_of(inputs)
             if image_urls(messages):
@@ -116,11 +134,11 @@ class Intake:
             max_tokens=min(max_tokens, self._limits.context_length),
             min_tokens=min_tokens,
             end_token_ids=self._end_ids,
-            sampling=sampling_of(inputs, self._limits.vocab_size),
+            sampling=sampling,
             seed=seed_of(inputs),
             deadline=deadline,
             logprobs=inputs.logprobs,
-            prompt_logprobs=0 if inputs.prompt_logprobs else None,
+            prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
             spans=tuple(spans),
             new_matcher=new_matcher,
         )
@@ -135,7 +153,26 @@ class Intake:
             logprobs=inputs.logprobs is not None,
             call_format=layout.call_format if tools else None,
         )
-        return ValidatedRequest(request, output, inputs.dry_run)
+        others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
+        is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
+        return ValidatedRequest(
+            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run
+        )
+
+    def _given_tokens(self, token_ids: list[int], shorten_to: int | None) -> list[int]:
+        check_token_ids("prompt_token_ids", token_ids, self._limits.vocab_size)
+        length, limit = len(token_ids), self._max_input_tokens
+        if length <= limit:
+            return token_ids
+        if shorten_to is None:
+            raise RequestError(
+                Code.PROMPT_TOO_LONG,
+                f"Prompt length ({length}) exceeds maximum input length ({limit}). Cut at least "
+                f'{length - limit} tokens, or set truncate to "left" to drop the oldest.',
+            )
+        start = list(self._tokenizer.start_ids)
+        kept = start if token_ids[: len(start)] == start and len(start) < shorten_to else []
+        return kept + token_ids[len(kept) - max(shorten_to, 1) :]
 
     def _truncation_target(self, min_tokens: int, max_tokens: int, inputs: Inputs) -> int | None:
         """A prompt that is cut anyway leaves room for the answer, up to half of the context."""

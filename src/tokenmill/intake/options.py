@@ -1,6 +1,7 @@
 """What several inputs decide together: token limits, sampling, and which may be combined."""
 
 import secrets
+from collections.abc import Iterable
 
 from tokenmill.backends.step import SamplingParams
 from tokenmill.errors import Code, RequestError
@@ -13,10 +14,12 @@ GREEDY_BELOW = 1e-5
 _LEAST_PROBABILITY = 1e-30
 """Float32 rounds much smaller numbers to zero."""
 
+_MAXIMUMS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _EXCLUSIVE = (
-    ("prompt", "messages", "prompt_embeds"),
-    ("prompt_template", "messages", "prompt_embeds"),
+    ("prompt", "messages", "prompt_embeds", "prompt_token_ids"),
+    ("prompt_template", "messages", "prompt_embeds", "prompt_token_ids"),
+    *(("prompt_token_ids", name) for name in ("system_prompt", "image", "tools")),
     _CONSTRAINTS,
     *(("prompt_embeds", name) for name in ("system_prompt", "image", "tools", "prompt_logprobs")),
 )
@@ -30,16 +33,22 @@ def check_combinations(inputs: Inputs) -> None:
     for names in exclusive:
         if len(given := list(filter(is_given, names))) > 1:
             raise invalid(f"{given[0]} and {given[1]} cannot be used together. Send one of them.")
+    if inputs.continue_final_message and not inputs.messages:
+        raise invalid("continue_final_message needs messages that end with the assistant's.")
+    if inputs.n > 1 and inputs.output_format == "text":
+        raise invalid("n above 1 needs the output_format json or jsonl, to keep the answers apart.")
 
 
 def token_limits(inputs: Inputs) -> tuple[int, int]:
     """(minimum, maximum), after aliases and defaults."""
-    maximums = {n for n in (inputs.max_tokens, inputs.max_new_tokens) if n is not None}
-    if len(maximums) > 1:
-        raise RequestError(
-            Code.INVALID_MAX_TOKENS,
-            f"max_tokens ({inputs.max_tokens}) and its alias max_new_tokens "
-            f"({inputs.max_new_tokens}) disagree. Send only one of them.",
+    maximums = {name: n for name in _MAXIMUMS if (n := getattr(inputs, name)) is not None}
+    if len(set(maximums.values())) > 1:
+        named = " and its alias ".join(f"{name} ({n})" for name, n in maximums.items())
+        raise RequestError(Code.INVALID_MAX_TOKENS, f"{named} disagree. Send only one of them.")
+    if 0 in maximums.values() and not inputs.prompt_logprobs:
+        raise invalid(
+            f"{next(iter(maximums))} should be greater than or equal to 1, but is 0. "
+            "Raise it, or set prompt_logprobs to score the prompt alone."
         )
     minimums = {max(n, 0) for n in (inputs.min_tokens, inputs.min_new_tokens) if n is not None}
     if len(minimums) > 1:
@@ -48,7 +57,8 @@ def token_limits(inputs: Inputs) -> tuple[int, int]:
             f"min_tokens ({inputs.min_tokens}) and its alias min_new_tokens "
             f"({inputs.min_new_tokens}) disagree. Send only one of them.",
         )
-    minimum, maximum = max(minimums, default=0), max(maximums, default=DEFAULT_MAX_TOKENS)
+    minimum = max(minimums, default=0)
+    maximum = max(maximums.values(), default=DEFAULT_MAX_TOKENS)
     if minimum > maximum:
         raise RequestError(
             Code.INVALID_MIN_TOKENS,
@@ -59,6 +69,7 @@ def token_limits(inputs: Inputs) -> tuple[int, int]:
 
 
 def sampling_of(inputs: Inputs, vocab_size: int) -> SamplingParams:
+    check_token_ids("logit_bias", inputs.logit_bias, vocab_size)
     # Only the best token survives a top_p of 0.
     is_greedy = inputs.temperature < GREEDY_BELOW or inputs.top_p < _LEAST_PROBABILITY
     return SamplingParams(
@@ -69,7 +80,15 @@ def sampling_of(inputs: Inputs, vocab_size: int) -> SamplingParams:
         presence_penalty=inputs.presence_penalty,
         frequency_penalty=inputs.frequency_penalty,
         repetition_penalty=inputs.repetition_penalty,
+        logit_bias=tuple(sorted((i, bias) for i, bias in inputs.logit_bias.items() if bias)),
     )
+
+
+def check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    if max(token_ids, default=0) >= vocab_size:
+        raise invalid(
+            f"{name} holds a token id past this model's last, {vocab_size - 1}. Leave it out."
+        )
 
 
 def seed_of(inputs: Inputs) -> int:

@@ -1,29 +1,32 @@
 """One request's output as the caller gets it: pieces of text, then the facts about them."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from tokenmill.backends.step import Token
-from tokenmill.engine.generation import Generation
+from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import as_request_error
+from tokenmill.output.delta import Delta, ToolCallDelta
 from tokenmill.output.detokenizer import new_detokenizer
-from tokenmill.output.logprobs import json_safe, logprobs_entry
+from tokenmill.output.logprobs import logprobs_entry
 from tokenmill.output.options import OutputOptions
 from tokenmill.output.stops import StopScanner
 from tokenmill.output.tool_calls import CallSplitter
 
 
 class OutputProcessor:
-    """Iterate it once, on the reader's thread, for non-empty strings of whole characters.
+    """Iterate it once, plainly or with `async for`. The last delta has a finish reason.
 
-    Tokens that are already waiting come as one string. Whatever ends the reading early (a stop
-    string, an error, closing the iterator) cancels the generation. Only `RequestError` is raised.
+    Tokens that are already waiting come as one delta. A stop string or an error cancels the
+    generation. Only `RequestError` is raised.
     """
 
     def __init__(self, options: OutputOptions, generation: Generation) -> None:
         self.finish_reason: str | None = None
         """The engine's reason (`cancelled` among them), `stop` or `tool_call`."""
         self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0
         self.logprobs: list[dict[str, Any]] | None = [] if options.logprobs else None
         self.tool_calls: list[dict[str, Any]] = []
         self._options = options
@@ -32,32 +35,36 @@ class OutputProcessor:
         self._stops = StopScanner(options.stops, options.include_stop) if options.stops else None
         self._calls = CallSplitter(options.call_format) if options.call_format else None
 
-    @property
-    def prompt_logprobs(self) -> list[float]:
-        return [json_safe(token.logprob) for token in self._generation.prompt_logprobs]
+    def __iter__(self) -> Iterator[Delta]:
+        for update in self._generation:
+            yield self.process(update)
+            if self.finish_reason:
+                return
 
-    def __iter__(self) -> Iterator[str]:
-        is_running = True
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        async for update in self._generation:
+            yield self.process(update)
+            if self.finish_reason:
+                return
+
+    def process(self, update: Update) -> Delta:
+        num_before = self.num_output_tokens
         try:
-            for update in self._generation:
-                is_running = update.finish_reason is None
-                text = self._read(update.tokens)
-                if update.finish_reason and not self.finish_reason:
-                    text += self._finish(update.finish_reason)
-                if self.finish_reason and is_running:
-                    # Before the yield, which lasts as long as the caller likes.
-                    self._generation.cancel()
-                    is_running = False
-                if text:
-                    yield text
-                if self.finish_reason:
-                    return
+            text = self._read(update.tokens)
+            if update.finish_reason and not self.finish_reason:
+                text += self._finish(update.finish_reason)
         except Exception as error:
+            self._generation.cancel()
             coded = as_request_error(error, "turning tokens into text")
             raise coded from coded.__cause__
-        finally:
-            if is_running:
-                self._generation.cancel()
+        if self.finish_reason and not update.finish_reason:
+            self._generation.cancel()
+        calls = [
+            ToolCallDelta(index, call["name"], json.dumps(call["arguments"], ensure_ascii=False))
+            for index, call in enumerate(self.tool_calls)
+        ]
+        logprobs = (self.logprobs or [])[num_before:]
+        return Delta(text, text, "", calls, logprobs, self.finish_reason)
 
     def _read(self, tokens: list[Token]) -> str:
         options, detokenizer, stops = self._options, self._detokenizer, self._stops

@@ -1,34 +1,56 @@
-"""One prediction, from its inputs to its metrics, whoever asked for it."""
+"""One prediction, from its inputs to its metrics, whichever front door it came through."""
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import RequestError, as_request_error, log_server_fault
 from tokenmill.intake.text_files import with_text_files_read
+from tokenmill.output.delta import Delta
+from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
+from tokenmill.runtime.output_formats import OutputWriter
 
 if TYPE_CHECKING:
     from tokenmill.engine.generation import Generation
     from tokenmill.intake.intake import ValidatedRequest
     from tokenmill.runtime.service import Service
 
+Pause = Callable[[], float]
+"""Seconds to wait after a delta, unless the answer ends. New tokens join the next one."""
+
+_STOP_CHECK_SECONDS = 0.005
+_UNWATCHED_SECONDS = 1.0
+
+
+def no_pause() -> float:
+    return 0.0
+
+
+def pause_when_unwatched(validated: ValidatedRequest) -> Pause:
+    """For a caller who wants only the whole answer. Only a stop string needs prompt reading."""
+    return lambda: _STOP_CHECK_SECONDS if validated.output.stops else _UNWATCHED_SECONDS
+
 
 class Prediction:
-    """Call `validate`, then iterate `stream`. Both block; `cancel` is safe on any thread.
+    """Validate, then read `stream` or `deltas` once. The `a` forms are for asyncio.
 
-    Both raise only `RequestError`, or `concurrent.futures.CancelledError` after a cancel.
+    They raise only `RequestError`, or `concurrent.futures.CancelledError` after a cancel. A caller
+    that may leave before the end calls `close`. That and `cancel` are safe on any thread.
     """
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._started = time.monotonic()
-        self._generation: Generation | None = None
+        self._generations: list[Generation] = []
+        self._processors: list[OutputProcessor] = []
         self._is_cancelled = False
+        self._uncounted = [service.telemetry] if service.telemetry else []
         self.error: RequestError | None = None
         self.metrics: dict[str, Any] = {
             "max_input_tokens": service.limits.max_input_tokens,
@@ -42,85 +64,185 @@ class Prediction:
 
     def cancel(self) -> None:
         self._is_cancelled = True
-        if self._generation is not None:
-            self._generation.cancel()
+        for generation in self._generations:
+            generation.cancel()
 
-    def validate(self, inputs: Mapping[str, object]) -> ValidatedRequest:
+    def close(self) -> None:
+        """Cancels what still runs, and counts the prediction once."""
+        if "finish_reason" not in self.metrics:
+            self.cancel()
+        uncounted, self._uncounted = self._uncounted, []
+        for telemetry in uncounted:
+            code = self.error.code if self.error else None
+            telemetry.count(self.outcome, code, self.metrics.get("time_to_first_token"))
+
+    def validate(
+        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
+    ) -> ValidatedRequest:
+        """Blocks. `defaults` are a front door's own, and give way to the model's."""
         with self._coding_errors("reading the request"):
+            given = {k: v for k, v in inputs.items() if v is not None and v != ""}
             validated = self._service.intake.validate(
-                with_text_files_read(inputs), lambda: self._is_cancelled
+                {
+                    **(defaults or {}),
+                    **self._service.sampling_defaults,
+                    **with_text_files_read(given),
+                },
+                lambda: self._is_cancelled,
             )
         self.metrics |= {
             "seed": validated.request.seed,
             "input_token_count": len(validated.request.token_ids),
             "output_token_count": 0,
+            "reasoning_token_count": 0,
             "cached_token_count": 0,
         }
         return validated
 
-    def stream(
-        self, validated: ValidatedRequest, pause: Callable[[], float] = lambda: 0.0
-    ) -> Generator[str, None, None]:
-        """Waits `pause()` seconds after each piece; tokens that come meanwhile join the next."""
-        if validated.dry_run:
-            self.metrics["finish_reason"] = "dry_run"
+    async def avalidate(
+        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
+    ) -> ValidatedRequest:
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(
+                self._service.validators, self.validate, inputs, defaults
+            )
+        except asyncio.CancelledError:
+            self.close()
+            raise
+
+    def submit(self, validated: ValidatedRequest) -> None:
+        """Reading does this by itself. Call it first to learn of a full queue before then."""
+        if validated.dry_run or self._generations:
             return
         with self._coding_errors("generating"):
             self._raise_if_cancelled()
-            generation = self._generation = self._service.engine.submit(validated.request)
-            try:
-                self._raise_if_cancelled()
-                processor = OutputProcessor(validated.output, generation)
-                try:
-                    for piece in processor:
-                        yield piece
-                        if seconds := pause():
-                            generation.wait_for_end(seconds)
-                finally:
-                    self._count_tokens(generation, processor)
-                self._raise_if_cancelled()
-            except BaseException:
-                generation.cancel()
-                raise
-            self._report_result(validated, processor)
+            self._generations = self._service.engine.submit_all(validated.requests)
+            self._processors = [OutputProcessor(validated.output, g) for g in self._generations]
+            self._raise_if_cancelled()
+            if self._service.telemetry:
+                self._service.telemetry.note_work()
+
+    def deltas(
+        self, validated: ValidatedRequest, pause: Pause = no_pause
+    ) -> Generator[tuple[int, Delta], None, None]:
+        """Each with the index of its answer. The answers take turns."""
+        with self._generating(validated):
+            readers = dict(enumerate(map(iter, self._processors)))
+            while readers:
+                for index, reader in list(readers.items()):
+                    delta = next(reader)
+                    if self._is_news(delta):
+                        yield index, delta
+                    if delta.finish_reason:
+                        del readers[index]
+                if readers and (seconds := pause()):
+                    self._generations[min(readers)].wait_for_end(seconds)
+
+    async def adeltas(
+        self, validated: ValidatedRequest, pause: Pause = no_pause
+    ) -> AsyncGenerator[tuple[int, Delta], None]:
+        with self._generating(validated):
+            readers = dict(enumerate(map(aiter, self._processors)))
+            while readers:
+                for index, reader in list(readers.items()):
+                    delta = await anext(reader)
+                    if self._is_news(delta):
+                        yield index, delta
+                    if delta.finish_reason:
+                        del readers[index]
+                if readers and (seconds := pause()):
+                    await self._generations[min(readers)].wait_for_end_async(seconds)
+
+    def stream(
+        self, validated: ValidatedRequest, pause: Pause = no_pause
+    ) -> Generator[str, None, None]:
+        """The output in its `output_format`, as non-empty strings."""
+        writer = OutputWriter(validated, self._service.model_name)
+        with closing(self.deltas(validated, pause)) as deltas:
+            for index, delta in deltas:
+                yield from writer.add(index, delta)
+        yield from writer.end(self.metrics)
+
+    def prompt_logprobs(self) -> list[dict[str, Any]]:
+        """Entries as in the `logprobs` metric, from the second token on. Ready with a delta."""
+        token_bytes = self._service.tokenizer.token_bytes
+        return [logprobs_entry(t, token_bytes) for t in self._generations[0].prompt_logprobs]
+
+    def _is_news(self, delta: Delta) -> bool:
+        if delta.finish_reason == "cancelled":
+            raise CancelledError
+        has_words = delta.text or delta.content or delta.reasoning
+        return bool(has_words or delta.tool_calls or delta.logprobs or delta.finish_reason)
 
     def _raise_if_cancelled(self) -> None:
         if self._is_cancelled:
             raise CancelledError
 
-    def _count_tokens(self, generation: Generation, processor: OutputProcessor) -> None:
-        if generation.first_token_at is not None:
-            self.metrics["time_to_first_token"] = generation.first_token_at - self._started
-        seconds = time.monotonic() - self._started
+    @contextmanager
+    def _generating(self, validated: ValidatedRequest) -> Iterator[None]:
+        self.submit(validated)
+        with self._coding_errors("generating"):
+            try:
+                yield
+            finally:
+                self._count_tokens()
+            self._raise_if_cancelled()
+            self.metrics |= (
+                self._dry_run(validated) if validated.dry_run else self._result(validated)
+            )
+        self.close()
+
+    def _count_tokens(self) -> None:
+        if not self._generations:
+            return
+        if first_tokens := [g.first_token_at for g in self._generations if g.first_token_at]:
+            self.metrics["time_to_first_token"] = min(first_tokens) - self._started
+        num_tokens = sum(each.num_output_tokens for each in self._processors)
         self.metrics |= {
-            "output_token_count": processor.num_output_tokens,
-            "cached_token_count": generation.num_cached_tokens,
-            "tokens_per_second": processor.num_output_tokens / seconds,
+            "output_token_count": num_tokens,
+            "reasoning_token_count": sum(each.num_reasoning_tokens for each in self._processors),
+            # The later answers also count the pages that the first has computed.
+            "cached_token_count": min(each.num_cached_tokens for each in self._generations),
+            "tokens_per_second": num_tokens / (time.monotonic() - self._started),
         }
 
-    def _report_result(self, validated: ValidatedRequest, processor: OutputProcessor) -> None:
-        self.metrics["finish_reason"] = processor.finish_reason
+    def _dry_run(self, validated: ValidatedRequest) -> dict[str, Any]:
+        token_ids = [each for each in validated.request.token_ids if each >= 0]
+        return {
+            "finish_reason": "dry_run",
+            "rendered_prompt": self._service.tokenizer.decode(token_ids),
+            "prompt_token_ids": token_ids,
+        }
+
+    def _result(self, validated: ValidatedRequest) -> dict[str, Any]:
+        """Of the first answer."""
+        processor = self._processors[0]
+        metrics: dict[str, Any] = {"finish_reason": processor.finish_reason}
         if processor.logprobs is not None:
-            self.metrics["logprobs"] = processor.logprobs
+            metrics["logprobs"] = processor.logprobs
         if validated.request.prompt_logprobs is not None:
-            self.metrics["prompt_logprobs"] = processor.prompt_logprobs
+            scored = self._generations[0].prompt_logprobs
+            metrics["prompt_logprobs"] = [json_safe(token.logprob) for token in scored]
         if processor.tool_calls:
-            self.metrics["tool_calls"] = processor.tool_calls
+            metrics["tool_calls"] = processor.tool_calls
+        return metrics
 
     @contextmanager
     def _coding_errors(self, doing: str) -> Iterator[None]:
+        """Whatever is raised ends the prediction."""
         try:
             yield
-        except CancelledError:
-            raise
         except BaseException as error:
             # A panic in a Rust library is no Exception, and must get a code like one.
-            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            is_fault = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+            if not is_fault or isinstance(error, CancelledError):
+                self.close()
                 raise
             coded = as_request_error(error, doing)
-            if coded.code.is_server_fault:
-                log_server_fault(coded, may_quote_caller=True)
+            log_server_fault(coded, may_quote_caller=True)
             # A copy: the traceback leads back here, and that cycle would keep the inputs alive.
             self.error = RequestError(coded.code, coded.detail)
             del coded
+            self.close()
             raise RequestError(self.error.code, self.error.detail) from None

@@ -6,11 +6,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenmill.runtime.sampling_defaults import read_sampling_defaults
 from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.backends.protocol import BackendOptions
+    from tokenmill.runtime.telemetry import Telemetry
+
+MAX_QUEUE = 1024
+# Twice Cog's slots, because a cancelled validation frees its slot before its thread.
+_VALIDATION_THREADS = 128
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +24,12 @@ log = logging.getLogger(__name__)
 class Service:
     """A loaded model that is ready for predictions. Raises `SetupError`."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings, max_queue: int = MAX_QUEUE) -> None:
+        self.model_name = _name_of(folder)
+        wants_defaults = settings.sampling_defaults == "model"
+        self.sampling_defaults = read_sampling_defaults(folder) if wants_defaults else {}
+        self.telemetry: Telemetry | None = None
+        """A server sets it, and each prediction from then on is counted."""
         with ThreadPoolExecutor(1) as beside, ExitStack() as on_failure:
             # The tokenizer loads while torch is imported, which is why these imports are here.
             tokenizer = beside.submit(load_tokenizer, folder)
@@ -56,6 +67,7 @@ class Service:
                     kv_cache_tokens=settings.kv_cache_tokens,
                     prefix_cache=settings.prefix_cache,
                     speculation=settings.speculation,
+                    max_queue=max_queue,
                 ),
             )
             on_failure.pop_all()
@@ -66,7 +78,9 @@ class Service:
             max_input_tokens=min(settings.max_input_tokens or context_length, context_length - 1),
             vocab_size=model.info.vocab_size,
         )
-        self.intake = Intake(tokenizer.result(), self.limits, self._media)
+        self.tokenizer = tokenizer.result()
+        self.validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-intake")
+        self.intake = Intake(self.tokenizer, self.limits, self._media)
         _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
         _warn_if_lowered(
             "MAX_INPUT_TOKENS", settings.max_input_tokens, self.limits.max_input_tokens
@@ -87,6 +101,13 @@ class Service:
         """Running predictions may finish within the grace period; the rest get E2000."""
         self.engine.shutdown(grace_seconds)
         self._media.close()
+
+
+def _name_of(folder: Path) -> str:
+    """The model's id on the Hub, or its folder's name. A path would tell callers too much."""
+    if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
+        return folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    return folder.name
 
 
 def backend_options(settings: Settings) -> "BackendOptions":

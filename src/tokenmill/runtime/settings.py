@@ -3,9 +3,9 @@
 import difflib
 import logging
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt, ValidationError, field_validator
+from pydantic import ByteSize, Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tokenmill.errors import SetupError
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 TokenCount = Annotated[int, Field(ge=2)]
 """Room for one prompt token and one output token, at the least."""
+Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class Settings(BaseSettings):
@@ -35,16 +36,20 @@ class Settings(BaseSettings):
     kv_cache_tokens: TokenCount | None = None
     prefix_cache: bool = True
     speculation: bool = True
+    sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 
     max_image_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(20 * 2**20)
     allow_private_urls: bool = False
     enable_prompt_embeds: bool = False
 
-    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    openai_port: Port | None = None
+    openai_host: str = "0.0.0.0"
+    api_key: SecretStr | None = None
+    metrics_port: Port | None = None
     metrics_host: str = "0.0.0.0"
     shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 20.0
 
-    @field_validator("backend", "quantize", mode="before")
+    @field_validator("backend", "quantize", "sampling_defaults", mode="before")
     @classmethod
     def _read_choice(cls, value: object) -> object:
         if not isinstance(value, str):
@@ -53,16 +58,23 @@ class Settings(BaseSettings):
         return None if choice == "none" else choice
 
 
-def read_settings() -> Settings:
-    """Raises `SetupError`, naming each bad variable."""
+def read_settings(**overrides: Any) -> Settings:
+    """An override that is not None wins over its variable. `SetupError` names each fault."""
     _warn_of_misspellings()
+    given = {name: value for name, value in overrides.items() if value is not None}
+    if unknown := given.keys() - Settings.model_fields.keys():
+        raise SetupError(
+            f"There is no setting named {min(unknown)}. "
+            f"The settings are {', '.join(Settings.model_fields)}."
+        )
     try:
-        return Settings()
+        return Settings(**given)
     except ValidationError as error:
+        faults = [(str(fault["loc"][0]), fault["msg"]) for fault in error.errors()]
         raise SetupError(
             " ".join(
-                f"{PREFIX}{str(fault['loc'][0]).upper()} has a bad value. {fault['msg']}."
-                for fault in error.errors()
+                f"{name if name in given else PREFIX + name.upper()} has a bad value. {reason}."
+                for name, reason in faults
             )
         ) from None
 

@@ -12,7 +12,6 @@ from prometheus_client.registry import Collector
 
 from tokenmill.engine.stats import EngineStats
 from tokenmill.errors import Code, SetupError
-from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.settings import Settings
 
 STATS_SECONDS = 10.0
@@ -46,9 +45,9 @@ class Telemetry:
     def note_work(self) -> None:
         self._stats_line.wake()
 
-    def count(self, prediction: Prediction) -> None:
+    def count(self, outcome: str, code: Code | None, first_token_seconds: float | None) -> None:
         if self._exporter:
-            self._exporter.count(prediction)
+            self._exporter.count(outcome, code, first_token_seconds)
 
     def close(self) -> None:
         self._stats_line.close()
@@ -78,7 +77,7 @@ class Exporter(Collector):
         )
         # A series that is born at 1 hides that first event from rate().
         for code in Code:
-            self._errors.labels(code.number)
+            self._errors.labels(code)
         for outcome in ("canceled", "failed"):
             self._outcomes.labels(outcome)
         try:
@@ -95,12 +94,12 @@ class Exporter(Collector):
         for name, (field, text) in _COUNTERS.items():
             yield CounterMetricFamily(f"tokenmill_{name}", text, getattr(stats, field))
 
-    def count(self, prediction: Prediction) -> None:
-        if prediction.error:
-            self._errors.labels(prediction.error.code.number).inc()
-        self._outcomes.labels(prediction.outcome).inc()
-        if (seconds := prediction.metrics.get("time_to_first_token")) is not None:
-            self._first_token.observe(seconds)
+    def count(self, outcome: str, code: Code | None, first_token_seconds: float | None) -> None:
+        if code:
+            self._errors.labels(code).inc()
+        self._outcomes.labels(outcome).inc()
+        if first_token_seconds is not None:
+            self._first_token.observe(first_token_seconds)
 
     def close(self) -> None:
         self._server.shutdown()

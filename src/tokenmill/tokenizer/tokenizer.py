@@ -36,6 +36,10 @@ class Tokenizer:
         """Control tokens are real, and none is added."""
         return encode_off_the_gil(self._pipeline, text)
 
+    def decode(self, ids: list[int]) -> str:
+        """Control tokens are spelled out."""
+        return str(self._pipeline.decode(ids, skip_special_tokens=False))
+
     def with_start(self, ids: list[int]) -> list[int]:
         has_start = tuple(ids[: len(self.start_ids)]) == self.start_ids
         return ids if has_start else [*self.start_ids, *ids]

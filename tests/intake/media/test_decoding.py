@@ -180,6 +180,6 @@ def test_random_damage_gives_a_picture_or_a_callers_error(kind):
         try:
             outcomes.add(decode_image(bytes(content)).mode)
         except RequestError as error:
-            outcomes.add(error.code.number)
+            outcomes.add(error.code)
     assert "E1302" in outcomes
     assert outcomes <= {"RGB", "E1301", "E1302"}

@@ -295,5 +295,5 @@ def test_random_damage_gives_a_span_or_a_callers_error(read, form):
             span = read(repacked(original, {entry: damaged}) if is_inside else damaged(original))
             outcomes.add(span.embeddings.shape[1])
         except RequestError as error:
-            outcomes.add(error.__cause__ or error.code.number)
+            outcomes.add(error.__cause__ or error.code)
     assert outcomes - {"E1002"} == {H, "E1401"}

@@ -1,0 +1,29 @@
+"""What some new tokens add to an answer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    index: int
+    """Which of the answer's calls this is a part of."""
+    name: str | None
+    """Whole, and in a call's first delta alone."""
+    arguments: str
+    """A whole call's pieces join to a JSON object."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """Every string is made of whole characters."""
+
+    text: str = ""
+    """The plain output, in which a model's thinking stays."""
+    content: str = ""
+    """The answer alone."""
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    finish_reason: str | None = None
+    """Set in an answer's last delta."""

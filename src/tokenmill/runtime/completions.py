@@ -1,0 +1,152 @@
+"""A prediction's answers as OpenAI's `chat.completion` and `text_completion` objects."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from array import array
+from collections.abc import Iterable, Mapping
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.output.delta import Delta, ToolCallDelta
+
+if TYPE_CHECKING:
+    from tokenmill.intake.intake import ValidatedRequest
+
+Json = dict[str, Any]
+
+_FINISH_REASONS = {"eos": "stop", "stop": "stop", "tool_call": "tool_calls"}
+"""Every other end cuts the answer short, which OpenAI calls `length`."""
+_OWN_FIELDS = ("seed", "prompt_logprobs", "rendered_prompt", "prompt_token_ids")
+"""Metrics that go into the object too, since a pushed model's caller gets nothing else."""
+
+
+class CompletionWriter:
+    """Give it each answer's deltas in order: to `chunk` for a stream, or to `whole`."""
+
+    def __init__(self, validated: ValidatedRequest, model: str) -> None:
+        self._validated = validated
+        self._is_chat = not validated.is_raw
+        self._head = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": "chat.completion.chunk" if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._offsets: dict[int, int] = {}
+        """For each answer that has begun, the characters of its tokens so far."""
+
+    def chunk(self, index: int, delta: Delta) -> Json:
+        is_first = index not in self._offsets
+        fields = self._fields(index, delta)
+        if self._is_chat:
+            start = {"role": "assistant"} if is_first else {}
+            has_words = delta.content or (is_first and not fields)
+            fields = {"delta": start | ({"content": delta.content} if has_words else {}) | fields}
+        return self._head | {"choices": [self._choice(index, delta, fields)]}
+
+    def last_chunk(self, metrics: Mapping[str, Any]) -> Json:
+        return self._head | {"choices": []} | _summary(metrics)
+
+    def whole(self, deltas: Iterable[tuple[int, Delta]], metrics: Mapping[str, Any]) -> Json:
+        """`metrics` is read once `deltas` has ended."""
+        answers: dict[int, list[Delta]] = {}
+        for index, delta in deltas:
+            answers.setdefault(index, []).append(delta)
+        choices = [self._whole_choice(i, _joined(answers[i])) for i in sorted(answers)]
+        kind = {"object": "chat.completion"} if self._is_chat else {}
+        return self._head | kind | {"choices": choices} | _summary(metrics)
+
+    def _whole_choice(self, index: int, answer: Delta) -> Json:
+        fields = self._fields(index, answer)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        if self._is_chat:
+            content = answer.content or (None if fields else "")
+            fields = {"message": {"role": "assistant", "content": content} | fields}
+        return self._choice(index, answer, fields)
+
+    def _fields(self, index: int, delta: Delta) -> Json:
+        fields: Json = {} if self._is_chat else {"text": delta.content}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            fields["tool_calls"] = [self._call(index, call) for call in delta.tool_calls]
+        return fields
+
+    def _choice(self, index: int, delta: Delta, fields: Json) -> Json:
+        offset = self._offsets.setdefault(index, 0)
+        logprobs: Json | None = None
+        if self._validated.output.logprobs and self._is_chat:
+            logprobs = {"content": [self._chat_logprob(entry) for entry in delta.logprobs]}
+        elif self._validated.output.logprobs:
+            logprobs = text_logprobs(delta.logprobs, offset)
+            self._offsets[index] += sum(map(len, logprobs["tokens"]))
+        reason = delta.finish_reason and _FINISH_REASONS.get(delta.finish_reason, "length")
+        return {"index": index} | fields | {"logprobs": logprobs, "finish_reason": reason}
+
+    def _chat_logprob(self, entry: Json) -> Json:
+        def describe(token: Json) -> Json:
+            spelling = self._validated.output.token_bytes[token["id"]]
+            return {"token": token["token"], "logprob": token["logprob"], "bytes": list(spelling)}
+
+        return describe(entry) | {"top_logprobs": [describe(other) for other in entry["top"]]}
+
+    def _call(self, index: int, call: ToolCallDelta) -> Json:
+        if call.name is None:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        # Templates print the id, so a seeded conversation needs it to be the same each time.
+        request = self._validated.requests[index]
+        digest = blake2b(array("i", request.token_ids), digest_size=12)
+        digest.update(b"%d %d" % (request.seed, call.index))
+        return {
+            "index": call.index,
+            "id": f"call_{digest.hexdigest()}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+
+
+def text_logprobs(entries: Iterable[Json], offset: int = 0) -> Json:
+    """The columns that a `text_completion` has. `offset` is that of the first token."""
+    columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    for entry in entries:
+        # Where two tokens are spelled alike, the likelier one stays.
+        top: dict[str, float] = {}
+        for token in (*entry["top"], entry):
+            top.setdefault(token["token"], token["logprob"])
+        columns["tokens"].append(entry["token"])
+        columns["token_logprobs"].append(entry["logprob"])
+        columns["top_logprobs"].append(None if entry["logprob"] is None else top)
+        columns["text_offset"].append(offset)
+        offset += len(entry["token"])
+    return columns
+
+
+def _summary(metrics: Mapping[str, Any]) -> Json:
+    usage = {
+        "prompt_tokens": metrics["input_token_count"],
+        "completion_tokens": metrics["output_token_count"],
+        "total_tokens": metrics["input_token_count"] + metrics["output_token_count"],
+        "prompt_tokens_details": {"cached_tokens": metrics["cached_token_count"]},
+        "completion_tokens_details": {"reasoning_tokens": metrics["reasoning_token_count"]},
+    }
+    return {"usage": usage} | {name: metrics[name] for name in _OWN_FIELDS if name in metrics}
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        for call in delta.tool_calls:
+            calls.setdefault(call.index, []).append(call)
+    return Delta(
+        content="".join(delta.content for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[
+            ToolCallDelta(index, parts[0].name, "".join(part.arguments for part in parts))
+            for index, parts in calls.items()
+        ],
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        finish_reason=deltas[-1].finish_reason,
+    )

@@ -1,0 +1,70 @@
+"""What `LLM` and batches give back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+from tokenmill.errors import RequestError
+from tokenmill.output.delta import Delta
+from tokenmill.runtime.output_formats import OutputWriter
+
+if TYPE_CHECKING:
+    from tokenmill.intake.intake import ValidatedRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    text: str = ""
+    """The answer without its thinking, or the JSON that `output_format` asks for."""
+    reasoning: str = ""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    error: RequestError | None = None
+    """Set only in a batch, where one request's fault does not stop the others."""
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.metrics.get("finish_reason")
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each has a `name` and its `arguments`."""
+        return list(self.metrics.get("tool_calls", []))
+
+
+class Piece(str):
+    """New text of a stream. It is empty where it brings only thinking, or the result."""
+
+    reasoning: str
+    result: Result | None
+    """Set on the last piece."""
+
+    def __new__(cls, text: str = "", reasoning: str = "", result: Result | None = None) -> Self:
+        piece = super().__new__(cls, text)
+        piece.reasoning, piece.result = reasoning, result
+        return piece
+
+
+class PieceWriter:
+    """Turns one prediction's deltas into pieces, and keeps them for its result."""
+
+    def __init__(self, validated: ValidatedRequest, model: str) -> None:
+        is_text = validated.output_format == "text"
+        self._writer = None if is_text else OutputWriter(validated, model)
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+
+    def add(self, index: int, delta: Delta) -> Iterator[Piece]:
+        text = "".join(self._writer.add(index, delta)) if self._writer else delta.content
+        reasoning = delta.reasoning if index == 0 else ""
+        if text or reasoning:
+            self._text.append(text)
+            self._reasoning.append(reasoning)
+            yield Piece(text, reasoning)
+
+    def end(self, metrics: dict[str, Any]) -> Piece:
+        text = "".join(self._writer.end(metrics)) if self._writer else ""
+        return Piece(
+            text, result=Result("".join([*self._text, text]), "".join(self._reasoning), metrics)
+        )
