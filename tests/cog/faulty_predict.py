@@ -7,7 +7,7 @@ import time
 from concurrent.futures import CancelledError
 
 from tokenmill.cog.schema import predictor_file
-from tokenmill.engine.core import Runner
+from tokenmill.engine.core import EngineCore
 from tokenmill.errors import Code, DeviceLostError, RequestError
 from tokenmill.intake.intake import Intake
 from tokenmill.output import processor
@@ -39,7 +39,7 @@ def faulty_validate(self, inputs, cancelled):
         logging.getLogger("tokenmill").info("validation let go")
         raise CancelledError
     if prompt == "lose the device":
-        Runner.step = lose_device
+        EngineCore.step = lose_device
     return validate(self, inputs, cancelled)
 
 

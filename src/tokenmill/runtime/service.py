@@ -30,9 +30,8 @@ class Service:
         self.sampling_defaults = read_sampling_defaults(folder) if wants_defaults else {}
         self.telemetry: Telemetry | None = None
         """A server sets it, and each prediction from then on is counted."""
-        with ThreadPoolExecutor(1) as beside, ExitStack() as on_failure:
-            # The tokenizer loads while torch is imported, which is why these imports are here.
-            tokenizer = beside.submit(load_tokenizer, folder)
+        # All on one thread: of two that import transformers at once, one gets an empty module.
+        with ExitStack() as on_failure:
             from tokenmill.backends.machine import return_freed_memory
             from tokenmill.engine.engine import Engine, EngineOptions
             from tokenmill.intake.intake import Intake, Limits
@@ -60,7 +59,7 @@ class Service:
                 ),
             )
             on_failure.callback(self._media.close)
-            tokenizer.result()
+            self.tokenizer = load_tokenizer(folder)
             self.engine = Engine(
                 model,
                 EngineOptions(
@@ -78,7 +77,6 @@ class Service:
             max_input_tokens=min(settings.max_input_tokens or context_length, context_length - 1),
             vocab_size=model.info.vocab_size,
         )
-        self.tokenizer = tokenizer.result()
         self.validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-intake")
         self.intake = Intake(self.tokenizer, self.limits, self._media)
         _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
