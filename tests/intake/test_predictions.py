@@ -13,7 +13,7 @@ from tests.support.server import running_server
 from tokenmill.errors import Code
 from tokenmill.intake.inputs import Inputs
 
-EXAMPLES = doc_examples("api.md") + doc_examples("structured-output.md")
+EXAMPLES = doc_examples("api.md") + doc_examples("structured-output.md") + doc_examples("tools.md")
 FRANCE = {"prompt": "What is the capital of France?", "temperature": 0}
 
 
