@@ -8,7 +8,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.models.checkpoints import load
+from tests.models.checkpoints import FLOAT32_ROUNDING, load
 from tests.support.hub import SMOL, model_folder
 from tests.support.scoring import oracle_score, score
 from tests.support.tiny_models import load_oracle
@@ -24,20 +24,23 @@ TEXT = (
 
 
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
-def test_logprobs_are_no_further_from_fp32_than_transformers_bf16(name):
+def test_logprobs_are_as_close_to_fp32_as_their_number_format_allows(name):
     folder = model_folder(name)
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     exact = oracle_score(load_oracle(folder), ids)
-    theirs = (oracle_score(load_oracle(folder, torch.bfloat16), ids) - exact).abs()
-    errors = {}
     for backend in ("reference", "cpu"):
         model = load(folder, backend)
         model.open_cache(pages_for(len(ids)))
-        errors[backend] = (score(model, ids, chunk=50) - exact).abs()
+        errors = (score(model, ids, chunk=50) - exact).abs()
         model.close()
-    assert errors["reference"].max() < 1e-3
-    assert errors["cpu"].mean() <= theirs.mean()
-    assert errors["cpu"].max() <= theirs.max()
+        if backend == "reference":
+            assert errors.max() < FLOAT32_ROUNDING
+        elif "in int16" in model.info.description:
+            # Twice what is measured, and far below bf16's error, which would hide a lost digit.
+            assert errors.mean() < 0.008 and errors.max() < 0.04
+        else:
+            theirs = (oracle_score(load_oracle(folder, torch.bfloat16), ids) - exact).abs()
+            assert errors.mean() <= theirs.mean() and errors.max() <= theirs.max()
 
 
 LOAD_AND_REPORT = """

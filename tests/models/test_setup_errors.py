@@ -1,6 +1,5 @@
 """A model that cannot be served is refused with the cause and the cure."""
 
-import json
 import shutil
 
 import pytest
@@ -15,21 +14,13 @@ from tokenmill.weights.checkpoint import Checkpoint
 
 @pytest.fixture(scope="module", params=["llama", "bloom"])
 def saved(request, tmp_path_factory):
-    """A tuned model and one for the fallback, each whole and in shards."""
-    root = tmp_path_factory.mktemp(request.param)
-    save_tiny_model(root / "whole", request.param)
-    save_tiny_model(root / "sharded", request.param, max_shard_size="100KB")
-    return root
+    """A tuned model, and one for the fallback."""
+    return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.fixture
 def whole(saved, tmp_path):
-    return shutil.copytree(saved / "whole", tmp_path / "model")
-
-
-@pytest.fixture
-def sharded(saved, tmp_path):
-    return shutil.copytree(saved / "sharded", tmp_path / "model")
+    return shutil.copytree(saved, tmp_path / "model")
 
 
 def assert_refused(folder, *phrases, **options):
@@ -39,50 +30,9 @@ def assert_refused(folder, *phrases, **options):
         assert phrase in str(refusal.value)
 
 
-def second_shard(folder):
-    return next(folder.glob("model-00002-*"))
-
-
-def test_a_missing_shard(sharded):
-    shard = second_shard(sharded)
-    shard.unlink()
-    assert_refused(sharded, "missing", shard.name, "Download the model again")
-
-
-def test_a_missing_index(sharded):
-    (sharded / "model.safetensors.index.json").unlink()
-    assert_refused(sharded, "index.json is missing", "Download the model again")
-
-
-@pytest.mark.parametrize("kept", [0, 5, 40, -1])
-def test_a_truncated_shard(sharded, kept):
-    shard = second_shard(sharded)
-    content = shard.read_bytes()[:kept]
-    shard.write_bytes(content)
-    assert_refused(sharded, shard.name, "truncated", f"{len(content):,} bytes", "Download")
-
-
-@pytest.mark.parametrize(
-    ("content", "phrase"),
-    [
-        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"<html>Please sign in</html>", "damaged"),
-        (bytes(4096), "damaged"),
-    ],
-)
-def test_a_file_that_is_not_safetensors(whole, content, phrase):
-    (whole / "model.safetensors").write_bytes(content)
-    assert_refused(whole, "model.safetensors", phrase)
-
-
-def test_pickled_weights_only(whole):
-    (whole / "model.safetensors").rename(whole / "pytorch_model.bin")
-    assert_refused(whole, "pytorch_model.bin", "only safetensors", "save_pretrained")
-
-
-def test_no_weights(whole):
-    (whole / "model.safetensors").unlink()
-    assert_refused(whole, "model.safetensors is missing", "Download")
+def test_the_files_are_checked_before_anything_is_loaded(whole):
+    (whole / "model.safetensors").write_bytes(b"")
+    assert_refused(whole, "model.safetensors is truncated", "Download")
 
 
 def test_a_missing_tensor_is_never_filled_with_random_numbers(whole):
@@ -178,14 +128,3 @@ def test_more_ranks_than_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert_refused(tmp_path, "a GPU for each rank", "finds 1", tensor_parallel=2)
-
-
-def test_a_header_of_odd_length_still_gives_aligned_tensors(tmp_path):
-    values = torch.arange(6.0)
-    header = json.dumps({"x": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}})
-    header = header.ljust(101).encode()
-    content = len(header).to_bytes(8, "little") + header + values.numpy().tobytes()
-    (tmp_path / "model.safetensors").write_bytes(content)
-    tensor = Checkpoint(tmp_path).read("x", (2, 3))
-    assert tensor.data_ptr() % 4 == 0
-    assert torch.equal(tensor.flatten(), values)

@@ -12,11 +12,8 @@ from tokenmill.models.architecture import Architecture
 class Peers(Protocol):
     """The ranks that hold a model between them, seen from one."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
+    rank: int
+    size: int
 
     def wait_for_all(self) -> None: ...
 

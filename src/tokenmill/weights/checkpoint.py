@@ -1,12 +1,14 @@
 """A model's folder: its config, and its safetensors files.
 
-Each tensor is mapped on its own and unmapped when it is dropped. The safetensors library maps whole
-files, which keeps every page read in the resident set, and fails for a file larger than memory.
+The safetensors library reads and checks the headers, but each tensor is mapped here, on its own,
+and unmapped when it is dropped. The library either maps whole files, which keeps every page read
+resident and fails for a file larger than memory, or copies a tensor of which a rank needs a part.
 """
 
 import json
 import math
 import mmap
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +20,9 @@ from torch import Tensor
 from tokenmill.errors import SetupError
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_MAX_HEADER_BYTES = 100_000_000
+_WRONG_LENGTH = re.compile("header too small|invalid header length|not fully covered")
 _OTHER_FORMATS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx")
 _DOWNLOAD_AGAIN = "Download the model again, for example with `tokenmill download`."
-_USE_UNQUANTIZED = (
-    "Use the 16-bit checkpoint that it was made from; TOKENMILL_QUANTIZE=int8 halves that at load."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +31,6 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     start: int
-    end: int
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -48,10 +46,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             scheme := part.get("quantization_config") or part.get("quantization")
         ):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            raise SetupError(
-                f"The checkpoint is quantized ({method or 'in an unnamed format'}), "
-                f"and Tokenmill reads no quantized format. {_USE_UNQUANTIZED}"
-            )
+            raise _quantized(method or "in an unnamed format")
     return config
 
 
@@ -59,7 +54,6 @@ class Checkpoint:
     """Finds every shard, and checks that each is whole, without reading a weight."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         self.tensors: Mapping[str, StoredTensor] = {
             name: stored for file in _shards(folder) for name, stored in _header(file).items()
         }
@@ -91,16 +85,10 @@ class Checkpoint:
                 f"{name} has shape {list(stored.shape)}, but config.json calls for {list(shape)}. "
                 "Use the config.json that was saved with these weights."
             )
-        if stored.end - stored.start != math.prod(shape) * dtype.itemsize:
-            raise _damaged(stored.file)
         margin = stored.start % mmap.ALLOCATIONGRANULARITY
+        offset, length = stored.start - margin, margin + math.prod(shape) * dtype.itemsize
         with stored.file.open("rb") as file:
-            mapping = mmap.mmap(
-                file.fileno(),
-                margin + stored.end - stored.start,
-                offset=stored.start - margin,
-                access=mmap.ACCESS_COPY,
-            )
+            mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
         data = torch.frombuffer(mapping, dtype=torch.uint8, offset=margin)
         # Early files do not pad their header, and kernels expect aligned numbers.
         aligned = data.clone() if stored.start % dtype.itemsize else data
@@ -109,10 +97,7 @@ class Checkpoint:
     def _float_type(self, name: str) -> torch.dtype:
         dtype = self.tensors[name].dtype
         if dtype not in _FLOATS:
-            raise SetupError(
-                f"The checkpoint is quantized ({name} is stored as {dtype}), "
-                f"and Tokenmill reads no quantized format. {_USE_UNQUANTIZED}"
-            )
+            raise _quantized(f"{name} is stored as {dtype}")
         return _FLOATS[dtype]
 
 
@@ -162,42 +147,45 @@ def _no_weights(folder: Path) -> SetupError:
 
 
 def _header(path: Path) -> dict[str, StoredTensor]:
-    """The file is a 64-bit length, that much JSON, and then the tensors' bytes."""
+    # Imported here so that the GPU benchmark, which reads no file, needs torch alone.
+    from safetensors import SafetensorError, safe_open
+
+    tensors = {}
+    start = path.stat().st_size
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
+            if file.read(8) == b"version ":
+                raise SetupError(
+                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+                )
+        with safe_open(path, "np", backend="pread") as header:
+            # The library has checked that the tensors lie back to back, up to the file's end.
+            for name in reversed(header.offset_keys()):
+                entry = header.get_slice(name)
+                dtype, shape = entry.get_dtype(), tuple(entry.get_shape())
+                start -= math.prod(shape) * _bits(dtype) // 8
+                tensors[name] = StoredTensor(path, dtype, shape, start)
     except OSError as error:
         raise _unreadable(path, error) from error
-    if prefix == b"version ":
-        raise SetupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-    data_start = 8 + length
-    if length <= _MAX_HEADER_BYTES and size < data_start:
-        raise _truncated(path, size, f"over {data_start:,}")
-    try:
-        tensors = {
-            name: StoredTensor(
-                path,
-                str(entry["dtype"]),
-                tuple(map(int, entry["shape"])),
-                *(data_start + int(offset) for offset in entry["data_offsets"]),
-            )
-            for name, entry in json.loads(text).items()
-            if name != "__metadata__"
-        }
-        expected = max(stored.end for stored in tensors.values())
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(path) from error
-    if size < expected:
-        raise _truncated(path, size, f"{expected:,}")
+    except SafetensorError as error:
+        if not _WRONG_LENGTH.search(str(error)):
+            raise _damaged(path) from error
+        raise SetupError(
+            f"{path} is truncated or overlong: it has {start:,} bytes, and its header calls for "
+            f"another size. {_DOWNLOAD_AGAIN}"
+        ) from error
     return tensors
 
 
-def _truncated(path: Path, size: int, expected: str) -> SetupError:
+def _bits(dtype: str) -> int:
+    """Every type but BOOL has its width in its name, as BF16 and F8_E4M3 do."""
+    return 8 if dtype == "BOOL" else int(re.findall(r"\d+", dtype)[0])
+
+
+def _quantized(how: object) -> SetupError:
     return SetupError(
-        f"{path} is truncated: it has {size:,} bytes and should have {expected}. {_DOWNLOAD_AGAIN}"
+        f"The checkpoint is quantized ({how}), and Tokenmill reads no quantized format. Use the "
+        "16-bit checkpoint that it was made from; TOKENMILL_QUANTIZE=int8 halves that at load."
     )
 
 

@@ -24,7 +24,7 @@ class _History:
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)
     state: State = field(default_factory=dict)
     num_read: int = 0
-    """How many tokens `state` has seen. The rest wait for a whole piece, or for a draw."""
+    """How many tokens `state` has seen. The rest wait for a whole piece, or for a sample."""
 
 
 class FallbackModel:

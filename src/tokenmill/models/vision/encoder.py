@@ -32,6 +32,9 @@ class Encoder:
         self._family = family
         self._device = device
         self._dtype = _load_weights(family, checkpoint, device)
+        self.image_token_id = family.image_token_id
+        number_format = str(self._dtype).removeprefix("torch.")
+        self.description = f"{family.name} tower on {device} in {number_format}"
         self._scale, self._mean, self._deviation = self._normalization()
         self._stream = None
         if device.type == "cuda":
@@ -39,15 +42,6 @@ class Encoder:
             self._stream = torch.cuda.Stream(device)
             torch.cuda.synchronize(device)
             self._warm_up()
-
-    @property
-    def image_token_id(self) -> int:
-        return self._family.image_token_id
-
-    @property
-    def description(self) -> str:
-        number_format = str(self._dtype).removeprefix("torch.")
-        return f"{self._family.name} tower on {self._device} in {number_format}"
 
     def cut(self, picture: Image) -> Tiles:
         """Safe on any thread."""

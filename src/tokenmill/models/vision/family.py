@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -33,19 +32,12 @@ class Tiles:
 
 
 class VisionFamily(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def image_token_id(self) -> int: ...
-
-    @property
-    def processor(self) -> Any:
-        """transformers' image processor, for its scale, mean and deviation."""
-
-    @property
-    def parts(self) -> Mapping[str, nn.Module]:
-        """Modules with no weights yet, each under its prefix in the checkpoint."""
+    name: str
+    image_token_id: int
+    processor: Any
+    """transformers' image processor, for its scale, mean and deviation."""
+    parts: dict[str, nn.Module]
+    """Modules with no weights yet, each under its prefix in the checkpoint."""
 
     def cut(self, picture: Image) -> Tiles: ...
 

@@ -1,19 +1,13 @@
 """Finds a checkpoint's vision tower. For a text-only one, imports nothing and reads one file."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from tokenmill.errors import SetupError
 from tokenmill.models.vision.encoder import Encoder
-from tokenmill.models.vision.family import NoVisionError
+from tokenmill.models.vision.family import NoVisionError, VisionFamily
 from tokenmill.weights.checkpoint import Checkpoint, read_config
-
-if TYPE_CHECKING:
-    from tokenmill.models.vision.family import VisionFamily
 
 _VISION_KEYS = ("vision_config", "mm_vision_tower", "visual")
 
