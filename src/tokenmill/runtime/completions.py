@@ -7,6 +7,7 @@ import time
 from array import array
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.output.delta import Delta, ToolCallDelta
@@ -36,6 +37,16 @@ class CompletionWriter:
         }
         self._offsets: dict[int, int] = {}
         """For each answer that has begun, the characters of its tokens so far."""
+        self._echoes: dict[int, tuple[str, Json]] = {}
+
+    def echo(self, indices: range, text: str, first_id: int, scored: list[Json]) -> None:
+        """Has these answers begin with their prompt. `scored` is from its second token on."""
+        token = self._validated.output.token_bytes[first_id].decode(errors="backslashreplace")
+        entries = [{"token": token, "id": first_id, "logprob": None, "top": []}, *scored]
+        lengths = [self._length(entry["id"]) for entry in entries]
+        # Counted from the end, because a tokenizer may put a start token or a space before a text.
+        offsets = [max(0, at) for at in accumulate(lengths, initial=len(text) - sum(lengths))]
+        self._echoes |= dict.fromkeys(indices, (text, _columns(entries, offsets[:-1])))
 
     def chunk(self, index: int, delta: Delta) -> Json:
         is_first = index not in self._offsets
@@ -76,15 +87,26 @@ class CompletionWriter:
         return fields
 
     def _choice(self, index: int, delta: Delta, fields: Json) -> Json:
-        offset = self._offsets.setdefault(index, 0)
+        prompt, before = self._echoes.pop(index, ("", {}))
+        offset = self._offsets.setdefault(index, len(prompt))
         logprobs: Json | None = None
         if self._validated.output.logprobs and self._is_chat:
-            logprobs = {"content": [self._chat_logprob(entry) for entry in delta.logprobs]}
+            logprobs = {"content": list(map(self._chat_logprob, delta.logprobs)), "refusal": None}
         elif self._validated.output.logprobs:
-            logprobs = text_logprobs(delta.logprobs, offset)
-            self._offsets[index] += sum(map(len, logprobs["tokens"]))
+            hidden = self._validated.output.hidden_ids
+            lengths = (0 if e["id"] in hidden else self._length(e["id"]) for e in delta.logprobs)
+            *offsets, self._offsets[index] = accumulate(lengths, initial=offset)
+            logprobs = _columns(delta.logprobs, offsets)
+            if prompt:
+                logprobs = {name: before[name] + column for name, column in logprobs.items()}
+        if prompt:
+            fields["text"] = prompt + fields["text"]
         reason = delta.finish_reason and _FINISH_REASONS.get(delta.finish_reason, "length")
         return {"index": index} | fields | {"logprobs": logprobs, "finish_reason": reason}
+
+    def _length(self, token_id: int) -> int:
+        """The characters that begin in a token."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._validated.output.token_bytes[token_id])
 
     def _chat_logprob(self, entry: Json) -> Json:
         def describe(token: Json) -> Json:
@@ -108,20 +130,22 @@ class CompletionWriter:
         }
 
 
-def text_logprobs(entries: Iterable[Json], offset: int = 0) -> Json:
-    """The columns that a `text_completion` has. `offset` is that of the first token."""
-    columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-    for entry in entries:
+def _columns(entries: list[Json], offsets: list[int]) -> Json:
+    """Log probabilities as a `text_completion` has them."""
+
+    def top(entry: Json) -> dict[str, float]:
         # Where two tokens are spelled alike, the likelier one stays.
-        top: dict[str, float] = {}
+        likeliest: dict[str, float] = {}
         for token in (*entry["top"], entry):
-            top.setdefault(token["token"], token["logprob"])
-        columns["tokens"].append(entry["token"])
-        columns["token_logprobs"].append(entry["logprob"])
-        columns["top_logprobs"].append(None if entry["logprob"] is None else top)
-        columns["text_offset"].append(offset)
-        offset += len(entry["token"])
-    return columns
+            likeliest.setdefault(token["token"], token["logprob"])
+        return likeliest
+
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [None if entry["logprob"] is None else top(entry) for entry in entries],
+        "text_offset": offsets,
+    }
 
 
 def _summary(metrics: Mapping[str, Any]) -> Json:

@@ -1,0 +1,1 @@
+"""The OpenAI API. Only `app` and `server` need FastAPI."""
