@@ -1,11 +1,13 @@
 """`tokenmill predict`, `check`, and the ways that `serve` fails to start."""
 
 import json
+import re
 import socket
 import sys
 from http.server import BaseHTTPRequestHandler
 
 import pytest
+import torch
 
 from tests.support.hub import SMOL, model_folder
 from tests.support.server import free_port, loopback_server, run_tokenmill
@@ -67,6 +69,10 @@ def test_check_reports_the_back_end_kernels_limits_and_speed(tiny_model, tmp_pat
     assert result.returncode == 0, result.stderr
     for words in ("chosen because", "Kernels   ok", "Served context: 300", "for 16 at once"):
         assert words in result.stdout
+    # The self-check's made-up model has a number format too, which is not the one in use.
+    in_use = "b?float16" if torch.cuda.is_available() else "int16"
+    (named,) = re.findall(r"\b(?:bf|b?float|int)\d+\b(?<!-bf16)", result.stdout)
+    assert re.fullmatch(in_use, named)
 
 
 def test_serve_ends_with_the_reason_when_set_up_fails(tiny_model, tmp_path):

@@ -39,6 +39,8 @@ def save_tiny_vision_model(folder, wrapper, name, **saving):
     tower |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
     if wrapper == "llava":
         tower["model_type"] = "clip_vision_model"
+    if wrapper == "mistral3":
+        tower["head_dim"] = 8
     config = transformers.AutoConfig.for_model(
         wrapper, text_config=tiny_config(name).to_dict(), vision_config=tower, mm_tokens_per_image=4
     )

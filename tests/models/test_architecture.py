@@ -79,6 +79,11 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.MyLlama"}}, "own model code"),
         ("llama", {"model_type": "llava"}, "text_config"),
+        (
+            "llama",
+            {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},
+            "ministral3",
+        ),
     ],
 )
 def test_a_feature_that_the_decoder_lacks_is_named(name, changes, reason):

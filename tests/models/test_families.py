@@ -10,9 +10,11 @@ from tests.models.checkpoints import (
     load,
     save_tiny_vision_model,
 )
+from tests.support.probes import randn
 from tests.support.scoring import errors_against_transformers, one_sequence_batch, oracle_score
 from tests.support.tiny_models import (
     TUNED,
+    VOCAB_SIZE,
     load_oracle,
     oracle_logprobs,
     random_tokens,
@@ -66,6 +68,8 @@ def rope(kind, **options):
         ("llama", rope("yarn", factor=4.0, beta_fast=8, beta_slow=2, truncate=False)),
         ("llama", rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=0.5)),
         ("qwen2", rope("yarn", factor=4.0, attention_factor=0.8)),
+        ("qwen3", rope("yarn", factor=4.0, attn_factor=0.8782488562869419)),
+        ("llama", rope("yarn", factor=4.0, finetuned=True)),
         ("qwen2", {"use_sliding_window": False}),
         ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
         ("mistral", {"sliding_window": None}),
@@ -144,11 +148,21 @@ def test_longrope_in_a_long_context_uses_the_long_factors_from_the_first_chunk(l
         ("llava", "mistral"),
         ("llava", "llama3"),
         ("gemma3", "gemma3"),
+        ("mistral3", "mistral"),
     ],
 )
 def test_the_language_model_in_a_vision_checkpoint(wrapper, name, save_original_format, tmp_path):
     save_tiny_vision_model(tmp_path, wrapper, name, save_original_format=save_original_format)
     assert_matches(tmp_path)
+
+
+@pytest.mark.parametrize("has_own_head", [False, True])
+def test_mistral3_is_tied_by_default_unless_it_stores_a_head(has_own_head, tmp_path):
+    """Mistral Small 3's config leaves the key out, and has a head of its own."""
+    save_tiny_vision_model(tmp_path, "mistral3", "mistral")
+    head = {"language_model.lm_head.weight": randn(VOCAB_SIZE, 72) / 8} if has_own_head else {}
+    edit_tensors(tmp_path, lambda tensors: tensors | head)
+    assert_matches(edit_config(tmp_path, ["tie_word_embeddings"]))
 
 
 def test_a_sharded_checkpoint(tmp_path):

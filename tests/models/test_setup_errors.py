@@ -1,5 +1,6 @@
 """A model that cannot be served is refused with the cause and the cure."""
 
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from tests.models.checkpoints import edit_config, edit_tensors, load
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.errors import SetupError
+from tokenmill.models.loader import check_config
 from tokenmill.weights.checkpoint import Checkpoint
 
 
@@ -86,6 +88,32 @@ def test_remote_code_is_never_run(whole, changes):
 def test_a_model_that_does_not_continue_text(tmp_path, model_type, phrase):
     transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     assert_refused(tmp_path, phrase, model_type, "Use a causal language model")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+        {"model_type": "llava", "text_config": {"quantization": {"bits": 4}}},
+        {"model_type": "llama", "num_key_value_heads": 5},
+        {"model_type": "llama", "auto_map": {"AutoModelForCausalLM": "mine.HomemadeLM"}},
+        {"model_type": "mixtral", "hidden_size": "wide"},
+        *({"model_type": name} for name in ("bert", "t5", "vit", "novel", None)),
+        [],
+    ],
+    ids=str,
+)
+def test_a_config_alone_is_refused_in_the_words_of_loading(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError) as early:
+        check_config(tmp_path)
+    assert_refused(tmp_path, str(early.value))
+
+
+def test_a_sound_config_passes_without_weights_or_memory(whole, monkeypatch):
+    (whole / "model.safetensors").unlink()
+    monkeypatch.setattr("tokenmill.backends.machine.free_host_bytes", lambda: 0)
+    assert check_config(whole) is None
 
 
 def test_a_decoder_made_bidirectional(tmp_path):

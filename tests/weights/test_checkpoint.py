@@ -59,6 +59,15 @@ def test_floats_are_found_among_tensors_of_every_width(tmp_path):
         assert torch.equal(Checkpoint(tmp_path).read(str(dtype), (5, 7)), values.to(dtype))
 
 
+def test_wrappers_go_but_like_names_stay_and_a_plain_name_wins(tmp_path):
+    kept = ["a.module.weight", "my_orig_mod.weight", "module_list.weight", "b", "_orig_mod.b"]
+    names = [*kept, "_orig_mod.module.c._orig_mod.weight"]
+    save_file({name: torch.ones(1) * len(name) for name in names}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(tmp_path)
+    assert checkpoint.tensors.keys() == {*kept, "c.weight"}
+    assert checkpoint.read("b", (1,)) == 1
+
+
 def test_a_header_of_odd_length_still_gives_aligned_tensors(tmp_path):
     values = torch.arange(6.0)
     write_by_hand(tmp_path, "F32", [2, 3], values.numpy().tobytes(), 24)

@@ -106,10 +106,11 @@ def _language_model(config: Config) -> tuple[Family, Config]:
         raise UnsupportedError("it brings its own model code")
     if family:
         return family, config
-    if "num_hidden_layers" in config and not config.get("text_config"):
+    is_mistral3 = model_type == "mistral3"  # Its defaults are its own, and not Mistral's.
+    if (is_mistral3 or "num_hidden_layers" in config) and not config.get("text_config"):
         raise UnsupportedError("its language model is not described in a text_config")
     inner = {"model_type": VISION_WRAPPERS[model_type], **(config.get("text_config") or {})}
-    if config.get("tie_word_embeddings"):
+    if config.get("tie_word_embeddings", is_mistral3):
         inner["tie_word_embeddings"] = True
     return _language_model(inner)
 

@@ -255,6 +255,7 @@ VISION_WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
     "idefics3": "llama",
     "llava": "llama",
+    "mistral3": "mistral",
     "smolvlm": "llama",
 }
 """Models that hold a plain language model, and its type where `text_config` names none."""

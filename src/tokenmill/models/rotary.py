@@ -115,8 +115,10 @@ _SCALINGS: Mapping[str, tuple[Callable[[Rope, Tensor, int], Scaled], set[str]]] 
     "yarn": (
         _yarn,
         {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"}
-        | {"mscale", "mscale_all_dim"},
+        | {"mscale", "mscale_all_dim"}
+        # Published configs have these, and transformers reads neither.
+        | {"attn_factor", "finetuned"},
     ),
     "longrope": (_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
 }
-"""Each scaling, and the options that it reads."""
+"""Each scaling, and the options that it accepts."""

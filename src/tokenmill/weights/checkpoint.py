@@ -9,7 +9,6 @@ import json
 import math
 import mmap
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,12 @@ from tokenmill.errors import SetupError
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _WRONG_LENGTH = re.compile("header too small|invalid header length|not fully covered")
+_WRAPPERS = re.compile(
+    r"^(?:(?:module|_forward_module|_orig_mod|_fsdp_wrapped_module)\.)+"
+    r"|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+"""What DDP and Lightning put before a name, and torch.compile, FSDP and activation checkpointing
+anywhere in it."""
 _OTHER_FORMATS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx")
 _DOWNLOAD_AGAIN = "Download the model again, for example with `tokenmill download`."
 
@@ -54,9 +59,17 @@ class Checkpoint:
     """Finds every shard, and checks that each is whole, without reading a weight."""
 
     def __init__(self, folder: Path) -> None:
-        self.tensors: Mapping[str, StoredTensor] = {
+        self.tensors = {
             name: stored for file in _shards(folder) for name, stored in _header(file).items()
         }
+        """By name, without those of training's wrappers."""
+        self.wrapped_prefixes: dict[str, str] = {}
+        """From how a name starts in the files, up to its last wrapper, to that in `tensors`."""
+        for name in list(self.tensors):
+            if (plain := _WRAPPERS.sub("", name)) not in self.tensors:
+                self.tensors[plain] = self.tensors.pop(name)
+                prefix = name[: max(match.end() for match in _WRAPPERS.finditer(name))]
+                self.wrapped_prefixes[prefix] = _WRAPPERS.sub("", prefix)
 
     @property
     def num_weights(self) -> int:

@@ -66,6 +66,13 @@ def test_tokens_and_embeddings_are_those_of_transformers(tiny_vision, open_media
         torch.testing.assert_close(ours, embeddings, atol=1e-4, rtol=1e-4)
 
 
+def test_a_tower_saved_from_inside_training_wrappers(tiny_vision, open_media, llava_copy):
+    rename_tensors(llava_copy, lambda name: "module." + name.replace("tower.", "tower._orig_mod."))
+    expected = expected_of(tiny_vision("llava"), noise())[1]
+    ours = embeddings_of(open_media(llava_copy), noise())
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("kind", ["llava", "idefics3"])

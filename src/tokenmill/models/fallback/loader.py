@@ -1,6 +1,7 @@
 """Loads a model through transformers, or says why it cannot be served."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def open_fallback(
     folder: Path, raw_config: Config, options: ModelOptions, reason: str
 ) -> FallbackModel:
     """`reason` says why the decoder does not run this model."""
-    config, auto_class = _recognize(folder, raw_config)
+    config, auto_class = recognize(folder, raw_config)
     _refuse_tuned_settings(options, reason)
     checkpoint = Checkpoint(folder)
     device = options.backend.device
@@ -43,7 +44,7 @@ def open_fallback(
     check_fits(checkpoint.num_weights * dtype.itemsize, free_device_bytes(device), device.type, [])
     torch.set_num_threads(options.backend.threads or available_threads())
     try:
-        module = _load(auto_class, folder, config, dtype).to(device)
+        module = _load(auto_class, folder, config, dtype, checkpoint.wrapped_prefixes).to(device)
         num_ids, hidden_size = module.get_input_embeddings().weight.shape
         network = Network(module)
         traits = probe(network, num_ids)
@@ -72,7 +73,7 @@ def open_fallback(
     return FallbackModel(network, traits, info, _short_context(text_config))
 
 
-def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
+def recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
     """transformers' config, and the class that loads the model."""
     model_type, own_class = raw_config.get("model_type"), remote_class(raw_config)
     is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
@@ -119,12 +120,17 @@ def _refuse_tuned_settings(options: ModelOptions, reason: str) -> None:
             )
 
 
-def _load(auto_class: Any, folder: Path, config: Any, dtype: torch.dtype) -> Any:
+def _load(
+    auto_class: Any, folder: Path, config: Any, dtype: torch.dtype, prefixes: dict[str, str]
+) -> Any:
     transformers.logging.disable_progress_bar()
+    # They are tried in turn, so a prefix must come before the shorter ones that it starts with.
+    renamings = {f"^{re.escape(old)}": prefixes[old] for old in sorted(prefixes, reverse=True)}
     module, report = auto_class.from_pretrained(
         folder,
         config=config,
         dtype=dtype,
+        key_mapping=renamings or None,
         use_safetensors=True,
         trust_remote_code=False,
         local_files_only=True,
