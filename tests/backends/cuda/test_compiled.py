@@ -13,6 +13,7 @@ from tokenmill.backends.cuda import kernels as kernels_package
 
 _REGISTERS_PER_BLOCK = 65536
 _PRODUCTS = ("_attend", "_matmul")
+_PASSES = ("_find_peaks", "_fill_histogram", "_weigh_groups")
 
 
 @pytest.fixture(params=CARDS, ids="sm_{}".format)
@@ -62,7 +63,7 @@ def test_products_run_on_tensor_cores_while_the_next_tiles_load(kernels, card):
 
 
 def test_memory_is_read_16_bytes_at_a_time(kernels):
-    for kernel in named(kernels, *_PRODUCTS, "_add_and_normalize", "_activate", "_sample"):
+    for kernel in named(kernels, *_PRODUCTS, "_add_and_normalize", "_activate", *_PASSES):
         assert kernel["has_wide_loads"], kernel
 
 
@@ -71,7 +72,7 @@ def test_one_compiled_kernel_serves_every_step_size(kernels, card):
     for name in ("_attend", "_merge", "_rotate_and_cache"):
         head_sizes = [each["settings"]["HEAD_DIM"] for each in named(kernels, name)]
         assert head_sizes == [spec.head_dim for spec in attention_specs(card)]
-    assert len(named(kernels, "_adjust", "_sample", "_describe")) == 3
+    assert len(named(kernels, *_PASSES)) == 3
     invariant = [each for each in named(kernels, "_matmul") if "*i8" not in each["types"]]
     assert len(invariant) == 2, "one with 16-bit results, and one for the logits"
 

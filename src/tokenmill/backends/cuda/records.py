@@ -1,9 +1,11 @@
-"""The tables that the host writes and the kernels read, and the one that comes back."""
+"""The tables that the host writes and the kernels read, and those that pass between kernels."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
+
+from tokenmill.backends.step import MAX_TOP_LOGPROBS
 
 NONE = -1
 """In any field that holds an index. A field named `..._at` is an index into the step's words."""
@@ -58,6 +60,31 @@ METADATA = np.dtype(
         ("mask_length", "i4"),
     ]
 )
+
+SUMMARY = np.dtype(
+    [
+        ("low", "f4"),  # The least score of an allowed token. Minus infinity marks a bad logit.
+        ("peak", "f4"),  # From here on, of the untouched logits, and only if logprobs are wanted.
+        ("mass", "f4"),  # The sum of exp(logit - peak).
+        ("top_ids", "i4", MAX_TOP_LOGPROBS),
+        ("top_logits", "f4", MAX_TOP_LOGPROBS),
+    ]
+)
+"""What the sampler's first pass notes about one block of a row."""
+
+FILTER = np.dtype(
+    [
+        ("is_random", "i4"),  # Whether the row still needs a token, and the fields below count.
+        ("best", "f4"),
+        ("reach", "f4"),  # No token with a wider gap to `best` is kept.
+        ("bins_per_gap", "f4"),
+        ("first_bin", "i4"),  # The cut lies in these bins. Earlier ones are kept whole.
+        ("last_bin", "i4"),
+        ("top_k_bin", "i4"),  # Holds the k-th best token.
+        ("num_listed", "i4"),
+    ]
+)
+"""How far the search for a row's `top_k` and `top_p` has come."""
 
 
 def words_in(record: np.dtype[np.void]) -> int:

@@ -12,8 +12,8 @@ from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, SamplingParams
 from tokenmill.weights.weight import Weight
 
-VOCAB_SIZE = 8192 + 1003 if IS_INTERPRETING else 128259
-"""More than one block of the kernels, and odd."""
+VOCAB_SIZE = 4096 + 1008 if IS_INTERPRETING else 151936
+"""More than one block of the kernels. Triton builds other code for a multiple of 16."""
 ROWS = 16
 
 
@@ -43,8 +43,8 @@ def sampler_for(new_backend):
     return build
 
 
-def random_logits(count, seed=0, spread=3.0):
-    return torch.randn(count, VOCAB_SIZE, generator=torch.Generator().manual_seed(seed)) * spread
+def random_logits(count, seed=0, spread=3.0, size=VOCAB_SIZE):
+    return torch.randn(count, size, generator=torch.Generator().manual_seed(seed)) * spread
 
 
 def assert_same(tokens, logits, samples):
@@ -83,12 +83,32 @@ def random_metadata(random, logits):
     return metadata
 
 
-def test_random_settings_give_the_reference_token(sampler_for):
-    sample_tokens, random = sampler_for(), np.random.default_rng(0)
-    for seed in range(3 if IS_INTERPRETING else 20):
-        logits = random_logits(ROWS, seed)
+@pytest.mark.parametrize("size", [VOCAB_SIZE, VOCAB_SIZE - 5])
+def test_random_settings_give_the_reference_token(sampler_for, size):
+    sample_tokens, random = sampler_for(size), np.random.default_rng(size)
+    for seed in range(1 if IS_INTERPRETING else 20):
+        logits = random_logits(ROWS, seed, size=size)
         samples = [random_metadata(random, row) for row in logits]
         assert_same(sample_tokens(logits, samples), logits, samples)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        SamplingParams(0.7, top_p=0.95),
+        SamplingParams(1.0, top_k=20),
+        SamplingParams(1.0, top_k=700),
+        SamplingParams(1.5, top_k=2000, top_p=0.6),
+        SamplingParams(1.0, top_k=30, top_p=0.999, min_p=0.01),
+    ],
+)
+def test_the_cut_falls_on_the_very_token(sampler_for, sampling):
+    """Scores rise with the id, so the least random number picks the worst token that is kept."""
+    noise = random_logits(1)[0].sort().values
+    clustered = torch.cat([torch.linspace(0, 0.001, VOCAB_SIZE - 1), torch.tensor([8.0])])
+    logits = torch.stack([noise, noise / 100, noise * 10, noise.round(), clustered, noise * 0])
+    samples = [SamplingMetadata(sampling, 0.0)] * len(logits)
+    assert sampler_for()(logits, samples) == sample(logits, samples)
 
 
 def test_ties_and_extreme_settings(sampler_for):
@@ -110,7 +130,7 @@ def test_ties_and_extreme_settings(sampler_for):
         SamplingMetadata(SamplingParams(0.7), forced=VOCAB_SIZE - 2, num_top=1),
     ]
     logits = random_logits(1).round().clamp(max=8).repeat(len(samples), 1)
-    logits[:, [3, 4, 5000, VOCAB_SIZE - 1]] = 9
+    logits[:, [3, 4, 4100, VOCAB_SIZE - 1]] = 9
     assert_same(sampler_for()(logits, samples), logits, samples)
 
 

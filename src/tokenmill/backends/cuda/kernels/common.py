@@ -27,6 +27,7 @@ class _Columns(tl.constexpr):  # type: ignore[misc]
 ROW, TASK, METADATA, RESULT = map(
     _Columns, (records.ROW, records.TASK, records.METADATA, results.RESULT)
 )
+SUMMARY, FILTER = _Columns(records.SUMMARY), _Columns(records.FILTER)
 PAGE_SIZE = tl.constexpr(step.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -35,6 +36,16 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def pointer_in(cell: tl.tensor, like: tl.tensor) -> tl.tensor:
     """The cache is found through a cell, so that graphs can be captured before it is sized."""
     return tl.multiple_of(tl.load(cell).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
+def as_floats(words: tl.tensor) -> tl.tensor:
+    return words.to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def load_float(word: tl.tensor) -> tl.tensor:
+    return tl.load(as_floats(word))
 
 
 @triton.jit

@@ -1,8 +1,12 @@
 # mypy: disable-error-code="import-untyped, untyped-decorator"
-"""Logits to tokens, as `backends.sampler` defines it.
+"""Logits to tokens, as `backends.sampler` defines it, in at most three passes over a row.
 
-One program takes one row and sums it in a fixed order, so no row can affect another. Nothing is
-sorted: `top_k` and `top_p` each come down to a least score, which is found by bisection.
+A pass gives each block of a row a program. The first notes the best score of each group of tokens,
+which settles a greedy row. The second fills the histogram for `top_k` and `top_p`. The third weighs
+what each group keeps, so that the random number picks a group and then a token in it. The later
+passes leave out the groups whose best score is too low to matter.
+
+Blocks have one size however many rows there are, so no row can affect another.
 """
 
 import torch
@@ -12,305 +16,283 @@ from torch import Tensor
 
 from tokenmill.backends import step as steps
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.kernels.common import METADATA, RESULT
+from tokenmill.backends.cuda.kernels.common import (
+    FILTER,
+    METADATA,
+    RESULT,
+    SUMMARY,
+    as_floats,
+    load_float,
+)
+from tokenmill.backends.cuda.kernels.logit_processors import finish_scores, patch_scores
+from tokenmill.backends.cuda.kernels.logprobs import summarize, write_logprobs
+from tokenmill.backends.cuda.kernels.top_k_top_p import (
+    LIST_CHUNK,
+    NUM_BINS,
+    add_to_histogram,
+    bin_of,
+    choose_bins,
+    find_cut,
+    is_filtered,
+    listed_gaps,
+    start_filter,
+    weigh,
+    weightless_gap,
+)
 from tokenmill.backends.cuda.records import Step
 
-_BLOCK = tl.constexpr(8192)
-_MAX_BLOCKS = tl.constexpr(512)
-_NUM_WARPS = 16
-
+_GROUP = tl.constexpr(128)
+"""Tokens: 16 bytes for each thread of a warp."""
+_GROUPS_IN_BLOCK = tl.constexpr(32)
 _NO_TOKEN = tl.constexpr(steps.NO_TOKEN)
 _INFINITY = tl.constexpr(float("inf"))
-_FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
-_NO_ID = tl.constexpr(1 << 30)
-_WEIGHT_BITS = tl.constexpr(40.0)
-"""A token this many halvings less likely than the best is never drawn."""
-
-# A token's marks: how often the output holds it, and above that two flags.
-_IN_PROMPT = tl.constexpr(1 << 29)
-_BANNED = tl.constexpr(1 << 30)
 
 
 def sample_tokens(device: Device, logits: Tensor, step: Step) -> None:
     """Writes `step.results`. Rows of `logits` may be padded; they are left as they were."""
     (num_rows, vocab_size), stride = logits.shape, logits.stride(0)
-    assert logits.dtype == torch.float32 and vocab_size <= _BLOCK.value * _MAX_BLOCKS.value
-    scores = device.empty(num_rows, stride, dtype=torch.float32)
-    shared = (logits, step.samples, vocab_size, stride)
-    device.launch(_adjust, (num_rows,), scores, step.words, *shared, num_warps=_NUM_WARPS)
-    device.launch(_sample, (num_rows,), step.results, scores, *shared, num_warps=_NUM_WARPS)
-    device.launch(_describe, (num_rows,), step.results, *shared, num_warps=_NUM_WARPS)
+    assert logits.dtype == torch.float32 and vocab_size <= 1 << 22
+    num_blocks = triton.cdiv(vocab_size, _GROUP.value * _GROUPS_IN_BLOCK.value)
+    max_blocks = triton.next_power_of_2(num_blocks)
+    max_groups = max_blocks * _GROUPS_IN_BLOCK.value
+
+    def scratch(width: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return device.empty(num_rows, width, dtype=dtype)
+
+    scores, listed = scratch(stride, torch.float32), scratch(stride)
+    patched, states = scratch(triton.cdiv(vocab_size, 32)), scratch(FILTER.words)
+    peaks, kept = scratch(max_groups, torch.float32), scratch(max_groups, torch.int64)
+    summaries = scratch(max_blocks * SUMMARY.words)
+    histogram = scratch(NUM_BINS.value, torch.int64), scratch(NUM_BINS.value)
+
+    rows, blocks = (num_rows,), (num_rows, num_blocks)
+    results, samples, words = step.results, step.samples, step.words
+    shared = (peaks, scores, logits, samples, stride, vocab_size, max_groups)
+    patching = (scores, patched, listed, logits, samples, words, stride, vocab_size)
+    picking = (results, kept, listed, states, *histogram, *shared[1:])
+    scoring = (results, summaries, logits, samples, stride, num_blocks, vocab_size, max_blocks)
+    device.launch(patch_scores, rows, *patching, num_warps=8)
+    device.launch(_find_peaks, blocks, summaries, patched, words, *shared, num_warps=16)
+    device.launch(_find_best, rows, results, states, *histogram, summaries, *shared, num_warps=8)
+    # With any more registers, a multiprocessor would run only one of these at a time.
+    device.launch(_fill_histogram, blocks, *histogram, states, *shared, num_warps=16, maxnreg=64)
+    device.launch(choose_bins, rows, states, *histogram, samples, num_warps=8)
+    device.launch(_weigh_groups, blocks, kept, listed, states, *shared, num_warps=8)
+    device.launch(_pick_token, rows, *picking, num_warps=8)
+    device.launch(write_logprobs, rows, *scoring, num_warps=8)
 
 
 @triton.jit
-def _load_float(cell: tl.tensor) -> tl.tensor:
-    return tl.load(cell).to(tl.float32, bitcast=True)
+def _own_block() -> tuple[tl.tensor, tl.tensor]:
+    """This program's groups, and their token ids as `[group, token]`."""
+    groups = tl.program_id(1) * _GROUPS_IN_BLOCK + tl.arange(0, _GROUPS_IN_BLOCK)
+    return groups, groups[:, None] * _GROUP + tl.arange(0, _GROUP)[None, :]
 
 
 @triton.jit
-def _block(row: tl.tensor, start: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    ids = start + tl.arange(0, _BLOCK)
-    return ids, tl.load(row + ids, ids < vocab_size, -_INFINITY)
+def _own_scores(
+    scores: tl.tensor, logits: tl.tensor, metadata: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    if tl.load(metadata + METADATA.is_adjusted) != 0:
+        logits = scores
+    return logits + tl.program_id(0).to(tl.int64) * stride
 
 
 @triton.jit
-def _adjust(
-    scores: tl.tensor,
+def _find_peaks(
+    summaries: tl.tensor,
+    patched: tl.tensor,
     words: tl.tensor,
-    logits: tl.tensor,
-    samples: tl.tensor,
-    vocab_size: tl.tensor,
-    stride: tl.tensor,
-) -> None:
-    """Applies penalties, bans and the mask. A logit that is not finite becomes NaN."""
-    metadata = samples + tl.program_id(0) * METADATA.words
-    if tl.load(metadata + METADATA.is_adjusted) == 0:
-        return
-    offset = tl.program_id(0).to(tl.int64) * stride
-    lanes = tl.arange(0, _BLOCK)
-    # The marks lie where the scores will. Integer atomics give one result in any order.
-    marks = (scores + offset).to(tl.pointer_type(tl.int32))
-    for start in range(0, vocab_size, _BLOCK):
-        tl.store(marks + start + lanes, 0, start + lanes < vocab_size)
-    tl.debug_barrier()
-    history = words + tl.load(metadata + METADATA.history_at)
-    num_prompt_tokens = tl.load(metadata + METADATA.num_prompt_tokens)
-    num_output_tokens = tl.load(metadata + METADATA.history_length) - num_prompt_tokens
-    banned = words + tl.load(metadata + METADATA.banned_at)
-    _mark(marks, history, num_prompt_tokens, vocab_size, _IN_PROMPT)
-    _mark(marks, history + num_prompt_tokens, num_output_tokens, vocab_size, 1)
-    _mark(marks, banned, tl.load(metadata + METADATA.num_banned), vocab_size, _BANNED)
-    tl.debug_barrier()
-
-    presence = _load_float(metadata + METADATA.presence_penalty)
-    frequency = _load_float(metadata + METADATA.frequency_penalty)
-    repetition = _load_float(metadata + METADATA.repetition_penalty)
-    mask_at, mask_length = (
-        tl.load(metadata + METADATA.mask_at),
-        tl.load(metadata + METADATA.mask_length),
-    )
-    for start in range(0, vocab_size, _BLOCK):
-        ids, raw = _block(logits + offset, start, vocab_size)
-        bias_at, num_biased = (
-            tl.load(metadata + METADATA.bias_at),
-            tl.load(metadata + METADATA.num_biased),
-        )
-        for at in range(bias_at, bias_at + num_biased):
-            raw += tl.where(ids == tl.load(words + at), _load_float(words + at + num_biased), 0.0)
-        # Atomics take effect in L2, so read from there.
-        mark = tl.load(marks + ids, ids < vocab_size, 0, cache_modifier=".cg")
-        count = (mark % _IN_PROMPT).to(tl.float32)
-        x = tl.where(mark > 0, tl.where(raw > 0, raw / repetition, raw * repetition), raw)
-        x -= tl.where(count > 0, count * frequency + presence, 0.0)
-        x = tl.minimum(tl.maximum(x, -_FLOAT_MAX), _FLOAT_MAX)
-        bits = tl.load(words + mask_at + ids // 32, ids // 32 < mask_length, 0)
-        allowed = (mask_at < 0) | ((bits >> (ids % 32)) & 1 == 1)
-        x = tl.where(allowed & (mark < _BANNED), x, -_INFINITY)
-        x = tl.where(tl.abs(raw) < _INFINITY, x, float("nan"))
-        tl.store(scores + offset + ids, x, ids < vocab_size)
-
-
-@triton.jit
-def _mark(
-    marks: tl.tensor,
-    token_ids: tl.tensor,
-    count: tl.tensor,
-    vocab_size: tl.tensor,
-    MARK: tl.constexpr,
-) -> None:
-    for start in range(0, count, 1024):
-        at = start + tl.arange(0, 1024)
-        ids = tl.load(token_ids + at, at < count, -1)
-        known = (ids >= 0) & (ids < vocab_size)
-        if MARK == 1:
-            tl.atomic_add(marks + ids, MARK, known, sem="relaxed")
-        else:
-            tl.atomic_or(marks + ids, MARK, known, sem="relaxed")
-
-
-@triton.jit
-def _sample(
-    results: tl.tensor,
+    peaks: tl.tensor,
     scores: tl.tensor,
     logits: tl.tensor,
     samples: tl.tensor,
-    vocab_size: tl.tensor,
     stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
 ) -> None:
-    metadata = samples + tl.program_id(0) * METADATA.words
+    row = tl.program_id(0)
+    metadata = samples + row * METADATA.words
     if tl.load(metadata + METADATA.is_real) == 0:
         return
-    is_adjusted = tl.load(metadata + METADATA.is_adjusted) != 0
-    offset = tl.program_id(0).to(tl.int64) * stride
-    row = logits + offset
-    if is_adjusted:
-        row = scores + offset
+    groups, ids = _own_block()
+    offset = row.to(tl.int64) * stride
+    raw = tl.load(logits + offset + ids, ids < VOCAB_SIZE, -_INFINITY)
+    x = raw
+    if tl.load(metadata + METADATA.is_adjusted) != 0:
+        x = finish_scores(scores + offset, patched, raw, ids, metadata, words, VOCAB_SIZE)
+    tl.store(peaks + row * MAX_GROUPS + groups, tl.max(x, 1))
 
-    # Among adjusted scores, minus infinity is a token ruled out. Among logits it is a fault.
-    peaks = tl.full([_BLOCK], -_INFINITY, tl.float32)
-    peak_ids = tl.full([_BLOCK], 0, tl.int32)
-    lows = tl.full([_BLOCK], _INFINITY, tl.float32)
-    for start in range(0, vocab_size, _BLOCK):
-        ids, x = _block(row, start, vocab_size)
-        counts = (ids < vocab_size) & ~(is_adjusted & (x == -_INFINITY))
-        lows = tl.where(counts, tl.where(x < _INFINITY, tl.minimum(lows, x), -_INFINITY), lows)
-        peak_ids = tl.where(x > peaks, ids, peak_ids)
-        peaks = tl.where(x > peaks, x, peaks)
-    best, token_id = _first_peak(peaks, peak_ids)
-    worst = tl.min(lows)
-
-    sharpness, forced = (
-        _load_float(metadata + METADATA.sharpness),
-        tl.load(metadata + METADATA.forced),
+    # Among scores, minus infinity is a token ruled out. Among logits it is a fault.
+    lows = tl.where(x > -_INFINITY, x, _INFINITY)
+    lows = tl.where((tl.abs(raw) < _INFINITY) | (ids >= VOCAB_SIZE), lows, -_INFINITY)
+    summary = (
+        summaries + (row * (MAX_GROUPS // _GROUPS_IN_BLOCK) + tl.program_id(1)) * SUMMARY.words
     )
-    if (worst == -_INFINITY) | (best == -_INFINITY):
-        token_id = _NO_TOKEN
-    elif forced >= 0:
-        token_id = forced
-    elif sharpness > 0:
-        floor = tl.maximum(worst, best - _WEIGHT_BITS / sharpness)
-        top_k, top_p = tl.load(metadata + METADATA.top_k), _load_float(metadata + METADATA.top_p)
-        if top_k > 0:
-            # With no sharpness, every token weighs 1.
-            floor = _least_kept(row, vocab_size, floor, best, 0.0, top_k.to(tl.float32))
-        if top_p < 1:
-            mass, _, _ = _survey(row, vocab_size, floor, best, sharpness)
-            floor = _least_kept(row, vocab_size, floor, best, sharpness, mass * top_p)
-        min_p, uniform = (
-            _load_float(metadata + METADATA.min_p),
-            _load_float(metadata + METADATA.uniform),
-        )
-        token_id = _pick_token(row, vocab_size, floor, best, sharpness, min_p, uniform)
-    tl.store(results + tl.program_id(0) * RESULT.words + RESULT.token_id, token_id)
+    tl.store(as_floats(summary) + SUMMARY.low, tl.min(lows))
+    num_top = tl.load(metadata + METADATA.num_top)
+    if num_top >= 0:
+        summarize(summary, raw, ids, num_top)
 
 
 @triton.jit
-def _first_peak(peaks: tl.tensor, peak_ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    best = tl.max(peaks)
-    return best, tl.min(tl.where(peaks == best, peak_ids, _NO_ID))
+def _find_best(
+    results: tl.tensor,
+    states: tl.tensor,
+    bin_masses: tl.tensor,
+    bin_counts: tl.tensor,
+    summaries: tl.tensor,
+    peaks: tl.tensor,
+    scores: tl.tensor,
+    logits: tl.tensor,
+    samples: tl.tensor,
+    stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
+) -> None:
+    """Gives every row its token, but for those that need a random one."""
+    row = tl.program_id(0)
+    state, metadata = states + row * FILTER.words, samples + row * METADATA.words
+    if tl.load(metadata + METADATA.is_real) == 0:
+        tl.store(state + FILTER.is_random, 0)
+        return
+    groups = tl.arange(0, MAX_GROUPS)
+    own_peaks = tl.load(peaks + row * MAX_GROUPS + groups, groups * _GROUP < VOCAB_SIZE, -_INFINITY)
+    max_blocks: tl.constexpr = MAX_GROUPS // _GROUPS_IN_BLOCK
+    blocks = tl.arange(0, max_blocks)
+    lows = as_floats(summaries) + (row * max_blocks + blocks) * SUMMARY.words + SUMMARY.low
+    worst = tl.min(tl.load(lows, blocks * _GROUPS_IN_BLOCK * _GROUP < VOCAB_SIZE, _INFINITY))
+    best = tl.max(own_peaks)
+
+    is_usable = (worst > -_INFINITY) & (best > -_INFINITY)
+    token_id = tl.where(is_usable, tl.load(metadata + METADATA.forced), _NO_TOKEN)
+    is_open = is_usable & (token_id < 0)
+    is_random = is_open & (load_float(metadata + METADATA.sharpness) > 0)
+    if is_random:
+        masses, counts = bin_masses + row * NUM_BINS, bin_counts + row * NUM_BINS
+        start_filter(state, masses, counts, metadata, best - own_peaks, best - worst, VOCAB_SIZE)
+    elif is_open:
+        group = tl.min(tl.where(own_peaks == best, groups, MAX_GROUPS))
+        ids = group * _GROUP + tl.arange(0, _GROUP)
+        own = _own_scores(scores, logits, metadata, stride)
+        x = tl.load(own + ids, ids < VOCAB_SIZE, -_INFINITY)
+        token_id = tl.min(tl.where(x == best, ids, VOCAB_SIZE))
+    tl.store(state + FILTER.is_random, is_random.to(tl.int32))
+    tl.store(as_floats(state) + FILTER.best, best)
+    tl.store(results + row * RESULT.words + RESULT.token_id, token_id)
 
 
 @triton.jit
-def _weigh(x: tl.tensor, floor: tl.tensor, best: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    return tl.where(x >= floor, tl.exp2(tl.maximum(x - best, -_FLOAT_MAX) * sharpness), 0.0)
+def _fill_histogram(
+    bin_masses: tl.tensor,
+    bin_counts: tl.tensor,
+    states: tl.tensor,
+    peaks: tl.tensor,
+    scores: tl.tensor,
+    logits: tl.tensor,
+    samples: tl.tensor,
+    stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    state, metadata = states + row * FILTER.words, samples + row * METADATA.words
+    if (tl.load(state + FILTER.is_random) == 0) | ~is_filtered(metadata):
+        return
+    groups, ids = _own_block()
+    best, reach = load_float(state + FILTER.best), load_float(state + FILTER.reach)
+    if tl.load(metadata + METADATA.top_k) == 0:
+        # top_p is then a share of the whole row's weight.
+        reach = weightless_gap(metadata)
+    matters = best - tl.load(peaks + row * MAX_GROUPS + groups) <= reach
+    own = _own_scores(scores, logits, metadata, stride)
+    gaps = best - tl.load(own + ids, matters[:, None] & (ids < VOCAB_SIZE), -_INFINITY)
+    add_to_histogram(
+        bin_masses + row * NUM_BINS, bin_counts + row * NUM_BINS, state, metadata, gaps
+    )
 
 
 @triton.jit
-def _survey(
-    row: tl.tensor, vocab_size: tl.tensor, pivot: tl.tensor, best: tl.tensor, sharpness: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the scores from `pivot` up, the least of them, and the greatest other."""
-    mass = tl.full([_BLOCK], 0.0, tl.float32)
-    above = tl.full([_BLOCK], _INFINITY, tl.float32)
-    below = tl.full([_BLOCK], -_INFINITY, tl.float32)
-    for start in range(0, vocab_size, _BLOCK):
-        _, x = _block(row, start, vocab_size)
-        mass += _weigh(x, pivot, best, sharpness)
-        above = tl.where(x >= pivot, tl.minimum(above, x), above)
-        below = tl.where(x < pivot, tl.maximum(below, x), below)
-    return tl.sum(mass), tl.min(above), tl.max(below)
+def _weigh_groups(
+    kept: tl.tensor,
+    listed: tl.tensor,
+    states: tl.tensor,
+    peaks: tl.tensor,
+    scores: tl.tensor,
+    logits: tl.tensor,
+    samples: tl.tensor,
+    stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
+) -> None:
+    """Sums the tokens that are sure to be kept, and lists in any order those that are in doubt."""
+    row = tl.program_id(0)
+    state, metadata = states + row * FILTER.words, samples + row * METADATA.words
+    if tl.load(state + FILTER.is_random) == 0:
+        return
+    groups, ids = _own_block()
+    best, top_k_bin = load_float(state + FILTER.best), tl.load(state + FILTER.top_k_bin)
+    first_bin, last_bin = tl.load(state + FILTER.first_bin), tl.load(state + FILTER.last_bin)
+    peak_bins = bin_of(best - tl.load(peaks + row * MAX_GROUPS + groups), state)
+    matters = peak_bins <= tl.maximum(last_bin, top_k_bin)
+    own = _own_scores(scores, logits, metadata, stride)
+    gaps = best - tl.load(own + ids, matters[:, None] & (ids < VOCAB_SIZE), -_INFINITY)
+    bins, sharpness = bin_of(gaps, state), load_float(metadata + METADATA.sharpness)
+    weights = weigh(gaps, sharpness, load_float(metadata + METADATA.min_p))
+    tl.store(kept + row * MAX_GROUPS + groups, tl.sum(tl.where(bins < first_bin, weights, 0), 1))
 
-
-@triton.jit
-def _least_kept(
-    row: tl.tensor,
-    vocab_size: tl.tensor,
-    floor: tl.tensor,
-    best: tl.tensor,
-    sharpness: tl.tensor,
-    wanted: tl.tensor,
-) -> tl.tensor:
-    """The highest score whose tokens, with all better ones, weigh `wanted`; at least `floor`.
-
-    Each bound jumps to the nearest real score, so a peaked row takes only a few rounds.
-    """
-    low, high = floor, best
-    while low < high:
-        middle = low * 0.5 + high * 0.5
-        pivot = tl.where((middle > low) & (middle < high), middle, high)
-        mass, above, below = _survey(row, vocab_size, pivot, best, sharpness)
-        low = tl.where(mass >= wanted, above, low)
-        high = tl.where(mass >= wanted, high, below)
-    return low
+    in_doubt = ((bins >= first_bin) & (bins <= last_bin)) | (bins == top_k_bin)
+    counter = state + FILTER.num_listed + tl.zeros_like(ids)
+    places = tl.atomic_add(counter, 1, in_doubt, sem="relaxed")
+    tl.store(listed + row.to(tl.int64) * stride + places, ids, in_doubt)
 
 
 @triton.jit
 def _pick_token(
-    row: tl.tensor,
-    vocab_size: tl.tensor,
-    floor: tl.tensor,
-    best: tl.tensor,
-    sharpness: tl.tensor,
-    min_p: tl.tensor,
-    uniform: tl.tensor,
-) -> tl.tensor:
-    """Picks a block by its weight, then a token within it."""
-    blocks = tl.arange(0, _MAX_BLOCKS)
-    masses = tl.full([_MAX_BLOCKS], 0.0, tl.float32)
-    for start in range(0, vocab_size, _BLOCK):
-        _, x = _block(row, start, vocab_size)
-        weights = _weigh(x, floor, best, sharpness)
-        mass = tl.sum(tl.where(weights >= min_p, weights, 0.0))
-        masses = tl.where(blocks == start // _BLOCK, mass, masses)
-    point = tl.sum(masses) * uniform
-    block = _first_past(masses, blocks, point)
-    point -= tl.sum(tl.where(blocks < block, masses, 0.0))
-    ids, x = _block(row, block * _BLOCK, vocab_size)
-    weights = _weigh(x, floor, best, sharpness)
-    return _first_past(tl.where(weights >= min_p, weights, 0.0), ids, point)
-
-
-@triton.jit
-def _first_past(weights: tl.tensor, ids: tl.tensor, point: tl.tensor) -> tl.tensor:
-    """If rounding leaves the running sum short of `point`, the last id that has any weight."""
-    first = tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > point), ids, _NO_ID))
-    return tl.minimum(first, tl.max(tl.where(weights > 0, ids, 0)))
-
-
-@triton.jit
-def _describe(
     results: tl.tensor,
+    kept: tl.tensor,
+    listed: tl.tensor,
+    states: tl.tensor,
+    bin_masses: tl.tensor,
+    bin_counts: tl.tensor,
+    scores: tl.tensor,
     logits: tl.tensor,
     samples: tl.tensor,
-    vocab_size: tl.tensor,
     stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    MAX_GROUPS: tl.constexpr,
 ) -> None:
-    """Adds the logprobs of the sampled token and of the best few, for the rows that ask."""
-    metadata = samples + tl.program_id(0) * METADATA.words
-    result = results + tl.program_id(0) * RESULT.words
-    num_top, token_id = tl.load(metadata + METADATA.num_top), tl.load(result + RESULT.token_id)
-    if (tl.load(metadata + METADATA.is_real) == 0) | (num_top < 0) | (token_id < 0):
+    row = tl.program_id(0)
+    state, metadata = states + row * FILTER.words, samples + row * METADATA.words
+    if tl.load(state + FILTER.is_random) == 0:
         return
-    row = logits + tl.program_id(0).to(tl.int64) * stride
-    best, rival_id = _next_best(row, vocab_size, _INFINITY, 0)
-    masses = tl.full([_BLOCK], 0.0, tl.float32)
-    for start in range(0, vocab_size, _BLOCK):
-        _, x = _block(row, start, vocab_size)
-        masses += tl.exp(x - best)
-    log_mass = tl.log(tl.sum(masses))
+    own = _own_scores(scores, logits, metadata, stride)
+    kept, listed = kept + row * MAX_GROUPS, listed + row.to(tl.int64) * stride
+    sharpness, min_p = (
+        load_float(metadata + METADATA.sharpness),
+        load_float(metadata + METADATA.min_p),
+    )
+    cut = load_float(state + FILTER.reach)
+    if is_filtered(metadata):
+        masses, counts = bin_masses + row * NUM_BINS, bin_counts + row * NUM_BINS
+        cut = find_cut(listed, own, state, masses, counts, metadata, VOCAB_SIZE)
+    for start in range(0, tl.load(state + FILTER.num_listed), LIST_CHUNK):
+        found, gaps = listed_gaps(listed, own, state, start)
+        tl.atomic_add(
+            kept + found // _GROUP, weigh(gaps, sharpness, min_p), gaps <= cut, sem="relaxed"
+        )
+    tl.debug_barrier()
 
-    floats = result.to(tl.pointer_type(tl.float32))
-    logit = tl.load(row + token_id, token_id < vocab_size, -_INFINITY)
-    tl.store(floats + RESULT.logprob, logit - best - log_mass)
-    rival = best
-    for rank in range(num_top):
-        if rank > 0:
-            rival, rival_id = _next_best(row, vocab_size, rival, rival_id)
-        tl.store(result + RESULT.top_ids + rank, tl.where(rival > -_INFINITY, rival_id, _NO_TOKEN))
-        tl.store(floats + RESULT.top_logprobs + rank, rival - best - log_mass)
-
-
-@triton.jit
-def _next_best(
-    row: tl.tensor, vocab_size: tl.tensor, last: tl.tensor, last_id: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """What follows `last` in the order of falling logit and then rising id."""
-    peaks = tl.full([_BLOCK], -_INFINITY, tl.float32)
-    peak_ids = tl.full([_BLOCK], 0, tl.int32)
-    for start in range(0, vocab_size, _BLOCK):
-        ids, x = _block(row, start, vocab_size)
-        better = (x > peaks) & ((x < last) | ((x == last) & (ids > last_id)))
-        peak_ids = tl.where(better, ids, peak_ids)
-        peaks = tl.where(better, x, peaks)
-    best, best_id = _first_peak(peaks, peak_ids)
-    return best, best_id
+    # Atomics take effect in L2, so read from there.
+    groups = tl.arange(0, MAX_GROUPS)
+    by_group = tl.load(kept + groups, groups * _GROUP < VOCAB_SIZE, 0, cache_modifier=".cg")
+    total, uniform = tl.sum(by_group), load_float(metadata + METADATA.uniform)
+    point = tl.minimum((total.to(tl.float64) * uniform.to(tl.float64)).to(tl.int64), total - 1)
+    is_passed = tl.cumsum(by_group, 0) <= point
+    point -= tl.sum(tl.where(is_passed, by_group, 0))
+    first_id = tl.sum(is_passed.to(tl.int32)) * _GROUP
+    ids = first_id + tl.arange(0, _GROUP)
+    own_gaps = load_float(state + FILTER.best) - tl.load(own + ids, ids < VOCAB_SIZE, -_INFINITY)
+    running = tl.cumsum(tl.where(own_gaps <= cut, weigh(own_gaps, sharpness, min_p), 0), 0)
+    token_id = first_id + tl.sum((running <= point).to(tl.int32))
+    tl.store(results + row * RESULT.words + RESULT.token_id, token_id)
