@@ -64,6 +64,8 @@ class Batch:
     """(first row, `[n, hidden_size]` on the CPU): stands in for those rows' scaled embeddings."""
     carried: Sequence[tuple[int, int]] = ()
     """(row, index): the row's token is the one that the previous step sampled at that index."""
+    carried_shift: int = 0
+    """Added to each carried id: a rank's table holds only its own shard of the vocabulary."""
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,7 @@ class Bucket:
         if len(batch.carried):
             pairs = np.fromiter(chain.from_iterable(batch.carried), np.int32)
             rows["carried"][pairs[::2]] = pairs[1::2]
+            rows["token_id"][pairs[::2]] = batch.carried_shift
         logit_rows["row"][: len(batch.logit_rows)] = batch.logit_rows
         pages_at = tail.append(page_table) + sequences * page_table.shape[1]
         self._planner.plan(batch, pages_at, self._max_partials, tasks, rows)

@@ -15,7 +15,7 @@ ROW = np.dtype(
         ("token_id", "i4"),
         ("position", "i4"),
         ("slot", "i4"),  # In the cache. Padding has none.
-        ("carried", "i4"),  # The last step's result that stands in for the token.
+        ("carried", "i4"),  # The last step's result whose id is added to `token_id`.
         ("embedding_at", "i4"),
         ("first_partial", "i4"),  # Where the row's attention waits to be merged, if it was split.
     ]

@@ -27,14 +27,18 @@ class Assignment:
 class Call:
     method: str
     arguments: tuple[Any, ...] = ()
+    wants_reply: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     value: Any = None
     error: Exception | None = None
-    num_exchanges: int = 0
-    """Ranks are still in step after a failure if they agree on this."""
+    progress: tuple[int, int] = (0, 0)
+    """Forward passes queued, and exchanges made from Python. Ranks that are in step agree on both.
+
+    The second alone would not do: it stands still while exchanges are replayed from a CUDA graph.
+    """
 
 
 def send(connection: Connection, message: Assignment | Call | Reply) -> None:

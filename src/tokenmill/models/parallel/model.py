@@ -1,7 +1,8 @@
 """A model that owns its ranks. All of them are child processes, so none can hang the server."""
 
+import itertools
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from tokenmill.backends.step import (
     Batch,
     PendingTokens,
     Samples,
+    SamplingMetadata,
     Token,
     resolve_samples,
 )
@@ -23,6 +25,30 @@ from tokenmill.models.parallel.processes import RankProcesses
 from tokenmill.models.protocol import ModelInfo
 
 _NO_TOKEN_ID = -1
+
+
+class _PendingStep:
+    """Asks the ranks for a step's tokens, or its error, the first time it is called."""
+
+    def __init__(self, ranks: RankProcesses, calls: list[Call]) -> None:
+        self._ranks = ranks
+        self._calls = calls
+        self._outcome: list[Token] | Exception | None = None
+
+    def __call__(self) -> list[Token]:
+        if isinstance(outcome := self.wait(), Exception):
+            raise outcome
+        return outcome
+
+    def wait(self) -> list[Token] | Exception:
+        if self._outcome is None:
+            try:
+                self._outcome = self._ranks.ask(self._calls)[0]
+            except DeviceLostError:
+                raise
+            except Exception as error:
+                self._outcome = error
+        return self._outcome
 
 
 class ParallelModel:
@@ -40,11 +66,13 @@ class ParallelModel:
                     "The log says why; set TOKENMILL_BACKEND to one that works on every device."
                 )
         link = "NCCL" if self._on_gpus else "gloo"
+        # A step that runs ahead takes each rank's own sample, and only like cards give the same.
+        are_alike = len({info.description for info in infos}) == 1
+        self._numbers = itertools.count()
         self.info: ModelInfo = replace(
             infos[0],
             description=f"{infos[0].description}; split over {self._size} ranks with {link}",
-            # Each rank shifts token ids into its own table, so a sampled id cannot stay on a GPU.
-            limits=replace(infos[0].limits, runs_ahead=False),
+            limits=replace(infos[0].limits, runs_ahead=infos[0].limits.runs_ahead and are_alike),
         )
 
     def affordable_pages(self) -> int:
@@ -58,20 +86,34 @@ class ParallelModel:
             self._ranks.ask([Call("open_cache", (num_pages,))] * self._size)
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
-        """Only the first rank's tokens count, and only it adds the embeddings that are given.
+        """All ranks sample, from the same logits. Only the first adds the given embeddings.
 
-        All get the samples, so that a step which is too large for one is refused by all.
+        When it runs ahead, this waits for no rank, and their errors come with the result.
         """
-        samples = resolve_samples(batch, samples)
+        runs_ahead, number = self.info.limits.runs_ahead, next(self._numbers)
+        known = None if runs_ahead and callable(samples) else resolve_samples(batch, samples)
         other_ids = batch.token_ids.copy()
         for row, given in batch.embeddings:
             other_ids[row : row + len(given)] = _NO_TOKEN_ID
         # A view would be pickled with all of the tensor behind it.
         first = replace(batch, embeddings=[(row, given.clone()) for row, given in batch.embeddings])
-        other = replace(batch, token_ids=other_ids, embeddings=())
-        others = [Call("step", (other, samples))] * (self._size - 1)
-        tokens: list[Token] = self._ranks.ask([Call("step", (first, samples)), *others])[0]
-        return lambda: tokens
+        others = [replace(batch, token_ids=other_ids, embeddings=())] * (self._size - 1)
+        self._ranks.tell(
+            [Call("launch", (number, each, known), wants_reply=False) for each in (first, *others)]
+        )
+        pending = _PendingStep(self._ranks, [Call("tokens", (number,))] * self._size)
+        if known is None:
+            try:
+                known = resolve_samples(batch, samples)
+            except Exception:
+                # The ranks are waiting. With no metadata, the step fails there as well.
+                self._send_samples([])
+                pending.wait()
+                raise
+            self._send_samples(known)
+        if not runs_ahead:
+            pending()
+        return pending
 
     def forget(self, sequence_id: int) -> None:
         """All of a sequence's state is in its pages."""
@@ -81,6 +123,9 @@ class ParallelModel:
 
     def close(self) -> None:
         self._ranks.close()
+
+    def _send_samples(self, samples: Sequence[SamplingMetadata]) -> None:
+        self._ranks.tell([Call("take_samples", (samples,), wants_reply=False)] * self._size)
 
     def _start(self, folder: Path, options: ModelOptions) -> list[ModelInfo]:
         backend = options.backend

@@ -23,7 +23,7 @@ _STANDARD_ERROR = 2
 
 
 class RankProcesses:
-    """One thread at a time may call `ask` or `close`; `check_alive` is safe on any."""
+    """One thread at a time may call `tell`, `ask` or `close`; `check_alive` is safe on any."""
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -48,28 +48,31 @@ class RankProcesses:
             )
         self._processes.append(process)
 
-    def ask(self, messages: Sequence[Assignment | Call]) -> list[Any]:
-        """Sends each rank its message and gives their answers, or raises one's error.
-
-        If the ranks cannot go on together, that is a `DeviceLostError` caused by the rank's own.
-        """
+    def tell(self, messages: Sequence[Assignment | Call]) -> None:
+        """Sends each rank its message."""
         self.check_alive()
         for rank, message in enumerate(messages):
             try:
                 send(self._connections[rank], message)
             except OSError:
                 self._lose_rank(rank)
+
+    def ask(self, messages: Sequence[Assignment | Call]) -> list[Any]:
+        """Sends each rank its message and gives their answers, or raises one's error.
+
+        If the ranks cannot go on together, that is a `DeviceLostError` caused by the rank's own.
+        """
+        self.tell(messages)
         replies = self._collect()
         error = next((reply.error for reply in replies.values() if reply.error), None)
-        if error is None:
-            return [replies[rank].value for rank in range(len(messages))]
-        counts = {reply.num_exchanges for reply in replies.values()}
         if lost := [each for each in replies.values() if isinstance(each.error, DeviceLostError)]:
             self._lose(str(lost[0].error), error)
-        if len(replies) < len(messages) or len(counts) > 1:
-            name = type(error).__name__
+        if len(replies) < len(messages) or len({each.progress for each in replies.values()}) > 1:
+            name = type(error).__name__ if error else "an error"
             self._lose(f"A tensor-parallel rank hit {name} and fell out of step.", error)
-        raise error
+        if error:
+            raise error
+        return [replies[rank].value for rank in range(len(messages))]
 
     def check_alive(self) -> None:
         if self._loss:

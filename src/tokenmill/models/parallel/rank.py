@@ -1,4 +1,4 @@
-"""The program that each rank runs: it loads its share, then answers the server's calls."""
+"""The program that each rank runs: it loads its shard, then answers the server's calls."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from tokenmill.backends.selection import open_backend
-from tokenmill.backends.step import Batch, SamplingMetadata, Token
+from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Token
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.parallel.messages import Assignment, Call, Reply, send
@@ -22,7 +22,11 @@ from tokenmill.weights.checkpoint import Checkpoint, read_config
 
 
 class _Rank:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, connection: Connection, assignment: Assignment) -> None:
+        self._connection = connection
+        self._steps: dict[int, PendingTokens | Exception] = {}
+        self._samples: Sequence[SamplingMetadata] | None = None
+        self._num_forward_passes = 0
         folder, options = assignment.folder, assignment.options
         if options.backend.threads:
             torch.set_num_threads(options.backend.threads)
@@ -33,33 +37,60 @@ class _Rank:
         architecture = read_architecture(read_config(folder))
         self.model = load_tuned(architecture, Checkpoint(folder), backend, options, self.peers)
 
+    def serve_one_call(self) -> None:
+        call: Call = self._connection.recv()
+        try:
+            reply = Reply(getattr(self, call.method)(*call.arguments))
+        except Exception as error:
+            reply = Reply(error=_portable(error, may_quote=call.method != "tokens"))
+        if call.wants_reply:
+            progress = self._num_forward_passes, self.peers.num_exchanges
+            send(self._connection, replace(reply, progress=progress))
+
     def affordable_pages(self) -> int:
         return self.model.affordable_pages()
 
     def open_cache(self, num_pages: int) -> None:
         self.model.open_cache(num_pages)
 
-    def step(self, batch: Batch, samples: Sequence[SamplingMetadata]) -> list[Token]:
+    def launch(self, number: int, batch: Batch, samples: Sequence[SamplingMetadata] | None) -> None:
+        """Without `samples`, a call of `take_samples` follows. An error is kept for `tokens`."""
+        self._samples = samples
         # Other ranks' tokens fall outside this rank's table, and so embed as zeros.
-        own_ids = batch.token_ids - self.model.decoder.shard.vocabulary.start
-        return self.model.launch(replace(batch, token_ids=own_ids), samples)()
+        shift = -self.model.decoder.shard.vocabulary.start
+        own = replace(batch, token_ids=batch.token_ids + shift, carried_shift=shift)
+        try:
+            self._steps[number] = self.model.launch(own, self._await_samples)
+        except Exception as error:
+            self._steps[number] = error
+
+    def take_samples(self, samples: Sequence[SamplingMetadata]) -> None:
+        self._samples = samples
+
+    def tokens(self, number: int) -> list[Token]:
+        if isinstance(step := self._steps.pop(number), Exception):
+            raise step
+        return step()
+
+    def _await_samples(self) -> Sequence[SamplingMetadata]:
+        """A back end that replays graphs calls this once it has queued the forward pass."""
+        self._num_forward_passes += 1
+        # The server may need the previous step's tokens before it can send them.
+        while self._samples is None:
+            self.serve_one_call()
+        return self._samples
 
 
 def _serve(connection: Connection) -> None:
     assignment: Assignment = connection.recv()
     try:
-        rank = _Rank(assignment)
+        rank = _Rank(connection, assignment)
     except Exception as error:
         send(connection, Reply(error=_portable(error, may_quote=True)))
         return
     send(connection, Reply(rank.model.info))
     while True:
-        call: Call = connection.recv()
-        try:
-            reply = Reply(getattr(rank, call.method)(*call.arguments))
-        except Exception as error:
-            reply = Reply(error=_portable(error, may_quote=call.method != "step"))
-        send(connection, replace(reply, num_exchanges=rank.peers.num_exchanges))
+        rank.serve_one_call()
 
 
 def _portable(error: Exception, may_quote: bool) -> Exception:

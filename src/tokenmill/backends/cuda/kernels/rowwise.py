@@ -70,7 +70,7 @@ def _embed(
     token_id = tl.load(record + ROW.token_id)
     carried = tl.load(record + ROW.carried)
     if carried >= 0:
-        token_id = tl.load(results + carried * RESULT.words + RESULT.token_id)
+        token_id += tl.load(results + carried * RESULT.words + RESULT.token_id)
     embedding_at = tl.load(record + ROW.embedding_at)
     if embedding_at >= 0:
         given = (words + embedding_at).to(tl.pointer_type(out.dtype.element_ty))
