@@ -20,7 +20,12 @@ from tests.support.tiny_models import (
     random_tokens,
     save_tiny_model,
 )
+from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.tuned import load_tuned
+from tokenmill.weights.checkpoint import Checkpoint, read_config
 
 FLOAT16_CACHE_ROUNDING = 0.01
 """The `cpu` back end keeps keys and values in fp16, whatever the checkpoint."""
@@ -52,6 +57,38 @@ def test_a_bf16_checkpoint_is_no_further_off_than_transformers_in_bf16(name, tmp
     exact = oracle_score(load_oracle(tmp_path), ids)
     theirs = (oracle_score(load_oracle(tmp_path, torch.bfloat16), ids) - exact).abs()
     assert errors_against_transformers(load(tmp_path, "cpu"), tmp_path, ids).mean() <= theirs.mean()
+
+
+@pytest.mark.parametrize(
+    ("in_fp32", "quantize", "weight_format", "kv_cache_dtype"),
+    [
+        ("norm", None, "bf16", torch.bfloat16),
+        ("norm", "int8", "int8", torch.bfloat16),
+        ("lm_head", None, "float", torch.float16),
+        ("1.mlp", "int8", "int8", torch.float16),
+    ],
+)
+def test_bf16_is_asked_for_only_if_every_matrix_has_it(
+    in_fp32, quantize, weight_format, kv_cache_dtype, tmp_path
+):
+    """Most processors have no bf16 path, so on them no logprob would show a wrong choice."""
+    save_tiny_model(tmp_path, dtype=torch.bfloat16)
+    edit_tensors(
+        tmp_path, lambda old: {k: v.float() if in_fp32 in k else v for k, v in old.items()}
+    )
+    asked = []
+
+    class Watching(ReferenceBackend):
+        def attention(self, spec):
+            asked.append(spec.kv_cache_dtype)
+            return super().attention(spec)
+
+    architecture, options = (
+        read_architecture(read_config(tmp_path)),
+        ModelOptions(quantize=quantize),
+    )
+    model = load_tuned(architecture, Checkpoint(tmp_path), Watching(), options)
+    assert (model.decoder.formats, asked) == ({weight_format}, [kv_cache_dtype] * 2)
 
 
 def rope(kind, **options):
