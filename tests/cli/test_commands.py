@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import torch
 
-from tests.support.hub import SMOL, model_folder
+from tests.support.hub import model_folder, model_name
 from tests.support.server import free_port, loopback_server, run_tokenmill
 from tokenmill.cog.launcher import _Alarm, _wait_until_ready
 from tokenmill.cog.schema import predictor_file
@@ -21,7 +21,7 @@ def test_predict_prints_the_answer_alone(tmp_path):
     model_folder()
     (tmp_path / "prompt.txt").write_bytes("What is the capital of France?\r\n".encode("utf-16"))
     flags = ["-i", "prompt=@prompt.txt", "-i", "temperature=0", "-i", "max_tokens=20"]
-    result = run_tokenmill("predict", *flags, cwd=tmp_path, model=SMOL)
+    result = run_tokenmill("predict", *flags, cwd=tmp_path, model=model_name())
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout == "The capital of France is Paris.\n"
 

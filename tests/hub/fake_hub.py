@@ -19,6 +19,11 @@ class FakeHub:
         """No byte of a file past this position is sent."""
         self.honours_ranges = True
         self.damages = False
+        self.refusal = None
+        """A status, and a test of the method and path that get it, with no code that says why."""
+        self.cdn = None
+        """Another hub, to which a request for the weights' bytes is redirected."""
+        self.tokens = set()
         self.sent = {}
         self.num_requests = 0
 
@@ -31,19 +36,26 @@ class FakeHub:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.hub.num_requests += 1
+        self.hub.tokens.add(self.headers.get("Authorization"))
         parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
         model, rest = "/".join(parts[:2]), parts[2:]
         files = self.hub.models.get(model)
-        if files is None:
+        if self.hub.refusal and self.hub.refusal[1](self.command, self.path):
+            self._answer(self.hub.refusal[0], b"No.")
+        elif files is None:
             self._answer(404, headers={"X-Error-Code": "RepoNotFound"})
         elif rest[1:] and rest[1] not in ("main", COMMIT):
             self._answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif rest[:1] == ["tree"]:
-            self._answer(200, json.dumps([_entry(*file) for file in files.items()]).encode())
+            is_deep = "recursive=true" in self.path.lower()
+            entries = [_entry(*file) for file in files.items() if is_deep or "/" not in file[0]]
+            self._answer(200, json.dumps(entries).encode())
         elif rest[:1] != ["resolve"]:
             self._answer(200, json.dumps({"id": model, "sha": COMMIT}).encode())
         elif model.startswith("gated/"):
             self._answer(401, headers={"X-Error-Code": "GatedRepo"})
+        elif self.hub.cdn and self.command == "GET" and self.path.endswith(".safetensors"):
+            self._answer(302, headers={"Location": self.hub.cdn.url + self.path})
         else:
             name = "/".join(rest[2:])
             self._send_file(name, files[name])

@@ -1,93 +1,143 @@
 """`tokenmill download`, and models named by hub id."""
 
 import hashlib
+import io
 import json
-import random
 import sys
 
 import pytest
+from huggingface_hub import constants
 
 from tests.hub.fake_hub import FakeHub
-from tests.support.server import free_port, run_tokenmill
+from tests.hub.repositories import CONFIG, SHARDED, SHARDS, SINGLE, WEIGHTS, contents
 from tokenmill.errors import SetupError
-from tokenmill.hub.locate import choose_model
-from tokenmill.hub.repository import needed_files
-
-WEIGHTS = random.Random(0).randbytes(2**20)
-SINGLE = {"config.json": b"{}", "tokenizer.json": b"[1]", "model.safetensors": WEIGHTS}
-SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
-INDEX = json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}).encode()
-SHARDED = {"config.json": b"{ }", "tokenizer.json": b"[2]", "chat_template.jinja": b"chat"}
-SHARDED |= {"additional_chat_templates/tool_use.jinja": b"tools"}
-SHARDED |= {"model.safetensors.index.json": INDEX, SHARDS[0]: b"one", SHARDS[1]: b"two"}
-UNNEEDED = {"pytorch_model.bin": b"x", "onnx/config.json": b"x", "modeling.py": b"x"}
-FIND = "import sys, tokenmill.hub.locate as l; print(l.find_model(sys.argv[1]))"
+from tokenmill.hub.download import download
+from tokenmill.hub.locate import choose_model, find_model
 
 
 @pytest.fixture
-def hub():
-    models = {
-        "test/single": SINGLE | UNNEEDED,
-        "test/sharded": SHARDED | UNNEEDED,
-        "test/pickled": {"config.json": b"{}"} | UNNEEDED,
-        "gated/model": SINGLE,
-    }
-    with FakeHub(models).running() as hub:
-        yield hub
+def weights(tmp_path):
+    return tmp_path / "weights"
 
 
-@pytest.fixture
-def tokenmill(hub, tmp_path):
-    def run(*arguments, **options):
-        env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
-        env |= {"HF_HUB_CACHE": str(tmp_path / "hf" / "hub"), "HF_TOKEN": ""}
-        return run_tokenmill(*arguments, cwd=tmp_path, env=env, **options)
+@pytest.fixture(params=["download", "cache"])
+def get(request, hub, weights):
+    """Each way to a model's folder."""
 
-    return run
+    def get(model):
+        if request.param == "cache":
+            return find_model(model)
+        download(model, None, weights)
+        return weights
 
-
-def contents(folder):
-    paths = [*folder.glob("[!.]*"), *folder.glob("[!.]*/*")]
-    return {str(path.relative_to(folder)): path.read_bytes() for path in paths if path.is_file()}
+    return get
 
 
-def test_only_the_needed_files_are_chosen():
-    shards = ["model.safetensors.index.json", *SHARDS]
-    others = ["consolidated.safetensors", "original/tokenizer.model", "trainer_state.json"]
-    wanted = ["config.json", "tokenizer.model", "LICENSE.txt", *shards]
-    assert needed_files(wanted + others + list(UNNEEDED)) == wanted
+def test_the_command_fills_weights_and_writes_no_progress_to_a_log(tokenmill, weights):
+    result = tokenmill("download", "test/sharded", "--revision", "main")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert contents(weights) == SHARDED
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_on_a_terminal_only(get, monkeypatch, is_terminal):
+    stderr = type("Stderr", (io.StringIO,), {"isatty": lambda _: is_terminal})()
+    monkeypatch.setattr(sys, "stderr", stderr)
+    get("test/single")
+    assert ("%|" in stderr.getvalue(), "\r" in stderr.getvalue()) == (is_terminal, is_terminal)
+
+
+def test_only_the_needed_files_are_fetched_and_the_index_names_the_shards(hub, get):
+    index = json.dumps({"weight_map": {"a": SHARDS[0], "b": "parts/rest.safetensors"}}).encode()
+    wanted = {"config.json": CONFIG, "model.safetensors.index.json": index}
+    wanted |= dict.fromkeys([SHARDS[0], "parts/rest.safetensors", "tokenizer.model"], b"x")
+    wanted |= dict.fromkeys(["LICENSE.txt", "adapter_config.json"], b"y")
+    others = [SHARDS[1], "model-00001-of-00001.safetensors", "consolidated.safetensors"]
+    others += ["original/tokenizer.model", "trainer_state.json"]
+    hub.models["test/two-sets"] = wanted | dict.fromkeys(others, b"z")
+    assert contents(get("test/two-sets")) == wanted
+
+
+def test_tekken_json_is_fetched_where_it_is_the_only_tokenizer(hub, get):
+    tekken = {"config.json": CONFIG, "tekken.json": b"[3]", "model.safetensors": b"x"}
+    hub.models |= {"test/tekken": tekken, "test/both": SINGLE | {"tekken.json": b"[3]"}}
+    assert contents(get("test/tekken")) == tekken
+    hub.sent = {}
+    assert (contents(get("test/tekken")), hub.sent) == (tekken, {})
+    assert contents(get("test/both")) == SINGLE
+
+
+@pytest.mark.parametrize(
+    ("files", "complaint"),
+    [
+        (SINGLE | {"config.json": b'{"model_type": "homemade"}'}, "cannot be served.*homemade"),
+        (SINGLE | {"config.json": b"<html>"}, "cannot be served.*config.json"),
+        ({"config.json": CONFIG, "consolidated.safetensors": b"x"}, "safetensors weights"),
+        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}, "holds an adapter"),
+        (SHARDED | {"model.safetensors.index.json": b"[]"}, "index.json of test/bad is damaged"),
+        ({k: v for k, v in SHARDED.items() if k != SHARDS[1]}, f"names {SHARDS[1]}, which"),
+    ],
+    ids=["family", "config", "no index", "adapter", "index", "shard"],
+)
+def test_a_model_that_could_not_be_served_is_refused_before_its_weights(
+    hub, get, weights, files, complaint
+):
+    hub.models["test/bad"] = files
+    with pytest.raises(SetupError, match=complaint):
+        get("test/bad")
+    assert set(hub.sent) <= {"config.json", "model.safetensors.index.json"}
+    assert not weights.exists()
+
+
+@pytest.mark.parametrize("others", [[], ["config.json"]])
+def test_a_folder_with_only_an_adapter_is_explained(weights, monkeypatch, others):
+    weights.mkdir()
+    for name in ["adapter_config.json", "adapter_model.bin", *others]:
+        (weights / name).write_text("{}")
+    monkeypatch.chdir(weights.parent)
+    for setting in (None, str(weights)):
+        with pytest.raises(SetupError, match=r"holds an adapter.*merge_and_unload"):
+            choose_model(setting)
 
 
 @pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_cut_off_download_is_no_model_and_resumes(hub, tokenmill, tmp_path, honours_ranges):
+def test_a_cut_off_download_is_no_model_and_resumes(hub, weights, honours_ranges):
     hub.serve_bytes = 3 * 2**18
-    cut_off = tokenmill("download", "test/single")
-    assert cut_off.returncode == 1
-    assert "Run the command again, and it resumes." in cut_off.stderr
-    assert contents(tmp_path / "weights") == {}
+    with pytest.raises(SetupError, match="Run the command again, and it resumes"):
+        download("test/single", None, weights)
+    assert contents(weights) == {}
     with pytest.raises(SetupError, match="did not finish"):
-        choose_model(str(tmp_path / "weights"))
+        choose_model(str(weights))
 
     hub.serve_bytes, hub.sent, hub.honours_ranges = None, {}, honours_ranges
-    assert tokenmill("download", "test/single").returncode == 0
+    download("test/single", None, weights)
     assert hub.sent == {"model.safetensors": 2**18 if honours_ranges else 2**20}
-    assert contents(tmp_path / "weights") == SINGLE
-    assert choose_model(str(tmp_path / "weights")) == tmp_path / "weights"
+    assert contents(weights) == SINGLE
+    assert choose_model(str(weights)) == weights
 
 
-def test_another_model_replaces_a_downloaded_one_only_when_whole(hub, tokenmill, tmp_path):
-    weights = tmp_path / "weights"
-    assert tokenmill("download", "test/sharded", "--revision", "main").returncode == 0
+def test_another_model_replaces_a_downloaded_one_only_when_whole(hub, weights):
+    download("test/sharded", None, weights)
     hub.damages = True
-    assert "arrived damaged" in tokenmill("download", "test/single").stderr
+    with pytest.raises(SetupError, match="arrived damaged"):
+        download("test/single", None, weights)
     assert contents(weights) == SHARDED
     hub.damages = False
-    assert tokenmill("download", "test/single").returncode == 0
+    download("test/single", None, weights)
     assert contents(weights) == SINGLE
 
     hub.sent = {}
-    assert tokenmill("download", "test/single").returncode == 0
+    download("test/single", None, weights)
     assert (contents(weights), hub.sent) == (SINGLE, {})
+
+
+def test_damaged_weights_replace_nothing(hub, weights):
+    hub.models["test/other"] = SINGLE | {"model.safetensors": WEIGHTS[1:]}
+    download("test/single", None, weights)
+    hub.damages = True
+    with pytest.raises(SetupError, match=r"model\.safetensors arrived damaged"):
+        download("test/other", None, weights)
+    assert contents(weights) == SINGLE
 
 
 def fill_as_format_1(weights, is_cut_off):
@@ -104,60 +154,40 @@ def fill_as_format_1(weights, is_cut_off):
 
 
 @pytest.mark.parametrize("is_cut_off", [False, True])
-def test_the_released_format_opens_resumes_and_is_replaced(hub, tokenmill, tmp_path, is_cut_off):
-    weights = tmp_path / "weights"
+def test_the_released_format_opens_resumes_and_is_replaced(hub, weights, is_cut_off):
     fill_as_format_1(weights, is_cut_off)
     assert choose_model(str(weights)) == weights
-    assert tokenmill("download", "test/single").returncode == 0
+    download("test/single", None, weights)
     assert hub.sent["model.safetensors"] == len(WEIGHTS) - 1000 * is_cut_off
     assert ("tokenizer.json" in hub.sent) != is_cut_off
     assert contents(weights) == SINGLE
-    assert not (weights / ".partial").exists()
+    assert {path.name for path in weights.iterdir()} == {*SINGLE, ".download.json"}
     receipt = json.loads((weights / ".download.json").read_bytes())
     assert receipt == {"model": "test/single", "commit": "c0" * 20, "files": list(SINGLE)}
 
 
-def test_a_model_that_came_another_way_is_never_overwritten(tokenmill, tmp_path):
-    (tmp_path / "weights").mkdir()
-    (tmp_path / "weights/model.safetensors").write_bytes(b"a month of training")
-    assert "Move them away first" in tokenmill("download", "test/single").stderr
-    assert contents(tmp_path / "weights") == {"model.safetensors": b"a month of training"}
+@pytest.mark.parametrize("name", ["model.safetensors", SHARDS[0]])
+def test_a_model_that_came_another_way_is_never_overwritten(hub, weights, name):
+    weights.mkdir()
+    (weights / name).write_bytes(b"a month of training")
+    with pytest.raises(SetupError, match="Move them away first"):
+        download("test/single", None, weights)
+    assert contents(weights) == {name: b"a month of training"}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "model", "complaint"),
-    [
-        (["download", "test/missing"], None, "no such model"),
-        (["download", "gated/model"], None, "is gated. Accept its terms"),
-        (["download", "test/single", "--revision", "v9"], None, "no such revision"),
-        (["download", "test/pickled"], None, "safetensors weights"),
-        (["download", "not an id"], None, "neither a folder nor"),
-        (["predict"], "test/missing", "no such model"),
-        (["predict"], "gated/model", "is gated. Accept its terms"),
-    ],
-)
-def test_a_model_that_cannot_be_had_is_explained(tokenmill, tmp_path, arguments, model, complaint):
-    result = tokenmill(*arguments, model=model)
-    assert result.returncode == 1
-    assert complaint in result.stderr
-    assert "Traceback" not in result.stderr
-    assert not (tmp_path / "weights").exists()
-
-
-def test_an_unreachable_hub_is_explained(hub, tokenmill):
-    hub.url = f"http://127.0.0.1:{free_port()}"
-    assert "Check the network" in tokenmill("download", "test/single").stderr
-
-
-def test_a_hub_model_is_fetched_once_and_completed_if_a_file_is_missing(hub, tokenmill, tmp_path):
-    def find():
-        result = tokenmill("test/sharded", command=[sys.executable, "-c", FIND])
-        assert result.returncode == 0, result.stderr
-        return tmp_path / result.stdout.strip()
-
-    folder = find()
+def test_a_hub_model_is_fetched_once_and_completed_if_a_file_is_missing(hub):
+    folder = find_model("test/sharded")
     assert contents(folder) == SHARDED
     hub.num_requests = 0
-    assert (find(), hub.num_requests) == (folder, 0)
+    assert (find_model("test/sharded"), hub.num_requests) == (folder, 0)
     (folder / SHARDS[1]).unlink()
-    assert contents(find()) == SHARDED
+    assert contents(find_model("test/sharded")) == SHARDED
+
+
+def test_a_redirect_is_followed_without_the_token(hub, weights, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    with FakeHub(hub.models).running() as hub.cdn:
+        download("test/single", None, weights)
+    assert contents(weights) == SINGLE
+    assert (hub.tokens, hub.cdn.tokens) == ({"Bearer made-up"}, {None})

@@ -1,15 +1,49 @@
 """Real checkpoints for tests, downloaded once into the Hugging Face cache."""
 
+import os
+import warnings
 from functools import cache
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tokenmill.errors import SetupError
+from tokenmill.hub.failures import explaining_failures
 
-_FILES = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
+SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+SMOL = "chat-model"
+"""Stands for the tests' chat model in `model_folder`, so that collecting tests needs no network."""
+
+_FILES = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
+
+
+@cache
+def model_name():
+    """The hub id of the tests' chat model: TEST_MODEL, or the smallest SmolLM2 that can be had."""
+    if name := os.environ.get("TEST_MODEL"):
+        return name
+    reasons = []
+    for name in (SMALLEST, FALLBACK):
+        try:
+            model_folder(name)
+        except SetupError as reason:
+            reasons.append(str(reason))
+            continue
+        if reasons:
+            warnings.warn(f"Testing with {name}. {reasons[0]}", stacklevel=1)
+        return name
+    raise SetupError(
+        f"The tests need {SMALLEST} or {FALLBACK}. Set TEST_MODEL to another SmolLM2 Instruct "
+        f"model, or to a copy of one. {' '.join(reasons)}"
+    )
 
 
 @cache
 def model_folder(name=SMOL):
-    return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    name = model_name() if name == SMOL else name
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    with explaining_failures(name):
+        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))

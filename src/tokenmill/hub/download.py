@@ -9,18 +9,22 @@ folder that has one holds a whole model.
 import hashlib
 import json
 import shutil
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx2
 from huggingface_hub import RepoFile, constants, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import CONFIG
+from tokenmill.hub.failures import REFUSALS, explaining_failures
+from tokenmill.hub.files import CONFIG, matching, needed_files
 from tokenmill.hub.locate import STAGING
-from tokenmill.hub.repository import explaining_failures, list_model, needed_files
+from tokenmill.hub.repository import ProgressBar, list_model
 
 RECEIPT = ".download.json"
 """Names the model, its commit and its files: only these may be replaced by a later download."""
@@ -32,23 +36,34 @@ constants.DOWNLOAD_CHUNK_SIZE = 2**16
 
 
 def download(model: str, revision: str | None, folder: Path) -> None:
-    with explaining_failures(model):
-        listing = list_model(model, revision)
-        urls = [hf_hub_url(model, file.path, revision=listing.commit) for file in listing.files]
-        # A gated model lists its files to anyone; this is the call that it refuses.
+    staging = folder / STAGING
+    with explaining_failures(model), TemporaryDirectory() as scratch:
+
+        def fetch_aside(file: RepoFile, commit: str) -> Path:
+            """A model that is refused must leave nothing in `folder`."""
+            for path in (folder / file.path, staging / file.path):
+                if _is_intact(path, file):
+                    return path
+            _fetch(file, hf_hub_url(model, file.path, revision=commit), Path(scratch, file.path))
+            return Path(scratch, file.path)
+
+        commit, files = list_model(model, revision, fetch_aside)
+        urls = [hf_hub_url(model, file.path, revision=commit) for file in files]
+        # A mirror may serve a model's small files, and refuse its weights.
         get_hf_file_metadata(urls[-1])
 
         wanted = [
             (file, url)
-            for file, url in zip(listing.files, urls, strict=True)
+            for file, url in zip(files, urls, strict=True)
             if not _is_intact(folder / file.path, file)
         ]
-        names = [file.path for file in listing.files]
+        names = [file.path for file in files]
         kept = set(names) - {file.path for file, _ in wanted}
         outdated = _outdated_files(folder, kept, names)
 
-        staging = folder / STAGING
         staging.mkdir(parents=True, exist_ok=True)
+        for path in Path(scratch).iterdir():
+            shutil.copyfile(path, staging / path.name)
         # Unlike an executor's, these threads do not hold up Ctrl-C.
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.starmap(_fetch, [(file, url, staging / file.path) for file, url in wanted], 1)
@@ -57,10 +72,13 @@ def download(model: str, revision: str | None, folder: Path) -> None:
             (folder / CONFIG).replace(staging / CONFIG)
         for name in sorted(outdated, key=lambda name: name != CONFIG):
             (folder / name).unlink()
-        receipt = {"model": model, "commit": listing.commit, "files": names}
+            if "/" in name:
+                with suppress(OSError):  # It holds more.
+                    (folder / name).parent.rmdir()
+        receipt = {"model": model, "commit": commit, "files": names}
         (folder / RECEIPT).write_text(json.dumps(receipt, indent=2))
         for name in [*(set(names) - kept - {CONFIG}), CONFIG]:
-            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(folder / name)
         shutil.rmtree(staging)
 
@@ -70,7 +88,8 @@ def _outdated_files(folder: Path, kept: set[str], names: list[str]) -> set[str]:
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     receipt = folder / RECEIPT
     downloaded = set(json.loads(receipt.read_bytes())["files"]) if receipt.exists() else set()
-    in_the_way = present & {*names, *needed_files(sorted(present))}
+    shards = matching([name for name in present if "/" not in name], ["model*-of-*.safetensors"])
+    in_the_way = present & {*names, *needed_files(sorted(present)), *shards}
     if foreign := in_the_way - kept - downloaded:
         raise SetupError(
             f"{folder} holds model files that `tokenmill download` did not put there "
@@ -84,7 +103,7 @@ def _fetch(file: RepoFile, url: str, path: Path) -> None:
         return
     # Named by content, so that bytes of another model or revision are never continued.
     partial = path.with_name(f"{file.blob_id}.{path.name}")
-    partial.parent.mkdir(exist_ok=True)
+    partial.parent.mkdir(parents=True, exist_ok=True)
     # A second try, from the first byte, because the damage may be an earlier run's.
     for _ in range(2):
         with partial.open("ab") as output:
@@ -96,11 +115,16 @@ def _fetch(file: RepoFile, url: str, path: Path) -> None:
                     headers=build_hf_headers() | {"Accept-Encoding": "identity"},
                     expected_size=file.size,
                     displayed_filename=file.path,
+                    tqdm_class=ProgressBar,
                 )
             except httpx2.HTTPError as error:
+                status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+                if status in REFUSALS:
+                    raise
+                cause = f"HTTP {status}" if status else type(error).__name__
                 raise SetupError(
                     f"The download of {file.path} stopped at {output.tell()} of {file.size} bytes "
-                    f"({type(error).__name__}). Run the command again, and it resumes."
+                    f"({cause}). Run the command again, and it resumes."
                 ) from None
         if _is_intact(partial, file):
             partial.replace(path)

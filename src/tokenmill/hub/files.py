@@ -1,3 +1,59 @@
-"""The files of a model's folder."""
+"""The files of a model's folder, and which of a repository's are needed."""
+
+import json
+from fnmatch import fnmatchcase
+
+from tokenmill.errors import SetupError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+TEKKEN = "tekken.json"
+TOKENIZERS = ["tokenizer.json", "*.model", "vocab.json", "vocab.txt"]
+SMALL_FILES = [
+    CONFIG,
+    *TOKENIZERS,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.*",
+    "preprocessor_config.json",
+    "processor_config.json",
+]
+_LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
+"""An image that holds the weights passes them on, so it should hold their terms too."""
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+
+
+def needed_files(names: list[str]) -> list[str]:
+    """All but the shards. Leaves out other formats of the weights, training state and code."""
+    templates = [name for name in matching(names, [_MORE_TEMPLATES]) if name.count("/") == 1]
+    names = [name for name in names if "/" not in name]
+    # Loading warns of an adapter beside the weights, which it does not apply.
+    extras = [ADAPTER_CONFIG] if "tokenizer.json" in names else [ADAPTER_CONFIG, TEKKEN]
+    weights = matching(names, [SINGLE_FILE]) or matching(names, [SHARD_INDEX])
+    return matching(names, SMALL_FILES + extras + _LICENCES) + templates + weights
+
+
+def shards_in(index: bytes, model: object) -> list[str]:
+    try:
+        return sorted({str(name) for name in json.loads(index)["weight_map"].values()})
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise SetupError(f"The {SHARD_INDEX} of {model} is damaged.") from None
+
+
+def refuse_bare_adapter(names: list[str], model: object) -> None:
+    if ADAPTER_CONFIG in names and not matching(names, ["model*.safetensors*", "pytorch_model*"]):
+        raise SetupError(
+            f"{model} holds an adapter ({ADAPTER_CONFIG}), but not the model that it adapts. "
+            "Merge it into its base model with peft's `merge_and_unload`, and give the folder "
+            "that `save_pretrained` then writes, with the tokenizer in it."
+        )
+
+
+def matching(names: list[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import CONFIG
+from tokenmill.hub.files import ADAPTER_CONFIG, CONFIG, refuse_bare_adapter
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WEIGHTS = Path("weights")
@@ -18,12 +18,15 @@ log = logging.getLogger(__name__)
 def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | str:
     """Gives an absolute folder or a hub id, without using the network."""
     if setting:
-        return _folder_or_hub_id(setting, "TOKENMILL_MODEL")
+        is_variable = setting == os.environ.get("TOKENMILL_MODEL")
+        return _folder_or_hub_id(
+            setting, "TOKENMILL_MODEL" if is_variable else "The model argument"
+        )
     if cog_weights:
         return _folder_or_hub_id(cog_weights, "Cog's weights argument (COG_WEIGHTS)")
     # Serving the default model in place of a broken weights/ would hide the fault.
     if any(WEIGHTS.glob("[!.]*.safetensors")) or any(
-        (WEIGHTS / name).exists() for name in (CONFIG, STAGING)
+        (WEIGHTS / name).exists() for name in (CONFIG, ADAPTER_CONFIG, STAGING)
     ):
         return _model_folder(WEIGHTS)
     return DEFAULT_MODEL
@@ -34,9 +37,8 @@ def find_model(setting: str | None, cog_weights: str | None = None) -> Path:
     model = choose_model(setting, cog_weights)
     if isinstance(model, Path):
         return model
-    from tokenmill.hub.repository import (
-        cached_model,  # slow to import, and a folder has no use for it
-    )
+    # Slow to import, and a folder has no use for it.
+    from tokenmill.hub.repository import cached_model
 
     return cached_model(model)
 
@@ -59,6 +61,7 @@ def _folder_or_hub_id(name: str, source: str) -> Path | str:
 
 def _model_folder(folder: Path) -> Path:
     folder = folder.absolute()
+    refuse_bare_adapter([path.name for path in folder.glob("*")], folder)
     is_cut_off = (folder / STAGING).exists()
     if (folder / CONFIG).is_file():
         if is_cut_off:

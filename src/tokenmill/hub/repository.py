@@ -1,144 +1,109 @@
-"""Models on the Hugging Face Hub: which files are needed, and why they cannot be had."""
+"""Models on the Hugging Face Hub: what to fetch of one, and its copy in Hugging Face's cache."""
 
-import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import CONFIG
-
-_TOKENIZERS = ["tokenizer.json", "*.model", "vocab.json", "vocab.txt"]
-_SMALL_FILES = [
-    CONFIG,
-    *_TOKENIZERS,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.*",
-    "preprocessor_config.json",
-    "processor_config.json",
-]
-_LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
-"""An image that holds the weights passes them on, so it should hold their terms too."""
-_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
-_SINGLE_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
+from tokenmill.hub import files
+from tokenmill.hub.failures import explaining_failures
+from tokenmill.hub.files import CONFIG, SHARD_INDEX, SINGLE_FILE
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Listing:
-    commit: str
-    files: list[huggingface_hub.RepoFile]
+class ProgressBar(tqdm):
+    """Shows on a terminal only. Some of the library's own would fill a log too."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # Cog replaces stderr with an object that need not be a whole file.
+        if not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
+            options["disable"] = True
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 
-def needed_files(names: list[str]) -> list[str]:
-    """Leaves out other formats of the weights, training state and code."""
-    templates = [name for name in _matching(names, [_MORE_TEMPLATES]) if name.count("/") == 1]
-    names = [name for name in names if "/" not in name]
-    weights = (
-        _matching(names, [_SINGLE_FILE])
-        or _matching(names, ["model*-of-*.safetensors", _SHARD_INDEX])
-        or _matching(names, ["*.safetensors"])
-    )
-    if weights == [_SHARD_INDEX]:
-        weights += _matching(names, ["*.safetensors"])
-    return _matching(names, _SMALL_FILES + _LICENCES) + templates + weights
+def list_model(
+    model: str, revision: str | None, fetch: Callable[[RepoFile, str], Path]
+) -> tuple[str, list[RepoFile]]:
+    """The commit and the files to fetch. Refuses a model that could not be served.
 
-
-def list_model(model: str, revision: str | None = None) -> Listing:
-    api = huggingface_hub.HfApi()
+    `fetch` is called with a small file and the commit, and gives a copy of that file.
+    """
+    api = HfApi()
     commit = api.model_info(model, revision=revision).sha or revision or "main"
-    files = {
+    listed = {
         entry.path: entry
-        for entry in api.list_repo_tree(model, revision=commit)
-        if isinstance(entry, huggingface_hub.RepoFile)
+        for entry in api.list_repo_tree(model, revision=commit, recursive=True)
+        if isinstance(entry, RepoFile)
     }
-    names = needed_files(list(files))
-    if CONFIG not in names or not _matching(names, ["*.safetensors"]):
+    files.refuse_bare_adapter(list(listed), model)
+    names = files.needed_files(list(listed))
+    if CONFIG not in names or not {SINGLE_FILE, SHARD_INDEX} & set(names):
         raise SetupError(
-            f"{model} does not have both {CONFIG} and safetensors weights. Choose a repository "
-            "that has; transformers' `save_pretrained` converts PyTorch .bin checkpoints."
+            f"{model} does not have both {CONFIG} and safetensors weights ({SINGLE_FILE}, or "
+            f"{SHARD_INDEX}). Choose a repository that has; transformers' `save_pretrained` "
+            "converts PyTorch .bin checkpoints."
         )
-    return Listing(commit, [files[name] for name in names])
+    _check_config(fetch(listed[CONFIG], commit), model)
+    if SHARD_INDEX in names:
+        shards = files.shards_in(fetch(listed[SHARD_INDEX], commit).read_bytes(), model)
+        if missing := [name for name in shards if name not in listed or ".." in name.split("/")]:
+            raise SetupError(
+                f"The {SHARD_INDEX} of {model} names {missing[0]}, which the repository lacks. "
+                "Choose another revision or repository."
+            )
+        names += [name for name in shards if name not in names]
+    return commit, [listed[name] for name in names]
 
 
 def cached_model(model: str) -> Path:
     """The model's folder in Hugging Face's cache. A whole one is used without asking the hub."""
+
+    def fetch(file: RepoFile, commit: str) -> Path:
+        return Path(hf_hub_download(model, file.path, revision=commit, tqdm_class=ProgressBar))
+
     with explaining_failures(model):
         with suppress(errors.LocalEntryNotFoundError):
-            folder = _snapshot(model, _SMALL_FILES, ignore_patterns="*/*", local_files_only=True)
+            folder = _snapshot(
+                model, files.SMALL_FILES, ignore_patterns="*/*", local_files_only=True
+            )
             if _is_whole(folder):
                 return folder
-        files = list_model(model).files
-        log.warning("Downloading %s (%.1f GB).", model, sum(file.size for file in files) / 1e9)
-        return _snapshot(model, [file.path for file in files])
+        _, needed = list_model(model, None, fetch)
+        log.warning("Downloading %s (%.1f GB).", model, sum(file.size for file in needed) / 1e9)
+        return _snapshot(model, [file.path for file in needed])
 
 
-@contextmanager
-def explaining_failures(model: str) -> Iterator[None]:
-    """Turns the hub's errors into `SetupError`. Their text stays out: it holds signed URLs."""
+def _check_config(config: Path, model: str) -> None:
+    from tokenmill.models.loader import check_config  # It imports torch.
+
     try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:
-        raise SetupError(_explain(error, model)) from None
-
-
-def _explain(error: Exception, model: str) -> str:
-    log_in = "set HF_TOKEN or run `hf auth login`"
-    match error:
-        case errors.GatedRepoError():
-            return (
-                f"{model} is gated. Accept its terms on its Hugging Face page, then {log_in}. "
-                "For an image, run `tokenmill download` first, so that it needs no token."
-            )
-        case errors.RevisionNotFoundError():
-            return f"{model} has no such revision. Give a branch, a tag or a commit of it."
-        case errors.HFValidationError():
-            return f"{model!r} is neither a folder nor a Hugging Face model id (owner/name)."
-        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
-            return (
-                f"{model} is not a folder here, and Hugging Face has no such model or keeps it "
-                f"private (HTTP {error.response.status_code}). Check the name; if it is private, "
-                f"{log_in}."
-            )
-        case OSError(filename=str(filename)) if not isinstance(error, errors.HfHubHTTPError):
-            return f"Cannot store {model} at {filename}: {error.strerror}."
-        case OSError(strerror=str(reason)):
-            return f"Cannot download {model}: {reason}."
-    return (
-        f"Cannot get {model} from Hugging Face ({type(error).__name__}). Check the network and "
-        "HF_HUB_OFFLINE, and try again. A server with no network needs its model in weights/."
-    )
+        check_config(config.parent)
+    except SetupError as error:
+        reason = str(error).replace(str(config.parent), model)
+        raise SetupError(
+            f"{model} cannot be served, so its weights were not fetched. {reason}"
+        ) from None
 
 
 def _snapshot(model: str, patterns: list[str], **options: Any) -> Path:
-    return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, **options))
+    return Path(
+        snapshot_download(model, allow_patterns=patterns, tqdm_class=ProgressBar, **options)
+    )
 
 
 def _is_whole(folder: Path) -> bool:
     """The cache names a file only when all of it is there, but it may lack some files."""
     names = [path.name for path in folder.iterdir()]
-    if CONFIG not in names or not _matching(names, _TOKENIZERS):
+    if CONFIG not in names or not files.matching(names, [*files.TOKENIZERS, files.TEKKEN]):
         return False
-    if _SINGLE_FILE in names or _SHARD_INDEX not in names:
-        return _SINGLE_FILE in names
-    shards = json.loads((folder / _SHARD_INDEX).read_bytes())["weight_map"].values()
-    return set(shards) <= set(names)
-
-
-def _matching(names: list[str], patterns: list[str]) -> list[str]:
-    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    if SINGLE_FILE in names or SHARD_INDEX not in names:
+        return SINGLE_FILE in names
+    shards = files.shards_in((folder / SHARD_INDEX).read_bytes(), folder)
+    return all((folder / name).is_file() for name in shards)

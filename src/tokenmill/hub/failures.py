@@ -1,0 +1,65 @@
+"""Why a model cannot be had. The hub's own messages stay out: they hold signed URLs."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx2
+from huggingface_hub import errors
+
+from tokenmill.errors import SetupError
+
+REFUSALS = (401, 403, 404)
+
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+
+@contextmanager
+def explaining_failures(model: str) -> Iterator[None]:
+    """Turns the hub's errors into `SetupError`."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        # The library wraps most answers in an error that tells of the network.
+        cause: BaseException | None = error
+        while cause is not None:
+            if explanation := _explain(cause, model):
+                raise SetupError(explanation) from None
+            cause = cause.__cause__
+        raise SetupError(
+            f"Cannot get {model} from Hugging Face ({type(error).__name__}). Check the network and "
+            "HF_HUB_OFFLINE, and try again. A server with no network needs its model in weights/."
+        ) from None
+
+
+def _explain(error: BaseException, model: str) -> str | None:
+    match error:
+        case errors.GatedRepoError():
+            return (
+                f"{model} is gated. Accept its terms on its Hugging Face page, then {_LOG_IN}. "
+                "For an image, run `tokenmill download` first, so that it needs no token."
+            )
+        case errors.RevisionNotFoundError():
+            return f"{model} has no such revision. Give a branch, a tag or a commit of it."
+        case errors.HFValidationError():
+            return f"{model!r} is neither a folder nor a Hugging Face model id (owner/name)."
+        case errors.HfHubHTTPError() if error.response.status_code in REFUSALS:
+            return (
+                f"{model} is not a folder here, and Hugging Face, or a mirror of it, has no such "
+                f"model or keeps it private (HTTP {error.response.status_code}). Check the name; "
+                f"if it needs a valid token, {_LOG_IN}."
+            )
+        case errors.HfHubHTTPError():
+            return (
+                f"Hugging Face answered HTTP {error.response.status_code} for {model}. "
+                "Try again later."
+            )
+        case httpx2.ProxyError():
+            return f"The proxy refused the connection to Hugging Face, which {model} needs."
+        case OSError(filename=str(filename)):
+            return f"Cannot store {model} at {filename}: {error.strerror}."
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG | errno.EIO):
+            return f"Cannot store {model}: {error.strerror}."
+    return None
