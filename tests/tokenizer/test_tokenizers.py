@@ -1,5 +1,6 @@
 """Tokenizers as they really come, against transformers."""
 
+import base64
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from tests.intake.harness import GPT2, ids_for, intake_for, oracle_for, refusal,
 from tests.support import tokenizers as saved
 from tests.support.hub import SMOL, model_folder
 from tokenmill.errors import SetupError
+from tokenmill.output.detokenizer import new_detokenizer
 from tokenmill.tokenizer import loader
 from tokenmill.tokenizer.tokenizer import load_tokenizer
 
@@ -183,3 +185,37 @@ def test_a_broken_chat_template_fails_set_up(tmp_path):
     saved.save_pipeline(tmp_path, saved.byte_level_pipeline(), chat_template="{% for %}")
     with pytest.raises(SetupError, match="line 1"):
         intake_for(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["special", "added"])
+@pytest.mark.parametrize("spelling", ["<für>", "čaj", "Ã¼", "ğı", "日本ü", "é ü"])
+def test_an_added_token_comes_out_as_it_is_spelled(tmp_path, kind, spelling):
+    saved.save_pipeline(tmp_path, saved.byte_level_pipeline(**{kind: [spelling]}))
+    tokenizer = load_tokenizer(tmp_path)
+    (token_id,) = tokenizer.encode(spelling)
+    assert new_detokenizer(tokenizer.token_bytes).add(token_id) == spelling
+    assert tokenizer.decode(tokenizer.encode(f"ü {spelling}鱻")) == f"ü {spelling}鱻"
+
+
+def test_added_tokens_that_stand_for_bytes_still_do(tmp_path):
+    pipeline = saved.byte_level_pipeline(added=["é", "ĠzebraĊ"])
+    tokenizer = load_tokenizer(saved.save_pipeline(tmp_path, pipeline))
+    assert tokenizer.decode(tokenizer.encode("鱻")) == "鱻"  # Its first byte is spelled é.
+    assert tokenizer.decode([pipeline.token_to_id("ĠzebraĊ")]) == " zebra\n"
+
+
+def test_tekken_json_alone_is_a_tokenizer(tmp_path):
+    pieces = [*(bytes([byte]) for byte in range(256)), b"hi"]
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "default_vocab_size": 260, "version": "v11"},
+        "vocab": [{"token_bytes": base64.b64encode(piece).decode()} for piece in pieces],
+        "special_tokens": [
+            {"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])
+        ],
+    }
+    saved.write_json(tmp_path / "tekken.json", tekken)
+    saved.write_json(tmp_path / "config.json", {"model_type": "mistral", "eos_token_id": 2})
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.with_start(tokenizer.encode("hi a")) == [1, 259, 3 + ord(" "), 3 + ord("a")]
+    assert tokenizer.end_ids == (2,)
+    assert tokenizer.named_tokens["bos_token"] == "<s>"

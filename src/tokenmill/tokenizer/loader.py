@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import pre_tokenizers, processors
 
 from tokenmill.errors import SetupError
 
@@ -142,7 +142,13 @@ def _read_through_transformers(folder: Path) -> tuple[tokenizers.Tokenizer, dict
     # With no files at all, transformers makes a tokenizer of nothing but special tokens.
     if pipeline.get_vocab_size() <= len(pipeline.get_added_tokens_decoder()):
         raise ValueError("it has no vocabulary")
-    return pipeline, _named_tokens(loaded.special_tokens_map)
+    named_tokens = _named_tokens(loaded.special_tokens_map)
+    if "bos_token" not in named_tokens and (folder / "tekken.json").is_file():
+        # Mistral's own library starts every text with <s>, which that file does not say.
+        named_tokens |= {"bos_token": "<s>", "eos_token": "</s>"}
+        start = [("<s>", pipeline.token_to_id("<s>"))]
+        pipeline.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+    return pipeline, named_tokens
 
 
 def _end_ids(generation_config: Settings, config: Settings) -> list[int]:

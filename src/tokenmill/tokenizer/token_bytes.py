@@ -30,6 +30,7 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, pipeline: tokenizers.Tokenizer) -> None:
         self._pipeline = pipeline
+        self._added = pipeline.get_added_tokens_decoder()
         decoder = json.loads(pipeline.decoder.__getstate__()) if pipeline.decoder else {"type": ""}
         steps = {step["type"] for step in decoder.get("decoders", [decoder])}
         if steps == {"ByteLevel"}:
@@ -58,6 +59,8 @@ class TokenBytes(dict[int, bytes]):
         if spelling is None:
             return b""
         if self.decoding is Decoding.BYTE_LEVEL:
+            if self._is_plain_text(token_id, spelling):
+                return spelling.encode()
             try:
                 return bytes(map(_ALPHABET.__getitem__, spelling))
             except KeyError:
@@ -65,3 +68,13 @@ class TokenBytes(dict[int, bytes]):
         if token_id in self.fallback_ids:
             return bytes.fromhex(spelling[3:5])
         return self.text_after(None, token_id).encode()
+
+    def _is_plain_text(self, token_id: int, spelling: str) -> bool:
+        """In an added token `ü` is that letter, though the library decodes it as the byte 0xFC."""
+        if (added := self._added.get(token_id)) is None:
+            return False
+        # An ordinary token that is added again keeps its id, and merges still give it for bytes.
+        if not added.special and self._pipeline.model.id_to_token(token_id) is not None:
+            return False
+        # Some are added in the alphabet's own spelling of a space and a newline.
+        return not spelling.replace("Ġ", "").replace("Ċ", "").isascii()

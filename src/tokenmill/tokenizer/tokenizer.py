@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenmill.tokenizer.control_tokens import ControlTokens, encode_off_the_gil
 from tokenmill.tokenizer.loader import TokenizerFiles, read_tokenizer_files
-from tokenmill.tokenizer.token_bytes import TokenBytes
+from tokenmill.tokenizer.token_bytes import Decoding, TokenBytes
 
 
 class Tokenizer:
@@ -38,6 +38,8 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         """Control tokens are spelled out."""
+        if self.token_bytes.decoding is Decoding.BYTE_LEVEL:
+            return b"".join(map(self.token_bytes.__getitem__, ids)).decode(errors="replace")
         return str(self._pipeline.decode(ids, skip_special_tokens=False))
 
     def with_start(self, ids: list[int]) -> list[int]:
