@@ -93,3 +93,33 @@ def test_an_encoding_that_would_be_a_guess_is_refused(tmp_path, encoding):
 def test_a_bad_argument_is_explained(read, argument, complaint):
     with pytest.raises(RequestError, match=f"E1100 .*{complaint}"):
         read(argument, SCHEMAS)
+
+
+def as_cog_sends(content):
+    return "data:application/json;base64," + base64.b64encode(content).decode()
+
+
+@pytest.mark.parametrize("content", [b"", b"\r\n", codecs.BOM_UTF8, "".encode("utf-16")])
+@pytest.mark.parametrize("name", ["json_schema", "regex", "choices", "tools", "messages"])
+def test_an_empty_file_is_an_error_that_names_it(tmp_path, monkeypatch, name, content):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.json").write_bytes(content)
+    named = rf"E1100 .*'empty\.json' for {name} is empty"
+    with pytest.raises(RequestError, match=named):
+        inputs_from_flags([f"{name}=@empty.json"], SCHEMAS)
+    with pytest.raises(RequestError, match=named):
+        inputs_from_json(json.dumps({name: "@empty.json"}), SCHEMAS)
+    with pytest.raises(RequestError, match=f"E1100 .*file for {name} is empty"):
+        with_text_files_read({name: as_cog_sends(content)})
+
+
+def test_a_blank_file_is_taken_where_it_means_something():
+    files = {"system_prompt": b"", "regex": b" \n", "json_schema": b"{}"}
+    read = with_text_files_read({name: as_cog_sends(content) for name, content in files.items()})
+    assert read == {"system_prompt": "", "regex": " ", "json_schema": "{}"}
+
+
+def test_the_files_of_a_repeated_flag_are_read():
+    urls = [as_cog_sends(b"yes\n"), "no"]
+    read = with_text_files_read({"choices": urls, "image": urls})
+    assert read == {"choices": ["yes", "no"], "image": urls}

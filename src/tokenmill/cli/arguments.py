@@ -36,7 +36,8 @@ def inputs_from_flags(flags: list[str], schemas: dict[str, Schema]) -> dict[str,
 def inputs_from_json(source: str, schemas: dict[str, Schema]) -> dict[str, object]:
     """`source` is a JSON object, `@file`, or `@-` or `-` for standard input."""
     if source == "-" or source.startswith("@"):
-        source = decode_text(_read("--json", source.removeprefix("@")), "--json")
+        file = source.removeprefix("@")
+        source = decode_text(_read("--json", file), "--json", file)
     try:
         inputs = json.loads(source)
     except (ValueError, RecursionError) as error:
@@ -64,7 +65,7 @@ def _expand(name: str, value: str) -> str:
         return value
     content = _read(name, value[1:])
     if name not in BINARY_INPUTS:
-        return decode_text(content, name)
+        return decode_text(content, name, value[1:])
     media_type = mimetypes.guess_type(value[1:])[0] or "application/octet-stream"
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 

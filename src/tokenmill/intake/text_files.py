@@ -9,35 +9,48 @@ from tokenmill.errors import Code, RequestError
 
 BINARY_INPUTS = ("image", "prompt_embeds")
 _PROSE_INPUTS = ("prompt", "system_prompt", "prompt_template")
+_MAY_BE_EMPTY = ("prompt", "system_prompt", "stop_sequences", "stop")
+"""For any other input, an empty file would pass for none, and a constraint would be lost."""
 
+_MAX_FILES = 10_000
 _TEXT_FILE_URL = re.compile(r"data:(?:text|application)/[^,]{0,100};base64,")
 
 
-def decode_text(content: bytes, name: str) -> str:
-    """The value that the input `name` takes from a file."""
+def decode_text(content: bytes, name: str, path: str = "") -> str:
+    """The value that the input `name` takes from a file. Cog does not pass on a file's path."""
+    file = f"The file {path[:200]!r} for {name}" if path else f"The file for {name}"
     encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         # Older encodings cannot be told apart, and a wrong guess would garble the text silently.
-        raise _not_text(name, f"byte {error.start} is not valid {error.encoding.upper()}") from None
+        raise _not_text(file, f"byte {error.start} is not valid {error.encoding.upper()}") from None
     if "\0" in text or encoding.endswith(("-le", "-be")):
-        raise _not_text(name, "it has NUL bytes, as UTF-16 without a byte-order mark does")
+        raise _not_text(file, "it has NUL bytes, as UTF-16 without a byte-order mark does")
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     # An editor's final newline is no part of a pattern or a stop sequence.
-    return text if name in _PROSE_INPUTS else text.removesuffix("\n")
+    text = text if name in _PROSE_INPUTS else text.removesuffix("\n")
+    if name not in _MAY_BE_EMPTY and not (text if name == "regex" else text.strip()):
+        raise RequestError(Code.INVALID_ARGUMENT, f"{file} is empty. Fill it, or leave it out.")
+    return text
 
 
 def with_text_files_read(inputs: Mapping[str, object]) -> dict[str, object]:
     """`cog predict -i prompt=@file` sends the file as a `data:` URL, even for a string input."""
-    return {name: _read_url(name, value) for name, value in inputs.items()}
+    return {name: _read_urls(name, value) for name, value in inputs.items()}
+
+
+def _read_urls(name: str, value: object) -> object:
+    if name in BINARY_INPUTS:
+        return value
+    # A repeated flag makes a list. A very long one is not from flags, and is slow to walk.
+    if isinstance(value, list) and len(value) <= _MAX_FILES:
+        return [_read_url(name, item) for item in value]
+    return _read_url(name, value)
 
 
 def _read_url(name: str, value: object) -> object:
-    if name in BINARY_INPUTS or not isinstance(value, str):
-        return value
-    header = _TEXT_FILE_URL.match(value)
-    if header is None:
+    if not isinstance(value, str) or (header := _TEXT_FILE_URL.match(value)) is None:
         return value
     try:
         content = base64.b64decode(value[header.end() :], validate=True)
@@ -46,8 +59,7 @@ def _read_url(name: str, value: object) -> object:
     return decode_text(content, name)
 
 
-def _not_text(name: str, reason: str) -> RequestError:
+def _not_text(file: str, reason: str) -> RequestError:
     return RequestError(
-        Code.INVALID_ARGUMENT,
-        f"The file for {name} cannot be read as text: {reason}. Save it as UTF-8.",
+        Code.INVALID_ARGUMENT, f"{file} cannot be read as text: {reason}. Save it as UTF-8."
     )
