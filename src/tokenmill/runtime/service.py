@@ -53,6 +53,7 @@ class Service:
                 MediaOptions(
                     max_image_bytes=int(settings.max_image_bytes),
                     allow_private_urls=settings.allow_private_urls,
+                    proxy=str(settings.image_proxy) if settings.image_proxy else None,
                     enable_prompt_embeds=settings.enable_prompt_embeds,
                     share_images=settings.prefix_cache,
                     threads=settings.threads,

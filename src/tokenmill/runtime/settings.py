@@ -5,7 +5,15 @@ import logging
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveInt, SecretStr, ValidationError, field_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    HttpUrl,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tokenmill.errors import SetupError
@@ -40,6 +48,7 @@ class Settings(BaseSettings):
 
     max_image_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(20 * 2**20)
     allow_private_urls: bool = False
+    image_proxy: HttpUrl | None = Field(None, repr=False)
     enable_prompt_embeds: bool = False
 
     openai_port: Port | None = None

@@ -2,10 +2,11 @@ import gzip
 import random
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from tests.intake.media.pictures import (
     QUARTERS,
@@ -23,6 +24,8 @@ from tokenmill.intake.media.decoding import decode_image
 
 KINDS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
 LOSSY_ERROR = 8
+HEIC = Path(__file__).with_name("quarters.heic").read_bytes()
+"""`quarters()`, stored on its side as a phone does. Made with pillow-heif, which can encode."""
 
 
 def assert_shows_quarters(content, size=(96, 64)):
@@ -168,10 +171,10 @@ def test_a_file_that_is_cut_short_is_refused(kind):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "HEIC"])
 def test_random_damage_gives_a_picture_or_a_callers_error(kind):
     chance = random.Random(kind)
-    original = file_of(noise(), kind)
+    original = HEIC if kind == "HEIC" else file_of(noise(), kind)
     outcomes = set()
     for _ in range(60):
         content = bytearray(original)
@@ -183,3 +186,46 @@ def test_random_damage_gives_a_picture_or_a_callers_error(kind):
             outcomes.add(error.code)
     assert "E1302" in outcomes
     assert outcomes <= {"RGB", "E1301", "E1302"}
+
+
+@pytest.mark.parametrize("chunk", ["tEXt", "zTXt", "iTXt", "iCCP"])
+def test_a_png_with_megabytes_of_metadata_is_seen_upright(chunk):
+    text, info = "a" * 2**21, PngImagePlugin.PngInfo()
+    if chunk == "iTXt":
+        info.add_itxt("XML:com.adobe.xmp", text, zip=True)
+    elif chunk != "iCCP":
+        info.add_text("workflow", text, zip=chunk == "zTXt")
+    profile = text.encode() if chunk == "iCCP" else None
+    stored = quarters().transpose(Image.Transpose.ROTATE_90)
+    content = file_of(stored, pnginfo=info, icc_profile=profile, exif=turned(6))
+    assert chunk.encode() in content
+    assert_shows_quarters(content)
+    with refused("E1302", "damaged"):
+        decode_image(content[:-60])
+
+
+@pytest.mark.parametrize("num_missing", [1, 2, 40, 1000])
+@pytest.mark.parametrize(
+    ("mode", "progressive"), [("RGB", False), ("RGB", True), ("L", False), ("CMYK", False)]
+)
+def test_a_jpeg_that_lacks_its_last_bytes_is_seen(mode, progressive, num_missing):
+    content = file_of(noise(320, 240).convert(mode), "JPEG", progressive=progressive)
+    whole, cut = (np.asarray(decode_image(file)) for file in (content, content[:-num_missing]))
+    assert cut.shape == whole.shape
+    assert np.array_equal(cut[:160], whole[:160])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_that_lacks_a_fifth_is_refused(mode):
+    content = file_of(noise(320, 240).convert(mode), "JPEG")
+    with refused("E1302", "cut short"):
+        decode_image(content[: len(content) * 4 // 5])
+
+
+def test_heic_is_seen_upright_and_within_the_limits(monkeypatch):
+    assert_shows_quarters(HEIC)
+    with refused("E1302", "damaged"):
+        decode_image(HEIC[:-100])
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 96 * 64 - 1)
+    with refused("E1301", "96 x 64"):
+        decode_image(HEIC)

@@ -15,7 +15,7 @@ import pytest
 
 from tests.intake.media.pictures import never
 from tests.intake.media.refusals import refused
-from tests.intake.media.web import drip, redirect, reply
+from tests.intake.media.web import drip, redirect, reply, tunnel
 from tests.support.waiting import wait_until
 from tokenmill.intake.media import transport
 from tokenmill.intake.media.fetching import MAX_REDIRECTS
@@ -296,4 +296,64 @@ def test_https_has_the_guard_and_the_deadline(tls_site):
         get_guarded(tls_site.url(FILE, "img.test"))
     with refused("E1303", "within 0.5 seconds"):
         get(tls_site.url(drip(HEAD + b"Slow: "), "img.test"), fetch_seconds=0.5)
+    wait_until(no_fetch_is_running)
+
+
+@pytest.fixture
+def proxy(web):
+    return web.site()
+
+
+def get_through(proxy, url, **options):
+    address = f"http://ann:s%40me@127.0.0.1:{proxy.server_port}"
+    return get(url, **{"proxy": address, "allow_private_urls": False} | options)
+
+
+def test_a_proxy_gets_the_url_and_its_own_credentials(web, proxy):
+    proxy.routes["http://img.test/a"] = reply(FILE)
+    assert get_through(proxy, "http://img.test/a") == FILE
+    assert web.connections == [proxy.server_address]
+    headers = proxy.requests[0].headers
+    assert base64.b64decode(headers["Proxy-Authorization"].split()[1]) == b"ann:s@me"
+
+
+def test_https_is_tunnelled_and_its_certificate_checked(web, proxy, tls_site):
+    del web.names["img.test"]
+    for host in ("img.test", "other.test"):
+        proxy.routes[f"{host}:{tls_site.server_port}"] = tunnel(tls_site)
+    assert get_through(proxy, tls_site.url(FILE, "img.test")) == FILE
+    assert "Proxy-Authorization" not in tls_site.requests[0].headers
+    with refused("E1303", "certificate"):
+        get_through(proxy, tls_site.url(FILE, "other.test"))
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["127.0.0.1", "127.0.0.1.", "0x7f.1", "[::ffff:127.0.0.1]", "own.test", "own", "a.localhost"],
+)
+def test_a_private_host_is_not_passed_to_the_proxy(web, proxy, site, host):
+    web.names["own.test"] = ["127.0.0.1"]
+    url = site.url(FILE, host)
+    proxy.routes["http://img.test/a"] = redirect(url)
+    for start in (url, "http://img.test/a"):
+        with refused("E1303", "private"):
+            get_through(proxy, start)
+    assert [request.path for request in proxy.requests] == ["http://img.test/a"]
+
+
+def test_private_hosts_can_be_allowed_through_a_proxy(proxy, site):
+    url = site.url(b"not through the proxy")
+    proxy.routes[url] = reply(FILE)
+    assert get_through(proxy, url, allow_private_urls=True) == FILE
+
+
+def test_a_proxys_faults_are_named_and_the_deadline_holds(proxy):
+    proxy.routes["img.test:443"] = reply(b"", 407)
+    proxy.routes["slow.test:443"] = drip(HEAD + b"Slow: ")
+    with refused("E1303", "the proxy refused"):
+        get_through(proxy, "https://img.test/a")
+    with refused("E1303", "the proxy's host name does not resolve"):
+        get("http://img.test/a", proxy="http://nowhere.test")
+    with refused("E1303", "within 0.2 seconds"):
+        get_through(proxy, "https://slow.test/a", fetch_seconds=0.2)
     wait_until(no_fetch_is_running)

@@ -1,5 +1,6 @@
 """Web servers on loopback, with made-up host names. Nothing else can be resolved or reached."""
 
+import select
 import socket
 import threading
 from contextlib import suppress
@@ -12,6 +13,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.server.routes[self.path.partition("?")[0]](self)
         self.server.answered.set()
+
+    do_CONNECT = do_GET
 
     def log_message(self, *_):
         pass
@@ -108,5 +111,19 @@ def drip(beginning):
         handler.wfile.write(beginning)
         while not handler.server.closing.wait(0.02):
             handler.wfile.write(b"x")
+
+    return respond
+
+
+def tunnel(site):
+    """A proxy's answer to CONNECT: it passes bytes to and from `site`."""
+
+    def respond(handler):
+        with socket.socket() as far:
+            far.connect(site.server_address)
+            handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {far: handler.connection, handler.connection: far}
+            while piece := (ready := select.select(list(other), [], [])[0][0]).recv(2**16):
+                other[ready].sendall(piece)
 
     return respond

@@ -7,9 +7,11 @@ import threading
 from contextlib import nullcontext
 
 import numpy as np
+import pi_heif  # type: ignore[import-untyped]
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from tokenmill.errors import Code, RequestError
+from tokenmill.intake.media.repair import is_mostly_there, repaired
 
 MAX_PIXELS = 2**26
 """A 64-megapixel photo fits."""
@@ -19,8 +21,8 @@ MAX_SIDE = 65_535
 KEPT_PIXELS = 2**24
 """Larger pictures are reduced at once, by a whole factor. No tower looks at that many."""
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file."
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."
 
 _MAX_JPEG_SCANS = 100
 """Each scan is a pass over the whole picture. Encoders write about ten."""
@@ -31,7 +33,7 @@ _SIGNATURES = {
     rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM|....ftypavi[fs]": (
         "has a damaged header, or is a variant of its format that cannot be read"
     ),
-    rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)": "is a HEIC file",
+    rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)": "is a damaged or unusual HEIC file",
     rb"....ftyp|\x1a\x45\xdf\xa3": "is a video",
     rb"\xff\x0a|\0\0\0\x0cJXL": "is a JPEG XL file",
     rb"\0\0\0\x0cjP": "is a JPEG 2000 file",
@@ -49,14 +51,20 @@ _SIGNATURES = {
 
 _one_huge_picture = threading.Lock()
 
+pi_heif.register_heif_opener(
+    thumbnails=False, depth_images=False, aux_images=False, decode_threads=1
+)
+
 
 def decode_image(content: bytes) -> Image.Image:
     """Of an animation or a document, the first frame."""
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        _check_cost(image, content)
-        with _one_huge_picture if _reduction(image) > 1 else nullcontext():
-            return _render(image)
+        try:
+            return _decode(content)
+        except (OSError, ValueError):
+            if (mended := repaired(content)) is None:
+                raise
+        return _decode(mended, is_repaired=True)
     except (RequestError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -66,6 +74,19 @@ def decode_image(content: bytes) -> Image.Image:
     except Exception:
         # Pillow's decoders report damage with many kinds of exception.
         raise _unreadable("is damaged or cut short") from None
+
+
+def _decode(content: bytes, is_repaired: bool = False) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    _check_cost(image, content)
+    with _one_huge_picture if _reduction(image) > 1 else nullcontext():
+        if (factor := _reduction(image)) > 1:
+            # JPEG can decode straight to the smaller size.
+            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+        image.load()
+        if is_repaired and image.format != "PNG" and not is_mostly_there(image):
+            raise _unreadable("is damaged or cut short")
+        return _render(image)
 
 
 def _check_cost(image: Image.Image, content: bytes) -> None:
@@ -88,10 +109,6 @@ def _reduction(image: Image.Image) -> int:
 
 
 def _render(image: Image.Image) -> Image.Image:
-    if (factor := _reduction(image)) > 1:
-        # JPEG can decode straight to the smaller size.
-        image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-    image.load()
     orientation = _orientation(image)
     picture = _on_white(_in_8_bits(image))
     if (factor := _reduction(picture)) > 1:

@@ -11,12 +11,13 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 from urllib3 import exceptions as urllib3_errors
+from urllib3.util import parse_url
 
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.media.options import MediaOptions
 from tokenmill.intake.media.shared_work import POLL_SECONDS
 from tokenmill.intake.media.spool import ImageWriter
-from tokenmill.intake.media.transport import Dialer, DialError, DialingAdapter
+from tokenmill.intake.media.transport import Dialer, DialError, DialingAdapter, refuse_private_host
 
 MAX_REDIRECTS = 5
 
@@ -43,12 +44,15 @@ def fetch(
     cancelled: Callable[[], bool],
 ) -> None:
     """Downloads on another thread: socket timeouts bound neither a lookup nor a slow drip."""
-    dialer = Dialer(options.allow_private_urls)
+    # With a proxy, every socket goes to it, and the operator has chosen its address.
+    dialer = (
+        Dialer(True, "the proxy's host") if options.proxy else Dialer(options.allow_private_urls)
+    )
     outcome: Future[None] = Future()
 
     def run() -> None:
         try:
-            _download(url, writer, dialer)
+            _download(url, writer, dialer, options)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(_explained(error))
@@ -67,13 +71,16 @@ def fetch(
         dialer.hang_up()
 
 
-def _download(url: str, writer: ImageWriter, dialer: Dialer) -> None:
+def _download(url: str, writer: ImageWriter, dialer: Dialer, options: MediaOptions) -> None:
+    proxies = {"all": options.proxy} if options.proxy else {}
     trusted = os.environ.get("REQUESTS_CA_BUNDLE") or True
     for _ in range(MAX_REDIRECTS + 1):
         request = requests.Request("GET", url, headers=_HEADERS).prepare()
+        if options.proxy and not options.allow_private_urls:
+            refuse_private_host(parse_url(request.url or "").host or "")
         with (
             closing(DialingAdapter(dialer)) as adapter,
-            adapter.send(request, stream=True, verify=trusted) as response,
+            adapter.send(request, stream=True, verify=trusted, proxies=proxies) as response,
         ):
             if not response.is_redirect:
                 _read_body(response, writer)
@@ -104,6 +111,8 @@ def _explained(error: Exception) -> Exception:
     match error:
         case DialError():
             return _failed(str(error))
+        case requests.exceptions.ProxyError():
+            return _failed("the proxy refused it, or could not reach its host")
         case requests.exceptions.SSLError() | urllib3_errors.SSLError():
             return _failed("the TLS connection failed, or its certificate is not trusted")
         case urllib3_errors.DecodeError():

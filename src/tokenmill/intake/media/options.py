@@ -12,6 +12,8 @@ MAX_IMAGES = 32
 class MediaOptions:
     max_image_bytes: int = 20 * MIB
     allow_private_urls: bool = False
+    proxy: str | None = None
+    """The URL of an HTTP proxy for all image URLs."""
     enable_prompt_embeds: bool = False
     share_images: bool = True
     """Off with the prefix cache: a quick answer would show that another caller sent the picture."""
