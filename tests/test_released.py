@@ -7,6 +7,7 @@ import requests
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 
+import tokenmill
 from tests.support.server import free_port
 from tokenmill.cli.main import app
 from tokenmill.cog.schema import read_signature
@@ -112,7 +113,7 @@ SETTINGS = {
     "metrics_host": "0.0.0.0",
     "shutdown_seconds": 20.0,
 }
-EXPORTS = set()
+EXPORTS = {"LLM", "RequestError", "Result", "SetupError"}
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -163,6 +164,4 @@ def test_settings_keep_their_names_and_defaults():
 
 
 def test_exactly_these_names_are_exported():
-    import tokenmill
-
-    assert set(getattr(tokenmill, "__all__", ())) == EXPORTS
+    assert {getattr(tokenmill, name).__name__ for name in tokenmill.__all__} == EXPORTS

@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 from http.server import BaseHTTPRequestHandler
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 from tests.support.hub import model_folder, model_name
 from tests.support.server import free_port, loopback_server, run_tokenmill
 from tokenmill.cog.launcher import _Alarm, _wait_until_ready
-from tokenmill.cog.schema import predictor_file
+from tokenmill.cog.schema import predictor_file, read_signature
 
 SLOW_IMPORTS = ("transformers", "torch._dynamo", "triton", "PIL", "cog", "huggingface_hub")
 
@@ -45,7 +46,9 @@ def test_predict_with_json_prints_the_prediction_and_imports_little(tiny_model, 
 
 def test_a_failure_prints_the_coded_error_alone(tiny_model, tmp_path):
     flags = ["-i", "prompt=" + " a" * 300, "-i", "prompt_template={prompt}"]
-    result = run_tokenmill("predict", *flags, cwd=tmp_path, model=tiny_model, kv_cache_tokens=256)
+    result = run_tokenmill(
+        "predict", *flags, "--model", tiny_model, cwd=tmp_path, kv_cache_tokens=256
+    )
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith(
         "E1002 PromptTooLong: Prompt length (300) exceeds maximum input length (255)"
@@ -65,7 +68,7 @@ print("".join(asyncio.run(predictor.predict(prompt="Hi", choices=["yes"]))))
 
 
 def test_check_reports_the_back_end_kernels_limits_and_speed(tiny_model, tmp_path):
-    result = run_tokenmill("check", cwd=tmp_path, model=tiny_model, context_length=300)
+    result = run_tokenmill("check", tiny_model, cwd=tmp_path, context_length=300)
     assert result.returncode == 0, result.stderr
     for words in ("chosen because", "Kernels   ok", "Served context: 300", "for 16 at once"):
         assert words in result.stdout
@@ -101,3 +104,9 @@ def test_serve_names_a_bad_setting_and_a_busy_port(tiny_model, tmp_path):
         serve = ("serve", "--port", taken.getsockname()[1])
         assert "Change --host or --port" in run_tokenmill(*serve, cwd=tmp_path).stderr
         assert "TOKENMILL_THREADS" in run_tokenmill(*serve, cwd=tmp_path, threads=0).stderr
+
+
+def test_the_version_and_the_inputs_are_shown_without_a_model(tmp_path):
+    assert run_tokenmill("--version", cwd=tmp_path).stdout == f"tokenmill {version('tokenmill')}\n"
+    lines = run_tokenmill("predict", "--help", cwd=tmp_path).stdout.splitlines()
+    assert {word for line in lines for word in line.split()[:1]} >= read_signature().inputs.keys()

@@ -1,10 +1,12 @@
 """`tokenmill check`."""
 
+from tokenmill.cli.model import ModelArgument
 
-def check() -> None:
+
+def check(model: ModelArgument = None) -> None:
     """Test this machine: back end, kernels, limits and speed."""
     from tokenmill.runtime.diagnostics import check_machine
     from tokenmill.runtime.settings import read_settings
 
-    for line in check_machine(read_settings()):
+    for line in check_machine(read_settings(model=model)):
         print(line, flush=True)

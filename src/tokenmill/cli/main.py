@@ -2,24 +2,44 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
+from tokenmill.cli.chat import chat
 from tokenmill.cli.check import check
 from tokenmill.cli.download import download
-from tokenmill.cli.predict import predict
+from tokenmill.cli.predict import PredictCommand, predict
 from tokenmill.cli.serve import serve
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.runtime.logs import configure_logging
 
 app = typer.Typer(
-    help="Serve a language model with Cog. Settings are TOKENMILL_* environment variables.",
+    help="Run and serve language models. Settings are TOKENMILL_* environment variables.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (predict, serve, download, check):
+app.command(cls=PredictCommand)(predict)
+for command in (chat, serve, download, check):
     app.command()(command)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"tokenmill {version('tokenmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

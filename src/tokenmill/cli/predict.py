@@ -1,11 +1,13 @@
 """`tokenmill predict`."""
 
 import json
-from contextlib import closing
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
+from tokenmill.cli.model import ModelOption, loaded
+from tokenmill.cog.schema import read_signature
 from tokenmill.errors import Code, RequestError
 
 if TYPE_CHECKING:
@@ -13,6 +15,23 @@ if TYPE_CHECKING:
 
 # Metrics that are the answer itself, which a caller would otherwise not see.
 _RESULT_METRICS = ("tool_calls", "logprobs", "prompt_logprobs")
+
+
+class PredictCommand(TyperCommand):
+    """Its help lists the inputs."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        from rich import print as show
+        from rich.table import Table
+        from rich.text import Text
+
+        super().format_help(ctx, formatter)
+        table = Table("Input", "Default", "Meaning", box=None)
+        table.columns[0].no_wrap = True
+        for name, schema in read_signature().inputs.items():
+            default = "" if schema["default"] in (None, "") else json.dumps(schema["default"])
+            table.add_row(name, default, Text(schema["description"]))
+        show(table)
 
 
 def predict(
@@ -28,10 +47,10 @@ def predict(
             help="All inputs as JSON, @path, or @- for stdin. Prints the prediction as JSON.",
         ),
     ] = None,
+    model: ModelOption = None,
 ) -> None:
     """Run one prediction, and stream its output."""
     from tokenmill.cli import arguments
-    from tokenmill.cog.schema import read_signature
 
     schemas = read_signature().inputs
     if as_json is None:
@@ -41,13 +60,9 @@ def predict(
     else:
         inputs = arguments.inputs_from_json(as_json, schemas)
 
-    from tokenmill.hub.locate import find_model
     from tokenmill.runtime.prediction import Prediction
-    from tokenmill.runtime.service import Service
-    from tokenmill.runtime.settings import read_settings
 
-    settings = read_settings()
-    with closing(Service(find_model(settings.model), settings)) as service:
+    with loaded(model) as service:
         show = _show_stream if as_json is None else _show_json
         show(Prediction(service), inputs)
 
@@ -59,9 +74,10 @@ def _show_stream(prediction: "Prediction", inputs: dict[str, object]) -> None:
         for piece in prediction.stream(validated):
             print(piece, end="", flush=True)
     finally:
-        if piece:
+        if piece and validated.output_format != "jsonl":
             print()
-    if validated.dry_run or any(name in prediction.metrics for name in _RESULT_METRICS):
+    is_answer = validated.dry_run or prediction.metrics.keys() & _RESULT_METRICS
+    if is_answer and validated.output_format == "text":
         print(json.dumps(prediction.metrics, ensure_ascii=False))
 
 

@@ -135,7 +135,8 @@ class Inputs(Strict):
             case {"type": "text"}:
                 return None
             case {"type": "json_schema" | "json_object" | "json"} as given:
-                if isinstance(schema := _out_of_response_format(given), dict) and schema != given:
+                schema = _out_of_response_format(given)
+                if isinstance(schema, dict) and schema != given and not _is_bare_wrapper(schema):
                     return schema
                 raise ValueError("should have its schema in json_schema.schema")
         raise ValueError('should be an object whose "type" is text, json_object or json_schema')
@@ -181,6 +182,10 @@ def _out_of_response_format(given: dict[str, Any]) -> Any:
         return _out_of_response_format(inner) if isinstance(inner, dict) else given
     is_named = "schema" in given and given.keys() <= {"name", "description", "strict", "schema"}
     return given["schema"] if is_named else given
+
+
+def _is_bare_wrapper(given: dict[str, Any]) -> bool:
+    return "name" in given and given.keys() <= {"name", "description", "strict"}
 
 
 def read_inputs(raw: Mapping[str, object]) -> Inputs:

@@ -46,6 +46,7 @@ class Prediction:
 
     def __init__(self, service: Service) -> None:
         self._service = service
+        self.model_name = service.model_name
         self._started = time.monotonic()
         self._generations: list[Generation] = []
         self._processors: list[OutputProcessor] = []
@@ -158,7 +159,7 @@ class Prediction:
         self, validated: ValidatedRequest, pause: Pause = no_pause
     ) -> Generator[str, None, None]:
         """The output in its `output_format`, as non-empty strings."""
-        writer = OutputWriter(validated, self._service.model_name)
+        writer = OutputWriter(validated, self.model_name)
         with closing(self.deltas(validated, pause)) as deltas:
             for index, delta in deltas:
                 yield from writer.add(index, delta)

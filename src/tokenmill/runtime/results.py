@@ -1,14 +1,16 @@
-"""What `LLM` and batches give back."""
+"""A prediction as Python values: a stream of pieces, or one result."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing, closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tokenmill.errors import RequestError
 from tokenmill.output.delta import Delta
 from tokenmill.runtime.output_formats import OutputWriter
+from tokenmill.runtime.prediction import Pause, Prediction, no_pause, pause_when_unwatched
 
 if TYPE_CHECKING:
     from tokenmill.intake.intake import ValidatedRequest
@@ -46,7 +48,39 @@ class Piece(str):
         return piece
 
 
-class PieceWriter:
+def pieces_of(
+    prediction: Prediction, validated: ValidatedRequest, pause: Pause = no_pause
+) -> Generator[Piece, None, None]:
+    writer = _PieceWriter(validated, prediction.model_name)
+    with closing(prediction.deltas(validated, pause)) as deltas:
+        for index, delta in deltas:
+            yield from writer.add(index, delta)
+    yield writer.end(prediction.metrics)
+
+
+async def apieces_of(
+    prediction: Prediction, validated: ValidatedRequest, pause: Pause = no_pause
+) -> AsyncGenerator[Piece, None]:
+    writer = _PieceWriter(validated, prediction.model_name)
+    async with aclosing(prediction.adeltas(validated, pause)) as deltas:
+        async for index, delta in deltas:
+            for piece in writer.add(index, delta):
+                yield piece
+    yield writer.end(prediction.metrics)
+
+
+def result_of(prediction: Prediction, validated: ValidatedRequest) -> Result:
+    *_, last = pieces_of(prediction, validated, pause_when_unwatched(validated))
+    return cast(Result, last.result)
+
+
+async def aresult_of(prediction: Prediction, validated: ValidatedRequest) -> Result:
+    pieces = apieces_of(prediction, validated, pause_when_unwatched(validated))
+    *_, last = [piece async for piece in pieces]
+    return cast(Result, last.result)
+
+
+class _PieceWriter:
     """Turns one prediction's deltas into pieces, and keeps them for its result."""
 
     def __init__(self, validated: ValidatedRequest, model: str) -> None:

@@ -25,7 +25,7 @@ class Service:
     """A loaded model that is ready for predictions. Raises `SetupError`."""
 
     def __init__(self, folder: Path, settings: Settings, max_queue: int = MAX_QUEUE) -> None:
-        self.model_name = _name_of(folder)
+        self.model_name = name_of(folder)
         wants_defaults = settings.sampling_defaults == "model"
         self.sampling_defaults = read_sampling_defaults(folder) if wants_defaults else {}
         self.telemetry: Telemetry | None = None
@@ -102,7 +102,7 @@ class Service:
         self._media.close()
 
 
-def _name_of(folder: Path) -> str:
+def name_of(folder: Path) -> str:
     """The model's id on the Hub, or its folder's name. A path would tell callers too much."""
     if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
         return folder.parents[1].name.removeprefix("models--").replace("--", "/")
