@@ -31,7 +31,7 @@ def predict():
 
 @pytest.mark.parametrize("inputs", EXAMPLES, ids=lambda inputs: ",".join(inputs)[:60])
 def test_an_example_in_the_docs(inputs, predict):
-    cap = {} if "max_new_tokens" in inputs else {"max_tokens": 40}
+    cap = {} if inputs.keys() & {"max_new_tokens", "max_completion_tokens"} else {"max_tokens": 40}
     text, metrics = predict(**{"temperature": 0} | cap | inputs)
     reason = metrics["finish_reason"]
     ours = metrics.keys() - {"predict_time"}

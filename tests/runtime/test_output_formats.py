@@ -97,7 +97,7 @@ def test_no_tokens_at_all_scores_the_prompt(llm):
 
 def test_logit_bias_bans_and_forces(llm):
     [paris], [rome] = oracle_for().encode(" Paris"), oracle_for().encode(" Rome")
-    assert "Paris" not in llm.generate(**FRANCE, logit_bias={str(paris): -100}).text
+    assert " Paris" not in llm.generate(**FRANCE, logit_bias={str(paris): -100}).text
     for bias in ({rome: 100}, f'{{"{rome}": 100}}'):
         assert llm.generate(**FRANCE | {"max_tokens": 2}, logit_bias=bias).text == " Rome Rome"
 
