@@ -8,5 +8,10 @@ build:
     - build-essential
   run:
     - uv pip install --system --break-system-packages coglet==0.23.1
+    # Has the server repeat cancels that come too early for its worker. See docs/cog.md.
+    - >-
+      printf '%s\n' /src/src
+      'import sys; "cog.server.http" in sys.orig_argv and __import__("tokenmill.cog.image")'
+      > "$(python -c 'import site; print(site.getsitepackages()[0])')/tokenmill.pth"
 
-predict: predict.py:Predictor
+run: predict.py:Predictor

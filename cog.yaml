@@ -11,9 +11,20 @@ build:
   run:
     # Cog drops coglet from the requirements, and would install its newest release.
     - uv pip install --system --break-system-packages coglet==0.23.1
+    # Cog's base images may have Python only as python3.
+    - command -v python || ln -s /usr/bin/python3 /usr/local/bin/python
+    # Has the server repeat cancels that come too early for its worker. See docs/cog.md.
+    - >-
+      printf '%s\n' /src/src
+      'import sys; "cog.server.http" in sys.orig_argv and __import__("tokenmill.cog.image")'
+      > "$(python -c 'import site; print(site.getsitepackages()[0])')/tokenmill.pth"
 
-predict: predict.py:Predictor
+run: predict.py:Predictor
 
 # Settings go here, as in docs/operations.md. Never a token: anyone with the image can read these.
-# environment:
-#   - TOKENMILL_QUANTIZE=int8
+environment:
+  # - TOKENMILL_QUANTIZE=int8
+
+  # In a base image whose Python is from uv, Cog's install steps would fail without these (PEP 668).
+  - PIP_BREAK_SYSTEM_PACKAGES=1
+  - UV_BREAK_SYSTEM_PACKAGES=1

@@ -11,24 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import cog  # type: ignore[import-untyped]
-from cog import BasePredictor, ConcatenateIterator, Input
+from cog import BaseRunner, ConcatenateIterator, Input
 
 # An image holds the source but does not install it.
 sys.path.insert(0, str(Path(__file__).parent / "src"))
 
-from tokenmill.cog.worker import Worker
+from tokenmill.cog.worker import Worker, forget_defaults
 
 
-class Predictor(BasePredictor):
+class Predictor(BaseRunner):
     def setup(self, weights: Any = None) -> None:
         self._worker = Worker(weights)
+        forget_defaults(Predictor.run)
 
     def healthcheck(self) -> bool:
         return self._worker.is_healthy()
 
     @cog.streaming
     @cog.concurrent(max=64)
-    async def predict(
+    async def run(
         self,
         prompt: str = Input(default="", description="The text to answer or continue."),
         system_prompt: str = Input(

@@ -4,15 +4,12 @@ import json
 import re
 import socket
 import sys
-from http.server import BaseHTTPRequestHandler
 from importlib.metadata import version
 
-import pytest
 import torch
 
 from tests.support.hub import model_folder, model_name
-from tests.support.server import free_port, loopback_server, run_tokenmill
-from tokenmill.cog.launcher import _Alarm, _wait_until_ready
+from tests.support.server import free_port, run_tokenmill
 from tokenmill.cog.schema import predictor_file, read_signature
 
 SLOW_IMPORTS = ("transformers", "torch._dynamo", "triton", "PIL", "cog", "huggingface_hub")
@@ -83,20 +80,6 @@ def test_serve_ends_with_the_reason_when_set_up_fails(tiny_model, tmp_path):
     result = run_tokenmill("serve", "--port", free_port(), cwd=tmp_path, model=".")
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("model.safetensors is missing")
-
-
-@pytest.mark.parametrize(("status", "drains"), [("READY", True), ("STARTING", False)])
-def test_a_signal_before_serve_has_seen_the_server_ready_still_drains_it(status, drains):
-    class Health(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps({"status": status}).encode())
-
-    stop = _Alarm()
-    stop.ring()
-    with loopback_server(Health) as url:
-        assert (_wait_until_ready(url, stop), stop.wait(0)) == (drains, drains)
 
 
 def test_serve_names_a_bad_setting_and_a_busy_port(tiny_model, tmp_path):

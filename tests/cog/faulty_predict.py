@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import runpy
 import time
 from concurrent.futures import CancelledError
+from pathlib import Path
 
 from tokenmill.cog.schema import predictor_file
 from tokenmill.engine.core import EngineCore
@@ -20,9 +22,10 @@ validate, logprobs_entry, loads = Intake.validate, processor.logprobs_entry, jso
 
 def slow_loads(text, **options):
     """coglet parses the inputs with this before it calls `predict`."""
-    if isinstance(text, str) and "start slowly" in text:
-        logging.getLogger("tokenmill").info("coglet is parsing")
-        time.sleep(1)
+    if isinstance(text, str) and (gate := re.search('"wait for (.*?)"', text)):
+        logging.getLogger("tokenmill").info("coglet waits for %s", gate[1])
+        while not Path(gate[1]).exists():
+            time.sleep(0.01)
     return loads(text, **options)
 
 

@@ -1,7 +1,6 @@
-"""Faults injected behind Cog's real server, and the ways a server ends."""
+"""Faults injected behind Cog's real server."""
 
 import re
-import signal
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.server import (
-    TIMEOUT,
     as_in_an_image,
     is_alive,
     running_server,
-    webhook_receiver,
 )
 from tests.support.waiting import wait_until
 
@@ -73,18 +70,22 @@ def test_slow_validations_hold_up_nobody_and_can_be_ended(faulty, how):
     wait_until(lambda: faulty.log().count("validation let go") == let_go + 60, "all to end")
 
 
-@pytest.mark.parametrize("cancels_again", [False, True])
-def test_a_cancel_before_predict_is_called_is_no_failure(faulty, cancels_again):
-    id, seen = f"early{cancels_again}", faulty.log().count("coglet is parsing")
-    inputs = ENDLESS | {"prompt": "start slowly"} | ({} if cancels_again else {"time_limit": 2})
-    stream = faulty.stream(id, **inputs)
-    wait_until(lambda: faulty.log().count("coglet is parsing") > seen, "the worker to take it")
-    assert faulty.cancel(id)
-    if cancels_again:
-        next(stream, None)
-        faulty.cancel(id)
-    result = stream.finish()
-    assert (result.status, result.error) == ("canceled", "")
+@pytest.mark.parametrize("how", ["cancel", "disconnect"])
+def test_a_cancel_before_predict_is_called_stops_it_and_is_counted(faulty, how, tmp_path):
+    before, gate = faulty.metric("predictions_total", outcome="canceled"), tmp_path / "gate"
+    stream = faulty.stream(how, **ENDLESS | {"prompt": f"wait for {gate}"})
+    wait_until(lambda: f"coglet waits for {gate}" in faulty.log(), "the worker to take it")
+    if how == "cancel":
+        assert faulty.cancel(how)
+    else:
+        stream.close()
+    passed_on = f'"Cancelling prediction","prediction_id":"{how}"'
+    wait_until(lambda: faulty.log().count(passed_on) > 1, "the first cancel to be lost")
+    gate.touch()
+    if how == "cancel":
+        result = stream.finish()
+        assert (result.status, result.error) == ("canceled", "")
+    wait_until(lambda: faulty.metric("predictions_total", outcome="canceled") == before + 1)
     faulty.wait_until_idle()
 
 
@@ -129,29 +130,4 @@ def test_a_dead_engine_fails_its_callers_turns_health_red_and_leaves(tiny_model,
         assert server.health() == "UNHEALTHY"
         assert server.predict(**SHORT).code == "E2000"
         server.process.terminate()
-        wait_until(lambda: not any(map(is_alive, processes)), "every process to end")
-
-
-def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_model):
-    with (
-        running_server(tiny_model, shutdown_seconds=3) as server,
-        webhook_receiver() as (start, results),
-    ):
-        processes = server.processes()
-        start(server, **ENDLESS)
-        endless, short = server.stream(**ENDLESS), server.stream(**ENDLESS, time_limit=1.5)
-        assert next(endless) and next(short)
-        server.process.send_signal(signal.SIGINT)
-        wait_until(lambda: server.health() == "UNHEALTHY", "the health check to turn")
-        assert short.finish().metrics["finish_reason"] == "time_limit"
-        assert "shutting down" in endless.finish().error
-        assert results.get(timeout=TIMEOUT).code == "E2000"
-        assert server.process.wait(TIMEOUT) == 0
-        assert not any(map(is_alive, processes))
-
-
-def test_no_process_outlives_a_killed_serve_command(tiny_model):
-    with running_server(tiny_model) as server:
-        processes = server.processes()
-        server.process.kill()
         wait_until(lambda: not any(map(is_alive, processes)), "every process to end")

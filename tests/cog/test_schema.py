@@ -11,8 +11,8 @@ from tokenmill.intake.inputs import Inputs, read_inputs
 
 SOURCE = predictor_file().read_text()
 TEMPLATE = """
-class Predictor(BasePredictor):
-    async def predict(self, {}) -> ConcatenateIterator[str]: ...
+class Predictor(BaseRunner):
+    async def run(self, {}) -> ConcatenateIterator[str]: ...
 """
 
 
@@ -32,11 +32,11 @@ def test_predict_has_no_yield():
     assert not any(isinstance(node, ast.Yield) for node in ast.walk(ast.parse(SOURCE)))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_the_parsed_defaults_are_the_ones_that_python_sees():
     predictor = load_predictor_from_ref(f"{predictor_file()}:Predictor")
     parsed = [schema["default"] for schema in read_signature().inputs.values()]
-    assert parsed == [field.default for field in predictor.predict.__defaults__]
+    assert parsed == [field.default for field in predictor.run.__defaults__]
 
 
 @pytest.mark.parametrize(

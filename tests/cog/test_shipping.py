@@ -1,5 +1,6 @@
 """The image's build rules, and the product away from its checkout: as an image and as a package."""
 
+import json
 import os
 import re
 import shutil
@@ -12,11 +13,20 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import requests
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.support.server import as_in_an_image, free_port, run_tokenmill, running_server
+from tests.support.server import (
+    TIMEOUT,
+    as_in_an_image,
+    free_port,
+    is_alive,
+    run_tokenmill,
+    running_server,
+)
+from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = {name: yaml.safe_load((ROOT / name).read_text()) for name in ("cog.yaml", "cog.cpu.yaml")}
@@ -26,6 +36,7 @@ RESERVED = r"PATH|PYTHONPATH|LD_LIBRARY_PATH|HF_ENDPOINT|(CUDA|NVIDIA|NV|R8|REPL
 SECRET = r".*(_TOKEN|SECRET|PASSWORD|_KEY)"
 SOURCES = ["src/tokenmill", "predict.py", "setup.py", "MANIFEST.in", "pyproject.toml", "LICENSE"]
 SOURCES += ["README.md", "cog.yaml", "cog.cpu.yaml", "requirements.txt"]
+ENDLESS = {"prompt": "Hello", "min_tokens": 60000, "max_tokens": 60000}
 PREDICT = ["predict", "-i", "prompt=Hello", "-i", "max_tokens=2", "-i", "min_tokens=2"]
 
 
@@ -63,7 +74,9 @@ def python(tmp_path):
                 (libraries / entry.name).symlink_to(entry)
     next(tmp_path.glob("env/lib/*/site-packages")).joinpath("ours.pth").write_text(str(libraries))
     python = tmp_path / "env/bin/python"
-    probe = subprocess.run([python, "-c", "import tokenmill"], cwd=tmp_path, capture_output=True)
+    probe = subprocess.run(
+        [python, "-E", "-c", "import tokenmill"], cwd=tmp_path, capture_output=True
+    )
     assert b"ModuleNotFoundError" in probe.stderr
     return python
 
@@ -81,9 +94,9 @@ def install(python, source):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_config_keeps_cogs_build_rules(name):
     config, build = CONFIGS[name], CONFIGS[name]["build"]
-    assert set(config) <= {"build", "predict", "image", "environment"}
+    assert set(config) <= {"build", "run", "image", "environment"}
     assert set(build) <= BUILD_KEYS
-    assert config["predict"] == "predict.py:Predictor"
+    assert config["run"] == "predict.py:Predictor"
     assert build["gpu"] == (name == "cog.yaml") == ("cuda" in build)
     assert "build-essential" in build["system_packages"]
     assert build["sdk_version"] == version("cog")
@@ -135,14 +148,64 @@ def test_the_images_files_boot_with_no_network_and_nothing_installed(tiny_model,
 
     shutil.copytree(checkout, image, ignore=ignored)
     assert not (image / "pyproject.toml").exists()
+    # The build step that hooks the server, with this image's folder for /src.
+    [step] = {s for c in CONFIGS.values() for s in c["build"]["run"] if "tokenmill.pth" in s}
+    path = f"PATH={python.parent}:$PATH"
+    run("sh", "-c", f"{path}; {step.replace('/src/src', str(image / 'src'))}", cwd=tmp_path)
     start = as_in_an_image(image, python=python)
+    start["env"] |= {"PYTHONPATH": "", "TOKENMILL_OPENAI_HOST": "127.0.0.1"}
     dead_end = f"http://127.0.0.1:{free_port()}"
     start["env"] |= {"HF_ENDPOINT": dead_end, "HF_HOME": str(tmp_path / "hf")}
     start["env"] |= {"http_proxy": dead_end, "https_proxy": dead_end}
-    with running_server(None, **start) as server:
+    port = free_port()
+    with running_server(None, openai_port=port, **start) as server:
         assert server.stream(prompt="Hello", max_tokens=2, min_tokens=2).finish().text
         assert f"Loading {image / 'weights'}" in server.log()
-        assert "WARNING" not in server.log()
+        assert not re.search("WARN|deprecated", server.log())
+        assert all(json.loads(line)["target"] for line in server.log().splitlines())
+
+        for _ in range(20):
+            server.stream(**ENDLESS).close()
+        wait_until(lambda: server.metric("predictions_total", outcome="canceled") == 20)
+
+        # A container ends with Cog's server, which must therefore outlast the OpenAI API's callers.
+        body = ENDLESS | {"model": "any", "stream": True, "time_limit": 2}
+        url, worker = f"http://127.0.0.1:{port}/v1/completions", server.worker()
+        with requests.post(url, json=body, stream=True, timeout=TIMEOUT) as response:
+            lines = response.iter_lines()
+            assert next(lines)
+            server.process.terminate()
+            *_, last, done = filter(None, lines)
+        assert (b'"finish_reason":"length"' in last, done) == (True, b"data: [DONE]")
+        assert server.process.wait(TIMEOUT) == 0
+        wait_until(lambda: not is_alive(worker), "the worker to end")
+
+
+def test_make_push_gives_cog_only_what_enters_the_image(tmp_path):
+    """Cog takes every large file that it finds for a weight, and Docker must then have it."""
+    checkout = copy_sources(tmp_path / "checkout")
+    for name in ("Makefile", ".dockerignore"):
+        shutil.copy(ROOT / name, checkout)
+    for name in (".venv/lib/libtorch.so", ".mypy_cache/cache.db", "weights/model.safetensors"):
+        (checkout / name).parent.mkdir(parents=True)
+        (checkout / name).touch()
+    (cog := tmp_path / "cog").write_text(f'echo "$@" > {tmp_path}/call; cp -R . {tmp_path}/seen')
+    run("make", "push", "IMAGE=r8.im/owner/name", f"COG=sh {cog}", cwd=checkout)
+
+    def files_in(folder):
+        return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+    assert (tmp_path / "call").read_text().startswith("push r8.im/owner/name --separate-weights")
+    assert files_in(tmp_path / "seen") == {
+        ".dockerignore",
+        *filter(enters_image, files_in(checkout)),
+    }
+    assert not (checkout / ".cog/push").exists()
+
+
+def test_make_test_image_has_the_images_python():
+    [python] = {config["build"]["python_version"] for config in CONFIGS.values()}
+    assert f"IMAGE_PYTHON ?= python{python}\n" in (ROOT / "Makefile").read_text()
 
 
 def test_the_commands_work_from_a_wheel(tiny_model, python, tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tests.soak.witness import fingerprint, witnessed
 from tests.support.server import Result
+from tests.support.waiting import wait_until
 
 CLIENTS = 64
 SECONDS = 480
@@ -113,9 +114,7 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(server, traffic, is_full
     assert server.health() == "READY"
     assert "Traceback" not in server.log()
 
-    # Only an interrupted prediction can end before it has reached the predictor.
-    counted = server.metric("predictions_total") - ended - num_witnessed
-    assert total - sum(one.action in ("cancel", "disconnect") for one in sent) <= counted <= total
+    wait_until(lambda: server.metric("predictions_total") - ended - num_witnessed == total)
 
     answered = [one for one in sent if one.result and one.action != "bad"]
     for one in traffic.rng("compare", 0).sample(answered, num_compared):

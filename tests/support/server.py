@@ -190,10 +190,24 @@ class Server:
 
 
 @contextmanager
-def running_server(model, *, env=None, command=None, cwd=None, **settings):
+def running_server(model, **options):
+    """`starting_server`, once it is ready."""
+    with starting_server(model, **options) as server:
+        process = server.process
+        wait_until(
+            lambda: process.poll() is not None or server.health() not in (None, "STARTING"),
+            "set-up",
+            TIMEOUT,
+        )
+        assert process.poll() is None and server.health() == "READY", server.log()
+        yield server
+
+
+@contextmanager
+def starting_server(model, *, arguments=(), env=None, command=None, cwd=None, **settings):
     """Settings are named as in `kv_cache_tokens=512`. `env` holds any other variables.
 
-    `command` replaces `tokenmill serve`; it gets its port in PORT.
+    `arguments` go to `tokenmill serve`. `command` replaces that; it gets its port in PORT.
     """
     port, metrics_port = free_port(), free_port()
     environment = clean_environment(model=model, metrics_port=metrics_port, **settings)
@@ -202,7 +216,7 @@ def running_server(model, *, env=None, command=None, cwd=None, **settings):
         log_file = Path(scratch, "server.log")
         with log_file.open("wb") as log:
             process = subprocess.Popen(
-                command or [*TOKENMILL, "serve", "--port", str(port)],
+                command or [*TOKENMILL, "serve", "--port", str(port), *map(str, arguments)],
                 env=environment,
                 cwd=cwd or scratch,
                 stdout=log,
@@ -210,23 +224,23 @@ def running_server(model, *, env=None, command=None, cwd=None, **settings):
             )
         server = Server(process, port, metrics_port, log_file)
         try:
-            wait_until(
-                lambda: process.poll() is not None or server.health() not in (None, "STARTING"),
-                "set-up",
-                TIMEOUT,
-            )
-            assert process.poll() is None and server.health() == "READY", server.log()
             yield server
         finally:
             _stop(server)
 
 
-def as_in_an_image(folder, predictor="predict.py", python=sys.executable):
-    """Arguments for `running_server` that start Cog in `folder` as an image does."""
+def as_in_an_image(folder, predictor="predict.py", python=None):
+    """Arguments for `running_server` that start Cog in `folder` as an image does.
+
+    `python` is an interpreter that has had the images' build steps.
+    """
     signature = read_signature()
     (folder / ".cog").mkdir()
     schema = openapi_schema(signature, "test")
     (folder / ".cog" / "openapi_schema.json").write_text(json.dumps(schema))
+    variables = {}
+    if python is None:
+        python, variables = sys.executable, {"PYTHONPATH": _path_with_image_hook(folder)}
     return {
         "command": [python, "-m", "cog.server.http", "--host", "127.0.0.1"],
         "cwd": folder,
@@ -234,8 +248,15 @@ def as_in_an_image(folder, predictor="predict.py", python=sys.executable):
             "COG_PREDICT_TYPE_STUB": f"{predictor}:Predictor",
             "COG_MAX_CONCURRENCY": str(signature.concurrency),
             "PATH": os.pathsep.join([str(Path(python).parent), os.environ["PATH"]]),
+            **variables,
         },
     }
+
+
+def _path_with_image_hook(folder):
+    (hook := folder / ".cog" / "site").mkdir()
+    (hook / "sitecustomize.py").write_text("import tokenmill.cog.image")
+    return os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))
 
 
 def run_tokenmill(*arguments, cwd, env=None, command=TOKENMILL, stdin=None, **settings):

@@ -12,6 +12,7 @@ needs. We keep the thread's identity from coglet, so nothing is thrown.
 import asyncio
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -42,8 +43,9 @@ class _ListeningFuture:
         self.is_cancelled = True
         for listener in self.listeners:
             listener()
-        future = self._future
-        return future is not None and future.cancel()
+        # The real future is left alone. Cancelled, it would drop a task that has not begun, or a
+        # generator on its way to coglet, and nothing would count that prediction.
+        return True
 
     def result(self, timeout: float | None = None) -> Any:
         assert self._future is not None, "coglet asks once"
@@ -71,14 +73,23 @@ def install() -> None:
 
 
 def on_cancel(listener: Callable[[], None]) -> bool:
-    """Calls `listener`, on any thread and maybe twice, when the current prediction is cancelled.
+    """When the current prediction is cancelled, calls `listener`, on any thread and maybe twice,
+    and cancels the current task if it still runs.
 
     False if coglet did not start this prediction in the way that we know.
     """
     future = _current.get(None)
     if future is None:
         return False
-    future.listeners.append(listener)
-    if future.is_cancelled:
+    # A weak reference, for the reason given in `result`.
+    loop, task = asyncio.get_running_loop(), weakref.ref(asyncio.current_task())
+
+    def cancel() -> None:
         listener()
+        if running := task():
+            loop.call_soon_threadsafe(running.cancel)
+
+    future.listeners.append(cancel)
+    if future.is_cancelled:
+        cancel()
     return True

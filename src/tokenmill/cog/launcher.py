@@ -7,99 +7,143 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from enum import Enum, auto
 from importlib.metadata import version
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 
-import psutil
-import requests
-
 from tokenmill.cog import lifeline
 from tokenmill.cog.schema import CLASS_NAME, openapi_schema, predictor_file, read_signature
+from tokenmill.cog.server_log import Ready, ServerLog
 from tokenmill.errors import SetupError
-from tokenmill.hub.locate import choose_model
-from tokenmill.runtime.settings import Settings, read_settings
+from tokenmill.hub.locate import choose_model, find_model
+from tokenmill.runtime.settings import Settings
 
-_EXIT_SECONDS = 5.0
 # The server runs in another folder, where these would mean something else if they are relative.
 _PATH_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
 
 
-class _Alarm:
-    """Unlike an `Event`, safe in a signal handler, and each ring ends one wait."""
-
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[bool] = SimpleQueue()
-
-    def ring(self) -> None:
-        self._rings.put(True)
-
-    def wait(self, seconds: float | None = None) -> bool:
-        try:
-            return self._rings.get(timeout=seconds)
-        except Empty:
-            return False
+class _Stop(Enum):
+    SIGNAL = auto()
+    SERVER_ENDED = auto()
 
 
-def serve(host: str, port: int) -> None:
-    """Returns after a signal or Cog's /shutdown. Raises `SetupError` if the server fails."""
-    settings = read_settings()
-    address = _bindable_address(host, port)
+def serve(
+    settings: Settings, host: str, port: int, loading: Callable[[str], AbstractContextManager[None]]
+) -> None:
+    """Returns after a signal or Cog's /shutdown. Raises `SetupError` if the server fails.
+
+    `loading(model)` is open during set-up.
+    """
+    address = _bindable_address(host, port, "--host or --port")
+    if settings.openai_port:
+        openai_host = os.environ.get("TOKENMILL_OPENAI_HOST") or address
+        _bindable_address(openai_host, settings.openai_port, "--host or --openai-port")
+        if settings.openai_port == port:
+            raise SetupError("--port and --openai-port must differ.")
+    choice = (settings.model, os.environ.get("COG_WEIGHTS"))
+    model = str(choose_model(*choice))
+    if sys.stderr.isatty():
+        find_model(*choice)  # The worker has no terminal on which to show a download.
+
     cog_host = f"[{address}]" if ":" in address else address
-    stop = _Alarm()
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as scratch:
-        environment = _prepare(Path(scratch), settings, address, port)
-        worker_end, our_end = os.pipe()
+        environment = _prepare(Path(scratch), settings, model, address, port)
+        server = _Server(cog_host, port, scratch, environment)
+        try:
+            with loading(model):
+                event = server.next_event()
+            if isinstance(event, Ready):
+                print(f"Tokenmill is ready at {server.url}", file=sys.stderr)
+                event = server.next_event()
+            server.stop(event, settings.shutdown_seconds)
+        finally:
+            server.kill()
+
+
+class _Server:
+    """Cog's server and all that it starts, in a process group of their own."""
+
+    def __init__(self, host: str, port: int, folder: str, environment: dict[str, str]) -> None:
+        self.url = f"http://{host}:{port}"
+        # Unlike an `Event` or a `Queue`, this is safe in a signal handler.
+        self._events: SimpleQueue[Ready | _Stop | SetupError] = SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: stop.ring())
-        server = subprocess.Popen(
-            [sys.executable, "-m", "cog.server.http", "--host", cog_host],
-            cwd=scratch,
-            env=environment | {lifeline.VARIABLE: str(worker_end)},
+                signal.signal(number, lambda *_: self._events.put(_Stop.SIGNAL))
+        log = ServerLog(self.url, self._events.put)
+        worker_end, self._lifeline = os.pipe()
+        log_reader, log_writer = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "cog.server.http", "--host", host],
+            cwd=folder,
+            env=environment | log.environment | {lifeline.VARIABLE: str(worker_end)},
             stdin=subprocess.DEVNULL,
+            stderr=log_writer,
             pass_fds=[worker_end],
             start_new_session=True,  # so that Ctrl-C reaches us alone
         )
         os.close(worker_end)
+        os.close(log_writer)
+        self._log_thread = Thread(target=log.follow, args=[log_reader], daemon=True)
+        self._log_thread.start()
+        Thread(target=self._report_end, daemon=True).start()
 
-        def stop_when_server_ends() -> None:
-            server.wait()
-            stop.ring()
+    def next_event(self, seconds: float | None = None) -> Ready | _Stop | SetupError | None:
+        with suppress(Empty):
+            return self._events.get(timeout=seconds)
+        return None
 
-        Thread(target=stop_when_server_ends, daemon=True).start()
-        try:
-            if _wait_until_ready(f"http://{cog_host}:{port}", stop):
-                print(f"Tokenmill is ready at http://{cog_host}:{port}", file=sys.stderr)
-                stop.wait()
-                _drain(server, our_end, stop, settings.shutdown_seconds)
-            if (status := server.poll()) not in (None, 0):
+    def stop(self, event: Ready | _Stop | SetupError | None, grace_seconds: float) -> None:
+        """After a signal, running predictions may end. A second signal cuts the wait short."""
+        is_asked, seconds = event is _Stop.SIGNAL, grace_seconds + lifeline.EXIT_SECONDS
+        if is_asked:
+            os.close(self._lifeline)
+            # The server may have become ready just before the signal.
+            while isinstance(event := self.next_event(seconds), Ready):
+                pass
+        elif isinstance(event, SetupError):
+            self._process.terminate()
+            self.next_event(lifeline.EXIT_SECONDS)  # for the callers to get their errors
+            raise event
+        if event is _Stop.SERVER_ENDED:
+            status = self._process.returncode
+            # The worker kills the group if it is asked to stop during set-up.
+            if status != 0 and not (is_asked and status == -signal.SIGKILL):
                 raise SetupError(f"Cog's server ended with status {status}.")
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(server.pid, signal.SIGKILL)
-            server.wait()
+            self._log_thread.join(seconds)  # for the worker to drain the OpenAI API and leave
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._log_thread.join(lifeline.EXIT_SECONDS)
+
+    def _report_end(self) -> None:
+        self._process.wait()
+        self._events.put(_Stop.SERVER_ENDED)
 
 
-def _bindable_address(host: str, port: int) -> str:
-    """Cog takes no host names, and a busy port would have us greet another server as ours."""
+def _bindable_address(host: str, port: int, options: str) -> str:
+    """Cog takes no host names, and a busy port should not wait for the model to load."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         socket.create_server(address, family=family).close()
     except OSError as error:
         raise SetupError(
-            f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or --port."
+            f"Cannot listen on {host} port {port}: {error.strerror}. Change {options}."
         ) from None
     return str(address[0])
 
 
-def _prepare(folder: Path, settings: Settings, address: str, port: int) -> dict[str, str]:
+def _prepare(
+    folder: Path, settings: Settings, model: str, address: str, port: int
+) -> dict[str, str]:
     """Puts into `folder` what `cog build` would, and gives the server's environment."""
-    model = choose_model(settings.model, os.environ.get("COG_WEIGHTS"))
     signature = read_signature()
     (folder / ".cog").mkdir()
     schema = openapi_schema(signature, version("cog"))
@@ -118,62 +162,13 @@ def _prepare(folder: Path, settings: Settings, address: str, port: int) -> dict[
     }
     return {
         "COG_MAX_CONCURRENCY": str(signature.concurrency),
-        "COG_LOG_LEVEL": "warn",
-        "LOG_FORMAT": "console",
-        "NO_COLOR": "" if sys.stderr.isatty() else "1",
         **os.environ,
         **paths,
         "COG_PREDICT_TYPE_STUB": f"{predictor_file()}:{CLASS_NAME}",
         "PATH": os.pathsep.join([str(interpreter.parent), *os.get_exec_path()]),
         "PORT": str(port),
-        "TOKENMILL_MODEL": str(model),
+        "TOKENMILL_MODEL": model,
         "TOKENMILL_METRICS_HOST": os.environ.get("TOKENMILL_METRICS_HOST") or address,
+        "TOKENMILL_OPENAI_HOST": os.environ.get("TOKENMILL_OPENAI_HOST") or address,
+        "TOKENMILL_OPENAI_PORT": str(settings.openai_port or ""),
     }
-
-
-def _wait_until_ready(url: str, stop: _Alarm) -> bool:
-    with requests.Session() as session:
-        session.trust_env = False  # no proxy stands between us and our own server
-        is_stopping = False
-        while not is_stopping:
-            # A caller may have seen the server ready before we did, so look once more on a signal.
-            is_stopping = stop.wait(0.05)
-            try:
-                health = session.get(f"{url}/health-check", timeout=10).json()
-            except requests.RequestException:
-                continue
-            if health["status"] in ("SETUP_FAILED", "DEFUNCT"):
-                # Cog wraps our message in several prefixes of its own.
-                logs = str(health.get("setup", {}).get("logs", "Set-up failed."))
-                raise SetupError(logs.rpartition(f"{SetupError.__name__}: ")[2].strip())
-            if health["status"] != "STARTING":
-                if is_stopping:
-                    stop.ring()
-                return True
-    return False
-
-
-def _drain(
-    server: subprocess.Popen[bytes], lifeline_end: int, stop: _Alarm, grace_seconds: float
-) -> None:
-    """Lets predictions end and the processes leave. A second signal cuts the wait short."""
-    try:
-        workers = psutil.Process(server.pid).children()
-    except psutil.NoSuchProcess:
-        return
-    os.close(lifeline_end)
-    if not _any_alive(workers):
-        server.terminate()
-    if server.poll() is None:
-        stop.wait(grace_seconds + _EXIT_SECONDS)
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while server.poll() is not None and _any_alive(workers) and time.monotonic() < deadline:
-        time.sleep(0.02)
-
-
-def _any_alive(processes: list[psutil.Process]) -> bool:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                return True
-    return False

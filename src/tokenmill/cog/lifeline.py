@@ -11,21 +11,28 @@ from collections.abc import Callable
 from threading import Thread
 
 VARIABLE = "_TOKENMILL_LIFELINE_FD"
+EXIT_SECONDS = 5.0
 _WEBHOOK_SECONDS = 1.0
 
 
-def watch(end_predictions: Callable[[], None]) -> None:
+class Lifeline:
     """In the worker. Does nothing unless `tokenmill serve` started the server."""
-    descriptor = os.environ.pop(VARIABLE, None)
-    if descriptor is None:
-        return
-    server = os.getppid()
 
-    def wait() -> None:
-        os.read(int(descriptor), 1)
-        end_predictions()
-        time.sleep(_WEBHOOK_SECONDS)
-        if os.getppid() == server:
-            os.kill(server, signal.SIGTERM)
+    def __init__(self) -> None:
+        self.end_predictions: Callable[[], None] | None = None
+        """None during set-up, when there is nothing to wait for."""
+        if descriptor := os.environ.pop(VARIABLE, None):
+            watch = (int(descriptor), os.getppid())
+            Thread(target=self._watch, args=watch, name="tokenmill-lifeline", daemon=True).start()
 
-    Thread(target=wait, name="tokenmill-lifeline", daemon=True).start()
+    def _watch(self, descriptor: int, server: int) -> None:
+        os.read(descriptor, 1)
+        try:
+            if self.end_predictions:
+                self.end_predictions()
+                time.sleep(_WEBHOOK_SECONDS)
+                if os.getppid() == server:
+                    os.kill(server, signal.SIGTERM)
+                time.sleep(EXIT_SECONDS)  # in which this process ends, if all goes well
+        finally:
+            os.killpg(0, signal.SIGKILL)  # the server has a process group of its own

@@ -33,9 +33,9 @@ def predictor_file() -> Path:
 def read_signature(source: str | None = None) -> Signature:
     source = source or predictor_file().read_text(encoding="utf-8")
     predictor = _child(ast.parse(source), ast.ClassDef, CLASS_NAME)
-    predict = _child(predictor, ast.AsyncFunctionDef, "predict")
+    predict = _child(predictor, ast.AsyncFunctionDef, "run")
     if ast.unparse(predict.returns) != "ConcatenateIterator[str]":
-        raise ValueError("predict must be annotated to return ConcatenateIterator[str]")
+        raise ValueError("run must be annotated to return ConcatenateIterator[str]")
     parameters = zip(predict.args.args[1:], predict.args.defaults, strict=True)
     inputs = {
         parameter.arg: _input(parameter, call, source) | {"x-order": order}

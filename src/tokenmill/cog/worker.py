@@ -7,14 +7,15 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 import cog  # type: ignore[import-untyped]
 import coglet
 
-from tokenmill.cog import cancellation, lifeline
+from tokenmill.cog import cancellation
+from tokenmill.cog.lifeline import Lifeline
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.hub.locate import find_model
 from tokenmill.runtime.logs import configure_logging
@@ -25,6 +26,7 @@ from tokenmill.runtime.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from tokenmill.intake.intake import ValidatedRequest
+    from tokenmill.openai.server import OpenAIServer
 
 # Each piece costs CPU time in three processes. Past this many a second from all streams together,
 # a stream sends its tokens in fewer, larger pieces.
@@ -40,7 +42,12 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, cog_weights: object = None) -> None:
         configure_logging(logging.INFO)
+        lifeline = Lifeline()
         started = time.monotonic()
+        self._streams: set[Prediction] = set()
+        self._openai: OpenAIServer | None = None
+        self._hears_cancels = True
+        self._is_shutting_down = False
         try:
             settings = read_settings()
             folder = find_model(settings.model, str(cog_weights) if cog_weights else None)
@@ -52,16 +59,19 @@ class Worker:
             log.info("\n".join(self._service.describe()))
             self._warm_up()
             self._service.telemetry = telemetry
+            if settings.openai_port:
+                from tokenmill.openai import server  # FastAPI is slow to import
+
+                self._openai = server.OpenAIServer(self._service, settings)
+                # Cog's server waits only for its own callers before it ends the worker.
+                atexit.register(self._shut_down, settings.shutdown_seconds)
         except SetupError:
             raise
         except Exception as error:
             log.exception("Set-up failed.")  # Cog shows the message alone
             raise SetupError(f"{type(error).__name__}: {error}") from error
-        self._streams: set[Prediction] = set()
-        self._hears_cancels = True
-        self._is_shutting_down = False
         cancellation.install()
-        lifeline.watch(lambda: self._shut_down(settings.shutdown_seconds))
+        lifeline.end_predictions = lambda: self._shut_down(settings.shutdown_seconds)
         # The engine's thread needs the GIL back soon after each kernel, and no pause in which the
         # collector walks all that torch has imported.
         sys.setswitchinterval(0.001)
@@ -74,8 +84,6 @@ class Worker:
 
     async def predict(self, inputs: Mapping[str, object]) -> Iterator[str]:
         """Validates, then gives a plain generator, which Cog iterates on a thread of its own."""
-        # Called without Cog's server, `predict` gets its `Input(...)` for an omitted argument.
-        inputs = {k: v.default if isinstance(v, cog.FieldInfo) else v for k, v in inputs.items()}
         prediction = Prediction(self._service)
         if not cancellation.on_cancel(prediction.cancel):
             self._report_lost_cancels()
@@ -129,9 +137,15 @@ class Worker:
                     raise SetupError(f"The model failed its first prediction. {error}") from None
 
     def _shut_down(self, grace_seconds: float) -> None:
-        log.info("Shutting down. Running predictions have %g s to finish.", grace_seconds)
+        if self._is_shutting_down:
+            return
         self._is_shutting_down = True
+        log.info("Shutting down. Running predictions have %g s to finish.", grace_seconds)
+        if self._openai:
+            self._openai.stop_listening()
         self._service.close(grace_seconds)
+        if self._openai:
+            self._openai.close()
         deadline = time.monotonic() + _LAST_REPORT_SECONDS
         while self._streams and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -144,6 +158,11 @@ class Worker:
                 "Tokenmill does not know. Install the release that requirements.txt names.",
                 coglet.__version__,
             )
+
+
+def forget_defaults(run: Callable[..., object]) -> None:
+    """Once Cog has read them. An omitted input then arrives as None, and can take the model's."""
+    run.__defaults__ = (None,) * len(run.__defaults__ or ())
 
 
 def _record_list(scope: Any, name: str, items: list[Any]) -> None:

@@ -1,0 +1,44 @@
+"""Cog's worker drops a cancel that overtakes its prediction, so each is repeated until it works."""
+
+import time
+from contextlib import suppress
+from urllib.parse import quote
+
+import requests
+
+_FIRST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 1.0
+
+
+class CancelRepeater:
+    """Cancels by a prediction's id, through the server. For one thread."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._session = requests.Session()
+        self._session.trust_env = False  # no proxy stands between us and our own server
+        self._since: dict[str, float] = {}
+        self._due: dict[str, float] = {}
+
+    def add(self, prediction_id: str) -> None:
+        """The server has passed a cancel on. It does so for a repeated one too, which asks for the
+        next, until the prediction has ended."""
+        now = time.monotonic()
+        waited = now - self._since.setdefault(prediction_id, now)
+        pause = min(max(waited, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        self._due[prediction_id] = now + pause
+
+    def discard(self, prediction_id: str) -> None:
+        self._since.pop(prediction_id, None)
+        self._due.pop(prediction_id, None)
+
+    def seconds_to_next(self) -> float | None:
+        return max(min(self._due.values()) - time.monotonic(), 0) if self._due else None
+
+    def send_next(self) -> None:
+        prediction_id = min(self._due, key=self._due.__getitem__)
+        del self._due[prediction_id]
+        # A server that is shutting down no longer listens.
+        with suppress(requests.RequestException):
+            url = f"{self._url}/predictions/{quote(prediction_id, safe='')}/cancel"
+            self._session.post(url, timeout=2)
