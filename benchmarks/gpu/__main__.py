@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then times Tokenmill beside transformers on random weights.
+"""Runs the GPU tests, then times Tokenmill beside vLLM and transformers on random weights.
 
 Needs torch, triton, transformers and pytest: no network, no Cog and no installed Tokenmill.
 """
@@ -6,10 +6,13 @@ Needs torch, triton, transformers and pytest: no network, no Cog and no installe
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.gpu.plan import FULL, TOY
@@ -17,20 +20,36 @@ from benchmarks.gpu.report import Report
 
 _ROOT = Path(__file__).resolve().parents[2]
 _TESTS = _ROOT / "tests" / "backends" / "cuda" / "on_device"
-_DEADLINES = {"tests": 170, "tokenmill": 350, "peers": 470}
-"""Seconds from the start. Time that one part leaves over goes to the next."""
+_SECONDS = {"tests": 300, "tokenmill": 480, "vllm": 360, "oracle and transformers": 420}
+"""After which a part is stopped. vLLM has as long for each model."""
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--toy", action="store_true", help="on the CPU, to try the command itself")
     parser.add_argument("--json", type=Path, help="also keep every measurement in this file")
+    parser.add_argument(
+        "--skip",
+        nargs="+",
+        default=[],
+        choices=["tests", "vllm", "transformers"],
+        metavar="PART",
+        help="leave out any of: %(choices)s",
+    )
+    parser.add_argument(
+        "--vllm-python",
+        default=sys.executable if find_spec("vllm") else None,
+        help="the Python of an environment that has vLLM, if this one has not",
+    )
     arguments = parser.parse_args()
     started = time.monotonic()
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(_ROOT / "src"), *_inherited_paths()]),
         "TRITON_INTERPRET": "1" if arguments.toy else "0",
         "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        # The worker has used CUDA before vLLM starts its engine's process.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     }
     if arguments.toy:
         environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -38,21 +57,28 @@ def main() -> int:
         print("torch sees no GPU. --toy tries the command on the CPU.", file=sys.stderr)
         return 2
 
-    def run(part: str, commands: list[list[str]]) -> bool:
+    def run(part: str, commands: list[list[str]], python: str = sys.executable) -> bool:
+        if part in arguments.skip:
+            return True
         print(f"[{time.monotonic() - started:3.0f} s] {part}", flush=True)
         children = [
-            subprocess.Popen([sys.executable, "-m", *command], cwd=_ROOT, env=environment)
+            subprocess.Popen(
+                [python, "-m", *command], cwd=_ROOT, env=environment, start_new_session=True
+            )
             for command in commands
         ]
         try:
-            deadline = started + _DEADLINES[part]
+            deadline = time.monotonic() + _SECONDS[part]
             return {child.wait(deadline - time.monotonic()) for child in children} == {0}
         except subprocess.TimeoutExpired:
             print(f"Stopped '{part}' at its time limit.", flush=True)
             return False
         finally:
             for child in children:
-                child.kill()
+                with suppress(ProcessLookupError):
+                    os.killpg(
+                        child.pid, signal.SIGKILL
+                    )  # With vLLM's engine, which holds the card.
                 child.wait()
 
     # Most of the tests' time is compiling, so each file gets a process.
@@ -63,17 +89,24 @@ def main() -> int:
         tests = [[*pytest, str(file), "-m", "gpu"] for file in sorted(_TESTS.glob("test_*.py"))]
     have_passed = run("tests", tests)
 
+    plan = TOY if arguments.toy else FULL
     with tempfile.NamedTemporaryFile("r") as file:
-        for part in ("tokenmill", "peers"):
-            size = "toy" if arguments.toy else "full"
-            run(part, [["benchmarks.gpu.worker", file.name, size, part]])
+        worker = ["benchmarks.gpu.worker", file.name, "toy" if arguments.toy else "full"]
+        run("tokenmill", [[*worker, "tokenmill"]])
+        if arguments.vllm_python and not arguments.toy:
+            for shape in plan.shapes:
+                run("vllm", [[*worker, "vllm", shape.name]], arguments.vllm_python)
+        parts = "oracle" if "transformers" in arguments.skip else "oracle,transformers"
+        run("oracle and transformers", [[*worker, parts]])
         records = [json.loads(line) for line in file]
     if arguments.json:
         arguments.json.write_text(json.dumps(records, indent=1))
-    report = Report(TOY if arguments.toy else FULL, records)
-    print(f"\n{report}\nThe tests {'passed' if have_passed else 'FAILED'}.")
+    report = Report(plan, records)
+    print(f"\n{report}")
+    if "tests" not in arguments.skip:
+        print(f"The tests {'passed' if have_passed else 'FAILED'}.")
     print(f"All this took {time.monotonic() - started:.0f} s.")
-    return 0 if have_passed and report.is_complete else 1
+    return 0 if have_passed and report.is_sound else 1
 
 
 def _inherited_paths() -> list[str]:

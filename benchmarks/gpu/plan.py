@@ -1,7 +1,12 @@
 """What is timed: the shapes of the models, and the workloads."""
 
+import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+TEMPERATURE, TOP_P = 0.7, 0.95
+"""The default sampling."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,16 @@ class Shape:
         }
 
     @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
+
+    def attention_flops(self, length: int) -> float:
+        """Of one layer: two products, over the keys up to each query's own."""
+        return 4 * self.num_heads * self.head_dim * length * (length + 1) / 2
+
+    @property
     def layer_weights(self) -> int:
-        kv_size = self.hidden_size // self.num_heads * self.num_kv_heads
+        kv_size = self.head_dim * self.num_kv_heads
         widths = 2 * self.hidden_size + 2 * kv_size + 3 * self.mlp_size
         return self.num_layers * self.hidden_size * widths
 
@@ -51,6 +64,11 @@ class Workload:
     num_requests: int
     tokens_in: int
     tokens_out: int
+    is_sampled: bool = False
+
+    def prompts(self, shape: Shape) -> list[list[int]]:
+        chance, ids = random.Random(0), range(3, shape.vocab_size)
+        return [chance.choices(ids, k=self.tokens_in) for _ in range(self.num_requests)]
 
     def least_bytes(self, shape: Shape, weight_bytes: int) -> float:
         """Every weight but the embedding table is read once for each output position."""
@@ -63,10 +81,15 @@ class Workload:
         return 2 * self.num_requests * per_request
 
 
+Generate = Callable[[list[list[int]], Workload], list[list[int]]]
+"""From prompts to the output tokens of each."""
+
+
 @dataclass(frozen=True)
 class Plan:
     shapes: tuple[Shape, ...]
     workloads: tuple[Workload, ...]
+    attention_lengths: tuple[int, ...]
     num_runs: int
     """At most, after one that warms up."""
 
@@ -83,14 +106,18 @@ FULL = Plan(
     workloads=(
         Workload("one stream", 1, 128, 128),
         Workload("256 at once", 256, 128, 128),
+        Workload("one stream, sampled", 1, 128, 128, is_sampled=True),
+        Workload("256 at once, sampled", 256, 128, 128, is_sampled=True),
         Workload("long prompts", 16, 2048, 1),
     ),
+    attention_lengths=(4096, 16384),
     num_runs=3,
 )
 
 TOY = Plan(
     shapes=(Shape("toy", 32, 48, 1, 2, 1, 64, tied=True),),
-    workloads=(Workload("one stream", 1, 2, 2), Workload("2 at once", 2, 2, 2)),
+    workloads=(Workload("one stream", 1, 2, 2), Workload("2 at once, sampled", 2, 2, 2, True)),
+    attention_lengths=(8,),
     num_runs=1,
 )
 
@@ -99,7 +126,9 @@ TOKENMILL_VARIANTS: dict[str, dict[str, Any]] = {
     "Tokenmill, batch-invariant": {"batch_invariant": True},
     "Tokenmill, int8": {"quantize": "int8"},
 }
-PEERS = ("generate", "generate_batch")
+TRANSFORMERS = ("generate", "generate_batch")
+CHECKED = (*TOKENMILL_VARIANTS, "vLLM")
+"""The contenders whose tokens are held against transformers'."""
 
 
 def bytes_per_weight(contender: str) -> int:

@@ -9,28 +9,33 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.gpu import contenders
+from benchmarks.gpu import peers
 from benchmarks.gpu.plan import (
+    CHECKED,
     FULL,
-    PEERS,
     TOKENMILL_VARIANTS,
     TOY,
+    TRANSFORMERS,
+    Generate,
     Plan,
     Shape,
     Workload,
     bytes_per_weight,
 )
+from benchmarks.gpu.weights import number_format, transformers_model
 
 Record = dict[str, Any]
 
 _ENOUGH_SECONDS = 4.0
 """No further run of a workload starts after this much of it has been timed."""
+_CHECKED_REQUESTS = 4
+"""Of each workload, spread over its batch."""
 _WEIGHTS_SHARE = 0.7
 """Of the card's memory. A larger model is skipped."""
 
@@ -40,7 +45,7 @@ def measure_machine(device: torch.device) -> Record:
     import triton
 
     on_gpu = device.type == "cuda"
-    dtype = contenders.number_format(device)
+    dtype = number_format(device)
 
     def best_seconds(work: Callable[[], object], repeats: int = 10) -> float:
         def once() -> float:
@@ -70,53 +75,91 @@ def measure_machine(device: torch.device) -> Record:
     }
 
 
-def _time(generate: contenders.Generate, plan: Plan, shape: Shape, load: Workload) -> list[float]:
-    generator = torch.Generator().manual_seed(0)
-    size = (load.num_requests, load.tokens_in)
-    prompts = torch.randint(3, shape.vocab_size, size, generator=generator).tolist()
+def _time(generate: Generate, plan: Plan, shape: Shape, load: Workload) -> Record:
+    """Gives the seconds of each run after the first, and some outputs of the last."""
+    prompts = load.prompts(shape)
     seconds: list[float] = []
     while len(seconds) <= plan.num_runs and sum(seconds[1:]) < _ENOUGH_SECONDS:
         start = time.perf_counter()
-        counts = generate(prompts, load.tokens_out)
+        outputs = generate(prompts, load)
         seconds.append(time.perf_counter() - start)
-        if counts != [load.tokens_out] * load.num_requests:
+        if (counts := list(map(len, outputs))) != [load.tokens_out] * load.num_requests:
             raise RuntimeError(f"It made {sum(counts)} tokens for {len(counts)} requests.")
-    return seconds[1:]
+    kept = {n * (len(prompts) - 1) // (_CHECKED_REQUESTS - 1) for n in range(_CHECKED_REQUESTS)}
+    return {"seconds": seconds[1:], "outputs": [(index, outputs[index]) for index in sorted(kept)]}
 
 
 def measure(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
-    record: Callable[..., Record] = partial(dict, contender=name, shape=shape.name)
     weight_bytes = shape.num_weights * bytes_per_weight(name)
     if device.type == "cuda" and weight_bytes > _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1]:
-        yield record(error="too large for this card", is_too_large=True)
+        yield {"error": "too large for this card", "is_too_large": True}
         return
-    opening = contenders.peer if name in PEERS else contenders.tokenmill
+    opening = peers.vllm if name == "vLLM" else peers.transformers
+    if name in TOKENMILL_VARIANTS:
+        # vLLM's environment need not have what Tokenmill's engine imports.
+        from benchmarks.gpu.contenders import tokenmill as opening
     start = time.perf_counter()
-    try:
-        with opening(name, plan, shape, device) as generate:
-            yield record(set_up_seconds=time.perf_counter() - start)
-            for load in plan.workloads:
-                yield record(workload=load.name, seconds=_time(generate, plan, shape, load))
-    except Exception as error:
-        traceback.print_exc()
-        yield record(error=f"{type(error).__name__}: {error}".splitlines()[0])
+    with opening(name, plan, shape, device) as generate:
+        yield {"set_up_seconds": time.perf_counter() - start}
+        for load in plan.workloads:
+            yield {"workload": load.name} | _time(generate, plan, shape, load)
 
 
-def main(path: str, size: str, part: str) -> None:
+def measure_attention(plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
+    from benchmarks.gpu.attention import time_attention
+
+    for length, seconds in time_attention(plan, shape, device):
+        yield {"workload": length, "seconds": seconds}
+
+
+def judge(timed: list[Record], plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
+    from benchmarks.gpu.oracle import find_fault
+
+    runs = [
+        each
+        for each in timed
+        if "outputs" in each and each["shape"] == shape.name and each["contender"] in CHECKED
+    ]
+    model = transformers_model(plan, shape, device) if runs else None
+    for run in runs:
+        load = next(each for each in plan.workloads if each.name == run["workload"])
+        indices, outputs = zip(*run["outputs"], strict=True)
+        prompts = [prompt for index, prompt in enumerate(load.prompts(shape)) if index in indices]
+        is_int8 = bytes_per_weight(run["contender"]) == 1
+        fault = find_fault(model, prompts, list(outputs), load.is_sampled, is_int8)
+        yield {"contender": run["contender"], "workload": load.name, "tokens": fault or "right"}
+
+
+def main(path: str, size: str, parts: str, only_shape: str | None = None) -> None:
     plan, device = (TOY, torch.device("cpu")) if size == "toy" else (FULL, torch.device("cuda", 0))
 
     def write(record: Record) -> None:
         with Path(path).open("a") as file:
             print(json.dumps(record), file=file)
 
-    if part == "tokenmill":
+    def write_all(name: str, shape: Shape, records: Iterator[Record]) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        about = {"contender": name, "shape": shape.name}
+        try:
+            for record in records:
+                write(about | record)
+        except Exception as error:
+            traceback.print_exc()
+            write(about | {"error": f"{type(error).__name__}: {error}".splitlines()[0]})
+
+    if parts == "tokenmill":
         write(measure_machine(device))
-    for name in TOKENMILL_VARIANTS if part == "tokenmill" else PEERS:
-        for shape in plan.shapes:
-            gc.collect()
-            torch.cuda.empty_cache()
-            for record in measure(name, plan, shape, device):
-                write(record)
+    names = {"tokenmill": TOKENMILL_VARIANTS, "vllm": ["vLLM"], "transformers": TRANSFORMERS}
+    shapes = [each for each in plan.shapes if only_shape in (None, each.name)]
+    for part, shape in product(parts.split(","), shapes):
+        for name in names.get(part, ()):
+            write_all(name, shape, measure(name, plan, shape, device))
+        if part == "tokenmill":
+            write_all("attention", shape, measure_attention(plan, shape, device))
+        if part == "oracle":
+            timed = list(map(json.loads, Path(path).read_text().splitlines()))
+            write_all("oracle", shape, judge(timed, plan, shape, device))
 
 
 if __name__ == "__main__":
