@@ -10,7 +10,7 @@ from tests.intake.media.asking import ask, serving
 from tests.intake.media.payloads import payload_of
 from tests.intake.media.refusals import refused
 from tests.support.doc_examples import DOCS
-from tests.support.hub import model_folder
+from tests.support.hub import SMALLEST, model_folder, model_name
 from tests.support.tiny_models import load_oracle, save_tiny_model
 from tokenmill.weights.checkpoint import Checkpoint
 
@@ -38,7 +38,7 @@ def test_the_examples_in_the_docs_give_the_prompts_answer(service):
     assert len(blocks) == 2
     assert "Paris" in expected.text
     for block in blocks:
-        exec(block, names)
+        exec(block.replace(SMALLEST, model_name()), names)
         assert output_of(ask(service, **names.pop("request")["input"])) == output_of(expected)
 
 

@@ -3,14 +3,15 @@
 import io
 import math
 import re
+import subprocess
 import threading
 from contextlib import nullcontext
 
 import numpy as np
-import pi_heif  # type: ignore[import-untyped]
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from tokenmill.errors import Code, RequestError
+from tokenmill.intake.media.heic import TooLargeError, heic_to_tiff
 from tokenmill.intake.media.repair import is_mostly_there, repaired
 
 MAX_PIXELS = 2**26
@@ -21,19 +22,20 @@ MAX_SIDE = 65_535
 KEPT_PIXELS = 2**24
 """Larger pictures are reduced at once, by a whole factor. No tower looks at that many."""
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."
 
 _MAX_JPEG_SCANS = 100
 """Each scan is a pass over the whole picture. Encoders write about ten."""
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+
 _SIGNATURES = {
     rb"\Z": "is empty",
     rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM|....ftypavi[fs]": (
         "has a damaged header, or is a variant of its format that cannot be read"
     ),
-    rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)": "is a damaged or unusual HEIC file",
     rb"....ftyp|\x1a\x45\xdf\xa3": "is a video",
     rb"\xff\x0a|\0\0\0\x0cJXL": "is a JPEG XL file",
     rb"\0\0\0\x0cjP": "is a JPEG 2000 file",
@@ -51,10 +53,6 @@ _SIGNATURES = {
 
 _one_huge_picture = threading.Lock()
 
-pi_heif.register_heif_opener(
-    thumbnails=False, depth_images=False, aux_images=False, decode_threads=1
-)
-
 
 def decode_image(content: bytes) -> Image.Image:
     """Of an animation or a document, the first frame."""
@@ -62,6 +60,8 @@ def decode_image(content: bytes) -> Image.Image:
         try:
             return _decode(content)
         except (OSError, ValueError):
+            if _HEIC.match(content):
+                return _decode(_from_heic(content))
             if (mended := repaired(content)) is None:
                 raise
         return _decode(mended, is_repaired=True)
@@ -87,6 +87,17 @@ def _decode(content: bytes, is_repaired: bool = False) -> Image.Image:
         if is_repaired and image.format != "PNG" and not is_mostly_there(image):
             raise _unreadable("is damaged or cut short")
         return _render(image)
+
+
+def _from_heic(content: bytes) -> bytes:
+    try:
+        # Its size is not known here, so it may be a huge one.
+        with _one_huge_picture:
+            return heic_to_tiff(content, MAX_PIXELS, MAX_SIDE)
+    except TooLargeError as size:
+        raise _too_large(f"declares {size} pixels") from None
+    except subprocess.SubprocessError:
+        raise _unreadable("is a damaged or unusual HEIC file") from None
 
 
 def _check_cost(image: Image.Image, content: bytes) -> None:
