@@ -93,7 +93,11 @@ BAD_VALUES = [
     ("messages", [say("user", [{"type": "text"}])], "has no text"),
     ("messages", [say("user", [{"type": "image_url", "image_url": {}}])], "image_url"),
     ("messages", [say("user", "a", tool_calls=[TOOL])], "only an assistant"),
-    ("messages", [say("assistant", "", tool_calls=[TOOL | {"arguments": "{"}])], "arguments is"),
+    (
+        "messages",
+        [say("assistant", "", tool_calls=[TOOL | {"arguments": [1]}])],
+        "arguments should",
+    ),
     ("json_schema", nested(65), "64 levels"),
     ("json_schema", "[]", "JSON object"),
     ("json_schema", '{"const": NaN}', "not valid JSON"),
@@ -135,7 +139,7 @@ def test_an_unknown_input_is_named():
         {"prompt_embeds": "a", "image": "a"},
         {"json_schema": {}, "regex": "a"},
         {"regex": "a", "choices": ["a"]},
-        {"tools": [TOOL], "json_schema": {}},
+        {"tools": [TOOL], "regex": "a"},
     ],
     ids=" and ".join,
 )

@@ -25,7 +25,9 @@ ALTERNATING = """{{ bos_token }}
   {%- if (m.role == 'user') != (loop.index0 is even) %}
     {{- raise_exception('Roles must alternate') }}
   {%- endif %}
-  {%- if m.content == 'a private matter' %}{{ raise_exception('Not ' ~ m.content) }}{% endif %}
+  {%- if m.content in ('rude', 'a private matter') %}
+    {{- raise_exception('Not ' ~ m.content) }}
+  {%- endif %}
   {%- if m.content == 'crash' %}{{ m.missing.field }}{% endif %}
   {%- if m.role == 'user' %}[INST] {{ m.content | trim }} [/INST]
   {%- else %}{% generation %} {{ m.content }}{{ eos_token }}{% endgeneration %}{% endif %}
@@ -113,8 +115,7 @@ def test_system_prompt_joins_the_first_turn_where_the_template_has_no_place_for_
 @pytest.mark.parametrize(
     ("chat", "reason"),
     [
-        ([say("user", "a"), say("user", "b")], "Roles must alternate"),
-        ([say("system", "a"), say("user", "b")], "System role not supported"),
+        ([say("user", "rude")], "Not rude"),
         ([say("user", "a private matter")], "its reason quotes a message"),
         ([say("user", "crash")], "it failed with UndefinedError"),
     ],

@@ -105,7 +105,7 @@ def test_a_required_call_obeys_its_tool_s_schema(style, models):
     order = order_for(models[style][0], tool_choice="required")
     schemas = {t["function"]["name"]: t["function"].get("parameters", {"const": {}}) for t in TOOLS}
     called = set()
-    for seed in range(16):
+    for seed in range(24):
         text, processor = write(order, at_random(order, seed), max_tokens=3000)
         assert (text, processor.finish_reason) == ("", "tool_call")
         for call in processor.tool_calls:
@@ -152,7 +152,7 @@ def test_a_named_tool_is_called_once(choice):
 
 def test_none_leaves_the_tools_out():
     order = order_for(tool_choice="none")
-    assert (order.request.new_matcher, order.output.call_format) == (None, None)
+    assert (order.request.new_matcher, order.output.calls) == (None, None)
     assert list(order.request.token_ids) == ids_for(prompt="Hi")
 
 

@@ -21,6 +21,8 @@ def conversation_of(inputs: Inputs) -> list[Message]:
         messages[asked[-1]] = last.with_content([*map(image_part, inputs.image), *last.content])
     if inputs.system_prompt and messages[0].role == "system":
         raise invalid("system_prompt and a system message were both given. Send one of them.")
+    if inputs.continue_final_message:
+        _check_continuation(messages[-1])
     if inputs.prompt_template is not None:
         _check_raw_template(inputs.prompt_template, inputs.prompt)
     elif not any(m.tool_calls or m.image_urls or any(m.texts) for m in messages):
@@ -32,6 +34,15 @@ def prompt_required() -> RequestError:
     return RequestError(
         Code.PROMPT_REQUIRED, "There is nothing to continue from. Send prompt or messages."
     )
+
+
+def _check_continuation(last: Message) -> None:
+    ends_in_image = last.content and last.content[-1].is_image
+    if last.role != "assistant" or last.tool_calls or ends_in_image:
+        raise invalid(
+            "continue_final_message needs messages that end with an assistant's text, without "
+            "tool_calls. Add it, or leave the input out."
+        )
 
 
 def _check_raw_template(template: str, prompt: str) -> None:
@@ -48,16 +59,6 @@ def _check_raw_template(template: str, prompt: str) -> None:
 
 def image_urls(messages: Sequence[Message]) -> list[str]:
     return [url for message in messages for url in message.image_urls]
-
-
-def with_text_before(message: Message, text: str) -> Message:
-    """Puts a paragraph before the message's first text."""
-    parts = list(message.content)
-    for index, part in enumerate(parts):
-        if not part.is_image:
-            parts[index] = text_part(f"{text}\n\n{part.text}")
-            return message.with_content(parts)
-    return message.with_content([*parts, text_part(text)])
 
 
 def with_last_characters(message: Message, count: int) -> Message:

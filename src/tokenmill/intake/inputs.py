@@ -17,7 +17,8 @@ from pydantic import (
 from tokenmill.backends.step import MAX_TOP_LOGPROBS
 from tokenmill.intake.fields import Integer, Strict, Text, explain
 from tokenmill.intake.json_values import read_json
-from tokenmill.intake.messages import MAX_SCHEMA_CHARACTERS, MAX_TOOLS, Message, NamedChoice, Tool
+from tokenmill.intake.messages import Message
+from tokenmill.intake.tools import MAX_SCHEMA_CHARACTERS, MAX_TOOLS, NamedChoice, Tool, read_tools
 
 MAX_MESSAGES = 10_000
 MAX_IMAGE_URLS = 1024
@@ -89,7 +90,7 @@ class Inputs(Strict):
     choices: Annotated[list[str] | None, _Schema] = Field(
         None, min_length=1, max_length=MAX_CHOICES
     )
-    tools: Annotated[list[Tool], _Schema] = Field(
+    tools: Annotated[list[Tool], BeforeValidator(read_tools)] = Field(
         default_factory=list, max_length=MAX_TOOLS, fail_fast=True
     )
     tool_choice: ToolMode | NamedChoice = "auto"

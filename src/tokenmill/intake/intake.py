@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from tokenmill.engine.request import EMBEDDED, Request
+from tokenmill.engine.request import EMBEDDED, Matcher, Request
 from tokenmill.errors import Code, RequestError, as_request_error
 from tokenmill.intake.aliases import resolve_aliases
+from tokenmill.intake.constraints.budget import ThinkingBudget
+from tokenmill.intake.constraints.calls import offered_tools
 from tokenmill.intake.constraints.compiler import Compiler
-from tokenmill.intake.constraints.grammar import grammar_of, offered_tools
+from tokenmill.intake.constraints.grammar import answer_constraint, grammar_of
 from tokenmill.intake.conversation import conversation_of, image_urls, prompt_required
+from tokenmill.intake.end_of_turn import with_end_of_turn
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs, read_inputs
 from tokenmill.intake.length import PromptCounter
@@ -28,6 +32,7 @@ from tokenmill.intake.options import (
 )
 from tokenmill.intake.prompt_format import Layout, PromptFormat
 from tokenmill.output.options import OutputOptions
+from tokenmill.output.reasoning import ReasoningOptions
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -63,7 +68,7 @@ class ValidatedRequest:
 
 class Intake:
     def __init__(self, tokenizer: Tokenizer, limits: Limits, media: Media) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
         self._limits = limits
         self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
         self._media = media
@@ -74,7 +79,7 @@ class Intake:
             tokenizer.added_tokens[i]: i for i in tokenizer.special_ids - set(self._end_ids)
         }
         self._compiler = Compiler(
-            tokenizer, limits.vocab_size, self._end_ids, self._format.call_token_ids
+            tokenizer, limits.vocab_size, self._end_ids, self._format.markup_ids
         )
 
     def validate(
@@ -115,8 +120,7 @@ class Intake:
             messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
         self._check_room(len(token_ids), min_tokens)
 
-        grammar = grammar_of(inputs, layout.call_format)
-        new_matcher = self._compiler.compile(grammar, cancelled) if grammar else None
+        output, new_matcher = self._output(inputs, layout, token_ids, min_tokens, cancelled)
 
         deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
         if urls := image_urls(messages):
@@ -142,6 +146,24 @@ class Intake:
             spans=tuple(spans),
             new_matcher=new_matcher,
         )
+        others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
+        is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
+        return ValidatedRequest(
+            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run
+        )
+
+    def _output(
+        self,
+        inputs: Inputs,
+        layout: Layout,
+        token_ids: list[int],
+        min_tokens: int,
+        cancelled: Cancelled,
+    ) -> tuple[OutputOptions, Callable[[], Matcher] | None]:
+        """How the output is read, and what holds the model to that."""
+        reasoning = self._reasoning(inputs, layout, token_ids)
+        grammar = grammar_of(inputs, layout.call_format, reasoning)
+        new_matcher = self._compiler.compile(grammar, cancelled) if grammar else None
         hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
         output = OutputOptions(
             token_bytes=self._tokenizer.token_bytes,
@@ -151,13 +173,26 @@ class Intake:
             include_stop=inputs.include_stop_sequence,
             min_tokens=min_tokens,
             logprobs=inputs.logprobs is not None,
-            call_format=layout.call_format if tools else None,
+            calls=grammar.calls if grammar else None,
+            reasoning=reasoning,
         )
-        others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
-        is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
-        return ValidatedRequest(
-            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run
-        )
+        budget = layout.thinking.max_tokens
+        if reasoning is None or budget is None or not reasoning.may_think:
+            return output, new_matcher
+        # Left to itself, gpt-oss could begin to think again.
+        closing = reasoning.format.end + ("" if grammar else reasoning.format.header)
+        closing_ids, vocab_size = self._tokenizer.encode(closing), self._limits.vocab_size
+        return output, partial(ThinkingBudget, new_matcher, output, budget, closing_ids, vocab_size)
+
+    def _reasoning(
+        self, inputs: Inputs, layout: Layout, token_ids: list[int]
+    ) -> ReasoningOptions | None:
+        continued = inputs.messages[-1].text if inputs.continue_final_message else ""
+        size = len(continued.encode()) + layout.thinking.num_telling_bytes
+        last_ids = (i for i in token_ids[-size:] if i != EMBEDDED)
+        spelled = b"".join(self._tokenizer.token_bytes[i] for i in last_ids)
+        is_free = answer_constraint(inputs) is None and inputs.tool_choice in ("auto", "none")
+        return layout.thinking.options(spelled[-size:].decode(errors="ignore"), continued, is_free)
 
     def _given_tokens(self, token_ids: list[int], shorten_to: int | None) -> list[int]:
         check_token_ids("prompt_token_ids", token_ids, self._limits.vocab_size)
@@ -242,7 +277,10 @@ class Intake:
         """A constraint sees the text of every token that it allows, but for an end token's."""
         if is_constrained:
             return frozenset(self._end_ids)
-        return frozenset() if inputs.output_special_tokens else self._special_ids
+        if inputs.output_special_tokens:
+            return frozenset()
+        # Without its markers, the thinking would run into the answer.
+        return self._special_ids - self._format.reasoning_ids
 
     def _ids_spelled(self, stops: Sequence[str]) -> set[int]:
         """Without end tokens, which end the output anyway."""

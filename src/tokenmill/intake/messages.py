@@ -1,80 +1,26 @@
-"""OpenAI-style chat messages and tools, as callers send them."""
+"""OpenAI-style chat messages, as callers send them."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tokenmill.intake.fields import Strict
-from tokenmill.intake.json_values import read_json
+from tokenmill.intake.tools import MAX_TOOLS, ToolCall, without_nulls
 
 MAX_PARTS = 1024
-MAX_TOOLS = 128
-MAX_SCHEMA_CHARACTERS = 1_000_000
 
-_PARAMETERS_ALIASES = ("input_schema", "arguments")
-"""Anthropic's and TGI's names. Skipped, they would leave a tool that takes no arguments."""
 _PART_TYPE_ALIASES = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
-_NAME = re.compile(r"[\w.:-]{1,128}")
-
-
-def _require_name(name: str) -> str:
-    if not _NAME.fullmatch(name):
-        raise ValueError("should be 1 to 128 letters, digits, dots, colons, dashes or underscores")
-    return name
-
-
-Name = Annotated[str, AfterValidator(_require_name)]
-
-
-class _Function(Strict):
-    """Comes flat, as in the `tool_calls` metric, or inside OpenAI's `function` wrapper."""
-
-    type: Literal["function"] = "function"
-    name: Name
-
-    @model_validator(mode="before")
-    @classmethod
-    def _unwrap(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        inner = value.get("function")
-        return _without_nulls(inner if isinstance(inner, dict) else {}) | _without_nulls(value)
-
-
-class Tool(_Function):
-    parameters: dict[str, Any] | None = None
-    definition: dict[str, Any]
-    """In OpenAI's shape, with the keys in the caller's order, since templates print it whole."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_definition(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        wrapper = value
-        if not isinstance(value.get("function"), dict):
-            flat = {key: item for key, item in value.items() if key != "type"}
-            wrapper = {"type": "function", "function": flat}
-        function = wrapper["function"]
-        if "parameters" not in function:
-            function = {
-                "parameters" if key in _PARAMETERS_ALIASES else key: item
-                for key, item in function.items()
-            }
-        definition = wrapper | {"function": function}
-        return value | {"parameters": function.get("parameters"), "definition": definition}
-
-
-class NamedChoice(_Function):
-    pass
-
-
-class ToolCall(_Function):
-    id: str | None = Field(None, max_length=256)
-    arguments: Annotated[
-        dict[str, Any], BeforeValidator(lambda value: read_json(value or {}, MAX_SCHEMA_CHARACTERS))
-    ] = Field(default_factory=dict)
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
+_KEY_ALIASES = {
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+    "tool_name": "name",
+}
+_UNREAD_CONTENT = (
+    *("attachments", "audio", "audios", "documents", "file", "files", "image", "image_url"),
+    *("parts", "text", "tool_responses", "video", "videos"),
+)
+"""Keys under which other APIs put what the model is to see."""
 
 
 class Part(Strict):
@@ -92,8 +38,12 @@ class Part(Strict):
             return {"type": "text", "text": value}
         if not isinstance(value, dict):
             return value
-        fields = _without_nulls(value)
+        fields = without_nulls(value)
         kind = fields.get("type", "image_url" if "image_url" in fields else "text")
+        if kind == "refusal":
+            return {"type": "text", "text": fields.get("refusal")}
+        if fields.get("text") and fields.get("image_url"):
+            raise ValueError("has both text and image_url, which need a part each")
         return fields | {"type": _PART_TYPE_ALIASES.get(str(kind), kind)}
 
     @model_validator(mode="after")
@@ -112,6 +62,7 @@ class Message(Strict):
     content: list[Part] = Field(default_factory=list, max_length=MAX_PARTS, fail_fast=True)
     has_parts: bool = False
     """Whether the content came as a list, which some templates print differently."""
+    reasoning_content: str = ""
     name: str | None = Field(None, max_length=256)
     tool_calls: list[ToolCall] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: str | None = Field(None, max_length=256)
@@ -121,21 +72,26 @@ class Message(Strict):
     def _content_as_parts(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        fields = _without_nulls(value)
-        content = fields.get("content")
-        fields["has_parts"] = isinstance(content, list)
-        if isinstance(content, str):
-            fields["content"] = [{"type": "text", "text": content}]
-        elif content is None and not fields.get("tool_calls"):
-            raise ValueError("has no content")
-        elif content is not None and not isinstance(content, list):
-            raise ValueError("should have a string or a list of parts as its content")
-        return fields
+        fields = without_nulls(value)
+        for key in _UNREAD_CONTENT:
+            if fields.get(key) and fields[key] != fields.get("content"):
+                raise ValueError(f"has {key}, which is not read: text and images go in content")
+        for alias, key in _KEY_ALIASES.items():
+            if isinstance(fields.get(alias), str) and not fields.get(key):
+                fields[key] = fields[alias]
+        if "function_call" in fields and not fields.get("tool_calls"):
+            fields["tool_calls"] = [fields["function_call"]]
+        fields["has_parts"] = isinstance(fields.get("content"), list)
+        parts = _parts_of(fields)
+        if thoughts := [part for part in parts[: MAX_PARTS + 1] if _is_thinking(part)]:
+            parts = [part for part in parts if not _is_thinking(part)]
+            fields["reasoning_content"] = "\n".join(map(_thought_in, thoughts))
+        return fields | {"content": parts}
 
     @field_validator("role", mode="before")
     @classmethod
-    def _developer_is_system(cls, role: Any) -> Any:
-        return "system" if role == "developer" else role
+    def _other_names(cls, role: Any) -> Any:
+        return _ROLE_ALIASES.get(role, role) if isinstance(role, str) else role
 
     @model_validator(mode="after")
     def _only_assistants_call(self) -> Self:
@@ -171,6 +127,33 @@ def text_message(role: Literal["system", "user", "assistant", "tool"], text: str
     return Message.model_construct(role=role, content=[text_part(text)])
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients send null for whatever is unset."""
-    return {key: value for key, value in fields.items() if value is not None}
+def _parts_of(fields: dict[str, Any]) -> list[Any]:
+    content, images = fields.get("content"), fields.get("images", [])
+    if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+        raise ValueError("should have a list of strings as its images")
+    if content is None and not images and fields.get("role") in ("system", "developer", "user"):
+        raise ValueError("has no content")
+    if not isinstance(content, str | list | None):
+        raise ValueError("should have a string or a list of parts as its content")
+    said = [content] if isinstance(content, str) else content or []
+    refusal = [fields["refusal"]] if fields.get("refusal") else []
+    return [*({"image_url": _as_url(image)} for image in images), *said, *refusal]
+
+
+def _as_url(image: str) -> str:
+    """Ollama's `images` are bare base64, which has no colon."""
+    return image if ":" in image[:100] else f"data:;base64,{image}"
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+def _thought_in(part: dict[str, Any]) -> str:
+    """Anthropic's is a string, and Mistral's a list of text parts."""
+    thought = part.get("thinking")
+    pieces = thought if isinstance(thought, list) else [thought]
+    texts = [piece.get("text") if isinstance(piece, dict) else piece for piece in pieces]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("has a thinking part with no text")
+    return "".join(map(str, texts))

@@ -29,8 +29,8 @@ def check_combinations(inputs: Inputs) -> None:
     def is_given(name: str) -> bool:
         return getattr(inputs, name) not in (None, "", [], False)
 
-    exclusive = [*_EXCLUSIVE, *([("tools", *_CONSTRAINTS)] if inputs.tool_choice != "none" else [])]
-    for names in exclusive:
+    with_tools = [("tools", "regex", "choices")] if inputs.tool_choice != "none" else []
+    for names in (*_EXCLUSIVE, *with_tools):
         if len(given := list(filter(is_given, names))) > 1:
             raise invalid(f"{given[0]} and {given[1]} cannot be used together. Send one of them.")
     if inputs.continue_final_message and not inputs.messages:

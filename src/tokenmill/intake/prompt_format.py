@@ -7,23 +7,36 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from tokenmill.intake.chat_template import ChatTemplate, JsonObject, RefusedError
-from tokenmill.intake.conversation import image_urls, with_text_before
+from tokenmill.intake.chat_template import PROBE, ChatTemplate, JsonObject, RefusedError
+from tokenmill.intake.conversation import image_urls
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs
-from tokenmill.intake.messages import Message, Tool, text_message
+from tokenmill.intake.messages import Message
+from tokenmill.intake.reasoning import ReasoningModel, Thinking
 from tokenmill.intake.tool_format import (
+    PLAIN_CALLS,
     PLAIN_FORMAT,
+    ToolFormat,
     call_id,
-    calls_and_results_as_text,
-    describe_tools,
-    learn_call_format,
+    learn_tool_format,
 )
-from tokenmill.output.tool_calls import CallFormat
+from tokenmill.intake.tool_turns import (
+    CallFields,
+    describe_tools,
+    readable_part,
+    with_descriptions,
+    with_tool_turns,
+)
+from tokenmill.intake.tools import Tool
+from tokenmill.intake.turns import Call, Turn, content_of, folded, paragraphs
+from tokenmill.output.call_format import CallFormat
+from tokenmill.output.reasoning import split_text
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 _SLOT = re.compile(r"\{(prompt|system_prompt)\}")
 _MAX_REASON = 300
+_CONTINUE_HERE = f"{PROBE}continue "
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +47,21 @@ class Layout:
     encode: Callable[[str], list[int]]
     system_prompt: str
     """The part of the caller's text that `render` adds by itself."""
+    thinking: Thinking
     raw_template: str = ""
-    call_format: CallFormat = PLAIN_FORMAT
+    call_format: CallFormat = PLAIN_CALLS
+
+
+@dataclass(frozen=True, slots=True)
+class _Chat:
+    """All that a rendering needs besides the messages. The caller's text in it is quoted."""
+
+    template: ChatTemplate
+    tool_format: ToolFormat
+    system: str
+    definitions: list[JsonObject]
+    variables: JsonObject
+    continues: bool
 
 
 class PromptFormat:
@@ -51,55 +77,76 @@ class PromptFormat:
         )
         markers = "".join(template.turn_markers() for template in self._templates.values())
         self._controls = tokenizer.control_tokens(markers + self.image_spelling)
+        self._reasoning = ReasoningModel(
+            self._templates.get("default"), set(tokenizer.added_tokens.values())
+        )
 
     def layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
+        is_given_whole = inputs.prompt_token_ids or inputs.prompt_embeds is not None
+        if inputs.prompt_template is None and "default" in self._templates and not is_given_whole:
+            return self._chat_layout(inputs, tools)
         system, raw = inputs.system_prompt, inputs.prompt_template
-        instructions = describe_tools(tools) if tools else ""
-        if raw is not None:
-            if "{system_prompt}" not in raw:
-                system = ""
-                if tools:
-                    raise invalid(
-                        "tools are described in {system_prompt}. Add it to prompt_template."
-                    )
-            return Layout(partial(_fill, raw, system, instructions), self._encode_raw, system, raw)
-        if "default" not in self._templates:
+        thinking = self._reasoning.without_template(inputs)
+        definitions = [tool.definition for tool in tools]
+        instructions = describe_tools(definitions, PLAIN_CALLS) if tools else ""
+        if raw is None:
             if inputs.messages:
                 raise invalid(
                     "messages needs a chat template, and this model has none. Use prompt."
                 )
-            return Layout(partial(self._join, system, instructions), self._encode_plain, system)
+            render = partial(self._join, system, instructions)
+            return Layout(render, self._encode_plain, system, thinking)
+        if "{system_prompt}" not in raw:
+            system = ""
+            if tools:
+                raise invalid("tools are described in {system_prompt}. Add it to prompt_template.")
+        render = partial(_fill, raw, system, instructions)
+        return Layout(render, self._encode_raw, system, thinking, raw)
 
-        uses_tools = tools or any(m.tool_calls or m.role == "tool" for m in inputs.messages)
-        if uses_tools and self._own_call_format:
-            render = partial(self._chat, self._tool_template, system, tools, "")
-            return Layout(render, self._encode_chat, system, call_format=self._own_call_format)
+    def markup_ids(self) -> frozenset[int]:
+        """The special tokens with which the model marks its calls and its thinking."""
+        own = () if self._tool_format is PLAIN_FORMAT else self._tool_format.calls.spellings
+        return self.reasoning_ids | self._special_ids_in(own)
 
-        def render_without_tools(messages: Sequence[Message]) -> str:
-            messages = calls_and_results_as_text(messages)
-            return self._chat(self._templates["default"], system, (), instructions, messages)
+    @cached_property
+    def reasoning_ids(self) -> frozenset[int]:
+        return self._special_ids_in(self._reasoning.format.markers)
 
-        return Layout(render_without_tools, self._encode_chat, system)
-
-    def call_token_ids(self) -> frozenset[int]:
-        """The special tokens that are part of the model's way to write a call."""
-        if not (own := self._own_call_format):
-            return frozenset()
-        text = own.opener + (own.separator or "") + own.closer
-        spellings = self._tokenizer.added_tokens
-        return frozenset(i for i in self._tokenizer.special_ids if spellings[i] in text)
+    def _special_ids_in(self, texts: Sequence[str]) -> frozenset[int]:
+        spellings, text = self._tokenizer.added_tokens, "\0".join(texts)
+        candidates = self._tokenizer.special_ids - set(self._tokenizer.end_ids)
+        return frozenset(i for i in candidates if spellings[i] in text)
 
     @property
     def _tool_template(self) -> ChatTemplate:
         return self._templates.get("tool_use") or self._templates["default"]
 
     @cached_property
-    def _own_call_format(self) -> CallFormat | None:
+    def _tool_format(self) -> ToolFormat:
         if "default" not in self._templates:
-            return None
+            return PLAIN_FORMAT
         added = self._tokenizer.added_tokens
         end_spellings = [added[i] for i in self._tokenizer.end_ids if i in added]
-        return learn_call_format(self._tool_template, end_spellings)
+        return learn_tool_format(self._tool_template, end_spellings, self._reasoning.format.end)
+
+    def _chat_layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
+        uses_tools = tools or any(m.tool_calls or m.role == "tool" for m in inputs.messages)
+        form = self._tool_format if uses_tools else PLAIN_FORMAT
+        template = self._templates["default"] if form is PLAIN_FORMAT else self._tool_template
+        thinking = self._reasoning.with_template(inputs, template)
+        definitions = [tool.definition for tool in tools]
+        if form.needs_descriptions:
+            definitions = list(map(with_descriptions, definitions))
+        chat = _Chat(
+            template,
+            form,
+            self._controls.quote(inputs.system_prompt),
+            self._quote(definitions),
+            self._quote(thinking.variables),
+            inputs.continue_final_message,
+        )
+        render = partial(self._chat, chat)
+        return Layout(render, self._encode_chat, inputs.system_prompt, thinking, "", form.calls)
 
     def _encode_raw(self, text: str) -> list[int]:
         return self._tokenizer.with_start(self._tokenizer.encode(text)) if text else []
@@ -113,28 +160,29 @@ class PromptFormat:
 
     def _join(self, system: str, instructions: str, messages: Sequence[Message]) -> str:
         images = f"{self.image_spelling}\n" * len(image_urls(messages))
-        return images + self._controls.quote(_paragraphs(system, instructions, messages[-1].text))
+        return images + self._controls.quote(paragraphs(system, instructions, messages[-1].text))
 
-    def _chat(
-        self,
-        template: ChatTemplate,
-        system: str,
-        tools: Sequence[Tool],
-        instructions: str,
-        messages: Sequence[Message],
-    ) -> str:
-        messages = list(messages)
-        if instructions and messages[0].role == "system":
-            system = messages.pop(0).text
-        if preamble := _paragraphs(system, instructions):
-            if template.takes_system or not messages:
-                messages.insert(0, text_message("system", preamble))
-            else:
-                messages[0] = with_text_before(messages[0], preamble)
-        turns = self._turns(template, messages)
-        definitions = [self._quote(tool.definition) for tool in tools]
+    def _chat(self, chat: _Chat, messages: Sequence[Message]) -> str:
+        template, form = chat.template, chat.tool_format
+        # The plain format's tags are words, even where the tokenizer has special tokens for them.
+        quote = self._controls.quote if form is PLAIN_FORMAT else str
+        turns = with_tool_turns(self._turns(messages, form), form, quote)
+        system = chat.system
+        if chat.definitions and not form.prints_tools:
+            system = turns.pop(0).text if turns[0].role == "system" else system
+            system = paragraphs(system, quote(describe_tools(chat.definitions, form.calls)))
+        turns = folded(template, [Turn("system", [system]), *turns] if system else turns)
+        if chat.continues:
+            *parts, last = turns[-1].parts or [""]
+            turns[-1].parts = [*parts, (last or "") + _CONTINUE_HERE]
+        calls = CallFields(form)
+        rendered = self._render(chat, [self._fields(template, t, calls) for t in turns], messages)
+        return calls.fill(_up_to_continuation(rendered) if chat.continues else rendered)
+
+    def _render(self, chat: _Chat, turns: list[JsonObject], messages: Sequence[Message]) -> str:
+        tools = chat.definitions if chat.tool_format.prints_tools else []
         try:
-            return template.render(turns, definitions or None)
+            return chat.template.render(turns, tools, not chat.continues, chat.variables)
         except RefusedError as refusal:
             reason = self._controls.unquote(str(refusal))[:_MAX_REASON].rstrip(". ")
             if any(len(text) > 7 and text[:40] in reason for m in messages for text in m.texts):
@@ -143,50 +191,57 @@ class PromptFormat:
             raise
         except Exception as error:  # Such as a field that the template needs and does not check.
             reason = f"it failed with {type(error).__name__}"
+        given = {"messages": True, "tools": tools, "chat_template_kwargs": chat.variables}
         raise invalid(
             f"The model's chat template refuses this conversation: {reason}. "
-            f"Change {'messages or tools' if tools else 'messages'}."
+            f"Change {' or '.join(name for name in given if given[name])}."
         )
 
-    def _turns(self, template: ChatTemplate, messages: Sequence[Message]) -> list[JsonObject]:
+    def _turns(self, messages: Sequence[Message], form: ToolFormat) -> list[Turn]:
         """Results that name no call answer the last calls in order."""
-        turns = []
-        unanswered: deque[tuple[str, str]] = deque()
+        quote, turns = self._quote, []
+        unanswered: deque[Call] = deque()
         num_calls = 0
         for message in messages:
-            turn = {"role": message.role, "content": self._content(template, message)}
-            fields: JsonObject = {"name": message.name, "tool_call_id": message.tool_call_id}
-            if message.tool_calls:
-                unanswered.clear()
-                fields["tool_calls"] = []
+            turn = Turn(message.role, [], message.has_parts, quote(message.reasoning_content))
+            turn.name, turn.call_id = quote(message.name), quote(message.tool_call_id)
+            for part in message.content:
+                turn.parts.append(None if part.is_image else self._quote_part(part.text, turn))
             for call in message.tool_calls:
+                arguments = call.arguments
+                if isinstance(arguments, str) and form.calls.notation:
+                    arguments = readable_part(arguments)
                 identity, num_calls = call.id or call_id(num_calls), num_calls + 1
-                unanswered.append((identity, call.name))
-                function = {"name": call.name, "arguments": call.arguments}
-                fields["tool_calls"].append(
-                    {"id": identity, "type": "function", "function": function}
-                )
-            if message.role == "tool" and unanswered and not message.tool_call_id:
-                fields["tool_call_id"], name = unanswered.popleft()
-                fields["name"] = message.name or name
-            turns.append(turn | {key: self._quote(value) for key, value in fields.items() if value})
+                turn.calls.append(Call(quote(identity), quote(call.name), quote(arguments)))
+            if turn.calls:
+                unanswered = deque(turn.calls)
+            if turn.role == "tool" and unanswered and not turn.call_id:
+                answered = unanswered.popleft()
+                turn.call_id, turn.name = answered.id, turn.name or answered.name
+            turns.append(turn)
         return turns
 
-    def _content(self, template: ChatTemplate, message: Message) -> str | list[JsonObject]:
-        quote = self._controls.quote
-        wants_parts = message.has_parts or message.image_urls or not template.takes_strings
-        if wants_parts and template.takes_parts:
-            return [
-                {"type": "image"} if part.is_image else {"type": "text", "text": quote(part.text)}
-                for part in message.content
-            ] or [{"type": "text", "text": ""}]
-        return "\n".join(
-            self.image_spelling if part.is_image else quote(part.text) for part in message.content
-        )
+    def _quote_part(self, text: str, turn: Turn) -> str:
+        """An assistant's text may be our plain output, sent back with the thinking in it."""
+        form, quote = self._reasoning.format, self._controls.quote
+        if turn.role != "assistant" or not any(marker in text for marker in form.markers):
+            return quote(text)
+        if form.has_channels and form.header:  # These markers could end a turn too.
+            reasoning, answer = split_text(text, form)
+            turn.reasoning = turn.reasoning or quote(reasoning)
+            return quote(answer)
+        pieces = re.split(f"({re.escape(form.start)}|{re.escape(form.end)})", text)
+        return "".join(piece if index % 2 else quote(piece) for index, piece in enumerate(pieces))
+
+    def _fields(self, template: ChatTemplate, turn: Turn, calls: CallFields) -> JsonObject:
+        optional = {"name": turn.name} | calls.of(turn)
+        optional |= dict.fromkeys(_REASONING_KEYS, turn.reasoning)
+        fields = {"role": turn.role, "content": content_of(template, turn, self.image_spelling)}
+        return fields | {key: value for key, value in optional.items() if value}
 
     def _quote(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._controls.quote(value)
+            return value and self._controls.quote(value)
         if isinstance(value, list):
             return [self._quote(item) for item in value]
         if isinstance(value, dict):
@@ -194,10 +249,17 @@ class PromptFormat:
         return value
 
 
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _up_to_continuation(rendered: str) -> str:
+    """A template that trims the mark's space would have trimmed the message's too."""
+    before, mark, after = rendered.rpartition(_CONTINUE_HERE.strip())
+    if not mark:
+        raise invalid(
+            "The model's chat template does not print the last message, so it cannot be "
+            "continued. Leave out continue_final_message."
+        )
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _fill(template: str, system: str, instructions: str, messages: Sequence[Message]) -> str:
-    values = {"prompt": messages[-1].text, "system_prompt": _paragraphs(system, instructions)}
+    values = {"prompt": messages[-1].text, "system_prompt": paragraphs(system, instructions)}
     return _SLOT.sub(lambda slot: values[slot[1]], template)

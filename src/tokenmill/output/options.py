@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenmill.output.tool_calls import CallFormat
+from tokenmill.output.reasoning import ReasoningOptions
+from tokenmill.output.tool_calls import CallOptions
 from tokenmill.tokenizer.token_bytes import TokenBytes
 
 
@@ -18,5 +19,7 @@ class OutputOptions:
     min_tokens: int = 0
     """A stop string that ends within this many tokens is ordinary text."""
     logprobs: bool = False
-    call_format: CallFormat | None = None
+    calls: CallOptions | None = None
     """Set when the output may hold tool calls."""
+    reasoning: ReasoningOptions | None = None
+    """Set when it may hold thinking."""

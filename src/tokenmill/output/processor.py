@@ -1,16 +1,16 @@
 """One request's output as the caller gets it: pieces of text, then the facts about them."""
 
-import json
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from tokenmill.backends.step import Token
 from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import as_request_error
-from tokenmill.output.delta import Delta, ToolCallDelta
+from tokenmill.output.delta import Delta
 from tokenmill.output.detokenizer import new_detokenizer
 from tokenmill.output.logprobs import logprobs_entry
 from tokenmill.output.options import OutputOptions
+from tokenmill.output.reasoning import Kind, Phase, ReasoningSplitter, Segment
 from tokenmill.output.stops import StopScanner
 from tokenmill.output.tool_calls import CallSplitter
 
@@ -26,14 +26,19 @@ class OutputProcessor:
         self.finish_reason: str | None = None
         """The engine's reason (`cancelled` among them), `stop` or `tool_call`."""
         self.num_output_tokens = 0
-        self.num_reasoning_tokens = 0
         self.logprobs: list[dict[str, Any]] | None = [] if options.logprobs else None
         self.tool_calls: list[dict[str, Any]] = []
         self._options = options
         self._generation = generation
         self._detokenizer = new_detokenizer(options.token_bytes)
         self._stops = StopScanner(options.stops, options.include_stop) if options.stops else None
-        self._calls = CallSplitter(options.call_format) if options.call_format else None
+        self._calls = CallSplitter(options.calls) if options.calls else None
+        self._reasoning = ReasoningSplitter(options.reasoning) if options.reasoning else None
+        self._delta = Delta()
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return self._reasoning.num_tokens if self._reasoning else 0
 
     def __iter__(self) -> Iterator[Delta]:
         for update in self._generation:
@@ -48,48 +53,45 @@ class OutputProcessor:
                 return
 
     def process(self, update: Update) -> Delta:
+        delta = self._delta = Delta()
         num_before = self.num_output_tokens
         try:
-            text = self._read(update.tokens)
+            self._read(update.tokens)
             if update.finish_reason and not self.finish_reason:
-                text += self._finish(update.finish_reason)
+                self._finish(update.finish_reason)
         except Exception as error:
             self._generation.cancel()
             coded = as_request_error(error, "turning tokens into text")
             raise coded from coded.__cause__
         if self.finish_reason and not update.finish_reason:
             self._generation.cancel()
-        calls = [
-            ToolCallDelta(index, call["name"], json.dumps(call["arguments"], ensure_ascii=False))
-            for index, call in enumerate(self.tool_calls)
-        ]
-        logprobs = (self.logprobs or [])[num_before:]
-        return Delta(text, text, "", calls, logprobs, self.finish_reason)
+        if self._calls:
+            delta.tool_calls = self._calls.parser.take_deltas()
+        if self.logprobs:
+            delta.logprobs = self.logprobs[num_before:]
+        delta.finish_reason = self.finish_reason
+        return delta
 
-    def _read(self, tokens: list[Token]) -> str:
+    def _read(self, tokens: list[Token]) -> None:
         options, detokenizer, stops = self._options, self._detokenizer, self._stops
-        text = ""
         for token in tokens:
             self.num_output_tokens += 1
             if self.logprobs is not None:
                 self.logprobs.append(logprobs_entry(token, options.token_bytes))
             if token.id in options.stop_ids and self._may_stop():
-                return text + self._stop_at(token.id)
-            if token.id in options.hidden_ids:
-                continue
-            piece = detokenizer.add(token.id)
+                self._stop_at(token.id)
+                return
+            piece = "" if token.id in options.hidden_ids else detokenizer.add(token.id)
             if stops and not piece and self._held_text_stops(stops):
                 piece = detokenizer.flush()
-            text += self._sift(piece) if stops or self._calls else piece
+            self._split(piece)
             if self.finish_reason:
-                break
-        return text
+                return
 
-    def _stop_at(self, hidden_id: int) -> str:
-        text = self._finish("stop")
+    def _stop_at(self, hidden_id: int) -> None:
+        self._finish("stop")
         if self._options.include_stop and self._stops and not self._stops.has_stopped:
-            text += self._options.token_bytes[hidden_id].decode(errors="replace")
-        return text
+            self._add_content(self._options.token_bytes[hidden_id].decode(errors="replace"))
 
     def _held_text_stops(self, stops: StopScanner) -> bool:
         """Llama 2 spells a line break as a byte token, and a stop on it must not come late."""
@@ -97,29 +99,75 @@ class OutputProcessor:
         return bool(held) and self._may_stop() and stops.would_stop(held)
 
     def _may_stop(self) -> bool:
-        return self.num_output_tokens > self._options.min_tokens
+        is_thinking = self._reasoning and self._reasoning.phase is Phase.THINKING
+        return not is_thinking and self.num_output_tokens > self._options.min_tokens
 
-    def _sift(self, piece: str) -> str:
-        return self._until_stop(self._calls.feed(piece) if self._calls else piece)
+    def _split(self, piece: str) -> None:
+        """The thinking comes out first, then the calls. Stops see what is left."""
+        reasoning, calls = self._reasoning, self._calls
+        if not reasoning or reasoning.is_done:
+            self._add_answer(piece)
+            return
+        self._add(reasoning.feed(piece))
+        if calls and calls.has_started:  # In a call's arguments, markers are text.
+            self._add(reasoning.flush())
 
-    def _until_stop(self, piece: str) -> str:
+    def _add(self, segments: list[Segment]) -> None:
+        for kind, text in segments:
+            if not text or self.finish_reason:
+                continue
+            if kind is Kind.ANSWER or (self._calls and self._calls.has_started):
+                self._add_answer(text)
+            elif kind is Kind.REASONING:
+                self._delta.text += text
+                self._delta.reasoning += text
+            else:
+                self._add_markup(text, is_end=kind is Kind.END)
+
+    def _add_markup(self, text: str, is_end: bool) -> None:
+        self._flush_answer()
+        # A stop that names the end of the thinking can be meant for nothing else.
+        if is_end and self._may_stop() and text in map(str.strip, self._options.stops):
+            self.finish_reason = "stop"
+            text = text if self._options.include_stop else ""
+        self._delta.text += text
+
+    def _add_answer(self, piece: str) -> None:
+        if not self._calls:
+            self._add_until_stop(piece)
+            return
+        for kind, text in self._calls.feed(piece):
+            if kind is Kind.ANSWER:
+                self._add_until_stop(text)
+            else:
+                self._delta.text += text
+
+    def _add_until_stop(self, piece: str) -> None:
         if self._stops:
-            piece = self._stops.feed(piece, self._may_stop())
+            piece = self._stops.feed(piece, self.num_output_tokens > self._options.min_tokens)
             if self._stops.has_stopped:
                 self.finish_reason = "stop"
-        return piece
+        self._add_content(piece)
 
-    def _finish(self, reason: str) -> str:
-        if reason == "cancelled":
-            # Half a character or stop string is text that the whole answer would not have had.
-            self.finish_reason = reason
-            return ""
-        text = self._sift(self._detokenizer.flush())
+    def _add_content(self, text: str) -> None:
+        self._delta.text += text
+        self._delta.content += text
+
+    def _flush_answer(self) -> None:
         if self._calls and not self.finish_reason:
-            text += self._until_stop(self._calls.flush())
-            self.tool_calls = self._calls.calls()
+            self._add_until_stop(self._calls.flush())
         if self._stops:
-            text += self._stops.flush()
+            self._add_content(self._stops.flush())
+
+    def _finish(self, reason: str) -> None:
+        # After a cancel, half a character or stop is text that the whole answer would not have had.
+        if reason != "cancelled":
+            if rest := self._detokenizer.flush():
+                self._split(rest)
+            if self._reasoning:
+                self._add(self._reasoning.flush())
+            self._flush_answer()
+            if self._calls and not self.finish_reason:
+                self.tool_calls = self._calls.parser.calls
         if not self.finish_reason:
             self.finish_reason = "tool_call" if self.tool_calls and reason == "eos" else reason
-        return text

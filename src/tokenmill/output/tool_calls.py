@@ -1,72 +1,230 @@
-"""Takes tool calls out of the text. A grammar has already held them to their format."""
+"""Takes tool calls out of the text as it comes. A grammar has already held them to their format."""
 
 import json
+import re
 import sys
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from tokenmill.output.call_format import ID, ID_PATTERN, TAG, CallFormat, Notation, first_mark
+from tokenmill.output.delta import ToolCallDelta
+from tokenmill.output.reasoning import Kind, Segment
 from tokenmill.output.stops import StopScanner
+
+_T = TypeVar("_T")
+_Reading = Generator[None, None, _T]
+"""Yields whenever it needs more text."""
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+"""Templates that print a value without a filter have taught their models these."""
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_SCALAR = r"-?\d[\d.eE+-]*(?=[^\d.eE+-])|true|false|null|True|False|None"
+MAX_LEAD = 8
+"""Characters of white space before a call that has no tag."""
 
 
 @dataclass(frozen=True, slots=True)
-class CallFormat:
-    """Calls read `opener {"name": "f", "<arguments_key>": {...}} separator {...} closer`."""
-
-    opener: str
-    closer: str
-    separator: str | None
-    """None where a turn holds one call at most."""
-    arguments_key: str = "arguments"
-    marker: str | None = None
-    """The tag that `opener` begins with. With one, text may come before the calls."""
-
-    @property
-    def trigger(self) -> str:
-        """The text from which on the output is calls."""
-        return self.marker or self.opener + '{"name":'
+class CallOptions:
+    format: CallFormat
+    triggers: tuple[str, ...]
+    """Texts from which on the output is calls."""
+    is_only_at_start: bool = False
+    """Else a trigger that begins with a tag counts anywhere."""
+    types: Mapping[str, Mapping[str | None, frozenset[str]]] = field(default_factory=dict)
+    """For bare strings: each tool's arguments' JSON types. None stands for undeclared ones."""
 
 
 class CallSplitter:
-    def __init__(self, call_format: CallFormat) -> None:
-        self._format = call_format
-        self._scanner = StopScanner([call_format.trigger])
-        self._is_answer = False
-        self._call_pieces: list[str] = []
+    def __init__(self, options: CallOptions) -> None:
+        self.has_started = False
+        self._options = options
+        anywhere = [t for t in options.triggers if TAG.match(t) and not options.is_only_at_start]
+        self._scanner = StopScanner(anywhere)
+        self._start: str | None = ""
+        """The answer so far, while it could still be the start of a call."""
+        self.parser = CallParser(options)
 
-    def feed(self, piece: str) -> str:
-        """Returns the part that is an answer in words."""
-        if self._is_answer:
-            return piece
-        if self._scanner.has_stopped:
-            self._call_pieces.append(piece)
-            return ""
+    def feed(self, piece: str) -> list[Segment]:
+        """Returns what is no call."""
+        if self.has_started:
+            self.parser.feed(piece)
+            return []
+        if self._start is not None:
+            piece, self._start = self._start + piece, None
+            text, triggers = piece.lstrip(), self._options.triggers
+            lead = piece[: len(piece) - len(text)]
+            if len(lead) <= MAX_LEAD and text.startswith(triggers):
+                self.has_started = True
+                self.parser.feed(text)
+                return [(Kind.MARKUP, lead)]
+            if len(lead) <= MAX_LEAD and any(trigger.startswith(text) for trigger in triggers):
+                self._start = piece
+                return []
         text = self._scanner.feed(piece)
-        if text and self._format.marker is None:
-            # A call without a marker looks like any JSON, so it counts only at the very start.
-            self._is_answer = True
-            matched = self._format.trigger + self._scanner.rest if self._scanner.has_stopped else ""
-            return text + matched + self._scanner.flush()
-        return text
+        if self._scanner.has_stopped:
+            self.has_started = True
+            self.parser.feed(self._scanner.stop + self._scanner.rest)
+        return [(Kind.ANSWER, text)]
 
     def flush(self) -> str:
-        return self._scanner.flush()
+        """What was held back. Any text that follows is a new message."""
+        held, self._start = (self._start or "") + self._scanner.flush(), ""
+        return held
 
-    def calls(self) -> list[dict[str, Any]]:
-        """The calls that are whole. A limit may have cut the last one short."""
-        if self._is_answer or not self._scanner.has_stopped:
-            return []
-        text = "".join([self._format.trigger, self._scanner.rest, *self._call_pieces])
-        decoder = json.JSONDecoder(parse_float=_finite_float)
-        calls = []
-        position = len(self._format.opener)
-        while text.startswith("{", position):
-            try:
-                call, end = decoder.raw_decode(text, position)
-            except json.JSONDecodeError:
-                break
-            calls.append({"name": call["name"], "arguments": call[self._format.arguments_key]})
-            position = end + len(self._format.separator or "")
-        return calls
+
+class CallParser:
+    """Turns calls in any format into names and pieces of JSON."""
+
+    def __init__(self, options: CallOptions) -> None:
+        self.calls: list[dict[str, Any]] = []
+        """Those that are whole. A limit may cut the last one short."""
+        self._format, self._types = options.format, options.types
+        self._text = ""
+        self._deltas: list[ToolCallDelta] = []
+        self._pieces: list[str] = []
+        self._reader = self._read_calls()
+
+    def feed(self, piece: str) -> None:
+        self._text += piece
+        next(self._reader, None)
+
+    def take_deltas(self) -> list[ToolCallDelta]:
+        """One for each call that has grown since the last time."""
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _emit(self, piece: str, name: str | None = None) -> None:
+        index = len(self.calls)
+        self._pieces.append(piece)
+        if self._deltas and self._deltas[-1].index == index:
+            last = self._deltas.pop()
+            name, piece = last.name, last.arguments + piece
+        if piece or name:
+            self._deltas.append(ToolCallDelta(index, name, piece))
+
+    def _match(self, pattern: str) -> _Reading[re.Match[str]]:
+        compiled = re.compile(pattern, re.DOTALL)
+        while not (match := compiled.match(self._text)):
+            yield
+        self._text = self._text[match.end() :]
+        return match
+
+    def _read_calls(self) -> _Reading[None]:
+        form = self._format
+        before = _any_of(opener.lstrip() for opener in form.openers)
+        # A name that nothing closes ends at the first character that no name has.
+        infix = r"(?=[^\w.:-])" if form.infixes == ("",) else _any_of(form.infixes)
+        while True:
+            name = (yield from self._match(rf"{before}([\w.:-]+?){infix}"))[1]
+            self._pieces = []
+            self._emit("", name)
+            yield from self._arguments(name, form.notation) if form.notation else self._value()
+            arguments = json.loads("".join(self._pieces), parse_float=_finite_float)
+            self.calls.append({"name": name, "arguments": arguments})
+            before = _any_of(form.separators)
+
+    def _arguments(self, name: str, notation: Notation) -> _Reading[None]:
+        types = self._types.get(name, {})
+        end = re.escape(first_mark(self._format.closers[0]))
+        key = re.escape(notation.key_open) + _key(notation)
+        separator = comma = ""
+        self._emit("{")
+        while (match := (yield from self._match(f"(?={end})|{separator}{key}")))[1] is not None:
+            self._emit(f"{comma}{_json(match[1])}: ")
+            separator, comma = re.escape(notation.separator), ", "
+            kinds = types.get(match[1], types.get(None, frozenset()))
+            if notation.string_open != notation.value_open:
+                kinds = frozenset(["string"] if match[2] == notation.string_open else [])
+            if "string" in kinds and not notation.quote:
+                yield from self._bare_value(notation.value_close, kinds)
+            else:
+                yield from self._value()
+                yield from self._match(re.escape(notation.value_close))
+        self._emit("}")
+
+    def _bare_value(self, closing: str, types: Set[str]) -> _Reading[None]:
+        # A model may leave out the line break before the closing tag.
+        mark = first_mark(closing)
+        ends = [mark, mark.lstrip()]
+        if types == {"string"}:
+            yield from self._string(ends)
+        else:
+            pieces: list[str] = []
+            yield from self._until(ends, pieces.append)
+            self._emit(_typed("".join(pieces), types))
+        yield from self._match(re.escape(closing.removeprefix(mark)))
+
+    def _string(self, ends: list[str]) -> _Reading[None]:
+        self._emit('"')
+        yield from self._until(ends, lambda piece: self._emit(_json(piece)[1:-1]))
+        self._emit('"')
+
+    def _until(self, ends: list[str], take: Callable[[str], None]) -> _Reading[None]:
+        scanner = StopScanner(ends)
+        while True:
+            take(scanner.feed(self._text))
+            self._text = scanner.rest
+            if scanner.has_stopped:
+                return
+            yield
+
+    def _value(self) -> _Reading[None]:
+        """A value that shows where it ends: JSON, or JSON with other quotes and bare keys."""
+        notation = self._format.notation
+        bare = notation if notation and notation.has_bare_keys else None
+        quote = bare.quote if bare else '"'
+        token = rf"{re.escape(quote)}|{_SCALAR}|[][{{}},: ]"
+        brackets: list[str] = []
+        while True:
+            text = (yield from self._match(token))[0]
+            if text == quote:
+                yield from self._string([quote]) if bare else self._json_string()
+            else:
+                self._emit(_PYTHON_WORDS.get(text, text))
+            if text in ("[", "{"):
+                brackets.append(text)
+            elif text in ("]", "}"):
+                brackets.pop()
+            if not brackets:
+                return
+            if bare and brackets[-1] == "{" and text in ("{", ","):
+                key = (yield from self._match(rf"(?=\}})|{_key(bare)}"))[1]
+                self._emit("" if key is None else f"{_json(key)}:")
+
+    def _json_string(self) -> _Reading[None]:
+        self._emit('"')
+        while (text := (yield from self._match(r'"|(?:[^"\\]+|\\.)+'))[0]) != '"':
+            self._emit(text)
+        self._emit('"')
+
+
+def _any_of(spellings: Iterable[str]) -> str:
+    patterns = (ID_PATTERN.join(map(re.escape, text.split(ID))) for text in spellings)
+    return f"(?:{'|'.join(patterns) or '(?!)'})"
+
+
+def _key(notation: Notation) -> str:
+    """A key and what follows it. Where that is one character, a key may hold it too."""
+    opens = _any_of([notation.string_open, notation.value_open])
+    value = rf"(?={re.escape(notation.quote)}|[\[{{]|{_SCALAR})" if notation.quote else ""
+    return f"(.*?)({opens}){value}"
+
+
+def _json(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _typed(text: str, types: Set[str]) -> str:
+    """The JSON for a bare value, which is a string unless it reads as another of its types."""
+    spelled = _PYTHON_WORDS.get(text, text)
+    try:
+        value = json.loads(spelled, parse_constant=int)  # NaN is no JSON, and no int either.
+    except (ValueError, RecursionError):
+        return _json(text)
+    kind = "null" if value is None else _JSON_TYPES.get(type(value))
+    fits = kind in types or (kind == "integer" and "number" in types)
+    return spelled if fits and text == text.strip() else _json(text)
 
 
 def _finite_float(text: str) -> float:

@@ -1,0 +1,90 @@
+"""A grammar under construction, in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from tokenmill.intake.constraints.schema import UnenforceableError
+from tokenmill.output.call_format import ID, ID_PATTERN
+
+ANY_TEXT = "/(?s:.*)/"
+
+_MAX_CHARACTERS = 16_000_000
+"""Each argument's schema gets a copy of the definitions that it refers to."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+
+
+def spelled(spellings: Iterable[str]) -> str:
+    """Any one of a call format's spellings."""
+    return either(f" /{ID_PATTERN}/ ".join(map(literal, text.split(ID))) for text in spellings)
+
+
+def either(alternatives: Iterable[str]) -> str:
+    """An empty alternative makes the whole optional."""
+    distinct = dict.fromkeys(alternative.strip() for alternative in alternatives)
+    body = " | ".join(filter(None, distinct))
+    return body and f"({body}){'?' if '' in distinct else ''}"
+
+
+class Rules:
+    """llguidance's lexer is greedy and never goes back. So where one way on begins with the text
+    of another and more, each must be a single terminal up to the place where they differ."""
+
+    def __init__(self) -> None:
+        self.unenforced: set[str] = set()
+        """Schema keywords that the rules leave out."""
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._schemas: list[dict[str, Any]] = []
+        self._num_names = self._num_characters = 0
+
+    def new_name(self) -> str:
+        self._num_names += 1
+        return f"r{self._num_names}"
+
+    def force_no_tokens(self) -> None:
+        """Where the grammar leaves one text, the model still picks the tokens that spell it."""
+        self._lines.append('%llguidance {"no_forcing": true}')
+
+    def define(self, head: str, body: str) -> None:
+        self._count(body)
+        self._lines.append(f"{head}: {body}")
+
+    def rule(self, body: str) -> str:
+        return self._named("rule", body)
+
+    def lazy(self, body: str) -> str:
+        """Ends as soon as it matches, and then rules out every other way on."""
+        return self._named("lazy", body)
+
+    def terminal(self, body: str) -> str:
+        return self._named("terminal", body) if body.strip() else ""
+
+    def json(self, schema: dict[str, Any]) -> str:
+        """A grammar of its own, so that its `$ref`s keep their root."""
+        key = ("json", json.dumps(schema))
+        if key not in self._names:
+            self._count(key[1])
+            self._names[key] = self.new_name()
+            self._schemas.append({"name": self._names[key], "json_schema": schema})
+        return f"@{self._names[key]}"
+
+    def grammars(self, start: str) -> list[dict[str, Any]]:
+        if start == "(@r1)":
+            return self._schemas
+        return [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}, *self._schemas]
+
+    def _named(self, kind: str, body: str) -> str:
+        if (kind, body) not in self._names:
+            name = self.new_name().upper() if kind == "terminal" else self.new_name()
+            self._names[kind, body] = name
+            self.define(f"{name}[lazy]" if kind == "lazy" else name, body)
+        return self._names[kind, body]
+
+    def _count(self, text: str) -> None:
+        self._num_characters += len(text)
+        if self._num_characters > _MAX_CHARACTERS:
+            raise UnenforceableError(f"its grammar has more than {_MAX_CHARACTERS} characters")

@@ -1,0 +1,161 @@
+"""Tools, earlier calls and their results, as the model's template takes them or else in words."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from pydantic_core import from_json
+
+from tokenmill.intake.chat_template import JsonObject
+from tokenmill.intake.tool_format import ToolFormat, call_id
+from tokenmill.intake.turns import Call, Turn, paragraphs
+from tokenmill.output.call_format import ID, CallFormat
+
+_STAND_IN = f"k{secrets.token_hex(12)}"
+_PRINTED_STAND_IN = re.compile(rf"""\{{\s*["']{_STAND_IN}["']:\s*(\d+)\s*\}}""")
+
+
+def describe_tools(definitions: Sequence[JsonObject], form: CallFormat) -> str:
+    example = Call("", "the function's name", {"parameter": "value"})
+    return "\n".join(
+        [
+            "You can call these functions:",
+            *(_json(definition["function"]) for definition in definitions),
+            "To call one, reply in this form:",
+            _written([example], form),
+            "If no function helps, answer in words.",
+        ]
+    )
+
+
+def with_descriptions(definition: JsonObject) -> JsonObject:
+    function = {"description": ""} | definition["function"]
+    function["description"] = function["description"] or ""
+    schema = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+    if isinstance(properties := schema["properties"], dict):
+        schema["properties"] = {
+            key: node | {"description": node.get("description", "")}
+            for key, node in properties.items()
+            if isinstance(node, dict)
+        }
+    return definition | {"function": function | {"parameters": schema}}
+
+
+def with_tool_turns(turns: list[Turn], form: ToolFormat, quote: Callable[[str], str]) -> list[Turn]:
+    """`quote` is for the text that we add."""
+    if form.prints_calls and not form.calls.separators:
+        turns = _one_call_each(turns)
+    rewritten: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results and not form.prints_results:
+            rewritten.append(_results_as_text(list(run), quote))
+            continue
+        for turn in run:
+            if turn.calls and not form.prints_calls:
+                parts = [
+                    *(turn.parts if turn.text else ()),
+                    quote(_written(turn.calls, form.calls)),
+                ]
+                turn = replace(turn, parts=parts, calls=[])
+            elif turn.calls and turn.reasoning and not form.takes_reasoning_with_words:
+                turn = replace(turn, parts=[], reasoning=paragraphs(turn.reasoning, turn.text))
+            rewritten.append(turn)
+    return rewritten
+
+
+def _one_call_each(turns: list[Turn]) -> list[Turn]:
+    """Llama 3's template refuses a second call in a turn, and gpt-oss's drops it."""
+    split: list[Turn] = []
+    waiting: list[Call] = []
+    for turn in turns:
+        if turn.role != "tool":
+            split += [Turn("assistant", [], calls=[call]) for call in waiting]
+            waiting = list(turn.calls) if len(turn.calls) > 1 else []
+            if waiting:
+                opening = replace(turn, calls=[])
+                continue
+        elif waiting:
+            call = next((call for call in waiting if call.id == turn.call_id), waiting[0])
+            waiting.remove(call)
+            split.append(replace(opening, calls=[call]))
+            opening = Turn("assistant", [])
+        split.append(turn)
+    return split + [Turn("assistant", [], calls=[call]) for call in waiting]
+
+
+def _results_as_text(results: list[Turn], quote: Callable[[str], str]) -> Turn:
+    text = "\n".join(
+        quote("<tool_response>\n") + result.text + quote("\n</tool_response>") for result in results
+    )
+    images: list[str | None] = [None for result in results for p in result.parts if p is None]
+    return Turn("user", [*images, text])
+
+
+def _written(calls: Sequence[Call], form: CallFormat) -> str:
+    bodies = (
+        call.name
+        + form.infixes[0]
+        + (call.arguments if isinstance(call.arguments, str) else _json(call.arguments))
+        for call in calls
+    )
+    text = form.openers[0] + "".join(form.separators[:1]).join(bodies) + form.closers[0]
+    return text.replace(ID, "0") if ID in "".join(form.spellings) else text
+
+
+class CallFields:
+    """A turn's calls and ids as a template reads them. One serves one rendering."""
+
+    def __init__(self, form: ToolFormat) -> None:
+        self._format = form
+        self._texts: list[str] = []
+
+    def of(self, turn: Turn) -> JsonObject:
+        calls = [
+            {
+                "id": self._id(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": self._arguments(call.arguments)},
+            }
+            for call in turn.calls
+        ]
+        return {"tool_call_id": turn.call_id and self._id(turn.call_id), "tool_calls": calls}
+
+    def fill(self, rendered: str) -> str:
+        """Puts back the arguments that are no JSON, as they were said."""
+        if not self._texts:
+            return rendered
+        return _PRINTED_STAND_IN.sub(lambda match: self._texts[int(match[1])], rendered)
+
+    def _id(self, given: str) -> str:
+        is_short = len(given) == len(call_id(0)) and given.isalnum()
+        if is_short or not self._format.needs_short_ids:
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[: len(call_id(0))]
+
+    def _arguments(self, arguments: dict[str, Any] | str) -> Any:
+        if self._format.takes_arguments_as_text:
+            return arguments if isinstance(arguments, str) else _json(arguments)
+        if not isinstance(arguments, str):
+            return arguments
+        if not self._format.calls.notation:
+            self._texts.append(arguments)
+            return {_STAND_IN: len(self._texts) - 1}
+        return {"arguments": arguments}
+
+
+def readable_part(arguments: str) -> dict[str, Any] | str:
+    """What a model had said in its own notation, before the JSON made of it was cut short."""
+    with suppress(ValueError):
+        if isinstance(parsed := from_json(arguments, allow_partial="trailing-strings"), dict):
+            return parsed
+    return arguments
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
