@@ -1,4 +1,4 @@
-"""Hears of Cog's cancels and disconnects. The one module that leans on coglet's internals.
+"""Hears of Cog's cancels and disconnects. This leans on coglet's internals.
 
 coglet starts a prediction with `asyncio.run_coroutine_threadsafe`, and cancels it by calling
 `cancel()` on the future that it got. That future is done once `predict` has returned its generator,
@@ -6,7 +6,8 @@ so the call would be lost. We hand coglet a future that passes the call on.
 
 Until coglet has that future, it cancels by throwing an exception into its own thread. That lands
 anywhere: it fails the prediction with an empty message, or leaves held a lock that the event loop
-needs. We keep the thread's identity from coglet, so nothing is thrown.
+needs. We keep the thread's identity from coglet, so nothing is thrown, and early_cancels.py sends
+that cancel again.
 """
 
 import asyncio
