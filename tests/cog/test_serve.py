@@ -13,6 +13,7 @@ from tests.support.server import (
     TIMEOUT,
     free_port,
     is_alive,
+    run_tokenmill,
     running_server,
     starting_server,
     webhook_receiver,
@@ -26,8 +27,13 @@ def wait_for_the_end_of(processes):
     wait_until(lambda: not any(map(is_alive, processes)), "every process to end")
 
 
+def log_of_set_up(server):
+    wait_until(lambda: "Tokenmill is ready at" in server.log(), "the greeting")
+    return server.log().partition("Tokenmill is ready at")[0]
+
+
 def test_the_log_is_plain_and_has_no_warning(server):
-    log = server.log().partition("Tokenmill is ready at")[0]
+    log = log_of_set_up(server)
     assert re.search(r"^\S+ \S+ Set-up took [\d.]+ s\.$", log, re.MULTILINE)
     assert not re.search("deprecat|warn|source=|coglet", log, re.IGNORECASE)
 
@@ -80,7 +86,7 @@ def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_
         webhook_receiver() as (start, results),
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none") as client,
     ):
-        assert f"The OpenAI API is at http://127.0.0.1:{port}/v1" in server.log()
+        assert f"The OpenAI API is at http://127.0.0.1:{port}/v1" in log_of_set_up(server)
         processes = server.processes()
         start(server, **endless)
         chat = [{"role": "user", "content": "Hello"}]
@@ -102,7 +108,7 @@ def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_
 
 def test_a_killed_command_lets_predictions_end_and_leaves_no_process(tiny_model):
     with running_server(tiny_model, env={"LOG_FORMAT": "json"}) as server:
-        assert json.loads(server.log().splitlines()[0])["fields"]["message"].startswith("Loading")
+        assert all(json.loads(line)["target"] for line in log_of_set_up(server).splitlines())
         processes = server.processes()
         stream = server.stream(prompt="Hello", min_tokens=60000, max_tokens=60000, time_limit=1)
         next(stream)
@@ -144,3 +150,11 @@ def test_an_end_during_set_up_leaves_no_process(tiny_model, tmp_path, victim, nu
         (server.worker() if victim == "worker" else server.process).send_signal(number)
         assert server.process.wait(TIMEOUT) == status
         wait_for_the_end_of(processes)
+
+
+def test_a_port_that_is_asked_for_twice_or_busy_is_refused_before_loading(server, tmp_path):
+    port = free_port()
+    for openai_port, complaint in ((port, "must differ"), (server.port, "--openai-port")):
+        result = run_tokenmill("serve", "--port", port, "--openai-port", openai_port, cwd=tmp_path)
+        assert result.returncode == 1
+        assert complaint in result.stderr and "Loading" not in result.stderr
