@@ -14,15 +14,16 @@ STEM = tuple(index * index % VOCAB for index in range(70))
 
 
 class Rig:
-    def __init__(self, num_pages=64, prefix_cache=True, speculation=True, **model):
-        self.model = ToyModel(**model)
+    def __init__(self, num_pages=64, prefix_cache=True, speculation=True, model=None, **shape):
+        self.model = model or ToyModel(**shape)
         cache = KVCacheManager(self.model, num_pages * PAGE_SIZE, prefix_cache=prefix_cache)
         self.pool, self.context = cache.pool, cache.context_length
         self.proposer = NgramProposer() if speculation else None
         self.scheduler = Scheduler(self.model.info, cache, self.proposer)
-        # Steps are sized by a clock of the test's own, so that every run plans the same ones.
-        record = self.scheduler.pacer.record
-        self.scheduler.pacer.record = lambda work, has_prefills, _: record(work, has_prefills, 1e-4)
+        if model is None:
+            # Every step counts as equally quick, so that every run plans the same ones.
+            pacer, record = self.scheduler.pacer, self.scheduler.pacer.record
+            pacer.record = lambda work, has_prefills, _: record(work, has_prefills, 1e-4)
         self.core = EngineCore(self.model, self.scheduler)
 
     def add(self, request):

@@ -54,6 +54,11 @@ def test_a_request_gets_the_same_bits_whatever_else_happens(start, requests, qua
     assert all(len({token.id for token in tokens}) > 5 for (tokens, _), _ in alone)
     assert together(engine) == alone, "in a crowd"
 
+    answers = engine.submit_all([replace(requests[3], max_tokens=0), *[requests[3]] * 2])
+    scored = ([], "length"), alone[3][1]
+    assert list(map(outcome, answers)) == [scored, alone[3], alone[3]], "sharing a prompt"
+    assert [each.num_cached_tokens for each in answers] == [0, 64, 64]
+
     first = engine.submit(requests[0])
     wait_until(lambda: first.first_token_at)
     assert together(engine) == alone, "joining a running stream"
@@ -69,6 +74,7 @@ def test_a_request_gets_the_same_bits_whatever_else_happens(start, requests, qua
     assert together(engine) == alone, "from the prefix cache"
     assert engine.stats().cached_tokens > 300
 
-    engine = start(load(quantize), kv_cache_tokens=24 * 16, **PLAIN)
-    assert together(engine) == alone, "after preemption"
+    # Room for two of the prompts, but not for their output.
+    engine = start(load(quantize), kv_cache_tokens=13 * 16, **PLAIN)
+    assert list(map(outcome, engine.submit_all(requests[1::2]))) == alone[1::2], "after preemption"
     assert engine.stats().preemptions > 0

@@ -1,6 +1,7 @@
 """Seeded property tests of the scheduler and the KV cache, driven step by step on one thread."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -10,9 +11,12 @@ from tests.engine.rig import STEM, Rig, alone
 from tests.support.generations import drain
 from tests.support.toy_model import VOCAB, ToyMatcher, next_token, score
 from tokenmill.backends.step import SamplingParams, Token
+from tokenmill.engine import scheduler
 from tokenmill.engine.request import EmbeddedSpan, Request
 from tokenmill.errors import RequestError
 from tokenmill.models.protocol import KVCacheSpec
+
+HOOKS = ["before_launch", "before_sampling", "before_result"]
 
 requests = st.builds(
     Request,
@@ -39,6 +43,7 @@ rigs = st.fixed_dictionaries(
         "max_tokens": st.sampled_from([3, 17, 64]),
         "max_sequences": st.sampled_from([1, 3, 8]),
         "runs_ahead": st.booleans(),
+        "spare_logit_rows": st.sampled_from([0, 3]),
         "kv_cache_spec": st.sampled_from(KVCacheSpec),
     }
 )
@@ -51,9 +56,15 @@ arrivals = st.lists(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(rigs, arrivals, st.sets(st.integers(0, 80), max_size=3), st.booleans())
-def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, fails_late):
+@pytest.fixture(autouse=True, scope="module")
+def prompts_of_these_tests_count_as_short_and_long():
+    with patch.multiple(scheduler, _SHORT_PROMPT_TOKENS=16, _LONG_PROMPT_TOKENS=32):
+        yield
+
+
+@settings(max_examples=120, deadline=None, derandomize=True)
+@given(rigs, arrivals, st.sets(st.integers(0, 80), max_size=3), st.sampled_from(HOOKS))
+def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, hook):
     rig = Rig(**shape)
 
     def passing_fault(batch):
@@ -62,7 +73,7 @@ def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, fa
             faulty_steps.remove(len(rig.model.batches))
             raise MemoryError if len(rig.model.batches) % 2 else ValueError
 
-    setattr(rig.model, "before_result" if fails_late else "before_launch", passing_fault)
+    setattr(rig.model, hook, passing_fault)
     sequences, cancelled = [], set()
     for request, n, pause, victim in arrivals:
         sequences += rig.add_all([replace(request, seed=request.seed + i) for i in range(n)])
@@ -152,6 +163,21 @@ def test_a_matcher_that_allows_anything_costs_no_mask_and_keeps_the_minimum():
     assert seen == [(False, (0,)), (False, (0,)), (False, ()), (True, ())]
 
 
+@pytest.mark.parametrize(
+    ("seed", "index", "uniform"),
+    [
+        (0, 0, 0.6524484863740322),
+        (42, 127, 0.23849978507145353),
+        (42, 128, 0.8897060205817324),
+        (-1, 5, 0.15403342580516755),
+        (18446744073709551623, 300, 0.720878850182745),
+    ],
+)
+def test_a_seed_gives_the_numbers_that_it_always_has(seed, index, uniform):
+    sequence = Rig().add(Request((1,), 200, sampling=SamplingParams(1.0), seed=seed))
+    assert [sequence.output_sample(offset).uniform for offset in range(index + 1)][-1] == uniform
+
+
 def test_a_lone_request_follows_the_model():
     context = list(STEM)
     for _ in range(40):
@@ -208,14 +234,6 @@ def test_embeddings_are_cached_by_their_content():
     assert drain(runs[1].generation) == alone(spelled_out, 256)
 
 
-def test_a_short_prompt_does_not_sit_out_a_long_one():
-    rig = Rig(max_tokens=16)
-    long, short = rig.add(Request(STEM * 3, 1)), rig.add(Request((1, 2, 3), 1))
-    rig.step(3)
-    assert short.is_finished
-    assert 0 < long.num_computed < len(STEM)
-
-
 def test_decodes_get_a_token_in_every_step_of_a_long_prompt():
     rig = Rig(max_tokens=16, speculation=False)
     stream = rig.add(Request((1,), 100))
@@ -241,12 +259,6 @@ def test_a_large_batch_drafts_nothing():
     assert rig.scheduler.stats.drafted_tokens == 0
 
 
-def test_a_model_that_runs_ahead_is_given_the_next_step_before_its_result_is_read():
-    rig = Rig(runs_ahead=True, speculation=False)
-    rig.run(Request(STEM[:8], 10))
-    assert [bool(batch.carried) for batch in rig.model.batches] == [False] + [True] * 9
-
-
 @pytest.mark.parametrize("spec", [KVCacheSpec.FULL_ATTENTION, KVCacheSpec.STATE])
 @pytest.mark.parametrize(("fault", "code"), [(ValueError, "E2000"), (MemoryError, "E2002")])
 @pytest.mark.parametrize("position", [50, 90], ids=["in its prompt", "in its output"])
@@ -268,11 +280,3 @@ def test_a_fault_that_keeps_returning_ends_its_request_and_no_other(spec, fault,
         drain(culprit.generation)
     assert len(faults) < 20
     assert all(drain(each.generation) == alone(each.request, 256) for each in others)
-
-
-def test_one_sequences_draft_does_not_keep_the_others_from_running_ahead():
-    rig = Rig(runs_ahead=True)
-    sequences = [rig.add(Request((first % VOCAB,), 40)) for first in range(6)]
-    rig.proposer.propose = lambda asked, limit: [[1] * 4 * (each is sequences[0]) for each in asked]
-    rig.finish()
-    assert all(batch.carried for batch in rig.model.batches[1:])

@@ -10,7 +10,7 @@ from itertools import count
 
 import numpy as np
 
-from tokenmill.backends.step import PAGE_SIZE, StepLimits, Token
+from tokenmill.backends.step import PAGE_SIZE, StepLimits, Token, resolve_samples
 from tokenmill.errors import DeviceLostError
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 
@@ -57,16 +57,22 @@ class ToyModel:
         context=256,
         has_lazy_pages=False,
         weights_in_kv_tokens=0,
+        spare_logit_rows=3,
     ):
         limits = StepLimits(
-            max_tokens, max_sequences, max_sequences + 3, 8, runs_ahead, has_lazy_pages
+            max_tokens,
+            max_sequences,
+            max_sequences + spare_logit_rows,
+            8,
+            runs_ahead,
+            has_lazy_pages,
         )
         specs = (KVCacheSpec.FULL_ATTENTION, kv_cache_spec)
         self.info = ModelInfo(
             "toy", "toy", VOCAB, 1, context, 1000, limits, specs, weights_in_kv_tokens
         )
         self.batches = []
-        self.before_launch = self.before_result = lambda batch: None
+        self.before_launch = self.before_sampling = self.before_result = lambda batch: None
         self.death = None
         self.closed = threading.Event()
         self.states = {}
@@ -82,7 +88,8 @@ class ToyModel:
         limits = self.info.limits
         assert len(batch.token_ids) <= limits.max_tokens
         assert len(batch.page_table) <= limits.max_sequences
-        assert len(samples) == len(batch.logit_rows) <= limits.max_logit_rows
+        assert len(batch.logit_rows) <= limits.max_logit_rows
+        assert limits.runs_ahead or not callable(samples)
         self.before_launch(batch)
         self.batches.append(batch)
         ids = batch.token_ids.tolist()
@@ -91,6 +98,8 @@ class ToyModel:
         for row, given in batch.embeddings:
             ids[row : row + len(given)] = given
         contexts = list(self._contexts(batch, ids))
+        samples = resolve_samples(batch, samples)
+        self.before_sampling(batch)
         sampled = [
             _sample(contexts[row], sample)
             for row, sample in zip(batch.logit_rows, samples, strict=True)

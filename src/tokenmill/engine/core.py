@@ -6,7 +6,14 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from tokenmill.backends.step import PendingTokens, SamplingMetadata, Token
+from tokenmill.backends.step import (
+    PAGE_SIZE,
+    PendingTokens,
+    Samples,
+    SamplingMetadata,
+    SamplingParams,
+    Token,
+)
 from tokenmill.engine.generation import FinishReason, Generation, Update, deliver_all
 from tokenmill.engine.plan import Chunk, StepPlan, pack
 from tokenmill.engine.scheduler import Scheduler
@@ -15,6 +22,9 @@ from tokenmill.errors import DeviceLostError, RequestError, as_request_error, lo
 from tokenmill.models.protocol import Model
 
 logger = logging.getLogger(__name__)
+
+_UNREAD = SamplingMetadata(SamplingParams())
+"""For a row whose token will not be used."""
 
 
 @dataclass(slots=True)
@@ -35,6 +45,7 @@ class EngineCore:
         self._outbox: list[tuple[Generation, Update | RequestError]] = []
         self._timed: dict[Sequence, float] = {}
         self._next_deadline = math.inf
+        self._last_result_at = -math.inf
 
     @property
     def is_idle(self) -> bool:
@@ -56,31 +67,38 @@ class EngineCore:
     def step(self) -> bool:
         """False if there was nothing to run or to read."""
         self._end_overdue()
-        had_pending = bool(self._pending)
-        plan = self._scheduler.plan() if self._may_launch() else StepPlan()
-        had_plan = bool(plan)
-        has_launched = self._launch(plan)
+        scheduler, is_ahead = self._scheduler, bool(self._pending)
+        may_launch = not is_ahead or scheduler.can_plan_ahead(self._pending[0].plan)
+        plan = scheduler.plan(is_ahead) if may_launch else None
+        has_launched = plan and self._launch(plan)
         stays_ahead = has_launched and self._runs_ahead and len(self._pending) == 1
         self.deliver()
         if self._pending and not stays_ahead:
-            self._finish_step(self._pending.popleft())
-        return had_plan or had_pending
+            self._finish_step()
+        return is_ahead or bool(plan)
 
     def deliver(self) -> None:
         """Timed so that readers take the GIL while the model runs, and do not hold it up."""
         deliver_all(self._outbox)
         self._outbox.clear()
 
-    def _may_launch(self) -> bool:
-        if not self._pending:
-            return True
-        has_drafts = any(chunk.draft for chunk in self._pending[0].plan)
-        return not has_drafts and self._scheduler.can_plan_ahead()
-
     def _launch(self, plan: StepPlan) -> bool:
-        samples = self._samples(plan)
-        if not plan:
-            return False
+        is_valid = True
+
+        def samples_after_last_step() -> list[SamplingMetadata]:
+            """Runs while the device computes this step's logits."""
+            nonlocal is_valid
+            is_valid = self._finish_step()
+            return self._samples(plan) if is_valid else [_UNREAD] * len(batch.logit_rows)
+
+        samples: Samples = samples_after_last_step
+        if not (self._pending and any(each.needs_last_token for each in plan.decodes)):
+            num_running = len(self._scheduler.running)
+            samples = self._samples(plan)
+            if len(self._scheduler.running) < num_running:
+                # A constraint has failed, and its sequence has given up its pages.
+                rest = plan.without_finished()
+                return bool(rest) and self._launch(rest)
         started = time.perf_counter()
         try:
             batch = pack(plan)
@@ -91,48 +109,52 @@ class EngineCore:
             raise
         except Exception as error:
             if self._pending:
-                self._finish_step(self._pending.popleft())
+                self._finish_step()
             self._recover(plan, error)
             return False
-        num_samples = 0
-        for chunk in plan:
-            num_samples += chunk.num_samples
-            chunk.sequence.num_launched = chunk.end
-            chunk.sequence.awaited_sample = num_samples - 1 if chunk.num_outputs else None
+        plan.mark_launched()
         self._pending.append(_PendingStep(plan, result, started))
-        return True
+        if not is_valid:
+            self._abandon_pending()
+        return is_valid
 
     def _samples(self, plan: StepPlan) -> list[SamplingMetadata]:
-        """Takes a sequence whose constraint fails out of the plan."""
         samples: list[SamplingMetadata] = []
-        for chunk in list(plan):
-            sequence = chunk.sequence
+        for sequence in plan.decodes:
             try:
-                outputs = sequence.output_samples(chunk.draft) if chunk.num_outputs else []
+                samples.append(_UNREAD if sequence.is_finished else sequence.output_sample())
             except Exception as error:
-                plan.chunks.remove(chunk)
                 self._fail(sequence, error, "applying the constraint")
-                continue
-            if chunk.scored:
-                samples += map(sequence.scoring_sample, chunk.scored)
+                samples.append(_UNREAD)
+        for chunk in plan.chunks:
+            sequence, outputs = chunk.sequence, [_UNREAD] * chunk.num_outputs
+            try:
+                if outputs and not sequence.is_finished:
+                    outputs = sequence.output_samples(chunk.draft)
+            except Exception as error:
+                self._fail(sequence, error, "applying the constraint")
+            samples += map(sequence.scoring_sample, chunk.scored)
             samples += outputs
         return samples
 
-    def _finish_step(self, step: _PendingStep) -> None:
+    def _finish_step(self) -> bool:
+        """Waits for the oldest running step and applies its tokens. False if it has failed."""
+        step = self._pending.popleft()
+        plan = step.plan
         try:
             tokens = step.result()
         except DeviceLostError:
             raise
         except Exception as error:
             self._abandon_pending()
-            self._recover(step.plan, error)
-            return
-        now = time.perf_counter()
-        self._scheduler.pacer.record(step.plan.work, step.plan.has_prefills, now - step.started)
-        for later in self._pending:
-            later.started = now
-        first = 0
-        for chunk in step.plan:
+            self._recover(plan, error)
+            return False
+        # A step that was launched ahead began when the one before it ended.
+        started, self._last_result_at = max(step.started, self._last_result_at), time.perf_counter()
+        self._scheduler.pacer.record(plan.work, plan.has_prefills, self._last_result_at - started)
+        self._apply_decodes(plan.decodes, tokens)
+        first = len(plan.decodes)
+        for chunk in plan.chunks:
             last = first + chunk.num_samples
             if not chunk.sequence.is_finished:
                 try:
@@ -140,6 +162,29 @@ class EngineCore:
                 except Exception as error:
                     self._fail(chunk.sequence, error, "choosing a token")
             first = last
+        return True
+
+    def _apply_decodes(self, decodes: list[Sequence], tokens: list[Token]) -> None:
+        """What `_apply` does, for the case that sets the host's time for a step."""
+        outbox, stats = self._outbox, self._scheduler.stats
+        for sequence, token in zip(decodes, tokens, strict=False):
+            if sequence.is_finished:
+                continue
+            try:
+                reason = sequence.append(token)
+            except Exception as error:
+                self._fail(sequence, error, "choosing a token")
+                continue
+            end = sequence.num_computed + 1
+            if not end % PAGE_SIZE:
+                self._scheduler.confirm(sequence, end)
+            sequence.num_computed = end
+            if sequence.num_launched == end:
+                sequence.awaited_sample = None
+            stats.output_tokens += 1
+            if reason:
+                self.drop(sequence)
+            outbox.append((sequence.generation, Update([token], reason)))
 
     def _apply(self, chunk: Chunk, sampled: list[Token]) -> None:
         sequence, stats = chunk.sequence, self._scheduler.stats
@@ -181,16 +226,15 @@ class EngineCore:
                 raise
             except Exception:
                 logger.debug("An abandoned step failed as well.")
-            for chunk in step.plan:
-                if not chunk.sequence.is_finished:
-                    self._scheduler.rewind(chunk.sequence, suspect=False)
+            for sequence in step.plan.without_finished().sequences:
+                self._scheduler.rewind(sequence, suspect=False)
 
     def _recover(self, plan: StepPlan, error: Exception) -> None:
         """Tries again with less, until the request that is at fault stands alone."""
-        rows = sum(chunk.num_rows for chunk in plan)
+        rows = plan.num_rows
         # A model that keeps states would start from position 0 again, and meet the same end.
         can_shrink = isinstance(error, MemoryError) and self._scheduler.cache.can_rewind
-        sequences = [chunk.sequence for chunk in plan if not chunk.sequence.is_finished]
+        sequences = plan.without_finished().sequences
         if rows == 1 or (len(plan) == 1 and not can_shrink):
             for sequence in sequences:
                 self._fail(sequence, error, "running the model")

@@ -43,14 +43,15 @@ class Generation:
         self._on_cancel = on_cancel
         self._on_end = on_end
         self._ended = Event()
-        # Only the coroutines that wait change these, so no lock is needed.
+        # No lock is needed: only a coroutine that waits changes these, and it sets its future
+        # before it looks for events, while a writer puts its event before it looks for futures.
         self._reader: asyncio.Future[None] | None = None
         self._end_waiters: set[asyncio.Future[None]] = set()
 
     def cancel(self) -> None:
         """Frees the request's pages and wakes the reader at once. Safe anywhere, at any time."""
         self._on_cancel(self)
-        _wake(self._put(Update(finish_reason="cancelled"), is_last=True))
+        _wake(self._end(Update(finish_reason="cancelled")))
 
     def wait_for_end(self, timeout: float) -> None:
         """Pauses a reader that wants fewer, larger updates, without delaying the last."""
@@ -68,24 +69,11 @@ class Generation:
     def deliver(self, event: Update | RequestError) -> None:
         deliver_all([(self, event)])
 
-    def _receive(self, event: Update | RequestError) -> list[asyncio.Future[None]]:
-        if self.first_token_at is None and isinstance(event, Update) and event.tokens:
-            self.first_token_at = time.monotonic()
-        is_last = isinstance(event, RequestError) or event.finish_reason is not None
-        if is_last and self._on_end:
-            self._on_end(self)
-        return self._put(event, is_last)
-
-    def _put(self, event: Update | RequestError, is_last: bool) -> list[asyncio.Future[None]]:
-        """Gives the futures to wake. A coroutine sets its future before it looks for events."""
+    def _end(self, event: Update | RequestError) -> list[asyncio.Future[None]]:
+        """Gives the futures to wake."""
         self._events.put(event)
-        waiters = []
-        if is_last:
-            self._ended.set()
-            waiters = list(self._end_waiters)
-        if reader := self._reader:
-            waiters.append(reader)
-        return waiters
+        self._ended.set()
+        return [waiter for waiter in (self._reader, *self._end_waiters.copy()) if waiter]
 
     async def __aiter__(self) -> AsyncIterator[Update]:
         loop, updates = asyncio.get_running_loop(), iter(self)
@@ -122,7 +110,19 @@ class Generation:
 
 def deliver_all(events: Iterable[tuple[Generation, Update | RequestError]]) -> None:
     """Wakes each event loop once, however many of its coroutines have something to read."""
-    _wake([waiter for generation, event in events for waiter in generation._receive(event)])
+    waiters = []
+    for generation, event in events:
+        if generation.first_token_at is None and isinstance(event, Update) and event.tokens:
+            generation.first_token_at = time.monotonic()
+        if isinstance(event, Update) and not event.finish_reason:
+            generation._events.put(event)
+            if reader := generation._reader:
+                waiters.append(reader)
+            continue
+        if generation._on_end:
+            generation._on_end(generation)
+        waiters += generation._end(event)
+    _wake(waiters)
 
 
 def _wake(waiters: list[asyncio.Future[None]]) -> None:

@@ -58,6 +58,9 @@ class KVCacheManager:
             shared and shared.leader and shared.leader.num_computed < shared.num_pages * PAGE_SIZE
         )
 
+    def num_cached_tokens(self, sequence: Sequence) -> int:
+        return len(self._cached_pages(sequence)) * PAGE_SIZE
+
     def admit(self, sequence: Sequence, spare_pages: int) -> bool:
         """Takes pages for all its tokens, cached ones first, if that leaves `spare_pages`."""
         shared, logprobs = sequence.shared_prompt, sequence.generation.prompt_logprobs

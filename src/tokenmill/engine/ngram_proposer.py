@@ -76,8 +76,11 @@ class _NgramIndex:
         return length
 
     def _index(self, end: int) -> None:
-        tokens, followers = self._tokens, self._followers
-        for place in range(self._num_indexed, end):
-            gram = tuple(tokens[place - _LONG_GRAM : place])
-            followers[hash(gram)] = followers[hash(gram[-2:])] = place
-        self._num_indexed = max(self._num_indexed, end)
+        first = self._num_indexed
+        if first >= end:
+            return
+        # Zipped, these give the run of tokens before each place without a loop in Python.
+        columns = [self._tokens[first - back : end - back] for back in range(_LONG_GRAM, 0, -1)]
+        for grams in zip(*columns, strict=True), zip(*columns[-2:], strict=True):
+            self._followers.update(zip(map(hash, grams), range(first, end), strict=True))
+        self._num_indexed = end

@@ -1,14 +1,20 @@
 """How much work one step may hold."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tokenmill.models.protocol import ModelInfo
 
 _MIXED_STEP_SECONDS = 0.12
 """How long a step with both decodes and prefills should take: readers feel it as a gap."""
-_PREFILL_STEP_SECONDS = 2.0
+_PREFILL_STEP_SECONDS = 0.25
 """How long a step of prefills alone may take. Cancels, time limits and newcomers wait for it."""
+_EFFICIENT_STEP = 8
+"""In `free_rows`. A smaller step spends a noticeable share of its time on reading the weights."""
+_LONGEST_STEP_SECONDS = 2.0
+"""On a slow machine, a step of prefills alone may take up to this to be efficient."""
 _MIN_PREFILL_TOKENS = 16
 _FIRST_PREFILL_TOKENS = 128
 
@@ -38,9 +44,26 @@ class Budget:
         self.logit_rows -= logit_rows
         self.work_spent += rows * (1 + (position + rows / 2) / self.attention_break_even)
 
-    def keep_prefills_moving(self) -> None:
+    def spend_on_decodes(self, positions: list[int]) -> None:
         """However long the decodes take, prefills get at least as much of the step."""
+        count = len(positions)
+        self.rows -= count
+        self.logit_rows -= count
+        self.work_spent += count + (sum(positions) + count / 2) / self.attention_break_even
         self.work = max(self.work, 2 * self.work_spent, 1.0)
+
+    @contextmanager
+    def halved(self) -> Iterator[None]:
+        """Keeps half of what is left for later, even if the smallest chunk overdraws the other."""
+        rows, logit_rows = -(-self.rows // 2), -(-self.logit_rows // 2)
+        work = (self.work - self.work_spent) / 2
+        self.rows -= rows
+        self.logit_rows -= logit_rows
+        self.work -= work
+        yield
+        self.rows += rows
+        self.logit_rows += logit_rows
+        self.work = max(self.work, self.work_spent) + work
 
 
 class Pacer:
@@ -54,8 +77,9 @@ class Pacer:
     def budget(self, has_decodes: bool) -> Budget:
         work = float(_FIRST_PREFILL_TOKENS)
         if self._seconds_per_work:
-            seconds = _MIXED_STEP_SECONDS if has_decodes else _PREFILL_STEP_SECONDS
-            work = seconds / self._seconds_per_work
+            efficient = _EFFICIENT_STEP * self._info.limits.free_rows * self._seconds_per_work
+            seconds = min(max(_PREFILL_STEP_SECONDS, efficient), _LONGEST_STEP_SECONDS)
+            work = (_MIXED_STEP_SECONDS if has_decodes else seconds) / self._seconds_per_work
         break_even = max(1, self._info.attention_break_even)
         return Budget(self._max_rows, self._info.limits.max_logit_rows, work, break_even)
 

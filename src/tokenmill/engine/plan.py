@@ -1,11 +1,10 @@
 """What the scheduler decides for one step, and its packed form for the model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenmill.backends.step import Batch, pages_for
+from tokenmill.backends.step import PAGE_SIZE, Batch, Ints
 from tokenmill.engine.sequence import Sequence
 
 
@@ -16,11 +15,11 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
+    num_outputs: int
+    """Samples for output tokens: none until the sequence's last token is in the chunk."""
     scored: range = range(0)
     """Positions whose logits go to `prompt_logprobs`."""
     draft: list[int] = field(default_factory=list)
-    num_outputs: int = 0
-    """Samples for output tokens: none until the sequence's last token is in the chunk."""
 
     @property
     def num_rows(self) -> int:
@@ -33,57 +32,84 @@ class Chunk:
 
 @dataclass(slots=True)
 class StepPlan:
-    chunks: list[Chunk] = field(default_factory=list)
+    decodes: list[Sequence]
+    """Each has one row and one sample, and they come first. Most steps hold nothing else."""
+    chunks: list[Chunk]
+    """Prefills, and decodes with a draft."""
     work: float = 0.0
     has_prefills: bool = False
 
-    def __iter__(self) -> Iterator[Chunk]:
-        return iter(self.chunks)
-
     def __len__(self) -> int:
-        return len(self.chunks)
+        return len(self.decodes) + len(self.chunks)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return self.decodes + [chunk.sequence for chunk in self.chunks]
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.decodes) + sum(chunk.num_rows for chunk in self.chunks)
+
+    def without_finished(self) -> "StepPlan":
+        decodes = [each for each in self.decodes if not each.is_finished]
+        chunks = [each for each in self.chunks if not each.sequence.is_finished]
+        return StepPlan(decodes, chunks, self.work, self.has_prefills)
+
+    def mark_launched(self) -> None:
+        for index, sequence in enumerate(self.decodes):
+            sequence.num_launched += 1
+            sequence.awaited_sample = index
+        num_samples = len(self.decodes)
+        for chunk in self.chunks:
+            num_samples += chunk.num_samples
+            chunk.sequence.num_launched = chunk.end
+            chunk.sequence.awaited_sample = num_samples - 1 if chunk.num_outputs else None
 
 
 def pack(plan: StepPlan) -> Batch:
-    token_ids: list[int] = []
-    positions: list[int] = []
-    row_starts = [0]
-    logit_rows: list[int] = []
+    decodes = plan.decodes
+    token_ids = [each.tokens[-1] if each.awaited_sample is None else 0 for each in decodes]
+    positions = [each.num_launched for each in decodes]
+    carried = [
+        (row, each.awaited_sample)
+        for row, each in enumerate(decodes)
+        if each.awaited_sample is not None
+    ]
+    row_starts = list(range(len(decodes) + 1))
+    logit_rows = row_starts[:-1]
     embeddings = []
-    carried = []
-    width = pages_for(max(chunk.start + chunk.num_rows for chunk in plan))
-    page_table = np.zeros((len(plan), width), np.int32)
 
-    for index, chunk in enumerate(plan):
+    for chunk in plan.chunks:
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
         row = len(token_ids)
-        if sequence.awaited_sample is None:
-            token_ids += sequence.tokens[start:end]
-            token_ids += chunk.draft
-        else:
-            carried.append((row, sequence.awaited_sample))
-            token_ids.append(0)
+        token_ids += sequence.tokens[start:end]
+        token_ids += chunk.draft
         end_row = len(token_ids)
         row_starts.append(end_row)
         positions += range(start, start + end_row - row)
-        if chunk.scored:
-            logit_rows += (row + position - start for position in chunk.scored)
+        logit_rows += (row + position - start for position in chunk.scored)
         logit_rows += range(end_row - chunk.num_outputs, end_row)
-        pages = sequence.pages[:width]
-        page_table[index, : len(pages)] = pages
         for span in sequence.request.spans:
             first, last = max(span.start, start), min(span.end, end)
             if first < last:
                 part = span.embeddings[first - span.start : last - span.start]
                 embeddings.append((row + first - start, part))
 
+    sequences = plan.sequences
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
         row_starts=np.array(row_starts, np.int32),
-        page_table=page_table,
+        page_table=_page_table(sequences, max(positions) // PAGE_SIZE + 1),
         logit_rows=np.array(logit_rows, np.int32),
-        sequence_ids=[chunk.sequence.id for chunk in plan],
+        sequence_ids=[each.id for each in sequences],
         embeddings=embeddings,
         carried=carried,
     )
+
+
+def _page_table(sequences: list[Sequence], width: int) -> Ints:
+    """Joins bytes, which is several times as fast as assigning each row of an array."""
+    size = 4 * width
+    rows = [each.pages.tobytes()[:size].ljust(size, b"\0") for each in sequences]
+    return np.frombuffer(bytearray().join(rows), np.int32).reshape(len(rows), width)

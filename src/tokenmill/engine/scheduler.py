@@ -1,63 +1,93 @@
 """Decides which tokens each step computes."""
 
-from collections import OrderedDict
-from itertools import filterfalse
+from itertools import count, filterfalse
+from operator import attrgetter
 
+from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.kv_cache import KVCacheManager
 from tokenmill.engine.pacing import Budget, Pacer
 from tokenmill.engine.plan import Chunk, StepPlan
 from tokenmill.engine.proposer import Proposer
+from tokenmill.engine.request_queue import RequestQueue
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculator import Speculator
 from tokenmill.engine.stats import EngineStats
 from tokenmill.models.protocol import ModelInfo
 
+_SHORT_PROMPT_TOKENS = 256
+_LONG_PROMPT_TOKENS = 512
+_SEQUENCES_PER_SHORT = 8
+"""One sequence in this many is always open to short prompts, whatever the long ones hold."""
+
+_Chunks = dict[Sequence, Chunk]
+
 
 class Scheduler:
-    """First come, first served. The oldest sequence is never preempted, so none starves."""
+    """Decodes come first in a step. Of the rest, up to half goes to prompts that are much shorter
+    than the oldest, and all else is first come, first served. The sequence that has run longest is
+    never preempted. So short requests start at once, and none starves.
+    """
 
     def __init__(self, info: ModelInfo, cache: KVCacheManager, proposer: Proposer | None) -> None:
         self.cache = cache
         self.pacer = Pacer(info)
         self.stats = EngineStats(num_pages=cache.pool.num_pages)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = RequestQueue()
         self.running: dict[Sequence, None] = {}
         self._suspects: dict[Sequence, int] = {}
         """Each runs alone until that many of its positions are computed."""
-        self._limits = info.limits
         self._max_running = min(info.limits.max_sequences, info.limits.max_logit_rows)
-        self._proposer = proposer if cache.can_rewind else None
-        self._shortest_first = False
+        self._speculator = (
+            Speculator(proposer, info.limits, cache) if proposer and cache.can_rewind else None
+        )
+        self._short: set[Sequence] = set()
+        """Those that `_admit_short` let in. With them, more may run than one step holds."""
+        self._max_short = max(1, self._max_running // _SEQUENCES_PER_SHORT)
+        self._watermark = min(pages_for(_SHORT_PROMPT_TOKENS), cache.pool.num_pages // 16)
+        """Pages that other prompts leave, so that a short one seldom has to preempt."""
+        self._must_preempt = False
+        self._turns = count(1)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self.waiting.add(sequence, sequence.length - self.cache.num_cached_tokens(sequence))
 
     def remove(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         self._suspects.pop(sequence, None)
-        if self._proposer:
-            self._proposer.forget(sequence)
+        if self._speculator:
+            self._speculator.forget(sequence)
         if sequence in self.running:
             self._evict(sequence)
         self.cache.finish(sequence)
 
-    def plan(self) -> StepPlan:
+    def plan(self, is_ahead: bool) -> StepPlan:
+        """`is_ahead`: the last step's tokens are not read yet, which `can_plan_ahead` allowed."""
+        chunks: _Chunks = {}
         if self._suspects:
-            return self._plan_suspect()
-        decodes = self._decodes_with_room(list(self.running))
+            _extend(chunks, next(iter(self._suspects)), self.pacer.budget(has_decodes=False))
+            return StepPlan([], list(chunks.values()))
+        decodes, prefills = self._runnable(is_ahead)
         budget = self.pacer.budget(has_decodes=bool(decodes))
-        chunks = [self._decode_chunk(sequence, budget) for sequence in decodes[: budget.rows]]
-        budget.keep_prefills_moving()
-        prefills = self._prefill_chunks(self._prefills(budget), budget)
-        if not prefills and self._should_draft(decodes):
-            self._add_drafts(chunks, budget)
-        return StepPlan(chunks + prefills, budget.work_spent, bool(prefills))
+        del decodes[budget.rows :]
+        budget.spend_on_decodes([each.num_launched for each in decodes])
+        if prefills or self.waiting:
+            with budget.halved():
+                self._prefill_shortest(chunks, prefills, budget)
+            self._prefill_oldest(chunks, prefills, budget)
+        plan = StepPlan(decodes, list(chunks.values()), budget.work_spent, bool(chunks))
+        if self._speculator and not chunks and not is_ahead:
+            self._speculator.add_drafts(plan, budget)
+        return plan
 
-    def can_plan_ahead(self) -> bool:
-        """Whether the next step can be planned well without the running step's tokens."""
-        if self._suspects or self.cache.pool.num_available < len(self.running):
+    def can_plan_ahead(self, last: StepPlan) -> bool:
+        """Whether the next step can be planned well without the tokens of `last`."""
+        # A sequence cannot be preempted while a step of it is running.
+        may_preempt = self._must_preempt or self.cache.pool.num_available < len(self.running)
+        if self._suspects or may_preempt or any(chunk.draft for chunk in last.chunks):
             return False
-        decodes = [each for each in self.running if each.awaited_sample is not None]
-        return not (any(each.needs_last_token for each in decodes) or self._should_draft(decodes))
+        if last.has_prefills or not self._speculator:
+            return True
+        return not self._speculator.expects_drafts([s for s in last.decodes if not s.is_finished])
 
     def confirm(self, sequence: Sequence, num_computed: int) -> None:
         """A step has filled the cache up to here."""
@@ -66,8 +96,8 @@ class Scheduler:
             self._suspects.pop(sequence, None)
 
     def count_draft(self, chunk: Chunk, num_accepted: int) -> None:
-        assert self._proposer
-        self._proposer.observe(chunk.sequence, num_accepted)
+        assert self._speculator
+        self._speculator.proposer.observe(chunk.sequence, num_accepted)
         self.stats.drafted_tokens += len(chunk.draft)
         self.stats.accepted_tokens += num_accepted
 
@@ -80,92 +110,116 @@ class Scheduler:
             )
         self.cache.rewind(sequence)
 
-    def _plan_suspect(self) -> StepPlan:
-        budget = self.pacer.budget(has_decodes=False)
-        return StepPlan(self._prefill_chunks([next(iter(self._suspects))], budget))
+    def _runnable(self, is_ahead: bool) -> tuple[list[Sequence], list[Sequence]]:
+        """The decodes and the prefills among the running sequences: at most one step's worth."""
+        decodes, prefills = [], []
+        for sequence in self.running:
+            start = sequence.num_launched
+            length = len(sequence.tokens) + (sequence.awaited_sample is not None)
+            if start == length - 1 and start >= sequence.num_prompt_tokens:
+                if length < sequence.max_length:
+                    decodes.append(sequence)
+            elif start < length:
+                prefills.append(sequence)
 
-    def _decodes_with_room(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Gives each decode the slot for its next token, preempting the youngest if need be."""
-        decodes, allocate = [], self.cache.allocate_slots
-        for sequence in sequences:
-            if not sequence.is_decoding or sequence.length >= sequence.max_length:
-                continue
-            while sequence in self.running and not allocate(sequence, sequence.length):
-                self._preempt(next(reversed(self.running)))
-            if sequence in self.running:
-                decodes.append(sequence)
-        return decodes
+        preemptions = self.stats.preemptions
+        for sequence in [each for each in decodes if not each.num_launched % PAGE_SIZE]:
+            self._make_room(sequence)
+        prefills += self._admit_short(may_preempt=not is_ahead)
+        excess = len(decodes) + len(prefills) - self._max_running
+        if excess <= 0 and self.stats.preemptions == preemptions:
+            return decodes, prefills
 
-    def _decode_chunk(self, sequence: Sequence, budget: Budget) -> Chunk:
-        start = sequence.num_launched
-        budget.spend(start, 1, 1)
-        return Chunk(sequence, start, start + 1, num_outputs=1)
+        decodes = [each for each in decodes if each in self.running]
+        prefills = [each for each in prefills if each in self.running]
+        left_out = self._left_out(decodes, prefills)
+        return [s for s in decodes if s not in left_out], [s for s in prefills if s not in left_out]
 
-    def _prefills(self, budget: Budget) -> list[Sequence]:
-        """Sequences with tokens to prefill, newcomers included, in the order to serve them."""
-        prefills = [each for each in self.running if each.num_pending and not each.is_decoding]
-        room = budget.affordable(0) - sum(each.num_pending for each in prefills)
-        while len(self.running) < self._max_running:
-            newcomer = next(filterfalse(self.cache.awaits_prefix, self.waiting), None)
-            if newcomer is None:
+    def _left_out(self, decodes: list[Sequence], prefills: list[Sequence]) -> set[Sequence]:
+        """Sequences take turns to miss a step. A first token is spared that where possible."""
+        excess = max(0, len(decodes) + len(prefills) - self._max_running)
+        among = decodes if len(decodes) > excess else decodes + prefills
+        left_out = sorted(among, key=attrgetter("last_left_out"))[:excess]
+        for sequence in left_out:
+            sequence.last_left_out = next(self._turns)
+        return set(left_out)
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Gives a decode the slot for its next token, preempting the youngest if need be."""
+        while sequence in self.running and not self.cache.allocate_slots(sequence, sequence.length):
+            self._preempt(next(reversed(self.running)))
+
+    def _admit_short(self, may_preempt: bool) -> list[Sequence]:
+        """Lets short prompts in beside long ones, even if those hold every place or every page."""
+        admitted: list[Sequence] = []
+        self._must_preempt = False
+        while self.waiting and len(self._short) < self._max_short:
+            sequence = self._shortest_waiting(_SHORT_PROMPT_TOKENS + 1)
+            if not sequence or not (long := self._youngest_long()):
                 break
-            # Entering late is better: by then its prefix may be cached. But a short prompt
-            # should not sit out the whole of a long one.
-            overtakes = bool(prefills) and 2 * newcomer.num_pending < prefills[0].num_pending
-            if not (room > 0 or overtakes) or not self._admit(newcomer):
+            if self._admit(sequence, spare_pages=len(self.running)):
+                self._short.add(sequence)
+                admitted.append(sequence)
+            elif sequence.length > _SHORT_PROMPT_TOKENS or long is next(iter(self.running)):
                 break
-            prefills.append(newcomer)
-            room -= newcomer.num_pending
-        self._shortest_first = not self._shortest_first
-        if self._shortest_first:
-            prefills.sort(key=lambda each: each.num_pending)
-        return prefills
-
-    def _prefill_chunks(self, prefills: list[Sequence], budget: Budget) -> list[Chunk]:
-        chunks = []
-        for sequence in prefills:
-            start, unscored = sequence.num_launched, sequence.unscored
-            end = min(sequence.length, start + budget.affordable(start))
-            first_logit = max(start, unscored.start) if unscored else sequence.length - 1
-            end = min(end, first_logit + budget.logit_rows)
-            if end <= start:
+            elif may_preempt:
+                self._preempt(long)
+            else:
+                self._must_preempt = True
                 break
-            scored = range(first_logit, min(end, unscored.stop))
-            num_outputs = int(end == sequence.length < sequence.max_length)
-            chunk = Chunk(sequence, start, end, scored, num_outputs=num_outputs)
-            budget.spend(start, end - start, chunk.num_samples)
-            chunks.append(chunk)
-        return chunks
+        return admitted
 
-    def _should_draft(self, decodes: list[Sequence]) -> bool:
-        if not self._proposer or not 0 < len(decodes) < self._limits.free_rows:
+    def _youngest_long(self) -> Sequence | None:
+        for sequence in reversed(self.running):
+            if sequence.num_prompt_tokens > _LONG_PROMPT_TOKENS and sequence not in self._short:
+                return sequence
+        return None
+
+    def _shortest_waiting(self, below: int, but: Sequence | None = None) -> Sequence | None:
+        for size, sequence in self.waiting.shortest_first():
+            if size >= below:
+                break
+            if sequence is not but and not self.cache.awaits_prefix(sequence):
+                return sequence
+        return None
+
+    def _prefill_shortest(self, chunks: _Chunks, prefills: list[Sequence], budget: Budget) -> None:
+        """Prompts of like length do not overtake each other: each would only end later."""
+        head = next(iter(self.waiting), None)
+        oldest = min([*prefills, head] if head else prefills, key=attrgetter("id"))
+        limit = oldest.num_prompt_tokens // 2
+        queue = [each for each in prefills if each is not oldest and each.num_pending < limit]
+        queue.sort(key=attrgetter("num_pending"), reverse=True)
+        while budget.affordable(0):
+            newcomer = self._shortest_waiting(queue[-1].num_pending if queue else limit, oldest)
+            if newcomer and self._admit_in_turn(newcomer, next(iter(self.waiting))):
+                prefills.append(newcomer)
+                queue.append(newcomer)
+            if not queue or not _extend(chunks, queue.pop(), budget):
+                break
+
+    def _prefill_oldest(self, chunks: _Chunks, prefills: list[Sequence], budget: Budget) -> None:
+        """Admits a prompt only when there is time for it: by then its prefix may be cached."""
+        queue = sorted(prefills, key=attrgetter("id"), reverse=True)
+        while budget.affordable(0):
+            head = next(filterfalse(self.cache.awaits_prefix, self.waiting), None)
+            if head and not (queue and queue[-1].id < head.id) and self._admit_in_turn(head, head):
+                queue.append(head)
+            if not queue or not _extend(chunks, queue.pop(), budget):
+                break
+
+    def _admit_in_turn(self, sequence: Sequence, head: Sequence) -> bool:
+        """Leaves each running sequence a page, and room for the queue's `head` if it overtakes."""
+        overtakes = sequence is not head
+        if len(self.running) + overtakes >= self._max_running:
             return False
-        if not self._limits.runs_ahead:
-            return True
-        # A step with drafts cannot overlap the next, and every sequence pays for that.
-        drafts = self._proposer.propose([each for each in decodes if not each.matcher], 4)
-        return sum(map(len, drafts)) >= len(decodes)
+        spare = len(self.running) + self._watermark if self.running or overtakes else 0
+        return self._admit(sequence, spare + overtakes * (pages_for(head.length) + 1))
 
-    def _add_drafts(self, chunks: list[Chunk], budget: Budget) -> None:
-        """Fills only the rows that cost next to nothing, so a large batch drafts none."""
-        assert self._proposer
-        spare = min(self._limits.free_rows - len(chunks), budget.rows, budget.logit_rows)
-        drafts = self._proposer.propose([chunk.sequence for chunk in chunks], spare)
-        for index, (chunk, draft) in enumerate(zip(chunks, drafts, strict=True)):
-            sequence = chunk.sequence
-            share = -(-spare // (len(chunks) - index))
-            del draft[min(share, sequence.max_length - sequence.length - 1) :]
-            if not draft or sequence.matcher or sequence.awaited_sample is not None:
-                continue
-            if self.cache.allocate_slots(sequence, sequence.length + len(draft)):
-                chunk.draft = draft
-                chunk.num_outputs += len(draft)
-                spare -= len(draft)
-
-    def _admit(self, sequence: Sequence) -> bool:
-        if not self.cache.admit(sequence, spare_pages=len(self.running)):
+    def _admit(self, sequence: Sequence, spare_pages: int) -> bool:
+        if not self.cache.admit(sequence, spare_pages):
             return False
-        del self.waiting[sequence]
+        self.waiting.discard(sequence)
         self.running[sequence] = None
         if not sequence.has_started:
             sequence.has_started = True
@@ -176,10 +230,25 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.prepend(sequence)
         self.stats.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        self._short.discard(sequence)
         self.cache.free(sequence)
+
+
+def _extend(chunks: _Chunks, sequence: Sequence, budget: Budget) -> bool:
+    """Prefills as much more of the sequence as the budget holds. True if that is all of it."""
+    chunk = chunks.get(sequence) or Chunk(sequence, sequence.num_launched, sequence.num_launched, 0)
+    start, unscored, had_samples = chunk.end, sequence.unscored, chunk.num_samples
+    first_logit = max(start, unscored.start) if unscored else sequence.length - 1
+    end = min(sequence.length, start + budget.affordable(start), first_logit + budget.logit_rows)
+    if end > start:
+        chunk.end = end
+        chunk.scored = range(max(chunk.start, unscored.start), min(end, unscored.stop))
+        chunk.num_outputs = int(end == sequence.length < sequence.max_length)
+        budget.spend(start, end - start, chunk.num_samples - had_samples)
+        chunks[sequence] = chunk
+    return chunk.end == sequence.length

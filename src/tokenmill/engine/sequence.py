@@ -1,10 +1,11 @@
 """A request's changing state. Once submitted, it belongs to the engine's thread."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.backends.step import NO_TOKEN, Ints, SamplingMetadata, SamplingParams, Token
 from tokenmill.engine.generation import FinishReason, Generation
@@ -12,8 +13,8 @@ from tokenmill.engine.prefix import PageKeys
 from tokenmill.engine.request import Request
 from tokenmill.errors import Code, RequestError
 
-_MASK_64 = (1 << 64) - 1
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_UNIFORMS_AT_ONCE = 128
 _UNTOUCHED = SamplingParams()
 _ids = count()
 
@@ -52,15 +53,23 @@ class Sequence:
         """The same, with those of steps that are still running."""
         self.awaited_sample: int | None = None
         """Which sample of the latest running step gives the next token."""
+        self.last_left_out = 0
+        """Orders the turns to miss a step, when more sequences run than one holds."""
         self.has_started = False
         self.is_finished = False
 
         self.matcher = request.new_matcher() if request.new_matcher else None
-        self._seed = _mix(request.seed)
+        self._uniforms: list[float] = []
+        self._first_uniform = 0
+        """The index in the output that `_uniforms` starts at."""
+        self._sample = SamplingMetadata(request.sampling, num_top=request.logprobs)
         self._history: Ints | None = None
         if request.sampling.has_penalties:
             self._history = np.empty(self.max_length, np.int32)
             self._history[: self.num_prompt_tokens] = self.tokens
+            self._sample.num_prompt_tokens = self.num_prompt_tokens
+        self.needs_last_token = self.matcher is not None or self._history is not None
+        """Whether a sample can be described only once the token before it is known."""
 
     @property
     def length(self) -> int:
@@ -70,15 +79,6 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         return self.length - self.num_launched
-
-    @property
-    def is_decoding(self) -> bool:
-        return self.num_pending == 1 and self.num_launched >= self.num_prompt_tokens
-
-    @property
-    def needs_last_token(self) -> bool:
-        """Whether a sample can be described only once the token before it is known."""
-        return self.matcher is not None or self._history is not None
 
     @property
     def unscored(self) -> range:
@@ -96,7 +96,7 @@ class Sequence:
         length = self.length
         if self._history is not None and draft:
             self._history[length : length + len(draft)] = draft
-        return [self._sample_at(position) for position in range(length, length + len(draft) + 1)]
+        return [replace(self.output_sample(offset)) for offset in range(len(draft) + 1)]
 
     def append(self, token: Token) -> FinishReason | None:
         if token.id == NO_TOKEN:
@@ -115,20 +115,21 @@ class Sequence:
         is_capped = len(self.tokens) - self.num_prompt_tokens == self.request.max_tokens
         return "length" if is_capped else "context"
 
-    def _sample_at(self, position: int) -> SamplingMetadata:
-        request = self.request
+    def output_sample(self, offset: int = 0) -> SamplingMetadata:
+        """For the next token, or for the one `offset` places after it. Good until the next call."""
+        request, sample = self.request, self._sample
+        position = len(self.tokens) + (self.awaited_sample is not None) + offset
         index = position - self.num_prompt_tokens
-        sample = SamplingMetadata(request.sampling, num_top=request.logprobs)
         if request.sampling.temperature:
-            # A function of seed and index alone, so that no other request can shift it.
-            sample.uniform = (_mix(self._seed + index * _GOLDEN_RATIO) >> 11) * 2.0**-53
+            if not 0 <= index - self._first_uniform < len(self._uniforms):
+                self._first_uniform, self._uniforms = index, _uniforms(request.seed, index)
+            sample.uniform = self._uniforms[index - self._first_uniform]
         if self._history is not None:
             sample.history = self._history[:position]
-            sample.num_prompt_tokens = self.num_prompt_tokens
         if self.matcher:
             sample.allowed = self.matcher.allowed()
-        if index < request.min_tokens and not (self.matcher and self.matcher.is_complete()):
-            sample.banned = request.end_token_ids
+        is_early = index < request.min_tokens and not (self.matcher and self.matcher.is_complete())
+        sample.banned = request.end_token_ids if is_early else ()
         return sample
 
 
@@ -140,9 +141,17 @@ def non_finite_error() -> RequestError:
     )
 
 
-def _mix(value: int) -> int:
+def _uniforms(seed: int, first: int) -> list[float]:
+    """Each is a function of seed and index alone, so that no other request can shift it."""
+    indexes = np.arange(first, first + _UNIFORMS_AT_ONCE, dtype=np.uint64)
+    bits = _mix(_mix(np.array([seed % 2**64], np.uint64)) + indexes * _GOLDEN_RATIO)
+    uniforms: list[float] = ((bits >> 11) * 2.0**-53).tolist()
+    return uniforms
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The SplitMix64 generator's output function."""
-    value = (value + _GOLDEN_RATIO) & _MASK_64
-    value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
-    value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK_64
-    return value ^ (value >> 31)
+    values = values + _GOLDEN_RATIO
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

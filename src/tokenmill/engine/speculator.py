@@ -1,0 +1,72 @@
+"""Decides when drafts are worth their rows, and adds them to a step."""
+
+from tokenmill.backends.step import StepLimits
+from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.pacing import Budget
+from tokenmill.engine.plan import Chunk, StepPlan
+from tokenmill.engine.proposer import Proposer
+from tokenmill.engine.sequence import Sequence
+
+_MAX_COUNTED = 4
+"""Later tokens of a draft are too seldom accepted to count towards its worth."""
+_ASKED_PER_STEP = 4
+
+
+class Speculator:
+    """Fills only the rows that cost next to nothing, so a large batch drafts none.
+
+    A step with drafts cannot overlap its neighbours, and every sequence pays for that. So a model
+    that runs ahead gets drafts only when there is a token to try for each sequence.
+    """
+
+    def __init__(self, proposer: Proposer, limits: StepLimits, cache: KVCacheManager) -> None:
+        self.proposer = proposer
+        self._cache = cache
+        self._runs_ahead = limits.runs_ahead
+        self._free_rows = limits.free_rows
+        self._max_decodes = limits.free_rows // 2 if limits.runs_ahead else limits.free_rows - 1
+        self._worth: dict[Sequence, int] = {}
+        """The counted tokens of each sequence's latest proposal."""
+        self._turn = 0
+
+    def expects_drafts(self, decodes: list[Sequence]) -> bool:
+        """Asks a few sequences in turn: asking all would take as long as the rest of a step."""
+        if not 0 < len(decodes) <= self._max_decodes:
+            return False
+        first = self._turn % len(decodes)
+        self._turn += _ASKED_PER_STEP
+        self._propose((decodes[first:] + decodes[:first])[:_ASKED_PER_STEP], _MAX_COUNTED)
+        return self._is_worth_a_wait(decodes)
+
+    def add_drafts(self, plan: StepPlan, budget: Budget) -> None:
+        decodes = plan.decodes
+        spare = min(self._free_rows - len(decodes), budget.rows, budget.logit_rows)
+        if not 0 < len(decodes) <= self._max_decodes or spare <= 0:
+            return
+        drafts = self._propose(decodes, spare)
+        if self._runs_ahead and not self._is_worth_a_wait(decodes):
+            return
+        plan.decodes = []
+        for index, sequence in enumerate(decodes):
+            length = sequence.length
+            share = -(-spare // (len(decodes) - index))
+            draft = drafts.get(sequence, [])[: min(share, sequence.max_length - length - 1)]
+            if draft and self._cache.allocate_slots(sequence, length + len(draft)):
+                plan.chunks.append(Chunk(sequence, length - 1, length, 1 + len(draft), draft=draft))
+                spare -= len(draft)
+            else:
+                plan.decodes.append(sequence)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._worth.pop(sequence, None)
+        self.proposer.forget(sequence)
+
+    def _propose(self, decodes: list[Sequence], limit: int) -> dict[Sequence, list[int]]:
+        # A matcher cannot take a token back.
+        asked = [each for each in decodes if not each.matcher]
+        drafts = dict(zip(asked, self.proposer.propose(asked, limit), strict=True))
+        self._worth |= {each: min(len(draft), _MAX_COUNTED) for each, draft in drafts.items()}
+        return drafts
+
+    def _is_worth_a_wait(self, decodes: list[Sequence]) -> bool:
+        return sum([self._worth.get(each, 0) for each in decodes]) >= len(decodes)

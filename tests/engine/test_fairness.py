@@ -1,0 +1,181 @@
+"""Short requests among long ones, on a model that only moves a simulated clock."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from tests.engine.rig import Rig
+from tests.support.toy_model import ToyModel
+from tokenmill.backends.step import Token
+from tokenmill.engine import core
+from tokenmill.engine.request import Request
+from tokenmill.models.protocol import KVCacheSpec
+
+
+class TimedModel(ToyModel):
+    """As slow as a 135M model on two cores: 1000 tokens/s at position 0, and half that at 3000."""
+
+    def __init__(self, believed_break_even=3000, **shape):
+        super().__init__(**{"context": 8192, "max_tokens": 512, "max_sequences": 64} | shape)
+        self.info = replace(self.info, attention_break_even=believed_break_even)
+        self.now = self._busy_until = 0.0
+
+    def affordable_pages(self):
+        return 1 << 16
+
+    def open_cache(self, num_pages):
+        pass
+
+    def launch(self, batch, samples):
+        limits = self.info.limits
+        assert len(batch.page_table) <= limits.max_sequences
+        assert len(samples) <= limits.max_logit_rows
+        self.batches.append(batch)
+        work = max(len(batch.token_ids), limits.free_rows) + batch.positions.sum() / 3000
+        self._busy_until = done = max(self.now, self._busy_until) + work / 1000
+
+        def result():
+            self.now = max(self.now, done)
+            return [Token(1, -1.0)] * len(samples)
+
+        return result
+
+
+@pytest.fixture
+def timed_rig(monkeypatch):
+    def make(num_pages=8192, prefix_cache=True, **shape):
+        model = TimedModel(**shape)
+        clock = SimpleNamespace(monotonic=lambda: model.now, perf_counter=lambda: model.now)
+        monkeypatch.setattr(core, "time", clock)
+        return Rig(num_pages, prefix_cache, speculation=False, model=model)
+
+    return make
+
+
+def prompt(number, length):
+    return (number, *[1] * (length - 1))
+
+
+def add_long(rig, count, max_tokens=1, length=4000, **options):
+    return [rig.add(Request(prompt(i, length), max_tokens, **options)) for i in range(count)]
+
+
+def seconds_to_first_token(rig, token_ids):
+    """For a request that arrives at the worst time: just as a step begins."""
+    arrived = rig.model.now
+    rig.core.step()
+    sequence = rig.add(Request(token_ids, 3))
+    while len(sequence.tokens) == len(token_ids):
+        rig.core.step()
+    seconds = rig.model.now - arrived
+    while not sequence.is_finished:
+        rig.core.step()
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("shape", "long"),
+    [
+        pytest.param({}, {}, id="prefills"),
+        pytest.param({"believed_break_even": 1500}, {}, id="attention is cheaper than thought"),
+        pytest.param({"believed_break_even": 6000}, {}, id="attention is dearer than thought"),
+        pytest.param({}, {"max_tokens": 300}, id="prefills and decodes"),
+        pytest.param({}, {"prompt_logprobs": 0, "length": 1000}, id="scored prompts"),
+        pytest.param({"runs_ahead": True}, {"max_tokens": 100}, id="running ahead"),
+        pytest.param({"max_sequences": 4, "spare_logit_rows": 0}, {"max_tokens": 100}, id="places"),
+        pytest.param({"max_sequences": 1}, {"max_tokens": 20}, id="one place"),
+        pytest.param({"num_pages": 770}, {"max_tokens": 200}, id="pages"),
+        pytest.param(
+            {"num_pages": 770, "runs_ahead": True}, {"max_tokens": 200}, id="pages, ahead"
+        ),
+        pytest.param(
+            {"kv_cache_spec": KVCacheSpec.STATE, "max_sequences": 4},
+            {"max_tokens": 99},
+            id="states",
+        ),
+    ],
+)
+def test_a_short_request_starts_within_a_second_whenever_it_arrives(timed_rig, shape, long):
+    rig = timed_rig(**shape)
+    sequences, waits = add_long(rig, 16, **long), []
+    while not all(each.is_finished for each in sequences):
+        waits.append(seconds_to_first_token(rig, prompt(100 + len(waits), 35)))
+    assert len(waits) > 40
+    assert max(waits) <= 1.0
+    rig.finish()
+
+
+def test_a_turn_of_a_cached_conversation_counts_as_short(timed_rig):
+    rig, history = timed_rig(), prompt(99, 3000)
+    rig.run(Request(history, 1))
+    add_long(rig, 16)
+    rig.step(5)
+    assert seconds_to_first_token(rig, history + (2,) * 35) <= 1.0
+
+
+def test_a_middling_prompt_does_not_sit_out_the_long_ones(timed_rig):
+    rig = timed_rig()
+    first, *_ = add_long(rig, 16)
+    seconds_to_first_token(rig, prompt(99, 1000))
+    assert not first.is_finished
+
+
+@pytest.mark.parametrize("length", [35, 1000])
+@pytest.mark.parametrize(
+    "shape", [{}, {"max_sequences": 1}, {"max_sequences": 4}, {"num_pages": 251}], ids=str
+)
+def test_an_endless_flow_of_shorter_requests_leaves_long_ones_about_half_the_time(
+    timed_rig, shape, length
+):
+    rig = timed_rig(**shape)
+    add_long(rig, 3)
+    rig.finish()
+    undisturbed = rig.model.now
+
+    rig = timed_rig(**shape)
+    sequences, number = add_long(rig, 3), 100
+    while not all(each.is_finished for each in sequences):
+        while len(rig.scheduler.waiting) < 20:
+            rig.add(Request(prompt(number := number + 1, length), 2))
+        rig.step()
+        # The smallest chunk, of 16 tokens, may overdraw the shorter ones' half of about 60.
+        assert rig.model.now < 2.4 * undisturbed
+
+
+def test_prompts_of_like_length_end_in_the_order_of_their_arrival(timed_rig):
+    rig = timed_rig()
+    sequences = [rig.add(Request(prompt(i, 1000 - 50 * i), 1)) for i in range(8)]
+    while not rig.core.is_idle:
+        rig.step()
+        started = [each.is_finished or each.num_computed > 0 for each in sequences]
+        assert sum(started) <= 1 + sum(each.is_finished for each in sequences)
+        assert started == sorted(started, reverse=True)
+
+
+def test_a_lone_prompt_gets_whole_steps(timed_rig):
+    rig = timed_rig()
+    rig.run(Request(prompt(0, 4000), 1))
+    assert min(len(batch.token_ids) for batch in rig.model.batches[:-1]) > 100
+
+
+def test_sequences_that_outnumber_a_step_miss_steps_in_turn(timed_rig):
+    rig = timed_rig(max_sequences=4)
+    sequences = add_long(rig, 4, max_tokens=1000, length=600)
+    rig.step(40)
+    sequences.append(rig.add(Request(prompt(99, 35), 1000)))
+    rig.step()
+    before = [len(each.tokens) for each in sequences]
+    rig.step(50)
+    assert [len(s.tokens) - count for s, count in zip(sequences, before, strict=True)] == [40] * 5
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_short_request_preempts_the_youngest_long_one_when_no_page_is_left(timed_rig, runs_ahead):
+    rig = timed_rig(num_pages=100, runs_ahead=runs_ahead)
+    oldest, youngest = add_long(rig, 2, max_tokens=200, length=640)
+    while rig.pool.num_available > 3:
+        rig.step()
+    assert seconds_to_first_token(rig, prompt(99, 35)) < 0.1
+    assert (list(rig.scheduler.running), list(rig.scheduler.waiting)) == ([oldest], [youngest])
+    rig.finish()
