@@ -69,4 +69,5 @@ class SettingKeywords(TypedDict, total=False):
     sampling_defaults: Literal["tokenmill", "model"]
     max_image_bytes: int | str
     allow_private_urls: bool
+    image_proxy: str | None
     enable_prompt_embeds: bool
