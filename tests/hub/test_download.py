@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import logging
 import sys
 
 import pytest
@@ -51,7 +52,7 @@ def test_only_the_needed_files_are_fetched_and_the_index_names_the_shards(hub, g
     index = json.dumps({"weight_map": {"a": SHARDS[0], "b": "parts/rest.safetensors"}}).encode()
     wanted = {"config.json": CONFIG, "model.safetensors.index.json": index}
     wanted |= dict.fromkeys([SHARDS[0], "parts/rest.safetensors", "tokenizer.model"], b"x")
-    wanted |= dict.fromkeys(["LICENSE.txt", "adapter_config.json"], b"y")
+    wanted |= {"LICENSE.txt": b"y"}
     others = [SHARDS[1], "model-00001-of-00001.safetensors", "consolidated.safetensors"]
     others += ["original/tokenizer.model", "trainer_state.json"]
     hub.models["test/two-sets"] = wanted | dict.fromkeys(others, b"z")
@@ -191,3 +192,11 @@ def test_a_redirect_is_followed_without_the_token(hub, weights, monkeypatch):
         download("test/single", None, weights)
     assert contents(weights) == SINGLE
     assert (hub.tokens, hub.cdn.tokens) == ({"Bearer made-up"}, {None})
+
+
+def test_an_adapter_beside_the_weights_is_left_out_with_a_warning(hub, get, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}
+    hub.models["test/both"] = SINGLE | adapter
+    assert contents(get("test/both")) == SINGLE
+    assert "has an adapter beside its weights" in caplog.text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.intake.harness import GPT2, tokenizer_in
+from tests.intake.harness import GPT2, intake_for, tokenizer_in
 from tests.support import tokenizers as saved
 from tests.support.hub import model_folder
 from tokenmill.intake.end_of_turn import with_end_of_turn
@@ -14,7 +14,8 @@ def end_tokens(folder, turn, after=""):
     template = "{% for m in messages %}" + turn + "{% endfor %}" + after
     pipeline = saved.byte_level_pipeline(SPECIAL, added=["<plain_end>", "\n\n"])
     saved.save_pipeline(folder, pipeline, chat_template=template)
-    return [pipeline.id_to_token(i) for i in with_end_of_turn(tokenizer_in(folder)).end_ids]
+    request = intake_for(folder).validate({"prompt": "a"}).request
+    return [pipeline.id_to_token(token_id) for token_id in request.end_token_ids]
 
 
 @pytest.mark.parametrize(

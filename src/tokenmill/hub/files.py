@@ -33,8 +33,7 @@ def needed_files(names: list[str]) -> list[str]:
     """All but the shards. Leaves out other formats of the weights, training state and code."""
     templates = [name for name in matching(names, [_MORE_TEMPLATES]) if name.count("/") == 1]
     names = [name for name in names if "/" not in name]
-    # Loading warns of an adapter beside the weights, which it does not apply.
-    extras = [ADAPTER_CONFIG] if "tokenizer.json" in names else [ADAPTER_CONFIG, TEKKEN]
+    extras = [] if "tokenizer.json" in names else [TEKKEN]
     weights = matching(names, [SINGLE_FILE]) or matching(names, [SHARD_INDEX])
     return matching(names, SMALL_FILES + extras + _LICENCES) + templates + weights
 

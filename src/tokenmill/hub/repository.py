@@ -51,6 +51,13 @@ def list_model(
             "converts PyTorch .bin checkpoints."
         )
     _check_config(fetch(listed[CONFIG], commit), model)
+    if files.ADAPTER_CONFIG in listed:
+        # It is not fetched: with peft installed, transformers would look for its weights too.
+        log.warning(
+            "%s has an adapter beside its weights, which is left out. Unless the weights hold it "
+            "already, merge it into them with peft's `merge_and_unload`.",
+            model,
+        )
     if SHARD_INDEX in names:
         shards = files.shards_in(fetch(listed[SHARD_INDEX], commit).read_bytes(), model)
         if missing := [name for name in shards if name not in listed or ".." in name.split("/")]:
