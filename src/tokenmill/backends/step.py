@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -83,12 +83,14 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = field(default=(), hash=False)
+    logit_bias: tuple[tuple[int, float], ...] = ()
     """(id, what is added to its logit). The ids are distinct and inside the vocabulary."""
 
     @cached_property
-    def bias_words(self) -> Ints:
+    def bias_words(self) -> Ints | None:
         """`logit_bias` as the kernels read it: the ids, then the bits of their float32 biases."""
+        if not self.logit_bias:
+            return None
         ids = np.array([token_id for token_id, _ in self.logit_bias], np.int32)
         biases = np.array([bias for _, bias in self.logit_bias], np.float32)
         return np.concatenate([ids, biases.view(np.int32)])

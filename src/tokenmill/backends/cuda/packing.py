@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -22,7 +23,6 @@ from tokenmill.backends.step import (
     Batch,
     Ints,
     SamplingMetadata,
-    SamplingParams,
     StepLimits,
     pages_for,
 )
@@ -33,7 +33,10 @@ _FEW_ROWS = 128
 """Up to here the output layer costs little more for every row than for one."""
 _FEW_LOGIT_ROWS = 64
 _LOGIT_ROW = np.dtype([("row", "i4")])
-_FIRST_ADJUSTMENT = (METADATA.names or ()).index("is_adjusted")
+_FLOAT_SETTINGS = ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_settings_of = attrgetter(
+    *(f"sampling.{name}" for name in ("temperature", "top_k", *_FLOAT_SETTINGS))
+)
 
 
 def bucket_sizes(limits: StepLimits) -> list[tuple[int, int]]:
@@ -129,71 +132,62 @@ class _Tail:
         self.end = start
 
     def append(self, values: Ints) -> int:
-        start, self.end = self.end, self.end + values.size
+        start = self._reserve(values.size)
+        self._words[start : self.end].reshape(values.shape)[...] = values
+        return start
+
+    def extend(self, arrays: Sequence[Ints | tuple[int, ...]]) -> tuple[Ints, Ints]:
+        """Gives the place and the length of each."""
+        lengths = np.fromiter(map(len, arrays), np.int32, len(arrays))
+        start = self._reserve(int(lengths.sum()))
+        np.concatenate(arrays, out=self._words[start : self.end], casting="unsafe")
+        return start + lengths.cumsum(dtype=np.int32) - lengths, lengths
+
+    def _reserve(self, count: int) -> int:
+        start, self.end = self.end, self.end + count
         if self.end > len(self._words):
             raise MemoryError("The step's histories and masks exceed the transfer buffer.")
-        self._words[start : self.end] = values.ravel()
         return start
 
 
 def pack_samples(samples: Sequence[SamplingMetadata], words: Ints, end: int) -> int:
     """Adds to the `end` words that `Bucket.pack` has filled, and gives their new number."""
     numbers = words[: len(samples) * words_in(METADATA)]
-    numbers[:] = np.frombuffer(b"".join([_record_of(each.sampling) for each in samples]), np.int32)
-    table = numbers.view(METADATA)
+    numbers[:] = np.frombuffer(b"".join(map(_record_of, map(_settings_of, samples))), np.int32)
+    table, tail = numbers.view(METADATA), _Tail(words, end)
     table["uniform"] = [each.uniform for each in samples]
     table["forced"] = [NONE if each.forced is None else each.forced for each in samples]
     nums_top = [NONE if each.num_top is None else each.num_top for each in samples]
     table["num_top"] = np.minimum(nums_top, MAX_TOP_LOGPROBS)
-    tail = _Tail(words, end)
-    adjustments = {
-        row: _adjustments_of(each, tail)
-        for row, each in enumerate(samples)
-        if each.history is not None
-        or each.allowed is not None
-        or each.banned
-        or each.sampling.logit_bias
-    }
-    if adjustments:
-        columns = numbers.reshape(len(samples), -1)[:, _FIRST_ADJUSTMENT:]
-        columns[list(adjustments)] = list(adjustments.values())
+
+    def add(at: str, length: str, arrays: list[Ints | tuple[int, ...] | None]) -> None:
+        if given := [each for each in arrays if each is not None]:
+            rows = np.flatnonzero([each is not None for each in arrays])
+            table["is_adjusted"][rows] = 1
+            table[at][rows], table[length][rows] = tail.extend(given)
+
+    add("history_at", "history_length", [each.history for each in samples])
+    add("mask_at", "mask_length", [each.allowed for each in samples])
+    add("banned_at", "num_banned", [each.banned or None for each in samples])
+    add("bias_at", "bias_length", [each.sampling.bias_words for each in samples])
+    if table["history_length"].any():
+        nums_prompt = [each.num_prompt_tokens for each in samples]
+        table["num_prompt_tokens"] = np.minimum(nums_prompt, table["history_length"])
     return tail.end
 
 
 @lru_cache(maxsize=1024)
-def _record_of(sampling: SamplingParams) -> bytes:
+def _record_of(settings: tuple[float, ...]) -> bytes:
     """The part of `METADATA` that stays the same from step to step."""
+    temperature, top_k, *floats = settings
     record = np.zeros((), METADATA)
-    record["is_real"] = 1
-    if sampling.temperature > 0:
-        record["sharpness"] = math.log2(math.e) / min(max(sampling.temperature, 1e-30), 1e30)
-    record["top_k"] = min(sampling.top_k, 1 << 30)
+    record["is_real"], record["top_k"], record["mask_at"] = 1, min(top_k, 1 << 30), NONE
+    if temperature > 0:
+        record["sharpness"] = math.log2(math.e) / min(max(temperature, 1e-30), 1e30)
     with np.errstate(over="ignore"):
-        for name in (
-            "top_p",
-            "min_p",
-            "presence_penalty",
-            "frequency_penalty",
-            "repetition_penalty",
-        ):
-            record[name] = getattr(sampling, name)
+        for name, value in zip(_FLOAT_SETTINGS, floats, strict=True):
+            record[name] = value
     return record.tobytes()
-
-
-def _adjustments_of(metadata: SamplingMetadata, tail: _Tail) -> tuple[int, ...]:
-    """The fields of `METADATA` from `is_adjusted` on."""
-    history, banned, allowed = metadata.history, metadata.banned, metadata.allowed
-    sampling = metadata.sampling
-    return (
-        1,
-        *((0, 0) if history is None else (tail.append(history), len(history))),
-        0 if history is None else min(metadata.num_prompt_tokens, len(history)),
-        tail.append(np.array(banned, np.int32)) if banned else 0,
-        len(banned),
-        tail.append(sampling.bias_words) if sampling.logit_bias else 0,
-        len(sampling.logit_bias),
-        *((NONE, 0) if allowed is None else (tail.append(allowed), len(allowed))),
-    )
 
 
 def _aligned(num_words: int) -> int:

@@ -55,7 +55,7 @@ METADATA = np.dtype(
         ("banned_at", "i4"),
         ("num_banned", "i4"),
         ("bias_at", "i4"),
-        ("num_biased", "i4"),
+        ("bias_length", "i4"),  # Two words for each token.
         ("mask_at", "i4"),
         ("mask_length", "i4"),
     ]

@@ -38,7 +38,7 @@ def patch_scores(
     history = words + tl.load(metadata + METADATA.history_at)
     history_length = tl.load(metadata + METADATA.history_length)
     biased = words + tl.load(metadata + METADATA.bias_at)
-    num_biased = tl.load(metadata + METADATA.num_biased)
+    num_biased = tl.load(metadata + METADATA.bias_length) // 2
 
     for start in range(0, num_words, _CHUNK):
         tl.store(patched + start + lanes, 0, start + lanes < num_words)
