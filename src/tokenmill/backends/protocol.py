@@ -149,6 +149,9 @@ class Backend(Protocol):
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """Calls `exchange(x)` on every step, which gives as many rows, `width` wide."""
 
+    def check(self, vocab_size: int) -> str | None:
+        """Tries the kernels of the layers made so far. Gives any reason to distrust them."""
+
     def affordable_pages(self, forward: Forward, context_length: int) -> int:
         """How many pages fit, for all attention layers made so far, beside the largest step."""
 

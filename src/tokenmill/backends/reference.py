@@ -224,6 +224,10 @@ class ReferenceBackend:
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return exchange(x)
 
+    def check(self, vocab_size: int) -> str | None:
+        """This back end is the definition."""
+        return None
+
     def affordable_pages(self, forward: Forward, context_length: int) -> int:
         numbers = sum(2 * each.spec.num_kv_heads * each.spec.head_dim for each in self._attentions)
         token_bytes = numbers * self._dtype.itemsize

@@ -28,10 +28,15 @@ def open_backend(options: BackendOptions, quantize: Quantization | None = None) 
 
         return open_cpu(options)
     except SetupError as error:
-        if options.name != "auto":
-            raise
-        logger.warning("Serving on the slower reference back end. %s", error)
-        return _open_reference(options, f"; {name} is not usable: {error}")
+        return fall_back(options, name, error)
+
+
+def fall_back(options: BackendOptions, name: str, error: SetupError) -> Backend:
+    """For when back end `name` turns out to be unusable. Raises `error` if it was asked for."""
+    if options.name != "auto":
+        raise error
+    logger.warning("Serving on the slower reference back end. %s", error)
+    return _open_reference(options, f"; {name} is not usable: {error}")
 
 
 def _open_reference(options: BackendOptions, remark: str = "") -> Backend:

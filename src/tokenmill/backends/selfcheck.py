@@ -31,9 +31,15 @@ from tokenmill.backends.step import (
 )
 from tokenmill.weights.weight import Quantization, Weight, WeightFormat
 
+DEFAULT_SAMPLING = SamplingParams(temperature=0.7, top_p=0.95)
+"""What a request gets that sets nothing."""
+
 _VOCAB_SIZE = 1003
 _HIDDEN_SIZE = 128
-_MLP_SIZE = 208
+_MLP_SIZES = (208, 203)
+"""Triton builds one kernel for multiples of 16, which real models have, and one for the rest."""
+_LIKELY_TOKENS = slice(None, None, 61)
+"""They hold nearly all probability, so that `top_p` alone keeps no more than logprobs can show."""
 _SHORT_PROMPTS = (3, 37)
 _LATER_STEPS = (1, 1, 3, 1)
 """Rows for each sequence, after the prompts. Three stand for a step of speculation."""
@@ -64,45 +70,55 @@ class Agreement:
         )
 
 
-def compare_with_reference(
-    backend: Backend, quantize: Quantization | None = None, long_prompt: int = 600
-) -> Agreement:
-    """Uses up `backend`, which must be new, and closes it. What it raises is passed on.
+class SelfCheck:
+    """Makes its layers at once, so that a back end can compile for them before it is run.
 
-    The default `long_prompt` reaches past the first split of the CUDA attention kernel.
+    Uses up `backend`, which must be new. The default `long_prompt` reaches the prefill tile of
+    the CUDA attention kernel, and its third split.
     """
-    prompts = (*_SHORT_PROMPTS, long_prompt)
-    context_length = max(prompts) + sum(_LATER_STEPS)
-    num_pages = len(prompts) * pages_for(context_length)
 
-    def build(each: Backend, weight_format: WeightFormat) -> Launch:
-        forward = _made_up_model(each, weight_format, context_length)
-        return each.compile(forward, num_pages, context_length)
-
-    try:
-        steps = list(_made_up_steps(prompts, num_pages, backend.limits))
+    def __init__(
+        self, backend: Backend, quantize: Quantization | None = None, long_prompt: int = 300
+    ) -> None:
+        self._backend = backend
+        self._prompts = (*_SHORT_PROMPTS, long_prompt)
+        self._context_length = max(self._prompts) + sum(_LATER_STEPS)
+        self._tolerance = _INT8_TOLERANCE if quantize else _TOLERANCE
         # In bfloat16, as most checkpoints are.
-        results = _run(build(backend, quantize or "bf16"), steps)
-    finally:
-        backend.close()
+        self._forward = _made_up_model(backend, quantize or "bf16", self._context_length)
 
-    reference = build(ReferenceBackend("cpu"), "float")
-    errors: list[float] = []
-    num_wrong = 0
-    for (batch, samples), previous, tokens in zip(steps, [[], *results], results, strict=False):
-        token_ids = batch.token_ids.copy()
-        for row, draw_index in batch.carried:
-            token_ids[row] = previous[draw_index].id
-        scoring = [
-            SamplingMetadata(SamplingParams(), forced=each.id, num_top=MAX_TOP_LOGPROBS)
-            for each in tokens
-        ]
-        expected = reference(replace(batch, token_ids=token_ids, carried=()), scoring)()
-        for draw, token, wanted in zip(samples, tokens, expected, strict=True):
-            errors.append(_logprob_error(token, wanted))
-            num_wrong += token.id != _redraw(token, draw)
-    tolerance = _INT8_TOLERANCE if quantize else _TOLERANCE
-    return Agreement(max(errors), tolerance, len(errors), num_wrong)
+    def run(self) -> Agreement:
+        """Closes the back end. What it raises is passed on."""
+        backend, context_length = self._backend, self._context_length
+        num_pages = len(self._prompts) * pages_for(context_length)
+        try:
+            steps = list(_made_up_steps(self._prompts, num_pages, backend.limits))
+            results = _run(backend.compile(self._forward, num_pages, context_length), steps)
+        finally:
+            backend.close()
+
+        plain = ReferenceBackend("cpu")
+        forward = _made_up_model(plain, "float", context_length)
+        reference = plain.compile(forward, num_pages, context_length)
+        errors: list[float] = []
+        num_wrong = 0
+        for (batch, samples), previous, tokens in zip(steps, [[], *results], results, strict=False):
+            token_ids = batch.token_ids.copy()
+            for row, draw_index in batch.carried:
+                token_ids[row] = previous[draw_index].id
+            scoring = [
+                SamplingMetadata(SamplingParams(), forced=each.id, num_top=MAX_TOP_LOGPROBS)
+                for each in tokens
+            ]
+            expected = reference(replace(batch, token_ids=token_ids, carried=()), scoring)()
+            for draw, token, wanted in zip(samples, tokens, expected, strict=True):
+                errors.append(_logprob_error(token, wanted))
+                num_wrong += token.id != _redraw(token, draw)
+        return Agreement(max(errors), self._tolerance, len(errors), num_wrong)
+
+
+def compare_with_reference(backend: Backend, quantize: Quantization | None = None) -> Agreement:
+    return SelfCheck(backend, quantize).run()
 
 
 def _run(
@@ -121,10 +137,12 @@ def _run(
 def _logprob_error(token: Token, wanted: Token) -> float:
     if token.logprob is None or wanted.logprob is None or len(token.top) != len(wanted.top):
         return math.inf
-    ours, theirs = (
-        np.array([each.logprob, *(value for _, value in each.top)]) for each in (token, wanted)
-    )
-    return float(np.nan_to_num(np.abs(ours - theirs), nan=math.inf, posinf=math.inf).max())
+    # Rounding may swap tokens in or out of the best few. Those are compared by their rank.
+    by_id = dict(wanted.top)
+    errors = [token.logprob - wanted.logprob]
+    for (token_id, ours), (_, of_same_rank) in zip(token.top, wanted.top, strict=True):
+        errors += [ours - of_same_rank, ours - by_id.get(token_id, of_same_rank)]
+    return float(np.nan_to_num(np.abs(errors), nan=math.inf, posinf=math.inf).max())
 
 
 def _redraw(token: Token, draw: SamplingMetadata) -> int:
@@ -173,10 +191,11 @@ def _made_up_steps(
 
 
 def _made_up_samples(random: np.random.Generator) -> Iterator[SamplingMetadata]:
-    every_third = np.arange(0, _VOCAB_SIZE, 3, dtype=np.int32)
+    every_third = np.arange(0, _VOCAB_SIZE, 3, dtype=np.int32).repeat(3)
     three_in_four = np.full(_VOCAB_SIZE // 32 + 1, 0x77777777, np.int32)
     penalties = SamplingParams(0.9, top_k=3, presence_penalty=0.5, frequency_penalty=0.25)
     kinds = [
+        SamplingMetadata(DEFAULT_SAMPLING),
         SamplingMetadata(SamplingParams()),
         SamplingMetadata(SamplingParams(0.7, top_k=12, top_p=0.8)),
         SamplingMetadata(SamplingParams(1.5, top_k=12, min_p=0.4)),
@@ -213,12 +232,21 @@ def _made_up_model(backend: Backend, weight_format: WeightFormat, context_length
         angles = torch.arange(context_length)[:, None] * 1e4 ** (-torch.arange(pairs) / pairs)
         return Rotary(angles.cos(), angles.sin())
 
+    norms_of_heads = rms(64), NormWeights(vector(64, 2.0), 1e-5)
     plain = AttentionSpec(4, 1, 128, 128**-0.5, rotary(64), kv_cache_dtype=torch.bfloat16)
-    varied = AttentionSpec(2, 2, 64, 0.25, rotary(16), 24, 4.0, rms(64), rms(64), torch.bfloat16)
+    varied = AttentionSpec(2, 2, 64, 0.25, rotary(16), 24, 4.0, *norms_of_heads, torch.bfloat16)
     centered = NormWeights(vector(_HIDDEN_SIZE, 1.0), 1e-5, vector(_HIDDEN_SIZE), centered=True)
-    head = backend.head(matrix(_VOCAB_SIZE), soft_cap=20.0)
-    embed = backend.embedding(head, scale=4.0)
-    norms = [backend.norm(each) for each in (rms(), rms(), centered, centered, rms())]
+    # The last norm makes 12 of its outputs constant, and those favour the likely tokens. The
+    # positions take those columns out of the other tokens' embeddings again.
+    table, gain, shift = matrix(_VOCAB_SIZE), vector(_HIDDEN_SIZE, 1.0), torch.zeros(_HIDDEN_SIZE)
+    positions, favour = torch.zeros(context_length, _HIDDEN_SIZE), float(table.values.max())
+    gain[:12], shift[:12], positions[:, :12] = 0, 4, 4 * favour
+    table.values[:, :12] = -favour
+    table.values[_LIKELY_TOKENS, :12] = favour
+    last = NormWeights(gain, 1e-5, shift)
+    head = backend.head(table, soft_cap=20.0)
+    embed = backend.embedding(head, scale=4.0, positions=positions)
+    norms = [backend.norm(each) for each in (rms(), rms(), centered, centered, last)]
     attentions = [
         (
             backend.linear(matrix((spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)),
@@ -227,11 +255,12 @@ def _made_up_model(backend: Backend, weight_format: WeightFormat, context_length
         )
         for spec in (plain, varied)
     ]
+    gated, plain_size = _MLP_SIZES
     widen = [
-        backend.gated_linear(matrix(_MLP_SIZE), matrix(_MLP_SIZE), "silu"),
-        backend.linear(matrix(_MLP_SIZE), vector(_MLP_SIZE), "gelu_tanh"),
+        backend.gated_linear(matrix(gated), matrix(gated), "silu"),
+        backend.linear(matrix(plain_size), vector(plain_size), "gelu_tanh"),
     ]
-    narrow = [backend.linear(matrix(_HIDDEN_SIZE, _MLP_SIZE)) for _ in widen]
+    narrow = [backend.linear(matrix(_HIDDEN_SIZE, size)) for size in _MLP_SIZES]
 
     def forward(step: Step) -> Tensor:
         x, residual = embed(step), None

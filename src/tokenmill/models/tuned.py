@@ -1,7 +1,9 @@
 """The decoder on one back end, as the engine sees it."""
 
 from tokenmill.backends.protocol import Backend, Launch
+from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, PendingTokens, Samples
+from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.memory import check_fits
@@ -80,6 +82,13 @@ def load_tuned(
         if peers:
             peers.wait_for_all()  # Or a slow rank would count a quick one's weights as taken.
         architecture, read = find_language_model(checkpoint, architecture, options.quantize)
+        model = TunedModel(architecture, read, backend, options.context_length, peers)
+        if (fault := backend.check(architecture.vocab_size)) is None:
+            return model
+        # The card may have no room for the weights twice.
+        del model
+        backend.close()
+        backend = fall_back(options.backend, backend.name, SetupError(fault))
         return TunedModel(architecture, read, backend, options.context_length, peers)
     except BaseException:
         backend.close()

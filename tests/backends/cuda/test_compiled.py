@@ -2,13 +2,14 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.backends.cuda.support.cards import CARDS
 from tests.backends.cuda.support.children import COMPILED_GROUPS
-from tests.backends.cuda.support.compiling import attention_specs
+from tests.backends.cuda.support.compiling import PRODUCTS_ONLY, attention_specs
 from tokenmill.backends.cuda import kernels as kernels_package
 
 _REGISTERS_PER_BLOCK = 65536
@@ -34,6 +35,10 @@ def named(kernels, *names):
     return found
 
 
+def on(*capabilities):
+    return pytest.mark.parametrize("card", capabilities, indirect=True, ids="sm_{}".format)
+
+
 def test_every_kernel_that_is_launched_compiles_and_fits_the_card(kernels, card):
     launched = {
         node.args[0].id
@@ -41,42 +46,98 @@ def test_every_kernel_that_is_launched_compiles_and_fits_the_card(kernels, card)
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "launch"
     }
-    assert {each["name"] for each in kernels} == launched
+    expected = set(_PRODUCTS) if card.capability in PRODUCTS_ONLY else launched
+    assert {each["name"] for each in kernels} == expected
     for kernel in kernels:
         assert kernel["shared_bytes"] <= card.shared_bytes, kernel
         assert kernel["registers"] * kernel["threads"] <= _REGISTERS_PER_BLOCK, kernel
         assert "*bf16" not in kernel["types"] or card.capability >= 80, kernel
 
 
-@pytest.mark.parametrize("card", [80, 89, 90], indirect=True, ids="sm_{}".format)
+@on(80, 89, 90, 100, 120)
 def test_products_run_on_tensor_cores_while_the_next_tiles_load(kernels, card):
     """Triton has no tensor-core path for sm_75."""
     for kernel in named(kernels, *_PRODUCTS):
-        is_widest_head = kernel["settings"].get("HEAD_DIM") == 256
-        family = "wgmma" if card.capability == 90 and not is_widest_head else "mma.sync"
+        settings = kernel["settings"]
+        family = {90: "wgmma", 100: "tcgen05"}.get(card.capability, "mma.sync")
+        if settings.get("LANES", settings.get("BLOCK_ROWS")) < 64:
+            family = "mma.sync"
         assert kernel["tensor_core"], kernel
-        for instruction in kernel["tensor_core"]:
-            assert instruction.startswith(family) and ".f32.bf16.bf16" in instruction, kernel
-        assert kernel["loads_asynchronously"], kernel
-        assert kernel["loads_during_arithmetic"] or kernel["settings"]["num_stages"] < 3, kernel
+        assert all(each.startswith(family) for each in kernel["tensor_core"]), kernel
         assert kernel["spilled_bytes"] <= 256, kernel
+        if card.capability == 90 and family == "wgmma" and settings.get("IS_PREFILL") is False:
+            # This tile counts on a second program instead.
+            assert 2 * kernel["shared_bytes"] < card.shared_bytes, kernel
+            assert 2 * kernel["registers"] * kernel["threads"] <= _REGISTERS_PER_BLOCK, kernel
+        else:
+            assert kernel["loads_asynchronously"] and kernel["loads_during_arithmetic"], kernel
 
 
-def test_memory_is_read_16_bytes_at_a_time(kernels):
-    for kernel in named(kernels, *_PRODUCTS, "_add_and_normalize", "_activate", *_PASSES):
+@on(80, 90)
+def test_the_prefill_tile_spills_nothing(kernels, card):
+    tiles = [each for each in named(kernels, "_attend") if each["settings"]["IS_PREFILL"]]
+    assert 128 in [each["settings"]["HEAD_DIM"] for each in tiles]
+    for kernel in tiles:
+        assert kernel["spilled_bytes"] == 0, kernel
+        assert kernel["branches_on_scores"] == (card.capability == 90), "to skip the mask"
+
+
+@on(90)
+def test_nothing_touches_the_registers_of_a_product_in_flight(kernels):
+    """Hopper's products run on while the program does. Attention waits for each of its own."""
+    for kernel in named(kernels, "_matmul"):
+        assert not kernel["has_left_in_registers"] and not kernel["selects_sums"], kernel
+    attention = named(kernels, "_attend")
+    assert any(each["has_left_in_registers"] for each in attention)
+    assert not any(each["leaves_products_in_flight"] for each in attention)
+
+
+def test_memory_is_read_16_bytes_at_a_time(kernels, card):
+    others = (
+        () if card.capability in PRODUCTS_ONLY else ("_add_and_normalize", "_activate", *_PASSES)
+    )
+    for kernel in named(kernels, *_PRODUCTS, *others):
         assert kernel["has_wide_loads"], kernel
 
 
+@on(75, 80, 90, 100, 120)
 def test_one_compiled_kernel_serves_every_step_size(kernels, card):
     """Set-up launched each of these for every bucket, from 1 row to the most."""
     for name in ("_attend", "_merge", "_rotate_and_cache"):
-        head_sizes = [each["settings"]["HEAD_DIM"] for each in named(kernels, name)]
+        settings = [each["settings"] for each in named(kernels, name)]
+        head_sizes = [each["HEAD_DIM"] for each in settings if not each.get("IS_PREFILL")]
         assert head_sizes == [spec.head_dim for spec in attention_specs(card)]
     assert len(named(kernels, *_PASSES)) == 3
-    invariant = [each for each in named(kernels, "_matmul") if "*i8" not in each["types"]]
-    assert len(invariant) == 2, "one with 16-bit results, and one for the logits"
 
 
-@pytest.mark.parametrize("card", [80, 89, 90], indirect=True, ids="sm_{}".format)
-def test_attention_rounds_every_product_on_its_own(kernels):
-    assert not any(each["fuses_products"] for each in named(kernels, "_attend", "_merge"))
+def arithmetic_of(kernel):
+    return [kernel[fact] for fact in ("tensor_core", "operand_layouts", "exponentials")]
+
+
+@on(80, 89, 90, 100, 120)
+def test_both_attention_tiles_do_the_same_arithmetic(kernels):
+    builds = {
+        (each["settings"]["HEAD_DIM"], each["settings"]["IS_PREFILL"]): each
+        for each in named(kernels, "_attend")
+    }
+    assert (128, True) in builds
+    for (head_dim, _), kernel in builds.items():
+        decode = builds[head_dim, False]
+        assert arithmetic_of(kernel) == arithmetic_of(decode)
+        assert kernel["settings"]["SPLIT"] == decode["settings"]["SPLIT"]
+        assert kernel["float_reductions"] == ["maxnumf"], kernel
+
+
+@on(80, 89, 90, 100, 120)
+def test_all_batch_invariant_tiles_multiply_with_one_kind_of_instruction(kernels):
+    """Only the number of outputs that `wgmma` takes at once may differ."""
+    builds = [each for each in named(kernels, "_matmul") if "*i8" not in each["types"]]
+    assert len({each["settings"]["BLOCK_ROWS"] for each in builds}) > 1
+    assert len({re.sub(r"m64n\d+", "m64", str(arithmetic_of(each))) for each in builds}) == 1
+
+
+@on(80, 90, 100, 120)
+def test_no_product_is_fused_into_a_sum_unasked(kernels):
+    for kernel in named(kernels, *_PRODUCTS, "_merge", "_add_splits"):
+        assert not kernel["may_fuse_products"], kernel
+    assert any(each["may_fuse_products"] for each in named(kernels, "_activate"))

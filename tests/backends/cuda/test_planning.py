@@ -1,25 +1,31 @@
 """The host's side of a step, at the sizes of a real card."""
 
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from tests.backends.cuda.support.cards import CARDS
+from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.probe import batch_of
 from tokenmill.backends.cuda.card import sizes_for
+from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.packing import Bucket, bucket_sizes
-from tokenmill.backends.cuda.planning import TaskPlanner
+from tokenmill.backends.cuda.planning import planner_for
 from tokenmill.backends.cuda.records import NONE, ROW, TASK
 
-SIZES = sizes_for(CARDS[90])
+H100 = CARDS[90]
+SIZES = sizes_for(H100)
 LIMITS, SPLIT = SIZES.limits, SIZES.split_keys
 
 
-def plan(spans, rows_per_task=16):
-    """The rows and the real tasks, as a kernel would find them."""
+def plan(spans, spec=ATTENTION_8B):
+    """The rows, and the real merges, decode tasks and prefill tasks, as kernels would find them."""
     batch = batch_of(spans, np.zeros((len(spans), 1 << 12), np.int32))
     size = next(size for size in bucket_sizes(LIMITS) if size[0] >= len(batch.positions))
-    planner = TaskPlanner(rows_per_task, SPLIT, tasks_to_fill_card=66)
+    planner = planner_for(H100, SIZES, [spec])
     bucket = Bucket(size, LIMITS.max_sequences, SIZES.max_partials, planner)
     words = torch.zeros(1 << 21, dtype=torch.int32)
     bucket.pack(batch, torch.bfloat16, words.numpy())
@@ -27,44 +33,91 @@ def plan(spans, rows_per_task=16):
     for table in (step.rows, step.logit_rows, step.tasks, step.samples):
         assert table.data_ptr() % 16 == 0
     rows, tasks = step.rows.numpy().view(ROW)[:, 0], step.tasks.numpy().view(TASK)[:, 0]
-    return rows[: len(batch.positions)], tasks[tasks["num_rows"] > 0]
+    first_prefill = len(tasks) - planner.max_prefill_tasks(size[0])
+    merges, decodes, prefills = np.split(tasks, [planner.max_merges, first_prefill])
+    assert not merges["num_rows"][size[0] :].any()
+    assert decodes["num_rows"].max() <= planner.decode_rows
+    assert prefills["num_rows"].max(initial=0) <= planner.prefill_rows
+    real = (each[each["num_rows"] > 0] for each in (merges, decodes, prefills[::-1]))
+    return rows[: len(batch.positions)], *real
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_every_split_of_every_row_is_done_once_and_has_its_own_place(seed):
     random = np.random.default_rng(seed)
     spans, room = {}, LIMITS.max_tokens
     for sequence in range(random.choice([1, 3, 40, LIMITS.max_sequences])):
         num_later = LIMITS.max_sequences - sequence - 1
-        count = min(random.choice([1, 1, 1, 4, 17, 300]), room - num_later)
+        count = min(random.choice([1, 1, 1, 4, 17, 256, 257]), room - num_later)
         start = random.integers(random.choice([1, 3000, 60000], p=[0.3, 0.5, 0.2]))
         spans[sequence], room = (start, start + count), room - count
-    rows, tasks = plan(spans, rows_per_task=random.choice([1, 9, 16, 64]))
+    num_heads, num_kv_heads = [(32, 8), (28, 4), (12, 12), (4, 1), (71, 1)][seed % 5]
+    spec = replace(ATTENTION_8B, num_heads=num_heads, num_kv_heads=num_kv_heads)
+    rows, merges, decodes, prefills = plan(spans, spec)
+    assert (prefills["first_partial"] == NONE).all()
+    assert (rows["position"][merges["first_row"]] == merges["first_position"]).all()
+    merged_from = dict(zip(merges["first_row"], merges["first_partial"], strict=True))
+    assert len(merged_from) == len(merges)
 
-    done = np.zeros((len(rows), 128), int)
+    done = np.zeros((len(rows), 512), int)
     places = []
-    for task in tasks:
+    for task in np.concatenate([decodes, prefills]):
         splits = range(task["first_split"], task["end_split"])
         for nth in range(task["num_rows"]):
             row = task["first_row"] + nth
             assert rows[row]["position"] == task["first_position"] + nth
             done[row, splits.start : splits.stop] += 1
             if task["first_partial"] == NONE:
-                assert rows[row]["first_partial"] == NONE and splits.start == 0
+                assert row not in merged_from and splits.start == 0
                 assert splits.stop > rows[row]["position"] // SPLIT
             else:
                 first = task["first_partial"] + nth * task["partials_per_row"]
-                assert rows[row]["first_partial"] == first
+                assert merged_from[row] == first
                 places += [first + split for split in splits]
-    assert (done[np.arange(128) <= rows["position"][:, None] // SPLIT] == 1).all()
+    assert (done[np.arange(512) <= rows["position"][:, None] // SPLIT] == 1).all()
     assert len(set(places)) == len(places) and max(places, default=0) < SIZES.max_partials
 
 
-def test_one_long_sequence_fills_the_card_and_many_short_ones_need_no_merge():
-    _, tasks = plan({0: (32767, 32768)})
-    assert len(tasks) == 64
-    rows, tasks = plan(dict.fromkeys(range(256), (700, 701)))
-    assert len(tasks) == 256 and (rows["first_partial"] == NONE).all()
+@pytest.mark.parametrize("length", [300, 2200, 8192, 65536])
+def test_one_stream_fills_the_card_or_has_a_program_for_each_split(length):
+    _, merges, tasks, _ = plan({0: (length - 1, length)})
+    assert len(merges) == 1
+    if length < 2200:
+        assert len(tasks) == -(-length // SPLIT)
+    else:
+        assert len(tasks) * ATTENTION_8B.num_kv_heads >= H100.num_multiprocessors
+
+
+def test_many_streams_need_no_merge():
+    _, merges, decodes, prefills = plan(dict.fromkeys(range(256), (700, 701)))
+    assert (len(merges), len(decodes), len(prefills)) == (0, 256, 0)
+
+
+def test_a_prompt_among_streams_gets_the_prefill_tile_longest_first():
+    _, _, decodes, prefills = plan({0: (50, 51), 1: (0, 2048), 2: (70, 71)})
+    assert len(decodes) == 2 and prefills["num_rows"].tolist() == [32] * 64
+    assert (np.diff(prefills["end_split"]) <= 0).all()
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize(("width", "depth"), MATRICES_8B)
+def test_the_matmul_fills_the_card_at_every_size(width, depth, batch_invariant):
+    def empty(*shape, dtype=None):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def launch(kernel, grid, *arguments, **settings):
+        launches.append((math.prod(grid), settings))
+
+    device = SimpleNamespace(card=H100, empty=empty, launch=launch)
+    for num_rows in dict(bucket_sizes(LIMITS)):
+        launches, x, weight = [], empty(num_rows, depth), empty(width, depth)
+        scales = None if batch_invariant else empty(width)
+        matmul(device, x, weight, scales, None, None, x.dtype, batch_invariant)
+        num_programs, tile = launches[0]
+        # Large tiles take a multiprocessor each, and one nearly full wave of them is best.
+        assert num_programs >= H100.num_multiprocessors * (1 if num_rows <= 64 else 0.7), num_rows
+        if num_rows >= 512:
+            assert len(launches) == 1 and min(tile["BLOCK_ROWS"], tile["BLOCK_OUTPUTS"]) >= 128
 
 
 @pytest.mark.parametrize("capability", CARDS)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.selfcheck import compare_with_reference
+from tokenmill.backends.selfcheck import DEFAULT_SAMPLING, SelfCheck, compare_with_reference
 from tokenmill.weights.weight import Weight
 
 
@@ -56,6 +56,13 @@ FAULTS = {
     "always greedy": lambda: with_sampling(temperature=0.0),
     "no top_k": lambda: with_sampling(top_k=0),
     "no top_p": lambda: with_sampling(top_p=1.0),
+    "wrong default sampling": lambda: with_spoiled_steps(
+        spoil_draw=lambda draw: (
+            replace(draw, sampling=replace(draw.sampling, top_p=0.5))
+            if draw.sampling == DEFAULT_SAMPLING
+            else draw
+        )
+    ),
     "no mask": lambda: with_spoiled_steps(spoil_draw=lambda draw: replace(draw, allowed=None)),
     "no penalty": lambda: with_spoiled_steps(spoil_draw=lambda draw: replace(draw, history=None)),
 }
@@ -72,4 +79,4 @@ def test_a_sound_back_end_agrees(quantize, monkeypatch):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_noticed(fault):
-    assert not compare_with_reference(FAULTS[fault](), long_prompt=90).holds
+    assert not SelfCheck(FAULTS[fault](), long_prompt=90).run().holds

@@ -170,6 +170,10 @@ class CpuBackend:
         result = Value(x.tape, width, x.is_on_logit_rows)
         return x.tape.record(exchange, None, x, result)
 
+    def check(self, vocab_size: int) -> str | None:
+        """Its kernels are the same for every model, and the tests have run them."""
+        return None
+
     def affordable_pages(self, forward: Forward, context_length: int) -> int:
         return affordable_host_pages(self._page_stride() // PAGE_SIZE)
 

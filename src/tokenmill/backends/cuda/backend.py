@@ -8,13 +8,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tokenmill.backends.cuda import trials
 from tokenmill.backends.cuda.card import Sizes, sizes_for
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
-from tokenmill.backends.cuda.kernels.attention import rows_per_task
-from tokenmill.backends.cuda.layers import Head, Matrix, PagedAttention
-from tokenmill.backends.cuda.planning import TaskPlanner
+from tokenmill.backends.cuda.layers import Dense, Head, Matrix, PagedAttention, TokenEmbedding
+from tokenmill.backends.cuda.planning import planner_for, tiles_for
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import (
     Activation,
@@ -33,8 +33,6 @@ from tokenmill.backends.protocol import (
 from tokenmill.errors import SetupError
 from tokenmill.weights.weight import Weight, WeightFormat
 
-_PROGRAMS_PER_MULTIPROCESSOR = 4
-"""Of attention. About two run at once, and a second wave evens out their lengths."""
 _ALLOCATION_SLACK = 2 << 20
 """The allocator rounds each layer's cache up by at most this."""
 
@@ -42,7 +40,14 @@ _ALLOCATION_SLACK = 2 << 20
 class CudaBackend:
     name = "cuda"
 
-    def __init__(self, device: Device, options: BackendOptions, sizes: Sizes | None = None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        options: BackendOptions,
+        sizes: Sizes | None = None,
+        on_layer: Callable[[trials.Trial], None] = lambda trial: None,
+    ) -> None:
+        self._on_layer = on_layer
         self._device = device
         self._options = options
         self._sizes = sizes or sizes_for(device.card)
@@ -69,58 +74,70 @@ class CudaBackend:
     def linear(
         self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
-        device, matrix = self._device, Matrix(self._device, self._options, [weight], bias)
-        if activation is None:
-            return matrix
-        return lambda x: rowwise.activate(device, matrix(x), activation, gated=False)
+        layer = Dense(self._device, Matrix(self._device, self._options, [weight], bias), activation)
+        self._on_layer(trials.of_dense(layer))
+        return layer
 
     def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
-        device, matrix = self._device, Matrix(self._device, self._options, [gate, up])
-        return lambda x: rowwise.activate(device, matrix(x), activation, gated=True)
+        matrix = Matrix(self._device, self._options, [gate, up])
+        layer = Dense(self._device, matrix, activation, gated=True)
+        self._on_layer(trials.of_dense(layer))
+        return layer
 
     def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
-        matrix = Matrix(self._device, self._options, [weight], table=True)
-        return Head(self._device, matrix, soft_cap)
+        layer = Head(self._device, self._table(weight), soft_cap)
+        self._on_layer(trials.of_head(layer))
+        self._on_layer(trials.of_sampler(layer.matrix.num_outputs, len(layer.matrix.values)))
+        return layer
 
     def embedding(
         self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
-        head = self.head(table) if isinstance(table, Weight) else table
-        assert isinstance(head, Head)
-        matrix = head.matrix
+        assert isinstance(table, Weight | Head)
+        matrix = self._table(table) if isinstance(table, Weight) else table.matrix
         self._hidden_size = matrix.values.shape[1]
-        return partial(
-            rowwise.embed,
-            self._device,
-            table=matrix.values,
-            table_scales=matrix.scales,
-            table_columns=matrix.columns,
-            vocab_size=matrix.num_outputs,
-            scale=scale,
-            positions=None if positions is None else self._device.upload(positions),
-        )
+        learned = None if positions is None else self._device.upload(positions)
+        layer = TokenEmbedding(self._device, matrix, scale, learned)
+        self._on_layer(trials.of_embedding(layer))
+        self._on_layer(trials.of_logit_rows(self._hidden_size))
+        return layer
 
     def norm(self, weights: NormWeights) -> Norm:
-        return partial(rowwise.add_and_normalize, self._device, self._upload_norm(weights))
+        weights = self._upload_norm(weights)
+        self._on_layer(trials.of_norm(weights))
+        return partial(rowwise.add_and_normalize, self._device, weights)
 
     def attention(self, spec: AttentionSpec) -> Attention:
-        rotary, upload = spec.rotary, self._device.upload
+        device, sizes, rotary = self._device, self._sizes, spec.rotary
         if rotary and rotary not in self._rotaries:
-            self._rotaries[rotary] = Rotary(upload(rotary.cos), upload(rotary.sin))
+            self._rotaries[rotary] = Rotary(device.upload(rotary.cos), device.upload(rotary.sin))
         spec = replace(
             spec,
             rotary=rotary and self._rotaries[rotary],
             query_norm=spec.query_norm and self._upload_norm(spec.query_norm),
             key_norm=spec.key_norm and self._upload_norm(spec.key_norm),
         )
-        self._attentions.append(PagedAttention(self._device, spec, self._sizes.split_keys))
-        return self._attentions[-1]
+        layer = PagedAttention(
+            device,
+            spec,
+            tiles_for(device.card, sizes, spec),
+            planner_for(device.card, sizes, [spec]),
+            cache_cell=device.empty(1, dtype=torch.int64).zero_(),
+        )
+        self._attentions.append(layer)
+        self._on_layer(trials.of_attention(layer))
+        self._on_layer(trials.of_logit_rows(spec.num_heads * spec.head_dim))
+        return layer
 
     def logit_rows(self, x: Tensor, step: Step) -> Tensor:
         return rowwise.gather(self._device, x, step.logit_rows)
 
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return self._device.exchange(exchange, x, width)
+
+    def check(self, vocab_size: int) -> str | None:
+        """Checks nothing. `open_cuda` gives a `CheckedBackend`, which does."""
+        return None
 
     def affordable_pages(self, forward: Forward, context_length: int) -> int:
         """Measured with every graph in place, after which a step needs no further memory."""
@@ -155,18 +172,18 @@ class CudaBackend:
             return runner
         self.close()
         self._rotaries.clear()
-        card, specs = self._device.card, [each.spec for each in self._attentions]
-        num_programs = _PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors
-        planner = TaskPlanner(
-            rows_per_task=min((rows_per_task(card, spec) for spec in specs), default=1),
-            split_keys=self._sizes.split_keys,
-            tasks_to_fill_card=-(-num_programs // min((s.num_kv_heads for s in specs), default=1)),
-        )
+        specs = [each.spec for each in self._attentions]
+        planner = planner_for(self._device.card, self._sizes, specs)
+        for each in self._attentions:
+            each.planner = planner
         with _explaining(f"a step of {self.limits.max_tokens} tokens"):
             self._runner = GraphRunner(
                 self._device, self._sizes, planner, forward, context_length, self._hidden_size
             )
         return self._runner
+
+    def _table(self, weight: Weight) -> Matrix:
+        return Matrix(self._device, self._options, [weight], table=True)
 
     def _upload_norm(self, weights: NormWeights) -> NormWeights:
         upload = self._device.upload
@@ -174,16 +191,19 @@ class CudaBackend:
         return replace(weights, weight=upload(weights.weight), bias=bias)
 
 
+def no_room_for(what: str) -> SetupError:
+    return SetupError(
+        f"The GPU has no room for {what} beside the weights. Lower TOKENMILL_KV_CACHE_TOKENS if it "
+        "is set, or set TOKENMILL_QUANTIZE=int8 or TOKENMILL_TENSOR_PARALLEL."
+    )
+
+
 @contextmanager
 def _explaining(what: str) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise SetupError(
-            f"The GPU has no room for {what} beside the weights. Lower "
-            "TOKENMILL_KV_CACHE_TOKENS if it is set, or set TOKENMILL_QUANTIZE=int8 or "
-            "TOKENMILL_TENSOR_PARALLEL."
-        ) from error
+        raise no_room_for(what) from error
     except Exception as error:
         raise SetupError(
             f"The cuda back end could not prepare {what} for this model: {error} "

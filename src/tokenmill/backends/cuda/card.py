@@ -30,6 +30,11 @@ class Card:
         return self.shared_bytes >= 160 * 1024
 
     @property
+    def has_warpgroups(self) -> bool:
+        """Whether products of 64 rows or more take other instructions than smaller ones."""
+        return 90 <= self.capability < 120
+
+    @property
     def headroom_bytes(self) -> int:
         """Kept out of the KV pool, for a vision tower's work and for the driver."""
         return max(_GIB, self.total_bytes // 12)
@@ -38,8 +43,11 @@ class Card:
 @dataclass(frozen=True, slots=True)
 class Sizes:
     limits: StepLimits
-    split_keys: int = 512
-    """Attention sums keys in splits of this many positions. Part of the arithmetic."""
+    split_keys: int = 128
+    """Attention sums keys in splits of at most this many positions. Part of the arithmetic."""
+    longest_decode: int = 256
+    """Up to this many rows of a sequence take attention's decode tile. So few would not fill the
+    card with the prefill tile, and steps that only decode need not launch it."""
     max_partials: int = 4096
     """How many (row, split) results of one step may wait in memory to be merged."""
     spare_words: int = 1 << 22

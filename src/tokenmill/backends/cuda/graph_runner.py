@@ -78,7 +78,7 @@ class GraphRunner:
         self.forward, self.context_length = forward, context_length
         self._device = device
         limits = sizes.limits
-        max_splits = -(-context_length // sizes.split_keys)
+        max_splits = -(-context_length // planner.split_keys)
         self._sizes = bucket_sizes(limits)
         self._buckets = [
             Bucket(

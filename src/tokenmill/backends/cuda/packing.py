@@ -77,7 +77,7 @@ class Bucket:
         self.padding = np.zeros(num_words, np.int32)
         """The tables of a step without tokens, which touches neither cache nor results."""
         rows = self._tables(self.padding)[1]
-        for field in ("token_id", "slot", "carried", "embedding_at", "first_partial"):
+        for field in ("token_id", "slot", "carried", "embedding_at"):
             rows[field] = NONE
 
     def step(self, words: Tensor, results: Tensor) -> Step:
@@ -108,7 +108,7 @@ class Bucket:
             rows["token_id"][pairs[::2]] = batch.carried_shift
         logit_rows["row"][: len(batch.logit_rows)] = batch.logit_rows
         pages_at = tail.append(page_table) + sequences * page_table.shape[1]
-        self._planner.plan(batch, pages_at, self._max_partials, tasks, rows)
+        self._planner.plan(batch, pages_at, self._max_partials, tasks)
 
         for first_row, given in batch.embeddings:
             halves = given.detach().to(dtype).contiguous().view(torch.int16).numpy()

@@ -1,75 +1,195 @@
-"""Cuts a step's attention into tasks that keep the whole card busy.
+"""Chooses attention's tiles, and cuts a step into tasks that keep the whole card busy.
 
 The cut decides only who computes what. The kernel gives the same bits for any of them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.backends.cuda.card import Card, Sizes
 from tokenmill.backends.cuda.records import NONE
+from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import Batch
 
 _Longs = NDArray[np.int64]
 
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+"""About two run at once, and a second wave evens out their lengths."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    lanes: int
+    """A lane is one query head of one row. A tile holds all heads of a group, for some rows."""
+    num_warps: int
+    num_stages: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    decode: Tile
+    prefill: Tile | None
+    """None where the decode tile serves prompts too."""
+    keys: int
+    """The length of a split. Part of the arithmetic, so both tiles share it."""
+    dims: int
+
+
+def tiles_for(card: Card, sizes: Sizes, spec: AttentionSpec) -> Tiles:
+    """Both tiles multiply with the same instruction, which from Hopper on takes 64 lanes."""
+    dims = max(16, 1 << (spec.head_dim - 1).bit_length())
+    prefill: Tile | None = Tile(128, 8, 3)
+    if card.capability < 80:
+        decode, prefill, keys = Tile(16, 4, 1), None, 32
+    elif dims > 128:
+        decode, prefill, keys = Tile(32, 4, 3), None, 32
+    elif card.capability == 90:
+        # Stages of 128 keys would leave no room for the second program, whose loads overlap
+        # this one's arithmetic and also hide its start.
+        decode, keys = Tile(64, 4, 1), 128
+    else:
+        decode, keys = Tile(64 if card.has_warpgroups else 32, 4, 3), 64
+    group = spec.num_heads // spec.num_kv_heads
+    if group > decode.lanes:
+        decode, prefill = replace(decode, lanes=1 << (group - 1).bit_length()), None
+    return Tiles(decode, prefill, min(keys, sizes.split_keys), dims)
+
 
 @dataclass(frozen=True, slots=True)
 class TaskPlanner:
-    rows_per_task: int
+    """A step's table of tasks has `max_merges` rows to merge, and then the decode tile's tasks.
+    The prefill tile's run backwards from its end."""
+
     split_keys: int
+    decode_rows: int
+    prefill_rows: int
+    """The rows of one task, for each tile."""
+    longest_decode: int
+    """A sequence with more rows than this in a step gets the prefill tile."""
     tasks_to_fill_card: int
 
+    @property
+    def max_merges(self) -> int:
+        """How many rows may have their splits shared among tasks. A step of single rows never
+        wants half as many."""
+        return 2 * self.tasks_to_fill_card
+
+    def max_prefill_tasks(self, num_rows: int) -> int:
+        num_sequences = num_rows // (self.longest_decode + 1)
+        return num_sequences and num_sequences + num_rows // self.prefill_rows
+
     def max_tasks(self, num_rows: int, max_sequences: int) -> int:
-        blocks = min(num_rows, max_sequences + num_rows // self.rows_per_task)
-        return blocks + self.tasks_to_fill_card
+        blocks = min(num_rows, max_sequences + num_rows // self.decode_rows)
+        return self.max_merges + blocks + self.tasks_to_fill_card + self.max_prefill_tasks(num_rows)
 
     def plan(
-        self,
-        batch: Batch,
-        pages_at: _Longs,
-        max_partials: int,
-        tasks: NDArray[np.void],
-        rows: NDArray[np.void],
+        self, batch: Batch, pages_at: _Longs, max_partials: int, tasks: NDArray[np.void]
     ) -> None:
-        """Fills the leading `tasks`, and `first_partial` of the `rows` that are split."""
-        # A block is as many rows of one sequence as fit a task.
+        """Fills `tasks`, which holds `max_tasks` records of zeros."""
         starts = batch.row_starts.astype(np.int64)
-        sequence, nth = _expand(-(-np.diff(starts) // self.rows_per_task))
-        first_row = starts[sequence] + nth * self.rows_per_task
-        num_rows = np.minimum(starts[sequence + 1] - first_row, self.rows_per_task)
-        first_position = batch.positions[first_row]
-        num_splits = -(-(first_position + num_rows) // self.split_keys)
+        counts = starts[1:] - starts[:-1]
+        # A block is as many rows of one sequence as fit a task.
+        if counts.max() <= min(self.decode_rows, self.longest_decode):
+            blocks = _blocks(batch, starts[:-1], counts, pages_at)
+        else:
+            is_long = counts > self.longest_decode
+            blocks = _cut(batch, starts, counts * is_long, pages_at, self.prefill_rows)
+            self._plan_whole(blocks, tasks[::-1])
+            blocks = _cut(batch, starts, counts * ~is_long, pages_at, self.decode_rows)
 
-        # A block with more than a fair share of the work is shared out, while its results fit.
-        share = max(1, -(-int(num_splits.sum()) // self.tasks_to_fill_card))
-        num_partials = np.where(num_splits > share, num_splits * num_rows, 0)
+        # A block with more than a fair share of the work is shared out.
+        num_splits = self._num_splits(blocks)
+        share = -(-int(num_splits.sum()) // self.tasks_to_fill_card)
+        if num_splits.max(initial=0) <= share:
+            self._plan_whole(blocks, tasks[self.max_merges :])
+        else:
+            self._plan_shared(blocks, share, max_partials, tasks)
+
+    def _num_splits(self, blocks: dict[str, _Longs]) -> _Longs:
+        return -(-(blocks["first_position"] + blocks["num_rows"]) // self.split_keys)
+
+    def _plan_whole(self, blocks: dict[str, _Longs], tasks: NDArray[np.void]) -> None:
+        num_splits = self._num_splits(blocks)
+        # The card starts tasks in order, so the longest go first.
+        order = (-num_splits).argsort(kind="stable")
+        _write(tasks, blocks | {"end_split": num_splits}, order)
+        tasks["first_partial"][: len(order)] = NONE
+
+    def _plan_shared(
+        self, blocks: dict[str, _Longs], share: int, max_partials: int, tasks: NDArray[np.void]
+    ) -> None:
+        num_splits = self._num_splits(blocks)
+        num_merges = blocks["num_rows"] * (num_splits > share)
+        num_partials = num_merges * num_splits
+        # Where there is no room for all, those that ask for least get it.
         smallest_first = num_partials.argsort(kind="stable")
-        end_partial = np.empty_like(num_partials)
+        end_partial, end_merge = np.empty((2, len(num_splits)), np.int64)
         end_partial[smallest_first] = num_partials[smallest_first].cumsum()
-        is_shared = (num_partials > 0) & (end_partial <= max_partials)
+        end_merge[smallest_first] = num_merges[smallest_first].cumsum()
+        has_room = (end_partial <= max_partials) & (end_merge <= self.max_merges)
+        is_shared = (num_merges > 0) & has_room
         first_partial = np.where(is_shared, end_partial - num_partials, NONE)
         splits_per_task = np.where(is_shared, share, num_splits)
 
-        # The card starts tasks in order, so the longest go first.
         block, nth = _expand(-(-num_splits // splits_per_task))
         first_split = nth * splits_per_task[block]
         end_split = np.minimum(first_split + splits_per_task[block], num_splits[block])
         order = (first_split - end_split).argsort(kind="stable")
-        block = block[order]
-        tasks = tasks[: len(block)]
-        tasks["first_row"] = first_row[block]
-        tasks["num_rows"] = num_rows[block]
-        tasks["first_position"] = first_position[block]
-        tasks["pages_at"] = pages_at[sequence[block]]
-        tasks["first_split"] = first_split[order]
-        tasks["end_split"] = end_split[order]
-        tasks["first_partial"] = first_partial[block]
-        tasks["partials_per_row"] = num_splits[block]
+        shared = {"first_partial": first_partial, "partials_per_row": num_splits}
+        decodes = tasks[self.max_merges :]
+        _write(decodes, blocks | shared, block[order])
+        _write(decodes, {"first_split": first_split, "end_split": end_split}, order)
 
-        block, nth = _expand(num_rows * is_shared)
-        row_partials = first_partial[block] + nth * num_splits[block]
-        rows["first_partial"][first_row[block] + nth] = row_partials
+        block, nth = _expand(num_merges * is_shared)
+        merges = tasks[: len(block)]
+        merges["num_rows"] = 1
+        merges["first_row"] = blocks["first_row"][block] + nth
+        merges["first_position"] = blocks["first_position"][block] + nth
+        merges["first_partial"] = first_partial[block] + nth * num_splits[block]
+
+
+def planner_for(card: Card, sizes: Sizes, specs: Sequence[AttentionSpec]) -> TaskPlanner:
+    """One plan serves all layers, so their heads must be alike enough to share a split."""
+    if not specs:
+        return TaskPlanner(sizes.split_keys, 1, 1, sizes.limits.max_tokens, 1)
+    tiles = [(tiles_for(card, sizes, each), each.num_heads // each.num_kv_heads) for each in specs]
+    (split_keys,) = {each.keys for each, _ in tiles}
+    prefill_rows = min(each.prefill.lanes // group if each.prefill else 0 for each, group in tiles)
+    num_programs = _PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors
+    return TaskPlanner(
+        split_keys=split_keys,
+        decode_rows=min(each.decode.lanes // group for each, group in tiles),
+        prefill_rows=max(1, prefill_rows),
+        longest_decode=sizes.longest_decode if prefill_rows else sizes.limits.max_tokens,
+        tasks_to_fill_card=-(-num_programs // min(spec.num_kv_heads for spec in specs)),
+    )
+
+
+def _blocks(
+    batch: Batch, first_row: _Longs, num_rows: _Longs, pages_at: _Longs
+) -> dict[str, _Longs]:
+    return {
+        "first_row": first_row,
+        "num_rows": num_rows,
+        "first_position": batch.positions[first_row].astype(np.int64),
+        "pages_at": pages_at,
+    }
+
+
+def _cut(
+    batch: Batch, starts: _Longs, counts: _Longs, pages_at: _Longs, size: int
+) -> dict[str, _Longs]:
+    sequence, nth = _expand(-(-counts // size))
+    num_rows = np.minimum(counts[sequence] - nth * size, size)
+    return _blocks(batch, starts[sequence] + nth * size, num_rows, pages_at[sequence])
+
+
+def _write(tasks: NDArray[np.void], fields: dict[str, _Longs], order: _Longs) -> None:
+    for name, values in fields.items():
+        tasks[name][: len(order)] = values[order]
 
 
 def _expand(counts: _Longs) -> tuple[_Longs, _Longs]:

@@ -17,7 +17,6 @@ ROW = np.dtype(
         ("slot", "i4"),  # In the cache. Padding has none.
         ("carried", "i4"),  # The last step's result whose id is added to `token_id`.
         ("embedding_at", "i4"),
-        ("first_partial", "i4"),  # Where the row's attention waits to be merged, if it was split.
     ]
 )
 
@@ -33,7 +32,8 @@ TASK = np.dtype(
         ("partials_per_row", "i4"),
     ]
 )
-"""Attention of some consecutive rows of one sequence over some splits of its keys."""
+"""Attention of some consecutive rows of one sequence over some splits of its keys, or the merge
+of one row's splits."""
 
 METADATA = np.dtype(
     [

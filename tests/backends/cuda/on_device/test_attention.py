@@ -1,6 +1,7 @@
 """Rotation, the cache write and attention, with ragged lengths, scattered pages and NaN around."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ from tests.backends.cuda.support.probe import Probe, assert_close, exact, in_chu
 from tokenmill.backends.protocol import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.step import PAGE_SIZE
 
-SPLIT = 64 if IS_INTERPRETING else 512
+LONG = 64 if IS_INTERPRETING else 512
+"""Several splits, and enough rows for the prefill tile."""
 
 
 def rotary(pairs):
-    angles = torch.arange(8 * SPLIT)[:, None] * 100.0 ** (-torch.arange(pairs) / pairs)
+    angles = torch.arange(8 * LONG)[:, None] * 100.0 ** (-torch.arange(pairs) / pairs)
     return Rotary(angles.cos(), angles.sin())
 
 
@@ -28,7 +30,7 @@ SPECS = {
     "no rotation": (80, AttentionSpec(2, 2, 64, 0.125)),
     "window, cap and norms": (
         89,
-        AttentionSpec(2, 1, 256, 0.1, rotary(128), SPLIT // 3, 2.0, norm(256, 1), norm(256, 2)),
+        AttentionSpec(2, 1, 256, 0.1, rotary(128), LONG // 3, 2.0, norm(256, 1), norm(256, 2)),
     ),
     "odd group, partial rotation": (89, AttentionSpec(7, 1, 80, 0.1, rotary(12))),
     "float16": (75, AttentionSpec(3, 1, 96, 0.1, rotary(48), key_norm=norm(96, 3))),
@@ -49,7 +51,7 @@ def inputs_for(widths, lengths):
 def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
     capability, spec = SPECS[name]
     build, widths = layer_of(spec)
-    long = SPLIT + 5 if spec.num_heads < 64 else 9
+    long = LONG + 5 if spec.num_heads < 64 else 9
     lengths = [long, 4, PAGE_SIZE + 1]
     inputs = inputs_for(widths, lengths)
     probe = Probe(new_backend(capability), build, widths, lengths)
@@ -62,24 +64,42 @@ def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
     assert_close(torch.cat(probe.feed(inputs, steps)), torch.cat(expected))
 
 
-@pytest.mark.parametrize("window", [None, SPLIT + 7])
-def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, window):
-    """Alone, the last rows are split among tasks and merged; in full steps one task has them."""
+@pytest.mark.parametrize(("capability", "window"), [(90, None), (90, LONG + 7), (80, 9)])
+def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capability, window):
+    """In full steps the last rows take the prefill tile. Alone they take the decode tile, with
+    their splits shared among tasks and merged; in a crowd there is no room for that."""
     build, widths = layer_of(replace(LLAMA, num_heads=4, num_kv_heads=1, window=window))
-    length, num_late = 2 * SPLIT + 10, 14
+    length, num_late = 2 * LONG + 10, 14
     late = length - num_late
     (rows,) = inputs_for(widths, [length])
-    backend = new_backend()
-    backend._sizes = replace(backend._sizes, max_partials=8)
+    backend = new_backend(capability)
+    backend._sizes = replace(backend._sizes, max_partials=20)
     probe = Probe(backend, build, widths, [length, 20])
+    assert (length % probe.max_tokens or length) > backend._sizes.longest_decode
     (whole,) = probe.feed([rows], in_chunks([length], probe.max_tokens))
 
-    (singly,) = probe.feed([rows], [{0: (at, at + 1)} for at in range(late, length)])
-    assert torch.equal(singly, whole[late:])
+    (singly,) = probe.feed([rows], [{0: (at, at + 1)} for at in range(late, length, 2)])
+    assert torch.equal(singly, whole[late::2])
     crowd = [{1: (0, 20), 0: (late, late + 3)}, {0: (late + 3, length), 1: (5, 6)}]
     crowded, _ = probe.feed([rows, -rows], crowd)
     assert torch.equal(crowded, whole[late:])
+    start = length - backend._sizes.longest_decode - 3
+    shifted, _ = probe.feed([rows, -rows], [{1: (0, 1), 0: (start, length)}])
+    assert torch.equal(shifted, whole[start:])
     assert_close(whole, on_reference(build, widths, [rows])[0])
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_the_prefill_tile_skips_only_masks_that_hide_nothing(new_backend, window):
+    """With splits of the real length, from a start at which rows straddle their edges."""
+    build, widths = layer_of(AttentionSpec(4, 1, 16, 0.25, window=window))
+    inputs = inputs_for(widths, [400])
+    backend = new_backend()
+    backend._sizes = replace(backend._sizes, split_keys=128)
+    probe = Probe(backend, build, widths, [400])
+    cuts = [0, 30, *range(78, 400, 48), 400] if IS_INTERPRETING else [0, 30, 400]
+    (outputs,) = probe.feed(inputs, [{0: span} for span in pairwise(cuts)])
+    assert_close(outputs, on_reference(build, widths, inputs)[0])
 
 
 def test_a_neighbour_that_is_not_finite_harms_nobody(new_backend):

@@ -1,5 +1,7 @@
 """Whole models, through the engine and against transformers."""
 
+from contextlib import closing
+
 import pytest
 import torch
 
@@ -12,6 +14,8 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
+from tokenmill.models.loader import build_model
+from tokenmill.weights.weight import Weight
 
 FAMILIES = ["gemma2", "gpt2"] if IS_INTERPRETING else list(TUNED)
 
@@ -45,7 +49,7 @@ def test_generations_are_right_and_the_same_alone_and_in_a_crowd(new_backend, tm
     folder = save_tiny_model(tmp_path, dtype=torch.bfloat16, num_hidden_layers=layers)
     shared = random_tokens(16)
     requests = [
-        Request((*shared, 5), 5, sampling=SamplingParams(0.9, 0.95), seed=1, logprobs=2),
+        Request((*shared, 5), 5, sampling=SamplingParams(0.7, 0.95), seed=1, logprobs=2),
         Request((*shared, 6, 7), 4, logprobs=0),
         Request((8, 9, 10), 4, sampling=SamplingParams(1.0, frequency_penalty=1.0), logprobs=0),
     ]
@@ -68,9 +72,22 @@ def test_generations_are_right_and_the_same_alone_and_in_a_crowd(new_backend, tm
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("invariant", "quantize"), [(False, None), (True, None), (False, "int8")])
-def test_the_safety_net_passes(invariant, quantize):
+def test_the_safety_net_passes_on_an_8b_models_shapes(invariant, quantize):
+    config = TUNED["llama"] | {
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
+
+    def make_weight(name, shape):
+        return Weight(torch.randn(shape, dtype=torch.bfloat16) / 64, quantize or "bf16")
+
     backend = open_cuda(BackendOptions("cuda", batch_invariant=invariant), quantize)
-    assert backend.name == "cuda"
+    with closing(build_model(config, make_weight, backend)):
+        assert backend.check(config["vocab_size"]) is None
 
 
 @pytest.mark.gpu

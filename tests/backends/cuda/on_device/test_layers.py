@@ -1,4 +1,7 @@
-"""Every other layer against the reference, at sizes that are no multiple of a tile."""
+"""Every other layer against the reference, at sizes that are no multiple of a tile.
+
+Triton builds other kernels for multiples of 16, so the matmul also gets shapes like real models'.
+"""
 
 from functools import partial
 
@@ -79,33 +82,50 @@ def test_activations_wider_than_one_block(new_backend):
     check(new_backend(), build, (WIDTH, 1030), exact(3, WIDTH, spread=8))
 
 
-def multiply(backend, options, kind, x):
+def multiplier(backend, kind, shape, batch_invariant=False):
     """Without graphs, for more rows than the simulated card's steps hold."""
     device = backend._device
-    matrix = Matrix(device, options, [weight(1, kind)])
-    x = device.upload(x, device.card.dtype)
-    with device.active():
-        device.settle()
-        out = matrix(x, torch.float32)
-        device.mark()()
-    return out.cpu()
+    weights = Weight(exact(*shape, seed=1, spread=shape[1] ** -0.5), kind)
+    options = BackendOptions(batch_invariant=batch_invariant)
+    matrix = Matrix(device, options, [weights], exact(shape[0], seed=2))
+
+    def multiply(x):
+        x = device.upload(x, device.card.dtype)
+        with device.active():
+            device.settle()
+            out = matrix.multiply(device, x, torch.float32)
+            device.mark()()
+        return out.cpu()
+
+    return multiply, ReferenceBackend().linear(weights, exact(shape[0], seed=2))
+
+
+SHAPES = {
+    "odd": (OUTPUTS, WIDTH),
+    "odd and split": (61, 1601),
+    "real and split": (128, 1536) if IS_INTERPRETING else (4096, 14336),
+    "real and wide": (768, 64) if IS_INTERPRETING else (28672, 4096),
+}
 
 
 @pytest.mark.parametrize("num_rows", [16, 17, 1100])
-def test_each_int8_tile_gives_the_quantized_product(new_backend, num_rows):
-    x = exact(num_rows, WIDTH)
-    product = multiply(new_backend(), BackendOptions(), "int8", x)
-    assert_close(product, ReferenceBackend().linear(weight(1, "int8"))(x), 1e-3)
-    assert_close(product, x @ weight(1).values.T, INT8_TOLERANCE)
+@pytest.mark.parametrize("shape", ["odd", "real and split"])
+def test_each_int8_tile_gives_the_quantized_product(new_backend, shape, num_rows):
+    x = exact(num_rows, SHAPES[shape][1])
+    multiply, reference = multiplier(new_backend(), "int8", SHAPES[shape])
+    assert_close(multiply(x), reference(x), 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["float", "int8"])
-def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, kind):
-    backend, options = new_backend(), BackendOptions(batch_invariant=True)
-    x = exact(200 if IS_INTERPRETING else 2000, WIDTH)
-    together = multiply(backend, options, kind, x)
-    for rows in (slice(77, 78), slice(3, 20), slice(61, 199)):
-        assert torch.equal(multiply(backend, options, kind, x[rows]), together[rows])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, shape, kind):
+    """Few rows get a program for each split, and many get a larger tile that adds them itself."""
+    multiply, reference = multiplier(new_backend(), kind, SHAPES[shape], batch_invariant=True)
+    x = exact(260 if IS_INTERPRETING else 2000, SHAPES[shape][1])
+    together = multiply(x)
+    assert_close(together, reference(x), 1e-3)
+    for rows in (slice(77, 78), slice(3, 20), slice(101, 199)):
+        assert torch.equal(multiply(x[rows]), together[rows])
 
 
 @pytest.mark.parametrize("centered", [False, True])

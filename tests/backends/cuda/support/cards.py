@@ -3,6 +3,7 @@
 import os
 
 from tokenmill.backends.cuda.card import Card, Sizes
+from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import StepLimits
 
 IS_INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -13,11 +14,18 @@ CARDS = {
     80: Card("A100", 80, 108, 163 * 1024, 80 * _GIB),
     89: Card("L40S", 89, 142, 99 * 1024, 45 * _GIB),
     90: Card("H100", 90, 132, 227 * 1024, 80 * _GIB),
+    100: Card("B200", 100, 148, 227 * 1024, 179 * _GIB),
+    120: Card("RTX 5090", 120, 170, 99 * 1024, 31 * _GIB),
 }
+
+ATTENTION_8B = AttentionSpec(32, 8, 128, 128**-0.5)
+MATRICES_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+"""Llama 3.1 8B's, as (width, depth)."""
 
 TOY_SIZES = Sizes(
     StepLimits(max_tokens=48, max_sequences=6, max_logit_rows=16, free_rows=8, runs_ahead=True),
-    split_keys=64,
+    split_keys=32,
+    longest_decode=20,
     max_partials=64,
     spare_words=1 << 14,
 )

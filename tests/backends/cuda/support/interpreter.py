@@ -47,6 +47,12 @@ def _cast(self, source, target):
 
 
 def _dot(self, left, right, total, *precision):
-    """In float64, so that the host's BLAS cannot make a row depend on its place in the tile."""
-    product = _numbers(left).astype(np.float64) @ _numbers(right).astype(np.float64)
-    return interpreter.TensorHandle((product + total.data).astype(np.float32), tl.float32)
+    """Rounds after every 16 products, as a tensor core does, and so for any depth of tile alike.
+
+    Those are added in float64, so that the host's BLAS cannot make a row depend on its place.
+    """
+    left, right = (_numbers(each).astype(np.float64) for each in (left, right))
+    total = total.data
+    for done in range(0, len(right), 16):
+        total = (left[:, done : done + 16] @ right[done : done + 16] + total).astype(np.float32)
+    return interpreter.TensorHandle(total, tl.float32)

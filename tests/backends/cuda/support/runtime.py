@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import torch
 
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered\nMany lines of advice."
+
 
 class Runtime:
     def __init__(self, card):

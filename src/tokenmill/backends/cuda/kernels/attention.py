@@ -1,114 +1,91 @@
 # mypy: disable-error-code="import-untyped, untyped-decorator"
-"""Paged attention for prompt and output tokens alike.
+"""Paged attention, with a tile for decode and one for prefill.
 
 A row's result has the same bits however the step is made up, because:
 
-- one compiled kernel, with one tile shape, serves every row of every step;
-- keys are read in tiles and splits that are anchored at absolute positions, and a key that a row
-  cannot see adds an exact zero;
+- keys are read in splits that are anchored at absolute positions, and a key that a row cannot see
+  adds an exact zero;
 - each split is summed from nothing, and splits are folded in ascending order by `_fold`, whether
   in one program or, through memory, by `_merge`;
-- the compiler may not fuse a product into a sum on its own, which it could do to one copy of a
-  loop's body and not to another.
+- both tiles multiply with the same tensor-core instruction, over the same keys and dimensions;
+- the other reductions, a maximum and a sum of integers, are exact in any order;
+- the compiler may not fuse a product into a sum on its own, which it could do in one build and
+  not in another.
 """
-
-from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenmill.backends.cuda.card import Card
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import (
     LOG2_E,
     PAGE_SIZE,
-    ROW,
     TASK,
     page_start,
     pointer_in,
     soft_cap,
 )
+from tokenmill.backends.cuda.planning import TaskPlanner, Tile, Tiles
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec
 
 _NO_WINDOW = 1 << 30
 _NO_SCORE = tl.constexpr(-1e30)
 """The peak before any key is seen. Finite, so that the difference of two is no NaN."""
-_SPLITS_AT_ONCE = tl.constexpr(4)
-
-
-@dataclass(frozen=True, slots=True)
-class _Tile:
-    queries: int
-    keys: int
-    dims: int
-    num_stages: int
-
-
-def _tile(card: Card, spec: AttentionSpec) -> _Tile:
-    """Sized so that two programs share a multiprocessor, and spill nothing in the inner loop."""
-    dims = max(16, triton.next_power_of_2(spec.head_dim))
-    num_stages = 3 if card.has_large_shared_memory or dims < 128 else 2
-    if card.capability < 80:
-        queries, keys, num_stages = 16, 32, 1
-    elif dims > 128:
-        queries, keys = 32, 32
-    else:
-        queries, keys = 64, 64 if dims < 128 or card.capability == 90 else 32
-    group = triton.next_power_of_2(spec.num_heads // spec.num_kv_heads)
-    return _Tile(max(queries, group), keys, dims, num_stages)
-
-
-def rows_per_task(card: Card, spec: AttentionSpec) -> int:
-    """A tile holds every query head of a group, for as many rows as fit."""
-    return _tile(card, spec).queries // (spec.num_heads // spec.num_kv_heads)
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
+_SPLITS_AT_ONCE = tl.constexpr(16)
 
 
 def attend(
     device: Device,
     spec: AttentionSpec,
-    split_keys: int,
+    tiles: Tiles,
+    planner: TaskPlanner,
     cache_cell: Tensor,
     queries: Tensor,
     step: Step,
 ) -> Tensor:
     """The step's own keys and values must be in the cache. Padding rows are left unwritten."""
-    tile = _tile(device.card, spec)
-    assert split_keys % tile.keys == 0
-    group = spec.num_heads // spec.num_kv_heads
     out = device.empty(*queries.shape)
     sums = device.empty(step.max_partials, spec.num_heads, spec.head_dim, dtype=torch.float32)
     scales = device.empty(step.max_partials, spec.num_heads, 2, dtype=torch.float32)
     window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
     shape = {
-        "NUM_KV_HEADS": spec.num_kv_heads,
-        "GROUP": group,
+        "NUM_HEADS": spec.num_heads,
         "HEAD_DIM": spec.head_dim,
-        "SPLIT": split_keys,
-        "BLOCK_DIM": tile.dims,
+        "SPLIT": tiles.keys,
+        "BLOCK_DIM": tiles.dims,
         "enable_fp_fusion": False,
     }
-    device.launch(
-        _attend,
-        (spec.num_kv_heads, len(step.tasks)),
-        *(out, sums, scales, queries, cache_cell, step.tasks, step.words, window),
-        SCALE=float(spec.scale),
-        SOFT_CAP=float(spec.soft_cap or 0),
-        BLOCK_QUERIES=tile.queries,
-        BLOCK_KEYS=tile.keys,
-        num_warps=4,
-        num_stages=tile.num_stages,
-        **shape,
-    )
-    block_group = triton.next_power_of_2(group)
+
+    def launch(tasks: Tensor, tile: Tile, is_prefill: bool) -> None:
+        device.launch(
+            _attend,
+            (spec.num_kv_heads, len(tasks)),
+            *(out, sums, scales, queries, cache_cell, tasks, step.words, window),
+            SCALE=float(spec.scale),
+            SOFT_CAP=float(spec.soft_cap or 0),
+            NUM_KV_HEADS=spec.num_kv_heads,
+            IS_PREFILL=is_prefill,
+            # Before Hopper, a branch between the products makes Triton lay them out badly.
+            SKIPS_MASKS=is_prefill and device.card.capability == 90,
+            LANES=tile.lanes,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            **shape,
+        )
+
+    first_prefill = len(step.tasks) - planner.max_prefill_tasks(len(out))
+    if tiles.prefill and first_prefill < len(step.tasks):
+        launch(step.tasks[first_prefill:], tiles.prefill, is_prefill=True)
+    launch(step.tasks[planner.max_merges : first_prefill], tiles.decode, is_prefill=False)
     device.launch(
         _merge,
-        (len(out), spec.num_kv_heads),
-        *(out, sums, scales, step.rows, window),
-        BLOCK_GROUP=block_group,
-        num_warps=min(8, max(1, block_group * tile.dims // 256)),
+        (spec.num_heads, min(len(out), planner.max_merges)),
+        *(out, sums, scales, step.tasks, window),
+        num_warps=max(1, tiles.dims // 64),
         **shape,
     )
     return out
@@ -139,8 +116,27 @@ def _fold(
     old, new = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak)
     return (
         new_peak,
-        mass * old + split_mass * new,
-        total * old[:, None] + split_total * new[:, None],
+        tl.fma(split_mass, new, mass * old),
+        tl.fma(split_total, new[:, None], total * old[:, None]),
+    )
+
+
+@triton.jit
+def _sum_in_any_order(weights: tl.tensor) -> tl.tensor:
+    """Of up to 128 weights in [0, 1] for each lane. They are added as whole multiples of 2**-23,
+    which is exact, so the way in which a tile is spread over threads cannot change the sum."""
+    multiples = (weights + 1.0).to(tl.int32, bitcast=True) - _BITS_OF_ONE
+    return tl.sum(multiples, axis=1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
+def _pages_of(
+    pages: tl.tensor, split: tl.tensor, end_key: tl.tensor, SPLIT: tl.constexpr
+) -> tl.tensor:
+    """The page of each key of a split."""
+    nths = tl.arange(0, SPLIT)[:, None] // PAGE_SIZE
+    return tl.load(
+        pages + split * (SPLIT // PAGE_SIZE) + nths, nths * PAGE_SIZE < end_key - split * SPLIT, 0
     )
 
 
@@ -156,79 +152,86 @@ def _attend(
     window: tl.tensor,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SPLIT: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
+    IS_PREFILL: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
+    LANES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """A program does one task for one key head. A lane is one query head of one row."""
-    kv_head = tl.program_id(0)
-    task = tasks + tl.program_id(1) * TASK.words
+    """A program does one task for one key head."""
+    GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    TO_BASE_2: tl.constexpr = LOG2_E if SOFT_CAP > 0 else SCALE * LOG2_E
+    kv_head, nth = tl.program_id(0), tl.program_id(1)
+    task = tasks + (tl.num_programs(1) - 1 - nth if IS_PREFILL else nth) * TASK.words
     num_rows = tl.load(task + TASK.num_rows)
     if num_rows == 0:
         return
     first_position = tl.load(task + TASK.first_position)
-    first_partial = tl.load(task + TASK.first_partial)
+    first_partial = -1 if IS_PREFILL else tl.load(task + TASK.first_partial)
     partials_per_row = tl.load(task + TASK.partials_per_row)
     pages = words + tl.load(task + TASK.pages_at)
     cache = pointer_in(cache_cell, queries)
 
-    lanes, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
+    lanes, dims = tl.arange(0, LANES), tl.arange(0, BLOCK_DIM)[None, :]
     rows, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
     live = rows < num_rows
     wanted = live[:, None] & (dims < HEAD_DIM)
-    row_heads = (tl.load(task + TASK.first_row) + rows) * (NUM_KV_HEADS * GROUP) + heads
-    query = tl.load(queries + row_heads[:, None] * HEAD_DIM + dims, wanted, 0.0)
-    positions = (first_position + rows)[:, None]
-    within_page = (tl.arange(0, BLOCK_KEYS) % PAGE_SIZE)[:, None] * HEAD_DIM + dims
+    first_cell = (tl.load(task + TASK.first_row) * NUM_HEADS + kv_head * GROUP) * HEAD_DIM
+    lane_cells = (rows * NUM_HEADS + lanes % GROUP)[:, None] * HEAD_DIM + dims
+    query = tl.load(queries + first_cell + lane_cells, wanted, 0.0)
+    slots = tl.arange(0, SPLIT)
+    in_first_page = cache + page_start(tl.full([], 0, tl.int32), kv_head, NUM_KV_HEADS, HEAD_DIM)
+    in_first_page += (slots % PAGE_SIZE)[:, None] * HEAD_DIM + dims
 
-    first_key, end_key = tl.maximum(first_position - window + 1, 0), first_position + num_rows
-    first_split = tl.maximum(tl.load(task + TASK.first_split), first_key // SPLIT)
-    peak, mass, total = _nothing_seen(BLOCK_QUERIES, BLOCK_DIM)
+    end_key = first_position + num_rows
+    first_split = tl.maximum(first_position - window + 1, 0) // SPLIT
+    first_split = tl.maximum(first_split, tl.load(task + TASK.first_split))
+    next_pages = _pages_of(pages, first_split, end_key, SPLIT)
+    peak, mass, total = _nothing_seen(LANES, BLOCK_DIM)
     for split in range(first_split, tl.load(task + TASK.end_split)):
-        split_peak, split_mass, split_total = _nothing_seen(BLOCK_QUERIES, BLOCK_DIM)
-        first_tile = tl.maximum(split * SPLIT, first_key) // BLOCK_KEYS
-        end_tile = (tl.minimum((split + 1) * SPLIT, end_key) + (BLOCK_KEYS - 1)) // BLOCK_KEYS
-        # Loaded in the loop below, page numbers would take up a stage of Triton's pipeline, and
-        # no keys would be fetched during the arithmetic.
-        nths = split * (SPLIT // PAGE_SIZE) + tl.arange(0, SPLIT // PAGE_SIZE)
-        split_pages = tl.load(pages + nths, nths * PAGE_SIZE < end_key, 0)
-        for tile in range(first_tile, end_tile):
-            keys_at = tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-            page = tl.gather(split_pages, keys_at % SPLIT // PAGE_SIZE, 0)
-            offsets = page_start(page, kv_head, NUM_KV_HEADS, HEAD_DIM)[:, None] + within_page
-            # Slots past the end may hold NaN, which a weight of zero would not cancel.
-            readable = (keys_at < end_key)[:, None] & (dims < HEAD_DIM)
-            keys = tl.load(cache + offsets, readable, 0.0)
-            values = tl.load(cache + PAGE_SIZE * HEAD_DIM + offsets, readable, 0.0)
+        first_key = split * SPLIT
+        cached = in_first_page + page_start(next_pages, 0, NUM_KV_HEADS, HEAD_DIM)
+        # Slots past the end may hold NaN, which a weight of zero would not cancel.
+        is_cached = slots // PAGE_SIZE * PAGE_SIZE < end_key - first_key - slots % PAGE_SIZE
+        readable = is_cached[:, None] & (dims < HEAD_DIM)
+        keys = tl.load(cached, readable, 0.0)
+        values = tl.load(cached + PAGE_SIZE * HEAD_DIM, readable, 0.0)
+        # Loaded in the turn that uses them, page numbers would take up a stage of Triton's
+        # pipeline, and no keys would be fetched during the arithmetic.
+        next_pages = _pages_of(pages, split + 1, end_key, SPLIT)
 
-            scores = tl.dot(query, tl.trans(keys))
-            if SOFT_CAP > 0:
-                scores = soft_cap(scores * SCALE, SOFT_CAP) * LOG2_E
-            else:
-                scores *= SCALE * LOG2_E
+        scores = tl.dot(query, tl.trans(keys))
+        if SOFT_CAP > 0:
+            scores = soft_cap(scores * SCALE, SOFT_CAP)
+        # Only a split on the diagonal or at the window's edge hides a key from some row.
+        hides_keys = (first_key + SPLIT - 1 > first_position) | (end_key - first_key > window)
+        if hides_keys if SKIPS_MASKS else True:
+            # Bits 1 and 2 of a slot are its thread's. The others are constants, in no register.
+            distances = (first_position - first_key + rows)[:, None] - (slots & 6)[None, :]
+            distances -= (slots & ~6)[None, :]
             # Unsigned, a later key is further away than any window reaches.
-            distances = (positions - keys_at[None, :]).to(tl.uint32)
-            scores = tl.where(distances < window.to(tl.uint32), scores, -float("inf"))
-            new_peak = tl.maximum(split_peak, tl.max(scores, axis=1))
-            weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(split_peak - new_peak)
-            split_peak = new_peak
-            split_mass = split_mass * shrink + tl.sum(weights, axis=1)
-            split_total = tl.dot(weights.to(values.dtype), values, split_total * shrink[:, None])
+            is_seen = distances.to(tl.uint32) < window.to(tl.uint32)
+            scores = tl.where(is_seen, scores, -float("inf"))
+        split_peak = tl.maximum(tl.max(scores, axis=1) * TO_BASE_2, _NO_SCORE)
+        weights = tl.exp2(tl.fma(scores, TO_BASE_2, -split_peak[:, None]))
+        split_mass = _sum_in_any_order(weights)
+        # No mass is negative. Unless the product waits for the sum, ptxas puts the sum after it,
+        # and spills to keep the unrounded weights that long.
+        weights = tl.where((split_mass < 0)[:, None] & (slots & ~6 == 0)[None, :], 0.0, weights)
+        split_total = tl.dot(weights.to(values.dtype), values)
 
         if first_partial >= 0:
-            partials = first_partial + rows * partials_per_row + split
-            cells = partials * (NUM_KV_HEADS * GROUP) + heads
+            cells = (first_partial + rows * partials_per_row + split) * NUM_HEADS + heads
             tl.store(scales + 2 * cells, split_peak, live)
             tl.store(scales + 2 * cells + 1, split_mass, live)
             tl.store(sums + cells[:, None] * HEAD_DIM + dims, split_total, wanted)
         peak, mass, total = _fold(peak, mass, total, split_peak, split_mass, split_total)
 
     if first_partial < 0:
-        tl.store(out + row_heads[:, None] * HEAD_DIM + dims, total * _inverse(mass), wanted)
+        tl.store(out + first_cell + lane_cells, total * _inverse(mass), wanted)
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -236,39 +239,33 @@ def _merge(
     out: tl.tensor,
     sums: tl.tensor,
     scales: tl.tensor,
-    rows: tl.tensor,
+    merges: tl.tensor,
     window: tl.tensor,
-    NUM_KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SPLIT: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Finishes the rows whose splits went to several tasks."""
-    row = tl.program_id(0)
-    first_partial = tl.load(rows + row * ROW.words + ROW.first_partial)
-    position = tl.load(rows + row * ROW.words + ROW.position)
-    if first_partial < 0:
+    """A program finishes one head of a row whose splits went to several tasks."""
+    merge = merges + tl.program_id(1) * TASK.words
+    if tl.load(merge + TASK.num_rows) == 0:
         return
-    members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_DIM)[None, :]
-    heads = tl.program_id(1) * GROUP + members
+    position = tl.load(merge + TASK.first_position)
+    first_partial = tl.load(merge + TASK.first_partial)
+    head, dims = tl.program_id(0), tl.arange(0, BLOCK_DIM)[None, :]
     end_split = position // SPLIT + 1
-    peak, mass, total = _nothing_seen(BLOCK_GROUP, BLOCK_DIM)
+    peak, mass, total = _nothing_seen(1, BLOCK_DIM)
     for first in range(tl.maximum(position - window + 1, 0) // SPLIT, end_split, _SPLITS_AT_ONCE):
         # Unrolled, so that the loads of several splits wait for memory together.
         for later in tl.static_range(_SPLITS_AT_ONCE):
-            live = (members < GROUP) & (first + later < end_split)
-            cells = (first_partial + first + later) * (NUM_KV_HEADS * GROUP) + heads
-            split_peak = tl.load(scales + 2 * cells, live, _NO_SCORE)
-            split_mass = tl.load(scales + 2 * cells + 1, live, 0.0)
-            split_total = tl.load(
-                sums + cells[:, None] * HEAD_DIM + dims, live[:, None] & (dims < HEAD_DIM), 0.0
-            )
+            live = first + later < end_split
+            cell = (first_partial + first + later) * NUM_HEADS + head
+            split_peak = tl.load(scales + 2 * cell, live, _NO_SCORE)
+            split_mass = tl.load(scales + 2 * cell + 1, live, 0.0)
+            split_total = tl.load(sums + cell * HEAD_DIM + dims, live & (dims < HEAD_DIM), 0.0)
             peak, mass, total = _fold(peak, mass, total, split_peak, split_mass, split_total)
-    row_heads = row * (NUM_KV_HEADS * GROUP) + heads
-    wanted = (members < GROUP)[:, None] & (dims < HEAD_DIM)
-    tl.store(out + row_heads[:, None] * HEAD_DIM + dims, total * _inverse(mass), wanted)
+    row_head = tl.load(merge + TASK.first_row) * NUM_HEADS + head
+    tl.store(out + row_head * HEAD_DIM + dims, total * _inverse(mass), dims < HEAD_DIM)
 
 
 @triton.jit

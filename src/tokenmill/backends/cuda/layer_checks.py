@@ -1,0 +1,197 @@
+"""Holds a loaded model's own builds to plain torch, one layer of each kind, on made-up inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.backends.cuda import trials
+from tokenmill.backends.cuda.card import Sizes
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.packing import pack_samples
+from tokenmill.backends.cuda.precompile import Size, bucket_for
+from tokenmill.backends.cuda.records import words_in
+from tokenmill.backends.cuda.trials import AttentionTrial, RowwiseTrial, SamplerTrial, Trial
+from tokenmill.backends.protocol import AttentionSpec, NormWeights
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.results import RESULT, unpack_tokens
+from tokenmill.backends.sampler import sample
+from tokenmill.backends.selfcheck import DEFAULT_SAMPLING
+from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams, Token, pages_for
+
+_TOLERANCE = 0.05
+"""Of a row's length. Rounding to 16 bits costs about 0.005, and a wrong kernel far more."""
+_LONGEST_WINDOW = 8192
+"""A longer one is the same build, and would make the reference slow."""
+_LIKELY_TOKENS = 24
+
+
+class WrongResultError(Exception):
+    """Says how the layer went wrong, in words that follow its name."""
+
+
+class LayerChecks:
+    def __init__(self, device: Device, sizes: Sizes, batch_invariant: bool) -> None:
+        self._device, self._sizes, self._batch_invariant = device, sizes, batch_invariant
+
+    def run(self, trial: Trial, steps: Sequence[Size]) -> None:
+        """Raises `WrongResultError`. Needs memory for activations, but for no copy of a weight."""
+        with self._device.active():
+            self._device.settle()
+            if isinstance(trial, AttentionTrial):
+                self._check_attention(trial)
+            elif isinstance(trial, SamplerTrial):
+                for size in steps:
+                    self._check_sampler(trial, size)
+            else:
+                assert isinstance(trial, RowwiseTrial)
+                self._check_rows(trial, sorted(steps))
+
+    def _check_rows(self, trial: RowwiseTrial, steps: Sequence[Size]) -> None:
+        x = self._rounded(_noise(steps[-1][0], trial.width))
+        smaller: list[Tensor] = []
+        for size in steps:
+            batch = _batch_of(0, min(size[0], trial.max_positions or size[0]), size[1])
+            expected = trial.expect(x[: len(batch.positions)].float(), batch)
+            results = self._launch(trial, x, batch, size)
+            for actual, wanted in zip(results, expected, strict=True):
+                _assert_close(actual[: len(wanted)], wanted)
+            for before, actual in zip(smaller, results, strict=False):
+                _assert_same_bits(before, actual[: len(before)])
+            smaller = results if self._batch_invariant else []
+
+    def _check_attention(self, trial: AttentionTrial) -> None:
+        """A prompt that outgrows the window, whose last row is then computed again as a decode."""
+        device, sizes, layer = self._device, self._sizes, trial.layer
+        spec, max_tokens = layer.spec, sizes.limits.max_tokens
+        num_last = min(sizes.longest_decode + 1, max_tokens)
+        length = min(spec.window or 0, _LONGEST_WINDOW) + layer.tiles.keys + num_last
+        length = min(length, len(spec.rotary.cos)) if spec.rotary else length
+        # Scores get a spread of 2. Real gains can make them so sharp that rounding decides.
+        spread = (2 / (spec.scale * spec.head_dim**0.5)) ** 0.5
+        gain = device.upload(torch.linspace(0.5, 1.5, spec.head_dim) * spread)
+
+        def made_up(norm: NormWeights | None) -> NormWeights | None:
+            return norm and replace(norm, weight=gain)
+
+        spec = replace(spec, query_norm=made_up(spec.query_norm), key_norm=made_up(spec.key_norm))
+        layer = replace(layer, spec=spec, cache_cell=device.empty(1, dtype=torch.int64))
+        cache = device.empty(pages_for(length) * layer.numbers_per_page).fill_(torch.nan)
+        layer.use_cache(cache)
+        x = self._rounded(_noise(length, trial.width) * spread)
+
+        def attend(start: int, stop: int, max_partials: int = 1) -> Tensor:
+            batch, size = _batch_of(start, stop, 0, length), (stop - start, 1)
+            # A copy, as a row in the middle of a tensor may lack the alignment of a real input.
+            rows = x[start:stop].clone()
+            return self._launch(trials.of_attention(layer), rows, batch, size, max_partials)[0]
+
+        last_chunk = max(0, length - num_last)
+        cuts = pairwise([*range(0, last_chunk, max_tokens), last_chunk, length])
+        prompt = torch.cat([attend(*each) for each in cuts])
+        expected = _reference_attention(spec, x.float())
+        _assert_close(prompt, expected)
+        # Without room for partial sums one program takes all splits. With it, they are merged.
+        for max_partials in (1, length):
+            decoded = attend(length - 1, length, max_partials)
+            _assert_close(decoded, expected[-1:])
+            if self._batch_invariant:
+                _assert_same_bits(decoded, prompt[-1:])
+
+    def _check_sampler(self, trial: SamplerTrial, size: Size) -> None:
+        num_rows, vocab_size = size[1], trial.vocab_size
+        # A ladder of likely tokens from the last id to the first, turned by a step in each row.
+        # No cut and no random number falls near a rung, so rounding cannot change a token.
+        likely = torch.linspace(vocab_size - 1, 0, _LIKELY_TOKENS).long()
+        logits = _noise(size[0], trial.width)
+        for turn, row in enumerate(logits):
+            row[likely.roll(turn)] = 20 - torch.arange(_LIKELY_TOKENS) / 4
+        logits = self._rounded(logits)
+        samples = [
+            SamplingMetadata(DEFAULT_SAMPLING, (0.15, 0.55, 0.99)[row % 3], num_top=1)
+            for row in range(num_rows)
+        ]
+        samples[-1].sampling = SamplingParams() if num_rows > 1 else DEFAULT_SAMPLING
+        batch = _batch_of(0, size[0], num_rows)
+        (results,) = self._launch(trial, logits, batch, size, samples=samples)
+        tokens = unpack_tokens(results.cpu().numpy().view(RESULT), [1] * num_rows)
+        expected = sample(logits[:num_rows, :vocab_size].float().cpu(), samples)
+        for token, wanted in zip(tokens, expected, strict=True):
+            _assert_same_token(token, wanted)
+
+    def _launch(
+        self,
+        trial: Trial,
+        x: Tensor,
+        batch: Batch,
+        size: Size,
+        max_partials: int = 1,
+        samples: Sequence[SamplingMetadata] = (),
+    ) -> list[Tensor]:
+        device = self._device
+        bucket = bucket_for(device.card, self._sizes, trial, size, max_partials)
+        words = np.zeros(len(bucket.padding) + batch.page_table.size, np.int32)
+        end = bucket.pack(batch, device.card.dtype, words)
+        if samples:
+            pack_samples(samples, words, end)
+        results = device.empty(size[1] * words_in(RESULT), dtype=torch.int32)
+        step = bucket.step(device.upload(torch.from_numpy(words), torch.int32), results)
+        outputs = trial.launch(device, x[: size[0]], step)
+        device.mark()()
+        return list(outputs)
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return self._device.upload(x, self._device.card.dtype)
+
+
+def _noise(num_rows: int, width: int) -> Tensor:
+    return torch.randn(num_rows, width, generator=torch.Generator().manual_seed(0))
+
+
+def _batch_of(start: int, stop: int, num_logit_rows: int, length: int | None = None) -> Batch:
+    """Of one sequence, whose pages run backwards."""
+    positions = np.arange(start, stop, dtype=np.int32)
+    return Batch(
+        token_ids=positions * 7,
+        positions=positions,
+        row_starts=np.array([0, stop - start], np.int32),
+        page_table=np.arange(pages_for(length or stop), dtype=np.int32)[None, ::-1].copy(),
+        logit_rows=np.arange(min(num_logit_rows, stop - start), dtype=np.int32),
+    )
+
+
+def _reference_attention(spec: AttentionSpec, x: Tensor) -> Tensor:
+    backend, outputs = ReferenceBackend(x.device), []
+    attend = backend.attention(spec)
+
+    def forward(step: object) -> Tensor:
+        outputs.append(attend(x, step))
+        return x[:0]
+
+    backend.compile(forward, pages_for(len(x)), len(x))(_batch_of(0, len(x), 0), [])()
+    return outputs[0]
+
+
+def _assert_close(actual: Tensor, expected: Tensor) -> None:
+    # Where a checkpoint's own numbers are not finite, no kernel is to blame.
+    is_finite = expected.isfinite()
+    lengths = expected.where(is_finite, 0).norm(dim=1)
+    errors = (actual - expected).where(is_finite, 0).norm(dim=1)
+    error = float((errors / lengths.maximum(lengths.median()).clamp(min=1e-4)).max())
+    if not error <= _TOLERANCE:
+        raise WrongResultError(f"is off by {error:.3f} of a row, where {_TOLERANCE} is allowed")
+
+
+def _assert_same_bits(one: Tensor, other: Tensor) -> None:
+    if not torch.equal(one.nan_to_num(), other.nan_to_num()):
+        raise WrongResultError("gives a row other bits in a larger step")
+
+
+def _assert_same_token(token: Token, wanted: Token) -> None:
+    if token.id != wanted.id:
+        raise WrongResultError(f"gave token {token.id} in place of {wanted.id}")
+    if not abs((token.logprob or 0) - (wanted.logprob or 0)) < 1e-3:
+        raise WrongResultError(f"gave logprob {token.logprob} in place of {wanted.logprob}")

@@ -1,0 +1,114 @@
+# mypy: disable-error-code="import-untyped"
+"""Compiles a model's kernels on all cores while its weights load."""
+
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from tokenmill.backends.cuda.card import Card, Sizes
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.packing import Bucket, bucket_sizes
+from tokenmill.backends.cuda.planning import planner_for
+from tokenmill.backends.cuda.trials import AttentionTrial, Trial
+
+Size = tuple[int, int]
+"""A bucket's rows and logit rows."""
+
+_SEVERAL_ROWS = 4
+
+
+class _DryDevice(Device):
+    """Has no memory and runs nothing. It notes each launch, and starts its build."""
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.where = torch.device("meta")
+        self.builds: list[Hashable] = []
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
+        types = tuple(getattr(each, "dtype", type(each)) for each in arguments)
+        self.builds.append((kernel, types, frozenset(settings.items())))
+        kernel.run(*arguments, grid=grid, warmup=True, **settings)
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.empty(len(x), len(weight), dtype=dtype)
+
+
+def bucket_for(card: Card, sizes: Sizes, trial: Trial, size: Size, max_partials: int) -> Bucket:
+    if isinstance(trial, AttentionTrial):
+        planner = trial.layer.planner
+    else:
+        planner = planner_for(card, sizes, [])
+    return Bucket(size, sizes.limits.max_sequences, max_partials, planner)
+
+
+def _start_builds(card: Card, sizes: Sizes, trial: Trial) -> list[Size]:
+    """Gives a small step for each set of builds that any step would launch."""
+    smallest: dict[Hashable, Size] = {}
+    for size in sorted(dict(bucket_sizes(sizes.limits)).items(), key=_several_rows_first):
+        device, bucket = _DryDevice(card), bucket_for(card, sizes, trial, size, 1)
+        words = device.empty(len(bucket.padding), dtype=torch.int32)
+        trial.launch(device, device.empty(size[0], trial.width), bucket.step(words, words))
+        smallest.setdefault(tuple(device.builds), size)
+    return list(smallest.values())
+
+
+def _several_rows_first(size: Size) -> tuple[bool, Size]:
+    return size[0] < _SEVERAL_ROWS, size
+
+
+class _Builders(ThreadPoolExecutor):
+    """Triton's compiler lets go of the GIL, and its assembler is a process of its own."""
+
+    def submit(self, build: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        def build_with_launcher() -> Any:
+            kernel = build(*arguments, **named)
+            # Triton 3.6 compiles C for each kernel's first launch, unless that is in its cache.
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+            return kernel
+
+        return super().submit(build_with_launcher)
+
+
+class Precompiler:
+    def __init__(self, device: Device, sizes: Sizes, num_threads: int) -> None:
+        self._device, self._sizes = device, sizes
+        self._seen: set[Hashable] = set()
+        self._waiting: SimpleQueue[Trial | None] = SimpleQueue()
+        self._steps: dict[Hashable, list[Size]] = {}
+        self._error: Exception | None = None
+        self._thread = Thread(target=self._run, args=[num_threads], name="compile", daemon=True)
+        self._thread.start()
+
+    def add(self, trial: Trial) -> None:
+        """Returns at once. Only the first layer of each kind counts."""
+        if trial.key not in self._seen and self._thread.is_alive():
+            self._seen.add(trial.key)
+            self._waiting.put(trial)
+
+    def finish(self) -> dict[Hashable, list[Size]]:
+        """Waits for all builds. Gives, for each trial's key, the steps that reach its builds."""
+        self._waiting.put(None)
+        self._thread.join()
+        # Trials hold weights, and so does an error's traceback.
+        self._waiting = SimpleQueue()
+        error, self._error = self._error, None
+        if error:
+            raise error
+        return self._steps
+
+    def _run(self, num_threads: int) -> None:
+        device = self._device
+        try:
+            # Triton builds for the calling thread's current device.
+            with device.active(), _Builders(num_threads) as pool, triton.AsyncCompileMode(pool):
+                for trial in iter(self._waiting.get, None):
+                    self._steps[trial.key] = _start_builds(device.card, self._sizes, trial)
+        except Exception as error:
+            self._error = error

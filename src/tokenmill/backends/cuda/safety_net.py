@@ -1,0 +1,101 @@
+"""A back end that shows on this very card, once the weights are in, that it can be trusted."""
+
+import logging
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import replace
+
+from tokenmill.backends.cuda import trials
+from tokenmill.backends.cuda.backend import CudaBackend, no_room_for
+from tokenmill.backends.cuda.card import Sizes
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
+from tokenmill.backends.cuda.precompile import Precompiler
+from tokenmill.backends.machine import available_threads
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.selfcheck import SelfCheck
+from tokenmill.errors import DeviceLostError, SetupError
+from tokenmill.weights.weight import Quantization
+
+logger = logging.getLogger(__name__)
+
+_CHECK_TOKENS = 160
+"""Enough for a step to reach every kind of bucket and tile, in few graphs."""
+
+
+class CheckedBackend(CudaBackend):
+    def __init__(
+        self,
+        device: Device,
+        spare: Device,
+        options: BackendOptions,
+        sizes: Sizes,
+        quantize: Quantization | None,
+    ) -> None:
+        """`spare` is another stream of the card, so that the self-check's graphs share nothing."""
+        self._precompiler = Precompiler(device, sizes, options.threads or available_threads())
+        self._trials: dict[Hashable, trials.Trial] = {}
+        super().__init__(device, options, sizes, self._add)
+        small = CudaBackend(spare, options, _shrunk(sizes), self._precompiler.add)
+        self._self_check = SelfCheck(small, quantize, long_prompt=sizes.split_keys + 24)
+
+    def check(self, vocab_size: int) -> str | None:
+        # Under tensor parallelism, the sampler's rows are wider than this rank's output layer.
+        self._add(trials.of_sampler(vocab_size, vocab_size))
+        try:
+            return self._find_fault()
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, SetupError) else error
+            if isinstance(cause, DeviceLostError):
+                raise DeviceLostError(
+                    f"{cause} This happened in the cuda back end's self-check. "
+                    "Start again with TOKENMILL_BACKEND=reference."
+                ) from error
+            if isinstance(cause, MemoryError):
+                raise no_room_for("the self-check") from error
+            logger.warning("The cuda back end's self-check failed.", exc_info=True)
+            return (
+                f"The cuda back end failed its self-check with {type(cause).__name__}: {cause} "
+                "It needs Triton, a C compiler and Python's headers."
+            )
+
+    def close(self) -> None:
+        # A kernel that did not build is reported by `check`, or by its first launch.
+        with suppress(Exception):
+            self._precompiler.finish()
+        self._trials.clear()
+        super().close()
+
+    def _add(self, trial: trials.Trial) -> None:
+        self._trials.setdefault(trial.key, trial)
+        self._precompiler.add(trial)
+
+    def _find_fault(self) -> str | None:
+        steps = self._precompiler.finish()
+        agreement = self._self_check.run()
+        if not agreement.holds:
+            return self._wrong_results(str(agreement))
+        checks = LayerChecks(self._device, self._sizes, self._options.batch_invariant)
+        for key, trial in self._trials.items():
+            try:
+                checks.run(trial, steps[key])
+            except WrongResultError as error:
+                return self._wrong_results(f"{trial.name} {error}")
+        logger.info("The cuda back end passed its self-check: %s.", agreement)
+        return None
+
+    def _wrong_results(self, what: str) -> str:
+        return (
+            f"The cuda back end gives wrong results on {self._device.card.name}: {what}. "
+            "TOKENMILL_BACKEND=reference serves without its kernels."
+        )
+
+
+def _shrunk(sizes: Sizes) -> Sizes:
+    max_tokens = min(sizes.limits.max_tokens, _CHECK_TOKENS)
+    return replace(
+        sizes,
+        limits=replace(sizes.limits, max_tokens=max_tokens),
+        longest_decode=min(sizes.longest_decode, max_tokens // 2),
+        spare_words=1 << 14,
+    )

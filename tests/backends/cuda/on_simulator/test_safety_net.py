@@ -1,0 +1,162 @@
+"""What set-up checks once the weights are in, and what it does about a fault."""
+
+import weakref
+
+import pytest
+import torch
+
+from tests.backends.cuda.support.cards import TOY_SIZES
+from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
+from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
+from tests.support.tiny_models import save_tiny_model
+from tokenmill.backends import selection
+from tokenmill.backends.cuda import layers, loader
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.selfcheck import Agreement, SelfCheck
+from tokenmill.errors import DeviceLostError, SetupError
+from tokenmill.models.loader import ModelOptions, load_model
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """The card that `open_backend` finds."""
+    device = interpreted_device()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(loader, "Device", lambda index: device)
+    monkeypatch.setattr(loader, "sizes_for", lambda card: TOY_SIZES)
+    monkeypatch.setattr(selection, "ReferenceBackend", lambda where, remark: ReferenceBackend())
+    return device
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """A Mistral whose sizes are multiples of 16, as real ones are, and not the made-up model's."""
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 1024, "head_dim": 32}
+    folder = tmp_path_factory.mktemp("model")
+    folder = save_tiny_model(folder, "mistral", num_hidden_layers=1, **sizes)
+
+    def load(name="auto", quantize=None, **options):
+        backend = BackendOptions(name, **options)
+        return load_model(folder, ModelOptions(backend=backend, quantize=quantize))
+
+    return load
+
+
+@pytest.fixture
+def made_up_model_passes(monkeypatch):
+    monkeypatch.setattr(SelfCheck, "run", lambda check: Agreement(0.0, 0.1, 9, 0))
+
+
+def plant(monkeypatch, device, name, spoil):
+    """`spoil` may change a launch's arguments and settings. If it gives True, none takes place."""
+
+    def launch(kernel, grid, *arguments, **settings):
+        arguments = list(arguments)
+        if kernel.__name__ != name or not spoil(arguments, settings):
+            SimulatedDevice.launch(device, kernel, grid, *arguments, **settings)
+
+    monkeypatch.setattr(device, "launch", launch)
+
+
+def test_sound_kernels_pass_and_leave_no_graph_behind(device, load):
+    assert load(quantize="int8", batch_invariant=True).info.backend == "cuda"
+    assert device.num_launches and not device.runtime.graphs
+
+
+def test_a_kernel_that_is_missing_from_the_graphs_is_caught(device, load, monkeypatch, caplog):
+    plant(monkeypatch, device, "_merge", lambda *_: device.runtime.recording is not None)
+    assert load().info.backend == "reference"
+    assert "wrong results" in caplog.text and "logprobs differ" in caplog.text
+
+
+def widen_the_prefill_window(arguments, settings):
+    arguments[-1] += settings["IS_PREFILL"]
+
+
+def nudge_the_decode_scale(arguments, settings):
+    settings["SCALE"] *= 1 if settings["IS_PREFILL"] else 1.004
+
+
+def drop_a_split(arguments, settings):
+    settings["NUM_SPLITS"] -= 1
+
+
+def lose_the_last_token(arguments, settings):
+    arguments[-2] -= 1
+
+
+def other_activation(arguments, settings):
+    settings["ACTIVATION"] = "gelu_tanh"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "spoil", "message"),
+    [
+        ("_attend", widen_the_prefill_window, "4 heads of 32 in a window of 21 is off by"),
+        ("_attend", nudge_the_decode_scale, "4 heads of 32 .* other bits"),
+        ("_merge", lambda *_: True, "4 heads of 32 .* is off by nan"),
+        ("_add_splits", drop_a_split, "linear layer from 1024 to 64 is off by"),
+        ("_activate", other_activation, "linear layer from 64 to 2048 is off by"),
+        ("_find_peaks", lose_the_last_token, "sampling from 320 tokens gave"),
+    ],
+)
+def test_a_fault_in_the_real_models_builds_alone_is_named(
+    device, load, made_up_model_passes, monkeypatch, kernel, spoil, message
+):
+    plant(monkeypatch, device, kernel, spoil)
+    with pytest.raises(SetupError, match=f"wrong results.*{message}.*TOKENMILL_BACKEND=reference"):
+        load("cuda", batch_invariant=True)
+
+
+def test_the_weights_are_let_go_before_the_reference_loads_them(device, load, monkeypatch):
+    held, make = [], layers.Matrix.__init__
+
+    def make_and_watch(matrix, *arguments, **named):
+        make(matrix, *arguments, **named)
+        if 64 in matrix.values.shape:
+            held.append(weakref.ref(matrix.values))
+
+    def open_reference(where, remark):
+        assert len(held) == 6 and not any(each() is not None for each in held)
+        return ReferenceBackend(remark=remark)
+
+    monkeypatch.setattr(layers.Matrix, "__init__", make_and_watch)
+    monkeypatch.setattr(selection, "ReferenceBackend", open_reference)
+    monkeypatch.setattr(SelfCheck, "run", lambda check: Agreement(3.0, 0.1, 9, 0))
+    assert "differ from the reference by at most 3.000" in load().info.description
+
+
+def test_a_failure_to_launch_falls_back_or_fails_with_the_reason(device, load, monkeypatch, caplog):
+    def launch(*arguments, **settings):
+        raise RuntimeError("Out of resource: shared memory.")
+
+    monkeypatch.setattr(device, "launch", launch)
+    assert load().info.backend == "reference"
+    assert "Out of resource" in caplog.text
+    with pytest.raises(SetupError, match="Out of resource"):
+        load("cuda")
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [
+        (ILLEGAL_ACCESS, DeviceLostError, "illegal memory.*TOKENMILL_BACKEND=reference"),
+        ("CUDA error: out of memory", SetupError, "no room for the self-check"),
+    ],
+)
+def test_a_lost_context_or_a_full_card_is_not_fallen_back_on(
+    device, load, monkeypatch, fault, error, message
+):
+    def launch(*arguments, **settings):
+        device.runtime.fault = torch.AcceleratorError(fault)
+
+    monkeypatch.setattr(device, "launch", launch)
+    with pytest.raises(error, match=message):
+        load()
+
+
+def test_a_card_that_is_not_there_is_named(device, load):
+    with pytest.raises(SetupError, match=r"needs GPU 1.*sees 1"):
+        load("cuda", device_index=1)

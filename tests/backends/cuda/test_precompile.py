@@ -1,0 +1,110 @@
+"""Kernels are built while the weights load, and set-up then finds every one of them.
+
+Launches take Triton's own path, with its specialization and its cache. Only the compiler behind
+them is a stand-in.
+"""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+from tests.backends.cuda.support.cards import CARDS, IS_INTERPRETING
+from tests.backends.cuda.support.compiling import CompilingDevice, driver_for
+from tests.support.tiny_models import save_tiny_model
+from tokenmill.backends.cuda import device as device_module
+from tokenmill.backends.cuda import layer_checks
+from tokenmill.backends.cuda.card import sizes_for
+from tokenmill.backends.cuda.safety_net import CheckedBackend
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.selfcheck import Agreement, SelfCheck
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.naming import find_language_model
+from tokenmill.models.tuned import TunedModel
+from tokenmill.weights.checkpoint import Checkpoint, read_config
+
+pytestmark = pytest.mark.skipif(IS_INTERPRETING, reason="the interpreter compiles nothing")
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """No build ends before `may_finish` is set."""
+    compiler = SimpleNamespace(
+        threads=[],
+        launchers=[],
+        two_are_running=threading.Event(),
+        may_finish=threading.Event(),
+        error=None,
+    )
+
+    def compile_(source, **settings):
+        compiler.threads.append(threading.current_thread())
+        if len(compiler.threads) > 1:
+            compiler.two_are_running.set()
+        assert compiler.may_finish.wait(60)
+        if compiler.error:
+            raise compiler.error
+        return SimpleNamespace(hash=source.hash() + str(settings), name="", src=source, metadata=0)
+
+    driver = driver_for(CARDS[90], number=object())
+    driver.launcher_cls = lambda source, metadata: compiler.launchers.append(source)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.compiler, "compile", compile_)
+    monkeypatch.setattr(device_module, "cuda", device_module.cuda)
+    yield compiler
+    compiler.may_finish.set()
+
+
+def load(folder, quantize=None, **options):
+    device = CompilingDevice(CARDS[90])
+    options = BackendOptions(threads=2, **options)
+    backend = CheckedBackend(device, device, options, sizes_for(device.card), quantize)
+    architecture = read_architecture(read_config(folder))
+    architecture, read = find_language_model(Checkpoint(folder), architecture, quantize)
+    return TunedModel(architecture, read, backend), backend
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {"batch_invariant": True}), ("gemma2", {"quantize": "int8"}), ("gpt2", {})],
+    ids=str,
+)
+def test_loading_waits_for_no_build_and_leaves_none_for_later(
+    compiler, monkeypatch, tmp_path, family, options
+):
+    # Wide enough for the matmul to be split.
+    shape = {"intermediate_size": 1024} if family == "llama" else {}
+    folder = save_tiny_model(tmp_path, family, dtype=torch.bfloat16, **shape)
+    model, backend = load(folder, **options)
+    assert compiler.two_are_running.wait(60)
+    compiler.may_finish.set()
+
+    # No kernel runs, so there are launches to watch but no results to judge.
+    def run_unjudged(check):
+        check._backend.compile(check._forward, 1, check._context_length)
+        check._backend.close()
+        return Agreement(0.0, 0.0, 0, 0)
+
+    monkeypatch.setattr(SelfCheck, "run", run_unjudged)
+    for name in ("_assert_close", "_assert_same_bits", "_assert_same_token"):
+        monkeypatch.setattr(layer_checks, name, lambda *results: None)
+    assert backend.check(model.info.vocab_size) is None
+    checked = set(backend._device.kernels)
+    model.open_cache(4)
+    model.close()
+
+    assert set(backend._device.kernels) == checked, "a build is served that was never checked"
+    assert len(compiler.threads) >= len(checked) > 30
+    assert threading.current_thread() not in compiler.threads
+    assert len(compiler.launchers) == len(compiler.threads)
+    assert not any(thread.is_alive() for thread in compiler.threads)
+
+
+def test_a_build_that_fails_in_the_background_is_the_reason_given(compiler, tmp_path):
+    compiler.error = RuntimeError("Failed to find C compiler.")
+    compiler.may_finish.set()
+    model, backend = load(save_tiny_model(tmp_path))
+    assert "Failed to find C compiler" in backend.check(model.info.vocab_size)
+    model.close()
