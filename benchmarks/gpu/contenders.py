@@ -42,6 +42,9 @@ def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iter
 
     backend = open_backend(BackendOptions("cuda", **variant), quantize, device)
     model = build_model(shape.config(plan.context_length), make_weight, backend)
+    if fault := backend.check(shape.vocab_size):
+        backend.close()
+        raise RuntimeError(fault)
     num_pages = min(max(map(_pages_needed, plan.workloads)), model.affordable_pages())
     options = EngineOptions(num_pages * PAGE_SIZE or None, prefix_cache=False, speculation=False)
     engine = Engine(model, options)
