@@ -22,16 +22,13 @@ from tokenmill.runtime.logs import configure_logging
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.stream_pacing import pause_among
 from tokenmill.runtime.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from tokenmill.intake.intake import ValidatedRequest
     from tokenmill.openai.server import OpenAIServer
 
-# Each piece costs CPU time in three processes. Past this many a second from all streams together,
-# a stream sends its tokens in fewer, larger pieces.
-_PIECES_PER_SECOND = 250
-_LONGEST_PAUSE_SECONDS = 0.1
 # Cog drops a message over 8 MiB, and with it every later one of that prediction.
 _METRIC_BYTES = 7 * 2**20
 _LAST_REPORT_SECONDS = 2.0
@@ -110,7 +107,7 @@ class Worker:
             self._report(prediction)
 
     def _pause(self) -> float:
-        return min((len(self._streams) - 1) / _PIECES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
+        return pause_among(len(self._streams))
 
     def _report(self, prediction: Prediction) -> None:
         prediction.close()

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import ExitStack, aclosing
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -21,6 +21,7 @@ from tokenmill.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.service import MAX_QUEUE, Service
 from tokenmill.runtime.settings import Settings
+from tokenmill.runtime.stream_pacing import pause_among
 
 _Handler = Callable[[Request], Awaitable[Response]]
 
@@ -46,6 +47,7 @@ class _Routes:
     def __init__(self, service: Service, max_queue: int) -> None:
         self._service = service
         self._admission = Admission(service, max_queue)
+        self._num_streams = 0
         self._model = {
             "id": service.model_name,
             "object": "model",
@@ -75,11 +77,23 @@ class _Routes:
         with ExitStack() as stack:
             async with self._admission.body_of(request) as body:
                 completion = Completion(self._service, path, body)
+                del body
                 stack.callback(completion.close)
                 await while_connected(request.receive, completion.start())
             if completion.request.stream:
-                return EventStream(completion.chunks(), stack.pop_all().close)
+                return EventStream(self._paced(completion), stack.pop_all().close)
             return json_response(await while_connected(request.receive, completion.whole()))
+
+    async def _paced(self, completion: Completion) -> AsyncGenerator[Json, None]:
+        self._num_streams += 1
+        try:
+            async with aclosing(
+                completion.chunks(lambda: pause_among(self._num_streams))
+            ) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            self._num_streams -= 1
 
 
 def _guarded(handler: _Handler, key: bytes | None) -> _Handler:

@@ -7,8 +7,8 @@ from typing import Any
 from tokenmill.openai.errors import bad_field
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_MARKS = 1_000_000
-"""Commas and opening brackets. Each value takes far more memory parsed than written."""
+MAX_MARKS = {",": 1_000_000, ":": 200_000, "[": 200_000, "{": 200_000}
+"""They bound the number of values, each of which takes far more memory parsed than written."""
 
 _CHUNK = 2**18
 _HALF_OF_A_PAIR = re.compile("[\ud800-\udfff]")
@@ -17,10 +17,11 @@ _HALF_OF_A_PAIR = re.compile("[\ud800-\udfff]")
 def parse_body(content: bytes | bytearray) -> Any:
     """Half of a surrogate pair, as JavaScript leaves where it cuts a string, becomes U+FFFD."""
     starts = range(0, len(content), _CHUNK)
-    if sum(content.count(mark, i, i + _CHUNK) for i in starts for mark in b",[{") > MAX_MARKS:
-        raise bad_field(
-            None, f"The body has more than {MAX_MARKS} commas and brackets. Split the request."
-        )
+    for mark, limit in MAX_MARKS.items():
+        if sum(content.count(mark.encode(), i, i + _CHUNK) for i in starts) > limit:
+            raise bad_field(
+                None, f"The body has more than {limit} of the character {mark!r}. Split it."
+            )
     try:
         # The parser holds the GIL from start to end, except while it calls Python code.
         parsed = json.loads(

@@ -7,18 +7,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.errors import RequestError
 from tokenmill.openai.errors import ApiError, as_api_error, bad_field
 from tokenmill.openai.translation import CHAT_PATH, DEFAULTS, TEXT_PATH, translate
 from tokenmill.output.delta import Delta
 from tokenmill.runtime.completions import CompletionWriter, Json
-from tokenmill.runtime.prediction import Pause, Prediction, no_pause, pause_when_unwatched
+from tokenmill.runtime.prediction import Pause, Prediction, pause_when_unwatched
 
 if TYPE_CHECKING:
     from tokenmill.intake.intake import ValidatedRequest
     from tokenmill.runtime.service import Service
 
-MAX_CHOICES = 1024
-"""Prompts times `n`."""
 _COUNTS = ("input_token_count", "output_token_count", "cached_token_count", "reasoning_token_count")
 
 
@@ -47,16 +46,14 @@ class Completion:
     async def start(self) -> None:
         """Validates every prompt before it queues any."""
         prompts = self.request.prompts
+        for number, inputs in enumerate(prompts):
+            await self._validate(inputs, f"prompt[{number}]" if len(prompts) > 1 else None)
+        prompts.clear()  # Their images need not stay in memory while the answers are written.
         try:
-            for inputs in prompts:
-                prediction = Prediction(self._service)
-                validated = await prediction.avalidate(inputs, DEFAULTS)
-                self._predictions.append((prediction, validated))
-                self._check(validated)
             for prediction, validated in self._predictions:
                 prediction.submit(validated)
-        except Exception as error:
-            raise as_api_error(error, self.request.field_names) from None
+        except RequestError as error:
+            raise as_api_error(error) from None
 
     def close(self) -> None:
         for prediction, _ in self._predictions:
@@ -68,23 +65,25 @@ class Completion:
         deltas = [each async for each in self._deltas(writer, pause_when_unwatched(first))]
         return writer.whole(deltas, self._metrics())
 
-    async def chunks(self, pause: Pause = no_pause) -> AsyncGenerator[Json, None]:
+    async def chunks(self, pause: Pause) -> AsyncGenerator[Json, None]:
         writer = CompletionWriter(self._predictions[0][1], self._service.model_name)
         async with aclosing(self._deltas(writer, pause)) as deltas:
             async for index, delta in deltas:
-                yield writer.chunk(index, delta)
+                for chunk in writer.chunks(index, delta):
+                    yield chunk
         if self.request.wants_last_chunk:
             yield writer.last_chunk(self._metrics())
 
-    def _check(self, validated: ValidatedRequest) -> None:
-        if (count := len(self._texts) * len(validated.requests)) > MAX_CHOICES:
-            raise bad_field(
-                "prompt",
-                f"prompt and n ask for {count} choices, and a request may have {MAX_CHOICES}. "
-                "Split it into smaller requests.",
-            )
+    async def _validate(self, inputs: Json, place: str | None) -> None:
+        prediction = Prediction(self._service)
+        try:
+            validated = await prediction.avalidate(inputs, DEFAULTS)
+        except RequestError as error:
+            in_list = {"prompt": place, "prompt_token_ids": place} if place else {}
+            raise as_api_error(error, self.request.field_names | in_list) from None
+        self._predictions.append((prediction, validated))
         if self.request.echo and validated.request.spans:
-            raise bad_field("echo", "echo cannot repeat images or prompt_embeds. Leave it out.")
+            raise bad_field("echo", "echo cannot repeat an image or prompt_embeds. Leave it out.")
 
     async def _deltas(
         self, writer: CompletionWriter, pause: Pause
@@ -95,7 +94,7 @@ class Completion:
             async with aclosing(readers[0] if len(readers) == 1 else _merged(readers)) as deltas:
                 async for each in deltas:
                     yield each
-        except Exception as error:
+        except RequestError as error:
             raise as_api_error(error, self.request.field_names) from None
 
     async def _read(

@@ -44,12 +44,7 @@ class OpenAIServer:
         listener = _listen(settings.openai_host, settings.openai_port or 0)
         host, self.port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
-        if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
-            log.warning(
-                "The OpenAI API at %s has no key, so whoever can reach it can use it. "
-                "Set TOKENMILL_API_KEY, or set TOKENMILL_OPENAI_HOST to 127.0.0.1.",
-                self.url,
-            )
+        warn_if_open(host, settings)
         _forward_uvicorn_log()
         _allow_many_connections()
         self._server = uvicorn.Server(config)
@@ -72,6 +67,15 @@ class OpenAIServer:
             with suppress(RuntimeError):  # The loop has closed meanwhile.
                 connection.loop.call_soon_threadsafe(connection.transport.abort)
         self._thread.join(1.0)
+
+
+def warn_if_open(address: str, settings: Settings) -> None:
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        log.warning(
+            "The OpenAI API listens on %s with no key, so whoever can reach it can use it. "
+            "Set TOKENMILL_API_KEY, or set TOKENMILL_OPENAI_HOST to 127.0.0.1.",
+            address,
+        )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenmill.intake.inputs import Inputs
+from tokenmill.intake.inputs import MAX_ANSWERS, Inputs
 from tokenmill.openai.errors import bad_field
 from tokenmill.runtime.completions import Json
 
@@ -12,6 +12,8 @@ TEXT_PATH = "/v1/completions"
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
 _DEFAULT_TEXT_TOKENS = 16
+MAX_CHOICES = 1024
+"""Prompts times `n`."""
 
 IGNORED = frozenset(
     {
@@ -164,8 +166,14 @@ def _prompt_inputs(fields: Json, names: dict[str, str]) -> list[Json]:
     elif "prompt_token_ids" in fields:
         raise bad_field("prompt", "prompt and prompt_token_ids cannot be used together.")
     names["prompt_token_ids"] = "prompt"
-    is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return [_one_prompt(each) for each in (prompt if is_list else [prompt])]
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+        return [_one_prompt(prompt)]
+    n = fields.get("n", 1)
+    if len(prompt) * (n if n in range(1, MAX_ANSWERS + 1) else 1) > MAX_CHOICES:
+        raise bad_field(
+            "prompt", f"prompt and n ask for more than {MAX_CHOICES} choices. Split the request."
+        )
+    return [_one_prompt(each) for each in prompt]
 
 
 def _one_prompt(prompt: Any) -> Json:

@@ -24,7 +24,7 @@ _OWN_FIELDS = ("seed", "prompt_logprobs", "rendered_prompt", "prompt_token_ids")
 
 
 class CompletionWriter:
-    """Give it each answer's deltas in order: to `chunk` for a stream, or to `whole`."""
+    """Give it each answer's deltas in order: to `chunks` for a stream, or to `whole`."""
 
     def __init__(self, validated: ValidatedRequest, model: str) -> None:
         self._validated = validated
@@ -48,14 +48,18 @@ class CompletionWriter:
         offsets = [max(0, at) for at in accumulate(lengths, initial=len(text) - sum(lengths))]
         self._echoes |= dict.fromkeys(indices, (text, _columns(entries, offsets[:-1])))
 
-    def chunk(self, index: int, delta: Delta) -> Json:
-        is_first = index not in self._offsets
+    def chunks(self, index: int, delta: Delta) -> list[Json]:
+        choices = []
         fields = self._fields(index, delta)
         if self._is_chat:
-            start = {"role": "assistant"} if is_first else {}
-            has_words = delta.content or (is_first and not fields)
-            fields = {"delta": start | ({"content": delta.content} if has_words else {}) | fields}
-        return self._head | {"choices": [self._choice(index, delta, fields)]}
+            if not self._offsets:
+                # The `openai` package's stream helper needs each answer opened, bare and in order.
+                opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+                choices = [{"index": i} | opening for i in range(len(self._validated.requests))]
+            has_words = delta.content or (index not in self._offsets and not fields)
+            fields = {"delta": ({"content": delta.content} if has_words else {}) | fields}
+        choices.append(self._choice(index, delta, fields))
+        return [self._head | {"choices": [choice]} for choice in choices]
 
     def last_chunk(self, metrics: Mapping[str, Any]) -> Json:
         return self._head | {"choices": []} | _summary(metrics)

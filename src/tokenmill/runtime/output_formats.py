@@ -28,7 +28,8 @@ class OutputWriter:
         if self._format == "text":
             return _pieces(delta.text)
         if self._format == "jsonl":
-            return _pieces(_json(self._completion.chunk(index, delta)) + "\n")
+            chunks = self._completion.chunks(index, delta)
+            return [piece for chunk in chunks for piece in _pieces(_json(chunk) + "\n")]
         self._held.append((index, delta))
         return []
 

@@ -1,0 +1,130 @@
+import logging
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import openai
+import pytest
+
+from tests.openai.calls import ENDLESS, QUESTION, TEXT, begin, chat, is_idle, send, serving
+from tests.support.waiting import wait_until
+from tokenmill.errors import SetupError
+from tokenmill.openai.body import MAX_BODY_BYTES
+from tokenmill.openai.server import OpenAIServer, warn_if_open
+
+
+@pytest.fixture
+def held(service, monkeypatch):
+    """Validations wait for `release`. `waiting` has the `cancelled` function of each."""
+    validate, release, waiting = service.intake.validate, threading.Event(), []
+
+    def slow(inputs, cancelled):
+        waiting.append(cancelled)
+        release.wait()
+        return validate(inputs, cancelled)
+
+    monkeypatch.setattr(service.intake, "validate", slow)
+    yield waiting, release
+    release.set()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_closed_connection_ends_the_generation(client, service, stream):
+    wait_until(lambda: is_idle(service))
+    before = service.engine.stats().output_tokens
+    with begin(client, ENDLESS | {"stream": stream, "n": 2}):
+        wait_until(lambda: service.engine.stats().output_tokens > before)
+    wait_until(lambda: is_idle(service))
+    assert service.engine.stats().output_tokens - before < ENDLESS["min_tokens"]
+
+
+def test_a_closed_connection_ends_the_validation(client, held):
+    waiting, _ = held
+    with begin(client, ENDLESS):
+        wait_until(lambda: waiting)
+        assert not waiting[0]()
+    wait_until(waiting[0])
+
+
+def test_requests_that_wait_for_validation_count_as_queued(service, settings, held):
+    waiting, release = held
+    with serving(service, settings, max_queue=2) as (client, _), ThreadPoolExecutor() as callers:
+        first = [callers.submit(chat, client, max_tokens=1) for _ in range(2)]
+        wait_until(lambda: len(waiting) == 2)
+        try:
+            with pytest.raises(openai.RateLimitError) as refusal:
+                chat(client, max_tokens=1, timeout=30)
+        finally:
+            release.set()
+        assert (refusal.value.code, refusal.value.response.headers["Retry-After"]) == ("E2001", "1")
+        assert all(each.result().choices for each in first)
+        assert chat(client, max_tokens=1).choices
+
+
+def test_a_list_that_the_engine_has_no_room_for_leaves_nothing_behind(client, service, monkeypatch):
+    wait_until(lambda: is_idle(service))
+    monkeypatch.setattr(service.engine, "_options", replace(service.engine._options, max_queue=2))
+    body = {"prompt": ["word " * 20] * 200, "min_tokens": 4000, "max_tokens": 4000, "stream": True}
+    response = send(client, TEXT, body)
+    assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+    wait_until(lambda: is_idle(service))
+
+
+def test_more_callers_at_once_than_cog_has_slots(client):
+    body = {"prompt": "a", "max_tokens": 1}
+    with ThreadPoolExecutor(80) as callers:
+        replies = callers.map(lambda seed: send(client, TEXT, body | {"seed": seed}), range(80))
+        assert [reply.json()["seed"] for reply in replies] == list(range(80))
+
+
+def test_a_large_body_is_refused_before_it_is_sent(client):
+    with begin(client, {}, length=MAX_BODY_BYTES + 1) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_large_body_in_chunks_is_refused(client):
+    response = send(client, TEXT, (b" " * 2**20 for _ in range(MAX_BODY_BYTES // 2**20 + 1)))
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
+
+
+def test_bodies_share_a_limit_and_give_their_room_back(client, monkeypatch):
+    monkeypatch.setattr("tokenmill.openai.admission.MAX_HELD_BYTES", 100_000)
+    body = {"prompt": "a", "dry_run": True, "user": "x" * 60_000}
+    with begin(client, body, length=90_000):
+        wait_until(lambda: send(client, TEXT, body).status_code == 429)
+    wait_until(lambda: send(client, TEXT, body).status_code == 200)
+
+
+def test_closing_lets_an_open_response_end(service, settings):
+    with serving(service, settings) as (client, server), ThreadPoolExecutor() as beside:
+        stream = chat(client, QUESTION, stream=True, max_tokens=20, extra_body={"min_tokens": 20})
+        closed = beside.submit(server.close, 120)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        closed.result()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", server.port))
+
+
+def test_closing_cuts_off_what_outlasts_the_grace_period(service, settings):
+    with serving(service, settings) as (client, server), begin(client, ENDLESS):
+        wait_until(lambda: not is_idle(service))
+        server.close(0)
+        wait_until(lambda: is_idle(service))
+
+
+def test_a_busy_port_fails_set_up(client, service, settings):
+    port = client.base_url.port
+    with pytest.raises(SetupError, match=f"TOKENMILL_OPENAI_PORT: .* port {port}: Address already"):
+        OpenAIServer(service, settings.model_copy(update={"openai_port": port}))
+
+
+def test_only_an_open_address_without_a_key_gets_a_warning(service, settings, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
+    keyless = settings.model_copy(update={"openai_host": "localhost", "api_key": None})
+    with serving(service, keyless) as (client, _):
+        assert send(client, "/v1/models", None, "GET", {}).status_code == 200
+    warn_if_open("0.0.0.0", settings)
+    assert "TOKENMILL_API_KEY" not in caplog.text
+    warn_if_open("0.0.0.0", keyless)
+    assert "TOKENMILL_API_KEY" in caplog.text
