@@ -16,7 +16,8 @@ import torch
 from benchmarks.timing import spread
 from tokenmill.backends.cuda.card import Card, sizes_for
 from tokenmill.backends.cuda.graph_runner import GraphRunner, _Graphs
-from tokenmill.backends.cuda.planning import TaskPlanner
+from tokenmill.backends.cuda.planning import planner_for
+from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
@@ -69,7 +70,7 @@ class _Model:
     def __init__(self) -> None:
         sizes, specs = sizes_for(_H100), (KVCacheSpec.FULL_ATTENTION,)
         self.info = ModelInfo("cuda", "", _VOCAB, _HIDDEN, _CONTEXT, 26_624, sizes.limits, specs)
-        planner = TaskPlanner(rows_per_task=16, split_keys=sizes.split_keys, tasks_to_fill_card=66)
+        planner = planner_for(_H100, sizes, [AttentionSpec(32, 8, 128, scale=128**-0.5)])
         self._runner = _Runner(_IdleCard(), sizes, planner, _nothing, _CONTEXT, _HIDDEN)
         self.launch = self._runner.launch
         self._random = np.random.default_rng(0)
