@@ -23,6 +23,7 @@ class Code(StrEnum):
     IMAGES_NOT_SUPPORTED = "E1304", "ImagesNotSupported"
     BAD_PROMPT_EMBEDS = "E1401", "BadPromptEmbeds"
     BAD_CONSTRAINT = "E1501", "BadConstraint"
+    SCHEMA_VIOLATION = "E1502", "SchemaViolation"
     ENGINE_ERROR = "E2000", "EngineError"
     OVERLOADED = "E2001", "Overloaded"
     OUT_OF_MEMORY = "E2002", "OutOfMemory"

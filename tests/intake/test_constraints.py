@@ -111,7 +111,6 @@ def test_a_model_that_favours_white_space_still_ends_promptly(schema):
     ("schema", "valid", "invalid"),
     [
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.01", "0"),
-        (closed(a={"type": "integer", "maximum": 1e300}), '{"a":1}', f'{{"a":{2**53}}}'),
         (STRING | {"format": "date"}, '"2024-02-29"', '"2023-02-29"'),
         ({"patternProperties": {"^a": BOOLEAN}}, '{"b": 1}', '{"a\\u0a1a": 1}'),
     ],
@@ -129,21 +128,14 @@ def chain_of_references(length):
 
 
 UNENFORCEABLE = [
-    ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-    ({"json_schema": {"not": BOOLEAN, "x-guidance": {"lenient": True}}}, '"not"'),
-    ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "use anyOf"),
-    ({"json_schema": STRING | {"format": "shoe-size"}}, "shoe-size"),
-    ({"json_schema": {"type": "object", "minProperties": 2}}, "minProperties"),
     ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
     ({"json_schema": {"$ref": "other.json"}}, "does not fetch"),
-    ({"json_schema": {"enum": [2**53 + 1]}}, "beyond"),
     ({"json_schema": {"const": "\x00"}}, "no text"),
-    ({"json_schema": {"type": "text"}}, "Invalid type"),
+    ({"json_schema": {"type": "text"}}, "#/type should be"),
     ({"json_schema": chain_of_references(9000)}, "too much memory"),
     ({"regex": "(private"}, "unclosed group"),
     ({"regex": "(?=private)a"}, "look-around"),
     ({"regex": r"[^\s\S]"}, "no text can satisfy it"),
-    ({"tools": [{"name": "f", "parameters": {"if": {}}}]}, '"if"'),
 ]
 
 

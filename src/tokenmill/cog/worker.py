@@ -15,6 +15,7 @@ import cog  # type: ignore[import-untyped]
 import coglet
 
 from tokenmill.cog import cancellation
+from tokenmill.cog.key_order import with_schemas_in_order
 from tokenmill.cog.lifeline import Lifeline
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.hub.locate import find_model
@@ -85,7 +86,7 @@ class Worker:
         if not cancellation.on_cancel(prediction.cancel):
             self._report_lost_cancels()
         try:
-            validated = await prediction.avalidate(inputs)
+            validated = await prediction.avalidate(with_schemas_in_order(inputs))
         except BaseException as error:
             self._report(prediction)
             if isinstance(error, RequestError) and "cancelled" in str(error).lower():
@@ -121,6 +122,7 @@ class Worker:
 
     def _warm_up(self) -> None:
         """Takes both ways through the code once. Too short to enter the prefix cache."""
+        self._service.intake.index_vocabulary()
         for inputs in (
             {"prompt": "a", "dry_run": True},
             {"prompt": "a", "prompt_template": "{prompt}", "max_tokens": 2},

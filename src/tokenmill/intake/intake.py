@@ -15,8 +15,10 @@ from tokenmill.errors import Code, RequestError, as_request_error
 from tokenmill.intake.aliases import resolve_aliases
 from tokenmill.intake.constraints.budget import ThinkingBudget
 from tokenmill.intake.constraints.calls import offered_tools
+from tokenmill.intake.constraints.checks import SchemaChecks, Validators
 from tokenmill.intake.constraints.compiler import Compiler
-from tokenmill.intake.constraints.grammar import answer_constraint, grammar_of
+from tokenmill.intake.constraints.fitting import fit_grammar
+from tokenmill.intake.constraints.grammar import answer_constraint
 from tokenmill.intake.conversation import conversation_of, image_urls, prompt_required
 from tokenmill.intake.end_of_turn import with_end_of_turn
 from tokenmill.intake.fields import invalid
@@ -60,6 +62,7 @@ class ValidatedRequest:
     """Whether the caller wrote the model's prompt itself, in place of a chat."""
     dry_run: bool
     """A dry run's request is only to be counted: its images have no embeddings."""
+    schemas: SchemaChecks | None = None
 
     @property
     def request(self) -> Request:
@@ -78,9 +81,17 @@ class Intake:
         self._control_ids = {
             tokenizer.added_tokens[i]: i for i in tokenizer.special_ids - set(self._end_ids)
         }
+        self._validators = Validators()
         self._compiler = Compiler(
             tokenizer, limits.vocab_size, self._end_ids, self._format.markup_ids
         )
+
+    def index_vocabulary(self) -> None:
+        """Otherwise the first constraint does, and pauses every other thread for it."""
+        self._compiler.vocabulary()
+
+    def close(self) -> None:
+        self._validators.close()
 
     def validate(
         self, raw: Mapping[str, object], cancelled: Cancelled = lambda: False
@@ -120,7 +131,9 @@ class Intake:
             messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
         self._check_room(len(token_ids), min_tokens)
 
-        output, new_matcher = self._output(inputs, layout, token_ids, min_tokens, cancelled)
+        output, new_matcher, schemas = self._output(
+            inputs, layout, token_ids, min_tokens, cancelled
+        )
 
         deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
         if urls := image_urls(messages):
@@ -149,7 +162,7 @@ class Intake:
         others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
         is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
         return ValidatedRequest(
-            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run
+            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run, schemas
         )
 
     def _output(
@@ -159,11 +172,15 @@ class Intake:
         token_ids: list[int],
         min_tokens: int,
         cancelled: Cancelled,
-    ) -> tuple[OutputOptions, Callable[[], Matcher] | None]:
+    ) -> tuple[OutputOptions, Callable[[], Matcher] | None, SchemaChecks | None]:
         """How the output is read, and what holds the model to that."""
         reasoning = self._reasoning(inputs, layout, token_ids)
-        grammar = grammar_of(inputs, layout.call_format, reasoning)
-        new_matcher = self._compiler.compile(grammar, cancelled) if grammar else None
+        grammar, new_matcher = fit_grammar(
+            inputs, layout.call_format, reasoning, self._compiler, cancelled
+        )
+        schemas = None
+        if grammar and grammar.subjects:
+            schemas = SchemaChecks.of(grammar, self._validators, cancelled)
         hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
         output = OutputOptions(
             token_bytes=self._tokenizer.token_bytes,
@@ -178,11 +195,12 @@ class Intake:
         )
         budget = layout.thinking.max_tokens
         if reasoning is None or budget is None or not reasoning.may_think:
-            return output, new_matcher
+            return output, new_matcher, schemas
         # Left to itself, gpt-oss could begin to think again.
         closing = reasoning.format.end + ("" if grammar else reasoning.format.header)
         closing_ids, vocab_size = self._tokenizer.encode(closing), self._limits.vocab_size
-        return output, partial(ThinkingBudget, new_matcher, output, budget, closing_ids, vocab_size)
+        new_budget = partial(ThinkingBudget, new_matcher, output, budget, closing_ids, vocab_size)
+        return output, new_budget, schemas
 
     def _reasoning(
         self, inputs: Inputs, layout: Layout, token_ids: list[int]

@@ -19,7 +19,13 @@ Json = dict[str, Any]
 
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "tool_call": "tool_calls"}
 """Every other end cuts the answer short, which OpenAI calls `length`."""
-_OWN_FIELDS = ("seed", "prompt_logprobs", "rendered_prompt", "prompt_token_ids")
+_OWN_FIELDS = (
+    "seed",
+    "prompt_logprobs",
+    "rendered_prompt",
+    "prompt_token_ids",
+    "unenforced_keywords",
+)
 """Metrics that go into the object too, since a pushed model's caller gets nothing else."""
 
 

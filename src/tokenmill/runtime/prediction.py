@@ -7,6 +7,8 @@ import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import RequestError, as_request_error, log_server_fault
@@ -50,6 +52,7 @@ class Prediction:
         self._started = time.monotonic()
         self._generations: list[Generation] = []
         self._processors: list[OutputProcessor] = []
+        self._contents: dict[int, list[str]] = {}
         self._is_cancelled = False
         self._uncounted = [service.telemetry] if service.telemetry else []
         self.error: RequestError | None = None
@@ -98,6 +101,8 @@ class Prediction:
             "reasoning_token_count": 0,
             "cached_token_count": 0,
         }
+        if validated.schemas and (paths := validated.schemas.unenforced):
+            self.metrics["unenforced_keywords"] = paths
         return validated
 
     async def avalidate(
@@ -133,6 +138,12 @@ class Prediction:
             while readers:
                 for index, reader in list(readers.items()):
                     delta = next(reader)
+                    if verify := self._verification(validated, index, delta):
+                        try:
+                            verify()
+                        except RequestError:
+                            yield index, replace(delta, finish_reason=None)
+                            raise
                     if self._is_news(delta):
                         yield index, delta
                     if delta.finish_reason:
@@ -148,6 +159,12 @@ class Prediction:
             while readers:
                 for index, reader in list(readers.items()):
                     delta = await anext(reader)
+                    if verify := self._verification(validated, index, delta):
+                        try:
+                            await asyncio.wrap_future(self._service.validators.submit(verify))
+                        except RequestError:
+                            yield index, replace(delta, finish_reason=None)
+                            raise
                     if self._is_news(delta):
                         yield index, delta
                     if delta.finish_reason:
@@ -169,6 +186,20 @@ class Prediction:
         """Entries as in the `logprobs` metric, from the second token on. Ready with a delta."""
         token_bytes = self._service.tokenizer.token_bytes
         return [logprobs_entry(t, token_bytes) for t in self._generations[0].prompt_logprobs]
+
+    def _verification(
+        self, validated: ValidatedRequest, index: int, delta: Delta
+    ) -> Callable[[], None] | None:
+        """Give it every delta. The last may call for a check, before its finish reason is sent."""
+        if validated.schemas is None:
+            return None
+        pieces = self._contents.setdefault(index, [])
+        pieces.append(delta.content)
+        if delta.finish_reason in (None, "cancelled"):
+            return None
+        answer = "".join(pieces) if delta.finish_reason == "eos" else None
+        calls = self._processors[index].tool_calls
+        return partial(validated.schemas.verify, answer, calls, lambda: self._is_cancelled)
 
     def _is_news(self, delta: Delta) -> bool:
         if delta.finish_reason == "cancelled":

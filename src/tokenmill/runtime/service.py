@@ -100,6 +100,7 @@ class Service:
         """Running predictions may finish within the grace period; the rest get E2000."""
         self.engine.shutdown(grace_seconds)
         self._media.close()
+        self.intake.close()
 
 
 def name_of(folder: Path) -> str:

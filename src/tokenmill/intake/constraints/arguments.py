@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenmill.intake.constraints.branches import SchemaReader
+from tokenmill.intake.constraints.dialects import Schema, UnenforceableError
 from tokenmill.intake.constraints.lark import ANY_TEXT, Rules, either, literal
-from tokenmill.intake.constraints.schema import Schema, UnenforceableError
 from tokenmill.output.call_format import Notation, first_mark
 
 _MAX_TRACKED = 64

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import unquote
 
-from tokenmill.intake.constraints.schema import Schema, UnenforceableError
+from tokenmill.intake.constraints.dialects import Schema, UnenforceableError
 
 _TYPES = {
     str: "string",

@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.constraints.arguments import ArgumentRules
+from tokenmill.intake.constraints.dialects import UnenforceableError, require_keyword
 from tokenmill.intake.constraints.lark import ANY_TEXT, Rules, either, literal, spelled
 from tokenmill.intake.constraints.matcher import bad_constraint
-from tokenmill.intake.constraints.schema import UnenforceableError, prepare_schema, require_keyword
 from tokenmill.intake.fields import invalid
 from tokenmill.intake.inputs import Inputs
 from tokenmill.intake.tools import NamedChoice, Tool
@@ -16,9 +16,10 @@ from tokenmill.output.call_format import TAG, CallFormat, common_start, trigger_
 from tokenmill.output.tool_calls import MAX_LEAD, CallOptions
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_MAY_ADD_PROPERTIES = frozenset(
-    ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
-)
+_MAY_ADD_PROPERTIES = {
+    *("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"),
+    *("if", "dependencies", "dependentSchemas"),
+}
 _SHORT_TAG = 3
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
 
@@ -47,7 +48,8 @@ class CallRules:
                 continue
             place = f"tools[{position}].parameters (of {tool.name})"
             try:
-                arguments = ArgumentRules(rules, _arguments_schema(tool, place), form.notation)
+                schema = rules.begin_subject(tool.name, place, _arguments_schema(tool, place))
+                arguments = ArgumentRules(rules, schema, form.notation)
                 self._arguments[tool.name] = arguments.build()
                 if form.notation and not form.notation.quote:
                     self._types[tool.name] = arguments.types()
@@ -127,4 +129,4 @@ def _arguments_schema(tool: Tool, place: str) -> dict[str, Any]:
     ):
         schema = schema | {"additionalProperties": False}
     require_keyword(schema)
-    return prepare_schema(schema | {"type": "object"})
+    return schema | {"type": "object", "nullable": False}

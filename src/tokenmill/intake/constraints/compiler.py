@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cachetools import LRUCache
+
 from tokenmill.engine.request import Matcher
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.constraints.grammar import Grammar
@@ -29,8 +31,9 @@ if TYPE_CHECKING:
 _MAX_WAIT_SECONDS = 60
 _MAX_AT_ONCE = 2
 _MAX_CACHED = 64
+_MAX_OBJECTIONS = 1024
 _MAX_CACHED_BYTES = 64 << 20
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 class Compiler:
@@ -50,18 +53,23 @@ class Compiler:
         self._vocabulary: LLTokenizer | None = None
         self._vocabulary_lock = threading.Lock()
         self._cache: OrderedDict[bytes, tuple[LLMatcher, int]] = OrderedDict()
+        self._objections: LRUCache[bytes, str] = LRUCache(_MAX_OBJECTIONS)
         self._cache_lock = threading.Lock()
         self._turns = threading.Semaphore(_MAX_AT_ONCE)
 
     def compile(self, grammar: Grammar, cancelled: Callable[[], bool]) -> Callable[[], Matcher]:
         key = hashlib.sha256(grammar.source.encode()).digest()
-        compiled = self._recall(key)
+        compiled = self._recall(key, grammar)
         if compiled is None:
-            _wait_until(lambda: self._turns.acquire(timeout=_POLL_SECONDS), cancelled)
+            wait_until(lambda: self._turns.acquire(timeout=POLL_SECONDS), cancelled)
             try:
                 # Another request may have compiled it in the meantime.
-                if (compiled := self._recall(key)) is None:
-                    size = _run_trial(grammar, cancelled)
+                if (compiled := self._recall(key, grammar)) is None:
+                    size, objection = _run_trial(grammar, cancelled)
+                    if objection:
+                        with self._cache_lock:
+                            self._objections[key] = objection
+                        raise bad_constraint(grammar.input_name, objection)
                     compiled = self._build(grammar)
                     self._remember(key, compiled, max(size, len(grammar.source)))
             finally:
@@ -71,8 +79,11 @@ class Compiler:
     def _start(self, compiled: LLMatcher, input_name: str) -> Matcher:
         return GrammarMatcher(compiled, input_name, len(self._end_ids))
 
-    def _recall(self, key: bytes) -> LLMatcher | None:
+    def _recall(self, key: bytes, grammar: Grammar) -> LLMatcher | None:
         with self._cache_lock:
+            # A schema that has to be loosened fails in the same way with each request.
+            if key in self._objections:
+                raise bad_constraint(grammar.input_name, self._objections[key])
             if key not in self._cache:
                 return None
             self._cache.move_to_end(key)
@@ -86,10 +97,8 @@ class Compiler:
             ):
                 self._cache.popitem(last=False)
 
-    def _build(self, grammar: Grammar) -> LLMatcher:
-        from llguidance import LLMatcher
-
-        from tokenmill.intake.constraints.trial import parser_limits
+    def vocabulary(self) -> LLTokenizer:
+        """llguidance holds the GIL while it indexes the tokens, so a server asks at start-up."""
         from tokenmill.intake.constraints.vocabulary import build_vocabulary
 
         with self._vocabulary_lock:
@@ -97,15 +106,22 @@ class Compiler:
                 self._vocabulary = build_vocabulary(
                     self._tokenizer, self._vocab_size, self._end_ids, self._call_ids()
                 )
-        compiled = LLMatcher(self._vocabulary, grammar.source, log_level=0, limits=parser_limits())
+            return self._vocabulary
+
+    def _build(self, grammar: Grammar) -> LLMatcher:
+        from llguidance import LLMatcher
+
+        from tokenmill.intake.constraints.trial import parser_limits
+
+        compiled = LLMatcher(self.vocabulary(), grammar.source, log_level=0, limits=parser_limits())
         if compiled.is_error():
             raise bad_constraint(grammar.input_name, reason_in(compiled.get_error()))
         self._start(compiled, grammar.input_name)  # Raises if no output can even begin.
         return compiled
 
 
-def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> int:
-    """Returns the bytes that the compiled grammar takes."""
+def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> tuple[int, str]:
+    """Returns the bytes that the compiled grammar takes, and any objection to it."""
     import llguidance
 
     from tokenmill.intake.constraints import trial
@@ -123,7 +139,7 @@ def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> int:
                 process.stdin.write(grammar.source.encode())
             answer = select.poll()
             answer.register(process.stdout)
-            _wait_until(lambda: bool(answer.poll(_POLL_SECONDS * 1000)), cancelled)
+            wait_until(lambda: bool(answer.poll(POLL_SECONDS * 1000)), cancelled)
             size, _, objection = process.stdout.read().decode(errors="replace").partition("\n")
             status = process.wait()
         finally:
@@ -131,14 +147,11 @@ def _run_trial(grammar: Grammar, cancelled: Callable[[], bool]) -> int:
     if status > 0:
         raise RuntimeError(f"The grammar's trial ended with status {status}.")
     if status < 0:
-        reason = f"compiling it takes more than {trial.MAX_SECONDS} s, or too much memory"
-        raise bad_constraint(grammar.input_name, reason)
-    if objection:
-        raise bad_constraint(grammar.input_name, reason_in(objection))
-    return int(size)
+        return 0, f"compiling it takes more than {trial.MAX_SECONDS} s, or too much memory"
+    return int(size), objection and reason_in(objection)
 
 
-def _wait_until(is_ready: Callable[[], bool], cancelled: Callable[[], bool]) -> None:
+def wait_until(is_ready: Callable[[], bool], cancelled: Callable[[], bool]) -> None:
     """`is_ready` does the waiting, a little at a time."""
     deadline = time.monotonic() + _MAX_WAIT_SECONDS
     while not is_ready():
@@ -146,5 +159,5 @@ def _wait_until(is_ready: Callable[[], bool], cancelled: Callable[[], bool]) -> 
             raise CancelledError
         if time.monotonic() > deadline:
             raise RequestError(
-                Code.OVERLOADED, "The server is too busy to compile a constraint. A retry can help."
+                Code.OVERLOADED, "The server is too busy to apply a constraint. A retry can help."
             )

@@ -1,13 +1,13 @@
 """The inputs that constrain the output, as one grammar in llguidance's JSON form."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from tokenmill.intake.constraints.calls import CallRules
-from tokenmill.intake.constraints.lark import ANY_TEXT, Rules, either, literal
+from tokenmill.intake.constraints.dialects import UnenforceableError
+from tokenmill.intake.constraints.lark import ANY_TEXT, Rules, Subject, either, literal
 from tokenmill.intake.constraints.matcher import bad_constraint
-from tokenmill.intake.constraints.schema import UnenforceableError, prepare_schema, require_keyword
+from tokenmill.intake.constraints.schema import Omit
 from tokenmill.intake.inputs import Inputs
 from tokenmill.output.call_format import CallFormat
 from tokenmill.output.reasoning import Phase, ReasoningOptions
@@ -20,18 +20,21 @@ class Grammar:
     source: str
     calls: CallOptions | None = None
     """How to find the tool calls in an output that obeys it."""
-    unenforced: tuple[str, ...] = ()
-    """Schema keywords that such an output may still break."""
+    subjects: dict[str, Subject] = field(default_factory=dict)
+    """The schemas that it stands for: by the tool's name, and under "" the answer's."""
 
 
 def grammar_of(
-    inputs: Inputs, call_format: CallFormat, reasoning: ReasoningOptions | None
+    inputs: Inputs,
+    call_format: CallFormat,
+    reasoning: ReasoningOptions | None,
+    omit: Omit = Omit.NOTHING,
 ) -> Grammar | None:
     """With `reasoning`, the thinking is free and the constraint begins after it."""
     name = "tools" if inputs.tools and inputs.tool_choice != "none" else answer_constraint(inputs)
     if name is None:
         return None
-    rules, calls = Rules(), None
+    rules, calls = Rules(omit), None
     gap = reasoning.format.gap if reasoning else ""
     try:
         if name != "tools":
@@ -48,7 +51,7 @@ def grammar_of(
     except UnenforceableError as reason:
         raise bad_constraint(name, str(reason)) from None
     source = json.dumps({"grammars": rules.grammars(start)})
-    return Grammar(name, source, calls, tuple(sorted(rules.unenforced)))
+    return Grammar(name, source, calls, rules.subjects)
 
 
 def answer_constraint(inputs: Inputs) -> str | None:
@@ -59,20 +62,15 @@ def answer_constraint(inputs: Inputs) -> str | None:
 
 def _answer(rules: Rules, inputs: Inputs) -> str:
     if inputs.json_schema is not None:
-        return rules.json(_prepared(inputs.json_schema))
+        try:
+            return rules.json(rules.begin_subject("", "json_schema", inputs.json_schema))
+        except UnenforceableError as reason:
+            raise bad_constraint("json_schema", str(reason)) from None
     if inputs.regex is not None:
         from llguidance import regex_to_lark
 
         return f"/{regex_to_lark(inputs.regex, 'd')}/"
     return rules.terminal(either(map(literal, inputs.choices or ())) or '""')
-
-
-def _prepared(schema: dict[str, Any]) -> dict[str, Any]:
-    try:
-        require_keyword(schema)
-        return prepare_schema(schema)
-    except UnenforceableError as reason:
-        raise bad_constraint("json_schema", str(reason)) from None
 
 
 def _after_thinking(

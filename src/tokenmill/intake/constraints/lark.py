@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
-from tokenmill.intake.constraints.schema import UnenforceableError
+from tokenmill.intake.constraints.dialects import Node, Schema, UnenforceableError, standard_schema
+from tokenmill.intake.constraints.schema import Omit, Prepared, prepare_schema
 from tokenmill.output.call_format import ID, ID_PATTERN
 
 ANY_TEXT = "/(?s:.*)/"
@@ -29,17 +32,44 @@ def either(alternatives: Iterable[str]) -> str:
     return body and f"({body}){'?' if '' in distinct else ''}"
 
 
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """A schema that the answer, or one tool's arguments, have to fit."""
+
+    place: str
+    """Its name in errors."""
+    schema: Node
+    prepared: Prepared
+    left_out: set[str] = field(default_factory=set)
+    """Keywords of the prepared schema that the rules cannot always follow."""
+
+    @property
+    def unenforced(self) -> list[str]:
+        paths = (self.prepared.paths.get(keyword, ["#"]) for keyword in sorted(self.left_out))
+        return list(dict.fromkeys(chain(self.prepared.unenforced, *paths)))
+
+
 class Rules:
     """llguidance's lexer is greedy and never goes back. So where one way on begins with the text
     of another and more, each must be a single terminal up to the place where they differ."""
 
-    def __init__(self) -> None:
+    def __init__(self, omit: Omit = Omit.NOTHING) -> None:
+        self.subjects: dict[str, Subject] = {}
+        """By the tool's name, and under "" the answer's."""
         self.unenforced: set[str] = set()
-        """Schema keywords that the rules leave out."""
+        """The keywords of the latest subject that the rules leave out."""
+        self._omit = omit
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._schemas: list[dict[str, Any]] = []
         self._num_names = self._num_characters = 0
+
+    def begin_subject(self, name: str, place: str, schema: Schema) -> Schema:
+        """Gives as much of a caller's schema as llguidance can enforce."""
+        standard = standard_schema(schema)
+        subject = Subject(place, standard, prepare_schema(standard, self._omit))
+        self.subjects[name], self.unenforced = subject, subject.left_out
+        return subject.prepared.schema
 
     def new_name(self) -> str:
         self._num_names += 1

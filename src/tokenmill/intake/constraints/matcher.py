@@ -28,10 +28,8 @@ def reason_in(report: str) -> str:
     line = next((line for line in lines if line.startswith("error: ")), lines[0])
     if "NoExtension" in line:
         return "no text can satisfy it"
-    if "coerce_one_of" in line:
-        return "the branches of a oneOf may overlap, so use anyOf or a const that tells them apart"
     line = re.sub(r'^error: |^at \d+\(\d+\): | ".*" \(in regex\)', "", line)
-    return line.replace("Unimplemented keys", "unsupported keywords")[:_MAX_REASON].rstrip(". ")
+    return line[:_MAX_REASON].rstrip(". ")
 
 
 class GrammarMatcher:

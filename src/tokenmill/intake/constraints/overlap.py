@@ -1,0 +1,77 @@
+"""Whether a value might fit two branches of a `oneOf`. If none can, it is an `anyOf`."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+from tokenmill.intake.constraints.dialects import DEFINITIONS, Node
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    type(None): "null",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
+_MAX_BRANCHES = 64
+_MAX_PARTS = 16
+
+
+def target_of(reference: str, root: Node) -> Any:
+    if reference.startswith(DEFINITIONS):
+        return root["$defs"][reference.removeprefix(DEFINITIONS)]
+    return root if reference == "#" else None
+
+
+def may_overlap(node: Node, root: Node) -> bool:
+    """Looks at types, constants, and the constants of required keys. In doubt, they may."""
+    if len(node["oneOf"]) > _MAX_BRANCHES:
+        return True
+    outlines = [_Outline([node, branch], root, has_keys=True) for branch in node["oneOf"]]
+    return not all(one.excludes(other) for one, other in combinations(outlines, 2))
+
+
+class _Outline:
+    """What is sure of a value that fits all of some schemas."""
+
+    def __init__(self, schemas: list[Any], root: Node, has_keys: bool = False) -> None:
+        self.types = set(_TYPES.values())
+        self.values: set[Any] | None = None
+        self.required: set[str] = set()
+        self.closed_to: set[str] | None = None
+        properties: dict[str, list[Any]] = {}
+        for part in _parts(schemas, root):
+            if "type" in part:
+                kinds = part["type"] if isinstance(part["type"], list) else [part["type"]]
+                self.types &= {kind.replace("integer", "number") for kind in kinds}
+            if (values := [part["const"]] if "const" in part else part.get("enum")) is not None:
+                self.types &= {_TYPES[type(value)] for value in values}
+                self.values = {None if isinstance(v, dict | list) else v for v in values}
+            if part.get("additionalProperties") is False and "patternProperties" not in part:
+                self.closed_to = set(part.get("properties", ()))
+            self.required.update(part.get("required", ()))
+            for key, child in part.get("properties", {}).items() if has_keys else ():
+                properties.setdefault(key, []).append(child)
+        self.keys = {key: _Outline(children, root) for key, children in properties.items()}
+
+    def excludes(self, other: "_Outline") -> bool:
+        if self.values is not None and other.values is not None:
+            return self.values.isdisjoint(other.values)
+        if (shared := self.types & other.types) != {"object"}:
+            return not shared
+        for one, two in ((self, other), (other, self)):
+            if two.closed_to is not None and not one.required <= two.closed_to:
+                return True
+        keys = (self.required | other.required) & self.keys.keys() & other.keys.keys()
+        return any(self.keys[key].excludes(other.keys[key]) for key in keys)
+
+
+def _parts(schemas: list[Any], root: Node) -> Iterator[Node]:
+    pending = schemas[:_MAX_PARTS]
+    for part in pending:
+        if isinstance(part, Node):
+            yield part
+            more = [target_of(part.get("$ref", ""), root), *part.get("allOf", ())[:_MAX_PARTS]]
+            pending += more[: _MAX_PARTS - len(pending)]
