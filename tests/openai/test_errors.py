@@ -98,7 +98,7 @@ def test_fields_that_ask_for_nothing_are_accepted(client):
 
 
 def test_a_long_prompt(client):
-    with pytest.raises(openai.BadRequestError, match=r"maximum input length \(1024\)") as refusal:
+    with pytest.raises(openai.BadRequestError, match=r"prompt is too long.*\(1024\)") as refusal:
         chat(client, [{"role": "user", "content": "word " * 2000}], stream=True)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "messages")
 

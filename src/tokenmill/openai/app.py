@@ -28,7 +28,6 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 def create_app(service: Service, settings: Settings, max_queue: int = MAX_QUEUE) -> FastAPI:
     routes = _Routes(service, max_queue)
-    key = settings.api_key.get_secret_value().strip().encode() if settings.api_key else None
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_such_route})
     app.add_route("/health", _guarded(routes.health, None), ["GET"])
     for method, path, handler in (
@@ -39,7 +38,7 @@ def create_app(service: Service, settings: Settings, max_queue: int = MAX_QUEUE)
         ("POST", "/tokenize", partial(routes.convert, tokenize)),
         ("POST", "/detokenize", partial(routes.convert, detokenize)),
     ):
-        app.add_route(path, _guarded(handler, key), [method])
+        app.add_route(path, _guarded(handler, settings), [method])
     return app
 
 
@@ -96,13 +95,13 @@ class _Routes:
             self._num_streams -= 1
 
 
-def _guarded(handler: _Handler, key: bytes | None) -> _Handler:
-    """Lets no exception reach the web server, whose log would quote it."""
+def _guarded(handler: _Handler, settings: Settings | None) -> _Handler:
+    """Lets no exception reach the web server, whose log would quote it. None needs no key."""
 
     async def endpoint(request: Request) -> Response:
         try:
-            if key is not None:
-                _check_key(request, key)
+            if settings:
+                check_key(request, settings)
             return await handler(request)
         except ClientDisconnect:
             return Response(status_code=499)
@@ -112,7 +111,11 @@ def _guarded(handler: _Handler, key: bytes | None) -> _Handler:
     return endpoint
 
 
-def _check_key(request: Request, key: bytes) -> None:
+def check_key(request: Request, settings: Settings) -> None:
+    """Raises `ApiError`, unless no key is set."""
+    if not settings.api_key:
+        return
+    key = settings.api_key.get_secret_value().strip().encode()
     scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
     if not (secrets.compare_digest(given.strip(), key) and given and scheme.lower() == b"bearer"):
         message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."

@@ -57,6 +57,9 @@ def as_api_error(error: Exception, field_names: Mapping[str, str] | None = None)
         message = param + message[path.end() :]
     elif subject := _SUBJECTS.get(error.code):
         param = names.get(subject, subject)
-    code = "context_length_exceeded" if error.code is Code.PROMPT_TOO_LONG else error.code.value
+    code = error.code.value
+    if error.code is Code.PROMPT_TOO_LONG:
+        # LangChain and LiteLLM know this error by these words, not by its code.
+        code, message = "context_length_exceeded", f"The prompt is too long. {message}"
     status = _STATUSES.get(error.code, 500 if error.code.is_server_fault else 400)
     return ApiError(status, message, param, code)
