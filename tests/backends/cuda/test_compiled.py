@@ -100,7 +100,7 @@ def test_memory_is_read_16_bytes_at_a_time(kernels, card):
         assert kernel["has_wide_loads"], kernel
 
 
-@on(75, 80, 90, 100, 120)
+@on(75, 90, 100, 120)
 def test_one_compiled_kernel_serves_every_step_size(kernels, card):
     """Set-up launched each of these for every bucket, from 1 row to the most."""
     for name in ("_attend", "_merge", "_rotate_and_cache"):
@@ -136,7 +136,7 @@ def test_all_batch_invariant_tiles_multiply_with_one_kind_of_instruction(kernels
     assert len({re.sub(r"m64n\d+", "m64", str(arithmetic_of(each))) for each in builds}) == 1
 
 
-@on(80, 90, 100, 120)
+@on(90, 100, 120)
 def test_no_product_is_fused_into_a_sum_unasked(kernels):
     for kernel in named(kernels, *_PRODUCTS, "_merge", "_add_splits"):
         assert not kernel["may_fuse_products"], kernel

@@ -64,7 +64,7 @@ def _several_rows_first(size: Size) -> tuple[bool, Size]:
 
 
 class _Builders(ThreadPoolExecutor):
-    """Triton's compiler lets go of the GIL, and its assembler is a process of its own."""
+    """Triton's passes let go of the GIL, and its assembler is a process of its own."""
 
     def submit(self, build: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
         def build_with_launcher() -> Any:
@@ -87,7 +87,7 @@ class Precompiler:
         self._thread.start()
 
     def add(self, trial: Trial) -> None:
-        """Returns at once. Only the first layer of each kind counts."""
+        """Returns at once. Only the first layer of each kind counts, and none after `finish`."""
         if trial.key not in self._seen and self._thread.is_alive():
             self._seen.add(trial.key)
             self._waiting.put(trial)

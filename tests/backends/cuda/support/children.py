@@ -9,4 +9,4 @@ INTERPRETED_GROUPS = {
     "kernels": sorted(set((_TESTS / "on_device").glob("test_*.py")) - set(_WHOLE_MODELS)),
     "models": _WHOLE_MODELS,
 }
-COMPILED_GROUPS = {"older": (75, 80, 120), "newer": (89, 90, 100)}
+COMPILED_GROUPS = {"warps": (75, 80, 89, 120), "warpgroups": (90, 100)}

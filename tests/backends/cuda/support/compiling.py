@@ -26,8 +26,8 @@ from tokenmill.backends.protocol import AttentionSpec, BackendOptions, NormWeigh
 from tokenmill.weights.weight import Weight
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 1024, 2048
-PRODUCTS_ONLY = (89,)
-"""Its code is sm_80's, but for the tiles that fit its smaller shared memory."""
+PRODUCTS_ONLY = (80, 89)
+"""Only the products differ much between cards, and the other four compile everything."""
 
 
 def driver_for(card, number=None):
@@ -64,8 +64,8 @@ class CompilingDevice(SimulatedDevice):
 def attention_specs(card):
     """Llama 3 8B's, Gemma 2's with Gemma 3's norms, GPT-2's, and an odd one.
 
-    Attention is slow to compile. So each card takes the widest two, which are the ones that may
-    not fit, and one card the rest.
+    Attention is slow to compile. So one card takes them all, and the widest goes to the cards
+    with least shared memory.
     """
 
     def rotary(pairs):
@@ -77,7 +77,7 @@ def attention_specs(card):
         AttentionSpec(16, 8, 256, 0.1, rotary(128), 1024, 50.0, norm, norm),
         AttentionSpec(12, 12, 64, 0.1),
         AttentionSpec(28, 4, 80, 0.1, rotary(16)),
-    ][: 4 if card.capability == 90 else 2]
+    ][: {90: 4, 75: 2, 89: 2}.get(card.capability, 1)]
 
 
 def _prepare_every_layer(device, spec):
@@ -156,8 +156,9 @@ def compile_for(card):
         device.wanted = ("_attend", "_matmul")
     for spec in attention_specs(card):
         _prepare_every_layer(device, spec)
-    for is_int8 in (False, True):
-        _multiply_8b(device, is_int8)
+    _multiply_8b(device, is_int8=False)
+    if card.capability == 90:  # The others have had int8 in the output layer.
+        _multiply_8b(device, is_int8=True)
     return [_facts(*each) for each in device.kernels.values()]
 
 
