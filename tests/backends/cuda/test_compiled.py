@@ -126,6 +126,8 @@ def test_both_attention_tiles_do_the_same_arithmetic(kernels):
         assert arithmetic_of(kernel) == arithmetic_of(decode)
         assert kernel["settings"]["SPLIT"] == decode["settings"]["SPLIT"]
         assert kernel["float_reductions"] == ["maxnumf"], kernel
+    folding = [each for each in kernels if each["name"] in ("_attend", "_merge")]
+    assert len({str(each["exponentials"]) for each in folding}) == 1
 
 
 @on(80, 89, 90, 100, 120)

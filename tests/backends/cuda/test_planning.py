@@ -115,7 +115,7 @@ def test_the_matmul_fills_the_card_at_every_size(width, depth, batch_invariant):
         matmul(device, x, weight, scales, None, None, x.dtype, batch_invariant)
         num_programs, tile = launches[0]
         # Large tiles take a multiprocessor each, and one nearly full wave of them is best.
-        assert num_programs >= H100.num_multiprocessors * (1 if num_rows <= 64 else 0.7), num_rows
+        assert num_programs >= H100.num_multiprocessors * (1 if num_rows <= 64 else 0.9), num_rows
         if num_rows >= 512:
             assert len(launches) == 1 and min(tile["BLOCK_ROWS"], tile["BLOCK_OUTPUTS"]) >= 128
 

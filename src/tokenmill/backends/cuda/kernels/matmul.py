@@ -48,19 +48,22 @@ def _fills(card: Card, num_programs: int) -> bool:
     return num_programs >= 0.9 * card.num_multiprocessors
 
 
-def _tile(card: Card, num_rows: int, width: int, batch_invariant: bool, may_be_wide: bool) -> _Tile:
+def _tile(
+    card: Card, num_rows: int, width: int, num_splits: int, batch_invariant: bool, is_int8: bool
+) -> _Tile:
     """Under 64 rows Hopper multiplies with another instruction, which `batch_invariant` bars."""
     is_roomy = card.has_large_shared_memory
     if card.capability < 80:
         return _Tile(16, _FEWEST_OUTPUTS, 32, 4, 1)
     if num_rows <= 16 and not (batch_invariant and card.has_warpgroups):
         return _Tile(16, _FEWEST_OUTPUTS, 128, 4, 5 if is_roomy else 3)
-    if num_rows <= 64:
+    large, wide = _Tile(128, 128, 64, 8, 4 if is_roomy else 3), _Tile(128, 256, 64, 8, 3)
+    if num_rows <= 64 or not _fills(card, large.count(num_rows, width) * num_splits):
         return _Tile(64, _FEWEST_OUTPUTS, 128 if is_roomy else 64, 4, 3)
-    wide = _Tile(128, 256, 64, 8, 3)
-    if may_be_wide and is_roomy and _fills(card, wide.count(num_rows, width) // 2):
-        return wide
-    return _Tile(128, 128, 64, 8, 4 if is_roomy else 3)
+    # The wide tile leaves no registers for a second sum, or for widening int8. It takes long, so
+    # it needs two waves to even out.
+    may_be_wide = is_roomy and num_splits == 1 and not is_int8
+    return wide if may_be_wide and _fills(card, wide.count(num_rows, width) // 2) else large
 
 
 def matmul(
@@ -78,9 +81,9 @@ def matmul(
     out = device.empty(num_rows, width, dtype=dtype)
     split_depth = _split_depth(card, width, depth)
     num_splits = -(-depth // split_depth)
-    # The wide tile leaves no registers for a second sum, or for widening int8.
-    tile = _tile(card, num_rows, width, batch_invariant, num_splits == 1 and scales is None)
-    is_shared = num_splits > 1 and (num_rows <= 64 or not _fills(card, tile.count(num_rows, width)))
+    tile = _tile(card, num_rows, width, num_splits, batch_invariant, scales is not None)
+    at_once = 2 if tile.outputs == _FEWEST_OUTPUTS else 1
+    is_shared = num_splits > 1 and not _fills(card, tile.count(num_rows, width) // at_once)
     row_tiles = -(-num_rows // tile.rows)
     together = min(row_tiles, _ROW_TILES_TOGETHER)
 
