@@ -29,7 +29,7 @@ class _DryDevice(Device):
     def __init__(self, card: Card) -> None:
         self.card = card
         self.where = torch.device("meta")
-        self.builds: list[Hashable] = []
+        self.builds: list[Any] = []
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
         types = tuple(getattr(each, "dtype", type(each)) for each in arguments)

@@ -1,6 +1,7 @@
 """What set-up checks once the weights are in, and what it does about a fault."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -63,6 +64,15 @@ def plant(monkeypatch, device, name, spoil):
 def test_sound_kernels_pass_and_leave_no_graph_behind(device, load):
     assert load(quantize="int8", batch_invariant=True).info.backend == "cuda"
     assert device.num_launches and not device.runtime.graphs
+
+
+@pytest.mark.parametrize(("family", "capability"), [("gemma2", 80), ("qwen3", 90), ("gpt2", 75)])
+def test_what_other_families_add_raises_no_false_alarm(
+    device, made_up_model_passes, tmp_path, family, capability
+):
+    device.card = replace(device.card, capability=capability)
+    options = ModelOptions(backend=BackendOptions("cuda", batch_invariant=True))
+    assert load_model(save_tiny_model(tmp_path, family), options).info.backend == "cuda"
 
 
 def test_a_kernel_that_is_missing_from_the_graphs_is_caught(device, load, monkeypatch, caplog):
