@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from tokenmill.intake.json_steps import LONG_TEXT, parse_in_steps
+
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
 _MAX_MARKS = {",": 1_000_000, "[": MAX_VALUES, "{": MAX_VALUES}
@@ -41,7 +43,12 @@ def _parse(text: str, max_characters: int | None) -> Any:
             raise ValueError(f"has more than {limit} of the character {mark!r}")
     require_unicode(text)
     try:
-        return from_json(text.removeprefix("\ufeff"), allow_inf_nan=False)
+        text = text.removeprefix("\ufeff")
+        return (
+            parse_in_steps(text) if len(text) > LONG_TEXT else from_json(text, allow_inf_nan=False)
+        )
+    except RecursionError:
+        raise _too_deep() from None
     except ValueError as error:
         raise ValueError(f"is not valid JSON ({error})") from None
 
@@ -61,7 +68,7 @@ def _check(root: Any, max_characters: int | None) -> None:
             if num_values > MAX_VALUES:
                 raise ValueError(f"has more than {MAX_VALUES} values")
             if depth == MAX_DEPTH:
-                raise ValueError(f"is nested more than {MAX_DEPTH} levels deep")
+                raise _too_deep()
             if isinstance(value, dict):
                 if not all(isinstance(key, str) for key in value):
                     raise ValueError("has a key that is not a string")
@@ -75,6 +82,10 @@ def _check(root: Any, max_characters: int | None) -> None:
                 raise ValueError("holds a number that is not finite")
         elif value is not None:
             raise ValueError(f"holds a {type(value).__name__}, which is not JSON")
+
+
+def _too_deep() -> ValueError:
+    return ValueError(f"is nested more than {MAX_DEPTH} levels deep")
 
 
 def _too_long(max_characters: int) -> ValueError:

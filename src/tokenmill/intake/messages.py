@@ -1,8 +1,9 @@
 """OpenAI-style chat messages, as callers send them."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from tokenmill.intake.fields import Strict
 from tokenmill.intake.tools import MAX_TOOLS, ToolCall, without_nulls
@@ -23,7 +24,20 @@ _UNREAD_CONTENT = (
 """Keys under which other APIs put what the model is to see."""
 
 
-class Part(Strict):
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Light, because the garbage collector pauses every stream while it walks a request's parts."""
+
+    type: Literal["text", "image_url"]
+    text: str = ""
+    image_url: str = ""
+
+    @property
+    def is_image(self) -> bool:
+        return self.type == "image_url"
+
+
+class _GivenPart(Strict):
     type: Literal["text", "image_url"]
     text: str = ""
     image_url: Annotated[
@@ -52,14 +66,17 @@ class Part(Strict):
             raise ValueError(f"has no {self.type}")
         return self
 
-    @property
-    def is_image(self) -> bool:
-        return self.type == "image_url"
+
+def _read_part(value: Any) -> Part:
+    given = _GivenPart.model_validate(value)
+    return Part(given.type, given.text, given.image_url)
 
 
 class Message(Strict):
     role: Literal["system", "user", "assistant", "tool"]
-    content: list[Part] = Field(default_factory=list, max_length=MAX_PARTS, fail_fast=True)
+    content: list[Annotated[Part, PlainValidator(_read_part)]] = Field(
+        default_factory=list, max_length=MAX_PARTS, fail_fast=True
+    )
     has_parts: bool = False
     """Whether the content came as a list, which some templates print differently."""
     reasoning_content: str = ""
@@ -115,12 +132,15 @@ class Message(Strict):
         return self.model_copy(update={"content": content})
 
 
+_NO_TEXT = Part("text")
+
+
 def text_part(text: str) -> Part:
-    return Part.model_construct(type="text", text=text)
+    return Part("text", text) if text else _NO_TEXT
 
 
 def image_part(url: str) -> Part:
-    return Part.model_construct(type="image_url", image_url=url)
+    return Part("image_url", image_url=url)
 
 
 def text_message(role: Literal["system", "user", "assistant", "tool"], text: str) -> Message:
