@@ -111,9 +111,9 @@ class SelfCheck:
                 for each in tokens
             ]
             expected = reference(replace(batch, token_ids=token_ids, carried=()), scoring)()
-            for draw, token, wanted in zip(samples, tokens, expected, strict=True):
+            for metadata, token, wanted in zip(samples, tokens, expected, strict=True):
                 errors.append(_logprob_error(token, wanted))
-                num_wrong += token.id != _redraw(token, draw)
+                num_wrong += token.id != _resample(token, metadata)
         return Agreement(max(errors), self._tolerance, len(errors), num_wrong)
 
 
@@ -145,14 +145,14 @@ def _logprob_error(token: Token, wanted: Token) -> float:
     return float(np.nan_to_num(np.abs(errors), nan=math.inf, posinf=math.inf).max())
 
 
-def _redraw(token: Token, draw: SamplingMetadata) -> int:
-    """Every made-up draw picks among the best few tokens, so their logprobs decide it."""
+def _resample(token: Token, metadata: SamplingMetadata) -> int:
+    """Every made-up sample picks among the best few tokens, so their logprobs decide it."""
     if not token.top or not all(0 <= token_id < _VOCAB_SIZE for token_id, _ in token.top):
         return NO_TOKEN - 1
     logits = torch.full((1, _VOCAB_SIZE), -1e4)
     for token_id, logprob in token.top:
         logits[0, token_id] = logprob
-    return sample(logits, [replace(draw, num_top=None)])[0].id
+    return sample(logits, [replace(metadata, num_top=None)])[0].id
 
 
 def _made_up_steps(
