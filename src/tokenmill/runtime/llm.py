@@ -4,8 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from typing import Self, Unpack
 
 from tokenmill.errors import Code, RequestError, SetupError
@@ -15,6 +14,7 @@ from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.results import Piece, Result, apieces_of, aresult_of, pieces_of, result_of
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.window import concurrency_of, map_in_order
 
 __all__ = ["LLM", "Result"]
 
@@ -61,34 +61,20 @@ class LLM:
 
     def batch(self, requests: Iterable[Mapping[str, object]]) -> list[Result]:
         """Results in the order of the requests. A bad request's has `error` set."""
-        running: set[Prediction] = set()
-        is_over = False
 
-        def run(inputs: Mapping[str, object]) -> Result:
-            with closing(Prediction(self._service)) as prediction:
-                running.add(prediction)
-                try:
-                    if is_over:
-                        prediction.cancel()
-                    if not isinstance(inputs, Mapping):
-                        raise RequestError(
-                            Code.INVALID_ARGUMENT,
-                            'A request should be a dict of inputs, such as {"prompt": "Hi"}.',
-                        )
-                    return result_of(prediction, prediction.validate(inputs))
-                except RequestError as error:
-                    return Result(metrics=prediction.metrics, error=error.with_traceback(None))
-                finally:
-                    running.discard(prediction)
-
-        # Twice what a step holds, so that a validated request always waits for the next place.
-        with ThreadPoolExecutor(2 * self._service.model_info.limits.max_sequences) as pool:
+        async def run(inputs: Mapping[str, object]) -> Result:
+            prediction = Prediction(self._service)
             try:
-                return list(pool.map(run, requests))
-            finally:
-                is_over = True
-                for prediction in list(running):
-                    prediction.cancel()
+                if not isinstance(inputs, Mapping):
+                    raise RequestError(
+                        Code.INVALID_ARGUMENT,
+                        'A request should be a dict of inputs, such as {"prompt": "Hi"}.',
+                    )
+                return await aresult_of(prediction, await prediction.avalidate(inputs))
+            except RequestError as error:
+                return Result(metrics=prediction.metrics, error=error.with_traceback(None))
+
+        return list(map_in_order(run, requests, concurrency_of(self._service)))
 
     def close(self) -> None:
         """Stops the engine. Requests that still run get E2000."""
