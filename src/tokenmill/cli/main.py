@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tokenmill.cli.batch import batch
 from tokenmill.cli.chat import chat
 from tokenmill.cli.check import check
 from tokenmill.cli.download import download
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=PredictCommand)(predict)
-for command in (chat, serve, download, check):
+for command in (chat, serve, batch, download, check):
     app.command()(command)
 
 

@@ -1,0 +1,83 @@
+"""The lines of a batch's input, however the file was saved."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import Self
+
+from tokenmill.errors import SetupError
+
+MAX_LINE_CHARACTERS = 64 * 2**20
+OPENAI_FIELDS = frozenset({"custom_id", "method", "url", "body"})
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    number: int
+    """From 1, as an editor counts."""
+    text: str
+    """A byte that is not UTF-8 is a lone surrogate here. Cut off just past the limit."""
+    is_in_openai_file: bool = False
+    """Gives the format of the error for a line that cannot be read."""
+
+    @property
+    def hash(self) -> str:
+        content = f"{self.number} {self.text}".encode(errors="surrogatepass")
+        return blake2b(content, digest_size=8).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    """Iterating reads the file again, and skips blank lines. Raises `SetupError`."""
+
+    path: Path
+    num_lines: int
+    is_openai: bool
+
+    @classmethod
+    def scan(cls, path: Path) -> Self:
+        if path.exists() and not path.is_file():
+            raise SetupError(f"The input {path} should be a file, not a folder or a pipe.")
+        num_lines, first, is_openai = 0, "", None
+        for _, text in _read(path):
+            num_lines, first = num_lines + 1, first or text
+            if is_openai is None:
+                with suppress(ValueError, RecursionError, AttributeError):
+                    is_openai = bool(json.loads(text).keys() & OPENAI_FIELDS)
+        if first == "[" or (first.startswith("[{") and is_openai is None):
+            raise SetupError(
+                f"The input {path} is a JSON array. Write one object on each line, "
+                "as `jq -c '.[]'` does."
+            )
+        if "\0" in first and is_openai is None:
+            raise _not_text(path)
+        return cls(path.absolute(), num_lines, bool(is_openai))
+
+    def __iter__(self) -> Iterator[Line]:
+        return (Line(number, text, self.is_openai) for number, text in _read(self.path))
+
+
+def _read(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            parts = iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), "")
+            for number, text in enumerate(parts, 1):
+                if len(text.removesuffix("\n")) > MAX_LINE_CHARACTERS:
+                    next((rest for rest in parts if rest.endswith("\n")), None)
+                    yield number, text
+                # Files that were joined have a byte-order mark where each began.
+                elif text := text.lstrip("\ufeff").strip():
+                    yield number, text
+    except OSError as error:
+        raise SetupError(f"The input {path} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise _not_text(path) from None
+
+
+def _not_text(path: Path) -> SetupError:
+    return SetupError(f"The input {path} cannot be read as text. Save it as JSON Lines in UTF-8.")

@@ -1,0 +1,60 @@
+import pytest
+
+from tokenmill import SetupError
+from tokenmill.ray import build_openai_app
+from tokenmill.ray.affinity import session_of
+from tokenmill.ray.placement import Share, settings_to_send, share_out
+from tokenmill.runtime.settings import Settings
+
+CARDS = {"CPU": 32, "GPU": 4}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "replicas", "settings", "share"),
+    [
+        ([{"CPU": 16}], 3, {}, Share(5, 0, 3)),
+        ([{}, {"CPU": 16}, {"CPU": 16}], 2, {}, Share(16, 0, 2)),
+        ([{"CPU": 16}, {"CPU": 8}], 3, {}, Share(8, 0, 3)),
+        ([{"CPU": 16}], 2, {"threads": 3}, Share(3, 0, 5)),
+        ([{"CPU": 2}], 3, {}, Share(1, 0, 2)),
+        ([{"CPU": 64}, CARDS], 2, {}, Share(8, 1, 4)),
+        ([CARDS], 2, {"tensor_parallel": 2}, Share(16, 2, 2)),
+        ([CARDS], 5, {}, Share(1, 1, 4)),
+        ([CARDS], 2, {"backend": "cpu"}, Share(16, 0, 2)),
+        ([{"CPU": 8}], 1, {"backend": "cuda"}, Share(1, 1, 0)),
+    ],
+)
+def test_machines_are_shared_out(nodes, replicas, settings, share):
+    assert share_out(nodes, replicas, Settings(**settings)) == share
+
+
+def test_replicas_get_what_was_set_here_and_a_folder_by_its_whole_path(tiny_model, monkeypatch):
+    monkeypatch.chdir(tiny_model.parent)
+    monkeypatch.setenv("TOKENMILL_QUANTIZE", "int8")
+    given = settings_to_send(Settings(model=tiny_model.name))
+    assert (given["model"], given["quantize"]) == (str(tiny_model), "int8")
+    assert "kv_cache_tokens" not in given
+    assert settings_to_send(Settings(model="/on/the/workers"))["model"] == "/on/the/workers"
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [({"replicas": "0"}, "replicas should be"), ({"modle": "x"}, "no setting named modle")],
+)
+def test_the_application_names_a_bad_argument(args, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        build_openai_app(args)
+
+
+def test_a_session_lasts_through_its_turns_and_is_not_shared_by_a_system_prompt():
+    def chat(*texts, **fields):
+        roles = ("system", "user", "assistant", "user")
+        messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=False)]
+        return session_of({"messages": messages, **fields})
+
+    assert chat("s", "a") == chat("s", "a", "b", "c") != chat("s", "b")
+    assert chat("s", "a", prompt_cache_key="k") == chat("s", "b", prompt_cache_key="k")
+    for start, more in (("a" * 2000, "b"), ([1] * 300, [2])):
+        first, longer, other = (session_of({"prompt": p}) for p in (start, start + more, more))
+        assert first == longer != other
+    assert {session_of(body) for body in ([], {"messages": 1}, {"prompt": []})} == {None}
