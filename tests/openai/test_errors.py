@@ -52,6 +52,7 @@ def error_of(response, status):
         (TEXT, {"prompt": [1, -1]}, "prompt[1]"),
         (TEXT, {"prompt": [[1], [99999]]}, "prompt[1]"),
         (TEXT, {"prompt": ["a"] * 65, "n": 16}, "prompt"),
+        (TEXT, {"prompt": ["a", "b"], "prompt_logprobs": True}, "prompt_logprobs"),
         (TEXT, {"suffix": "b"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"system_prompt": "b"}, "system_prompt"),

@@ -64,7 +64,7 @@ def predict(
 
     with loaded(model) as service:
         show = _show_stream if as_json is None else _show_json
-        show(Prediction(service), inputs)
+        show(Prediction(service, reads_text_files=True), inputs)
 
 
 def _show_stream(prediction: "Prediction", inputs: dict[str, object]) -> None:

@@ -82,7 +82,7 @@ class Worker:
 
     async def predict(self, inputs: Mapping[str, object]) -> Iterator[str]:
         """Validates, then gives a plain generator, which Cog iterates on a thread of its own."""
-        prediction = Prediction(self._service)
+        prediction = Prediction(self._service, reads_text_files=True)
         if not cancellation.on_cancel(prediction.cancel):
             self._report_lost_cancels()
         try:

@@ -48,6 +48,11 @@ class Generation:
         self._reader: asyncio.Future[None] | None = None
         self._end_waiters: set[asyncio.Future[None]] = set()
 
+    @property
+    def has_update(self) -> bool:
+        """Whether reading would not wait."""
+        return not self._events.empty() or self._ended.is_set()
+
     def cancel(self) -> None:
         """Frees the request's pages and wakes the reader at once. Safe anywhere, at any time."""
         self._on_cancel(self)
@@ -80,7 +85,7 @@ class Generation:
         while True:
             self._reader = loop.create_future()
             try:
-                if self._events.empty() and not self._ended.is_set():
+                if not self.has_update:
                     await self._reader
                     continue  # The wake-up may be for an event that was already read.
             finally:

@@ -119,7 +119,8 @@ class Completion:
     def _metrics(self) -> dict[str, Any]:
         every = [prediction.metrics for prediction, _ in self._predictions]
         if len(every) > 1:
-            return {name: sum(metrics[name] for metrics in every) for name in _COUNTS}
+            shared = {name: every[0][name] for name in every[0].keys() & {"unenforced_keywords"}}
+            return shared | {name: sum(metrics[name] for metrics in every) for name in _COUNTS}
         hidden = None if self.request.wants_prompt_logprobs else "prompt_logprobs"
         return {name: value for name, value in every[0].items() if name != hidden}
 

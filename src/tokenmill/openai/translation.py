@@ -80,7 +80,7 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
         raise bad_field("stream_options", "stream_options should be an object.")
     include_usage = take_flag(stream_options.copy(), "include_usage")
     wants_prompt_logprobs = fields.get("prompt_logprobs") is True
-    wants_last_chunk = include_usage or wants_prompt_logprobs or "dry_run" in fields
+    wants_last_chunk = include_usage or wants_prompt_logprobs or fields.get("dry_run") is True
 
     names = {"json_schema": "response_format"} if "response_format" in fields else {}
     if isinstance(fields.get("stop"), str):
@@ -91,6 +91,10 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
     if echo and (fields.get("logprobs") is not None or fields.get("max_tokens") == 0):
         fields["prompt_logprobs"] = True
     prompts = [_chat_inputs(fields, names)] if is_chat else _prompt_inputs(fields, names)
+    if wants_prompt_logprobs and len(prompts) > 1:
+        raise bad_field(
+            "prompt_logprobs", "prompt_logprobs is for one prompt. Use echo with logprobs."
+        )
     refuse_others(fields, _CHAT_INPUTS if is_chat else _TEXT_INPUTS)
     inputs = [fields | prompt | {"output_format": "json"} for prompt in prompts]
     return CompletionRequest(inputs, names, stream, wants_last_chunk, echo, wants_prompt_logprobs)

@@ -43,6 +43,7 @@ class CompletionWriter:
         }
         self._offsets: dict[int, int] = {}
         """For each answer that has begun, the characters of its tokens so far."""
+        self._not_empty: set[int] = set()
         self._echoes: dict[int, tuple[str, Json]] = {}
 
     def echo(self, indices: range, text: str, first_id: int, scored: list[Json]) -> None:
@@ -62,7 +63,10 @@ class CompletionWriter:
                 # The `openai` package's stream helper needs each answer opened, bare and in order.
                 opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
                 choices = [{"index": i} | opening for i in range(len(self._validated.requests))]
-            has_words = delta.content or (index not in self._offsets and not fields)
+            if delta.content or fields:
+                self._not_empty.add(index)
+            # As in the whole answer, `content` is "" only where there is nothing else.
+            has_words = delta.content or (delta.finish_reason and index not in self._not_empty)
             fields = {"delta": ({"content": delta.content} if has_words else {}) | fields}
         choices.append(self._choice(index, delta, fields))
         return [self._head | {"choices": [choice]} for choice in choices]
@@ -89,7 +93,8 @@ class CompletionWriter:
         return self._choice(index, answer, fields)
 
     def _fields(self, index: int, delta: Delta) -> Json:
-        fields: Json = {} if self._is_chat else {"text": delta.content}
+        # A completion goes on from its prompt, and its clients read `text` alone.
+        fields: Json = {} if self._is_chat else {"text": delta.text}
         if delta.reasoning:
             fields["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
@@ -175,6 +180,7 @@ def _joined(deltas: list[Delta]) -> Delta:
         for call in delta.tool_calls:
             calls.setdefault(call.index, []).append(call)
     return Delta(
+        text="".join(delta.text for delta in deltas),
         content="".join(delta.content for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
         tool_calls=[

@@ -46,8 +46,10 @@ class Prediction:
     that may leave before the end calls `close`. That and `cancel` are safe on any thread.
     """
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, reads_text_files: bool = False) -> None:
+        """With `reads_text_files`, an input that is a `data:` URL stands for that file's text."""
         self._service = service
+        self._reads_text_files = reads_text_files
         self.model_name = service.model_name
         self._started = time.monotonic()
         self._generations: list[Generation] = []
@@ -90,7 +92,7 @@ class Prediction:
                 {
                     **(defaults or {}),
                     **self._service.sampling_defaults,
-                    **with_text_files_read(given),
+                    **(with_text_files_read(given) if self._reads_text_files else given),
                 },
                 lambda: self._is_cancelled,
             )
@@ -136,8 +138,8 @@ class Prediction:
         with self._generating(validated):
             readers = dict(enumerate(map(iter, self._processors)))
             while readers:
-                for index, reader in list(readers.items()):
-                    delta = next(reader)
+                for index in self._turns(list(readers)):
+                    delta = next(readers[index])
                     if verify := self._verification(validated, index, delta):
                         try:
                             verify()
@@ -157,8 +159,8 @@ class Prediction:
         with self._generating(validated):
             readers = dict(enumerate(map(aiter, self._processors)))
             while readers:
-                for index, reader in list(readers.items()):
-                    delta = await anext(reader)
+                for index in self._turns(list(readers)):
+                    delta = await anext(readers[index])
                     if verify := self._verification(validated, index, delta):
                         try:
                             await asyncio.wrap_future(self._service.validators.submit(verify))
@@ -186,6 +188,11 @@ class Prediction:
         """Entries as in the `logprobs` metric, from the second token on. Ready with a delta."""
         token_bytes = self._service.tokenizer.token_bytes
         return [logprobs_entry(t, token_bytes) for t in self._generations[0].prompt_logprobs]
+
+    def _turns(self, unfinished: list[int]) -> Iterator[int]:
+        """Only the first is waited for: the engine starts it first, and preempts it last."""
+        yield unfinished[0]
+        yield from (index for index in unfinished[1:] if self._generations[index].has_update)
 
     def _verification(
         self, validated: ValidatedRequest, index: int, delta: Delta
