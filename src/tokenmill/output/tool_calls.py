@@ -32,7 +32,10 @@ class CallOptions:
     is_only_at_start: bool = False
     """Else a trigger that begins with a tag counts anywhere."""
     types: Mapping[str, Mapping[str | None, frozenset[str]]] = field(default_factory=dict)
-    """For bare strings: each tool's arguments' JSON types. None stands for undeclared ones."""
+    """For bare strings: each tool's arguments' JSON types. None stands for undeclared ones.
+
+    Where there are several types, the strings of an enum are among them, as JSON.
+    """
 
 
 class CallSplitter:
@@ -224,7 +227,8 @@ def _typed(text: str, types: Set[str]) -> str:
         return _json(text)
     kind = "null" if value is None else _JSON_TYPES.get(type(value))
     fits = kind in types or (kind == "integer" and "number" in types)
-    return spelled if fits and text == text.strip() else _json(text)
+    is_string = not fits or text != text.strip() or json.dumps(text) in types
+    return _json(text) if is_string else spelled
 
 
 def _finite_float(text: str) -> float:

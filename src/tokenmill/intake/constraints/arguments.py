@@ -67,7 +67,11 @@ class ArgumentRules:
         types: dict[str | None, frozenset[str]] = {}
         for branch in self._reader.branches(self._schema):
             for key, node in (_declared(branch) | {None: _undeclared(branch)}).items():
-                kinds = {option["type"] for option in self._reader.branches(node)}
+                options = self._reader.branches(node)
+                kinds = {option["type"] for option in options}
+                if len(kinds) > 1:
+                    values = (value for option in options for value in option.get("enum", ()))
+                    kinds |= {json.dumps(value) for value in values if isinstance(value, str)}
                 types[key] = types.get(key, frozenset()) | kinds
         return types
 
