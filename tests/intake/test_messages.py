@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.intake.formats import Model
+from tests.intake.formats import CALLING, Model
 from tests.intake.harness import ids_for, oracle_for, refusal, say, text_for
 from tests.support import tokenizers as saved
 from tokenmill.intake.messages import Message
@@ -47,6 +47,18 @@ ROLES = {"s": "system", "u": "user", "a": "assistant"}
 def test_what_a_template_would_lose_or_refuse_joins_another_turn(template, roles, expected):
     messages = [say(ROLES[role], str(index)) for index, role in enumerate(roles)]
     assert Model(TEMPLATES[template]).prompt(messages=messages) == expected.replace("+", "\n\n")
+
+
+def test_a_user_may_speak_after_a_result_where_the_template_wants_an_answer_first():
+    strict = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('No') if not m.content or (m.role == 'user') != loop.index0 is even }}"
+        "{% endfor %}"
+    )
+    calling = say("assistant", None, tool_calls=[{"name": "f"}])
+    messages = [say("user", "Q"), calling, say("tool", "R"), say("user", "Stop")]
+    prompt = Model(strict + CALLING["new Mistral"]).prompt(messages=messages)
+    assert "tool:R<|im_end|><|turn|>assistant: <|im_end|><|turn|>user:Stop" in prompt
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ def test_a_template_that_knows_no_tools_gets_them_in_words():
     assert call == "<|im_start|>assistant\n" + plain_calls([PARIS])
     assert results == (
         "<|im_start|>user\n<tool_response>\nSunny\n</tool_response>\n"
-        "<tool_response>\nWarm\n</tool_response>"
+        "<tool_response>\nWarm\n</tool_response>\nIf this is enough, answer in words."
     )
 
 

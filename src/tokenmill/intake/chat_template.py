@@ -144,7 +144,8 @@ class ChatTemplate:
         """Mistral's templates read an earlier turn's thinking from its content."""
         parts = [{"type": "thinking", "thinking": PROBE}, {"type": "text", "text": "a"}]
         text = self.probe([self.say("user", "a"), {"role": "assistant", "content": parts}])
-        return self.takes_parts and PROBE in text
+        prints_the_part = re.search(rf"""["']{PROBE}["']""", text)
+        return self.takes_parts and PROBE in text and not prints_the_part
 
     def takes_system(self, is_before_user: bool) -> bool:
         """Mistral's older templates print it only if the last turn is the user's."""
@@ -166,6 +167,12 @@ class ChatTemplate:
     def demands_alternation(self) -> bool:
         alternates = self._prints_all("user", "assistant", "user")
         return alternates and not self._prints_all("user", "user", "assistant", "assistant", "user")
+
+    @cached_property
+    def empty_answer(self) -> str:
+        """The least that the template takes as an assistant's text."""
+        turns = [self.say("user", "a"), self.say("assistant", ""), self.say("user", "a")]
+        return "" if self.probe(turns) else " "
 
     def _prints_all(self, *roles: str) -> bool:
         texts = [f"{PROBE}{index}" for index in range(len(roles))]

@@ -166,7 +166,7 @@ class PromptFormat:
         template, form = chat.template, chat.tool_format
         # The plain format's tags are words, even where the tokenizer has special tokens for them.
         quote = self._controls.quote if form is PLAIN_FORMAT else str
-        turns = with_tool_turns(self._turns(messages, form), form, quote)
+        turns = with_tool_turns(self._turns(messages, form), form, bool(chat.definitions), quote)
         system = chat.system
         if chat.definitions and not form.prints_tools:
             system = turns.pop(0).text if turns[0].role == "system" else system

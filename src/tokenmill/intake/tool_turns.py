@@ -17,6 +17,8 @@ from tokenmill.intake.tool_format import ToolFormat, call_id
 from tokenmill.intake.turns import Call, Turn, paragraphs
 from tokenmill.output.call_format import ID, CallFormat
 
+_AFTER_RESULTS = "If this is enough, answer in words."
+"""A model that was trained on calls, but not on results, would otherwise call again."""
 _STAND_IN = f"k{secrets.token_hex(12)}"
 _PRINTED_STAND_IN = re.compile(rf"""\{{\s*["']{_STAND_IN}["']:\s*(\d+)\s*\}}""")
 
@@ -35,34 +37,34 @@ def describe_tools(definitions: Sequence[JsonObject], form: CallFormat) -> str:
 
 
 def with_descriptions(definition: JsonObject) -> JsonObject:
-    function = {"description": ""} | definition["function"]
-    function["description"] = function["description"] or ""
-    schema = {"type": "object", "properties": {}} | (function.get("parameters") or {})
-    if isinstance(properties := schema["properties"], dict):
-        schema["properties"] = {
-            key: node | {"description": node.get("description", "")}
-            for key, node in properties.items()
-            if isinstance(node, dict)
-        }
+    """Keeps the order of the keys that are there, since templates print them."""
+    function = _described(definition["function"])
+    schema = dict(function.get("parameters") or {"type": "object"})
+    if isinstance(properties := schema.get("properties", {}), dict):
+        schema["properties"] = {key: _described(node) for key, node in properties.items()}
     return definition | {"function": function | {"parameters": schema}}
 
 
-def with_tool_turns(turns: list[Turn], form: ToolFormat, quote: Callable[[str], str]) -> list[Turn]:
+def _described(node: Any) -> JsonObject:
+    fields = node if isinstance(node, dict) else {}
+    return fields | {"description": fields.get("description") or ""}
+
+
+def with_tool_turns(
+    turns: list[Turn], form: ToolFormat, has_tools: bool, quote: Callable[[str], str]
+) -> list[Turn]:
     """`quote` is for the text that we add."""
     if form.prints_calls and not form.calls.separators:
         turns = _one_call_each(turns)
     rewritten: list[Turn] = []
     for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
         if are_results and not form.prints_results:
-            rewritten.append(_results_as_text(list(run), quote))
+            rewritten.append(_results_as_text(list(run), has_tools, quote))
             continue
         for turn in run:
             if turn.calls and not form.prints_calls:
-                parts = [
-                    *(turn.parts if turn.text else ()),
-                    quote(_written(turn.calls, form.calls)),
-                ]
-                turn = replace(turn, parts=parts, calls=[])
+                text = "\n".join(filter(None, [turn.text, quote(_written(turn.calls, form.calls))]))
+                turn = replace(turn, parts=[*_images([turn]), text], calls=[])
             elif turn.calls and turn.reasoning and not form.takes_reasoning_with_words:
                 turn = replace(turn, parts=[], reasoning=paragraphs(turn.reasoning, turn.text))
             rewritten.append(turn)
@@ -89,12 +91,14 @@ def _one_call_each(turns: list[Turn]) -> list[Turn]:
     return split + [Turn("assistant", [], calls=[call]) for call in waiting]
 
 
-def _results_as_text(results: list[Turn], quote: Callable[[str], str]) -> Turn:
-    text = "\n".join(
-        quote("<tool_response>\n") + result.text + quote("\n</tool_response>") for result in results
-    )
-    images: list[str | None] = [None for result in results for p in result.parts if p is None]
-    return Turn("user", [*images, text])
+def _results_as_text(results: list[Turn], has_tools: bool, quote: Callable[[str], str]) -> Turn:
+    lines = [quote("<tool_response>\n") + r.text + quote("\n</tool_response>") for r in results]
+    text = "\n".join([*lines, _AFTER_RESULTS] if has_tools else lines)
+    return Turn("user", [*_images(results), text])
+
+
+def _images(turns: list[Turn]) -> list[str | None]:
+    return [None for turn in turns for part in turn.parts if part is None]
 
 
 def _written(calls: Sequence[Call], form: CallFormat) -> str:

@@ -46,11 +46,24 @@ def folded(template: ChatTemplate, turns: list[Turn]) -> list[Turn]:
         num_first = next((i for i, turn in enumerate(turns) if turn.role != "system"), len(turns))
         turns = _joined(turns[:num_first], ("system",)) + _systems_as_user_text(turns[num_first:])
     if template.demands_alternation:
-        turns = _joined(turns, ("user", "assistant"))
-        first = next((i for i, turn in enumerate(turns) if turn.role != "system"), 0)
-        if turns[first].role == "assistant":
-            turns.insert(first, Turn("user", [""]))
+        turns = _alternating(turns)
+    for turn in turns:
+        if turn.role == "assistant" and turn.parts in ([], [""]) and not turn.calls:
+            turn.parts = [template.empty_answer]
     return turns
+
+
+def _alternating(turns: list[Turn]) -> list[Turn]:
+    """Calls and results do not count as the assistant's answer."""
+    result: list[Turn] = []
+    for turn in _joined(turns, ("user", "assistant")):
+        previous = result[-1].role if result else "system"
+        if (previous, turn.role) == ("system", "assistant"):
+            result.append(Turn("user", [""]))
+        elif (previous, turn.role) == ("tool", "user"):
+            result.append(Turn("assistant", []))
+        result.append(turn)
+    return result
 
 
 def _systems_as_user_text(turns: Iterable[Turn]) -> list[Turn]:
