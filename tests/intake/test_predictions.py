@@ -13,7 +13,8 @@ from tests.support.server import running_server
 from tokenmill.errors import Code
 from tokenmill.intake.inputs import Inputs
 
-EXAMPLES = doc_examples("api.md") + doc_examples("structured-output.md") + doc_examples("tools.md")
+PAGES = ("api.md", "structured-output.md", "tools.md", "reasoning.md")
+EXAMPLES = [example for page in PAGES for example in doc_examples(page)]
 FRANCE = {"prompt": "What is the capital of France?", "temperature": 0}
 
 

@@ -9,8 +9,6 @@ import pytest
 from benchmarks.round_trip import MismatchError, readings, require_allowed, round_trip
 from tests.intake.formats import CALLING, joined, model
 from tests.intake.harness import allowed_ids, refusal, say, transcribe
-from tokenmill.intake.constraints.grammar import grammar_of
-from tokenmill.intake.inputs import read_inputs
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 TIME = {
@@ -186,10 +184,12 @@ def test_undeclared_arguments_are_held_to_their_own_schema():
 
 
 def test_what_a_bare_string_cannot_be_held_to_is_named():
-    inputs = read_inputs({"tools": tool(a=STRING | {"format": "ipv4"}, b={"pattern": "^a|b"})})
-    for name, unenforced in (("Qwen 3.5", ("format", "pattern")), ("Hermes", ())):
-        form = model(name).ask(tools=[TIME]).output.calls.format
-        assert grammar_of(inputs, form, None).unenforced == unenforced
+    tools = tool(a=STRING | {"format": "ipv4"}, b={"pattern": "^a|b"})
+    assert not model("Hermes").ask(tools=tools).schemas.unenforced
+    assert list(model("Qwen 3.5").ask(tools=tools).schemas.unenforced) == [
+        "f#/properties/a/format",
+        "f#/properties/b/pattern",
+    ]
 
 
 @pytest.mark.parametrize("name", ["Hermes", "Gemma 4"])

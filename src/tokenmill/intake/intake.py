@@ -7,18 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from tokenmill.engine.request import EMBEDDED, Matcher, Request
+from tokenmill.engine.request import EMBEDDED, Request
 from tokenmill.errors import Code, RequestError, as_request_error
 from tokenmill.intake.aliases import resolve_aliases
-from tokenmill.intake.constraints.budget import ThinkingBudget
 from tokenmill.intake.constraints.calls import offered_tools
 from tokenmill.intake.constraints.checks import SchemaChecks, Validators
 from tokenmill.intake.constraints.compiler import Compiler
-from tokenmill.intake.constraints.fitting import fit_grammar
-from tokenmill.intake.constraints.grammar import answer_constraint
 from tokenmill.intake.conversation import conversation_of, image_urls, prompt_required
 from tokenmill.intake.end_of_turn import with_end_of_turn
 from tokenmill.intake.fields import invalid
@@ -32,9 +28,9 @@ from tokenmill.intake.options import (
     seed_of,
     token_limits,
 )
+from tokenmill.intake.output_plan import OutputPlanner
 from tokenmill.intake.prompt_format import Layout, PromptFormat
 from tokenmill.output.options import OutputOptions
-from tokenmill.output.reasoning import ReasoningOptions
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -77,13 +73,12 @@ class Intake:
         self._media = media
         self._format = PromptFormat(tokenizer, media.image_token_id)
         self._end_ids = tuple(i for i in tokenizer.end_ids if i < limits.vocab_size)
-        self._special_ids = tokenizer.special_ids | set(self._end_ids)
-        self._control_ids = {
-            tokenizer.added_tokens[i]: i for i in tokenizer.special_ids - set(self._end_ids)
-        }
         self._validators = Validators()
         self._compiler = Compiler(
             tokenizer, limits.vocab_size, self._end_ids, self._format.markup_ids
+        )
+        self._planner = OutputPlanner(
+            tokenizer, self._format, self._compiler, self._validators, limits.vocab_size
         )
 
     def index_vocabulary(self) -> None:
@@ -131,7 +126,7 @@ class Intake:
             messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
         self._check_room(len(token_ids), min_tokens)
 
-        output, new_matcher, schemas = self._output(
+        output, new_matcher, schemas = self._planner.plan(
             inputs, layout, token_ids, min_tokens, cancelled
         )
 
@@ -164,53 +159,6 @@ class Intake:
         return ValidatedRequest(
             (request, *others), output, inputs.output_format, is_raw, inputs.dry_run, schemas
         )
-
-    def _output(
-        self,
-        inputs: Inputs,
-        layout: Layout,
-        token_ids: list[int],
-        min_tokens: int,
-        cancelled: Cancelled,
-    ) -> tuple[OutputOptions, Callable[[], Matcher] | None, SchemaChecks | None]:
-        """How the output is read, and what holds the model to that."""
-        reasoning = self._reasoning(inputs, layout, token_ids)
-        grammar, new_matcher = fit_grammar(
-            inputs, layout.call_format, reasoning, self._compiler, cancelled
-        )
-        schemas = None
-        if grammar and grammar.subjects:
-            schemas = SchemaChecks.of(grammar, self._validators, cancelled)
-        hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
-        output = OutputOptions(
-            token_bytes=self._tokenizer.token_bytes,
-            hidden_ids=hidden_ids,
-            stops=tuple(dict.fromkeys(inputs.stop_sequences)),
-            stop_ids=hidden_ids & self._ids_spelled(inputs.stop_sequences),
-            include_stop=inputs.include_stop_sequence,
-            min_tokens=min_tokens,
-            logprobs=inputs.logprobs is not None,
-            calls=grammar.calls if grammar else None,
-            reasoning=reasoning,
-        )
-        budget = layout.thinking.max_tokens
-        if reasoning is None or budget is None or not reasoning.may_think:
-            return output, new_matcher, schemas
-        # Left to itself, gpt-oss could begin to think again.
-        closing = reasoning.format.end + ("" if grammar else reasoning.format.header)
-        closing_ids, vocab_size = self._tokenizer.encode(closing), self._limits.vocab_size
-        new_budget = partial(ThinkingBudget, new_matcher, output, budget, closing_ids, vocab_size)
-        return output, new_budget, schemas
-
-    def _reasoning(
-        self, inputs: Inputs, layout: Layout, token_ids: list[int]
-    ) -> ReasoningOptions | None:
-        continued = inputs.messages[-1].text if inputs.continue_final_message else ""
-        size = len(continued.encode()) + layout.thinking.num_telling_bytes
-        last_ids = (i for i in token_ids[-size:] if i != EMBEDDED)
-        spelled = b"".join(self._tokenizer.token_bytes[i] for i in last_ids)
-        is_free = answer_constraint(inputs) is None and inputs.tool_choice in ("auto", "none")
-        return layout.thinking.options(spelled[-size:].decode(errors="ignore"), continued, is_free)
 
     def _given_tokens(self, token_ids: list[int], shorten_to: int | None) -> list[int]:
         check_token_ids("prompt_token_ids", token_ids, self._limits.vocab_size)
@@ -290,19 +238,6 @@ class Intake:
                 f"({num_prompt_tokens}) leaves of the context ({context}). "
                 "Lower it or shorten the prompt.",
             )
-
-    def _hidden_ids(self, inputs: Inputs, is_constrained: bool) -> frozenset[int]:
-        """A constraint sees the text of every token that it allows, but for an end token's."""
-        if is_constrained:
-            return frozenset(self._end_ids)
-        if inputs.output_special_tokens:
-            return frozenset()
-        # Without its markers, the thinking would run into the answer.
-        return self._special_ids - self._format.reasoning_ids
-
-    def _ids_spelled(self, stops: Sequence[str]) -> set[int]:
-        """Without end tokens, which end the output anyway."""
-        return {self._control_ids[stop] for stop in stops if stop in self._control_ids}
 
 
 @contextmanager

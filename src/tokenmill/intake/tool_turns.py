@@ -75,20 +75,27 @@ def _one_call_each(turns: list[Turn]) -> list[Turn]:
     """Llama 3's template refuses a second call in a turn, and gpt-oss's drops it."""
     split: list[Turn] = []
     waiting: list[Call] = []
-    for turn in turns:
-        if turn.role != "tool":
-            split += [Turn("assistant", [], calls=[call]) for call in waiting]
-            waiting = list(turn.calls) if len(turn.calls) > 1 else []
-            if waiting:
-                opening = replace(turn, calls=[])
-                continue
-        elif waiting:
-            call = next((call for call in waiting if call.id == turn.call_id), waiting[0])
+    opening = Turn("assistant", [])
+
+    def add(calls: list[Call]) -> None:
+        """The first one gets the turn's words and thinking."""
+        nonlocal opening
+        for call in calls:
             waiting.remove(call)
             split.append(replace(opening, calls=[call]))
             opening = Turn("assistant", [])
-        split.append(turn)
-    return split + [Turn("assistant", [], calls=[call]) for call in waiting]
+
+    for turn in turns:
+        if turn.role == "tool":
+            add([*(call for call in waiting if call.id == turn.call_id), *waiting][:1])
+        else:
+            add(list(waiting))
+        if len(turn.calls) > 1:
+            opening, waiting = turn, list(turn.calls)
+        else:
+            split.append(turn)
+    add(list(waiting))
+    return split
 
 
 def _results_as_text(results: list[Turn], has_tools: bool, quote: Callable[[str], str]) -> Turn:

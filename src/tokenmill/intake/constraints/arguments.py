@@ -22,15 +22,9 @@ _PYTHON_WORDS: dict[str, dict[bool | None, str]] = {
     "null": {None: "None"},
 }
 
-_ANY_TYPE = ("allOf", "oneOf", "not", "if")
 _LEFT_OUT = {
-    "string": _ANY_TYPE,
-    "array": (*_ANY_TYPE, "enum", "prefixItems", "uniqueItems", "contains", "unevaluatedItems"),
-    "object": (
-        *_ANY_TYPE,
-        *("enum", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
-        *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    ),
+    "array": ("allOf", "enum", "prefixItems"),
+    "object": ("allOf", "enum", "patternProperties", "minProperties", "maxProperties"),
 }
 """By type, the keywords that only llguidance's own JSON could enforce."""
 
@@ -169,10 +163,9 @@ class ArgumentRules:
             return f"{literal(notation.quote)} {self._string(branch, notation.quote)}"
         if branch["type"] == "object":
             return f'"{{" {self._object(branch, notation)} "}}"'
-        if branch["type"] != "array":
-            self._rules.unenforced.update(key for key in _ANY_TYPE if key in branch)
-            return self._json({key: item for key, item in branch.items() if key not in _ANY_TYPE})
         self._leave_out(branch)
+        if branch["type"] != "array":
+            return self._json({key: item for key, item in branch.items() if key != "allOf"})
         items = True if "prefixItems" in branch else branch.get("items", True)
         least, most = int(branch.get("minItems", 0)), branch.get("maxItems")
         if most == 0 or not self._reader.branches(items):
@@ -204,7 +197,7 @@ class ArgumentRules:
         return self._rules.json(self._reader.standalone(node))
 
     def _leave_out(self, branch: Schema) -> None:
-        self._rules.unenforced.update(branch.keys() & _LEFT_OUT[branch["type"]])
+        self._rules.unenforced.update(branch.keys() & _LEFT_OUT.get(branch["type"], ("allOf",)))
 
 
 def _declared(branch: Schema) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class SchemaReader:
     def branches(self, node: Any) -> list[Schema]:
         """Schemas of one type each, with no `$ref`, `anyOf` or `const`. A value fits one of them.
 
-        `allOf` or `oneOf` is left in one, as true, where it allows more than that keyword does.
+        `allOf` is left in one, as true, where its parts could not all be kept.
         """
         typed = []
         for branch in self._flat(node, 0):
@@ -67,13 +67,11 @@ class SchemaReader:
             return [] if node is False else [{}]
         if depth > _MAX_DEPTH:
             raise UnenforceableError("its $refs go round in a circle, or too deep")
-        own = {k: v for k, v in node.items() if k not in ("$ref", "allOf", "anyOf", "oneOf")}
+        own = {k: v for k, v in node.items() if k not in ("$ref", "allOf", "anyOf")}
         if "const" in own:
             own["enum"] = [own.pop("const")]
-        if "oneOf" in node:
-            own["oneOf"] = True
         choices = [[part] for part in node.get("allOf", ())]
-        choices += [node[key] for key in ("anyOf", "oneOf") if key in node]
+        choices += [node["anyOf"]] if "anyOf" in node else []
         choices += [[self._target(node["$ref"])]] if "$ref" in node else []
         flat = [own]
         for choice in choices:
