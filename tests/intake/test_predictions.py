@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 
+from tests.intake.harness import oracle_for
 from tests.intake.schemas import Person
 from tests.support.doc_examples import DOCS, doc_examples
 from tests.support.hub import model_folder
@@ -99,3 +100,12 @@ def test_a_constraint_ends_the_output_before_the_minimum_and_a_limit_says_that_i
     cut, metrics = predict(**inputs, json_schema=schema, max_tokens=3)
     assert text.startswith(cut)
     assert metrics["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("constraint", [{}, {"choices": ["Paris", "Rome"]}])
+def test_the_engine_closes_the_thinking_and_the_answer_follows(constraint, predict):
+    inputs = {"prompt_template": "France's capital? <think>", "max_reasoning_tokens": 3}
+    text, metrics = predict(**inputs, **constraint, temperature=0, min_tokens=9, max_tokens=16)
+    thinking, answer = text.split("</think>", 1)
+    assert len(oracle_for().encode(thinking)) == metrics["reasoning_token_count"] == 3
+    assert answer.strip() in constraint["choices"] if constraint else answer
