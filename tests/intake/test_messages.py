@@ -5,6 +5,7 @@ import pytest
 from tests.intake.formats import CALLING, Model
 from tests.intake.harness import ids_for, oracle_for, refusal, say, text_for
 from tests.support import tokenizers as saved
+from tokenmill.intake.media.inline import decode_data_url
 from tokenmill.intake.messages import Message
 
 TURN = "[{{ m.role }}:{{ m.content }}]"
@@ -86,6 +87,7 @@ def test_other_spellings_of_a_turn(sent, meant):
 def test_ollama_s_images_come_before_the_text():
     message = Message.model_validate(say("user", "a", images=["/9j/4AAQ", "https://a.test/b"]))
     assert message.image_urls == ["data:;base64,/9j/4AAQ", "https://a.test/b"]
+    assert b"".join(decode_data_url(message.image_urls[0])).startswith(b"\xff\xd8")
     assert [part.is_image for part in message.content] == [True, True, False]
 
 

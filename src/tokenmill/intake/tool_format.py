@@ -168,7 +168,9 @@ class _CallProbe:
         closer, *others = (part.removeprefix(infix + written) for part in (after_name, *two[1:]))
         separators = others[:1] if not any(end in "".join(others) for end in self._ends) else []
         prompt = self._template.probe([self._question], PROBE_TOOLS, opens_turn=True)
-        lead = opener.removesuffix(opener.lstrip()).removeprefix(prompt[len(prompt.rstrip()) :])
+        lead = opener.removesuffix(opener.lstrip())
+        if self._after_question(self.calling({})).startswith(prompt):
+            lead = lead.removeprefix(prompt[len(prompt.rstrip()) :])
         closers = [closer, *others[1:]]
         form = CallFormat(
             _spellings([opener.lstrip()]),
