@@ -141,6 +141,8 @@ class TestServe:
             self.chat(client, "Hi", temperature=-1, stream=True)
         with pytest.raises(openai.AuthenticationError):
             self.chat(client.with_options(api_key="wrong"), "Hi")
+        health = str(client.base_url).replace("/v1/", "/health")
+        assert client.with_options(api_key="wrong").get(health, cast_to=object) == {"status": "ok"}
 
     def test_a_conversation_returns_to_its_prefix_and_others_are_spread(self, client):
         def is_cached(*texts, session=None):

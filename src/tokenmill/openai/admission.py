@@ -33,13 +33,13 @@ class Admission:
     @asynccontextmanager
     async def body_of(self, request: Request) -> AsyncIterator[object]:
         """Within the block, the request counts as waiting. A slow upload holds only its bytes."""
-        _check_size(int(request.headers.get("content-length", 0)))
+        check_size(int(request.headers.get("content-length", 0)))
         content = bytearray()
         try:
             async for chunk in request.stream():
                 content += chunk
                 self._num_bytes += len(chunk)
-                _check_size(len(content))
+                check_size(len(content))
                 if self._num_bytes > MAX_HELD_BYTES:
                     raise self._overloaded("The server holds too many large requests")
             with self._place_in_queue():
@@ -72,7 +72,7 @@ class Admission:
         return ApiError(429, f"{reason}. A retry in a moment can help.", code=Code.OVERLOADED.value)
 
 
-def _check_size(num_bytes: int) -> None:
+def check_size(num_bytes: int) -> None:
     if num_bytes > MAX_BODY_BYTES:
         raise ApiError(
             413,

@@ -18,8 +18,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
 from tokenmill.errors import Code, SetupError
-from tokenmill.openai.app import create_app
-from tokenmill.openai.body import MAX_BODY_BYTES, parse_body
+from tokenmill.openai.admission import MAX_HELD_BYTES, check_size
+from tokenmill.openai.app import check_key, create_app
+from tokenmill.openai.body import parse_body
 from tokenmill.openai.errors import ApiError
 from tokenmill.openai.responses import error_response
 from tokenmill.ray.affinity import session_of
@@ -32,9 +33,8 @@ _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _REQUESTS_ON_CPUS = 64
 _REQUESTS_ON_GPUS = 256
 _ATTEMPTS = 3
-_MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
 _PARSED_ON_THE_LOOP = 2**15
-_SCOPE_KEYS = ("type", "http_version", "method", "path", "query_string", "headers")
+_SCOPE_KEYS = ("type", "http_version", "method", "query_string", "headers")
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_ongoing_requests=2 * (replicas * each + MAX_QUEUE),
         graceful_shutdown_timeout_s=settings.shutdown_seconds,
     )
-    return router.bind(engines.bind(given))
+    return router.bind(engines.bind(given), given)
 
 
 def _this_machine() -> dict[str, float]:
@@ -114,33 +114,30 @@ class Replica:
 
 
 class Router:
-    def __init__(self, replicas: DeploymentHandle[Any]) -> None:
+    def __init__(self, replicas: DeploymentHandle[Any], given: dict[str, Any]) -> None:
+        self._settings = read_settings(**given)
         self._replicas = replicas.options(method_name="respond", stream=True)
         self._num_bytes = 0
 
     async def __call__(self, request: Request) -> Response:
         body = bytearray()
         try:
+            if _path_of(request) != "/health":
+                check_key(request, self._settings)
             async for chunk in request.stream():
                 body += chunk
                 self._num_bytes += len(chunk)
-                self._check_sizes(len(body))
+                check_size(len(body))
+                if self._num_bytes > MAX_HELD_BYTES:
+                    raise _overloaded("The server holds too many large requests")
             return await self._forward(request, bytes(body))
         except ApiError as error:
             return error_response(error)
         finally:
             self._num_bytes -= len(body)
 
-    def _check_sizes(self, num_bytes: int) -> None:
-        if num_bytes > MAX_BODY_BYTES:
-            message = f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB. Send images by URL."
-            raise ApiError(413, message, code="request_too_large")
-        if self._num_bytes > _MAX_HELD_BYTES:
-            raise _overloaded("The server holds too many large requests")
-
     async def _forward(self, request: Request, body: bytes) -> Response:
-        scope = {key: request.scope[key] for key in _SCOPE_KEYS}
-        scope["path"] = scope["path"].removeprefix(request.scope["root_path"])
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": _path_of(request)}
         session = request.headers.get("x-session-id") or await _session_in(body)
         replicas = self._replicas.options(session_id=session) if session else self._replicas
         # Until the client has a byte, another replica can take a lost one's place.
@@ -158,6 +155,11 @@ class Router:
             except (RayActorError, DeploymentUnavailableError):
                 continue
         raise _replica_lost()
+
+
+def _path_of(request: Request) -> str:
+    """Without the application's route prefix."""
+    return str(request.scope["path"]).removeprefix(request.scope["root_path"])
 
 
 async def _session_in(body: bytes) -> str | None:
