@@ -6,7 +6,6 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.engines.tokenmill import run
 from benchmarks.inputs import MODELS, model_folder, passages
 from benchmarks.timing import Figures, ratios, seconds_of, spread
 from tokenmill.batch.input_file import InputFile
@@ -47,7 +46,8 @@ def _lines(model: str, first_length: int) -> list[dict[str, object]]:
 
 def _in_process(service: Service, lines: list[dict[str, object]]) -> float:
     requests = [Prediction(service).validate(line).request for line in lines]
-    return seconds_of(lambda: run(service.engine, requests))
+    # One reader, in order: the least that any caller of the engine could do.
+    return seconds_of(lambda: list(map(list, [*map(service.engine.submit, requests)])))
 
 
 def _through_files(service: Service, lines: list[dict[str, object]]) -> float:
