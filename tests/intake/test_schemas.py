@@ -20,7 +20,9 @@ from tests.intake.harness import intake_for, refusal
 from tests.intake.schemas import BOOLEAN, INTEGER, MADE, STRING, Cat, Colour, Dog, closed
 from tokenmill.errors import RequestError
 from tokenmill.intake.constraints import compiler
+from tokenmill.intake.constraints.dialects import standard_schema
 from tokenmill.intake.constraints.patterns import exact_pattern, regular_pattern
+from tokenmill.intake.constraints.schema import prepare_schema
 
 
 def validated(schema=None, **inputs):
@@ -222,7 +224,7 @@ def test_a_call_is_checked_against_its_own_tool_and_the_error_quotes_no_output()
         (STRING | {"pattern": "(a"}, "#/properties/a/pattern"),
         ({"$ref": "other.json#/a"}, "#/properties/a/$ref"),
         ({"type": "float"}, "#/properties/a/type"),
-        (bounded(3, 2), "required property 'a'"),
+        (closed(b=bounded(3, 2)), "#/properties/a/properties/b."),
     ],
 )
 def test_a_refusal_names_the_tool_and_the_path(bad, words):
@@ -237,6 +239,14 @@ def test_a_schema_that_was_loosened_is_not_tried_again(monkeypatch):
     first = validated(schema).schemas.unenforced
     monkeypatch.delattr(compiler, "_run_trial")
     assert validated(schema).schemas.unenforced == first == ["#/minProperties"]
+
+
+def test_definitions_that_many_parts_share_take_bounded_work():
+    names = {"enum": [str(n) for n in range(20_000)]}
+    part = {"oneOf": [{"$ref": "#/names"}, INTEGER], "propertyNames": {"$ref": "#/names"}}
+    prepared = prepare_schema(standard_schema({"prefixItems": [part] * 5000, "names": names}))
+    assert "#/prefixItems/0/oneOf" not in prepared.unenforced
+    assert prepared.unenforced[-2:] == [f"#/prefixItems/4999/{keyword}" for keyword in part]
 
 
 def test_a_pattern_that_backtracks_for_ever_is_given_up():

@@ -163,7 +163,7 @@ class Prediction:
                     delta = await anext(readers[index])
                     if verify := self._verification(validated, index, delta):
                         try:
-                            await asyncio.wrap_future(self._service.validators.submit(verify))
+                            await self._on_a_thread(verify)
                         except RequestError:
                             yield index, replace(delta, finish_reason=None)
                             raise
@@ -207,6 +207,14 @@ class Prediction:
         answer = "".join(pieces) if delta.finish_reason == "eos" else None
         calls = self._processors[index].tool_calls
         return partial(validated.schemas.verify, answer, calls, lambda: self._is_cancelled)
+
+    async def _on_a_thread(self, work: Callable[[], None]) -> None:
+        try:
+            future = self._service.validators.submit(work)
+        except RuntimeError:  # The interpreter is exiting, and running predictions may finish.
+            work()
+        else:
+            await asyncio.wrap_future(future)
 
     def _is_news(self, delta: Delta) -> bool:
         if delta.finish_reason == "cancelled":

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tokenmill.engine.request import Matcher
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.constraints.compiler import Compiler
+from tokenmill.intake.constraints.dialects import quoted
 from tokenmill.intake.constraints.grammar import Grammar, grammar_of
 from tokenmill.intake.constraints.schema import Omit
 from tokenmill.intake.inputs import Inputs
@@ -47,14 +48,23 @@ def fit_grammar(
             if remedy and not _UNSATISFIABLE.search(error.detail):
                 omit |= remedy
                 continue
-            if grammar.input_name == "tools":
-                _blame(grammar, compiler, cancelled)
-            raise
+            raise _with_its_place(error, grammar, compiler, cancelled) from None
     return None, None
 
 
-def _blame(grammar: Grammar, compiler: Compiler, cancelled: Callable[[], bool]) -> None:
-    """llguidance does not say which tool it objects to. This raises if one fails by itself."""
+def _with_its_place(
+    error: RequestError, grammar: Grammar, compiler: Compiler, cancelled: Callable[[], bool]
+) -> RequestError:
+    """llguidance does not say which schema it objects to, so each is tried by itself."""
     for subject in grammar.subjects.values():
         source = json.dumps({"grammars": [{"json_schema": subject.prepared.schema}]})
-        compiler.compile(Grammar(subject.place, source), cancelled)
+        try:
+            if grammar.input_name != subject.place:
+                compiler.compile(Grammar(subject.place, source), cancelled)
+                continue
+        except RequestError as own:
+            error = own
+        if _UNSATISFIABLE.search(error.detail) and (paths := subject.prepared.impossible):
+            return RequestError(error.code, f"{error.detail} No value fits {quoted(paths[0])}.")
+        break
+    return error

@@ -10,7 +10,7 @@ from enum import Flag, auto
 from typing import Any
 
 from tokenmill.intake.constraints.dialects import DEFINITIONS, Node, Schema, is_number
-from tokenmill.intake.constraints.overlap import may_overlap, target_of
+from tokenmill.intake.constraints.overlap import Overlaps, target_of
 from tokenmill.intake.constraints.patterns import regular_pattern
 
 # One optional space after each comma and colon, and no other: given the chance, a model that
@@ -28,6 +28,8 @@ _LONG = {"minLength": 100_000, "maxLength": 2**32 - 1, "minItems": 10_000, "maxI
 """llguidance spells out each repetition, and would run out of memory past these."""
 _SHORT = 32
 _SHALLOW = 3
+_MAX_COPIED_CHARACTERS = 1_000_000
+_RANGES = (("minimum", "maximum"), *((f"min{of}", f"max{of}") for of in ("Length", "Items")))
 
 _FORMATS = (
     *("date", "time", "date-time", "duration", "email"),
@@ -69,6 +71,8 @@ class Prepared:
     """The paths of the keywords that a value may break, though it obeys `schema`."""
     paths: dict[str, list[str]]
     """By keyword, the paths of the others."""
+    impossible: list[str]
+    """The paths of parts that plainly no value fits. That is no fault in an optional one."""
 
 
 def prepare_schema(root: Node, omit: Omit = Omit.NOTHING) -> Prepared:
@@ -84,6 +88,9 @@ class _Preparer:
         """Each definition that has been reached, and at what depth."""
         self._order = {"#": -1}
         self._current = -1
+        self._overlaps = Overlaps(root)
+        self._num_copied = 0
+        self._impossible: list[str] = []
 
     def prepare(self) -> Prepared:
         schema = self._schema(self._root, 0)
@@ -92,9 +99,12 @@ class _Preparer:
             self._current += 1
             definition = self._schema(target_of(reference, self._root), depth)
             schema.setdefault("$defs", {})[reference.removeprefix(DEFINITIONS)] = definition
-        return Prepared(schema | {"x-guidance": _OPTIONS}, self._unenforced, self._paths)
+        schema["x-guidance"] = _OPTIONS
+        return Prepared(schema, self._unenforced, self._paths, self._impossible)
 
     def _schema(self, node: Node | bool, depth: int) -> Any:
+        if isinstance(node, Node) and _is_impossible(node):
+            self._impossible.append(node.path)
         if isinstance(node, bool) or _is_never(node):
             return node is True
         if "$ref" in node and _is_never(target_of(node["$ref"], self._root)):
@@ -134,7 +144,7 @@ class _Preparer:
                 if "anyOf" in result:
                     result.setdefault("allOf", []).append({"anyOf": ways})
                 result.setdefault("anyOf", ways)
-                return keyword == "anyOf" or not may_overlap(node, self._root)
+                return keyword == "anyOf" or not self._overlaps.may_overlap(node)
             case "$ref" if self._reaches(value, depth):
                 result[keyword] = value
             case "type" | "required":
@@ -202,6 +212,10 @@ class _Preparer:
         value = result.get("additionalProperties", True)
         if "enum" in rules or "const" in rules:
             keys = rules.pop("enum") if "enum" in rules else [rules.pop("const")]
+            # Each key gets a copy of the value's schema.
+            self._num_copied += len(keys) * len(str(value))
+            if self._num_copied > _MAX_COPIED_CHARACTERS:
+                return False
             result["properties"] = {key: value for key in keys if isinstance(key, str)}
         elif (Omit.PATTERNS | Omit.KEY_PATTERNS) & self._omit:
             return False
@@ -222,6 +236,11 @@ class _Preparer:
 
 def _is_never(node: Any) -> bool:
     return node is False or (isinstance(node, dict) and node.get("not") in ({}, True))
+
+
+def _is_impossible(node: Node) -> bool:
+    is_empty = any(node.get(low, -math.inf) > node.get(high, math.inf) for low, high in _RANGES)
+    return is_empty or node.get("enum") == [] or _is_never(node)
 
 
 def _is_exact(value: Any) -> bool:
