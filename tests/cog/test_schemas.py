@@ -38,3 +38,10 @@ def test_an_output_that_obeys_it_succeeds_and_the_keyword_is_named(server):
     result = server.predict(prompt="Hi", json_schema=schema, output_format="json", n=2)
     assert json.loads(result.text)["unenforced_keywords"] == ["#/contains"]
     assert "unenforced_keywords" not in server.predict(prompt="Hi", json_schema=PAIR).metrics
+
+
+def test_a_call_that_breaks_its_schema_fails(server):
+    tools = [{"name": "f", "parameters": closed(ids=PAIR | {"uniqueItems": True})}]
+    result = server.predict(prompt="Hi", tools=tools, tool_choice="f")
+    assert result.code == "E1502"
+    assert result.metrics["unenforced_keywords"] == ["f#/properties/ids/uniqueItems"]

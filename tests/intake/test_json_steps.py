@@ -13,6 +13,7 @@ from tokenmill.intake.json_values import read_json
 def test_no_step_ends_inside_an_escape_or_a_pair(ensure_ascii):
     draw = random.Random(0)
     texts = ["".join(draw.choices('🦩é\n"\\u/a', k=size)) for size in (0, 1, 2048, 30_000)]
+    texts.append("a" * LONG_TEXT + '"')
     value = [{"🦩": text, "n": [1, -2.5e3, None, True]} for text in [*texts, "🦩" * 5000]]
     assert parse_in_steps(json.dumps(value, ensure_ascii=ensure_ascii)) == value
 

@@ -1,3 +1,4 @@
+import json
 import logging
 
 import openai
@@ -11,7 +12,8 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 from tests.openai.calls import CHAT, KEY, QUESTION, TEXT, chat, is_idle, send
 from tests.support.waiting import wait_until
 from tokenmill.intake.inputs import Inputs
-from tokenmill.openai.body import MAX_MARKS
+from tokenmill.intake.json_steps import LONG_TEXT
+from tokenmill.openai.body import MAX_MARKS, parse_body
 from tokenmill.openai.errors import ApiError
 from tokenmill.openai.translation import translate
 from tokenmill.output.processor import OutputProcessor
@@ -178,3 +180,26 @@ def test_a_fault_ends_a_response_with_an_error_and_no_prompt_is_logged(client, c
 def test_health_turns_red_with_the_engine(client, service, monkeypatch):
     monkeypatch.setattr(service.engine, "fault", lambda: "The device is lost.")
     assert error_of(send(client, "/health", None, "GET"), 503).type == "server_error"
+
+
+def test_an_answer_that_breaks_its_schema_is_an_error_streamed_or_not(client):
+    pair = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+
+    def asking(**more):
+        return {"type": "json_schema", "json_schema": {"name": "a", "schema": pair | more}}
+
+    fits = chat(client, response_format=asking(contains={"const": 1}))
+    assert fits.unenforced_keywords == ["#/contains"]
+    with pytest.raises(openai.BadRequestError) as whole:
+        chat(client, response_format=asking(uniqueItems=True))
+    with pytest.raises(openai.APIError) as streamed:
+        list(chat(client, response_format=asking(uniqueItems=True), stream=True))
+    assert (whole.value.code, whole.value.param) == ("E1502", "response_format")
+    assert streamed.value.code == "E1502"
+
+
+def test_a_long_body_is_read_like_a_short_one():
+    messages = [{"role": "user", "content": "Hi \ud83d"}]
+    body = {"model": "any", "messages": messages, "max_tokens": 1}
+    short, long = (parse_body((json.dumps(body) + " " * n).encode()) for n in (0, LONG_TEXT))
+    assert long == short != body

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import cog  # type: ignore[import-untyped]
 import coglet
 
-from tokenmill.cog import cancellation
+from tokenmill.cog import cancellation, long_inputs
 from tokenmill.cog.key_order import with_schemas_in_order
 from tokenmill.cog.lifeline import Lifeline
 from tokenmill.errors import RequestError, SetupError
@@ -69,6 +69,7 @@ class Worker:
             log.exception("Set-up failed.")  # Cog shows the message alone
             raise SetupError(f"{type(error).__name__}: {error}") from error
         cancellation.install()
+        long_inputs.install()
         lifeline.end_predictions = lambda: self._shut_down(settings.shutdown_seconds)
         # The engine's thread needs the GIL back soon after each kernel, and no pause in which the
         # collector walks all that torch has imported.

@@ -8,6 +8,7 @@ from typing import Any
 LONG_TEXT = 2 << 20
 """Characters. Up to here the faster parsers take about 10 ms."""
 
+_CHUNK = 1 << 20
 # A part of a string that ends in no escape, nor between the halves of a surrogate pair.
 _STEP = re.compile(r'(?:[^"\\]{1,256}+|\\u[dD][89abAB]\w\w\\u\w{4}|\\u\w{4}|\\.){0,2048}+')
 
@@ -20,15 +21,28 @@ def parse_in_steps(text: str) -> Any:
     return decoder.decode(text)
 
 
+def count_in_steps(text: str, mark: str) -> int:
+    return sum(text.count(mark, start, start + _CHUNK) for start in range(0, len(text), _CHUNK))
+
+
+def _end_of_step(text: str, start: int) -> int:
+    quote = text.find('"', start, start + _CHUNK)
+    end = quote if quote >= 0 else min(start + _CHUNK, len(text))
+    if text.find("\\", start, end) < 0:  # As in a photo. This is far faster than the pattern.
+        return end
+    step = _STEP.match(text, start)
+    return step.end() if step else start
+
+
 def _parse_string(text: str, start: int, _is_strict: bool) -> tuple[str, int]:
     pieces = []
     while not text.startswith('"', start):
-        step = _STEP.match(text, start)
-        if not (step and step[0]):
+        end = _end_of_step(text, start)
+        if end == start:
             raise JSONDecodeError("Unterminated string", text, start)
         try:
-            pieces.append(json.loads(f'"{step[0]}"'))
+            pieces.append(json.loads(f'"{text[start:end]}"'))
         except JSONDecodeError as error:
             raise JSONDecodeError(error.msg, text, start + error.pos - 1) from None
-        start = step.end()
+        start = end
     return "".join(pieces), start + 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tokenmill.intake.json_steps import LONG_TEXT, parse_in_steps
+from tokenmill.intake.json_steps import LONG_TEXT, count_in_steps, parse_in_steps
 
 MAX_DEPTH = 64
 MAX_VALUES = 200_000
@@ -38,8 +38,7 @@ def _parse(text: str, max_characters: int | None) -> Any:
         raise _too_long(max_characters)
     # Each value takes far more memory parsed than written, so they are counted first.
     for mark, limit in _MAX_MARKS.items():
-        starts = range(0, len(text), _CHUNK)
-        if sum(text.count(mark, start, start + _CHUNK) for start in starts) > limit:
+        if count_in_steps(text, mark) > limit:
             raise ValueError(f"has more than {limit} of the character {mark!r}")
     require_unicode(text)
     try:

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from tokenmill.intake.json_steps import LONG_TEXT, parse_in_steps
 from tokenmill.openai.errors import bad_field
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -23,9 +24,12 @@ def parse_body(content: bytes | bytearray) -> Any:
                 None, f"The body has more than {limit} of the character {mark!r}. Split it."
             )
     try:
+        text = content.decode(json.detect_encoding(content), "surrogatepass")
+        if len(text) > LONG_TEXT:
+            return _with_whole_characters(parse_in_steps(text))
         # The parser holds the GIL from start to end, except while it calls Python code.
         parsed = json.loads(
-            content, parse_int=lambda text: int(text), parse_float=lambda text: float(text)
+            text, parse_int=lambda digits: int(digits), parse_float=lambda digits: float(digits)
         )
         return _with_whole_characters(parsed)
     except RecursionError:
