@@ -1,5 +1,6 @@
 """Short requests among long ones, on a model that only moves a simulated clock."""
 
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -179,3 +180,30 @@ def test_a_short_request_preempts_the_youngest_long_one_when_no_page_is_left(tim
     assert seconds_to_first_token(rig, prompt(99, 35)) < 0.1
     assert (list(rig.scheduler.running), list(rig.scheduler.waiting)) == ([oldest], [youngest])
     rig.finish()
+
+
+def test_a_short_request_gets_the_pages_of_the_only_long_one(timed_rig):
+    rig = timed_rig(num_pages=100)
+    rig.add(Request(prompt(98, 35), 800))
+    add_long(rig, 1, max_tokens=500, length=1000)
+    while rig.pool.num_available > 3:
+        rig.step()
+    for number in (100, 101):
+        assert seconds_to_first_token(rig, prompt(number, 35)) < 0.1
+    rig.finish()
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_short_requests_that_outgrow_the_pool_do_not_starve_long_ones(timed_rig, seed, runs_ahead):
+    rig, rng = timed_rig(100, prefix_cache=False, runs_ahead=runs_ahead), random.Random(seed)
+    rig.add(Request(prompt(99, 35), 200))
+    rig.step(3)
+    sequences = add_long(rig, 2, max_tokens=250, length=640)
+    # Enough steps for the three to run in turn, with one wait for the short ones to end.
+    while (step := len(rig.model.batches)) < 1000:
+        while len(rig.scheduler.waiting) < 12:
+            rig.add(Request(prompt(100 + step, rng.randint(10, 200)), rng.randint(1, 200)))
+        rig.step()
+    assert all(each.is_finished for each in sequences)
+    assert rig.scheduler.stats.preemptions

@@ -20,12 +20,13 @@ _SEQUENCES_PER_SHORT = 8
 """One sequence in this many is always open to short prompts, whatever the long ones hold."""
 
 _Chunks = dict[Sequence, Chunk]
+_ARRIVAL = attrgetter("id")
 
 
 class Scheduler:
     """Decodes come first in a step. Of the rest, up to half goes to prompts that are much shorter
-    than the oldest, and all else is first come, first served. The sequence that has run longest is
-    never preempted. So short requests start at once, and none starves.
+    than the oldest, and all else is first come, first served. The running sequence that arrived
+    first is never preempted. So short requests start at once, and none starves.
     """
 
     def __init__(self, info: ModelInfo, cache: KVCacheManager, proposer: Proposer | None) -> None:
@@ -147,7 +148,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> None:
         """Gives a decode the slot for its next token, preempting the youngest if need be."""
         while sequence in self.running and not self.cache.allocate_slots(sequence, sequence.length):
-            self._preempt(next(reversed(self.running)))
+            self._preempt(max(self.running, key=_ARRIVAL))
 
     def _admit_short(self, may_preempt: bool) -> list[Sequence]:
         """Lets short prompts in beside long ones, even if those hold every place or every page."""
@@ -155,25 +156,30 @@ class Scheduler:
         self._must_preempt = False
         while self.waiting and len(self._short) < self._max_short:
             sequence = self._shortest_waiting(_SHORT_PROMPT_TOKENS + 1)
-            if not sequence or not (long := self._youngest_long()):
+            if not sequence:
+                break
+            long = max(filter(self._is_long, self.running), key=_ARRIVAL, default=None)
+            head = next(iter(self.waiting))
+            # A long prompt that waits for an older sequence loses little to a short one.
+            if not long and not (self._is_long(head) and self._runs_older_than(head)):
                 break
             if self._admit(sequence, spare_pages=len(self.running)):
                 self._short.add(sequence)
                 admitted.append(sequence)
-            elif sequence.length > _SHORT_PROMPT_TOKENS or long is next(iter(self.running)):
+                continue
+            if not (long and self._runs_older_than(long)) or sequence.length > _SHORT_PROMPT_TOKENS:
                 break
-            elif may_preempt:
-                self._preempt(long)
-            else:
+            if not may_preempt:
                 self._must_preempt = True
                 break
+            self._preempt(long)
         return admitted
 
-    def _youngest_long(self) -> Sequence | None:
-        for sequence in reversed(self.running):
-            if sequence.num_prompt_tokens > _LONG_PROMPT_TOKENS and sequence not in self._short:
-                return sequence
-        return None
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.num_prompt_tokens > _LONG_PROMPT_TOKENS and sequence not in self._short
+
+    def _runs_older_than(self, sequence: Sequence) -> bool:
+        return any(each.id < sequence.id for each in self.running)
 
     def _shortest_waiting(self, below: int, but: Sequence | None = None) -> Sequence | None:
         for size, sequence in self.waiting.shortest_first():
@@ -186,7 +192,7 @@ class Scheduler:
     def _prefill_shortest(self, chunks: _Chunks, prefills: list[Sequence], budget: Budget) -> None:
         """Prompts of like length do not overtake each other: each would only end later."""
         head = next(iter(self.waiting), None)
-        oldest = min([*prefills, head] if head else prefills, key=attrgetter("id"))
+        oldest = min([*prefills, head] if head else prefills, key=_ARRIVAL)
         limit = oldest.num_prompt_tokens // 2
         queue = [each for each in prefills if each is not oldest and each.num_pending < limit]
         queue.sort(key=attrgetter("num_pending"), reverse=True)
@@ -200,7 +206,7 @@ class Scheduler:
 
     def _prefill_oldest(self, chunks: _Chunks, prefills: list[Sequence], budget: Budget) -> None:
         """Admits a prompt only when there is time for it: by then its prefix may be cached."""
-        queue = sorted(prefills, key=attrgetter("id"), reverse=True)
+        queue = sorted(prefills, key=_ARRIVAL, reverse=True)
         while budget.affordable(0):
             head = next(filterfalse(self.cache.awaits_prefix, self.waiting), None)
             if head and not (queue and queue[-1].id < head.id) and self._admit_in_turn(head, head):
@@ -211,7 +217,8 @@ class Scheduler:
     def _admit_in_turn(self, sequence: Sequence, head: Sequence) -> bool:
         """Leaves each running sequence a page, and room for the queue's `head` if it overtakes."""
         overtakes = sequence is not head
-        if len(self.running) + overtakes >= self._max_running:
+        # A preempted head may hide an older sequence, for which no room would be left.
+        if len(self.running) + overtakes >= self._max_running or (overtakes and head.has_started):
             return False
         spare = len(self.running) + self._watermark if self.running or overtakes else 0
         return self._admit(sequence, spare + overtakes * (pages_for(head.length) + 1))
