@@ -76,6 +76,13 @@ def test_a_header_of_odd_length_still_gives_aligned_tensors(tmp_path):
     assert torch.equal(tensor.flatten(), values)
 
 
+def test_bytes_after_the_last_tensor_are_ignored(whole):
+    with (whole / "model.safetensors").open("ab") as file:
+        file.write(b"\n" * 13)
+    for name, tensor in TENSORS.items():
+        assert torch.equal(Checkpoint(whole).read(name, (20, 30)), tensor)
+
+
 def test_a_file_larger_than_memory_opens(tmp_path):
     write_by_hand(tmp_path, "BF16", [2**39], b"", 2**40)
     assert Checkpoint(tmp_path).num_weights == 2**39

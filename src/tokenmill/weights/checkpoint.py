@@ -1,8 +1,8 @@
 """A model's folder: its config, and its safetensors files.
 
-The safetensors library reads and checks the headers, but each tensor is mapped here, on its own,
-and unmapped when it is dropped. The library either maps whole files, which keeps every page read
-resident and fails for a file larger than memory, or copies a tensor of which a rank needs a part.
+Each tensor is mapped on its own, and unmapped when it is dropped. The safetensors library either
+maps whole files, which keeps every page read resident, or copies a tensor of which a rank needs a
+part. It also tells no tensor's offset, and refuses a file with bytes after its last tensor.
 """
 
 import json
@@ -19,7 +19,7 @@ from torch import Tensor
 from tokenmill.errors import SetupError
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-_WRONG_LENGTH = re.compile("header too small|invalid header length|not fully covered")
+_MAX_HEADER_BYTES = 100_000_000
 _WRAPPERS = re.compile(
     r"^(?:(?:module|_forward_module|_orig_mod|_fsdp_wrapped_module)\.)+"
     r"|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -36,6 +36,7 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     start: int
+    end: int
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -99,7 +100,7 @@ class Checkpoint:
                 "Use the config.json that was saved with these weights."
             )
         margin = stored.start % mmap.ALLOCATIONGRANULARITY
-        offset, length = stored.start - margin, margin + math.prod(shape) * dtype.itemsize
+        offset, length = stored.start - margin, margin + stored.end - stored.start
         with stored.file.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
         data = torch.frombuffer(mapping, dtype=torch.uint8, offset=margin)
@@ -160,39 +161,43 @@ def _no_weights(folder: Path) -> SetupError:
 
 
 def _header(path: Path) -> dict[str, StoredTensor]:
-    # Imported here so that the GPU benchmark, which reads no file, needs torch alone.
-    from safetensors import SafetensorError, safe_open
-
-    tensors = {}
-    start = path.stat().st_size
+    """The file is a 64-bit length, that much JSON, and then the tensors' bytes."""
     try:
+        size = path.stat().st_size
         with path.open("rb") as file:
-            if file.read(8) == b"version ":
-                raise SetupError(
-                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
-                )
-        with safe_open(path, "np", backend="pread") as header:
-            # The library has checked that the tensors lie back to back, up to the file's end.
-            for name in reversed(header.offset_keys()):
-                entry = header.get_slice(name)
-                dtype, shape = entry.get_dtype(), tuple(entry.get_shape())
-                start -= math.prod(shape) * _bits(dtype) // 8
-                tensors[name] = StoredTensor(path, dtype, shape, start)
+            prefix = file.read(8)
+            length = int.from_bytes(prefix, "little")
+            text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
     except OSError as error:
         raise _unreadable(path, error) from error
-    except SafetensorError as error:
-        if not _WRONG_LENGTH.search(str(error)):
-            raise _damaged(path) from error
-        raise SetupError(
-            f"{path} is truncated or overlong: it has {start:,} bytes, and its header calls for "
-            f"another size. {_DOWNLOAD_AGAIN}"
-        ) from error
+    if prefix == b"version ":
+        raise SetupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    data_start = 8 + length
+    if length <= _MAX_HEADER_BYTES and size < data_start:
+        raise _truncated(path, size, data_start)
+    tensors = {}
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
+            start, end = (data_start + int(offset) for offset in entry["data_offsets"])
+            expected = math.prod(shape) * _FLOATS[dtype].itemsize if dtype in _FLOATS else None
+            if start < data_start or expected not in (None, end - start):
+                raise _damaged(path)
+            tensors[name] = StoredTensor(path, dtype, shape, start, end)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path) from error
+    if size < (needed := max((stored.end for stored in tensors.values()), default=0)):
+        raise _truncated(path, size, needed)
     return tensors
 
 
-def _bits(dtype: str) -> int:
-    """Every type but BOOL has its width in its name, as BF16 and F8_E4M3 do."""
-    return 8 if dtype == "BOOL" else int(re.findall(r"\d+", dtype)[0])
+def _truncated(path: Path, size: int, needed: int) -> SetupError:
+    return SetupError(
+        f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}. "
+        f"{_DOWNLOAD_AGAIN}"
+    )
 
 
 def _quantized(how: object) -> SetupError:
