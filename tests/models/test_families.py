@@ -1,5 +1,7 @@
 """Every tuned family against transformers, on tiny random checkpoints."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -26,6 +28,7 @@ from tokenmill.models.architecture import read_architecture
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
 from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.weight import Weight
 
 FLOAT16_CACHE_ROUNDING = 0.01
 """The `cpu` back end keeps keys and values in fp16, whatever the checkpoint."""
@@ -60,35 +63,32 @@ def test_a_bf16_checkpoint_is_no_further_off_than_transformers_in_bf16(name, tmp
 
 
 @pytest.mark.parametrize(
-    ("in_fp32", "quantize", "weight_format", "kv_cache_dtype"),
+    ("in_fp32", "quantize", "formats", "kv_cache_dtype"),
     [
-        ("norm", None, "bf16", torch.bfloat16),
-        ("norm", "int8", "int8", torch.bfloat16),
-        ("lm_head", None, "float", torch.float16),
-        ("1.mlp", "int8", "int8", torch.float16),
+        ("norm", None, ["bf16"] * 10, torch.bfloat16),
+        ("norm", "int8", ["int8"] * 10, torch.bfloat16),
+        ("lm_head", None, ["float"] * 10, torch.float16),
+        ("embed_tokens", None, ["bf16"] + ["float"] * 9, torch.float16),
+        ("1.self_attn.v_proj", None, ["bf16"] * 6 + ["float"] * 4, torch.float16),
+        ("1.mlp", "int8", ["int8"] * 10, torch.float16),
     ],
 )
-def test_bf16_is_asked_for_only_if_every_matrix_has_it(
-    in_fp32, quantize, weight_format, kv_cache_dtype, tmp_path
+def test_bf16_is_asked_for_up_to_the_first_matrix_that_lacks_it(
+    in_fp32, quantize, formats, kv_cache_dtype, tmp_path
 ):
     """Most processors have no bf16 path, so on them no logprob would show a wrong choice."""
     save_tiny_model(tmp_path, dtype=torch.bfloat16)
+    unread = {"model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(4, 4)}
     edit_tensors(
-        tmp_path, lambda old: {k: v.float() if in_fp32 in k else v for k, v in old.items()}
+        tmp_path, lambda old: {k: v.float() if in_fp32 in k else v for k, v in old.items()} | unread
     )
-    asked = []
-
-    class Watching(ReferenceBackend):
-        def attention(self, spec):
-            asked.append(spec.kv_cache_dtype)
-            return super().attention(spec)
-
-    architecture, options = (
-        read_architecture(read_config(tmp_path)),
-        ModelOptions(quantize=quantize),
-    )
-    model = load_tuned(architecture, Checkpoint(tmp_path), Watching(), options)
-    assert (model.decoder.formats, asked) == ({weight_format}, [kv_cache_dtype] * 2)
+    backend = mock.Mock(wraps=ReferenceBackend(), device=torch.device("cpu"))
+    architecture = read_architecture(read_config(tmp_path))
+    load_tuned(architecture, Checkpoint(tmp_path), backend, ModelOptions(quantize=quantize))
+    asked = [call.args[0] for call in backend.method_calls if call.args]
+    assert [each.format for each in asked if isinstance(each, Weight)] == formats
+    specs = [call.args[0] for call in backend.attention.call_args_list]
+    assert [spec.kv_cache_dtype for spec in specs] == [kv_cache_dtype] * 2
 
 
 def rope(kind, **options):
