@@ -255,6 +255,7 @@ BAD_FILES = {
     "negative": lambda: repacked(
         saved(VALUES), {"data.pkl": lambda old: old.replace(b"K\1\x86", b"J\xff\xff\xff\xff\x86")}
     ),
+    "17 dimensions": lambda: torch.ones([1] * 17),
     "layout other than": lambda: VALUES.to_sparse_bsr((2, 2)),
     "holds 2 tensors": lambda: safetensors.torch.save({"a": VALUES, "b": VALUES + 1}),
     "damaged safetensors": _safetensors_declaring_gigabytes,

@@ -19,6 +19,8 @@ from torch import Tensor
 _MAX_ENTRIES = 32
 _MAX_PICKLE_BYTES = 4096
 """A tensor's description takes a few hundred."""
+_MAX_DIMENSIONS = 16
+"""A pickle can use one shape hundreds of times, and each use costs time for every dimension."""
 _ZIP_ENTRY_SIGNATURE = b"PK\x01\x02"
 _OPCODES = (
     (pickle.PROTO + pickle.FRAME + pickle.MARK + pickle.STOP)
@@ -191,6 +193,8 @@ def _coordinates(starts: Tensor, indices: Tensor, shape: tuple[int, ...], axis: 
 
 
 def _sizes(described: Any) -> tuple[int, ...]:
+    if isinstance(described, tuple) and len(described) > _MAX_DIMENSIONS:
+        raise PayloadError(f"declares {len(described)} dimensions, expected 2")
     if isinstance(described, tuple) and all(
         type(size) is int and 0 <= size < 2**63 for size in described
     ):
