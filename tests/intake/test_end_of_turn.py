@@ -12,7 +12,7 @@ SPECIAL = ["<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>"]
 
 def end_tokens(folder, turn, after=""):
     template = "{% for m in messages %}" + turn + "{% endfor %}" + after
-    pipeline = saved.byte_level_pipeline(SPECIAL, added=["<plain_end>", "\n\n"])
+    pipeline = saved.byte_level_pipeline(SPECIAL, added=["<plain_end>", "\n\n", "###"])
     saved.save_pipeline(folder, pipeline, chat_template=template)
     request = intake_for(folder).validate({"prompt": "a"}).request
     return [pipeline.id_to_token(token_id) for token_id in request.end_token_ids]
@@ -40,8 +40,9 @@ def test_the_templates_end_of_turn_ends_the_output(tmp_path, turn, end):
         ("{{ m.content }}{{ '<|end|>' if loop.last else '<|im_end|>' }}", ""),
         ("{{ m.content }}<|im_end|>", "<|end|>"),
         ("{{ m.role }}: {{ m.content }}\n\n", ""),
+        ("### {{ m.role }}: {{ m.content }}\n", ""),
     ],
-    ids=["its own", "both", "as gpt-oss", "at the very end", "plain text"],
+    ids=["its own", "both", "as gpt-oss", "at the very end", "plain text", "a heading"],
 )
 def test_a_model_that_can_stop_already_gets_no_other_end(tmp_path, turn, after):
     assert end_tokens(tmp_path, turn, after) == ["<|end|>"]

@@ -2,9 +2,13 @@
 
 import copy
 import logging
+import re
 
 from tokenmill.intake.chat_template import PROBE, ChatTemplate
 from tokenmill.tokenizer.tokenizer import Tokenizer
+
+_MARKER = re.compile(r"<.+>|\[.+\]")
+"""Other added tokens may be ordinary text, such as "###" or "User", which an answer can hold."""
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +27,9 @@ def with_end_of_turn(tokenizer: Tokenizer) -> Tokenizer:
     closers = [
         (len(spelling), token_id)
         for token_id, spelling in tokenizer.added_tokens.items()
-        if (tails[0] or tails[1]).startswith(spelling) and len(spelling.strip()) > 2
+        if (tails[0] or tails[1]).startswith(spelling)
+        and (token_id in tokenizer.special_ids or _MARKER.fullmatch(spelling))
+        and len(spelling.strip()) > 2
     ]
     if not closers:
         return tokenizer
