@@ -114,10 +114,9 @@ def test_the_stats_line_comes_while_busy_and_stops_when_idle(faulty):
     stream.close()
     faulty.wait_until_idle()
     wait_until(lambda: re.findall(r"running (\d+),", faulty.log())[-1] == "0", "the last line")
-    time.sleep(0.6)
     count = faulty.log().count("tokens/s")
-    time.sleep(0.6)
-    assert faulty.log().count("tokens/s") == count
+    time.sleep(1)  # five periods, of which one may have begun while it was busy
+    assert faulty.log().count("tokens/s") <= count + 1
 
 
 def test_a_dead_engine_fails_its_callers_turns_health_red_and_leaves(tiny_model, tmp_path):

@@ -59,7 +59,7 @@ def assert_split_matches(folder, num_ranks):
     architecture = read_architecture(read_config(folder))
     ids, parts, barrier = random_tokens(41), [None] * num_ranks, threading.Barrier(num_ranks)
     batch = one_sequence_batch(ids, 0, 40, range(40))
-    draws = [SamplingMetadata(SamplingParams(), forced=id_, num_top=0) for id_ in ids[1:]]
+    samples = [SamplingMetadata(SamplingParams(), forced=id_, num_top=0) for id_ in ids[1:]]
 
     def run(rank):
         peers = ThreadPeers(rank, parts, barrier)
@@ -67,7 +67,9 @@ def assert_split_matches(folder, num_ranks):
         model = load_tuned(architecture, checkpoint, ReferenceBackend(), ModelOptions(), peers)
         model.open_cache(3)
         own_ids = batch.token_ids - model.decoder.shard.vocabulary.start
-        return [token.logprob for token in model.launch(replace(batch, token_ids=own_ids), draws)()]
+        return [
+            token.logprob for token in model.launch(replace(batch, token_ids=own_ids), samples)()
+        ]
 
     with ThreadPoolExecutor(num_ranks) as pool:
         first, *_ = pool.map(run, range(num_ranks))

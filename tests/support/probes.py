@@ -48,7 +48,7 @@ def batch_of(spans, page_table, logit_rows):
 
 
 def sampler_of(backend, vocab_size):
-    """A function from logits and draws to tokens."""
+    """A function from logits and samples to tokens."""
     embed, given = backend.embedding(Weight(torch.zeros(1, vocab_size))), []
 
     def forward(step):
@@ -57,10 +57,10 @@ def sampler_of(backend, vocab_size):
 
     launch = backend.compile(forward, 1, 16)
 
-    def sample(logits, draws=None):
+    def sample(logits, samples=None):
         given.append(logits.clone())
-        draws = draws or [SamplingMetadata(SamplingParams())] * len(logits)
-        return launch(batch_of([(0, len(logits))], [[0]], range(len(logits))), draws)()
+        samples = samples or [SamplingMetadata(SamplingParams())] * len(logits)
+        return launch(batch_of([(0, len(logits))], [[0]], range(len(logits))), samples)()
 
     return sample
 

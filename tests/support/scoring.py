@@ -37,11 +37,11 @@ def score(model, token_ids, chunk=29, num_single=3):
     logprobs = []
     for start, stop in zip(starts, [*starts[1:], last], strict=True):
         batch = one_sequence_batch(token_ids, start, stop, range(stop - start))
-        draws = [
+        samples = [
             SamplingMetadata(SamplingParams(), forced=id_, num_top=0)
             for id_ in token_ids[start + 1 : stop + 1]
         ]
-        logprobs += [token.logprob for token in model.launch(batch, draws)()]
+        logprobs += [token.logprob for token in model.launch(batch, samples)()]
     model.forget(0)
     return torch.tensor(logprobs)
 

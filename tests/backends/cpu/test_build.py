@@ -111,7 +111,7 @@ def test_idle_threads_sleep_and_closing_ends_them():
     assert len(workers) == 3
     sample = sampler_of(backend, 100)
     sample(logits)
-    time.sleep(0.5)
+    wait_until(lambda: all("(sleeping)" in (task / "status").read_text() for task in workers))
     switches = [(task / "status").read_text().splitlines()[-2:] for task in workers]
     time.sleep(0.2)
     assert [(task / "status").read_text().splitlines()[-2:] for task in workers] == switches
