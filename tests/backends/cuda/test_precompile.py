@@ -4,7 +4,10 @@ Launches take Triton's own path, with its specialization and its cache. Only the
 them is a stand-in.
 """
 
+import gc
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +20,7 @@ from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends.cuda import device as device_module
 from tokenmill.backends.cuda import layer_checks
 from tokenmill.backends.cuda.card import sizes_for
+from tokenmill.backends.cuda.kernels import attention
 from tokenmill.backends.cuda.safety_net import CheckedBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
@@ -108,3 +112,20 @@ def test_a_build_that_fails_in_the_background_is_the_reason_given(compiler, tmp_
     model, backend = load(save_tiny_model(tmp_path))
     assert "Failed to find C compiler" in backend.check(model.info.vocab_size)
     model.close()
+
+
+def test_kernels_can_be_parsed_on_several_threads_at_once():
+    """Python 3.11 fails if a collection lets another thread parse, at another depth of calls."""
+
+    def parse(depth):
+        return parse(depth - 1) if depth else attention._attend.parse()
+
+    def let_others_run(phase, info):
+        time.sleep(0.001)
+
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert {tree.body[0].name for tree in pool.map(parse, range(16))} == {"_attend"}
+    finally:
+        gc.callbacks.remove(let_others_run)

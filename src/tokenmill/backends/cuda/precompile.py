@@ -1,15 +1,17 @@
 # mypy: disable-error-code="import-untyped"
 """Compiles a model's kernels on all cores while its weights load."""
 
+import sys
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.jit import JITCallable
 
 from tokenmill.backends.cuda.card import Card, Sizes
 from tokenmill.backends.cuda.device import Device
@@ -21,6 +23,16 @@ Size = tuple[int, int]
 """A bucket's rows and logit rows."""
 
 _SEVERAL_ROWS = 4
+
+if sys.version_info < (3, 12):
+    # There, `ast.parse` can raise SystemError while another thread is in it (cpython#106905).
+    _parse, _parsing = JITCallable.parse, Lock()
+
+    def _parse_in_turn(function: JITCallable) -> Any:
+        with _parsing:
+            return _parse(function)
+
+    JITCallable.parse = _parse_in_turn
 
 
 class _DryDevice(Device):
