@@ -64,7 +64,7 @@ class LayerChecks:
             smaller = results if self._batch_invariant else []
 
     def _check_attention(self, trial: AttentionTrial) -> None:
-        """A prompt that outgrows the window, whose last row is then computed again as a decode."""
+        """A prompt that outgrows the window, of which two rows are computed again as decodes."""
         device, sizes, layer = self._device, self._sizes, trial.layer
         spec, max_tokens = layer.spec, sizes.limits.max_tokens
         num_last = min(sizes.longest_decode + 1, max_tokens)
@@ -94,12 +94,15 @@ class LayerChecks:
         prompt = torch.cat([attend(*each) for each in cuts])
         expected = _reference_attention(spec, x.float())
         _assert_close(prompt, expected)
+        # The last row may have a tile to itself. This one lies far into one, before hidden keys.
+        tile_rows = max(layer.planner.prefill_rows, layer.planner.decode_rows)
+        inner = last_chunk + min(tile_rows, length - last_chunk) * 3 // 4
         # Without room for partial sums one program takes all splits. With it, they are merged.
-        for max_partials in (1, length):
-            decoded = attend(length - 1, length, max_partials)
-            _assert_close(decoded, expected[-1:])
+        for row, max_partials in ((inner, 1), (length - 1, length)):
+            decoded = attend(row, row + 1, max_partials)
+            _assert_close(decoded, expected[row, None])
             if self._batch_invariant:
-                _assert_same_bits(decoded, prompt[-1:])
+                _assert_same_bits(decoded, prompt[row, None])
 
     def _check_sampler(self, trial: SamplerTrial, size: Size) -> None:
         num_rows, vocab_size = size[1], trial.vocab_size

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.backends.cuda.support.cards import TOY_SIZES
 from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
 from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
-from tokenmill.backends.cuda import layers, loader
-from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.cuda import layers, loader, trials
+from tokenmill.backends.cuda.backend import CudaBackend
+from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
+from tokenmill.backends.protocol import AttentionSpec, BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.errors import DeviceLostError, SetupError
@@ -118,6 +121,23 @@ def test_a_fault_in_the_real_models_builds_alone_is_named(
     plant(monkeypatch, device, kernel, spoil)
     with pytest.raises(SetupError, match=f"wrong results.*{message}.*TOKENMILL_BACKEND=reference"):
         load("cuda", batch_invariant=True)
+
+
+def test_a_tensor_core_whose_bits_depend_on_the_place_in_a_tile_is_caught(device, monkeypatch):
+    """As at the real sizes, the prompt's last row begins a tile, and so cannot show it."""
+    sizes, dot = replace(TOY_SIZES, longest_decode=16), InterpreterBuilder.create_dot
+    attention = CudaBackend(device, BackendOptions(), sizes).attention(AttentionSpec(8, 1, 16, 0.2))
+    checks = LayerChecks(device, sizes, batch_invariant=True)
+    checks.run(trials.of_attention(attention), [])
+
+    def uneven_dot(*arguments):
+        product = dot(*arguments)
+        product.data[64:] *= 1.002
+        return product
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", uneven_dot)
+    with pytest.raises(WrongResultError, match="other bits"):
+        checks.run(trials.of_attention(attention), [])
 
 
 def test_the_weights_are_let_go_before_the_reference_loads_them(device, load, monkeypatch):
