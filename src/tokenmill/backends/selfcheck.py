@@ -54,18 +54,18 @@ class Agreement:
     logprob_error: float
     """The largest difference from `reference` in float32."""
     tolerance: float
-    num_draws: int
-    num_wrong_draws: int
+    num_samples: int
+    num_wrong_samples: int
     """Tokens that the reference sampler would not have drawn from the same logits."""
 
     @property
     def holds(self) -> bool:
-        return self.logprob_error <= self.tolerance and not self.num_wrong_draws
+        return self.logprob_error <= self.tolerance and not self.num_wrong_samples
 
     def __str__(self) -> str:
         return (
             f"logprobs differ from the reference by at most {self.logprob_error:.3f} "
-            f"({self.tolerance} is allowed), and {self.num_wrong_draws} of {self.num_draws} "
+            f"({self.tolerance} is allowed), and {self.num_wrong_samples} of {self.num_samples} "
             "tokens were drawn wrongly"
         )
 
@@ -104,8 +104,8 @@ class SelfCheck:
         num_wrong = 0
         for (batch, samples), previous, tokens in zip(steps, [[], *results], results, strict=False):
             token_ids = batch.token_ids.copy()
-            for row, draw_index in batch.carried:
-                token_ids[row] = previous[draw_index].id
+            for row, sample_index in batch.carried:
+                token_ids[row] = previous[sample_index].id
             scoring = [
                 SamplingMetadata(SamplingParams(), forced=each.id, num_top=MAX_TOP_LOGPROBS)
                 for each in tokens

@@ -18,13 +18,13 @@ def spoiled(method, spoil):
     return backend
 
 
-def with_spoiled_steps(spoil_batch=lambda batch: batch, spoil_draw=lambda draw: draw):
+def with_spoiled_steps(spoil_batch=lambda batch: batch, spoil_sample=lambda sample: sample):
     backend = ReferenceBackend()
     compile_soundly = backend.compile
 
     def compile_(*arguments):
         launch = compile_soundly(*arguments)
-        return lambda batch, draws: launch(spoil_batch(batch), list(map(spoil_draw, draws)))
+        return lambda batch, samples: launch(spoil_batch(batch), list(map(spoil_sample, samples)))
 
     backend.compile = compile_
     return backend
@@ -32,7 +32,7 @@ def with_spoiled_steps(spoil_batch=lambda batch: batch, spoil_draw=lambda draw: 
 
 def with_sampling(**changes):
     return with_spoiled_steps(
-        spoil_draw=lambda draw: replace(draw, sampling=replace(draw.sampling, **changes))
+        spoil_sample=lambda sample: replace(sample, sampling=replace(sample.sampling, **changes))
     )
 
 
@@ -57,14 +57,18 @@ FAULTS = {
     "no top_k": lambda: with_sampling(top_k=0),
     "no top_p": lambda: with_sampling(top_p=1.0),
     "wrong default sampling": lambda: with_spoiled_steps(
-        spoil_draw=lambda draw: (
-            replace(draw, sampling=replace(draw.sampling, top_p=0.5))
-            if draw.sampling == DEFAULT_SAMPLING
-            else draw
+        spoil_sample=lambda sample: (
+            replace(sample, sampling=replace(sample.sampling, top_p=0.5))
+            if sample.sampling == DEFAULT_SAMPLING
+            else sample
         )
     ),
-    "no mask": lambda: with_spoiled_steps(spoil_draw=lambda draw: replace(draw, allowed=None)),
-    "no penalty": lambda: with_spoiled_steps(spoil_draw=lambda draw: replace(draw, history=None)),
+    "no mask": lambda: with_spoiled_steps(
+        spoil_sample=lambda sample: replace(sample, allowed=None)
+    ),
+    "no penalty": lambda: with_spoiled_steps(
+        spoil_sample=lambda sample: replace(sample, history=None)
+    ),
 }
 
 

@@ -10,6 +10,7 @@ import time
 import traceback
 import tracemalloc
 from concurrent.futures import CancelledError
+from unittest import mock
 
 import pytest
 
@@ -141,10 +142,16 @@ def test_the_deadline_covers_a_lookup_and_no_connection_follows_it(web, site):
 
 
 def test_the_images_of_a_request_share_one_deadline(site):
-    sources = Sources(MediaOptions(allow_private_urls=True, fetch_seconds=1.5), never)
-    time.sleep(1.5)
-    with refused("E1303", "within 1.5 seconds"):
-        sources.read(site.url(lambda handler: (time.sleep(1.2), reply(FILE)(handler))))
+    with mock.patch("tokenmill.intake.media.sources.time") as clock:
+        clock.monotonic.return_value = time.monotonic() - 60
+        sources = Sources(MediaOptions(allow_private_urls=True, fetch_seconds=60), never)
+
+    def slow(handler):
+        if not handler.server.closing.wait(30):
+            reply(FILE)(handler)
+
+    with refused("E1303", "within 60 seconds"):
+        sources.read(site.url(slow))
 
 
 def test_a_cancel_hangs_up(site):
