@@ -30,8 +30,11 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(scope="session")
-def finished_child(tmp_path_factory):
-    """Starts all child processes at once, and gives a function that waits for one's output."""
+def finished_child(request, tmp_path_factory):
+    """Starts at once the child processes that the selected tests name in their `children` marks.
+
+    Gives a function that waits for one's output.
+    """
     folder = tmp_path_factory.mktemp("children")
     # A machine that is borrowed for its card has none of these.
     for name in ("cog", "pydantic", "llguidance"):
@@ -47,7 +50,9 @@ def finished_child(tmp_path_factory):
         options = ("-q", "-p", "no:cacheprovider", f"--basetemp={folder / name}")
         commands[name] = ("1", "pytest", *options, *map(str, paths))
     children = {}
-    for name, (interpret, *arguments) in commands.items():
+    marks = (mark for item in request.session.items for mark in item.iter_markers("children"))
+    for name in {name for mark in marks for name in mark.args}:
+        interpret, *arguments = commands[name]
         with (folder / f"{name}.log").open("w") as log:
             children[name] = subprocess.Popen(
                 [sys.executable, "-m", *arguments],

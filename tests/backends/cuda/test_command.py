@@ -18,6 +18,7 @@ from tokenmill.models.loader import build_model
 from tokenmill.weights.weight import Weight
 
 
+@pytest.mark.children("benchmark")
 def test_the_command_runs_tests_and_times_every_contender(finished_child):
     output = finished_child("benchmark")
     assert re.search(r"\b\d+ passed", output) and "The tests passed." in output

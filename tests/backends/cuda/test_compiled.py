@@ -12,6 +12,8 @@ from tests.backends.cuda.support.children import COMPILED_GROUPS
 from tests.backends.cuda.support.compiling import PRODUCTS_ONLY, attention_specs
 from tokenmill.backends.cuda import kernels as kernels_package
 
+pytestmark = pytest.mark.children(*COMPILED_GROUPS)
+
 _REGISTERS_PER_BLOCK = 65536
 _PRODUCTS = ("_attend", "_matmul")
 _PASSES = ("_find_peaks", "_fill_histogram", "_weigh_groups")

@@ -25,7 +25,7 @@ from tokenmill.backends.cuda.packing import bucket_sizes
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions, NormWeights, Rotary
 from tokenmill.weights.weight import Weight
 
-_HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 1024, 2048
+_HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 151936, 2048
 PRODUCTS_ONLY = (80, 89)
 """Only the products differ much between cards, and the other four compile everything."""
 
@@ -85,7 +85,7 @@ def _prepare_every_layer(device, spec):
         return Weight(torch.zeros(outputs, _HIDDEN_SIZE), weight_format)
 
     backend, ones = CudaBackend(device, BackendOptions()), torch.ones(_HIDDEN_SIZE)
-    head = backend.head(weight(_VOCAB_SIZE, "int8"), soft_cap=30.0)
+    head = backend.head(weight(1024, "int8"), soft_cap=30.0)
     embed = backend.embedding(head, positions=weight(_CONTEXT_LENGTH).values)
     rms, centered = (backend.norm(NormWeights(ones, 1e-5, *more)) for more in [(), (ones, True)])
     gated = backend.gated_linear(weight(256), weight(256), "silu")
@@ -97,7 +97,9 @@ def _prepare_every_layer(device, spec):
         x, _ = rms(x, residual)
         gated(x), plain(x)
         attend(device.empty(len(x), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim), step)
-        return head(backend.logit_rows(x, step))
+        # The sampler's builds depend on the vocabulary, and a real table would be slow to load.
+        logits = head(backend.logit_rows(x, step))
+        return device.empty(len(logits), _VOCAB_SIZE, dtype=logits.dtype)
 
     backend.compile(forward, 1, _CONTEXT_LENGTH)
     backend.close()
