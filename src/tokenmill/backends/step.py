@@ -23,6 +23,9 @@ MAX_TOP_LOGPROBS = 20
 NO_TOKEN = -1
 """Sampled from a row whose logits are not finite, or in which nothing is allowed."""
 
+NO_SLOT = -1
+"""In place of a state's slot or an adapter's."""
+
 
 def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)
@@ -41,6 +44,28 @@ class StepLimits:
     """Whether a step may be launched before the last one's result is read: see `Batch.carried`."""
     has_lazy_pages: bool = False
     """Whether a page takes memory only once it has been used."""
+
+
+@dataclass(frozen=True, slots=True)
+class CacheBudget:
+    """The memory that the cache may take, and what its three pools cost over all their layers.
+
+    The engine divides it, and passes `num_pages`, `num_window_pages` and `num_states` back. A pool
+    that no layer uses costs 0, and its size may be anything.
+    """
+
+    num_bytes: int
+    page_bytes: int
+    """One page of the attention layers that have no window."""
+    window_page_bytes: int = 0
+    """One page of those that have a window."""
+    state_bytes: int = 0
+    """One slot of the recurrent layers."""
+
+    @property
+    def num_pages(self) -> int:
+        """How many pages fit if both pools are as large, and there are no states."""
+        return max(0, self.num_bytes) // max(1, self.page_bytes + self.window_page_bytes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +91,44 @@ class Batch:
     """(row, index): the row's token is the one that the previous step sampled at that index."""
     carried_shift: int = 0
     """Added to each carried id: a rank's table holds only its own shard of the vocabulary."""
+
+    window_page_table: Ints | None = None
+    """For layers with a window, into their own pool. Shaped like `page_table`, which None means.
+
+    An entry wholly before the window of a sequence's first row is some page of the pool, which may
+    hold anything, NaN included.
+    """
+
+    state_reads: Ints | None = None
+    """For each sequence, the slot of the recurrent state before its first row. `NO_SLOT` is zeros.
+
+    Sequences may read the same slot. None is `NO_SLOT` for all, here and in `state_writes`.
+    """
+    state_writes: Ints | None = None
+    """For each row, the slot that takes the state after that row, or `NO_SLOT`.
+
+    Slots of inner rows are snapshots, for the prefix cache and for drafts. No slot is written twice
+    in a step. The only slot both read and written is a sequence's own, by its last row.
+    """
+
+    adapter_slots: Ints | None = None
+    """For each sequence, its LoRA adapter's slot or `NO_SLOT`. None when no sequence has one."""
+    adapter_scales: NDArray[np.float32] | None = None
+    """For each sequence, a factor on top of the adapter's own. Given with `adapter_slots`."""
+
+    rotary_positions: Ints | None = None
+    """`[rows, 3]`: time, height and width for M-RoPE. None is `positions` on every axis.
+
+    They only choose rows of the rotary tables, and are below the context length.
+    """
+    last_visible: Ints | None = None
+    """For each row, the last position it sees in layers where an image's tokens see each other.
+
+    That is its own or a later one of this step. None is `positions`.
+    """
+    deepstack: Sequence[tuple[int, Tensor]] = ()
+    """(first row, `[n, k, hidden_size]` on the CPU): `[:, i]` is added to those rows' residual
+    stream after layer `i`. Every rank gets it, unlike `embeddings`."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from tokenmill.backends.step import Ints, SamplingParams
+from tokenmill.models.protocol import PreparedAdapter
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,11 +40,31 @@ class EmbeddedSpan:
     embeddings: Tensor
     """`[length, hidden_size]`, finite, on the CPU."""
     digest: bytes
-    """Names the content, for the prefix cache."""
+    """Names the content, for the prefix cache, and with it the fields below."""
+    rotary_positions: Ints | None = None
+    """`[length, 3]` for M-RoPE, counted from 0 at the span's start, and each below `length`.
+
+    What follows the span goes on from the largest, plus one.
+    """
+    is_bidirectional: bool = False
+    """Whether its positions all see each other. It must then fit in `StepLimits.max_tokens`."""
+    deepstack: Tensor | None = None
+    """`[length, k, hidden_size]`: see `Batch.deepstack`."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.embeddings)
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterRequest:
+    """The LoRA adapter that a request runs with, from its first token to its last."""
+
+    prepared: PreparedAdapter
+    """From `Model.prepare_adapter`."""
+    digest: bytes
+    """Names the content. Requests with the same digest share a slot."""
+    scale: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +88,4 @@ class Request:
     """Ascending and disjoint."""
     new_matcher: Callable[[], Matcher] | None = None
     """Called once, on the thread that submits the request."""
+    adapter: AdapterRequest | None = None

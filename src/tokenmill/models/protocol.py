@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
-from tokenmill.backends.step import Batch, PendingTokens, Samples, StepLimits
+from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
+
+PreparedAdapter = Any
+"""A model's own form of a LoRA adapter. The engine only passes it back."""
 
 
 class KVCacheSpec(Enum):
@@ -13,7 +16,9 @@ class KVCacheSpec(Enum):
     FULL_ATTENTION = auto()
     """Keys and values in pages, of which it reads all."""
     SLIDING_WINDOW = auto()
-    """The same, but it reads only the latest."""
+    """The same, but it reads only the latest, from the pool of `Batch.window_page_table`."""
+    RECURRENT = auto()
+    """A state of a fixed size, in the slots of `Batch.state_reads` and `Batch.state_writes`."""
     STATE = auto()
     """A state that the model holds by sequence id, and that only moves forward. Pages then just
     count tokens: none is shared, and no position is computed twice without `forget` in between."""
@@ -35,17 +40,35 @@ class ModelInfo:
     """One for each layer, or one for a model that does not show its layers."""
     weights_in_kv_tokens: int = 0
     """The tokens whose keys and values are as many numbers as the weights. 0 if not known."""
+    window: int | None = None
+    """The widest window of the `SLIDING_WINDOW` layers. With None they keep every page."""
+    num_adapter_slots: int = 0
+    """How many LoRA adapters one step may use."""
 
 
 class Model(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
-    def affordable_pages(self) -> int:
-        """How many pages the free memory holds."""
+    def cache_budget(self) -> CacheBudget:
+        """Measured from the memory that is free now, before `open_cache`."""
 
-    def open_cache(self, num_pages: int) -> None:
-        """Called once, before the first step."""
+    def open_cache(
+        self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
+    ) -> None:
+        """Called once, before the first step. None gives windows `num_pages` too."""
+
+    def prepare_adapter(self, adapter: Any) -> PreparedAdapter:
+        """Does the slow part of loading: checks, sharding and packing. Raises `RequestError`.
+
+        Safe on any thread, while steps run. What it takes is freed with the result.
+        """
+
+    def load_adapter(self, slot: int, adapter: PreparedAdapter) -> None:
+        """Replaces all that the slot held, for the steps launched from now on.
+
+        Quick, since it runs between steps. A step that is still running keeps what it began with.
+        """
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         """See `backends.protocol.Launch`."""

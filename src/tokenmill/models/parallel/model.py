@@ -12,6 +12,7 @@ import torch
 from tokenmill.backends.machine import available_threads
 from tokenmill.backends.step import (
     Batch,
+    CacheBudget,
     PendingTokens,
     Samples,
     SamplingMetadata,
@@ -81,9 +82,24 @@ class ParallelModel:
         # On a CPU each rank has counted the same free memory as its own.
         return least if self._on_gpus else least // self._size
 
-    def open_cache(self, num_pages: int) -> None:
+    def cache_budget(self) -> CacheBudget:
         with self._setting_up():
-            self._ranks.ask([Call("open_cache", (num_pages,))] * self._size)
+            budgets: list[CacheBudget] = self._ranks.ask([Call("cache_budget")] * self._size)
+        # On a CPU each rank has counted the same free memory as its own.
+        sharers = 1 if self._on_gpus else self._size
+        return CacheBudget(
+            min(each.num_bytes for each in budgets) // sharers,
+            max(each.page_bytes for each in budgets),
+            max(each.window_page_bytes for each in budgets),
+            max(each.state_bytes for each in budgets),
+        )
+
+    def open_cache(
+        self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
+    ) -> None:
+        sizes = num_pages, num_window_pages, num_states
+        with self._setting_up():
+            self._ranks.ask([Call("open_cache", sizes)] * self._size)
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         """All ranks sample, from the same logits. Only the first adds the given embeddings.
@@ -96,6 +112,7 @@ class ParallelModel:
         for row, given in batch.embeddings:
             other_ids[row : row + len(given)] = _NO_TOKEN_ID
         # A view would be pickled with all of the tensor behind it.
+        batch = replace(batch, deepstack=[(row, given.clone()) for row, given in batch.deepstack])
         first = replace(batch, embeddings=[(row, given.clone()) for row, given in batch.embeddings])
         others = [replace(batch, token_ids=other_ids, embeddings=())] * (self._size - 1)
         self._ranks.tell(

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from tokenmill.backends.selection import open_backend
-from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Token
+from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, SamplingMetadata, Token
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.parallel.messages import Assignment, Call, Reply, send
@@ -50,8 +50,14 @@ class _Rank:
     def affordable_pages(self) -> int:
         return self.model.affordable_pages()
 
-    def open_cache(self, num_pages: int) -> None:
-        self.model.open_cache(num_pages)
+    def cache_budget(self) -> CacheBudget:
+        return self.model.cache_budget()
+
+    def open_cache(self, num_pages: int, num_window_pages: int | None, num_states: int) -> None:
+        if num_window_pages is None and not num_states:
+            self.model.open_cache(num_pages)
+        else:
+            self.model.open_cache(num_pages, num_window_pages, num_states)
 
     def launch(self, number: int, batch: Batch, samples: Sequence[SamplingMetadata] | None) -> None:
         """Without `samples`, a call of `take_samples` follows. An error is kept for `tokens`."""
