@@ -9,39 +9,29 @@ from typing import Any
 ROW_ALIGN = 64
 MAX_LANES = 16
 
-Format = IntEnum("Format", ["BF16", "INT16", "INT8"], start=0)
 Kind = IntEnum(
     "Kind", ["EMBED", "NORM", "SELECT", "ENCODE", "CACHE", "MATMUL", "ATTEND", "SAMPLE"], start=0
 )
-ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = _fields(
-        (c_int32, "format num_inputs num_outputs is_gated activation"),
-        (c_float, "soft_cap"),
-        (c_void_p, "bias means spreads panels scales"),
-    )
-
-
 class Embedding(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "table positions"), (c_float, "scale"))
+    _fields_ = fields((c_void_p, "table positions"), (c_float, "scale"))
 
 
 class Norm(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "weight bias"), (c_float, "eps"), (c_int32, "is_centered"))
+    _fields_ = fields((c_void_p, "weight bias"), (c_float, "eps"), (c_int32, "is_centered"))
 
 
 class Attention(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs is_bf16"),
         (c_int32, "key_width value_width"),
         (c_float, "scale soft_cap"),
@@ -51,11 +41,11 @@ class Attention(ctypes.Structure):
 
 
 class Rows(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "data"), (c_int32, "stride width"), (c_void_p, "encoded_for"))
+    _fields_ = fields((c_void_p, "data"), (c_int32, "stride width"), (c_void_p, "encoded_for"))
 
 
 class Op(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         (c_int32, "kind is_on_logit_rows"), (c_void_p, "layer upcoming"), (Rows, "in_ residual out")
     )
 
@@ -68,7 +58,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_void_p, c_int32),
     "close": (None, c_void_p),
     "allocate": (c_void_p, c_void_p, c_int64),
-    "pack": (c_bool, c_void_p, c_void_p, c_void_p, c_void_p, c_int32),
     "encoded_floats": (c_int64, c_void_p, c_int32),
     "prepare": (c_bool, c_void_p, c_void_p, c_int32),
     "run": (None, c_void_p, c_void_p, c_int32, c_void_p),

@@ -2,17 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cpu import abi
-from tokenmill.backends.cpu.abi import Format, Kind
+from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.launcher import Launcher
+from tokenmill.backends.cpu.linear import PackedLinear, layout, pack_linear
 from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
 from tokenmill.backends.cpu.program import assemble
 from tokenmill.backends.cpu.runtime import Runtime
@@ -33,27 +32,12 @@ from tokenmill.backends.protocol import (
 )
 from tokenmill.backends.step import PAGE_SIZE, StepLimits
 from tokenmill.errors import SetupError
-from tokenmill.weights.weight import Weight, WeightFormat, shared_format
+from tokenmill.weights.weight import Weight, WeightFormat
 
 logger = logging.getLogger(__name__)
 
 _MIN_VALUE_WIDTH = 4 * abi.MAX_LANES
 _MEMORY_PAGE = 4096
-
-
-@dataclass(frozen=True, slots=True)
-class _Linear:
-    address: int
-    num_inputs: int
-    num_outputs: int
-
-    def __call__(self, x: Any) -> Any:
-        _check_width(x, self.num_inputs)
-        tape, on_logit_rows = x.tape, x.is_on_logit_rows
-        encoded = Value(tape, x.width, on_logit_rows, encoded_for=self.address)
-        tape.record(Kind.ENCODE, self.address, x, encoded)
-        result = Value(tape, self.num_outputs, on_logit_rows)
-        return tape.record(Kind.MATMUL, self.address, encoded, result)
 
 
 def open_cpu(options: BackendOptions) -> "CpuBackend":
@@ -95,9 +79,7 @@ class CpuBackend:
         )
 
     def layout(self, weight_format: WeightFormat) -> Layout:
-        if weight_format == "bf16" and self._path.has_bf16:
-            return Layout("bf16", 16)
-        return Layout("int8", 8) if weight_format == "int8" else Layout("int16", 16)
+        return layout(self._path, weight_format)
 
     def free_bytes(self) -> int:
         return free_host_bytes()
@@ -105,19 +87,19 @@ class CpuBackend:
     def linear(
         self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Linear:
-        return self._linear(weight, bias=bias, activation=activation)
+        return pack_linear(self._runtime, self._path, weight, bias=bias, activation=activation)
 
     def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
-        return self._linear(gate, up=up, activation=activation)
+        return pack_linear(self._runtime, self._path, gate, up=up, activation=activation)
 
     def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
-        return self._linear(weight, soft_cap=soft_cap, is_table=True)
+        return pack_linear(self._runtime, self._path, weight, soft_cap=soft_cap, is_table=True)
 
     def embedding(
         self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
     ) -> Embedding:
         matrix = self.head(table) if isinstance(table, Weight) else table
-        assert isinstance(matrix, _Linear)
+        assert isinstance(matrix, PackedLinear)
         runtime = self._runtime
         layer = runtime.keep(abi.Embedding(matrix.address, runtime.keep_floats(positions), scale))
         return lambda tape: tape.record(Kind.EMBED, layer, None, Value(tape, matrix.num_inputs))
@@ -126,7 +108,7 @@ class CpuBackend:
         layer, width = self._keep_norm(weights), len(weights.weight)
 
         def add_and_normalize(x: Any, residual: Any) -> tuple[Any, Any]:
-            _check_width(x, width)
+            x.check_width(width)
             result = Value(x.tape, width, x.is_on_logit_rows)
             return x.tape.record(Kind.NORM, layer, x, result, residual), residual or x
 
@@ -157,7 +139,7 @@ class CpuBackend:
         width = (num_heads + 2 * spec.num_kv_heads) * head_dim
 
         def attend(qkv: Any, tape: Tape) -> Any:
-            _check_width(qkv, width)
+            qkv.check_width(width)
             queries = tape.record(Kind.CACHE, layer, qkv, Value(tape, num_heads * key_width))
             return tape.record(Kind.ATTEND, layer, queries, Value(tape, num_heads * head_dim))
 
@@ -195,32 +177,6 @@ class CpuBackend:
         self._attentions.clear()
         self._runtime.close()
 
-    def _linear(
-        self,
-        weight: Weight,
-        up: Weight | None = None,
-        bias: Tensor | None = None,
-        activation: Activation | None = None,
-        soft_cap: float | None = None,
-        is_table: bool = False,
-    ) -> _Linear:
-        layout = self.layout(shared_format([weight, up or weight]))
-        num_outputs, num_inputs = weight.shape
-        matrix = abi.Matrix(
-            format=Format[layout.name.upper()],
-            num_inputs=num_inputs,
-            num_outputs=num_outputs,
-            is_gated=up is not None,
-            activation=abi.ACTIVATIONS[activation],
-            soft_cap=soft_cap or 0.0,
-            bias=self._runtime.keep_floats(bias),
-        )
-        if is_table and weight.format == "int8":
-            columns = measure_columns(weight.values)
-            matrix.means, matrix.spreads = map(self._runtime.keep_floats, columns)
-        self._runtime.pack(matrix, weight.values, up.values if up else None)
-        return _Linear(self._runtime.keep(matrix), num_inputs, num_outputs)
-
     def _keep_norm(self, norm: NormWeights) -> int:
         weight, bias = map(self._runtime.keep_floats, (norm.weight, norm.bias))
         return self._runtime.keep(abi.Norm(weight, bias, norm.eps, norm.centered))
@@ -233,8 +189,3 @@ class CpuBackend:
 
 def _page_bytes(layer: abi.Attention) -> int:
     return int(PAGE_SIZE * layer.num_kv_heads * (layer.key_width + layer.value_width) * 2)
-
-
-def _check_width(x: Value, width: int) -> None:
-    if x.width != width:
-        raise ValueError(f"A layer that takes {width} numbers was given {x.width}.")

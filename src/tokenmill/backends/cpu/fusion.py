@@ -4,6 +4,7 @@ from collections import Counter
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.linear import Format, Matrix
 from tokenmill.backends.cpu.tape import Entry
 
 
@@ -28,7 +29,7 @@ def _can_encode(producer: Entry, encoding: Entry, width: int) -> bool:
     """Integers need a whole row for their scale, which only a norm has. bf16 needs none."""
     if producer.action == Kind.NORM:
         return True
-    if _matrix(encoding).format != abi.Format.BF16 or width % abi.ROW_ALIGN:
+    if _matrix(encoding).format != Format.BF16 or width % abi.ROW_ALIGN:
         return False
     if producer.action == Kind.ATTEND and producer.layer:
         return not abi.Attention.from_address(producer.layer).head_dim % (2 * abi.MAX_LANES)
@@ -39,6 +40,6 @@ def _can_add(producer: Entry) -> bool:
     return producer.action == Kind.MATMUL and not _matrix(producer).is_gated
 
 
-def _matrix(entry: Entry) -> abi.Matrix:
+def _matrix(entry: Entry) -> Matrix:
     assert entry.layer
-    return abi.Matrix.from_address(entry.layer)
+    return Matrix.from_address(entry.layer)

@@ -2,6 +2,9 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +15,13 @@ from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.build import load_library
 from tokenmill.backends.cpu.paths import KernelPath
 
-_SOURCES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-
 
 class Runtime:
     """Addresses that it gives out hold until `close`, or until it is collected."""
 
     def __init__(self, path: KernelPath, num_threads: int) -> None:
         self._library = abi.declare(load_library(path))
-        self._handle: int = _require(self._library.tokenmill_open(num_threads))
+        self._handle: int = require(self._library.tokenmill_open(num_threads))
         self._closer = weakref.finalize(self, self._library.tokenmill_close, self._handle)
         # At exit the engine's thread may still be inside a step.
         self._closer.atexit = False
@@ -29,7 +30,7 @@ class Runtime:
         self._closer()
 
     def allocate(self, num_bytes: int) -> int:
-        return _require(self._library.tokenmill_allocate(self._open_handle(), num_bytes))
+        return require(self._library.tokenmill_allocate(self._open_handle(), num_bytes))
 
     def keep(self, structure: ctypes.Structure) -> int:
         size = ctypes.sizeof(structure)
@@ -43,19 +44,16 @@ class Runtime:
         address = self.allocate(floats.nbytes + abi.ROW_ALIGN * 4)
         return ctypes.memmove(address, floats.data_ptr(), floats.nbytes)
 
-    def pack(self, matrix: abi.Matrix, weight: Tensor, up: Tensor | None) -> None:
-        is_readable = weight.dtype in _SOURCES and (up is None or up.dtype == weight.dtype)
-        dtype = weight.dtype if is_readable else torch.float32
-        weight = weight.to("cpu", dtype).contiguous()
-        up = None if up is None else up.to("cpu", dtype).contiguous()
-        sources = (weight.data_ptr(), None if up is None else up.data_ptr(), _SOURCES[dtype])
-        _require(self._library.tokenmill_pack(self._open_handle(), ctypes.byref(matrix), *sources))
+    def function(self, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+        """An entry point whose first argument is the runtime, with that filled in."""
+        prototype = ctypes.CFUNCTYPE(result, ctypes.c_void_p, *arguments)
+        return partial(prototype((f"tokenmill_{name}", self._library)), self._open_handle())
 
     def encoded_floats(self, matrix_address: int, max_rows: int) -> int:
         return int(self._library.tokenmill_encoded_floats(matrix_address, max_rows))
 
     def prepare(self, ops: ctypes.Array[abi.Op]) -> None:
-        _require(self._library.tokenmill_prepare(self._open_handle(), ops, len(ops)))
+        require(self._library.tokenmill_prepare(self._open_handle(), ops, len(ops)))
 
     def run(self, ops: ctypes.Array[abi.Op], step: bytes) -> None:
         """Releases the GIL."""
@@ -72,7 +70,7 @@ def floats_at(rows: abi.Rows, count: int) -> NDArray[np.float32]:
     return np.frombuffer(memory, np.float32).reshape(count, rows.stride)[:, : rows.width]
 
 
-def _require(result: int | None) -> int:
+def require(result: int | None) -> int:
     if not result:
         raise MemoryError("The cpu back end could not get memory.")
     return result

@@ -18,6 +18,10 @@ class Value:
     encoded_for: int | None = None
     """The matrix in whose number format it is, if it is not rows of floats."""
 
+    def check_width(self, width: int) -> None:
+        if self.width != width:
+            raise ValueError(f"A layer that takes {width} numbers was given {self.width}.")
+
 
 @dataclass(eq=False, slots=True)
 class Entry:

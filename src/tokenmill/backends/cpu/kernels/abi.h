@@ -10,23 +10,11 @@
 // Every row of floats may be read and written up to a multiple of this, and one vector beyond.
 #define ROW_ALIGN 64
 
-enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8 };
-enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
-enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH };
-
 // Those before OP_MATMUL work a row at a time.
 enum { OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_MATMUL, OP_ATTEND, OP_SAMPLE };
 
-typedef struct {
-    int32_t format, num_inputs, num_outputs, is_gated, activation;
-    float soft_cap;
-    const float *bias;
-    // Null, or for each input: a weight is its stored value times the spread, plus the mean.
-    const float *means, *spreads;
-    // Set by tokenmill_pack.
-    uint32_t *panels;
-    float *scales;
-} Matrix;
+// See matrix.h.
+typedef struct Matrix Matrix;
 
 typedef struct {
     const Matrix *table;

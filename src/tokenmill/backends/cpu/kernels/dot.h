@@ -1,8 +1,7 @@
 // One multiply-and-add of words, for each number format and instruction set.
 #pragma once
 
-#include "abi.h"
-#include "simd.h"
+#include "matrix.h"
 
 #if LANES == 16
 INLINE Words dot_int16(Words sum, Words w, Words x) {

@@ -153,3 +153,8 @@ void encode_row(const Call *call, int row, char *scratch) {
 int64_t matrix_scratch_bytes(const Matrix *matrix) {
     return (int64_t)padded(matrix->num_inputs) * sizeof(float);
 }
+
+// The floats that an encoded batch takes, with its scales and its last tile filled up.
+EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows) {
+    return (int64_t)(max_rows + MAX_TILE_ROWS) * (row_words(matrix) + sizeof(RowScale) / 4);
+}

@@ -7,6 +7,22 @@
 
 #include "runtime.h"
 
+enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8 };
+enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
+enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH };
+
+// linear.py mirrors this field for field.
+struct Matrix {
+    int32_t format, num_inputs, num_outputs, is_gated, activation;
+    float soft_cap;
+    const float *bias;
+    // Null, or for each input: a weight is its stored value times the spread, plus the mean.
+    const float *means, *spreads;
+    // Set by tokenmill_pack.
+    uint32_t *panels;
+    float *scales;
+};
+
 #define PANEL (2 * LANES)
 
 // Activations are stored a tile of rows at a time, in blocks of one cache line of each row.

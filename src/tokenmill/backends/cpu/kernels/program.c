@@ -66,11 +66,6 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops) {
     return runtime->partials && reserve_scratch(runtime, scratch);
 }
 
-// The floats that an encoded batch takes, with its scales and its last tile filled up.
-EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows) {
-    return (int64_t)(max_rows + MAX_TILE_ROWS) * (row_words(matrix) + sizeof(RowScale) / 4);
-}
-
 EXPORT void tokenmill_close(Runtime *runtime) {
     if (runtime->pool) pool_close(runtime->pool);
     free_blocks(runtime);

@@ -1,0 +1,88 @@
+"""Linear layers: which layout a weight gets, and packing it. `Matrix` mirrors kernels/matrix.h."""
+
+import ctypes
+from ctypes import c_bool, c_float, c_int32, c_void_p
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.columns import measure_columns
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.backends.cpu.runtime import Runtime, require
+from tokenmill.backends.cpu.tape import Value
+from tokenmill.backends.protocol import Activation, Layout
+from tokenmill.weights.weight import Weight, WeightFormat, shared_format
+
+Format = IntEnum("Format", ["BF16", "INT16", "INT8"], start=0)
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+_SOURCES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = abi.fields(
+        (c_int32, "format num_inputs num_outputs is_gated activation"),
+        (c_float, "soft_cap"),
+        (c_void_p, "bias means spreads panels scales"),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class PackedLinear:
+    address: int
+    num_inputs: int
+    num_outputs: int
+
+    def __call__(self, x: Any) -> Any:
+        x.check_width(self.num_inputs)
+        tape, on_logit_rows = x.tape, x.is_on_logit_rows
+        encoded = Value(tape, x.width, on_logit_rows, encoded_for=self.address)
+        tape.record(Kind.ENCODE, self.address, x, encoded)
+        result = Value(tape, self.num_outputs, on_logit_rows)
+        return tape.record(Kind.MATMUL, self.address, encoded, result)
+
+
+def layout(path: KernelPath, weight_format: WeightFormat) -> Layout:
+    if weight_format == "bf16" and path.has_bf16:
+        return Layout("bf16", 16)
+    return Layout("int8", 8) if weight_format == "int8" else Layout("int16", 16)
+
+
+def pack_linear(
+    runtime: Runtime,
+    path: KernelPath,
+    weight: Weight,
+    up: Weight | None = None,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    soft_cap: float | None = None,
+    is_table: bool = False,
+) -> PackedLinear:
+    num_outputs, num_inputs = weight.shape
+    matrix = Matrix(
+        format=Format[layout(path, shared_format([weight, up or weight])).name.upper()],
+        num_inputs=num_inputs,
+        num_outputs=num_outputs,
+        is_gated=up is not None,
+        activation=_ACTIVATIONS[activation],
+        soft_cap=soft_cap or 0.0,
+        bias=runtime.keep_floats(bias),
+    )
+    if is_table and weight.format == "int8":
+        matrix.means, matrix.spreads = map(runtime.keep_floats, measure_columns(weight.values))
+    _pack(runtime, matrix, weight.values, up.values if up else None)
+    return PackedLinear(runtime.keep(matrix), num_inputs, num_outputs)
+
+
+def _pack(runtime: Runtime, matrix: Matrix, weight: Tensor, up: Tensor | None) -> None:
+    is_readable = weight.dtype in _SOURCES and (up is None or up.dtype == weight.dtype)
+    dtype = weight.dtype if is_readable else torch.float32
+    weight = weight.to("cpu", dtype).contiguous()
+    up = None if up is None else up.to("cpu", dtype).contiguous()
+    sources = (weight.data_ptr(), None if up is None else up.data_ptr(), _SOURCES[dtype])
+    pack = runtime.function("pack", c_bool, c_void_p, c_void_p, c_void_p, c_int32)
+    require(pack(ctypes.byref(matrix), *sources))
