@@ -53,6 +53,8 @@ typedef struct {
     const Step *step;
     const Op *op;
     int num_rows;
+    // For a matrix: null, or for each row null or what its adapter adds before the activation.
+    const float *const *deltas;
 } Call;
 
 typedef void RowKernel(const Call *call, int row, char *scratch);
