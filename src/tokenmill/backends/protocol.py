@@ -6,14 +6,14 @@ own, and keeps a copy in its own layout; it holds no reference to what it was gi
 forward function once to record it and replay that for every step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from tokenmill.backends.step import Batch, PendingTokens, Samples, StepLimits
+from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
 from tokenmill.weights.weight import Weight, WeightFormat
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -31,6 +31,9 @@ Linear = Callable[[Tensor], Tensor]
 Embedding = Callable[[Step], Tensor]
 Attention = Callable[[Tensor, Step], Tensor]
 
+Experts = Callable[[Tensor, Tensor], Tensor]
+"""`(x, what the router reads)`, which are one tensor in most families."""
+
 Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """`(x, residual)` to `(norm(x + residual), x + residual)`. Both arguments may be overwritten."""
 
@@ -43,6 +46,9 @@ class BackendOptions:
     threads: int | None = None
     """On the CPU; None follows the container's limit."""
     device_index: int = 0
+    max_loras: int = 0
+    """Slots for adapters. With none, the decoder never calls `Backend.lora`."""
+    max_lora_rank: int = 128
 
     @property
     def device(self) -> torch.device:
@@ -81,6 +87,11 @@ class Rotary:
 
     cos: Tensor
     sin: Tensor
+    axes: Tensor | None = None
+    """M-RoPE: int32 `[n]`, the column of `Batch.rotary_positions` by which each pair turns.
+
+    Without either, every pair turns by the row's position.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +108,114 @@ class AttentionSpec:
     key_norm: NormWeights | None = None
     """Both are RMS norms over each head, before the rotation."""
     kv_cache_dtype: torch.dtype = torch.float16
-    """`cpu` follows this where it has the instructions. `cuda` and `reference` have one type."""
+    """Of the 16-bit types, only `cpu` follows this, where it has the instructions.
+
+    With int8, every back end keeps each head's key, once rotated, and its value as integers with
+    a scale of their own for each position: the largest magnitude over 127.
+    """
+    value_norm: NormWeights | None = None
+    """An RMS norm over each head, before it is cached."""
+    sinks: Tensor | None = None
+    """`[num_heads]`: one more score in each head's softmax, not scaled or capped, with no value."""
+    query_scales: Tensor | None = None
+    """Float32 `[positions]`, shared by layers. Multiplies the query at each position."""
+    sees_ahead: bool = False
+    """Whether rows see up to `Batch.last_visible`. A window still begins where it did."""
+
+
+@dataclass(frozen=True, slots=True)
+class Expert:
+    """`down(activation(gate(x)) * up(x))`. The three may differ in format."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ClampedSwiglu:
+    """`g * sigmoid(alpha * g) * (u + 1)`, for `g = min(gate, limit)` and `u` within the limit."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertsSpec:
+    """A row's result is a weighted sum over the `top_k` experts with the highest router logits.
+
+    Among equals the lowest index wins. The weights are the softmax of the logits. Logits, bias,
+    weights and the sum are float32, and the order of the sum depends on the row alone.
+    """
+
+    router: Tensor
+    """`[num_experts, hidden_size]`, in floats."""
+    top_k: int
+    activation: Activation | ClampedSwiglu
+    router_bias: Tensor | None = None
+    renormalize: bool = True
+    """Whether the softmax is over the chosen experts, and not over all."""
+    expert_scales: Tensor | None = None
+    """`[num_experts]`. Multiplies each one's weight, last."""
+
+
+@dataclass(frozen=True, slots=True)
+class GatedDeltaSpec:
+    """Gated DeltaNet, between its projections. All of it is float32, the state included.
+
+    A row holds q, k, v, z, b and a side by side: q and k by key head, v and z by value head, and
+    one b and one a for each value head. Value head `h` uses key head `h // (value / key heads)`.
+
+        q, k, v = silu(convolution of each channel of q, k, v over the last rows)
+        q, k = each over sqrt(its sum of squares + 1e-6), and q over sqrt(key_dim) too
+        S *= exp(decay_rates * softplus(a + time_bias))     S is [key_dim, value_dim]
+        S += outer(k, sigmoid(b) * (v - k @ S))
+        result = norm(q @ S) * silu(z)
+
+    A sequence's state is each head's S and the convolution's last `kernel - 1` inputs.
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: Tensor
+    """`[channels of q, k and v, kernel]`. The last tap is for the row itself."""
+    decay_rates: Tensor
+    """`[num_value_heads]`, negative."""
+    time_bias: Tensor
+    norm: NormWeights
+    """An RMS norm over each value head."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoraSpec:
+    widths: tuple[int, ...]
+    """The outputs of each part that has factors of its own: q, k and v, or gate and up."""
+    num_slots: int
+    max_rank: int
+
+
+LoraFactors = tuple[Tensor, Tensor]
+"""Float32 A `[rank, in]` and B `[width, rank]`, of any rank from 1 to the largest."""
+
+
+class LoraLinear(Protocol):
+    """Adds `scale * x @ A.T @ B.T` to each part, before the activation, by `Batch.adapter_slots`.
+
+    A row with no slot, and a part with no factors, keeps the bits of the plain layer.
+    """
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+
+    def prepare(self, parts: Sequence[LoraFactors | None]) -> Any:
+        """Does the slow work, on any thread. The result's memory is freed with it."""
+
+    def load(self, slot: int, prepared: Any | None) -> None:
+        """Replaces all that the slot held, after any step in flight. None empties it."""
 
 
 class Backend(Protocol):
@@ -120,31 +238,65 @@ class Backend(Protocol):
         """Memory that is free now on the device, within the container's limit."""
 
     def linear(
-        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
+        self,
+        weight: Weight | Sequence[Weight],
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Linear:
-        """`activation(x @ weight.T + bias)`, for a weight of `[out, in]`."""
+        """`activation(x @ weight.T + bias)`, for a weight of `[out, in]`.
+
+        Several weights are the rows of one, in parts that could not be joined.
+        """
 
     def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
-        """`activation(x @ gate.T) * (x @ up.T)`."""
+        """`activation(x @ gate.T) * (x @ up.T)`. The two may differ in format."""
+
+    def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
+        """Takes the place of a result of `linear` or `gated_linear`."""
+
+    def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
+        """Takes one expert at a time. All have the shapes and formats of the first."""
 
     def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
         """The output layer, with float32 results."""
 
     def embedding(
-        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self,
+        table: Weight | Linear,
+        scale: float = 1.0,
+        positions: Tensor | None = None,
+        given_part: int | None = 0,
     ) -> Embedding:
         """`table[id] * scale + positions[position]`. Pass the result of `head` to share its table.
 
-        An id outside the table gives zeros. `Batch.embeddings` replace the first term.
+        An id outside the table gives zeros. `Batch.embeddings` replace the first term. They hold
+        one or more parts side by side, each as wide as the table, and this layer takes
+        `given_part`. With None it takes none, and looks those rows' ids up as any other.
         """
 
     def norm(self, weights: NormWeights) -> Norm: ...
 
-    def attention(self, spec: AttentionSpec) -> Attention:
-        """Takes queries, keys and values side by side, and caches the keys and values."""
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
+        """Takes queries, keys and values side by side, and caches the keys and values.
+
+        With `shared`, an earlier layer with the same heads and window, it takes only queries and
+        reads that layer's cache. Layers may differ in their heads, which are up to 512 wide.
+        """
+
+    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
+        """Goes on from `Batch.state_reads`, and fills the slots of `Batch.state_writes`."""
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        """`(x + y) * scale`, or `x * scale`. Both arguments stay as they are."""
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]) -> Tensor:
+        """`x * activation(gates)`, for gates as wide as `x` or 1 wide. Both stay as they are."""
 
     def logit_rows(self, x: Tensor, step: Step) -> Tensor:
-        """Keeps the rows whose logits are wanted. Attention cannot follow."""
+        """Keeps the rows whose logits are wanted. All later layers take only those rows.
+
+        Neither `attention`, `gated_delta` nor `embedding` can follow.
+        """
 
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """Calls `exchange(x)` on every step, which gives as many rows, `width` wide."""
@@ -152,11 +304,21 @@ class Backend(Protocol):
     def check(self, vocab_size: int) -> str | None:
         """Tries the kernels of the layers made so far. Gives any reason to distrust them."""
 
-    def affordable_pages(self, forward: Forward, context_length: int) -> int:
-        """How many pages fit, for all attention layers made so far, beside the largest step."""
+    def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
+        """The room beside the largest step, and the costs of all layers made so far."""
 
-    def compile(self, forward: Forward, num_pages: int, context_length: int) -> Launch:
-        """Allocates the cache and does all one-time work, so that no step pauses for it."""
+    def compile(
+        self,
+        forward: Forward,
+        num_pages: int,
+        context_length: int,
+        num_window_pages: int | None = None,
+        num_states: int = 0,
+    ) -> Launch:
+        """Allocates the cache and does all one-time work, so that no step pauses for it.
+
+        None gives the layers with a window `num_pages` too.
+        """
 
     def close(self) -> None:
         """Ends the back end's threads."""
