@@ -2,48 +2,86 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-Quantization = Literal["int8"]
-WeightFormat = Literal["float", "bf16"] | Quantization
+from tokenmill.weights.quantized import QuantizedFormat, QuantizedWeight, as_index, join_quantized
+
+Quantization = Literal["int8", "int4"]
+"""What `QUANTIZE` asks for at load."""
+
+FloatFormat = Literal["float", "bf16", "int8"]
 """`float` asks for all the precision that a back end has, and `bf16` for no more than bfloat16."""
+
+WeightFormat = FloatFormat | QuantizedFormat
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A matrix is `[out, in]`. Slicing one copies nothing.
+    """Floats. A matrix is `[out, in]`. Slicing one by a range copies nothing.
 
     An int8 weight still holds floats. A back end rounds them as it packs them, so the scales
     suit its kernels and are those of the shard.
     """
 
     values: Tensor
-    format: WeightFormat = "float"
+    format: FloatFormat = "float"
 
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
 
-    def rows(self, span: range) -> Self:
-        return replace(self, values=self.values[span.start : span.stop])
+    def rows(self, span: range | Tensor) -> Self:
+        return replace(self, values=self.values[as_index(span)])
 
-    def columns(self, span: range) -> Self:
-        return replace(self, values=self.values[:, span.start : span.stop])
+    def columns(self, span: range | Tensor) -> Self:
+        return replace(self, values=self.values[:, as_index(span)])
 
     def transposed(self) -> Self:
         return replace(self, values=self.values.T)
 
-
-def join(parts: Sequence[Weight]) -> Weight:
-    """The rows of all parts, as one fused projection."""
-    return Weight(torch.cat([part.values for part in parts]), shared_format(parts))
+    def dequantize(self) -> Tensor:
+        return self.values.float()
 
 
-def shared_format(parts: Sequence[Weight]) -> WeightFormat:
-    formats = {part.format for part in parts}
+AnyWeight = Weight | QuantizedWeight
+
+_Part = TypeVar("_Part", bound=AnyWeight)
+
+
+def can_join(first: AnyWeight, second: AnyWeight) -> bool:
+    if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
+        return first.matches(second)
+    return first.format == second.format
+
+
+def join(parts: Sequence[_Part]) -> _Part:
+    """The rows of all parts, as one fused projection. `can_join` must hold for them."""
+    shared_format(parts)
+    if floats := [part for part in parts if isinstance(part, Weight)]:
+        return cast(_Part, Weight(torch.cat([part.values for part in floats]), floats[0].format))
+    if not all(can_join(parts[0], part) for part in parts[1:]):
+        raise ValueError("One matmul cannot mix weights whose columns are grouped differently.")
+    quantized = cast(Sequence[QuantizedWeight], parts)
+    return parts[0] if len(parts) == 1 else cast(_Part, join_quantized(quantized))
+
+
+def join_runs(parts: Sequence[_Part]) -> list[_Part]:
+    """The same rows in the same order, with neighbours joined where they can be."""
+    runs: list[list[_Part]] = []
+    for part in parts:
+        if runs and can_join(runs[-1][0], part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return [run[0] if len(run) == 1 else join(run) for run in runs]
+
+
+def shared_format(parts: Sequence[AnyWeight]) -> WeightFormat:
+    formats: set[WeightFormat] = {part.format for part in parts}
     if len(formats) > 1:
-        raise ValueError(f"One matmul cannot mix {' and '.join(sorted(formats))} weights.")
+        names = sorted(each if isinstance(each, str) else each.name for each in formats)
+        raise ValueError(f"One matmul cannot mix {' and '.join(names)} weights.")
     return formats.pop()

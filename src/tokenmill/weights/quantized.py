@@ -1,0 +1,181 @@
+"""A matrix as a quantized checkpoint stores it, in one form for every format.
+
+A weight is `level(code) * product(scales) - product(mins)`, which is what its format's own
+dequantization gives. Back ends keep it packed, and never quantize it again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+FP4_LEVELS = (
+    0.0,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    3.0,
+    4.0,
+    6.0,
+    -0.0,
+    -0.5,
+    -1.0,
+    -1.5,
+    -2.0,
+    -3.0,
+    -4.0,
+    -6.0,
+)
+"""E2M1, by code."""
+
+
+@dataclass(frozen=True, slots=True)
+class FactorFormat:
+    dtype: torch.dtype
+    """A float of 16 or 32 bits, `float8_e4m3fn`, `float8_e8m0fnu`, `uint8` or `int8`."""
+    group_size: int | None = None
+    """The most columns that share a value. None is the whole row."""
+    bits: int | None = None
+    """Of an integer that needs fewer than 8."""
+
+    @property
+    def bits_per_weight(self) -> float:
+        return (self.bits or 8 * self.dtype.itemsize) / self.group_size if self.group_size else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedFormat:
+    """All that a back end needs to choose a layout. It goes by the fields, never by the name."""
+
+    name: str
+    bits: int
+    """Of a code: 2 to 8."""
+    levels: int | tuple[float, ...] | Literal["fp8"]
+    """What a code stands for: the code minus this integer, an entry of this table of 16, or the
+    code's bits read as `float8_e4m3fn`."""
+    scales: tuple[FactorFormat, ...]
+    mins: tuple[FactorFormat, ...] = ()
+    """Each has one or two factors, smallest groups first, and groups nest. A zero point is the
+    first of two mins, and the scale is the second."""
+
+    @property
+    def bits_per_weight(self) -> float:
+        """With every factor kept in its own bits."""
+        return self.bits + sum(each.bits_per_weight for each in (*self.scales, *self.mins))
+
+    @property
+    def group_size(self) -> int | None:
+        """The smallest."""
+        sizes = [each.group_size for each in (*self.scales, *self.mins) if each.group_size]
+        return min(sizes, default=None)
+
+    def level_table(self) -> Tensor:
+        """Float32, by code."""
+        if isinstance(self.levels, tuple):
+            return torch.tensor(self.levels, dtype=torch.float32)
+        codes = torch.arange(1 << self.bits)
+        if isinstance(self.levels, int):
+            return (codes - self.levels).float()
+        return codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Factor:
+    values: Tensor
+    """`[out, groups]`, in the type of its `FactorFormat`. It need not be contiguous."""
+    groups: Tensor
+    """Int64 `[in]`: each column's group. In order, unless GPTQ's `desc_act` has shuffled them."""
+
+    @classmethod
+    def regular(cls, values: Tensor, width: int, group_size: int | None) -> Self:
+        """For groups of consecutive columns, of which the last may be short."""
+        return cls(values, torch.arange(width) // (group_size or max(width, 1)))
+
+    def per_block(self, block: int) -> Tensor:
+        """`[out, in / block]`, for an aligned weight (see `alignment.py`)."""
+        return self.values[:, self.groups[::block]]
+
+    def columns(self, index: slice | Tensor) -> "Factor":
+        groups = self.groups[index]
+        first, last = (int(groups.min()), int(groups.max())) if len(groups) else (0, -1)
+        return Factor(self.values[:, first : last + 1], groups - first)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class QuantizedWeight:
+    """Always `[out, in]`. It takes a byte for each weight, so hold few at a time."""
+
+    codes: Tensor
+    """Uint8, one code to a byte. It need not be contiguous."""
+    format: QuantizedFormat
+    scales: tuple[Factor, ...]
+    mins: tuple[Factor, ...] = ()
+
+    def __post_init__(self) -> None:
+        formats = (*self.format.scales, *self.format.mins)
+        for factor, stated in zip((*self.scales, *self.mins), formats, strict=True):
+            assert factor.values.dtype == stated.dtype, (factor.values.dtype, stated)
+            assert (len(factor.values), len(factor.groups)) == self.shape
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def rows(self, span: range | Tensor) -> Self:
+        """A range, which may have a step, copies nothing. A tensor of indices does."""
+        index = as_index(span)
+        return self._with(self.codes[index], lambda each: Factor(each.values[index], each.groups))
+
+    def columns(self, span: range | Tensor) -> Self:
+        """The first and last groups may be left short."""
+        index = as_index(span)
+        return self._with(self.codes[:, index], lambda each: each.columns(index))
+
+    def dequantize(self) -> Tensor:
+        """Float32. Take `rows` first to keep the result small."""
+        levels = self.format.levels
+        if isinstance(levels, int):
+            result = self.codes.float().sub_(levels)
+        else:
+            result = self.format.level_table().to(self.codes.device)[self.codes.int()]
+        result.mul_(_product(self.scales))
+        return result.sub_(_product(self.mins)) if self.mins else result
+
+    def matches(self, other: Self) -> bool:
+        """Whether the rows of both can be one matrix."""
+        pairs = zip((*self.scales, *self.mins), (*other.scales, *other.mins), strict=False)
+        return self.format == other.format and all(a.groups.equal(b.groups) for a, b in pairs)
+
+    def _with(self, codes: Tensor, change: Callable[[Factor], Factor]) -> Self:
+        scales, mins = tuple(map(change, self.scales)), tuple(map(change, self.mins))
+        return replace(self, codes=codes, scales=scales, mins=mins)
+
+
+def join_quantized(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    def stack(factors: Sequence[Factor]) -> Factor:
+        return Factor(torch.cat([each.values for each in factors]), factors[0].groups)
+
+    return QuantizedWeight(
+        torch.cat([part.codes for part in parts]),
+        parts[0].format,
+        tuple(map(stack, zip(*(part.scales for part in parts), strict=True))),
+        tuple(map(stack, zip(*(part.mins for part in parts), strict=True))),
+    )
+
+
+def as_index(span: range | Tensor) -> slice | Tensor:
+    return slice(span.start, span.stop, span.step) if isinstance(span, range) else span
+
+
+def _product(factors: Sequence[Factor]) -> Tensor:
+    result = None
+    for factor in factors:
+        values = factor.values.float()
+        if values.shape[1] > 1:
+            values = values.index_select(1, factor.groups)
+        result = values if result is None else result * values
+    assert result is not None
+    return result
