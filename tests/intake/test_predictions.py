@@ -106,6 +106,9 @@ def test_a_constraint_ends_the_output_before_the_minimum_and_a_limit_says_that_i
 def test_the_engine_closes_the_thinking_and_the_answer_follows(constraint, predict):
     inputs = {"prompt_template": "France's capital? <think>", "max_reasoning_tokens": 3}
     text, metrics = predict(**inputs, **constraint, temperature=0, min_tokens=9, max_tokens=16)
-    thinking, answer = text.split("</think>", 1)
-    assert len(oracle_for().encode(thinking)) == metrics["reasoning_token_count"] == 3
-    assert answer.strip() in constraint["choices"] if constraint else answer
+    assert metrics["reasoning_token_count"] == 3
+    if constraint:
+        assert text in constraint["choices"]
+    else:
+        thinking, answer = text.split("</think>", 1)
+        assert len(oracle_for().encode(thinking)) == 3 and answer

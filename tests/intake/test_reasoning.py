@@ -94,6 +94,8 @@ def test_a_constraint_begins_after_the_thinking(thinker, constraint, answer):
     require_allowed(validated, token_ids)
     for reading in readings(validated.output, token_ids):
         assert reading == {"reasoning": "Anything {", "content": answer, "calls": []}
+    deltas, _ = speaker.read(validated, f"{opening}Anything {{{closing}{answer}")
+    assert joined(deltas, "text") == (answer,)
     for text in (f"{opening}a{closing}No", f"{opening}An end with no answer"):
         with pytest.raises(MismatchError, match="forbids"):
             require_allowed(validated, encode(text))
@@ -126,6 +128,13 @@ def test_the_thinking_is_closed_at_its_limit(thinker, constraint, limit):
     assert processor.num_reasoning_tokens == limit
     reasoning, content = joined(deltas, "reasoning", "content")
     assert (reasoning, content) == ("a" * limit, "a" * (3 if constraint else 40 - limit))
+
+
+def test_thinking_leaves_half_of_the_tokens_to_a_constrained_answer(thinker):
+    speaker, inputs, opening, _ = thinker
+    validated = speaker.ask(**inputs, regex="a{3}", max_tokens=30)
+    deltas, _ = speaker.read(validated, ramble(speaker, validated, opening.strip()))
+    assert joined(deltas, "reasoning", "text") == ("a" * 15, "aaa")
 
 
 def test_under_a_constraint_the_limit_waits_for_a_whole_character():

@@ -10,6 +10,7 @@ from tokenmill.intake.constraints.compiler import Compiler
 from tokenmill.intake.constraints.fitting import fit_grammar
 from tokenmill.intake.constraints.grammar import answer_constraint
 from tokenmill.intake.inputs import Inputs
+from tokenmill.intake.options import token_limits
 from tokenmill.intake.prompt_format import Layout, PromptFormat
 from tokenmill.output.options import OutputOptions
 from tokenmill.output.reasoning import ReasoningOptions
@@ -61,6 +62,10 @@ class OutputPlanner:
             reasoning=reasoning,
         )
         budget = layout.thinking.max_tokens
+        if reasoning and reasoning.is_constrained and inputs.max_reasoning_tokens is None:
+            # Output that ends inside the thinking would not obey the constraint.
+            half = token_limits(inputs)[1] // 2
+            budget = half if budget is None else min(budget, half)
         if reasoning is None or budget is None or not reasoning.may_think:
             return output, new_matcher, schemas
         # Left to itself, gpt-oss could begin to think again.

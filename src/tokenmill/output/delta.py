@@ -19,7 +19,7 @@ class Delta:
     """Every string is made of whole characters."""
 
     text: str = ""
-    """The plain output, in which a model's thinking stays."""
+    """The plain output, in which a model's thinking stays unless a constraint holds."""
     content: str = ""
     """The answer alone."""
     reasoning: str = ""

@@ -119,7 +119,7 @@ class OutputProcessor:
             if kind is Kind.ANSWER or (self._calls and self._calls.has_started):
                 self._add_answer(text)
             elif kind is Kind.REASONING:
-                self._delta.text += text
+                self._add_thinking_text(text)
                 self._delta.reasoning += text
             else:
                 self._add_markup(text, is_end=kind is Kind.END)
@@ -130,7 +130,13 @@ class OutputProcessor:
         if is_end and self._may_stop() and text in map(str.strip, self._options.stops):
             self.finish_reason = "stop"
             text = text if self._options.include_stop else ""
-        self._delta.text += text
+        self._add_thinking_text(text)
+
+    def _add_thinking_text(self, text: str) -> None:
+        """Programs parse the plain output of a constrained request, so it is the answer alone."""
+        assert self._options.reasoning
+        if not self._options.reasoning.is_constrained:
+            self._delta.text += text
 
     def _add_answer(self, piece: str) -> None:
         if not self._calls:
