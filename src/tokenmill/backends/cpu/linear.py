@@ -15,18 +15,19 @@ from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.cpu.tape import Value
-from tokenmill.backends.protocol import Activation, Layout
+from tokenmill.backends.protocol import Activation, ClampedSwiglu, Layout
 from tokenmill.weights.weight import Weight, WeightFormat, shared_format
 
 Format = IntEnum("Format", ["BF16", "INT16", "INT8"], start=0)
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
+_CLAMPED_SWIGLU = 3
 _SOURCES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 class Matrix(ctypes.Structure):
     _fields_ = abi.fields(
         (c_int32, "format num_inputs num_outputs is_gated activation"),
-        (c_float, "soft_cap"),
+        (c_float, "soft_cap gate_alpha gate_limit"),
         (c_void_p, "bias means spreads panels scales"),
     )
 
@@ -58,9 +59,10 @@ def pack_linear(
     weight: Weight,
     up: Weight | None = None,
     bias: Tensor | None = None,
-    activation: Activation | None = None,
+    activation: Activation | ClampedSwiglu | None = None,
     soft_cap: float | None = None,
     is_table: bool = False,
+    up_bias: Tensor | None = None,
 ) -> PackedLinear:
     num_outputs, num_inputs = weight.shape
     matrix = Matrix(
@@ -68,14 +70,31 @@ def pack_linear(
         num_inputs=num_inputs,
         num_outputs=num_outputs,
         is_gated=up is not None,
-        activation=_ACTIVATIONS[activation],
         soft_cap=soft_cap or 0.0,
-        bias=runtime.keep_floats(bias),
+        bias=runtime.keep_floats(_join_biases(bias, up_bias, num_outputs) if up else bias),
     )
+    matrix.activation, matrix.gate_alpha, matrix.gate_limit = activation_fields(activation)
     if is_table and weight.format == "int8":
         matrix.means, matrix.spreads = map(runtime.keep_floats, measure_columns(weight.values))
     _pack(runtime, matrix, weight.values, up.values if up else None)
     return PackedLinear(runtime.keep(matrix), num_inputs, num_outputs)
+
+
+def activation_fields(activation: Activation | ClampedSwiglu | None) -> tuple[int, float, float]:
+    """As `apply_gate` in kernels/activation.h takes them."""
+    if isinstance(activation, ClampedSwiglu):
+        return _CLAMPED_SWIGLU, activation.alpha, activation.limit
+    return _ACTIVATIONS[activation], 0.0, 0.0
+
+
+def _join_biases(gate: Tensor | None, up: Tensor | None, num_outputs: int) -> Tensor | None:
+    if gate is None and up is None:
+        return None
+    joined = torch.zeros(2, abi.round_up(num_outputs, abi.ROW_ALIGN))
+    for row, bias in zip(joined, (gate, up), strict=True):
+        if bias is not None:
+            row[:num_outputs] = bias
+    return joined
 
 
 def _pack(runtime: Runtime, matrix: Matrix, weight: Tensor, up: Tensor | None) -> None:

@@ -9,12 +9,12 @@
 
 enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8 };
 enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
-enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH };
 
 // linear.py mirrors this field for field.
 struct Matrix {
     int32_t format, num_inputs, num_outputs, is_gated, activation;
-    float soft_cap;
+    float soft_cap, gate_alpha, gate_limit;
+    // That of a gated matrix's second half starts at padded(num_outputs).
     const float *bias;
     // Null, or for each input: a weight is its stored value times the spread, plus the mean.
     const float *means, *spreads;
@@ -51,6 +51,8 @@ INLINE int num_words(const Matrix *matrix) {
 }
 
 INLINE bool is_grouped(int format) { return LANES == 8 && format == FORMAT_INT8; }
+
+INLINE bool has_float_sums(int format) { return format == FORMAT_BF16; }
 
 // The words that one row of activations takes.
 INLINE int row_words(const Matrix *matrix) {
@@ -94,6 +96,11 @@ INLINE int word_in_tile(int height, int k) {
 // Where word 0 of any row lies.
 INLINE uint32_t *row_in(Rows encoded, int num_rows, int height, int row) {
     return tile_in(encoded, num_rows, row - row % height) + row % height * BLOCK_WORDS;
+}
+
+// Whether rows that were encoded for one serve the other too.
+INLINE bool same_encoding(const Matrix *a, const Matrix *b) {
+    return a->format == b->format && a->num_inputs == b->num_inputs && a->means == b->means;
 }
 
 // `x` is overwritten with the row's words. It must be zero from `width` to the padded width.

@@ -46,7 +46,7 @@ EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, co
         int num_rows = op->is_on_logit_rows ? step->num_logit_rows : step->num_rows;
         Call call = {runtime, step, op, num_rows};
         if (!call.num_rows) continue;
-        if (op->kind == OP_MATMUL) matmul(&call);
+        if (op->kind == OP_MATMUL) matmul(&call, 1);
         else if (op->kind == OP_ATTEND) attend(&call);
         else if (op->kind == OP_SAMPLE) sample(&call);
         else op += run_row_ops(&call, ops + num_ops) - 1;

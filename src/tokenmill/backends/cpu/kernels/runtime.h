@@ -61,7 +61,8 @@ typedef void RowKernel(const Call *call, int row, char *scratch);
 
 RowKernel embed_row, norm_row, select_row, encode_row, cache_row;
 void normalize(const Norm *norm, const float *x, float *out, int width);
-void matmul(const Call *call);
+// Independent products, each of one row or more, as one round of the threads.
+void matmul(const Call *calls, int count);
 void attend(const Call *call);
 void sample(const Call *call);
 

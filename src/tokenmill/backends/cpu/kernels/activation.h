@@ -1,0 +1,26 @@
+// Activations, and gates.
+#pragma once
+
+#include "simd.h"
+
+enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SWIGLU };
+
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + power_of_two(of * -LOG2_E)); }
+
+// For all but the clamped gate, which has no meaning without its other half.
+INLINE Floats activate(int activation, Floats x) {
+    if (activation == ACTIVATION_NONE) return x;
+    // Both are x times a sigmoid. GELU's is of 2 sqrt(2 / pi) (x + 0.044715 x^3).
+    Floats inner = x;
+    if (activation == ACTIVATION_GELU_TANH)
+        inner = x * mul_add(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f));
+    return times_sigmoid(x, inner);
+}
+
+// `alpha` and `limit` are the clamped gate's. NaN stays NaN.
+INLINE Floats apply_gate(int activation, float alpha, float limit, Floats gate, Floats up) {
+    if (activation != ACTIVATION_CLAMPED_SWIGLU) return activate(activation, gate) * up;
+    gate = smaller(splat(limit), gate);
+    up = larger(splat(-limit), smaller(splat(limit), up));
+    return times_sigmoid(gate, gate * alpha) * (up + 1);
+}

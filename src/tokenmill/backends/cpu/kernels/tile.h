@@ -1,0 +1,21 @@
+// What matmul.c hands to the inner loops: a few rows, and a few panels to multiply them by.
+#pragma once
+
+#include "matrix.h"
+
+// Zen 3 reads 40% quicker from several panels abreast, and for a lone row with no prefetch at all.
+#define MAX_ABREAST (LANES == 8 ? 3 : 1)
+
+typedef struct {
+    const uint32_t *weights, *rows;
+    const RowScale *scales;
+    int num_words, height;
+    // Words from one panel to the next that is read abreast of it.
+    int64_t panel_stride;
+    // The tiles of one panel prefetch the next panel between them, which keeps the bus busy.
+    uintptr_t ahead, ahead_step;
+    // All rows of the first panel, then those of the next.
+    Words sums[MAX_ABREAST * MAX_TILE_ROWS][2];
+} Tile;
+
+void sum_tile(int format, int num_rows, int abreast, Tile *tile);
