@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
-from tokenmill.weights.weight import Weight, WeightFormat
+from tokenmill.weights.weight import AnyWeight, WeightFormat
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -31,8 +31,8 @@ Linear = Callable[[Tensor], Tensor]
 Embedding = Callable[[Step], Tensor]
 Attention = Callable[[Tensor, Step], Tensor]
 
-Experts = Callable[[Tensor, Tensor], Tensor]
-"""`(x, what the router reads)`, which are one tensor in most families."""
+Experts = Callable[[Tensor, Tensor, Step], Tensor]
+"""`(x, what the router reads, step)`. The first two are one tensor in most families."""
 
 Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 """`(x, residual)` to `(norm(x + residual), x + residual)`. Both arguments may be overwritten."""
@@ -127,9 +127,9 @@ class AttentionSpec:
 class Expert:
     """`down(activation(gate(x)) * up(x))`. The three may differ in format."""
 
-    gate: Weight
-    up: Weight
-    down: Weight
+    gate: AnyWeight
+    up: AnyWeight
+    down: AnyWeight
     gate_bias: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
@@ -239,7 +239,7 @@ class Backend(Protocol):
 
     def linear(
         self,
-        weight: Weight | Sequence[Weight],
+        weight: AnyWeight | Sequence[AnyWeight],
         bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Linear:
@@ -248,7 +248,7 @@ class Backend(Protocol):
         Several weights are the rows of one, in parts that could not be joined.
         """
 
-    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
+    def gated_linear(self, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Linear:
         """`activation(x @ gate.T) * (x @ up.T)`. The two may differ in format."""
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
@@ -257,12 +257,12 @@ class Backend(Protocol):
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         """Takes one expert at a time. All have the shapes and formats of the first."""
 
-    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
+    def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
         """The output layer, with float32 results."""
 
     def embedding(
         self,
-        table: Weight | Linear,
+        table: AnyWeight | Linear,
         scale: float = 1.0,
         positions: Tensor | None = None,
         given_part: int | None = 0,

@@ -1,0 +1,104 @@
+"""Attention over a paged cache."""
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.protocol import AttentionSpec, NormWeights
+from tokenmill.backends.reference.rows import Place, normalize, soft_cap
+from tokenmill.backends.reference.step import Step
+
+_SCORES_AT_ONCE = 1 << 24
+"""Bounds attention's temporaries, whatever the context."""
+
+
+class KVCache:
+    """`[keys or values, slot, head, dimension]`."""
+
+    def __init__(self, spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
+        self.has_window = spec.window is not None
+        self._is_int8 = spec.kv_cache_dtype == torch.int8
+        self._head = (spec.num_kv_heads, spec.head_dim)
+        self._dtype, self._device = torch.int8 if self._is_int8 else dtype, device
+        head_bytes = spec.head_dim * self._dtype.itemsize + 4 * self._is_int8
+        self.token_bytes = 2 * spec.num_kv_heads * head_bytes
+        self.allocate(0)
+
+    def allocate(self, num_slots: int) -> None:
+        shape = (2, num_slots, *self._head)
+        self._values = torch.empty(shape, dtype=self._dtype, device=self._device)
+        self._scales = torch.empty((*shape[:3], int(self._is_int8)), device=self._device)
+
+    def write(self, slots: Tensor, fresh: Tensor) -> None:
+        if self._is_int8:
+            scales = fresh.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127
+            self._scales[:, slots], fresh = scales, (fresh / scales).round()
+        self._values[:, slots] = fresh.to(self._dtype)
+
+    def read(self, slots: Tensor) -> Tensor:
+        values = self._values[:, slots].float()
+        return values * self._scales[:, slots] if self._is_int8 else values
+
+
+class PagedAttention:
+    def __init__(self, spec: AttentionSpec, cache: KVCache, is_writer: bool, place: Place) -> None:
+        self.spec, self.cache = spec, cache
+        self._is_writer, self._place = is_writer, place
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        spec, heads = self.spec, x.unflatten(1, (-1, self.spec.head_dim))
+        queries = self._rotate(self._normalize(heads[:, : spec.num_heads], spec.query_norm), step)
+        if spec.query_scales is not None:
+            queries = queries * self._place(spec.query_scales)[step.positions, None, None]
+        fresh = self._keys_and_values(heads[:, spec.num_heads :], step) if self._is_writer else None
+        last_visible = step.last_visible if spec.sees_ahead else step.positions
+        all_slots = step.window_slots if spec.window else step.slots
+        results = []
+        for slots, (start, end) in zip(all_slots, step.sequences(), strict=True):
+            position = int(step.batch.positions[start])
+            oldest = max(0, position + 1 - spec.window) if spec.window else 0
+            length = position + end - start
+            if fresh is not None:
+                self.cache.write(slots[position:length], fresh[:, start:end])
+            keys, values = self.cache.read(slots[oldest:length])
+            seen = torch.arange(oldest, length, device=x.device)
+            size = max(1, _SCORES_AT_ONCE // (len(seen) * spec.num_heads))
+            for first in range(start, end, size):
+                rows = slice(first, min(first + size, end))
+                hidden = seen > last_visible[rows, None]
+                if spec.window:
+                    hidden |= seen <= step.positions[rows, None] - spec.window
+                results.append(self._attend(queries[rows], keys, values, hidden))
+        return torch.cat(results)
+
+    def _keys_and_values(self, heads: Tensor, step: Step) -> Tensor:
+        keys, values = heads.split(self.spec.num_kv_heads, dim=1)
+        keys = self._rotate(self._normalize(keys, self.spec.key_norm), step)
+        return torch.stack([keys, self._normalize(values, self.spec.value_norm)])
+
+    def _normalize(self, heads: Tensor, norm: NormWeights | None) -> Tensor:
+        return normalize(heads, self._place(norm.weight), norm.eps) if norm else heads
+
+    def _rotate(self, heads: Tensor, step: Step) -> Tensor:
+        if not (rotary := self.spec.rotary):
+            return heads
+        n = rotary.cos.shape[1]
+        if rotary.axes is None:
+            positions = step.positions[:, None].expand(-1, n)
+        else:
+            positions = step.rotary_positions[:, rotary.axes.tolist()]
+        cos, sin = (
+            self._place(table).gather(0, positions)[:, None] for table in (rotary.cos, rotary.sin)
+        )
+        low, high, rest = heads[..., :n], heads[..., n : 2 * n], heads[..., 2 * n :]
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
+        spec = self.spec
+        grouped = queries.unflatten(1, (spec.num_kv_heads, -1))
+        scores = soft_cap(torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale, spec.soft_cap)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if spec.sinks is not None:
+            sinks = self._place(spec.sinks).view(spec.num_kv_heads, -1, 1, 1)
+            scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
+        weights = scores.softmax(dim=-1)[..., : len(keys)]
+        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)

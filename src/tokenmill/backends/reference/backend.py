@@ -1,0 +1,200 @@
+"""The `reference` implementation of `Backend`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.machine import (
+    affordable_host_bytes,
+    compute_dtype,
+    device_errors,
+    free_device_bytes,
+)
+from tokenmill.backends.protocol import (
+    Activation,
+    Attention,
+    AttentionSpec,
+    Embedding,
+    Expert,
+    Experts,
+    ExpertsSpec,
+    Forward,
+    GatedDeltaSpec,
+    Launch,
+    Layout,
+    Linear,
+    LoraLinear,
+    LoraSpec,
+    Norm,
+    NormWeights,
+)
+from tokenmill.backends.reference.attention import KVCache, PagedAttention
+from tokenmill.backends.reference.experts import RoutedExperts
+from tokenmill.backends.reference.gated_delta import GatedDelta
+from tokenmill.backends.reference.linear import Dense, Head, LoraDense, Matrix
+from tokenmill.backends.reference.rows import ACTIVATIONS, normalize
+from tokenmill.backends.reference.step import Step
+from tokenmill.backends.sampler import sample
+from tokenmill.backends.step import (
+    PAGE_SIZE,
+    Batch,
+    CacheBudget,
+    PendingTokens,
+    Samples,
+    StepLimits,
+    resolve_samples,
+)
+from tokenmill.weights.weight import AnyWeight, WeightFormat
+
+_GPU_CACHE_SHARE = 0.7
+
+
+class ReferenceBackend:
+    """Activations are float32. So are weights and cache on a CPU; a GPU keeps those in 16 bits."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device | str = "cpu", remark: str = "") -> None:
+        self.device = torch.device(device)
+        self._dtype = compute_dtype(torch.bfloat16, self.device)
+        self.description = f"plain torch on {self.device}{remark}"
+        self.limits = StepLimits(
+            max_tokens=512,
+            max_sequences=64,
+            max_logit_rows=64,
+            free_rows=8,
+            has_lazy_pages=self.device.type == "cpu",
+        )
+        self._caches: list[KVCache] = []
+        self._recurrent: list[GatedDelta] = []
+        self._place_once = cache(self._place)
+
+    def layout(self, weight_format: WeightFormat) -> Layout:
+        return Layout.of(torch.int8 if weight_format == "int8" else self._dtype)
+
+    def free_bytes(self) -> int:
+        return free_device_bytes(self.device)
+
+    def linear(
+        self,
+        weight: AnyWeight | Sequence[AnyWeight],
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> Linear:
+        parts = weight if isinstance(weight, Sequence) else [weight]
+        shift = 0.0 if bias is None else self._place(bias)
+        return Dense([Matrix(part, self.device) for part in parts], shift, activation)
+
+    def gated_linear(self, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Linear:
+        parts = [Matrix(gate, self.device), Matrix(up, self.device)]
+        return Dense(parts, activation=activation, is_gated=True)
+
+    def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
+        assert isinstance(layer, Dense)
+        return LoraDense(layer, spec, self._place)
+
+    def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
+        return RoutedExperts(spec, experts, self._place)
+
+    def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
+        return Head(Matrix(weight, self.device, is_table=True), soft_cap)
+
+    def embedding(
+        self,
+        table: AnyWeight | Linear,
+        scale: float = 1.0,
+        positions: Tensor | None = None,
+        given_part: int | None = 0,
+    ) -> Embedding:
+        head = table if callable(table) else self.head(table)
+        assert isinstance(head, Head)
+        matrix = head.matrix
+        learned = None if positions is None else self._place(positions)
+
+        def embed(step: Step) -> Tensor:
+            ids = step.token_ids.clamp(0, len(matrix) - 1)
+            x = matrix[ids].float() * scale * (ids == step.token_ids)[:, None]
+            if given_part is not None:
+                for row, given in step.batch.embeddings:
+                    x[row : row + len(given)] = given.split(x.shape[1], dim=1)[given_part].to(x)
+            return x if learned is None else x + learned[step.positions]
+
+        return embed
+
+    def norm(self, weights: NormWeights) -> Norm:
+        weight, eps, centered = self._place(weights.weight), weights.eps, weights.centered
+        shift = 0.0 if weights.bias is None else self._place(weights.bias)
+
+        def add_and_normalize(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+            total = x if residual is None else x + residual
+            spread = total - total.mean(dim=-1, keepdim=True) if centered else total
+            return normalize(spread, weight, eps) + shift, total
+
+        return add_and_normalize
+
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
+        if isinstance(shared, PagedAttention):
+            return PagedAttention(spec, shared.cache, False, self._place_once)
+        self._caches.append(KVCache(spec, self._dtype, self.device))
+        return PagedAttention(spec, self._caches[-1], True, self._place_once)
+
+    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
+        self._recurrent.append(GatedDelta(spec, self._place))
+        return self._recurrent[-1]
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        return (x if y is None else x + y) * scale
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]) -> Tensor:
+        return x * ACTIVATIONS[activation](gates)
+
+    def logit_rows(self, x: Tensor, step: Step) -> Tensor:
+        step.keep_logit_rows()
+        return x[step.batch.logit_rows.tolist()]
+
+    def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        return exchange(x)
+
+    def check(self, vocab_size: int) -> str | None:
+        """This back end is the definition."""
+        return None
+
+    def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
+        on_gpu = self.device.type == "cuda"
+        return CacheBudget(
+            int(self.free_bytes() * _GPU_CACHE_SHARE) if on_gpu else affordable_host_bytes(),
+            PAGE_SIZE * sum(each.token_bytes for each in self._caches if not each.has_window),
+            PAGE_SIZE * sum(each.token_bytes for each in self._caches if each.has_window),
+            sum(each.state_bytes for each in self._recurrent),
+        )
+
+    def compile(
+        self,
+        forward: Forward,
+        num_pages: int,
+        context_length: int,
+        num_window_pages: int | None = None,
+        num_states: int = 0,
+    ) -> Launch:
+        window_pages = num_pages if num_window_pages is None else num_window_pages
+        for each in self._caches:
+            each.allocate(PAGE_SIZE * (window_pages if each.has_window else num_pages))
+        for layer in self._recurrent:
+            layer.allocate(num_states)
+
+        @torch.no_grad()
+        def launch(batch: Batch, samples: Samples) -> PendingTokens:
+            with device_errors():
+                tokens = sample(forward(Step(batch, self.device)), resolve_samples(batch, samples))
+            return lambda: tokens
+
+        return launch
+
+    def close(self) -> None:
+        """There are no threads of ours to end."""
+
+    def _place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, torch.float32, copy=True)
