@@ -2,7 +2,7 @@
 
 from tokenmill.backends.protocol import Backend, Launch
 from tokenmill.backends.selection import fall_back
-from tokenmill.backends.step import Batch, PendingTokens, Samples
+from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.decoder import Decoder
@@ -50,11 +50,20 @@ class TunedModel:
         )
 
     def affordable_pages(self) -> int:
-        return self._backend.affordable_pages(self.decoder.forward, self.info.context_length)
+        return self.cache_budget().num_pages
 
-    def open_cache(self, num_pages: int) -> None:
-        forward = self.decoder.forward
-        self._launch = self._backend.compile(forward, num_pages, self.info.context_length)
+    def cache_budget(self) -> CacheBudget:
+        forward, context_length = self.decoder.forward, self.info.context_length
+        if hasattr(self._backend, "affordable_pages"):
+            return CacheBudget(self._backend.affordable_pages(forward, context_length), 1)
+        return self._backend.cache_budget(forward, context_length)
+
+    def open_cache(
+        self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
+    ) -> None:
+        pools = (num_window_pages, num_states) if num_window_pages or num_states else ()
+        forward, context_length = self.decoder.forward, self.info.context_length
+        self._launch = self._backend.compile(forward, num_pages, context_length, *pools)
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         assert self._launch is not None, "open_cache comes first"

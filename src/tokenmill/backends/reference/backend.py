@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.machine import (
-    affordable_host_bytes,
+    affordable_host_pages,
     compute_dtype,
     device_errors,
     free_device_bytes,
@@ -164,8 +164,9 @@ class ReferenceBackend:
 
     def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
         on_gpu = self.device.type == "cuda"
+        on_host = affordable_host_pages(1) * PAGE_SIZE
         return CacheBudget(
-            int(self.free_bytes() * _GPU_CACHE_SHARE) if on_gpu else affordable_host_bytes(),
+            int(self.free_bytes() * _GPU_CACHE_SHARE) if on_gpu else on_host,
             PAGE_SIZE * sum(each.token_bytes for each in self._caches if not each.has_window),
             PAGE_SIZE * sum(each.token_bytes for each in self._caches if each.has_window),
             sum(each.state_bytes for each in self._recurrent),
