@@ -18,6 +18,8 @@ install_llama_cpp() {
             --dest "$peers" llama-cpp-python==0.3.38 &&
         mkdir -p "$peers/source" &&
         tar --extract --strip-components=1 --directory "$peers/source" --file "$peers"/llama_cpp_python-*.tar.gz &&
+        # The bindings never load the library of llama.cpp's own commands, which is half the build.
+        sed -i 's/set(LLAMA_BUILD_COMMON ON/set(LLAMA_BUILD_COMMON OFF/' "$peers/source/CMakeLists.txt" &&
         CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" "$pip" install --quiet "$peers/source"
 }
 "$peers/bin/python" -c "import llama_cpp" 2>/dev/null || install_llama_cpp || echo "llama.cpp did not build."

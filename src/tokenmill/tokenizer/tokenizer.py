@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from tokenmill.tokenizer.control_tokens import ControlTokens, encode_off_the_gil
+from tokenmill.tokenizer.gguf import read_gguf_tokenizer
 from tokenmill.tokenizer.loader import TokenizerFiles, read_tokenizer_files
 from tokenmill.tokenizer.token_bytes import Decoding, TokenBytes
+from tokenmill.weights.gguf.header import is_gguf
 
 
 class Tokenizer:
@@ -56,6 +58,6 @@ class Tokenizer:
         return ControlTokens(self._pipeline, self.special_ids | markers)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(model: Path) -> Tokenizer:
     """Raises `SetupError`. Never runs code from the checkpoint."""
-    return Tokenizer(read_tokenizer_files(folder))
+    return Tokenizer(read_gguf_tokenizer(model) if is_gguf(model) else read_tokenizer_files(model))

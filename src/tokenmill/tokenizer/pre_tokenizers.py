@@ -1,0 +1,61 @@
+"""How byte-level tokenizers split a text. A GGUF file gives only a name for that."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class PreTokenizer:
+    patterns: tuple[str, ...]
+    """Each splits what the one before it left."""
+    ignore_merges: bool = False
+    """Whether a word that is in the vocabulary is taken whole."""
+    add_bos: bool = False
+    """For a file that does not say."""
+    nfc: bool = False
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _words(number: str, letter: str = r"\p{L}") -> str:
+    """GPT-4's pattern."""
+    return rf"{_CONTRACTION}|{_LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(number: str, ending: str = "") -> str:
+    """GPT-4o's pattern, which also splits where a capital follows a small letter."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+_BY_NAMES = {
+    "gpt-2 phi-2 mpt olmo jais mellum exaone4 trillion granite-docling a.x-4.0 gigachat": (
+        PreTokenizer((_GPT2,))
+    ),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
+        (_words(_DIGITS),), ignore_merges=True, add_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_words(_DIGITS),)),
+    "glm4": PreTokenizer((_words(_DIGITS),), ignore_merges=True),
+    "minicpm5": PreTokenizer((_DIGITS, _words(r"\p{N}+")), ignore_merges=True),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_words(_DIGIT),), nfc=True),
+    "stablelm2 megrez kormo hunyuan solar-open": PreTokenizer((_words(_DIGIT),)),
+    "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
+    "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), ignore_merges=True, add_bos=True),
+    "gpt-4o llama4": PreTokenizer((_cased_words(_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
+    "deepseek-coder": PreTokenizer(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+    ),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+}
+
+PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
+"""By llama.cpp's names."""
