@@ -103,14 +103,19 @@ class _Builder:
         pipeline.add_tokens(list(added.values()))
         if self._get("add_bos_token", add_bos) and "bos" in self._named:
             start = {"id": "bos", "ids": [self._named["bos"]], "tokens": ["bos"]}
-            pipeline.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[start])
+            pipeline.post_processor = processors.TemplateProcessing(
+                "bos $A", special_tokens=[start]
+            )
 
         spelled = {token.content: id_ for id_, token in added.items()}
         # gpt-oss ends each message of a turn with <|end|>.
         spellings = _END_SPELLINGS - ({"<|end|>"} if "<|return|>" in spelled else set())
         end_ids = [self._named[name] for name in ("eos", "eot", "eom") if name in self._named]
         end_ids += sorted(spelled[spelling] for spelling in spellings & spelled.keys())
-        keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+        keys = {
+            "default": "tokenizer.chat_template",
+            "tool_use": "tokenizer.chat_template.tool_use",
+        }
         metadata = self._header.metadata
         return TokenizerFiles(
             pipeline,
@@ -158,7 +163,9 @@ class _Builder:
     def _listed_merges(self) -> list[tuple[str, str]]:
         if not (listed := self._header.array(f"{_PREFIX}merges")):
             raise ValueError("it has no merges")
-        return self._possible((left, right) for left, _, right in (m.partition(" ") for m in listed))
+        return self._possible(
+            (left, right) for left, _, right in (m.partition(" ") for m in listed)
+        )
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the piece with the best score."""

@@ -135,7 +135,9 @@ def read_header(path: Path) -> Header:
     if missing := [part.name for part in parts if not part.is_file()]:
         raise SetupError(f"{missing[0]} is missing from {path.parent}. {DOWNLOAD_AGAIN}")
     try:
-        return _read_parts(*((part, part.stat().st_size, part.stat().st_ctime_ns) for part in parts))
+        return _read_parts(
+            *((part, part.stat().st_size, part.stat().st_ctime_ns) for part in parts)
+        )
     except OSError as error:
         raise SetupError(
             f"{error.filename or path} cannot be read ({error.strerror}). Check its permissions."
@@ -183,15 +185,15 @@ def parse_header(data: bytes | mmap.mmap, path: Path, size: int) -> Header:
     metadata = {reader.string(): reader.value() for _ in range(num_keys)}
     entries = [reader.tensor() for _ in range(num_tensors)]
     alignment = metadata.get("general.alignment", 32)
-    if not isinstance(alignment, int) or alignment < 1:
+    if not isinstance(alignment, int) or alignment < 1 or alignment % 4:
         raise reader.damaged(f"its alignment is {alignment!r}")
     data_start = end = -(-reader.position // alignment) * alignment
     tensors = {}
     for name, kind, shape, offset in sorted(entries, key=lambda entry: entry[3]):
         if name in tensors:
             raise reader.damaged(f"it lists {name} twice")
-        if data_start + offset < end:
-            raise reader.damaged(f"{name} overlaps the tensor before it")
+        if data_start + offset < end or offset % alignment:
+            raise reader.damaged(f"{name} overlaps another tensor, or is not aligned")
         tensors[name] = info = TensorInfo(path, kind, shape, data_start + offset)
         end = info.start + info.num_bytes
     if tensors and end > size:

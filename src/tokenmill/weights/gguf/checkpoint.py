@@ -1,0 +1,122 @@
+"""A GGUF model's weights, under transformers' names. Each is mapped on its own, as it is read."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.gguf.blocks import FORMATS, Bytes, unpack
+from tokenmill.weights.gguf.config import ARCHITECTURES, config_of
+from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, read_header
+from tokenmill.weights.gguf.metadata import Metadata
+from tokenmill.weights.gguf.names import Source, find_sources, unused_tensor
+from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
+from tokenmill.weights.weight import AnyWeight, Weight
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        meta = Metadata(read_header(path))
+        self.config = config_of(meta)
+        self.has_own_names = meta.architecture not in ARCHITECTURES
+        """If so, the tensors keep the file's names, and transformers reads them itself."""
+        try:
+            self._sources = (
+                _as_stored(meta) if self.has_own_names else find_sources(meta, self.config)
+            )
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise SetupError(
+                f"The tensors of {path} do not fit its metadata ({error}). {DOWNLOAD_AGAIN}"
+            ) from error
+        self.tensors = {name: _describe(source) for name, source in self._sources.items()}
+        self._path, self._unread = path, dict(self._sources)
+        self.notes = self._cost_of_widening()
+        if meta.unread:
+            keys = ", ".join(f"{meta.architecture}.{key}" for key in sorted(meta.unread))
+            self.notes.append(f"{path.name} sets {keys}, which is not applied.")
+
+    def load(self, name: str, expert: int | None = None) -> AnyWeight:
+        source = self._sources[name]
+        self._unread.pop(name, None)
+        stored, kind = source.stored, source.stored.type.name
+        mapped = np.memmap(stored.file, np.uint8, "c", stored.start, stored.num_bytes)
+        data: Bytes = np.asarray(mapped).reshape(*stored.shape[:-1], -1)
+        if data.ndim == 3 and expert is not None:
+            data, expert = data[expert], None
+        rows = (
+            slice(source.rows.start, source.rows.stop)
+            if isinstance(source.rows, range)
+            else source.rows.numpy()
+        )
+        weight: AnyWeight
+        if self.tensors[name].format is not None:
+            weight = unpack(data[rows], kind, stored.shape[-1])
+        else:
+            values = (
+                _floats(data[..., rows, :], kind) if data.ndim > 1 else _floats(data, kind)[rows]
+            )
+            weight = Weight(values if expert is None else values[expert])
+        if source.columns is not None:
+            weight = weight.columns(source.columns)
+        if source.restore and isinstance(weight, Weight):
+            return Weight(source.restore(weight.values))
+        return weight
+
+    def read_weight(
+        self, name: str, shape: tuple[int, ...], expert: int | None = None
+    ) -> AnyWeight:
+        """As the base class, whose errors would blame a config.json."""
+        if (info := self.tensors.get(name)) is None:
+            problem = f"has no tensor for {name}, which its metadata calls for"
+        elif info.shape != shape:
+            stored_name = self._sources[name].name
+            problem = (
+                f"has {stored_name} as {list(info.shape)}, but its metadata says {list(shape)}"
+            )
+        else:
+            return self.load(name, expert)
+        raise SetupError(f"{self._path} {problem}. {DOWNLOAD_AGAIN}")
+
+    def check_all_read(self) -> None:
+        for source in self._unread.values():
+            raise unused_tensor(source)
+
+    def _cost_of_widening(self) -> list[str]:
+        widened = [
+            info for info in self.tensors.values() if not info.format and info.dtype not in FLOATS
+        ]
+        if not widened:
+            return []
+        kinds = " and ".join(sorted({info.dtype for info in widened}))
+        stored = sum(info.num_bytes for info in widened) / 1e6
+        wide = sum(2 * math.prod(info.shape) for info in widened) / 1e6
+        return [
+            f"Weights in {kinds} are widened to 16 bits: {stored:,.1f} MB of the file take "
+            f"{wide:,.1f} MB, and decode as slowly as 16-bit weights do. A file in Q2_K to Q6_K "
+            "or IQ4_XS stays packed."
+        ]
+
+
+def _as_stored(meta: Metadata) -> dict[str, Source]:
+    tensors = meta.header.tensors
+    return {name: Source(name, info, range(info.shape[-2:][0])) for name, info in tensors.items()}
+
+
+def _describe(source: Source) -> TensorInfo:
+    kind, shape = source.stored.type, source.shape
+    num_bytes = math.prod(shape) * kind.block_bytes // kind.block_size
+    if source.restore:
+        shape = tuple(source.restore(torch.zeros(()).expand(shape)).shape)
+    is_matrix = len(shape) > 1 and not source.restore and not source.name.endswith(".bias")
+    return TensorInfo(shape, kind.name, num_bytes, FORMATS.get(kind.name) if is_matrix else None)
+
+
+def _floats(data: Bytes, type_name: str) -> Tensor:
+    if type_name in FLOATS:
+        return torch.from_numpy(data).view(FLOATS[type_name])
+    import gguf  # Slow to import, and few files need it.
+
+    return torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]))

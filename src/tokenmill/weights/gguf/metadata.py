@@ -1,0 +1,121 @@
+"""The keys of a GGUF file's architecture, and the rotary scaling that they describe."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenmill.weights.gguf.header import Header
+
+Config = dict[str, Any]
+
+FULL = "full_attention"
+_REQUIRED: Any = object()
+_MAX_LAYERS = 1024
+
+_WITHOUT_EFFECT = {
+    "attention.causal",
+    "attention.value_length",
+    "attention.value_length_swa",
+    "expert_group_count",
+    "expert_group_used_count",
+    "feed_forward_length",
+    "n_deepstack_layers",
+    "rope.dimension_count_swa",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "vocab_size",
+}
+"""Keys that repeat what others or the tensors' shapes say, or that only images need."""
+
+
+class Metadata:
+    """Remembers which keys were asked for."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.architecture = str(header.metadata.get("general.architecture"))
+        prefix = f"{self.architecture}."
+        self._values = {
+            key.removeprefix(prefix): value
+            for key, value in header.metadata.items()
+            if key.startswith(prefix)
+        }
+        self.unread = self._values.keys() - _WITHOUT_EFFECT
+
+    def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
+        self.unread.discard(key)
+        if default is _REQUIRED and key not in self._values:
+            raise LookupError(f"{self.architecture}.{key} is missing")
+        return self._values.get(key, default)
+
+    def given(self, **keys: str) -> Config:
+        """Those that the file has, each under its keyword."""
+        return {name: self(key) for name, key in keys.items() if key in self._values}
+
+    def has(self, tensor: str) -> bool:
+        return tensor in self.header.tensors
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        if not self.has(tensor):
+            raise LookupError(f"the tensor {tensor} is missing")
+        return self.header.tensors[tensor].shape
+
+    def floats(self, tensor: str) -> list[float]:
+        (count,), info = self.shape(tensor), self.header.tensors[tensor]
+        dtype = {"F32": "<f4", "F16": "<f2"}[info.type.name]
+        return np.fromfile(info.file, dtype, count, offset=info.start).astype(float).tolist()  # type: ignore[no-any-return]
+
+    @property
+    def num_layers(self) -> int:
+        """Without the blocks for predicting several tokens at once, which come last."""
+        count: int = self("block_count") - self("nextn_predict_layers", 0)
+        if not 0 < count <= _MAX_LAYERS:
+            raise ValueError(f"it has {count} layers")
+        return count
+
+    def layer_types(self, key: str, kind: str, period: int) -> list[str]:
+        """`key` flags each layer that is of this kind, or says how often one is not."""
+        flags = self(key, period)
+        if isinstance(flags, int):
+            flags = [(index + 1) % flags for index in range(self.num_layers)]
+        return [kind if flag else FULL for flag in flags[: self.num_layers]]
+
+
+def read_rope(meta: Metadata) -> Config:
+    kind = meta("rope.scaling.type", "linear")
+    factor = meta("rope.scaling.factor", meta("rope.scale_linear", 1.0)) or 1.0
+    rope = {"rope_type": "default", "rope_theta": meta("rope.freq_base", 10_000.0)}
+    if meta.has("rope_freqs.weight") and meta.architecture != "gemma4":
+        # Llama 3's scaling, as a divisor for each frequency. LongRoPE has those too.
+        factors = meta.floats("rope_freqs.weight")
+        if kind != "none" and factor != 1:
+            raise ValueError(f"it has both rope_freqs and {kind} scaling")
+        return rope | _longrope(factors, factors, meta("context_length"), 1.0)
+    if meta.has("rope_factors_long.weight"):
+        short, long = (meta.floats(f"rope_factors_{each}.weight") for each in ("short", "long"))
+        original = meta("rope.scaling.original_context_length")
+        return rope | _longrope(short, long, original, meta("rope.scaling.attn_factor", 1.0))
+    if kind == "none" or factor == 1:
+        return rope
+    rope |= {"rope_type": kind, "factor": factor}
+    if kind != "yarn":
+        return rope
+    original = meta("rope.scaling.original_context_length", meta("context_length"))
+    rope |= {"original_max_position_embeddings": original} | meta.given(
+        beta_fast="rope.scaling.yarn_beta_fast",
+        beta_slow="rope.scaling.yarn_beta_slow",
+        truncate="rope.scaling.yarn_truncate",
+    )
+    if strength := meta("rope.scaling.yarn_log_multiplier", 0):
+        rope |= {"mscale": 1.0, "mscale_all_dim": strength}
+    return rope
+
+
+def _longrope(short: list[float], long: list[float], original: int, gain: float) -> Config:
+    return {
+        "rope_type": "longrope",
+        "short_factor": short,
+        "long_factor": long,
+        "original_max_position_embeddings": original,
+        "attention_factor": gain,
+    }
