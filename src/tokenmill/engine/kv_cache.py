@@ -131,7 +131,11 @@ class KVCacheManager:
 
 
 def _pool_size(model: Model, wanted_tokens: int | None) -> int:
-    affordable = model.affordable_pages()
+    affordable = (
+        model.affordable_pages()
+        if hasattr(model, "affordable_pages")
+        else model.cache_budget().num_pages
+    )
     if wanted_tokens is None:
         if affordable < 1:
             raise SetupError(

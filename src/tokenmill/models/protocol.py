@@ -1,10 +1,14 @@
 """What the engine needs from a model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
+
+if TYPE_CHECKING:
+    from tokenmill.weights.lora import Adapter
 
 PreparedAdapter = Any
 """A model's own form of a LoRA adapter. The engine only passes it back."""
@@ -44,6 +48,8 @@ class ModelInfo:
     """The widest window of the `SLIDING_WINDOW` layers. With None they keep every page."""
     num_adapter_slots: int = 0
     """How many LoRA adapters one step may use."""
+    adapter_shapes: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """(out, in) of each whole projection that an adapter may target."""
 
 
 class Model(Protocol):
@@ -58,8 +64,8 @@ class Model(Protocol):
     ) -> None:
         """Called once, before the first step. None gives windows `num_pages` too."""
 
-    def prepare_adapter(self, adapter: Any) -> PreparedAdapter:
-        """Does the slow part of loading: checks, sharding and packing. Raises `RequestError`.
+    def prepare_adapter(self, adapter: "Adapter") -> PreparedAdapter:
+        """Does the slow part of loading: sharding and packing. It fits `adapter_shapes`.
 
         Safe on any thread, while steps run. What it takes is freed with the result.
         """

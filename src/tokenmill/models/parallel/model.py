@@ -21,9 +21,11 @@ from tokenmill.backends.step import (
 )
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.options import ModelOptions
+from tokenmill.models.parallel.adapters import AdapterSender, RemoteAdapter
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment, Call
 from tokenmill.models.parallel.processes import RankProcesses
 from tokenmill.models.protocol import ModelInfo
+from tokenmill.weights.lora import Adapter
 
 _NO_TOKEN_ID = -1
 
@@ -59,6 +61,7 @@ class ParallelModel:
         if self._on_gpus:
             _check_gpus(self._size, torch.cuda.device_count() - options.backend.device_index)
         self._ranks = RankProcesses()
+        self._adapters = AdapterSender()
         with self._setting_up():
             infos = self._start(folder, options)
             if len({info.backend for info in infos}) > 1:
@@ -75,12 +78,6 @@ class ParallelModel:
             description=f"{infos[0].description}; split over {self._size} ranks with {link}",
             limits=replace(infos[0].limits, runs_ahead=infos[0].limits.runs_ahead and are_alike),
         )
-
-    def affordable_pages(self) -> int:
-        with self._setting_up():
-            least: int = min(self._ranks.ask([Call("affordable_pages")] * self._size))
-        # On a CPU each rank has counted the same free memory as its own.
-        return least if self._on_gpus else least // self._size
 
     def cache_budget(self) -> CacheBudget:
         with self._setting_up():
@@ -100,6 +97,12 @@ class ParallelModel:
         sizes = num_pages, num_window_pages, num_states
         with self._setting_up():
             self._ranks.ask([Call("open_cache", sizes)] * self._size)
+
+    def prepare_adapter(self, adapter: Adapter) -> RemoteAdapter:
+        return self._adapters.prepare(adapter)
+
+    def load_adapter(self, slot: int, adapter: RemoteAdapter) -> None:
+        self._ranks.ask([Call("load_adapter", (slot, adapter.number))] * self._size)
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         """All ranks sample, from the same logits. Only the first adds the given embeddings.
@@ -140,6 +143,7 @@ class ParallelModel:
 
     def close(self) -> None:
         self._ranks.close()
+        self._adapters.close()
 
     def _send_samples(self, samples: Sequence[SamplingMetadata]) -> None:
         self._ranks.tell([Call("take_samples", (samples,), wants_reply=False)] * self._size)
@@ -153,10 +157,12 @@ class ParallelModel:
             port = listener.getsockname()[1]
             for rank in range(self._size):
                 fd = listener.fileno() if rank == 0 else None
-                self._ranks.start([] if fd is None else [fd])
+                with self._adapters.connect() as theirs:
+                    adapters_fd = theirs.fileno()
+                    self._ranks.start([adapters_fd] if fd is None else [adapters_fd, fd])
                 own = replace(backend, threads=threads, device_index=backend.device_index + rank)
                 assignments.append(
-                    Assignment(folder, replace(options, backend=own), rank, port, fd)
+                    Assignment(folder, replace(options, backend=own), rank, port, fd, adapters_fd)
                 )
         return self._ranks.ask(assignments)
 

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,10 +12,11 @@ import torch
 
 from tokenmill.backends.selection import open_backend
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, SamplingMetadata, Token
-from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.parallel.messages import Assignment, Call, Reply, send
+from tokenmill.models.parallel.adapters import receive_adapters
+from tokenmill.models.parallel.messages import Assignment, Call, Reply, portable, send
 from tokenmill.models.parallel.peers import DistributedPeers
+from tokenmill.models.protocol import PreparedAdapter
 from tokenmill.models.tuned import load_tuned
 from tokenmill.weights.checkpoint import Checkpoint, read_config
 
@@ -36,28 +36,36 @@ class _Rank:
         self.peers = DistributedPeers(assignment, backend.device)
         architecture = read_architecture(read_config(folder))
         self.model = load_tuned(architecture, Checkpoint(folder), backend, options, self.peers)
+        self._adapters: dict[int, PreparedAdapter] = {}
+        if self.model.info.num_adapter_slots:
+            threading.Thread(
+                target=receive_adapters,
+                args=(
+                    Connection(assignment.adapters_fd),
+                    self.model.prepare_adapter,
+                    self._adapters,
+                ),
+                daemon=True,
+            ).start()
 
     def serve_one_call(self) -> None:
         call: Call = self._connection.recv()
         try:
             reply = Reply(getattr(self, call.method)(*call.arguments))
         except Exception as error:
-            reply = Reply(error=_portable(error, may_quote=call.method != "tokens"))
+            reply = Reply(error=portable(error, may_quote=call.method != "tokens"))
         if call.wants_reply:
             progress = self._num_forward_passes, self.peers.num_exchanges
             send(self._connection, replace(reply, progress=progress))
-
-    def affordable_pages(self) -> int:
-        return self.model.affordable_pages()
 
     def cache_budget(self) -> CacheBudget:
         return self.model.cache_budget()
 
     def open_cache(self, num_pages: int, num_window_pages: int | None, num_states: int) -> None:
-        if num_window_pages is None and not num_states:
-            self.model.open_cache(num_pages)
-        else:
-            self.model.open_cache(num_pages, num_window_pages, num_states)
+        self.model.open_cache(num_pages, num_window_pages, num_states)
+
+    def load_adapter(self, slot: int, number: int) -> None:
+        self.model.load_adapter(slot, self._adapters[number])
 
     def launch(self, number: int, batch: Batch, samples: Sequence[SamplingMetadata] | None) -> None:
         """Without `samples`, a call of `take_samples` follows. An error is kept for `tokens`."""
@@ -92,22 +100,11 @@ def _serve(connection: Connection) -> None:
     try:
         rank = _Rank(connection, assignment)
     except Exception as error:
-        send(connection, Reply(error=_portable(error, may_quote=True)))
+        send(connection, Reply(error=portable(error, may_quote=True)))
         return
     send(connection, Reply(rank.model.info))
     while True:
         rank.serve_one_call()
-
-
-def _portable(error: Exception, may_quote: bool) -> Exception:
-    """An exception that is sure to pickle. A step's own message might hold a caller's text."""
-    for kind in (SetupError, DeviceLostError, MemoryError):
-        if isinstance(error, kind):
-            return kind(str(error))
-    name = type(error).__name__
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    print(f"{name} in a tensor-parallel rank:\n{frames}", end="", file=sys.stderr, flush=True)
-    return RuntimeError(f"{name}: {error}" if may_quote else name)
 
 
 def _exit_with_server() -> None:
