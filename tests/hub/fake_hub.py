@@ -65,12 +65,13 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, name, content):
         hub = self.hub
         wanted = self.headers.get("Range") if hub.honours_ranges else None
-        start = int(wanted.removeprefix("bytes=").split("-")[0]) if wanted else 0
-        body = (content[::-1] if hub.damages else content)[start : hub.serve_bytes]
+        first, last = (wanted or "0-").removeprefix("bytes=").split("-")
+        start, stop = int(first), int(last) + 1 if last else len(content)
+        body = (content[::-1] if hub.damages else content)[:stop][start : hub.serve_bytes]
         headers = {
             "X-Repo-Commit": COMMIT,
             "ETag": hashlib.sha256(content).hexdigest(),
-            "Content-Length": len(content) - start,
+            "Content-Length": min(stop, len(content)) - start,
         }
         if self.command == "GET":
             hub.sent[name] = hub.sent.get(name, 0) + len(body)
@@ -88,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
 def _entry(name, content):
     blob = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
     entry = {"type": "file", "path": name, "size": len(content), "oid": blob}
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         digest = hashlib.sha256(content).hexdigest()
         entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
     return entry

@@ -88,7 +88,7 @@ def test_the_setting_goes_before_cogs_argument_before_weights_before_the_default
     ("files", "setting", "complaint"),
     [
         ([], "./nowhere", "does not exist"),
-        (["model.gguf"], "model.gguf", "Give the folder"),
+        (["model.bin"], "model.bin", "Give the folder"),
         (["empty/readme"], "empty", "has no config.json"),
         (["weights/model.safetensors"], None, "has no config.json"),
         (["weights/.partial/config.json"], None, "did not finish"),

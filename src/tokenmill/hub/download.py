@@ -2,8 +2,8 @@
 
 Files grow in a staging folder, where a later run resumes them from their last byte.
 `snapshot_download` cannot keep that promise: it deletes an unfinished file, and checks no sums.
-Files move into place when all have passed their checksums, and `config.json` moves last, so a
-folder that has one holds a whole model.
+Files move into place when all have passed their checksums, and `config.json`, or the first GGUF
+file, moves last, so a folder that has one holds a whole model.
 """
 
 import hashlib
@@ -23,6 +23,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tokenmill.errors import SetupError
 from tokenmill.hub.failures import REFUSALS, explaining_failures
 from tokenmill.hub.files import CONFIG, matching, needed_files
+from tokenmill.hub.gguf_files import files_in, gguf_models, split_tag
 from tokenmill.hub.locate import STAGING
 from tokenmill.hub.repository import ProgressBar, list_model
 
@@ -37,18 +38,21 @@ constants.DOWNLOAD_CHUNK_SIZE = 2**16
 
 def download(model: str, revision: str | None, folder: Path) -> None:
     staging = folder / STAGING
-    with explaining_failures(model), TemporaryDirectory() as scratch:
+    repository = split_tag(model)[0]
+    with explaining_failures(repository), TemporaryDirectory() as scratch:
 
         def fetch_aside(file: RepoFile, commit: str) -> Path:
             """A model that is refused must leave nothing in `folder`."""
             for path in (folder / file.path, staging / file.path):
                 if _is_intact(path, file):
                     return path
-            _fetch(file, hf_hub_url(model, file.path, revision=commit), Path(scratch, file.path))
+            _fetch(
+                file, hf_hub_url(repository, file.path, revision=commit), Path(scratch, file.path)
+            )
             return Path(scratch, file.path)
 
         commit, files = list_model(model, revision, fetch_aside)
-        urls = [hf_hub_url(model, file.path, revision=commit) for file in files]
+        urls = [hf_hub_url(repository, file.path, revision=commit) for file in files]
         # A mirror may serve a model's small files, and refuse its weights.
         get_hf_file_metadata(urls[-1])
 
@@ -68,16 +72,18 @@ def download(model: str, revision: str | None, folder: Path) -> None:
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.starmap(_fetch, [(file, url, staging / file.path) for file, url in wanted], 1)
 
-        if CONFIG in kept:
-            (folder / CONFIG).replace(staging / CONFIG)
-        for name in sorted(outdated, key=lambda name: name != CONFIG):
+        last = CONFIG if CONFIG in names else names[0]
+        if last in kept:
+            (staging / last).parent.mkdir(parents=True, exist_ok=True)
+            (folder / last).replace(staging / last)
+        for name in sorted(outdated, key=lambda name: (name != CONFIG, name)):
             (folder / name).unlink()
             if "/" in name:
                 with suppress(OSError):  # It holds more.
                     (folder / name).parent.rmdir()
         receipt = {"model": model, "commit": commit, "files": names}
         (folder / RECEIPT).write_text(json.dumps(receipt, indent=2))
-        for name in [*(set(names) - kept - {CONFIG}), CONFIG]:
+        for name in [*(set(names) - kept - {last}), last]:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).replace(folder / name)
         shutil.rmtree(staging)
@@ -90,6 +96,8 @@ def _outdated_files(folder: Path, kept: set[str], names: list[str]) -> set[str]:
     downloaded = set(json.loads(receipt.read_bytes())["files"]) if receipt.exists() else set()
     shards = matching([name for name in present if "/" not in name], ["model*-of-*.safetensors"])
     in_the_way = present & {*names, *needed_files(sorted(present)), *shards}
+    if CONFIG not in names:
+        in_the_way |= present & set(gguf_models(files_in(folder)))
     if foreign := in_the_way - kept - downloaded:
         raise SetupError(
             f"{folder} holds model files that `tokenmill download` did not put there "

@@ -10,6 +10,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+QUANTIZATION_CONFIGS = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+
 TEKKEN = "tekken.json"
 TOKENIZERS = ["tokenizer.json", "*.model", "vocab.json", "vocab.txt"]
 SMALL_FILES = [
@@ -23,6 +25,7 @@ SMALL_FILES = [
     "chat_template.*",
     "preprocessor_config.json",
     "processor_config.json",
+    *QUANTIZATION_CONFIGS,
 ]
 _LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 """An image that holds the weights passes them on, so it should hold their terms too."""

@@ -1,11 +1,21 @@
-"""Which model to serve, and the folder that holds it."""
+"""Which model to serve, and the folder or GGUF file that holds it."""
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import ADAPTER_CONFIG, CONFIG, refuse_bare_adapter
+from tokenmill.hub.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    SHARD_INDEX,
+    SINGLE_FILE,
+    refuse_bare_adapter,
+)
+from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
+from tokenmill.weights.gguf.header import MAGIC, part_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WEIGHTS = Path("weights")
@@ -16,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | str:
-    """Gives an absolute folder or a hub id, without using the network."""
+    """Gives an absolute path or a hub id, without using the network."""
     if setting:
         is_variable = setting == os.environ.get("TOKENMILL_MODEL")
         return _folder_or_hub_id(
@@ -25,15 +35,14 @@ def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | 
     if cog_weights:
         return _folder_or_hub_id(cog_weights, "Cog's weights argument (COG_WEIGHTS)")
     # Serving the default model in place of a broken weights/ would hide the fault.
-    if any(WEIGHTS.glob("[!.]*.safetensors")) or any(
-        (WEIGHTS / name).exists() for name in (CONFIG, ADAPTER_CONFIG, STAGING)
-    ):
+    has_weights = any(WEIGHTS.glob("[!.]*.safetensors")) or gguf_models(files_in(WEIGHTS))
+    if has_weights or any((WEIGHTS / name).exists() for name in (CONFIG, ADAPTER_CONFIG, STAGING)):
         return _model_folder(WEIGHTS)
     return DEFAULT_MODEL
 
 
 def find_model(setting: str | None, cog_weights: str | None = None) -> Path:
-    """Gives the model's folder, and downloads a hub model that is not cached yet."""
+    """Gives the model's folder or GGUF file, and downloads a hub model that is not cached yet."""
     model = choose_model(setting, cog_weights)
     if isinstance(model, Path):
         return model
@@ -41,6 +50,19 @@ def find_model(setting: str | None, cog_weights: str | None = None) -> Path:
     from tokenmill.hub.repository import cached_model
 
     return cached_model(model)
+
+
+@contextmanager
+def model_without_weights(setting: str | None) -> Iterator[Path]:
+    """As `find_model`, but of a hub model only the configs, or the GGUF header, are there."""
+    model = choose_model(setting)
+    if isinstance(model, Path):
+        yield model
+        return
+    from tokenmill.hub.repository import without_weights
+
+    with without_weights(model) as path:
+        yield path
 
 
 def _folder_or_hub_id(name: str, source: str) -> Path | str:
@@ -53,26 +75,51 @@ def _folder_or_hub_id(name: str, source: str) -> Path | str:
     if path.is_dir():
         return _model_folder(path)
     if path.exists():
-        raise SetupError(f"{source} names the file {path}. Give the folder that holds {CONFIG}.")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise SetupError(f"{source} names the folder {path.absolute()}, which does not exist.")
+        if _is_gguf_file(path):
+            return path.absolute().with_name(part_names(path.name)[0])
+        raise SetupError(
+            f"{source} names the file {path}. Give the folder that holds {CONFIG}, or a GGUF file."
+        )
+    place, tag = split_tag(str(path))
+    if tag and (folder := Path(place).absolute()).is_dir():
+        return folder / choose_gguf(files_in(folder), tag, place)[0]
+    if name.startswith(("/", ".", "~")) or place.count("/") > 1 or place.endswith(".gguf"):
+        kind = "file" if place.endswith(".gguf") else "folder"
+        raise SetupError(
+            f"{source} names the {kind} {Path(place).absolute()}, which does not exist."
+        )
     return name
+
+
+def _is_gguf_file(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    if path.suffix == ".gguf":
+        return path.is_file()
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _model_folder(folder: Path) -> Path:
     folder = folder.absolute()
     refuse_bare_adapter([path.name for path in folder.glob("*")], folder)
     is_cut_off = (folder / STAGING).exists()
-    if (folder / CONFIG).is_file():
+    has_config = (folder / CONFIG).is_file()
+    # Repositories of GGUF files often keep the original's config.json.
+    has_safetensors = has_config and any((folder / n).exists() for n in (SINGLE_FILE, SHARD_INDEX))
+    ggufs = [] if has_safetensors else files_in(folder)
+    first_files = [name for name in gguf_models(ggufs) if name in ggufs or not is_cut_off]
+    if has_config or first_files:
         if is_cut_off:
             log.warning("A download into %s did not finish. Serving the earlier model.", folder)
-        return folder
+        return folder / choose_gguf(ggufs, None, folder)[0] if first_files else folder
     if is_cut_off:
         raise SetupError(
             f"The download into {folder} did not finish. Run `tokenmill download` again, "
             f"and it resumes; or delete {folder / STAGING}."
         )
     raise SetupError(
-        f"{folder} holds no model: it has no {CONFIG}. "
+        f"{folder} holds no model: it has no {CONFIG} and no GGUF file. "
         "Give a folder in Hugging Face's format, or fill weights/ with `tokenmill download MODEL`."
     )
