@@ -33,7 +33,8 @@ def _can_encode(producer: Entry, encoding: Entry, width: int) -> bool:
         return False
     if producer.action == Kind.ATTEND and producer.layer:
         return not abi.Attention.from_address(producer.layer).head_dim % (2 * abi.MAX_LANES)
-    return producer.action == Kind.MATMUL
+    # Quantized matrices have tiles of another height.
+    return producer.action == Kind.MATMUL and _matrix(producer).format < Format.BYTES
 
 
 def _can_add(producer: Entry) -> bool:

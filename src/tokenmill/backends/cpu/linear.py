@@ -13,12 +13,14 @@ from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.backends.cpu.quantized import Codes, pack_codes, quantized_layout
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.cpu.tape import Value
 from tokenmill.backends.protocol import Activation, ClampedSwiglu, Layout
-from tokenmill.weights.weight import Weight, WeightFormat, shared_format
+from tokenmill.weights.quantized import QuantizedFormat, QuantizedWeight
+from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, can_join
 
-Format = IntEnum("Format", ["BF16", "INT16", "INT8"], start=0)
+Format = IntEnum("Format", ["BF16", "INT16", "INT8", "BYTES", "SHORTS", "FLOATS"], start=0)
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}
 _CLAMPED_SWIGLU = 3
 _SOURCES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -29,6 +31,7 @@ class Matrix(ctypes.Structure):
         (c_int32, "format num_inputs num_outputs is_gated activation"),
         (c_float, "soft_cap gate_alpha gate_limit"),
         (c_void_p, "bias means spreads panels scales"),
+        (Codes, "codes"),
     )
 
 
@@ -48,25 +51,33 @@ class PackedLinear:
 
 
 def layout(path: KernelPath, weight_format: WeightFormat) -> Layout:
+    if isinstance(weight_format, QuantizedFormat):
+        return quantized_layout(weight_format)
     if weight_format == "bf16" and path.has_bf16:
         return Layout("bf16", 16)
     return Layout("int8", 8) if weight_format == "int8" else Layout("int16", 16)
 
 
+def can_gate(gate: AnyWeight, up: AnyWeight) -> bool:
+    """Whether both can share the panels of one gated matrix."""
+    return can_join(gate, up)
+
+
 def pack_linear(
     runtime: Runtime,
     path: KernelPath,
-    weight: Weight,
-    up: Weight | None = None,
+    weight: AnyWeight,
+    up: AnyWeight | None = None,
     bias: Tensor | None = None,
     activation: Activation | ClampedSwiglu | None = None,
     soft_cap: float | None = None,
     is_table: bool = False,
     up_bias: Tensor | None = None,
 ) -> PackedLinear:
+    if up and not can_gate(weight, up):
+        raise ValueError("One matmul cannot mix a gate and an up of different formats.")
     num_outputs, num_inputs = weight.shape
     matrix = Matrix(
-        format=Format[layout(path, shared_format([weight, up or weight])).name.upper()],
         num_inputs=num_inputs,
         num_outputs=num_outputs,
         is_gated=up is not None,
@@ -74,9 +85,14 @@ def pack_linear(
         bias=runtime.keep_floats(_join_biases(bias, up_bias, num_outputs) if up else bias),
     )
     matrix.activation, matrix.gate_alpha, matrix.gate_limit = activation_fields(activation)
-    if is_table and weight.format == "int8":
-        matrix.means, matrix.spreads = map(runtime.keep_floats, measure_columns(weight.values))
-    _pack(runtime, matrix, weight.values, up.values if up else None)
+    if isinstance(weight, QuantizedWeight):
+        matrix.format = Format.FLOATS if weight.format.levels == "fp8" else Format.BYTES
+        pack_codes(runtime, matrix, [weight, up] if isinstance(up, QuantizedWeight) else [weight])
+    else:
+        matrix.format = Format[layout(path, weight.format).name.upper()]
+        if is_table and weight.format == "int8":
+            matrix.means, matrix.spreads = map(runtime.keep_floats, measure_columns(weight.values))
+        _pack(runtime, matrix, weight.values, up.values if isinstance(up, Weight) else None)
     return PackedLinear(runtime.keep(matrix), num_inputs, num_outputs)
 
 

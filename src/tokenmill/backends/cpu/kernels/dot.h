@@ -50,6 +50,21 @@ INLINE Words dot_int16(Words sum, Words w, Words x) { return dot_fields(16, sum,
 INLINE Words dot_int8(Words sum, Words w, Words x) { return dot_fields(8, sum, w, x); }
 #endif
 
+// The same, with nothing to add to.
+#if LANES == 8 && !HAS_VNNI
+INLINE Words multiply_int16(Words w, Words x) {
+    __asm__ volatile("vpmaddwd %2, %1, %0" : "=x"(w) : "x"(w), "x"(x));
+    return w;
+}
+INLINE Words multiply_int8(Words w, Words x) {
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(w) : "x"(w), "x"(x));
+    return w;
+}
+#else
+INLINE Words multiply_int16(Words w, Words x) { return dot_int16((Words){0}, w, x); }
+INLINE Words multiply_int8(Words w, Words x) { return dot_int8((Words){0}, w, x); }
+#endif
+
 INLINE Words dot(int format, Words sum, Words w, Words x) {
     if (format == FORMAT_BF16) return (Words)dot_bf16((Floats)sum, (Floats)w, (Floats)x);
     return format == FORMAT_INT16 ? dot_int16(sum, w, x) : dot_int8(sum, w, x);

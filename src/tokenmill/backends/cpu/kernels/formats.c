@@ -83,6 +83,7 @@ RowScale encode(int format, float *x, int width) {
 }
 
 void decode_weights(const Matrix *matrix, int output, float *x) {
+    if (is_quantized(matrix->format)) return decode_codes(matrix, output, x);
     const uint32_t *column = panel_of(matrix, output / PANEL) + output % PANEL;
     int count = num_words(matrix), width = padded(matrix->num_inputs);
     if (matrix->format == FORMAT_BF16) {
@@ -125,6 +126,11 @@ void write_encoded(const Call *call, int row, const float *in, float *x) {
     int width = matrix->num_inputs, count = num_words(matrix);
     int height = tile_height(matrix, call->num_rows);
     uint32_t *to = row_in(out, call->num_rows, height, row);
+    if (is_quantized(matrix->format)) {
+        float unit = write_blocks(matrix, in, to, height * block_words(matrix->format));
+        scales_in(out)[row] = (RowScale){.scale = unit};
+        return;
+    }
 
     for (int at = 0; at < padded(width); at += LANES) store(x + at, load_within(in, at, width, 0));
     Floats shift = {0};

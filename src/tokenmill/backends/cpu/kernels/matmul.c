@@ -26,7 +26,9 @@ INLINE void scale_sums(const Matrix *matrix, int panel, const Words sums[2], Row
                        const float *deltas, Floats y[2]) {
     UNROLL for (int half = 0; half < 2; half++) {
         y[half] = (Floats)sums[half];
-        if (!has_float_sums(matrix->format)) {
+        if (is_quantized(matrix->format)) {
+            y[half] *= row.scale;
+        } else if (matrix->format != FORMAT_BF16) {
             Floats scales = load(matrix->scales + panel * PANEL + half * LANES) * row.scale;
             y[half] = mul_add(__builtin_convertvector((Ints)sums[half], Floats), scales,
                               splat(row.shift));
@@ -83,6 +85,7 @@ static int num_bundles(const Matrix *matrix, int num_rows, int all_panels, int n
     int in_registers = max_tile_rows(matrix->format) / num_rows;
     bool takes_turns = is_grouped(matrix->format) && in_registers;
     int abreast = takes_turns ? MAX_ABREAST : MIN(MAX_ABREAST, in_registers);
+    if (is_quantized(matrix->format)) abreast = num_rows == 1 ? MAX_ABREAST : 1;
     int for_balance = all_panels / (2 * num_threads);
     return ceil_div(num_panels(matrix), MAX(1, MIN(abreast, for_balance)));
 }
@@ -112,6 +115,24 @@ static const uint32_t *weights_after(const Schedule *schedule, int task, int thr
     return panel_of(product->matrix, (task - product->first_task) % product->num_bundles);
 }
 
+static void multiply_quantized(const Product *product, int panel, int abreast, int first_row,
+                               int end_row, const uint32_t *following) {
+    const Call *call = product->call;
+    const Matrix *matrix = product->matrix;
+    Words sums[MAX_BAND_ROWS][2];
+    Band band = {panel_of(matrix, panel), following, .height = product->height, abreast, sums};
+    band.panel_stride = product->num_bundles * panel_words(matrix);
+    const int most = MAX_BAND_ROWS - MAX_BAND_ROWS % band.height;
+    for (int row = first_row; row < end_row; row += most) {
+        band.num_rows = MIN(most, end_row - row);
+        band.rows = tile_in(call->op->in, call->num_rows, row);
+        sum_band(matrix, &band);
+        for (int each = 0; each < abreast; each++)
+            finish_tile(product, panel + each * product->num_bundles, sums + each, row,
+                        band.num_rows);
+    }
+}
+
 static void multiply_bundle(const void *work, int task, int thread) {
     const Schedule *schedule = work;
     const Product *product = product_of(schedule, task);
@@ -123,6 +144,11 @@ static void multiply_bundle(const void *work, int task, int thread) {
     int first = share_start(product->num_tiles, part, product->num_parts);
     int end = share_start(product->num_tiles, part + 1, product->num_parts);
     const uint32_t *following = weights_after(schedule, task, thread);
+    if (is_quantized(matrix->format)) {
+        int end_row = MIN(end * product->height, call->num_rows);
+        return multiply_quantized(product, panel, abreast, first * product->height, end_row,
+                                  following);
+    }
 
     Tile tile;
     tile.weights = panel_of(matrix, panel);
@@ -133,7 +159,7 @@ static void multiply_bundle(const void *work, int task, int thread) {
     tile.ahead = end - first == 1 ? (uintptr_t)tile.weights + NEAR_BYTES : (uintptr_t)following;
 
     for (int each = panel; each < product->num_panels; each += product->num_bundles)
-        if (!has_float_sums(matrix->format))
+        if (matrix->format != FORMAT_BF16)
             prefetch_span(matrix->scales + each * PANEL, PANEL * sizeof(float));
 
     Rows residual = call->op->residual;

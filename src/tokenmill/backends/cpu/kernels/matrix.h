@@ -7,8 +7,31 @@
 
 #include "runtime.h"
 
-enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8 };
+// From FORMAT_BYTES on, weights are quantized (see codes.h), and the name is that of the activations.
+enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8, FORMAT_BYTES, FORMAT_SHORTS, FORMAT_FLOATS };
+enum { FACTOR_NONE, FACTOR_UINT4, FACTOR_UINT8, FACTOR_INT8, FACTOR_FP16, FACTOR_BF16, FACTOR_FP32 };
 enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
+
+#define BLOCK_COLUMNS 32
+#define CHUNK_COLUMNS 256
+#define NUM_FACTORS 4
+
+// One value serves `1 << shift` groups. A chunk's values start at `offset` bytes for each output.
+typedef struct {
+    int32_t type, shift, offset;
+} Factor;
+
+// A quantized weight is (level - zero) * unit * factors 0 and 1, less factors 2 and 3 multiplied.
+// A level is a code, or its entry in the table. quantized.py mirrors this.
+typedef struct {
+    // `width` counts the columns as they are kept. A block that is split has two groups of 16.
+    int32_t bits, width, max_level, is_split, has_table, factor_bytes;
+    float zero, unit;
+    Factor factors[NUM_FACTORS];
+    uint8_t table[64];
+    // Null, or for each kept column the input that it meets, or -1 for none.
+    const int32_t *order;
+} Codes;
 
 // linear.py mirrors this field for field.
 struct Matrix {
@@ -21,6 +44,7 @@ struct Matrix {
     // Set by tokenmill_pack.
     uint32_t *panels;
     float *scales;
+    Codes codes;
 };
 
 #define PANEL (2 * LANES)
@@ -37,7 +61,11 @@ struct Matrix {
 // x86 multiplies unsigned by signed bytes, so there int8 weights are stored plus 128.
 #define INT8_WEIGHT_SHIFT (LANES >= 8 ? 128 : 0)
 
+// For quantized weights, a row's block holds 32 numbers and then this many words about them.
+#define TAIL_WORDS 4
+
 #define MAX_TILE_ROWS 12
+#define MAX_BLOCK_ROWS 6
 
 // A row's numbers are `scale` times its integers. Its sums start from `start`, and `shift` is
 // added to its results.
@@ -52,10 +80,30 @@ INLINE int num_words(const Matrix *matrix) {
 
 INLINE bool is_grouped(int format) { return LANES == 8 && format == FORMAT_INT8; }
 
-INLINE bool has_float_sums(int format) { return format == FORMAT_BF16; }
+INLINE bool is_quantized(int format) { return format >= FORMAT_BYTES; }
+
+INLINE int block_words(int format) {
+    int bytes = format == FORMAT_BYTES ? 1 : format == FORMAT_SHORTS ? 2 : 4;
+    return is_quantized(format) ? BLOCK_COLUMNS * bytes / 4 + TAIL_WORDS : BLOCK_WORDS;
+}
+
+INLINE int factor_words(const Codes *codes) { return codes->factor_bytes * PANEL / 4; }
+
+INLINE int chunk_words(const Codes *codes) {
+    return factor_words(codes) + CHUNK_COLUMNS / BLOCK_COLUMNS * codes->bits * PANEL;
+}
+
+INLINE int64_t panel_words(const Matrix *matrix) {
+    const Codes *codes = &matrix->codes;
+    if (!is_quantized(matrix->format)) return (int64_t)num_words(matrix) * PANEL;
+    return ceil_div(codes->width, CHUNK_COLUMNS) * factor_words(codes) +
+           codes->width / BLOCK_COLUMNS * codes->bits * PANEL;
+}
 
 // The words that one row of activations takes.
 INLINE int row_words(const Matrix *matrix) {
+    if (is_quantized(matrix->format))
+        return matrix->codes.width / BLOCK_COLUMNS * block_words(matrix->format);
     return num_words(matrix) * (is_grouped(matrix->format) ? BLOCK_WORDS / GROUP_WORDS : 1);
 }
 
@@ -66,11 +114,13 @@ INLINE int num_panels(const Matrix *matrix) {
 }
 
 INLINE uint32_t *panel_of(const Matrix *matrix, int panel) {
-    return matrix->panels + (int64_t)panel * num_words(matrix) * PANEL;
+    return matrix->panels + panel * panel_words(matrix);
 }
 
 // As many rows as the registers hold sums for.
 INLINE int max_tile_rows(int format) {
+    if (format == FORMAT_BYTES && LANES == 8 && HAS_VNNI) return MAX_BLOCK_ROWS / 2;
+    if (is_quantized(format)) return MAX_BLOCK_ROWS;
     return LANES == 16 ? 12 : LANES == 4 && format == FORMAT_INT8 ? 4 : 6;
 }
 
@@ -95,12 +145,15 @@ INLINE int word_in_tile(int height, int k) {
 
 // Where word 0 of any row lies.
 INLINE uint32_t *row_in(Rows encoded, int num_rows, int height, int row) {
-    return tile_in(encoded, num_rows, row - row % height) + row % height * BLOCK_WORDS;
+    int words = block_words(encoded.encoded_for->format);
+    return tile_in(encoded, num_rows, row - row % height) + row % height * words;
 }
 
 // Whether rows that were encoded for one serve the other too.
 INLINE bool same_encoding(const Matrix *a, const Matrix *b) {
-    return a->format == b->format && a->num_inputs == b->num_inputs && a->means == b->means;
+    return a->format == b->format && a->num_inputs == b->num_inputs && a->means == b->means &&
+           a->codes.order == b->codes.order && a->codes.is_split == b->codes.is_split &&
+           a->codes.max_level == b->codes.max_level;
 }
 
 // `x` is overwritten with the row's words. It must be zero from `width` to the padded width.
@@ -116,3 +169,7 @@ void round_like_weights(const Matrix *matrix, float *x);
 float least_weight_step(const float *x, int width);
 // Writes a row of activations, as blocks `stride` words apart, and gives its scale.
 float write_groups(const float *x, int width, uint32_t *blocks, int stride);
+
+// Only for quantized weights: as `write_groups`, and as `decode_weights`.
+float write_blocks(const Matrix *matrix, const float *in, uint32_t *blocks, int stride);
+void decode_codes(const Matrix *matrix, int output, float *x);

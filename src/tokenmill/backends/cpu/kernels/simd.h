@@ -22,6 +22,12 @@
 #endif
 #endif
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
+#endif
+
 #if defined(__AVX512BF16__)
 #define HAS_BF16 1
 #else

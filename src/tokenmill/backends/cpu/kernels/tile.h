@@ -19,3 +19,17 @@ typedef struct {
 } Tile;
 
 void sum_tile(int format, int num_rows, int abreast, Tile *tile);
+
+// For quantized weights: whole tiles of rows, or one row and several panels.
+#define MAX_BAND_ROWS 264
+
+typedef struct {
+    // `following` is what to prefetch after the panel.
+    const uint32_t *weights, *following, *rows;
+    int64_t panel_stride;
+    int num_rows, height, abreast;
+    // Floats.
+    Words (*sums)[2];
+} Band;
+
+void sum_band(const Matrix *matrix, const Band *band);

@@ -1,0 +1,104 @@
+// How quantized weights are laid out. They keep their checkpoint's codes and scales.
+//
+// A panel is a run of chunks of 256 columns. A chunk holds its factors, and then its blocks of 32
+// columns, of which the last chunk may have fewer. Unpacked, a block is 8 words of each output.
+#pragma once
+
+#include "dot.h"
+#include "matrix.h"
+
+#define CODE_WORDS (BLOCK_COLUMNS / 4)
+#define GROUP_COLUMNS (BLOCK_COLUMNS / 2)
+
+// Without a dot product of bytes, a word is summed in two 16-bit halves, one for each group.
+#define IS_PAIRED (LANES == 8 && !HAS_VNNI)
+
+// What follows the numbers in a block of activations: the integer scale of each group of 16, and
+// its scaled sum. For weights with one scale to a block, the first sum is that of both groups.
+enum { AT_SCALES, AT_SUMS = 2 };
+
+// For a group of columns of a panel: a weight is its level times the scale, plus the offset.
+typedef struct {
+    Floats scales[2], offsets[2];
+} Affine;
+
+// Gives an `Affine` for each group of the chunk.
+void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups);
+// Makes blocks of 8-bit levels out of these.
+void unpack_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels);
+
+// Which of a block's columns is this byte of word k.
+INLINE int column_in_block(int format, int k, int byte) {
+    if (!IS_PAIRED || format != FORMAT_BYTES) return 4 * k + byte;
+    return byte / 2 * GROUP_COLUMNS + 2 * k + byte % 2;
+}
+
+INLINE Words in_each_byte(uint32_t x) { return splat_word(x * 0x01010101u); }
+
+// Packed, a block is `bits` words. Each has one word of codes in the low bits of its bytes, and
+// the other codes run through the high bits. This finds the piece that starts at a code's `bit`.
+typedef struct {
+    int word, shift, length;
+} Piece;
+
+INLINE Piece piece_of(int bits, int k, int bit) {
+    if (k < bits) return (Piece){k, 0, bits};
+    int spare = 8 - bits, at = (k - bits) * bits + bit;
+    return (Piece){at / spare, bits + at % spare - bit, MIN(spare - at % spare, bits - bit)};
+}
+
+// Word k of one vector of outputs.
+INLINE Words unpack_word(int bits, const uint32_t *block, int k) {
+    if (bits == 8) return (Words)load(block + k * PANEL);
+    Words codes = {0};
+    int next = 0;
+    UNROLL for (int bit = 0; bit < bits; bit++) {
+        if (bit != next) continue;
+        Piece piece = piece_of(bits, k, bit);
+        Words word = (Words)load(block + piece.word * PANEL);
+        word = piece.shift < 0 ? word << -piece.shift : word >> piece.shift;
+        codes |= word & in_each_byte(((1u << piece.length) - 1) << bit);
+        next += piece.length;
+    }
+    return codes;
+}
+
+// `table` has its 16 bytes over and over.
+INLINE Words look_up(Words table, Words codes) {
+#if LANES == 16
+    return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif LANES == 8
+    return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__)
+    return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+#else
+    uint8_t *bytes = (uint8_t *)&codes;
+    for (int at = 0; at < 16; at++) bytes[at] = ((const uint8_t *)&table)[bytes[at]];
+    return codes;
+#endif
+}
+
+INLINE Ints widen_bytes(bool is_signed, const uint8_t *from) {
+#if LANES == 16
+    __m128i x = _mm_loadu_si128((const __m128i *)from);
+    return (Ints)(is_signed ? _mm512_cvtepi8_epi32(x) : _mm512_cvtepu8_epi32(x));
+#elif LANES == 8
+    __m128i x = _mm_loadl_epi64((const __m128i *)from);
+    return (Ints)(is_signed ? _mm256_cvtepi8_epi32(x) : _mm256_cvtepu8_epi32(x));
+#else
+    Ints x = {from[0], from[1], from[2], from[3]};
+    return is_signed ? (x ^ 128) - 128 : x;
+#endif
+}
+
+// FP8 e4m3 over 256, which is what its bits mean in fp16. Its block holds column after column.
+INLINE Floats load_fp8(const uint8_t *from) {
+#if LANES == 16
+    Halves x = (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+#elif LANES == 8
+    Halves x = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)from));
+#else
+    Halves x = __builtin_convertvector(widen_bytes(true, from), Halves);
+#endif
+    return widen_fp16(x << 7 & 0xbf80);
+}

@@ -1,0 +1,175 @@
+"""Packs a quantized weight's own codes and scales. The structures mirror the kernels' own."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_bool, c_float, c_int32, c_int64, c_uint8, c_void_p
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.runtime import Runtime, require
+from tokenmill.backends.protocol import Layout
+from tokenmill.weights.alignment import align
+from tokenmill.weights.quantized import FactorFormat, QuantizedFormat, QuantizedWeight
+
+_BLOCK, _CHUNK = 32, 256
+_NUM_FACTORS = 4
+
+
+class _Factor(ctypes.Structure):
+    _fields_ = abi.fields((c_int32, "type shift offset"))
+
+
+class Codes(ctypes.Structure):
+    _fields_ = abi.fields(
+        (c_int32, "bits width max_level is_split has_table factor_bytes"),
+        (c_float, "zero unit"),
+        (_Factor * _NUM_FACTORS, "factors"),
+        (c_uint8 * (4 * abi.MAX_LANES), "table"),
+        (c_void_p, "order"),
+    )
+
+
+class _FactorSource(ctypes.Structure):
+    _fields_ = abi.fields((c_void_p, "values"), (c_int64, "row_bytes"), (c_void_p, "groups"))
+
+
+class _Source(ctypes.Structure):
+    _fields_ = abi.fields(
+        (c_void_p, "codes"), (c_int64, "row_bytes"), (_FactorSource * _NUM_FACTORS, "factors")
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class _FactorType:
+    number: int
+    dtype: torch.dtype
+    bits: int
+
+
+_UINT4 = _FactorType(1, torch.uint8, 4)
+_FP16 = _FactorType(4, torch.float16, 16)
+_BF16 = _FactorType(5, torch.bfloat16, 16)
+# Each holds every value of the stored type.
+_FACTOR_TYPES = {
+    torch.uint8: _FactorType(2, torch.uint8, 8),
+    torch.int8: _FactorType(3, torch.int8, 8),
+    torch.float16: _FP16,
+    torch.float8_e4m3fn: _FP16,
+    torch.bfloat16: _BF16,
+    torch.float8_e8m0fnu: _BF16,
+    torch.float32: _FactorType(6, torch.float32, 32),
+}
+
+
+def quantized_layout(stated: QuantizedFormat) -> Layout:
+    """Of a weight whose groups are whole, and whose width is a multiple of 256."""
+    has_zero_points = len(stated.mins) > len(stated.scales)
+    factors = (*stated.scales, *(stated.mins[:1] if has_zero_points else stated.mins))
+    bits = sum(_type_of(each).bits / min(each.group_size or _CHUNK, _CHUNK) for each in factors)
+    return Layout(stated.name, _kept_bits(stated) + bits)
+
+
+def pack_codes(
+    runtime: Runtime, matrix: ctypes.Structure, halves: Sequence[QuantizedWeight]
+) -> None:
+    """`halves` are a gate and its up, which must match, or else one weight."""
+    stated, codes = halves[0].format, matrix.codes
+    _describe_levels(stated, codes)
+    # Wide levels have only loops with one scale to a block.
+    codes.is_split = codes.max_level < 64 and (stated.group_size or _BLOCK) % _BLOCK != 0
+    group = _BLOCK >> codes.is_split
+    aligned = [align(half, group, _BLOCK) for half in halves]
+    weights, order = [weight for weight, _ in aligned], aligned[0][1]
+    codes.width = weights[0].shape[1]
+    if order is not None:
+        order = order.int()
+        codes.order = ctypes.memmove(runtime.allocate(order.nbytes), order.data_ptr(), order.nbytes)
+
+    sources = (_Source * len(weights))()
+    # The sources point into these.
+    held = [_with_dense_rows(weight.codes) for weight in weights]
+    for source, tensor in zip(sources, held, strict=True):
+        source.codes, source.row_bytes = tensor.data_ptr(), tensor.stride(0)
+    for which, (kept, shift, offset, groups, values) in _place_factors(weights, group, codes):
+        codes.factors[which] = _Factor(kept.number, shift, offset)
+        held += [groups, *values]
+        for source, tensor in zip(sources, values, strict=True):
+            row_bytes = tensor.stride(0) * tensor.itemsize
+            source.factors[which] = _FactorSource(tensor.data_ptr(), row_bytes, groups.data_ptr())
+    pack = runtime.function("pack_codes", c_bool, c_void_p, c_void_p)
+    require(pack(ctypes.byref(matrix), sources))
+
+
+_Placed = tuple[_FactorType, int, int, Tensor, list[Tensor]]
+"""A factor's type, shift and offset, the group of each value kept, and each half's values."""
+
+
+def _place_factors(
+    weights: Sequence[QuantizedWeight], group: int, codes: Codes
+) -> list[tuple[int, _Placed]]:
+    """Scales are factors 0 and 1, and mins 2 and 3. Sets `codes.factor_bytes`."""
+    placed: dict[int, _Placed] = {}
+    num_bytes = 0
+    for factor in codes.factors:
+        factor.shift = (_CHUNK // group).bit_length() - 1
+    for first, name in ((0, "scales"), (2, "mins")):
+        for at, stated in enumerate(getattr(weights[0].format, name)):
+            factors, kept = [getattr(weight, name)[at] for weight in weights], _type_of(stated)
+            shift, groups = _runs(factors[0].groups, group)
+            values = [_with_dense_rows(each.values.to(kept.dtype)) for each in factors]
+            # Zero points are multiplied by the scales, which need not be kept twice.
+            scale = placed.get(0)
+            if first + at == 3 and scale and scale[0] == kept:
+                pairs = zip([groups, *values], [scale[3], *scale[4]], strict=True)
+                if all(a.equal(b) for a, b in pairs):
+                    placed[3] = scale
+                    continue
+            placed[first + at] = (kept, shift, num_bytes, groups, values)
+            # An even number of bytes keeps the vectors aligned.
+            num_bytes += abi.round_up((_CHUNK // group >> shift) * kept.bits, 16) // 8
+    codes.factor_bytes = num_bytes
+    return list(placed.items())
+
+
+def _runs(groups: Tensor, group: int) -> tuple[int, Tensor]:
+    """Whose value each run of `group << shift` columns has, for the largest shift that will do."""
+    runs = groups[::group].numpy()
+    runs = runs[[*range(len(runs))] + [-1] * (-len(runs) % (_CHUNK // group))]
+    shift = 0
+    while group << shift < _CHUNK and (runs[::2] == runs[1::2]).all():
+        runs, shift = runs[::2], shift + 1
+    return shift, torch.from_numpy(runs.copy())
+
+
+def _describe_levels(stated: QuantizedFormat, codes: Codes) -> None:
+    """The kernels multiply integers from 0 up: a level is `(integer - zero) * unit`."""
+    codes.bits, codes.max_level, codes.unit = _kept_bits(stated), (1 << stated.bits) - 1, 1.0
+    if isinstance(stated.levels, int):
+        codes.zero = stated.levels
+    elif isinstance(stated.levels, tuple):
+        codes.unit = 1.0 if all(level % 1 == 0 for level in stated.levels) else 0.5
+        codes.zero = -min(stated.levels) / codes.unit
+        table = [level / codes.unit + codes.zero for level in stated.levels]
+        if any(entry % 1 or entry > 255 for entry in table):
+            raise ValueError(f"The cpu back end cannot multiply the levels of {stated.name}.")
+        codes.has_table, codes.max_level = True, int(max(table))
+        codes.table[:] = [int(entry) for entry in table] * (len(codes.table) // len(table))
+    else:
+        codes.unit = 256.0
+
+
+def _kept_bits(stated: QuantizedFormat) -> int:
+    return 8 if stated.bits == 7 else stated.bits
+
+
+def _type_of(stated: FactorFormat) -> _FactorType:
+    if stated.dtype == torch.uint8 and (stated.bits or 8) <= 4 and stated.group_size == 16:
+        return _UINT4
+    return _FACTOR_TYPES[stated.dtype]
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
