@@ -111,4 +111,4 @@ def test_a_matrix_takes_what_its_layout_says_and_little_more_than_its_file(kind)
     in_file = stated.bits_per_weight
     if len(stated.mins) > len(stated.scales):
         in_file -= stated.mins[1].bits_per_weight
-    assert bits <= 1.12 * in_file
+    assert bits <= 1.06 * in_file

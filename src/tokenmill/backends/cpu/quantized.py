@@ -1,6 +1,7 @@
 """Packs a quantized weight's own codes and scales. The structures mirror the kernels' own."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from ctypes import c_bool, c_float, c_int32, c_int64, c_uint8, c_void_p
 from dataclasses import dataclass
@@ -50,17 +51,16 @@ class _FactorType:
 
 
 _UINT4 = _FactorType(1, torch.uint8, 4)
-_FP16 = _FactorType(4, torch.float16, 16)
-_BF16 = _FactorType(5, torch.bfloat16, 16)
+_BF16 = _FactorType(6, torch.bfloat16, 16)
 # Each holds every value of the stored type.
 _FACTOR_TYPES = {
     torch.uint8: _FactorType(2, torch.uint8, 8),
     torch.int8: _FactorType(3, torch.int8, 8),
-    torch.float16: _FP16,
-    torch.float8_e4m3fn: _FP16,
+    torch.float8_e4m3fn: _FactorType(4, torch.float8_e4m3fn, 8),
+    torch.float16: _FactorType(5, torch.float16, 16),
     torch.bfloat16: _BF16,
     torch.float8_e8m0fnu: _BF16,
-    torch.float32: _FactorType(6, torch.float32, 32),
+    torch.float32: _FactorType(7, torch.float32, 32),
 }
 
 
@@ -68,8 +68,9 @@ def quantized_layout(stated: QuantizedFormat) -> Layout:
     """Of a weight whose groups are whole, and whose width is a multiple of 256."""
     has_zero_points = len(stated.mins) > len(stated.scales)
     factors = (*stated.scales, *(stated.mins[:1] if has_zero_points else stated.mins))
-    bits = sum(_type_of(each).bits / min(each.group_size or _CHUNK, _CHUNK) for each in factors)
-    return Layout(stated.name, _kept_bits(stated) + bits)
+    sizes = [math.gcd(each.group_size or _CHUNK, _CHUNK) for each in factors]
+    num_bytes = sum(map(_chunk_bytes, map(_type_of, factors), sizes))
+    return Layout(stated.name, _kept_bits(stated) + 8 * num_bytes / _CHUNK)
 
 
 def pack_codes(
@@ -124,14 +125,18 @@ def _place_factors(
             scale = placed.get(0)
             if first + at == 3 and scale and scale[0] == kept:
                 pairs = zip([groups, *values], [scale[3], *scale[4]], strict=True)
-                if all(a.equal(b) for a, b in pairs):
+                if all(a.view(torch.uint8).equal(b.view(torch.uint8)) for a, b in pairs):
                     placed[3] = scale
                     continue
             placed[first + at] = (kept, shift, num_bytes, groups, values)
-            # An even number of bytes keeps the vectors aligned.
-            num_bytes += abi.round_up((_CHUNK // group >> shift) * kept.bits, 16) // 8
+            num_bytes += _chunk_bytes(kept, group << shift)
     codes.factor_bytes = num_bytes
     return list(placed.items())
+
+
+def _chunk_bytes(kept: _FactorType, group_size: int) -> int:
+    """For each output. An even number keeps the vectors aligned."""
+    return abi.round_up(_CHUNK // group_size * kept.bits, 16) // 8
 
 
 def _runs(groups: Tensor, group: int) -> tuple[int, Tensor]:
@@ -172,4 +177,4 @@ def _type_of(stated: FactorFormat) -> _FactorType:
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+    return tensor if tensor.stride(1) == 1 else tensor.new_empty(tensor.shape).copy_(tensor)

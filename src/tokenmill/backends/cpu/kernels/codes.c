@@ -3,7 +3,7 @@
 
 // The bytes that a panel's values of one group take.
 INLINE int group_bytes(int type) {
-    int bits = type == FACTOR_UINT4 ? 4 : type <= FACTOR_INT8 ? 8 : type == FACTOR_FP32 ? 32 : 16;
+    int bits = type == FACTOR_UINT4 ? 4 : type <= FACTOR_FP8 ? 8 : type == FACTOR_FP32 ? 32 : 16;
     return PANEL * bits / 8;
 }
 
@@ -14,6 +14,7 @@ INLINE Floats load_factor(int type, const uint8_t *values, int group, int half) 
     from += half * group_bytes(type) / 2;
     if (type == FACTOR_FP32) return load(from);
     if (type == FACTOR_FP16) return load_fp16(from);
+    if (type == FACTOR_FP8) return load_fp8(from) * 256;
     if (type != FACTOR_BF16)
         return __builtin_convertvector(widen_bytes(type == FACTOR_INT8, from), Floats);
     Halves halves;
@@ -26,6 +27,7 @@ INLINE Floats load_factor(int type, const uint8_t *values, int group, int half) 
         case FACTOR_UINT4: { const int TYPE = FACTOR_UINT4; statement; } break;                    \
         case FACTOR_UINT8: { const int TYPE = FACTOR_UINT8; statement; } break;                    \
         case FACTOR_INT8: { const int TYPE = FACTOR_INT8; statement; } break;                      \
+        case FACTOR_FP8: { const int TYPE = FACTOR_FP8; statement; } break;                        \
         case FACTOR_FP16: { const int TYPE = FACTOR_FP16; statement; } break;                      \
         case FACTOR_BF16: { const int TYPE = FACTOR_BF16; statement; } break;                      \
         case FACTOR_FP32: { const int TYPE = FACTOR_FP32; statement; } break;                      \
