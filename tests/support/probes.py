@@ -1,8 +1,11 @@
 """Runs single layers of a back end on given numbers, through the protocol alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
+from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams
@@ -16,7 +19,7 @@ def cpu_backend(path, threads=3):
 class Probe:
     """`layers(x, step)` between given input rows and a copy of all its output rows."""
 
-    def __init__(self, backend, width, layers, num_pages=1):
+    def __init__(self, backend, width, layers, num_pages=1, **pools):
         embed = backend.embedding(Weight(torch.zeros(1, width)))
 
         def keep(x):
@@ -27,12 +30,13 @@ class Probe:
             x = backend.collective(lambda _: self._input, embed(step), width)
             return backend.logit_rows(backend.collective(keep, layers(x, step), 1), step)
 
-        self._launch = backend.compile(forward, num_pages, 4096)
+        self._launch = backend.compile(forward, num_pages, 4096, **pools)
 
-    def __call__(self, x, spans=None, page_table=((0,),)):
+    def __call__(self, x, spans=None, page_table=((0,),), **fields):
         """`spans` gives each sequence's first position and number of rows."""
         self._input = x.clone()
-        self._launch(batch_of(spans or [(0, len(x))], page_table, []), [])()
+        batch = batch_of(spans or [(0, len(x))], page_table, [])
+        self._launch(replace(batch, **fields), [])()
         return self._output
 
 
@@ -67,3 +71,11 @@ def sampler_of(backend, vocab_size):
 
 def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def weight_in(kind, shape, seed):
+    """With rows about 1 long. `kind` is a format of floats, or one of `quantized.FORMATS`."""
+    if kind in FORMATS:
+        return random_quantized(kind, *shape, seed)
+    values = randn(*shape, seed=seed) / shape[1] ** 0.5
+    return Weight(values.bfloat16() if kind == "bf16" else values, kind)

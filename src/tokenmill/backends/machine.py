@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from tokenmill.backends.step import PAGE_SIZE
 from tokenmill.errors import DeviceLostError
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -78,8 +77,8 @@ def device_errors() -> Iterator[None]:
         raise
 
 
-def affordable_host_pages(bytes_per_token: int) -> int:
-    return int(free_host_bytes() * _HOST_CACHE_SHARE) // max(1, bytes_per_token * PAGE_SIZE)
+def host_cache_bytes() -> int:
+    return int(free_host_bytes() * _HOST_CACHE_SHARE)
 
 
 def _physical_cores() -> int:

@@ -132,8 +132,11 @@ def test_the_kernels_pass_their_tests_under_the_sanitizers():
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    names = ("test_linear.py", "test_attention.py", "../test_sampling.py")
-    files = [Path(__file__).parent / name for name in names]
+    here = Path(__file__)
+    files = [
+        *sorted(set(here.parent.glob("test_*.py")) - {here}),
+        here.parents[1] / "test_sampling.py",
+    ]
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=no", "-k", "not transformers"]
     result = subprocess.run([*command, *files], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]

@@ -10,8 +10,11 @@ ROW_ALIGN = 64
 MAX_LANES = 16
 
 Kind = IntEnum(
-    "Kind", ["EMBED", "NORM", "SELECT", "ENCODE", "CACHE", "MATMUL", "ATTEND", "SAMPLE"], start=0
+    "Kind",
+    "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN MATMUL LORA EXPERTS ATTEND DELTA SAMPLE",
+    start=0,
 )
+CacheType = IntEnum("CacheType", "FP16 BF16 INT8", start=0)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -23,21 +26,59 @@ def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 
 class Embedding(ctypes.Structure):
-    _fields_ = fields((c_void_p, "table positions"), (c_float, "scale"))
+    _fields_ = fields((c_void_p, "table positions"), (c_float, "scale"), (c_int32, "given_start"))
 
 
 class Norm(ctypes.Structure):
     _fields_ = fields((c_void_p, "weight bias"), (c_float, "eps"), (c_int32, "is_centered"))
 
 
+class Elementwise(ctypes.Structure):
+    _fields_ = fields((c_float, "scale"), (c_int32, "activation is_sigmoid"))
+
+
+class PoolPart(ctypes.Structure):
+    _fields_ = fields((c_void_p, "start"), (c_int64, "stride"))
+
+
 class Attention(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs is_bf16"),
-        (c_int32, "key_width value_width"),
+        (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs cache_type"),
+        (c_int32, "key_width value_width head_bytes sees_ahead shares_cache"),
         (c_float, "scale soft_cap"),
-        (c_void_p, "cos sin query_norm key_norm cache"),
-        (c_int64, "page_stride"),
+        (c_void_p, "cos sin query_scales sinks rotary_axes query_norm key_norm value_norm"),
+        (PoolPart, "pool"),
     )
+
+
+class GatedDelta(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "num_key_heads num_value_heads key_dim value_dim num_taps key_width value_width"),
+        (c_void_p, "convolution decay_rates time_bias norm"),
+        (PoolPart, "pool"),
+    )
+
+
+class Expert(ctypes.Structure):
+    _fields_ = fields((c_void_p, "gate up down"))
+
+
+class Experts(ctypes.Structure):
+    _fields_ = fields(
+        (c_void_p, "experts scales"),
+        (c_int32, "num_experts top_k renormalizes activation"),
+        (c_float, "alpha limit"),
+    )
+
+
+class LoraPart(ctypes.Structure):
+    _fields_ = fields(
+        (c_void_p, "a b"), (c_int32, "rank first_output num_outputs"), (c_float, "scale")
+    )
+
+
+class Lora(ctypes.Structure):
+    _fields_ = fields((c_void_p, "slots"), (c_int32, "num_slots num_parts max_rank"))
 
 
 class Rows(ctypes.Structure):
@@ -46,20 +87,22 @@ class Rows(ctypes.Structure):
 
 class Op(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "kind is_on_logit_rows"), (c_void_p, "layer upcoming"), (Rows, "in_ residual out")
+        (c_int32, "kind is_on_logit_rows first_output"),
+        (c_void_p, "layer upcoming"),
+        (Rows, "in_ residual out second"),
     )
 
 
 # These two are made on every step, for which `struct` is quicker than ctypes.
 METADATA = struct.Struct("4d4P3f8i0d")
-STEP = struct.Struct("4i8P")
+STEP = struct.Struct("4i15P")
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "open": (c_void_p, c_int32),
     "close": (None, c_void_p),
     "allocate": (c_void_p, c_void_p, c_int64),
     "encoded_floats": (c_int64, c_void_p, c_int32),
-    "prepare": (c_bool, c_void_p, c_void_p, c_int32),
+    "prepare": (c_bool, c_void_p, c_void_p, c_int32, c_int32),
     "run": (None, c_void_p, c_void_p, c_int32, c_void_p),
 }
 

@@ -1,43 +1,57 @@
 """Layers that record ops for the C kernels. What they take and give are `tape.Value`s."""
 
 import logging
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
+from tokenmill.backends.cpu.delta import pack_gated_delta
+from tokenmill.backends.cpu.experts import pack_experts
 from tokenmill.backends.cpu.launcher import Launcher
-from tokenmill.backends.cpu.linear import PackedLinear, layout, pack_linear
+from tokenmill.backends.cpu.linear import PackedLinear, activation_fields, layout, pack_linear
+from tokenmill.backends.cpu.lora import LoraProjection
 from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
+from tokenmill.backends.cpu.pools import Pool
 from tokenmill.backends.cpu.program import assemble
+from tokenmill.backends.cpu.projection import Projection
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
-from tokenmill.backends.machine import affordable_host_pages, available_threads, free_host_bytes
+from tokenmill.backends.machine import available_threads, free_host_bytes, host_cache_bytes
 from tokenmill.backends.protocol import (
     Activation,
     Attention,
     AttentionSpec,
     BackendOptions,
     Embedding,
+    Expert,
+    Experts,
+    ExpertsSpec,
     Forward,
+    GatedDeltaSpec,
     Launch,
     Layout,
     Linear,
+    LoraLinear,
+    LoraSpec,
     Norm,
     NormWeights,
 )
-from tokenmill.backends.step import PAGE_SIZE, StepLimits
+from tokenmill.backends.step import CacheBudget, StepLimits
 from tokenmill.errors import SetupError
-from tokenmill.weights.weight import Weight, WeightFormat
+from tokenmill.weights.weight import AnyWeight, WeightFormat
+from tokenmill.weights.weight import can_join as can_gate
 
 logger = logging.getLogger(__name__)
 
-_MIN_VALUE_WIDTH = 4 * abi.MAX_LANES
-_MEMORY_PAGE = 4096
+_MAX_TOKENS_WITH_IMAGES = 1152
+"""An image whose tokens see each other must fit one step, and Gemma 4's take up to 1120."""
 
 
 def open_cpu(options: BackendOptions) -> "CpuBackend":
@@ -68,8 +82,9 @@ class CpuBackend:
             f"C kernels for {path.name} on {num_threads} thread{'s' * (num_threads > 1)}"
         )
         self._runtime = Runtime(path, num_threads)
-        self._keep_shared_floats = cache(self._runtime.keep_floats)
-        self._attentions: list[abi.Attention] = []
+        self._pack = partial(pack_linear, self._runtime, path)
+        self._attentions = AttentionLayers(self._runtime, path)
+        self._states = Pool()
         self.limits = StepLimits(
             max_tokens=512,
             max_sequences=64,
@@ -85,107 +100,117 @@ class CpuBackend:
         return free_host_bytes()
 
     def linear(
-        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
+        self,
+        weight: AnyWeight | Sequence[AnyWeight],
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Linear:
-        return pack_linear(self._runtime, self._path, weight, bias=bias, activation=activation)
+        matrices, start = {}, 0
+        for part in weight if isinstance(weight, Sequence) else [weight]:
+            end = start + part.shape[0]
+            own_bias = None if bias is None else bias[start:end]
+            matrices[start], start = self._pack(part, bias=own_bias, activation=activation), end
+        return Projection(matrices)
 
-    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
-        return pack_linear(self._runtime, self._path, gate, up=up, activation=activation)
+    def gated_linear(self, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Linear:
+        up_start = abi.round_up(gate.shape[0], abi.ROW_ALIGN)
+        if can_gate(gate, up):
+            return Projection({0: self._pack(gate, up, activation=activation)}, up_start)
+        matrices = {0: self._pack(gate), up_start: self._pack(up)}
+        return Projection(matrices, up_start, lambda gates, x: self.gate(x, gates, activation))
 
-    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
-        return pack_linear(self._runtime, self._path, weight, soft_cap=soft_cap, is_table=True)
+    def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
+        assert isinstance(layer, Projection)
+        return LoraProjection(self._runtime, layer, spec)
+
+    def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
+        return pack_experts(self._runtime, self._path, spec, experts)
+
+    def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
+        return self._pack(weight, soft_cap=soft_cap, is_table=True)
 
     def embedding(
-        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self,
+        table: AnyWeight | Linear,
+        scale: float = 1.0,
+        positions: Tensor | None = None,
+        given_part: int | None = 0,
     ) -> Embedding:
-        matrix = self.head(table) if isinstance(table, Weight) else table
+        matrix = self.head(table) if isinstance(table, AnyWeight) else table
         assert isinstance(matrix, PackedLinear)
-        runtime = self._runtime
-        layer = runtime.keep(abi.Embedding(matrix.address, runtime.keep_floats(positions), scale))
-        return lambda tape: tape.record(Kind.EMBED, layer, None, Value(tape, matrix.num_inputs))
+        runtime, width = self._runtime, matrix.num_inputs
+        given_start = -width if given_part is None else given_part * width
+        learned = runtime.keep_floats(positions)
+        layer = runtime.keep(abi.Embedding(matrix.address, learned, scale, given_start))
+
+        def embed(tape: Tape) -> Any:
+            tape.given_width = max(tape.given_width, given_start + width)
+            return tape.record(Kind.EMBED, layer, None, Value(tape, width))
+
+        return embed
 
     def norm(self, weights: NormWeights) -> Norm:
-        layer, width = self._keep_norm(weights), len(weights.weight)
+        layer, width = self._runtime.keep_norm(weights), len(weights.weight)
 
         def add_and_normalize(x: Any, residual: Any) -> tuple[Any, Any]:
             x.check_width(width)
-            result = Value(x.tape, width, x.is_on_logit_rows)
-            return x.tape.record(Kind.NORM, layer, x, result, residual), residual or x
+            return x.tape.record(Kind.NORM, layer, x, x.like(width), residual), residual or x
 
         return add_and_normalize
 
-    def attention(self, spec: AttentionSpec) -> Attention:
-        key_width = abi.round_up(spec.head_dim, 2)
-        layer = self._runtime.keep(
-            abi.Attention(
-                num_heads=spec.num_heads,
-                num_kv_heads=spec.num_kv_heads,
-                head_dim=spec.head_dim,
-                window=spec.window or 0,
-                num_rotary_pairs=spec.rotary.cos.shape[1] if spec.rotary else 0,
-                is_bf16=self._path.has_bf16 and spec.kv_cache_dtype == torch.bfloat16,
-                key_width=key_width,
-                value_width=max(abi.round_up(spec.head_dim, abi.MAX_LANES), _MIN_VALUE_WIDTH),
-                scale=spec.scale,
-                soft_cap=spec.soft_cap or 0.0,
-                cos=spec.rotary and self._keep_shared_floats(spec.rotary.cos),
-                sin=spec.rotary and self._keep_shared_floats(spec.rotary.sin),
-                query_norm=spec.query_norm and self._keep_norm(spec.query_norm),
-                key_norm=spec.key_norm and self._keep_norm(spec.key_norm),
-            )
-        )
-        self._attentions.append(abi.Attention.from_address(layer))
-        num_heads, head_dim = spec.num_heads, spec.head_dim
-        width = (num_heads + 2 * spec.num_kv_heads) * head_dim
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
+        assert shared is None or isinstance(shared, PagedAttention)
+        if spec.sees_ahead:
+            self.limits = replace(self.limits, max_tokens=_MAX_TOKENS_WITH_IMAGES)
+        return self._attentions.add(spec, shared)
 
-        def attend(qkv: Any, tape: Tape) -> Any:
-            qkv.check_width(width)
-            queries = tape.record(Kind.CACHE, layer, qkv, Value(tape, num_heads * key_width))
-            return tape.record(Kind.ATTEND, layer, queries, Value(tape, num_heads * head_dim))
+    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
+        return pack_gated_delta(self._runtime, spec, self._states)
 
-        return attend
+    def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
+        if y:
+            y.check_width(x.width)
+        layer = self._runtime.keep(abi.Elementwise(scale))
+        return x.tape.record(Kind.ADD, layer, x, x.like(x.width), second=y)
+
+    def gate(self, x: Any, gates: Any, activation: Activation | Literal["sigmoid"]) -> Any:
+        if gates.width != 1:
+            gates.check_width(x.width)
+        if activation == "sigmoid":
+            layer = abi.Elementwise(is_sigmoid=True)
+        else:
+            layer = abi.Elementwise(activation=activation_fields(activation)[0])
+        return x.tape.record(Kind.GATE, self._runtime.keep(layer), x, x.like(x.width), second=gates)
 
     def logit_rows(self, x: Any, step: Tape) -> Any:
         return step.record(Kind.SELECT, None, x, Value(step, x.width, is_on_logit_rows=True))
 
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Any, width: int) -> Any:
-        result = Value(x.tape, width, x.is_on_logit_rows)
-        return x.tape.record(exchange, None, x, result)
+        return x.tape.record(exchange, None, x, x.like(width))
 
     def check(self, vocab_size: int) -> str | None:
         """Its kernels are the same for every model, and the tests have run them."""
         return None
 
-    def affordable_pages(self, forward: Forward, context_length: int) -> int:
-        return affordable_host_pages(self._page_stride() // PAGE_SIZE)
+    def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
+        pools = (self._attentions.pages, self._attentions.window_pages, self._states)
+        return CacheBudget(host_cache_bytes(), *(pool.stride for pool in pools))
 
-    def compile(self, forward: Forward, num_pages: int, context_length: int) -> Launch:
-        self._keep_shared_floats.cache_clear()
+    def compile(
+        self,
+        forward: Forward,
+        num_pages: int,
+        context_length: int,
+        num_window_pages: int | None = None,
+        num_states: int = 0,
+    ) -> Launch:
         logits: Any = forward(Tape())
-        segments = assemble(logits, self._runtime, self.limits)
-
-        # All layers of a page lie together, so only the pages in use are ever resident.
-        stride = self._page_stride()
-        pool = self._runtime.allocate(num_pages * stride + _MEMORY_PAGE)
-        address = abi.round_up(pool, _MEMORY_PAGE)
-        for layer in self._attentions:
-            layer.cache, layer.page_stride = address, stride
-            address += _page_bytes(layer)
-        return Launcher(self._runtime, segments, self.limits)
+        program = assemble(logits, self._runtime, self.limits)
+        self._attentions.open(
+            num_pages, num_pages if num_window_pages is None else num_window_pages
+        )
+        self._states.open(self._runtime, num_states)
+        return Launcher(self._runtime, program, self.limits)
 
     def close(self) -> None:
-        self._attentions.clear()
         self._runtime.close()
-
-    def _keep_norm(self, norm: NormWeights) -> int:
-        weight, bias = map(self._runtime.keep_floats, (norm.weight, norm.bias))
-        return self._runtime.keep(abi.Norm(weight, bias, norm.eps, norm.centered))
-
-    def _page_stride(self) -> int:
-        """An odd number of memory pages, which spreads a layer's keys over the whole L2 cache."""
-        size = abi.round_up(sum(map(_page_bytes, self._attentions)), _MEMORY_PAGE)
-        return size | _MEMORY_PAGE
-
-
-def _page_bytes(layer: abi.Attention) -> int:
-    return int(PAGE_SIZE * layer.num_kv_heads * (layer.key_width + layer.value_width) * 2)

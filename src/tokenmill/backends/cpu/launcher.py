@@ -5,10 +5,11 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.cpu import abi
-from tokenmill.backends.cpu.program import Exchange, Segment
+from tokenmill.backends.cpu.program import Exchange, Program
 from tokenmill.backends.cpu.runtime import Runtime, floats_at
 from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.step import (
+    NO_SLOT,
     Batch,
     PendingTokens,
     Samples,
@@ -29,6 +30,9 @@ class _Arguments:
         self._arrays.append(array)
         return int(array.ctypes.data)
 
+    def optional(self, values: object | None, dtype: type[np.generic] = np.int32) -> int:
+        return 0 if values is None else self.address(values, dtype)
+
     def metadata(self, metadata: SamplingMetadata) -> bytes:
         sampling, history, allowed = metadata.sampling, metadata.history, metadata.allowed
         return abi.METADATA.pack(
@@ -36,10 +40,10 @@ class _Arguments:
             sampling.temperature,
             sampling.top_p,
             sampling.min_p,
-            0 if history is None else self.address(history),
+            self.optional(history),
             self.address(metadata.banned) if metadata.banned else 0,
             self.address(sampling.bias_words) if sampling.logit_bias else 0,
-            0 if allowed is None else self.address(allowed),
+            self.optional(allowed),
             sampling.presence_penalty,
             sampling.frequency_penalty,
             sampling.repetition_penalty,
@@ -54,7 +58,7 @@ class _Arguments:
         )
 
     def given_rows(self, batch: Batch, width: int) -> int:
-        if not batch.embeddings:
+        if not batch.embeddings or not width:
             return 0
         addresses = np.zeros(len(batch.token_ids), np.int64)
         for row, given in batch.embeddings:
@@ -65,12 +69,10 @@ class _Arguments:
 
 
 class Launcher:
-    def __init__(self, runtime: Runtime, segments: list[Segment], limits: StepLimits) -> None:
+    def __init__(self, runtime: Runtime, program: Program, limits: StepLimits) -> None:
         self._runtime = runtime
-        self._segments = segments
+        self._program = program
         self._limits = limits
-        ops = [segment for segment in segments if not isinstance(segment, Exchange)]
-        self._hidden_size: int = ops[0][0].out.width
         self._results = np.zeros(limits.max_logit_rows, RESULT)
         self._results_address = self._results.ctypes.data
 
@@ -78,21 +80,29 @@ class Launcher:
         num_rows, limits = len(batch.token_ids), self._limits
         if num_rows > limits.max_tokens or len(batch.logit_rows) > limits.max_logit_rows:
             raise ValueError("The step is larger than the back end's limits.")
+        program, slots = self._program, batch.adapter_slots
+        highest_slot = NO_SLOT if slots is None else slots.max()
+        if highest_slot >= program.num_adapter_slots:
+            raise ValueError(f"The model has no slot {highest_slot} for an adapter.")
         samples = resolve_samples(batch, samples)
         arguments = _Arguments()
         packed_samples = np.frombuffer(b"".join(map(arguments.metadata, samples)), np.uint8)
         arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.page_table)
+        windows = batch.page_table if batch.window_page_table is None else batch.window_page_table
+        states = (batch.state_reads, batch.state_writes)
         step = abi.STEP.pack(
             num_rows,
             len(batch.page_table),
             len(samples),
             batch.page_table.shape[1],
-            *map(arguments.address, (*arrays, batch.logit_rows)),
-            arguments.given_rows(batch, self._hidden_size),
+            *map(arguments.address, (*arrays, batch.logit_rows, windows)),
+            *map(arguments.optional, (*states, batch.rotary_positions, batch.last_visible, slots)),
+            arguments.optional(batch.adapter_scales, np.float32),
+            arguments.given_rows(batch, program.given_width),
             arguments.address(packed_samples, np.uint8),
             self._results_address,
         )
-        for segment in self._segments:
+        for segment in program.plain if highest_slot == NO_SLOT else program.adapted:
             if isinstance(segment, Exchange):
                 _exchange(segment, len(samples) if segment.is_on_logit_rows else num_rows)
             else:

@@ -3,7 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from torch import Tensor
@@ -29,8 +29,39 @@ Segment = ctypes.Array[abi.Op] | Exchange
 _Places = dict[Value | None, abi.Rows]
 
 
-def assemble(logits: Value, runtime: Runtime, limits: StepLimits) -> list[Segment]:
-    entries = fuse([*logits.tape.entries, Entry(Kind.SAMPLE, None, logits, None)])
+@dataclass(frozen=True, slots=True)
+class Program:
+    """The two lists give a row without an adapter the same bits."""
+
+    plain: list[Segment]
+    adapted: list[Segment]
+    """For steps in which some sequence has an adapter. Other steps pay nothing for them."""
+    num_adapter_slots: int
+    given_width: int
+
+
+def assemble(logits: Value, runtime: Runtime, limits: StepLimits) -> Program:
+    entries = [*logits.tape.entries, Entry(Kind.SAMPLE, None, logits, None)]
+    loras = [entry.layer for entry in entries if entry.action == Kind.LORA and entry.layer]
+    plain = _segments(_without_adapters(entries), runtime, limits)
+    return Program(
+        plain,
+        _segments(entries, runtime, limits) if loras else plain,
+        min((abi.Lora.from_address(layer).num_slots for layer in loras), default=0),
+        logits.tape.given_width,
+    )
+
+
+def _without_adapters(entries: list[Entry]) -> list[Entry]:
+    return [
+        replace(entry, second=None if entry.action == Kind.MATMUL else entry.second)
+        for entry in entries
+        if entry.action != Kind.LORA
+    ]
+
+
+def _segments(entries: list[Entry], runtime: Runtime, limits: StepLimits) -> list[Segment]:
+    entries = fuse(entries)
     places = _place_values(entries, runtime, limits)
     matrices = [entry.layer for entry in entries if entry.action == Kind.MATMUL]
     upcoming = iter(matrices[1:] + matrices[:1])
@@ -41,7 +72,7 @@ def assemble(logits: Value, runtime: Runtime, limits: StepLimits) -> list[Segmen
         segments += (part for part in alike if isinstance(part, Exchange))
         if ops := [part for part in alike if isinstance(part, abi.Op)]:
             array = (abi.Op * len(ops))(*ops)
-            runtime.prepare(array)
+            runtime.prepare(array, limits.max_tokens)
             segments.append(array)
     return segments
 
@@ -73,10 +104,10 @@ def _place_values(entries: list[Entry], runtime: Runtime, limits: StepLimits) ->
 
 
 def _part(entry: Entry, places: _Places, upcoming: Iterator[int | None]) -> abi.Op | Exchange:
-    values = (entry.source, entry.residual, entry.result)
+    values = (entry.source, entry.residual, entry.result, entry.second)
     is_on_logit_rows = any(value.is_on_logit_rows for value in values if value)
     if not isinstance(entry.action, Kind):
         return Exchange(entry.action, places[entry.source], places[entry.result], is_on_logit_rows)
     following = next(upcoming) if entry.action == Kind.MATMUL else None
     rows = (places[value] for value in values)
-    return abi.Op(entry.action, is_on_logit_rows, entry.layer, following, *rows)
+    return abi.Op(entry.action, is_on_logit_rows, entry.first_output, entry.layer, following, *rows)

@@ -14,6 +14,7 @@ from torch import Tensor
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.build import load_library
 from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.backends.protocol import NormWeights
 
 
 class Runtime:
@@ -32,17 +33,24 @@ class Runtime:
     def allocate(self, num_bytes: int) -> int:
         return require(self._library.tokenmill_allocate(self._open_handle(), num_bytes))
 
-    def keep(self, structure: ctypes.Structure) -> int:
+    def keep(self, structure: ctypes.Structure | ctypes.Array[Any]) -> int:
         size = ctypes.sizeof(structure)
         return ctypes.memmove(self.allocate(size), ctypes.byref(structure), size)
 
-    def keep_floats(self, tensor: Tensor | None) -> int | None:
-        """A float32 copy, followed by zeros for the kernels to read past its end."""
+    def keep_numbers(self, tensor: Tensor | None, dtype: torch.dtype) -> int | None:
+        """A copy, followed by zeros for the kernels to read past its end."""
         if tensor is None:
             return None
-        floats = tensor.to("cpu", torch.float32).contiguous()
-        address = self.allocate(floats.nbytes + abi.ROW_ALIGN * 4)
-        return ctypes.memmove(address, floats.data_ptr(), floats.nbytes)
+        numbers = tensor.to("cpu", dtype).contiguous()
+        address = self.allocate(numbers.nbytes + abi.ROW_ALIGN * dtype.itemsize)
+        return ctypes.memmove(address, numbers.data_ptr(), numbers.nbytes)
+
+    def keep_floats(self, tensor: Tensor | None) -> int | None:
+        return self.keep_numbers(tensor, torch.float32)
+
+    def keep_norm(self, norm: NormWeights) -> int:
+        weight, bias = map(self.keep_floats, (norm.weight, norm.bias))
+        return self.keep(abi.Norm(weight, bias, norm.eps, norm.centered))
 
     def function(self, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
         """An entry point whose first argument is the runtime, with that filled in."""
@@ -52,16 +60,19 @@ class Runtime:
     def encoded_floats(self, matrix_address: int, max_rows: int) -> int:
         return int(self._library.tokenmill_encoded_floats(matrix_address, max_rows))
 
-    def prepare(self, ops: ctypes.Array[abi.Op]) -> None:
-        require(self._library.tokenmill_prepare(self._open_handle(), ops, len(ops)))
+    def prepare(self, ops: ctypes.Array[abi.Op], max_rows: int) -> None:
+        require(self._library.tokenmill_prepare(self._open_handle(), ops, len(ops), max_rows))
 
     def run(self, ops: ctypes.Array[abi.Op], step: bytes) -> None:
         """Releases the GIL."""
         self._library.tokenmill_run(self._open_handle(), ops, len(ops), step)
 
-    def _open_handle(self) -> int:
+    def check_open(self) -> None:
         if not self._closer.alive:
             raise RuntimeError("The cpu back end has been closed.")
+
+    def _open_handle(self) -> int:
+        self.check_open()
         return self._handle
 
 

@@ -18,6 +18,10 @@ class Value:
     encoded_for: int | None = None
     """The matrix in whose number format it is, if it is not rows of floats."""
 
+    def like(self, width: int) -> "Value":
+        """Floats for the same rows."""
+        return Value(self.tape, width, self.is_on_logit_rows)
+
     def check_width(self, width: int) -> None:
         if self.width != width:
             raise ValueError(f"A layer that takes {width} numbers was given {self.width}.")
@@ -32,15 +36,20 @@ class Entry:
     source: Value | None
     result: Value | None
     residual: Value | None = None
+    second: Value | None = None
+    first_output: int = 0
+    """For both, see `Op` in kernels/abi.h."""
 
     @property
     def inputs(self) -> set[Value]:
-        return {value for value in (self.source, self.residual) if value}
+        return {value for value in (self.source, self.residual, self.second) if value}
 
 
 class Tape:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self.given_width = 0
+        """How wide `Batch.embeddings` must be, for the layers that read them."""
 
     def record(
         self,
@@ -49,6 +58,8 @@ class Tape:
         source: Value | None,
         result: Value,
         residual: Value | None = None,
+        second: Value | None = None,
+        first_output: int = 0,
     ) -> Value:
-        self.entries.append(Entry(action, layer, source, result, residual))
+        self.entries.append(Entry(action, layer, source, result, residual, second, first_output))
         return result

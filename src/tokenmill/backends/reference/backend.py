@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.machine import (
-    affordable_host_pages,
     compute_dtype,
     device_errors,
     free_device_bytes,
+    host_cache_bytes,
 )
 from tokenmill.backends.protocol import (
     Activation,
@@ -164,7 +164,7 @@ class ReferenceBackend:
 
     def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
         on_gpu = self.device.type == "cuda"
-        on_host = affordable_host_pages(1) * PAGE_SIZE
+        on_host = host_cache_bytes()
         return CacheBudget(
             int(self.free_bytes() * _GPU_CACHE_SHARE) if on_gpu else on_host,
             PAGE_SIZE * sum(each.token_bytes for each in self._caches if not each.has_window),

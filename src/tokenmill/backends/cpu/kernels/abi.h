@@ -6,12 +6,17 @@
 #define PAGE_SIZE 16
 #define MAX_TOP 20
 #define NO_TOKEN (-1)
+#define NO_SLOT (-1)
 
 // Every row of floats may be read and written up to a multiple of this, and one vector beyond.
 #define ROW_ALIGN 64
 
 // Those before OP_MATMUL work a row at a time.
-enum { OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_MATMUL, OP_ATTEND, OP_SAMPLE };
+enum {
+    OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN,
+    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_DELTA, OP_SAMPLE
+};
+enum { CACHE_FP16, CACHE_BF16, CACHE_INT8 };
 
 // See matrix.h.
 typedef struct Matrix Matrix;
@@ -20,6 +25,8 @@ typedef struct {
     const Matrix *table;
     const float *positions;
     float scale;
+    // Where its part of a given embedding starts. Negative if it takes none.
+    int32_t given_start;
 } Embedding;
 
 typedef struct {
@@ -28,17 +35,70 @@ typedef struct {
     int32_t is_centered;
 } Norm;
 
+// For OP_ADD and OP_GATE.
 typedef struct {
-    int32_t num_heads, num_kv_heads, head_dim, window, num_rotary_pairs, is_bf16;
+    float scale;
+    int32_t activation, is_sigmoid;
+} Elementwise;
+
+// A layer's part of a pool of pages or of states.
+typedef struct {
+    char *start;
+    int64_t stride;
+} PoolPart;
+
+typedef struct {
+    int32_t num_heads, num_kv_heads, head_dim, window, num_rotary_pairs, cache_type;
     // Numbers kept for each key and each value: head_dim, padded.
     int32_t key_width, value_width;
+    // What one head takes of a page.
+    int32_t head_bytes;
+    // A layer that shares an earlier one's cache is given only queries.
+    int32_t sees_ahead, shares_cache;
     float scale, soft_cap;
-    const float *cos, *sin;
-    const Norm *query_norm, *key_norm;
-    // This layer's part of page 0.
-    char *cache;
-    int64_t page_stride;
+    const float *cos, *sin, *query_scales, *sinks;
+    const int32_t *rotary_axes;
+    const Norm *query_norm, *key_norm, *value_norm;
+    PoolPart pool;
 } Attention;
+
+typedef struct {
+    int32_t num_key_heads, num_value_heads, key_dim, value_dim, num_taps;
+    // The two dimensions, padded.
+    int32_t key_width, value_width;
+    // [value head][tap][its q, k and v, each padded].
+    const float *convolution;
+    const float *decay_rates, *time_bias;
+    const Norm *norm;
+    PoolPart pool;
+} GatedDelta;
+
+// `up` is null if `gate` is a gated matrix, which holds both.
+typedef struct {
+    const Matrix *gate, *up, *down;
+} Expert;
+
+typedef struct {
+    const Expert *experts;
+    const float *scales;
+    int32_t num_experts, top_k, renormalizes;
+    // For a separate `up`.
+    int32_t activation;
+    float alpha, limit;
+} Experts;
+
+// One adapter's A and B for one part of a layer, or nulls. lora.c has their layout.
+typedef struct {
+    const uint32_t *a, *b;
+    int32_t rank, first_output, num_outputs;
+    float scale;
+} LoraPart;
+
+typedef struct {
+    // For each slot, null or its parts.
+    const LoraPart *const *slots;
+    int32_t num_slots, num_parts, max_rank;
+} Lora;
 
 typedef struct {
     float *data;
@@ -49,11 +109,15 @@ typedef struct {
 
 typedef struct {
     int32_t kind, is_on_logit_rows;
+    // For a matrix: the column of `second` at which its own outputs start.
+    int32_t first_output;
     const void *layer;
     // The matrix after this one, to be prefetched.
     const Matrix *upcoming;
     // A norm first adds `in` to the residual. A matrix with a residual adds to it, not to `out`.
     Rows in, residual, out;
+    // The other input: a term, gates, a right half, router logits, or what adapters add.
+    Rows second;
 } Op;
 
 typedef struct {
@@ -79,6 +143,10 @@ typedef struct {
 typedef struct {
     int32_t num_rows, num_sequences, num_logit_rows, table_width;
     const int32_t *token_ids, *positions, *row_starts, *page_table, *logit_rows;
+    const int32_t *window_page_table;
+    // As in a Batch, these may be null.
+    const int32_t *state_reads, *state_writes, *rotary_positions, *last_visible, *adapter_slots;
+    const float *adapter_scales;
     // Null, or for each row null or its embedding.
     const float *const *given;
     const SamplingMetadata *samples;

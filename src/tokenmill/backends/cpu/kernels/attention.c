@@ -20,7 +20,7 @@ typedef struct {
 // Query i of a sequence is head i % group of its token i / group.
 typedef struct {
     int head, first_row, first_query, num_queries;
-    int first_position, last_position, first_tile, end_tile;
+    int first_position, first_page, last_page, first_tile, end_tile;
     const int32_t *pages;
 } Job;
 
@@ -41,6 +41,12 @@ static int first_key(const Attention *layer, int position) {
     return layer->window ? MAX(0, position + 1 - layer->window) : 0;
 }
 
+static int last_key(const Plan *plan, int row) {
+    const Step *step = plan->call.step;
+    bool sees_ahead = plan->layer->sees_ahead && step->last_visible;
+    return (sees_ahead ? step->last_visible : step->positions)[row];
+}
+
 static Job find_job(const Plan *plan, int index) {
     const Step *step = plan->call.step;
     int block = index / plan->layer->num_kv_heads;
@@ -50,17 +56,19 @@ static Job find_job(const Plan *plan, int index) {
     job.first_query = (block - plan->first_blocks[sequence]) * JOB_QUERIES;
     job.num_queries = MIN(JOB_QUERIES, all_queries - job.first_query);
     job.first_position = step->positions[job.first_row];
-    job.last_position = job.first_position + (job.first_query + job.num_queries - 1) / plan->group;
+    int last_row = job.first_row + (job.first_query + job.num_queries - 1) / plan->group;
     int earliest = job.first_position + job.first_query / plan->group;
-    job.first_tile = first_key(plan->layer, earliest) / KEY_TILE;
-    job.end_tile = job.last_position / KEY_TILE + 1;
-    job.pages = step->page_table + (int64_t)sequence * step->table_width;
+    job.first_page = first_key(plan->layer, earliest) / PAGE_SIZE;
+    job.last_page = last_key(plan, last_row) / PAGE_SIZE;
+    job.first_tile = job.first_page / TILE_PAGES;
+    job.end_tile = job.last_page / TILE_PAGES + 1;
+    job.pages = pages_of(plan->layer, step, sequence);
     return job;
 }
 
 static void find_keys(const Plan *plan, const Job *job, int tile, KeyTile *keys) {
     for (int page = 0; page < TILE_PAGES; page++) {
-        int index = MIN(tile * TILE_PAGES + page, job->last_position / PAGE_SIZE);
+        int index = MIN(MAX(tile * TILE_PAGES + page, job->first_page), job->last_page);
         keys->pages[page] = keys_of(plan->layer, job->pages[index], job->head);
     }
 }
@@ -93,7 +101,7 @@ static void attend_job_tile(const Plan *plan, const Job *job, int index, int til
             if (tile == job->first_tile && row + 2 < plan->call.num_rows)
                 prefetch_span(query_of(in, layer, row + 2, head), query_bytes(layer));
             queries.first[q] = MAX(first_key(layer, position) - tile * KEY_TILE, 0);
-            queries.end[q] = MIN(MAX(position + 1 - tile * KEY_TILE, 0), KEY_TILE);
+            queries.end[q] = MIN(MAX(last_key(plan, row) + 1 - tile * KEY_TILE, 0), KEY_TILE);
         }
         float *results = partials + base * partial_floats(layer);
         if (queries.first[0] < queries.end[queries.count - 1])
@@ -131,7 +139,9 @@ static void write_results(const Plan *plan, const Job *job, const float *totals)
     for (; totals < end; totals += partial_floats(layer), advance(plan, &cursor)) {
         int row = job->first_row + cursor.token, head = job->head * plan->group + cursor.member;
         int at = 0;
-        float inverse = 1 / totals[layer->value_width];
+        float total = totals[layer->value_width], peak = totals[layer->value_width + LANES];
+        if (layer->sinks) total += power_of_two(splat(layer->sinks[head] * LOG2_E - peak))[0];
+        float inverse = 1 / total;
         if (rows.encoded_for) {
             uint32_t *words = row_in(rows, plan->call.num_rows, height, row);
             for (; at < size; at += 2 * LANES) {

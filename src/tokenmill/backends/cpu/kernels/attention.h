@@ -10,7 +10,7 @@
 #define QUERY_TILE 6
 
 typedef struct {
-    // The keys of each page of the tile. Past the last page in use, that one is repeated.
+    // The keys of each page of the tile. Outside the pages in use, the nearest is repeated.
     const char *pages[TILE_PAGES];
 } KeyTile;
 

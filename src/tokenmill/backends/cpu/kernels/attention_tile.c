@@ -7,42 +7,62 @@
 
 typedef float Scores[QUERY_TILE][KEY_TILE];
 
-INLINE Floats load_units(bool is_bf16, const char *from) {
-    return is_bf16 ? load(from) : load_fp16(from);
+INLINE Floats load_int8_units(const char *from) {
+#if LANES == 16
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from)));
+#elif LANES == 8
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from)));
+#else
+    const int8_t *x = (const int8_t *)from;
+    return __builtin_convertvector((Ints){x[0], x[1], x[2], x[3]}, Floats);
+#endif
 }
 
-INLINE Floats dot_units(bool is_bf16, Floats sum, Floats units, const void *word) {
+INLINE Floats load_units(int type, const char *from) {
+    if (type == CACHE_INT8) return load_int8_units(from);
+    return type == CACHE_BF16 ? load(from) : load_fp16(from);
+}
+
+// For a vector of slots in int8.
+INLINE Floats load_scales(const KeyTile *tile, int scales_at, int key) {
+    return load(tile->pages[key / PAGE_SIZE] + scales_at + key % PAGE_SIZE * sizeof(float));
+}
+
+INLINE Floats dot_units(int type, Floats sum, Floats units, const void *word) {
     uint32_t bits;
     memcpy(&bits, word, sizeof bits);
     Floats factor = (Floats)splat_word(bits);
-    return is_bf16 ? dot_bf16(sum, units, factor) : mul_add(units, factor, sum);
+    return type == CACHE_BF16 ? dot_bf16(sum, units, factor) : mul_add(units, factor, sum);
 }
 
-INLINE void score_keys(bool is_bf16, int count, const Attention *layer, const QueryTile *queries,
+INLINE void score_keys(int type, int count, const Attention *layer, const QueryTile *queries,
                        const KeyTile *tile, int start, int ahead, Scores scores) {
     const char *keys[SPAN];
     Floats sums[QUERY_TILE][SPAN] = {0};
     UNROLL for (int v = 0; v < SPAN; v++) {
         int key = start + v * LANES;
-        keys[v] = tile->pages[key / PAGE_SIZE] + key % PAGE_SIZE * unit_bytes(is_bf16);
+        keys[v] = tile->pages[key / PAGE_SIZE] + key % PAGE_SIZE * unit_bytes(type);
     }
     int64_t end = keys_bytes(layer);
-    for (int64_t at = 0, word = 0; at < end; at += PAGE_SIZE * unit_bytes(is_bf16), word++) {
+    for (int64_t at = 0, word = 0; at < end; at += PAGE_SIZE * unit_bytes(type), word++) {
         Floats units[SPAN];
         UNROLL for (int v = 0; v < SPAN; v++) {
-            units[v] = load_units(is_bf16, keys[v] + at);
+            units[v] = load_units(type, keys[v] + at);
             if (v * LANES % PAGE_SIZE == 0) prefetch((uintptr_t)keys[v] + at + ahead);
         }
         UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
-            sums[q][v] = dot_units(is_bf16, sums[q][v], units[v], queries->words[q] + word);
+            sums[q][v] = dot_units(type, sums[q][v], units[v], queries->words[q] + word);
     }
-    UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
-        store(scores[q] + start + v * LANES, sums[q][v]);
+    UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++) {
+        int key = start + v * LANES;
+        if (type == CACHE_INT8) sums[q][v] *= load_scales(tile, key_scales_at(layer), key);
+        store(scores[q] + key, sums[q][v]);
+    }
 }
 
 // Turns scores from `start` to `stop` into weights, in place; hidden keys get exactly 0.
-INLINE void weigh(bool is_bf16, const Attention *layer, float *scores, int start, int stop,
-                  int first, int end, float *totals) {
+INLINE void weigh(int type, const Attention *layer, const KeyTile *tile, float *scores, int start,
+                  int stop, int first, int end, float *totals) {
     float scale = layer->scale * LOG2_E;
     if (layer->soft_cap) {
         for (int at = start; at < stop; at += LANES)
@@ -61,22 +81,24 @@ INLINE void weigh(bool is_bf16, const Attention *layer, float *scores, int start
     for (int at = start; at < stop; at += 2 * LANES) {
         Floats weights[2];
         UNROLL for (int i = 0; i < 2; i++) {
-            weights[i] = power_of_two(mul_add(load(scores + at + i * LANES), splat(scale), -peak));
+            int key = at + i * LANES;
+            weights[i] = power_of_two(mul_add(load(scores + key), splat(scale), -peak));
             sums[i] += weights[i];
-            if (!is_bf16) store(scores + at + i * LANES, weights[i]);
+            if (type == CACHE_INT8) weights[i] *= load_scales(tile, value_scales_at(layer), key);
+            if (type != CACHE_BF16) store(scores + key, weights[i]);
         }
-        if (is_bf16) store(scores + at / 2, narrow_bf16(weights[0], weights[1]));
+        if (type == CACHE_BF16) store(scores + at / 2, narrow_bf16(weights[0], weights[1]));
     }
     store(totals, sum_lanes(sums[0] + sums[1]));
     store(totals + LANES, peak);
 }
 
-INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores weights,
+INLINE void sum_values(int type, int count, const Attention *layer, Scores weights,
                        const KeyTile *tile, const KeyTile *next, int start, int end, int dimension,
                        float *partials) {
     Floats sums[QUERY_TILE][SPAN] = {0};
-    int bytes = unit_bytes(is_bf16), page_units = PAGE_SIZE / unit_numbers(is_bf16);
-    int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(is_bf16));
+    int bytes = unit_bytes(type), page_units = PAGE_SIZE / unit_numbers(type);
+    int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(type));
     for (int page = start / PAGE_SIZE; page * PAGE_SIZE < end; page++) {
         const char *values = tile->pages[page] + keys_bytes(layer) + dimension * bytes;
         // Each span of dimensions prefetches its own stretch of the next keys.
@@ -86,11 +108,11 @@ INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores w
         for (int64_t unit = page * page_units; unit < stop; unit++, values += stride) {
             Floats units[SPAN];
             UNROLL for (int v = 0; v < SPAN; v++) {
-                units[v] = load_units(is_bf16, values + v * LANES * bytes);
+                units[v] = load_units(type, values + v * LANES * bytes);
                 if (v * LANES * bytes % 64 == 0) prefetch(ahead + v * LANES * bytes);
             }
             UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
-                sums[q][v] = dot_units(is_bf16, sums[q][v], units[v], weights[q] + unit);
+                sums[q][v] = dot_units(type, sums[q][v], units[v], weights[q] + unit);
             ahead += SPAN_WIDTH * bytes;
         }
     }
@@ -100,17 +122,17 @@ INLINE void sum_values(bool is_bf16, int count, const Attention *layer, Scores w
 }
 
 // Constant arguments give each format and query count loops of their own, with sums in registers.
-#define FOR_COUNT(function, is_bf16, ...)                                                          \
+#define FOR_COUNT(function, type, ...)                                                             \
     switch (queries->count) {                                                                      \
-    case 1: function(is_bf16, 1, __VA_ARGS__); break;                                              \
-    case 2: function(is_bf16, 2, __VA_ARGS__); break;                                              \
-    case 3: function(is_bf16, 3, __VA_ARGS__); break;                                              \
-    case 4: function(is_bf16, 4, __VA_ARGS__); break;                                              \
-    case 5: function(is_bf16, 5, __VA_ARGS__); break;                                              \
-    default: function(is_bf16, 6, __VA_ARGS__);                                                    \
+    case 1: function(type, 1, __VA_ARGS__); break;                                                 \
+    case 2: function(type, 2, __VA_ARGS__); break;                                                 \
+    case 3: function(type, 3, __VA_ARGS__); break;                                                 \
+    case 4: function(type, 4, __VA_ARGS__); break;                                                 \
+    case 5: function(type, 5, __VA_ARGS__); break;                                                 \
+    default: function(type, 6, __VA_ARGS__);                                                       \
     }
 
-INLINE void attend_in_format(bool is_bf16, const Attention *layer, const QueryTile *queries,
+INLINE void attend_in_format(int type, const Attention *layer, const QueryTile *queries,
                              const KeyTile *keys, const KeyTile *next, float *partials) {
     _Alignas(64) Scores scores;
     int end = queries->end[queries->count - 1], width = layer->value_width;
@@ -120,18 +142,22 @@ INLINE void attend_in_format(bool is_bf16, const Attention *layer, const QueryTi
     // While it reads keys it prefetches their values, and while it reads those, the next keys.
     int ahead = next ? keys_bytes(layer) : 0;
     for (int at = start; at < stop; at += SPAN_WIDTH)
-        FOR_COUNT(score_keys, is_bf16, layer, queries, keys, at, ahead, scores)
+        FOR_COUNT(score_keys, type, layer, queries, keys, at, ahead, scores)
     for (int q = 0; q < queries->count; q++)
-        weigh(is_bf16, layer, scores[q], start, stop, MIN(queries->first[q], stop), queries->end[q],
-              partials + q * partial_floats(layer) + width);
+        weigh(type, layer, keys, scores[q], start, stop, MIN(queries->first[q], stop),
+              queries->end[q], partials + q * partial_floats(layer) + width);
+    for (int page = 0; type == CACHE_INT8 && next && page < TILE_PAGES; page++)
+        prefetch_span(next->pages[page] + key_scales_at(layer), 2 * PAGE_SIZE * sizeof(float));
     // The last span may overlap the one before it.
     for (int at = 0; at < width; at += SPAN_WIDTH)
-        FOR_COUNT(sum_values, is_bf16, layer, scores, keys, next, start, end,
+        FOR_COUNT(sum_values, type, layer, scores, keys, next, start, end,
                   MIN(at, width - SPAN_WIDTH), partials)
 }
 
 void attend_tile(const Attention *layer, const QueryTile *queries, const KeyTile *keys,
                  const KeyTile *next, float *partials) {
-    if (HAS_BF16 && layer->is_bf16) attend_in_format(true, layer, queries, keys, next, partials);
-    else attend_in_format(false, layer, queries, keys, next, partials);
+    int type = layer->cache_type;
+    if (type == CACHE_FP16) attend_in_format(CACHE_FP16, layer, queries, keys, next, partials);
+    else if (type == CACHE_INT8) attend_in_format(CACHE_INT8, layer, queries, keys, next, partials);
+    else if (HAS_BF16) attend_in_format(CACHE_BF16, layer, queries, keys, next, partials);
 }

@@ -62,6 +62,15 @@ bool reserve_scratch(Runtime *runtime, int64_t bytes) {
     return true;
 }
 
+bool reserve_workspace(Runtime *runtime, int64_t bytes) {
+    if (bytes <= runtime->workspace_bytes) return true;
+    char *workspace = tokenmill_allocate(runtime, bytes);
+    if (!workspace) return false;
+    runtime->workspace = workspace;
+    runtime->workspace_bytes = bytes;
+    return true;
+}
+
 void free_blocks(Runtime *runtime) {
     while (runtime->blocks) {
         Block *block = runtime->blocks;

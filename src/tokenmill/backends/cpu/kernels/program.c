@@ -15,7 +15,8 @@ typedef struct {
 static void run_chain(const void *work, int task, int thread) {
     static RowKernel *const kernels[] = {
         [OP_EMBED] = embed_row,   [OP_NORM] = norm_row,   [OP_SELECT] = select_row,
-        [OP_ENCODE] = encode_row, [OP_CACHE] = cache_row,
+        [OP_ENCODE] = encode_row, [OP_CACHE] = cache_row, [OP_ADD] = add_row,
+        [OP_GATE] = gate_row,     [OP_JOIN] = join_row,
     };
     const Chain *chain = work;
     int start = task * chain->rows_per_task;
@@ -40,13 +41,28 @@ static int run_row_ops(const Call *call, const Op *end) {
     return chain.num_ops;
 }
 
+static void multiply_adapted(Call call, const bool *is_adapted) {
+    const Op *op = call.op;
+    const float *deltas[call.num_rows];
+    for (int row = 0; row < call.num_rows; row++)
+        deltas[row] = is_adapted[row] ? row_of(op->second, row) + op->first_output : NULL;
+    call.deltas = deltas;
+    matmul(&call, 1);
+}
+
 EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, const Step *step) {
     unsigned mode = flush_denormals();
+    // Left by an OP_LORA for the products that follow it.
+    bool is_adapted[step->num_rows + 1];
     for (const Op *op = ops; op < ops + num_ops; op++) {
         int num_rows = op->is_on_logit_rows ? step->num_logit_rows : step->num_rows;
         Call call = {runtime, step, op, num_rows};
         if (!call.num_rows) continue;
-        if (op->kind == OP_MATMUL) matmul(&call, 1);
+        if (op->kind == OP_MATMUL && op->second.data) multiply_adapted(call, is_adapted);
+        else if (op->kind == OP_MATMUL) matmul(&call, 1);
+        else if (op->kind == OP_LORA) lora(&call, is_adapted);
+        else if (op->kind == OP_EXPERTS) experts(&call);
+        else if (op->kind == OP_DELTA) gated_delta(&call);
         else if (op->kind == OP_ATTEND) attend(&call);
         else if (op->kind == OP_SAMPLE) sample(&call);
         else op += run_row_ops(&call, ops + num_ops) - 1;
@@ -55,12 +71,17 @@ EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, co
 }
 
 // Takes all the memory that the ops will need, so that no step can run out. False if it cannot.
-EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops) {
-    int64_t scratch = 0;
+EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops, int max_rows) {
+    int64_t scratch = 0, workspace = 0;
     for (const Op *op = ops; op < ops + num_ops; op++) {
         if (op->kind == OP_SAMPLE) scratch = MAX(scratch, sample_scratch_bytes(op->in.width));
         if (op->kind == OP_ATTEND) scratch = MAX(scratch, attention_scratch_bytes(op->layer));
+        if (op->kind == OP_DELTA) scratch = MAX(scratch, delta_scratch_bytes(op->layer));
+        if (op->kind == OP_LORA) scratch = MAX(scratch, lora_scratch_bytes(op));
+        if (op->kind == OP_EXPERTS)
+            workspace = MAX(workspace, experts_workspace_bytes(op->layer, max_rows));
     }
+    if (!reserve_workspace(runtime, workspace)) return false;
     if (!runtime->partials)
         runtime->partials = tokenmill_allocate(runtime, MAX_PARTIAL_FLOATS * sizeof(float));
     return runtime->partials && reserve_scratch(runtime, scratch);

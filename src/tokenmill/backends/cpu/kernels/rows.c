@@ -1,4 +1,5 @@
-// The small kernels that work on one row: embedding, residual and norm, picking logit rows.
+// The small kernels that work on one row: embedding, norm, sums, gates and copies.
+#include "activation.h"
 #include "matrix.h"
 
 void embed_row(const Call *call, int row, char *scratch) {
@@ -6,8 +7,8 @@ void embed_row(const Call *call, int row, char *scratch) {
     const Step *step = call->step;
     float *x = row_of(call->op->out, row);
     int width = call->op->out.width, id = step->token_ids[row];
-    if (step->given && step->given[row]) {
-        memcpy(x, step->given[row], width * sizeof *x);
+    if (step->given && step->given[row] && layer->given_start >= 0) {
+        memcpy(x, step->given[row] + layer->given_start, width * sizeof *x);
         round_like_weights(layer->table, x);
     } else if (id < 0 || id >= layer->table->num_outputs) {
         memset(x, 0, width * sizeof *x);
@@ -55,4 +56,34 @@ void select_row(const Call *call, int row, char *scratch) {
     const Op *op = call->op;
     const float *x = row_of(op->in, call->step->logit_rows[row]);
     memcpy(row_of(op->out, row), x, op->in.width * sizeof *x);
+}
+
+void add_row(const Call *call, int row, char *scratch) {
+    const Op *op = call->op;
+    float scale = ((const Elementwise *)op->layer)->scale, *out = row_of(op->out, row);
+    const float *x = row_of(op->in, row), *y = op->second.data ? row_of(op->second, row) : NULL;
+    for (int at = 0; at < op->in.width; at += LANES)
+        store(out + at, (y ? load(x + at) + load(y + at) : load(x + at)) * scale);
+}
+
+INLINE Floats open_gate(const Elementwise *layer, Floats x) {
+    return layer->is_sigmoid ? times_sigmoid(splat(1), x) : activate(layer->activation, x);
+}
+
+void gate_row(const Call *call, int row, char *scratch) {
+    const Op *op = call->op;
+    const float *x = row_of(op->in, row), *gates = row_of(op->second, row);
+    float *out = row_of(op->out, row);
+    Floats first = open_gate(op->layer, splat(gates[0]));
+    for (int at = 0; at < op->in.width; at += LANES) {
+        Floats factor = op->second.width == 1 ? first : open_gate(op->layer, load(gates + at));
+        store(out + at, load(x + at) * factor);
+    }
+}
+
+void join_row(const Call *call, int row, char *scratch) {
+    const Op *op = call->op;
+    float *out = row_of(op->out, row);
+    memcpy(out, row_of(op->in, row), op->in.width * sizeof *out);
+    memcpy(out + op->in.width, row_of(op->second, row), op->second.width * sizeof *out);
 }

@@ -21,6 +21,9 @@ typedef struct {
     int64_t scratch_bytes;
     // Attention's results for single tiles of keys, when one query's tiles go to several threads.
     float *partials;
+    // Shared by all threads, for the length of one op.
+    char *workspace;
+    int64_t workspace_bytes;
 } Runtime;
 
 // pool.c
@@ -42,10 +45,22 @@ void restore_denormals(unsigned mode);
 // Zeroed, aligned to a cache line, resident only once touched, and freed with the runtime.
 EXPORT void *tokenmill_allocate(Runtime *runtime, int64_t bytes);
 bool reserve_scratch(Runtime *runtime, int64_t bytes);
+bool reserve_workspace(Runtime *runtime, int64_t bytes);
 void free_blocks(Runtime *runtime);
 
 INLINE float *row_of(Rows rows, int row) { return rows.data + (int64_t)row * rows.stride; }
 INLINE int padded(int width) { return (int)ceil_div(width, ROW_ALIGN) * ROW_ALIGN; }
+
+// The last index below `count` whose entry is at most `value`, in an ascending list.
+INLINE int owner_of(const int32_t *starts, int count, int value) {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+        int middle = (low + high) / 2;
+        if (starts[middle] <= value) low = middle;
+        else high = middle;
+    }
+    return low;
+}
 
 // What one op needs to run.
 typedef struct {
@@ -59,13 +74,21 @@ typedef struct {
 
 typedef void RowKernel(const Call *call, int row, char *scratch);
 
-RowKernel embed_row, norm_row, select_row, encode_row, cache_row;
+RowKernel embed_row, norm_row, select_row, encode_row, cache_row, add_row, gate_row, join_row;
 void normalize(const Norm *norm, const float *x, float *out, int width);
 // Independent products, each of one row or more, as one round of the threads.
 void matmul(const Call *calls, int count);
+// Says for each row whether it wrote anything for it.
+void lora(const Call *call, bool *is_adapted);
+void experts(const Call *call);
+void gated_delta(const Call *call);
 void attend(const Call *call);
 void sample(const Call *call);
 
+EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows);
 int64_t matrix_scratch_bytes(const Matrix *matrix);
 int64_t attention_scratch_bytes(const Attention *layer);
+int64_t delta_scratch_bytes(const GatedDelta *layer);
+int64_t lora_scratch_bytes(const Op *op);
+int64_t experts_workspace_bytes(const Experts *layer, int max_rows);
 int64_t sample_scratch_bytes(int vocab_size);

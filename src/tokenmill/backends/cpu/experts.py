@@ -1,0 +1,54 @@
+"""A mixture of experts: a router, and an op that does all the rest."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.linear import activation_fields, pack_linear
+from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.backends.cpu.runtime import Runtime
+from tokenmill.backends.cpu.tape import Tape
+from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec
+from tokenmill.weights.weight import Weight
+from tokenmill.weights.weight import can_join as can_gate
+
+
+def pack_experts(
+    runtime: Runtime, path: KernelPath, spec: ExpertsSpec, experts: Iterable[Expert]
+) -> Experts:
+    pack = partial(pack_linear, runtime, path)
+
+    def pack_expert(expert: Expert) -> abi.Expert:
+        if can_gate(expert.gate, expert.up):
+            gate = pack(
+                expert.gate, expert.up, expert.gate_bias, spec.activation, up_bias=expert.up_bias
+            )
+            up = None
+        else:
+            gate = pack(expert.gate, bias=expert.gate_bias)
+            up = pack(expert.up, bias=expert.up_bias).address
+        return abi.Expert(gate.address, up, pack(expert.down, bias=expert.down_bias).address)
+
+    num_experts, width = spec.router.shape
+    router = pack(Weight(spec.router), bias=spec.router_bias)
+    packed = [pack_expert(expert) for expert in experts]
+    if len(packed) != num_experts or not 0 < spec.top_k <= num_experts:
+        raise ValueError(f"A router that picks {spec.top_k} of {num_experts} got {len(packed)}.")
+    layer = abi.Experts(
+        experts=runtime.keep((abi.Expert * num_experts)(*packed)),
+        scales=runtime.keep_floats(spec.expert_scales),
+        num_experts=num_experts,
+        top_k=spec.top_k,
+        renormalizes=spec.renormalize,
+    )
+    layer.activation, layer.alpha, layer.limit = activation_fields(spec.activation)
+    address = runtime.keep(layer)
+
+    def mix(x: Any, router_input: Any, tape: Tape) -> Any:
+        x.check_width(width)
+        logits = router(router_input)
+        return tape.record(Kind.EXPERTS, address, x, x.like(width), second=logits)
+
+    return mix

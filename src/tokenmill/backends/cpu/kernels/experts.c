@@ -1,0 +1,221 @@
+// A mixture of experts. Rows are routed and grouped by expert, and each round of the threads then
+// multiplies all the groups. An expert that no row chose is never read.
+#include "activation.h"
+#include "matrix.h"
+
+// Fewer items than this are not worth handing to another thread.
+#define MIN_TASK_ITEMS 8
+
+typedef struct {
+    int32_t expert;
+    // The row's place in the expert's group.
+    int32_t place;
+    float weight;
+} Choice;
+
+// One expert's products. `up` is used only where it is a matrix of its own.
+typedef struct {
+    Op gate, up, down;
+} Group;
+
+typedef struct {
+    const Call *call;
+    const Experts *layer;
+    // Each row's, best first.
+    Choice *choices;
+    // For each expert. A group is filled in only if its size is not 0.
+    int32_t *sizes;
+    Group *groups;
+    Call *products;
+    char *unused;
+} Mixture;
+
+typedef void Stage(const Mixture *mixture, int item, char *scratch);
+
+typedef struct {
+    const Mixture *mixture;
+    Stage *stage;
+    int num_items, num_tasks;
+} Round;
+
+static void run_items(const void *work, int task, int thread) {
+    const Round *round = work;
+    char *scratch = round->mixture->call->runtime->scratch[thread];
+    int end = share_start(round->num_items, task + 1, round->num_tasks);
+    for (int item = share_start(round->num_items, task, round->num_tasks); item < end; item++)
+        round->stage(round->mixture, item, scratch);
+}
+
+static void run_stage(const Mixture *mixture, Stage *stage, int num_items) {
+    const Runtime *runtime = mixture->call->runtime;
+    int num_tasks = MIN(ceil_div(num_items, MIN_TASK_ITEMS), 8 * runtime->num_threads);
+    pool_run(runtime->pool, run_items, &(Round){mixture, stage, num_items, num_tasks}, num_tasks);
+}
+
+// Logits that are NaN still choose distinct experts.
+static void route(const Mixture *mixture, int row, char *scratch) {
+    const Experts *layer = mixture->layer;
+    const float *logits = row_of(mixture->call->op->second, row);
+    int top_k = layer->top_k;
+    Choice *best = mixture->choices + row * top_k;
+    for (int expert = 0; expert < layer->num_experts; expert++) {
+        int rank = MIN(expert, top_k);
+        for (; rank && logits[expert] > best[rank - 1].weight; rank--)
+            if (rank < top_k) best[rank] = best[rank - 1];
+        if (rank < top_k) best[rank] = (Choice){expert, .weight = logits[expert]};
+    }
+    float peak = best->weight, total = 0;
+    for (int rank = 0; rank < top_k; rank++) best[rank].weight = expf(best[rank].weight - peak);
+    for (int rank = 0; layer->renormalizes && rank < top_k; rank++) total += best[rank].weight;
+    for (int expert = 0; !layer->renormalizes && expert < layer->num_experts; expert++)
+        total += expf(logits[expert] - peak);
+    for (int rank = 0; rank < top_k; rank++) {
+        best[rank].weight /= total;
+        if (layer->scales) best[rank].weight *= layer->scales[best[rank].expert];
+    }
+}
+
+static int64_t whole_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
+
+static void *take(Mixture *mixture, int64_t bytes) {
+    void *taken = mixture->unused;
+    mixture->unused += whole_lines(bytes);
+    return taken;
+}
+
+static int output_stride(const Matrix *matrix) { return padded(matrix->num_outputs) + 16; }
+
+static int64_t operand_bytes(const Matrix *matrix, int num_rows) {
+    return whole_lines(tokenmill_encoded_floats(matrix, num_rows) * sizeof(float));
+}
+
+static Op plan_product(Mixture *mixture, const Matrix *matrix, int num_rows) {
+    if (!matrix) return (Op){0};
+    int stride = output_stride(matrix);
+    Rows in = {take(mixture, operand_bytes(matrix, num_rows)), 0, matrix->num_inputs, matrix};
+    Rows out = {take(mixture, sizeof(float) * num_rows * stride), stride, matrix->num_outputs};
+    return (Op){.kind = OP_MATMUL, .layer = matrix, .in = in, .out = out};
+}
+
+static void group_rows(Mixture *mixture, int num_choices) {
+    const Experts *layer = mixture->layer;
+    memset(mixture->sizes, 0, layer->num_experts * sizeof *mixture->sizes);
+    for (Choice *choice = mixture->choices; choice < mixture->choices + num_choices; choice++)
+        choice->place = mixture->sizes[choice->expert]++;
+    for (int index = 0; index < layer->num_experts; index++) {
+        int size = mixture->sizes[index];
+        if (!size) continue;
+        Group *group = mixture->groups + index;
+        group->gate = plan_product(mixture, layer->experts[index].gate, size);
+        group->up = plan_product(mixture, layer->experts[index].up, size);
+        group->down = plan_product(mixture, layer->experts[index].down, size);
+    }
+}
+
+static void write_operand(const Mixture *mixture, const Op *product, Choice choice, const float *x,
+                          char *scratch) {
+    Op op = {.out = product->in};
+    Call call = {mixture->call->runtime, mixture->call->step, &op, mixture->sizes[choice.expert]};
+    write_encoded(&call, choice.place, x, (float *)scratch);
+}
+
+static void gather(const Mixture *mixture, int item, char *scratch) {
+    Choice choice = mixture->choices[item];
+    Group *group = mixture->groups + choice.expert;
+    const float *x = row_of(mixture->call->op->in, item / mixture->layer->top_k);
+    write_operand(mixture, &group->gate, choice, x, scratch);
+    if (group->up.layer) write_operand(mixture, &group->up, choice, x, scratch);
+}
+
+// A lone row is every group, so it is encoded once for all the matrices that can read it so.
+static void gather_lone_row(const Mixture *mixture) {
+    char *scratch = mixture->call->runtime->scratch[0];
+    const Op *last = NULL;
+    for (int rank = 0; rank < mixture->layer->top_k; rank++) {
+        Choice choice = mixture->choices[rank];
+        Group *group = mixture->groups + choice.expert;
+        for (int half = 0; half < (group->up.layer ? 2 : 1); half++) {
+            Op *product = half ? &group->up : &group->gate;
+            if (last && same_encoding(last->layer, product->layer)) product->in.data = last->in.data;
+            else write_operand(mixture, product, choice, mixture->call->op->in.data, scratch);
+            last = product;
+        }
+    }
+}
+
+static void encode_hidden(const Mixture *mixture, int item, char *scratch) {
+    const Experts *layer = mixture->layer;
+    Choice choice = mixture->choices[item];
+    const Group *group = mixture->groups + choice.expert;
+    float *x = row_of(group->gate.out, choice.place);
+    for (int at = 0; group->up.layer && at < group->up.out.width; at += LANES) {
+        Floats up = load(row_of(group->up.out, choice.place) + at);
+        store(x + at, apply_gate(layer->activation, layer->alpha, layer->limit, load(x + at), up));
+    }
+    write_operand(mixture, &group->down, choice, x, scratch);
+}
+
+static void multiply_groups(const Mixture *mixture, bool is_down) {
+    const Call *call = mixture->call;
+    Call *next = mixture->products;
+    for (int index = 0; index < mixture->layer->num_experts; index++) {
+        const Group *group = mixture->groups + index;
+        int size = mixture->sizes[index];
+        if (!size) continue;
+        *next++ = (Call){call->runtime, call->step, is_down ? &group->down : &group->gate, size};
+        if (!is_down && group->up.layer)
+            *next++ = (Call){call->runtime, call->step, &group->up, size};
+    }
+    matmul(mixture->products, next - mixture->products);
+}
+
+// In the order of the row's own ranking.
+static void combine(const Mixture *mixture, int row, char *scratch) {
+    int top_k = mixture->layer->top_k, width = mixture->call->op->out.width;
+    float *out = row_of(mixture->call->op->out, row);
+    for (int rank = 0; rank < top_k; rank++) {
+        Choice choice = mixture->choices[row * top_k + rank];
+        const float *y = row_of(mixture->groups[choice.expert].down.out, choice.place);
+        for (int at = 0; at < width; at += LANES) {
+            Floats sum = rank ? load(out + at) : splat(0);
+            store(out + at, mul_add(load(y + at), splat(choice.weight), sum));
+        }
+    }
+}
+
+void experts(const Call *call) {
+    const Experts *layer = call->op->layer;
+    int num_choices = call->num_rows * layer->top_k;
+    Mixture mixture = {call, layer, .unused = call->runtime->workspace};
+    mixture.sizes = take(&mixture, layer->num_experts * sizeof(int32_t));
+    mixture.groups = take(&mixture, layer->num_experts * sizeof(Group));
+    mixture.products = take(&mixture, 2 * layer->num_experts * sizeof(Call));
+    mixture.choices = take(&mixture, num_choices * sizeof(Choice));
+
+    run_stage(&mixture, route, call->num_rows);
+    group_rows(&mixture, num_choices);
+    if (call->num_rows == 1) gather_lone_row(&mixture);
+    else run_stage(&mixture, gather, num_choices);
+    multiply_groups(&mixture, false);
+    run_stage(&mixture, encode_hidden, num_choices);
+    multiply_groups(&mixture, true);
+    run_stage(&mixture, combine, call->num_rows);
+}
+
+// An operand's size is a constant and so much for each row, whichever way the rows are divided.
+int64_t experts_workspace_bytes(const Experts *layer, int max_rows) {
+    int64_t num_choices = (int64_t)max_rows * layer->top_k, for_rows = 0, for_groups = 0;
+    for (const Expert *each = layer->experts; each < layer->experts + layer->num_experts; each++) {
+        const Matrix *matrices[] = {each->gate, each->up, each->down};
+        int64_t bytes = 0;
+        for (int at = 0; at < 3; at++) {
+            if (!matrices[at]) continue;
+            bytes += operand_bytes(matrices[at], num_choices);
+            bytes += num_choices * output_stride(matrices[at]) * sizeof(float);
+            for_groups += operand_bytes(matrices[at], 0) + 64;
+        }
+        for_rows = MAX(for_rows, bytes);
+        for_groups += sizeof(int32_t) + sizeof(Group) + 2 * sizeof(Call);
+    }
+    return for_rows + for_groups + num_choices * sizeof(Choice) + 4 * 64;
+}

@@ -1,0 +1,104 @@
+"""LoRA on a linear layer. kernels/lora.c has the layout of the factors."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.cpu import abi
+from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.projection import Projection
+from tokenmill.backends.cpu.runtime import Runtime
+from tokenmill.backends.cpu.tape import Tape, Value
+from tokenmill.backends.protocol import LoraFactors, LoraSpec
+
+_PANEL = 16
+_CACHE_LINE = 64
+_ROW_LENGTH = 32000
+"""No number of such a row passes 16 bits, and no dot product with the kernel's rows passes 32."""
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedLora:
+    parts: ctypes.Array[abi.LoraPart]
+    numbers: NDArray[np.int16]
+    """What the parts point into."""
+
+
+class LoraProjection:
+    def __init__(self, runtime: Runtime, base: Projection, spec: LoraSpec) -> None:
+        self._runtime = runtime
+        self._base = base
+        self._spec = spec
+        self._starts = [0, base.up_start] if base.up_start else [0, *accumulate(spec.widths[:-1])]
+        self._loaded: list[PreparedLora | None] = [None] * spec.num_slots
+        self._slots = runtime.allocate(spec.num_slots * ctypes.sizeof(ctypes.c_void_p))
+        layer = abi.Lora(self._slots, spec.num_slots, len(spec.widths), spec.max_rank)
+        self._address = runtime.keep(layer)
+
+    def __call__(self, x: Any, tape: Tape) -> Any:
+        def add_adapters() -> Value:
+            # A product reads whole panels, from a start that need not be aligned.
+            width = self._starts[-1] + self._spec.widths[-1] + abi.ROW_ALIGN
+            return tape.record(Kind.LORA, self._address, x, x.like(width))
+
+        return self._base(x, add_adapters)
+
+    def prepare(self, parts: Sequence[LoraFactors | None]) -> PreparedLora | None:
+        structures = (abi.LoraPart * len(self._starts))()
+        panels: list[NDArray[np.int16]] = []
+        for part, factors, start, width in zip(
+            structures, parts, self._starts, self._spec.widths, strict=True
+        ):
+            part.first_output, part.num_outputs = start, width
+            if factors is not None:
+                a, b = (factor.numpy() for factor in factors)
+                self._check_shapes(a.shape, b.shape, width)
+                a, b, part.scale = _to_integers(a, b)
+                part.rank = abi.round_up(len(a), _PANEL)
+                panels += _in_panels(a), _in_panels(b)
+        if not panels:
+            return None
+        # In the order that they are read in, and aligned.
+        room = np.empty(sum(map(len, panels)) + _CACHE_LINE, np.int16)
+        numbers = room[-room.ctypes.data % _CACHE_LINE // room.itemsize :]
+        numbers = np.concatenate(panels, out=numbers[: sum(map(len, panels))])
+        addresses = accumulate((each.nbytes for each in panels), initial=numbers.ctypes.data)
+        for part in structures:
+            if part.rank:
+                part.a, part.b = next(addresses), next(addresses)
+        return PreparedLora(structures, numbers)
+
+    def load(self, slot: int, prepared: PreparedLora | None) -> None:
+        self._runtime.check_open()
+        slots = (ctypes.c_void_p * self._spec.num_slots).from_address(self._slots)
+        slots[slot] = ctypes.addressof(prepared.parts) if prepared else None
+        self._loaded[slot] = prepared
+
+    def _check_shapes(self, a: tuple[int, ...], b: tuple[int, ...], width: int) -> None:
+        rank, num_inputs, max_rank = a[0], self._base.num_inputs, self._spec.max_rank
+        if (a, b) != ((rank, num_inputs), (width, rank)) or not 0 < rank <= max_rank:
+            raise ValueError(
+                f"Factors of {a} and {b} do not fit a layer of {(width, num_inputs)} "
+                f"with ranks up to {max_rank}."
+            )
+
+
+def _to_integers(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], float]:
+    """Each row of A gives its own scale to its column of B, so that one scale serves both."""
+    steps = np.maximum(np.linalg.norm(a, axis=1), 1e-18) / _ROW_LENGTH
+    b = b * steps.astype(np.float64)
+    scale = max(float(np.linalg.norm(b, axis=1).max()), 1e-30) / _ROW_LENGTH
+    return np.rint(a / steps[:, None]), np.rint(b / scale), scale
+
+
+def _in_panels(matrix: NDArray[Any]) -> NDArray[np.int16]:
+    num_outputs, num_inputs = matrix.shape
+    padded = np.zeros([abi.round_up(size, _PANEL) for size in matrix.shape], np.int16)
+    padded[:num_outputs, :num_inputs] = matrix
+    words = padded.view(np.uint32).reshape(-1, _PANEL, padded.shape[1] // 2)
+    return words.transpose(0, 2, 1).ravel().view(np.int16)

@@ -1,0 +1,92 @@
+"""Mixtures of experts: against `reference`, and the same bits whatever rows lie beside a row."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.probes import Probe, cpu_backend, randn, weight_in
+from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
+from tokenmill.backends.reference import ReferenceBackend
+
+WIDTH, HIDDEN, NUM_EXPERTS = 72, 45, 11
+
+PLAIN = ExpertsSpec(torch.eye(NUM_EXPERTS, WIDTH), 3, "silu")
+SPECS = {
+    "plain": PLAIN,
+    "over all": replace(
+        PLAIN, activation="gelu_tanh", renormalize=False, expert_scales=randn(NUM_EXPERTS), top_k=1
+    ),
+    "clamped": replace(
+        PLAIN,
+        activation=ClampedSwiglu(1.702, 0.8),
+        router_bias=torch.arange(NUM_EXPERTS) % 4 / 8,
+        top_k=NUM_EXPERTS - 1,
+    ),
+}
+CASES = [
+    ("plain", ("float",) * 3, 1e-3),
+    ("over all", ("bf16",) * 3, 0.01),
+    ("clamped", ("float",) * 3, 1e-3),
+    ("plain", ("int8",) * 3, 0.03),
+    ("clamped", ("float", "int8", "bf16"), 0.03),
+]
+
+
+def experts_in(formats, has_biases):
+    shapes = [(HIDDEN, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN)]
+    for index in range(NUM_EXPERTS):
+        seeds = range(3 * index, 3 * index + 3)
+        matrices = [weight_in(*each) for each in zip(formats, shapes, seeds, strict=True)]
+        biases = [randn(shape[0], seed=seed) / 3 for shape, seed in zip(shapes, seeds, strict=True)]
+        yield Expert(*matrices, *(biases if has_biases else ()))
+
+
+def probe_of(backend, spec, experts):
+    """The router reads an input of its own, which is given to the right of the experts'."""
+    layer = backend.experts(spec, experts)
+
+    def layers(x, step):
+        left = backend.collective(lambda rows: rows[:, :WIDTH], x, WIDTH)
+        return layer(left, backend.collective(lambda rows: rows[:, WIDTH:], x, WIDTH), step)
+
+    return Probe(backend, 2 * WIDTH, layers)
+
+
+def rows(count):
+    """Logits are far enough apart, even with the biases, that no rounding reorders them."""
+    x = randn(count, 2 * WIDTH)
+    x[:, WIDTH : WIDTH + NUM_EXPERTS] = randn(count, NUM_EXPERTS, seed=1).argsort() / 2
+    return x
+
+
+@pytest.mark.parametrize(("name", "formats", "tolerance"), CASES, ids=str)
+def test_experts_agree_and_a_row_never_depends_on_its_batch(path, name, formats, tolerance):
+    spec, x = SPECS[name], rows(512)
+    experts = list(experts_in(formats, has_biases=name == "clamped"))
+    whole = probe_of(cpu_backend(path, threads=1), spec, experts)(x)
+    expected = probe_of(ReferenceBackend(), spec, experts)(x[:64])
+    assert (whole[:64] - expected).norm() < tolerance * expected.norm()
+    probe = probe_of(cpu_backend(path), spec, iter(experts))
+    for start, count in [(0, 1), (9, 1), (1, 2), (100, 7), (30, 16), (200, 131)]:
+        assert torch.equal(probe(x[start : start + count]), whole[start : start + count])
+
+
+def test_ties_go_to_the_lowest_experts_and_the_others_are_not_used(path):
+    experts = list(experts_in(("float",) * 3, has_biases=False))
+    poisoned = [replace(each, down_bias=torch.full((WIDTH,), torch.nan)) for each in experts[3:]]
+    x = rows(512)
+    x[:, WIDTH:] = 0
+    result = probe_of(cpu_backend(path), PLAIN, experts[:3] + poisoned)(x)
+    expected = probe_of(ReferenceBackend(), PLAIN, experts)(x)
+    assert (result - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_a_row_that_is_not_finite_spoils_only_itself(path):
+    probe = probe_of(cpu_backend(path), PLAIN, experts_in(("float",) * 3, has_biases=False))
+    x = rows(9)
+    clean = probe(x)
+    x[0, 0], x[1, WIDTH] = torch.inf, torch.nan
+    result = probe(x)
+    assert result[:2].isnan().all()
+    assert torch.equal(result[2:], clean[2:])

@@ -1,0 +1,100 @@
+"""Layers in parts of mixed formats, and adapters on them."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.probes import Probe, cpu_backend, randn, weight_in
+from tokenmill.backends.protocol import LoraSpec
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.step import NO_SLOT
+
+WIDTH, MAX_RANK = 83, 40
+
+# The formats and outputs of the matrices, the outputs of an adapter's parts, and a tolerance.
+LAYERS = {
+    "joined": ([("float", 101)], (50, 18, 33), 1e-3),
+    "parts": ([("int8", 37), ("float", 31), ("bf16", 60)], (20, 48, 60), 0.02),
+    "gated": ([("bf16", 70), ("bf16", 70)], (70, 70), 0.01),
+    "gated parts": ([("float", 70), ("int8", 70)], (70, 70), 0.02),
+}
+
+
+def base_of(backend, name):
+    weights = [weight_in(kind, (n, WIDTH), n + i) for i, (kind, n) in enumerate(LAYERS[name][0])]
+    if name.startswith("gated"):
+        return backend.gated_linear(*weights, "silu")
+    bias = randn(sum(LAYERS[name][1])) / 3
+    return backend.linear(weights if len(weights) > 1 else weights[0], bias, "gelu_tanh")
+
+
+def factors_of(widths, ranks, seed):
+    """The rows of A differ a hundredfold in size, and B's columns make up for it."""
+    parts = []
+    for width, rank in zip(widths, ranks, strict=False):
+        sizes = torch.logspace(-1, 1, rank)
+        a = randn(rank, WIDTH, seed=seed + width) * sizes[:, None] / WIDTH**0.5
+        parts.append((a, randn(width, rank, seed=seed) / sizes / rank**0.5) if rank else None)
+    return parts
+
+
+class Adapted:
+    def __init__(self, backend, name):
+        widths = LAYERS[name][1]
+        self.layer = backend.lora(base_of(backend, name), LoraSpec(widths, 4, MAX_RANK))
+        self._probe = Probe(backend, WIDTH, self.layer)
+        for slot, ranks in enumerate([(16, 16, 16), (1, 0, 7), (0, MAX_RANK, 0)]):
+            self.layer.load(slot, self.layer.prepare(factors_of(widths, ranks, slot)))
+
+    def __call__(self, x, sequences):
+        """Each is a number of rows, a slot and a scale."""
+        counts, slots, scales = zip(*sequences, strict=True)
+        return self._probe(
+            x,
+            [(0, count) for count in counts],
+            [[0] * 4] * len(counts),
+            adapter_slots=np.array(slots, np.int32),
+            adapter_scales=np.array(scales, np.float32),
+        )
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_adapters_agree_and_a_row_depends_on_its_own_alone(path, name):
+    sequences = [(13, 0, 1), (2, NO_SLOT, 1), (1, 1, 0.5), (3, 3, 1), (7, 2, -2), (4, 0, 0.3)]
+    x = randn(30, WIDTH)
+    together = Adapted(cpu_backend(path, threads=1), name)(x, sequences)
+    expected = Adapted(ReferenceBackend(), name)(x, sequences)
+    assert ((together - expected).norm(dim=1) < LAYERS[name][2] * expected.norm(dim=1)).all()
+
+    adapted = Adapted(cpu_backend(path), name)
+    each_row = [(1, slot, scale) for count, slot, scale in sequences for _ in range(count)]
+    alone = [adapted(row[None], [sequence]) for row, sequence in zip(x, each_row, strict=True)]
+    assert torch.equal(torch.cat(alone), together)
+
+    backend = cpu_backend(path)
+    base = base_of(backend, name)
+    plain = Probe(backend, WIDTH, lambda x, _: base(x))(x)
+    is_plain = torch.tensor([slot in (NO_SLOT, 3) for _, slot, _ in each_row])
+    assert torch.equal((together == plain).all(dim=1), is_plain)
+
+
+def test_a_slot_forgets_all_that_it_held(path):
+    adapted, x = Adapted(cpu_backend(path), "joined"), randn(3, WIDTH)
+    layer, plain = adapted.layer, adapted(x, [(3, NO_SLOT, 1)])
+    layer.load(0, layer.prepare(factors_of((50, 18, 33), (1, 0, 7), 1)))
+    result = adapted(x, [(3, 0, 1)])
+    assert torch.equal(result, adapted(x, [(3, 1, 1)]))
+    assert torch.equal(result[:, 50:68], plain[:, 50:68])
+    untrained = (randn(8, WIDTH), torch.zeros(50, 8))
+    for prepared in (None, layer.prepare([None] * 3), layer.prepare([untrained, None, None])):
+        layer.load(0, prepared)
+        assert torch.equal(adapted(x, [(3, 0, 1)]), plain)
+
+
+def test_factors_and_slots_that_do_not_fit_are_refused(path):
+    adapted = Adapted(cpu_backend(path), "joined")
+    for widths, ranks in [((50, 18, 33), (MAX_RANK + 1, 0, 0)), ((50, 19, 33), (4, 4, 4))]:
+        with pytest.raises(ValueError, match="do not fit"):
+            adapted.layer.prepare(factors_of(widths, ranks, 0))
+    with pytest.raises(ValueError, match="no slot 4"):
+        adapted(randn(1, WIDTH), [(1, 4, 1)])
