@@ -30,6 +30,9 @@ CASES = [
     ("clamped", ("float",) * 3, 1e-3),
     ("plain", ("int8",) * 3, 0.03),
     ("clamped", ("float", "int8", "bf16"), 0.03),
+    ("plain", ("Q4_K", "Q4_K", "Q6_K"), 0.03),
+    ("clamped", ("MXFP4",) * 3, 0.03),
+    ("plain", ("GPTQ-desc_act",) * 3, 0.03),
 ]
 
 

@@ -15,7 +15,13 @@ from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
 from tokenmill.backends.cpu.delta import pack_gated_delta
 from tokenmill.backends.cpu.experts import pack_experts
 from tokenmill.backends.cpu.launcher import Launcher
-from tokenmill.backends.cpu.linear import PackedLinear, activation_fields, layout, pack_linear
+from tokenmill.backends.cpu.linear import (
+    PackedLinear,
+    activation_fields,
+    can_gate,
+    layout,
+    pack_linear,
+)
 from tokenmill.backends.cpu.lora import LoraProjection
 from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
 from tokenmill.backends.cpu.pools import Pool
@@ -46,7 +52,6 @@ from tokenmill.backends.protocol import (
 from tokenmill.backends.step import CacheBudget, StepLimits
 from tokenmill.errors import SetupError
 from tokenmill.weights.weight import AnyWeight, WeightFormat
-from tokenmill.weights.weight import can_join as can_gate
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
-from tokenmill.backends.cpu.linear import activation_fields, pack_linear
+from tokenmill.backends.cpu.linear import activation_fields, can_gate, pack_linear
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape
 from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec
 from tokenmill.weights.weight import Weight
-from tokenmill.weights.weight import can_join as can_gate
 
 
 def pack_experts(
