@@ -11,7 +11,7 @@ from tests.models.checkpoints import edit_config, edit_tensors, load
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.errors import SetupError
 from tokenmill.models.loader import check_config
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 
 
 @pytest.fixture(scope="module", params=["llama", "bloom"])
@@ -54,8 +54,8 @@ def test_a_config_that_is_missing_or_not_json(tmp_path):
     assert_refused(tmp_path, "not valid JSON")
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "fp8"])
-def test_a_quantized_checkpoint(whole, method):
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq", "exl2"])
+def test_a_kind_of_quantization_that_is_not_read(whole, method):
     edit_config(whole, quantization_config={"quant_method": method})
     assert_refused(whole, f"quantized ({method})", "16-bit checkpoint")
 
@@ -93,7 +93,7 @@ def test_a_model_that_does_not_continue_text(tmp_path, model_type, phrase):
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+        {"model_type": "llama", "quantization_config": {"quant_method": "awq", "bits": 3}},
         {"model_type": "llava", "text_config": {"quantization": {"bits": 4}}},
         {"model_type": "llama", "num_key_value_heads": 5},
         {"model_type": "llama", "auto_map": {"AutoModelForCausalLM": "mine.HomemadeLM"}},
@@ -126,7 +126,7 @@ def test_an_unknown_model_type(whole):
 
 def test_a_model_too_large_for_memory_is_refused_before_a_weight_is_read(whole, monkeypatch):
     monkeypatch.setattr("tokenmill.backends.machine.free_host_bytes", lambda: 200_000)
-    monkeypatch.setattr(Checkpoint, "read", None)
+    monkeypatch.setattr(SafetensorsCheckpoint, "load", None)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", None)
     needed = (whole / "model.safetensors").stat().st_size / 1e6
     assert_refused(whole, f"need {needed:.1f} MB", "0.2 MB is free", "smaller model")

@@ -8,7 +8,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 
 TENSORS = {f"{index}.weight": torch.arange(600.0).view(20, 30) + index for index in range(3)}
 
@@ -27,7 +27,7 @@ def sharded(tmp_path):
 
 def assert_refused(folder, *phrases):
     with pytest.raises(SetupError) as refusal:
-        Checkpoint(folder)
+        SafetensorsCheckpoint(folder)
     for phrase in phrases:
         assert phrase in str(refusal.value)
 
@@ -41,8 +41,8 @@ def write_by_hand(folder, dtype, shape, data, num_bytes):
 
 
 def test_shards_give_what_was_saved(sharded):
-    checkpoint = Checkpoint(sharded)
-    assert len({stored.file for stored in checkpoint.tensors.values()}) == 3
+    checkpoint = SafetensorsCheckpoint(sharded)
+    assert len(list(sharded.glob("*.safetensors"))) == 3
     for name, tensor in TENSORS.items():
         assert torch.equal(checkpoint.read(name, (20, 30)), tensor)
 
@@ -56,14 +56,16 @@ def test_floats_are_found_among_tensors_of_every_width(tmp_path):
     tensors |= {"empty": torch.zeros(0, 3), "scalar": torch.tensor(2, dtype=torch.int8)}
     save_file(tensors, tmp_path / "model.safetensors")
     for dtype in floats:
-        assert torch.equal(Checkpoint(tmp_path).read(str(dtype), (5, 7)), values.to(dtype))
+        assert torch.equal(
+            SafetensorsCheckpoint(tmp_path).read(str(dtype), (5, 7)), values.to(dtype)
+        )
 
 
 def test_wrappers_go_but_like_names_stay_and_a_plain_name_wins(tmp_path):
     kept = ["a.module.weight", "my_orig_mod.weight", "module_list.weight", "b", "_orig_mod.b"]
     names = [*kept, "_orig_mod.module.c._orig_mod.weight"]
     save_file({name: torch.ones(1) * len(name) for name in names}, tmp_path / "model.safetensors")
-    checkpoint = Checkpoint(tmp_path)
+    checkpoint = SafetensorsCheckpoint(tmp_path)
     assert checkpoint.tensors.keys() == {*kept, "c.weight"}
     assert checkpoint.read("b", (1,)) == 1
 
@@ -71,7 +73,7 @@ def test_wrappers_go_but_like_names_stay_and_a_plain_name_wins(tmp_path):
 def test_a_header_of_odd_length_still_gives_aligned_tensors(tmp_path):
     values = torch.arange(6.0)
     write_by_hand(tmp_path, "F32", [2, 3], values.numpy().tobytes(), 24)
-    tensor = Checkpoint(tmp_path).read("x", (2, 3))
+    tensor = SafetensorsCheckpoint(tmp_path).read("x", (2, 3))
     assert tensor.data_ptr() % 4 == 0
     assert torch.equal(tensor.flatten(), values)
 
@@ -80,12 +82,12 @@ def test_bytes_after_the_last_tensor_are_ignored(whole):
     with (whole / "model.safetensors").open("ab") as file:
         file.write(b"\n" * 13)
     for name, tensor in TENSORS.items():
-        assert torch.equal(Checkpoint(whole).read(name, (20, 30)), tensor)
+        assert torch.equal(SafetensorsCheckpoint(whole).read(name, (20, 30)), tensor)
 
 
 def test_a_file_larger_than_memory_opens(tmp_path):
     write_by_hand(tmp_path, "BF16", [2**39], b"", 2**40)
-    assert Checkpoint(tmp_path).num_weights == 2**39
+    assert SafetensorsCheckpoint(tmp_path).num_weights == 2**39
     (tmp_path / "model.safetensors").unlink()
 
 
@@ -132,7 +134,7 @@ def test_a_file_that_is_not_safetensors(whole, content, phrase):
 
 def test_pickled_weights_only(whole):
     (whole / "model.safetensors").rename(whole / "pytorch_model.bin")
-    assert_refused(whole, "pytorch_model.bin", "only safetensors", "save_pretrained")
+    assert_refused(whole, "pytorch_model.bin", "only safetensors and GGUF", "save_pretrained")
 
 
 def test_no_weights(whole):

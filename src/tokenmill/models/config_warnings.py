@@ -5,8 +5,21 @@ import math
 from pathlib import Path
 
 from tokenmill.models.architecture import Config
+from tokenmill.models.options import ModelOptions
+from tokenmill.weights.protocol import Checkpoint
 
 logger = logging.getLogger(__name__)
+
+
+def log_notes(checkpoint: Checkpoint, options: ModelOptions) -> None:
+    for note in checkpoint.notes:
+        logger.warning("%s", note)
+    if options.quantize and any(info.format for info in checkpoint.tensors.values()):
+        logger.warning(
+            "The checkpoint is quantized already. TOKENMILL_QUANTIZE=%s applies only to the "
+            "matrices that it left in floats.",
+            options.quantize,
+        )
 
 
 def warn_of_adapter(folder: Path) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 from tokenmill.backends.protocol import Backend
 from tokenmill.backends.selection import open_backend
 from tokenmill.models.architecture import Config, read_architecture
-from tokenmill.models.config_warnings import warn_of_adapter, warn_of_rope_settings
+from tokenmill.models.config_warnings import log_notes, warn_of_adapter, warn_of_rope_settings
 from tokenmill.models.families import UnsupportedError
 from tokenmill.models.naming import WeightSource
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import Model
 from tokenmill.models.shard import check_split
 from tokenmill.models.tuned import TunedModel, load_tuned
-from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 __all__ = ["ModelOptions", "build_model", "check_config", "load_model"]
 
@@ -45,7 +45,8 @@ def load_model(folder: Path, options: ModelOptions) -> Model:
         if not find_spec("peft"):  # With it, transformers applies the adapter.
             warn_of_adapter(folder)
         return open_fallback(folder, config, options, str(reason))
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
+    log_notes(checkpoint, options)
     warn_of_adapter(folder)
     if options.tensor_parallel == 1:
         backend = open_backend(options.backend, options.quantize)

@@ -1,19 +1,57 @@
 """Refuses a model that cannot fit, before any of it is loaded."""
 
+from collections.abc import Mapping
+
+from tokenmill.backends.protocol import Backend
 from tokenmill.errors import SetupError
+from tokenmill.models.architecture import Architecture
+from tokenmill.models.naming import LanguageModel
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.shard import weights_of
+from tokenmill.weights.protocol import Checkpoint
+from tokenmill.weights.weight import WeightFormat
 
 
-def check_fits(needed: float, free: int, device_type: str, cures: list[str]) -> None:
+def check_room(
+    architecture: Architecture, checkpoint: Checkpoint, backend: Backend, options: ModelOptions
+) -> None:
+    formats = LanguageModel(checkpoint, architecture, options.quantize).count_formats()
+    needed = tuned_bytes(architecture, formats, backend, options.tensor_parallel)
+    cures = []
+    if max(formats, key=formats.__getitem__) in ("float", "int8"):
+        cures.append(f"set TOKENMILL_QUANTIZE={'int4' if options.quantize else 'int8 or int4'}")
+    if backend.device.type == "cuda":
+        cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
+    check_fits(needed, backend.free_bytes(), backend.device.type, cures)
+
+
+def tuned_bytes(
+    architecture: Architecture,
+    formats: Mapping[WeightFormat, int],
+    backend: Backend,
+    num_ranks: int,
+) -> int:
+    """On one device. `formats` gives each one's share of the weights."""
+    bits = sum(backend.layout(each).bits * count for each, count in formats.items())
+    shards = [weights_of(architecture, rank, num_ranks) for rank in range(num_ranks)]
+    # Ranks on the CPU all draw on the same memory.
+    num_weights = max(shards) if backend.device.type == "cuda" else sum(shards)
+    return round(num_weights * bits / sum(formats.values()) / 8)
+
+
+def check_fits(
+    needed: float, free: int, device_type: str, cures: list[str], state: str = ""
+) -> None:
     """`cures` are those that the caller's situation allows; a larger machine always helps."""
     if needed <= free:
         return
     memory = "GPU memory" if device_type == "cuda" else "memory"
     advice = ", or ".join([*cures, f"use a smaller model or a machine with more {memory}"])
     raise SetupError(
-        f"The model is too large: its weights need {_size(needed)} of {memory}, "
-        f"and {_size(free)} is free. To serve it, {advice}."
+        f"The model is too large: its weights need {size_text(needed)} of {memory}{state}, "
+        f"and {size_text(free)} is free. To serve it, {advice}."
     )
 
 
-def _size(num_bytes: float) -> str:
+def size_text(num_bytes: float) -> str:
     return f"{num_bytes / 1e9:,.2f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.1f} MB"

@@ -1,6 +1,7 @@
 """How a model is to be served."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.weights.weight import Quantization
@@ -13,3 +14,4 @@ class ModelOptions:
     """None takes the model's own, and so does a larger one."""
     tensor_parallel: int = 1
     quantize: Quantization | None = None
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"

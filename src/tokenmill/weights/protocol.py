@@ -30,6 +30,8 @@ class TensorInfo:
     """In the file, scales included."""
     format: QuantizedFormat | None = None
     """None if it is read as floats, as a type that we only widen is."""
+    is_transposed: bool = False
+    """Whether the 16-bit checkpoint has this stack of quantized experts as `[in, out]`."""
 
 
 class Checkpoint(ABC):

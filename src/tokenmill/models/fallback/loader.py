@@ -1,7 +1,7 @@
 """Loads a model through transformers, or says why it cannot be served."""
 
+import copy
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,17 @@ from tokenmill.backends.machine import available_threads, compute_dtype, free_de
 from tokenmill.backends.step import StepLimits
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Config, remote_class
+from tokenmill.models.config_warnings import log_notes
 from tokenmill.models.fallback.model import FallbackModel
 from tokenmill.models.fallback.network import Network
 from tokenmill.models.fallback.probe import Traits, probe
-from tokenmill.models.memory import check_fits
+from tokenmill.models.fallback.stock import is_widened, load_stock
+from tokenmill.models.memory import check_fits, size_text
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.checkpoint import SafetensorsCheckpoint, open_checkpoint
+from tokenmill.weights.gguf.header import is_gguf
+from tokenmill.weights.protocol import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +40,15 @@ def open_fallback(
     """`reason` says why the decoder does not run this model."""
     config, auto_class = recognize(folder, raw_config)
     _refuse_tuned_settings(options, reason)
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
+    log_notes(checkpoint, options)
     device = options.backend.device
     if options.backend.name == "cuda" and device.type != "cuda":
         raise SetupError("TOKENMILL_BACKEND is cuda, but torch finds no GPU. Add one, or unset it.")
-    dtype = compute_dtype(checkpoint.main_dtype(), device)
-    check_fits(checkpoint.num_weights * dtype.itemsize, free_device_bytes(device), device.type, [])
+    dtype = _choose_dtype(checkpoint, device)
     torch.set_num_threads(options.backend.threads or available_threads())
     try:
-        module = _load(auto_class, folder, config, dtype, checkpoint.wrapped_prefixes).to(device)
+        module = load_stock(auto_class, folder, config, checkpoint, dtype).to(device)
         num_ids, hidden_size = module.get_input_embeddings().weight.shape
         network = Network(module)
         traits = probe(network, num_ids)
@@ -92,9 +96,14 @@ def recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
             f"{model_type!r} in config.json. Correct it, or upgrade transformers if it is new."
         )
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if is_gguf(folder):
+            config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(raw_config)))
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise _failed("read config.json", error) from error
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)  # Our own readers widen the weights.
     if config.is_encoder_decoder:
         raise SetupError(
             f"This is an encoder-decoder model ({model_type}), which does not continue a prompt. "
@@ -111,7 +120,11 @@ def recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
 
 
 def _refuse_tuned_settings(options: ModelOptions, reason: str) -> None:
-    asked = {"QUANTIZE": options.quantize, "TENSOR_PARALLEL": options.tensor_parallel > 1}
+    asked = {
+        "QUANTIZE": options.quantize,
+        "KV_CACHE_DTYPE": options.kv_cache_dtype != "auto",
+        "TENSOR_PARALLEL": options.tensor_parallel > 1,
+    }
     for setting, is_set in asked.items():
         if is_set:
             raise SetupError(
@@ -120,29 +133,22 @@ def _refuse_tuned_settings(options: ModelOptions, reason: str) -> None:
             )
 
 
-def _load(
-    auto_class: Any, folder: Path, config: Any, dtype: torch.dtype, prefixes: dict[str, str]
-) -> Any:
-    transformers.logging.disable_progress_bar()
-    # They are tried in turn, so a prefix must come before the shorter ones that it starts with.
-    renamings = {f"^{re.escape(old)}": prefixes[old] for old in sorted(prefixes, reverse=True)}
-    module, report = auto_class.from_pretrained(
-        folder,
-        config=config,
-        dtype=dtype,
-        key_mapping=renamings or None,
-        use_safetensors=True,
-        trust_remote_code=False,
-        local_files_only=True,
-        output_loading_info=True,
-    )
-    # transformers fills these with random numbers, and only warns.
-    if missing := sorted(report["missing_keys"]):
-        raise SetupError(
-            f"The checkpoint lacks {len(missing)} of the tensors that its config.json calls for, "
-            f"such as {missing[0]}. Download it again, and check that it is made to generate text."
+def _choose_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    """Refuses a model that does not fit in it."""
+    stored = checkpoint.main_dtype() if isinstance(checkpoint, SafetensorsCheckpoint) else None
+    dtype = compute_dtype(stored or torch.bfloat16, device)
+    needed, state = checkpoint.num_weights * dtype.itemsize, ""
+    if is_widened(checkpoint):
+        state = f" once widened to {str(dtype).removeprefix('torch.')}"
+    check_fits(needed, free_device_bytes(device), device.type, [], state)
+    if state:
+        logger.warning(
+            "Only tuned families keep quantized weights packed. These take %s%s (%s on disk).",
+            size_text(needed),
+            state,
+            size_text(sum(info.num_bytes for info in checkpoint.tensors.values())),
         )
-    return module.eval()
+    return dtype
 
 
 def _context_length(config: Any, asked: int | None) -> int:

@@ -1,0 +1,84 @@
+"""One name for each expert's matrices, however a checkpoint stores them."""
+
+import re
+from typing import Literal
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.protocol import DOWNLOAD_AGAIN, Checkpoint
+from tokenmill.weights.weight import AnyWeight, Weight
+
+Projection = Literal["gate_proj", "up_proj", "down_proj"]
+
+EXPERT_NAME = re.compile(r"(.*\.)experts\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+
+_PARENTS = ("mlp.experts.", "block_sparse_moe.experts.", "experts.", "moe.experts.", "moe.")
+_MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_GRANITE = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}
+
+
+def expert_name(
+    layer: str, expert: int, projection: Projection, kind: Literal["weight", "bias"] = "weight"
+) -> str:
+    """What to ask a `WeightSource` for, as `[out, in]`. `layer` is such as `layers.0.`."""
+    return f"{layer}experts.{expert}.{projection}.{kind}"
+
+
+class ExpertReader:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._interleaves = checkpoint.config.get("model_type") == "gpt_oss"
+        self._waiting: dict[tuple[str, int], AnyWeight] = {}
+        """A gate and up that were unpacked together, until the second is asked for."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> tuple[str, AnyWeight]:
+        """Gives the stored name too. `name` has the checkpoint's prefix."""
+        match = EXPERT_NAME.fullmatch(name)
+        assert match
+        layer, index, projection, kind = match.groups()
+        for parent in _PARENTS:
+            for module in (projection, _MIXTRAL[projection]):
+                if self._has(stored := f"{layer}{parent}{index}.{module}.{kind}"):
+                    return stored, self._checkpoint.read_weight(stored, shape)
+            if self._has(stored := f"{layer}{parent}{projection}.{kind}"):
+                return stored, self._entry(stored, int(index), shape)
+        stored = self._stack(
+            layer, "down_proj" if projection == "down_proj" else "gate_up_proj", kind
+        )
+        if stored is None:
+            raise SetupError(
+                f"The checkpoint has no {projection} {kind} for expert {index} of {layer[:-1]}, "
+                f"which its config.json calls for. It may be incomplete. {DOWNLOAD_AGAIN}"
+            )
+        if projection == "down_proj":
+            return stored, self._entry(stored, int(index), shape)
+        size, half = shape[0], int(projection == "up_proj")
+        if (both := self._waiting.pop((stored, int(index)), None)) is None:
+            both = self._entry(stored, int(index), (2 * size, *shape[1:]))
+            self._waiting = {(stored, int(index)): both}
+        if self._interleaves:
+            return stored, both.rows(range(half, 2 * size, 2))
+        return stored, both.rows(range(half * size, (half + 1) * size))
+
+    def _has(self, name: str) -> bool:
+        return name in self._checkpoint.tensors
+
+    def _stack(self, layer: str, module: str, kind: str) -> str | None:
+        names = [layer + parent + module + "_bias" * (kind == "bias") for parent in _PARENTS]
+        names.append(f"{layer}block_sparse_moe.{_GRANITE[module]}.{kind}")
+        return next(filter(self._has, names), None)
+
+    def _entry(self, name: str, index: int, shape: tuple[int, ...]) -> AnyWeight:
+        count = max([index + 1, *self._checkpoint.tensors[name].shape[:1]])
+        if not self._is_transposed(name):
+            return self._checkpoint.read_weight(name, (count, *shape), index)
+        weight = self._checkpoint.read_weight(name, (count, *shape[::-1]), index)
+        assert isinstance(weight, Weight)
+        return weight.transposed()
+
+    def _is_transposed(self, name: str) -> bool:
+        """gpt-oss and Qwen3-VL stack floats as `[in, out]`. One matrix alone may be square."""
+        parent, tensors = name.rpartition(".")[0], self._checkpoint.tensors
+        first, second = (tensors.get(f"{parent}.{each}") for each in ("gate_up_proj", "down_proj"))
+        if not (first and second) or tensors[name].format or len(tensors[name].shape) != 3:
+            return False
+        return first.shape[1:] == (second.shape[-1], 2 * second.shape[-2])

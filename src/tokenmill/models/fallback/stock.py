@@ -1,0 +1,89 @@
+"""Loads a checkpoint into transformers' own model. Quantized weights are widened to floats."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.checkpoint import SafetensorsCheckpoint
+from tokenmill.weights.protocol import Checkpoint
+
+_GGUF_EXPERTS = re.compile(r"(.*\.experts)\.(\w+_proj\.weight)")
+_CONV1D_FAMILIES = ("gpt2", "openai-gpt")
+
+
+def load_stock(
+    auto_class: Any, path: Path, config: Any, checkpoint: Checkpoint, dtype: torch.dtype
+) -> Any:
+    transformers.logging.disable_progress_bar()
+    source: dict[str, Any] = {}
+    if getattr(checkpoint, "has_own_names", False):
+        path, source = path.parent, {"gguf_file": path.name}
+    elif isinstance(checkpoint, SafetensorsCheckpoint) and not is_widened(checkpoint):
+        # They are tried in turn, so a prefix must come before the shorter ones that it starts with.
+        prefixes = sorted(checkpoint.wrapped_prefixes.items(), reverse=True)
+        renamings = {f"^{re.escape(old)}": new for old, new in prefixes}
+        source = {"key_mapping": renamings or None, "use_safetensors": True}
+    else:
+        source = {"state_dict": _widened(checkpoint, dtype)}
+        auto_class = auto_class._model_mapping[type(config)]
+        if auto_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+    module, report = auto_class.from_pretrained(
+        None if "state_dict" in source else path,
+        config=config,
+        dtype=dtype,
+        trust_remote_code=False,
+        local_files_only=True,
+        output_loading_info=True,
+        **source,
+    )
+    # transformers fills these with random numbers, and only warns.
+    if missing := sorted(report["missing_keys"]):
+        raise SetupError(
+            f"The checkpoint lacks {len(missing)} of the tensors that its config.json calls for, "
+            f"such as {missing[0]}. Download it again, and check that it is made to generate text."
+        )
+    return module.eval()
+
+
+def is_widened(checkpoint: Checkpoint) -> bool:
+    return any(info.format for info in checkpoint.tensors.values())
+
+
+@dataclass(frozen=True, slots=True)
+class _Unread:
+    """Stands in for a slice of a safetensors file, so that only the model holds the floats."""
+
+    checkpoint: Checkpoint
+    name: str
+    dtype: torch.dtype
+    is_transposed: bool = False
+    expert: int | None = None
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if self.expert is not None:
+            return self.checkpoint.load(self.name, self.expert).dequantize().to(self.dtype)[index]
+        values = self.checkpoint.read(
+            self.name, self.checkpoint.tensors[self.name].shape, self.dtype
+        )
+        return (values.mT.contiguous() if self.is_transposed else values)[index]
+
+
+def _widened(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, _Unread]:
+    tensors = {}
+    has_conv1d = checkpoint.config.get("model_type") in _CONV1D_FAMILIES
+    for name, info in checkpoint.tensors.items():
+        if (stack := _GGUF_EXPERTS.fullmatch(name)) and len(info.shape) == 3:
+            for expert in range(info.shape[0]):
+                each = _Unread(checkpoint, name, dtype, expert=expert)
+                tensors[f"{stack[1]}.{expert}.{stack[2]}"] = each
+        else:
+            is_conv1d = has_conv1d and info.format is not None and ".c_" in name
+            tensors[name] = _Unread(checkpoint, name, dtype, info.is_transposed or is_conv1d)
+    return tensors

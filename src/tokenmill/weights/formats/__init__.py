@@ -1,0 +1,1 @@
+"""The quantized formats of safetensors checkpoints, one small reader each."""

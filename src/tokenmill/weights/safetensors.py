@@ -1,0 +1,156 @@
+"""A folder's safetensors files.
+
+Each tensor is mapped on its own, and unmapped when it is dropped. The safetensors library either
+maps whole files, which keeps every page read resident, or copies a tensor of which a rank needs a
+part. It also tells no tensor's offset, and refuses a file with bytes after its last tensor.
+"""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenmill.errors import SetupError
+from tokenmill.weights.protocol import DOWNLOAD_AGAIN, FLOATS
+
+DTYPES = FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
+}
+_MAX_HEADER_BYTES = 100_000_000
+_OTHER_FORMATS = ("*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx")
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    def map(self) -> Tensor:
+        """A view of the file, for a type of `DTYPES`. Only the parts that are touched are read."""
+        dtype = DTYPES[self.dtype]
+        if self.start == self.end:
+            return torch.empty(self.shape, dtype=dtype)
+        margin = self.start % mmap.ALLOCATIONGRANULARITY
+        offset, length = self.start - margin, margin + self.end - self.start
+        with self.file.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
+        data = torch.frombuffer(mapping, dtype=torch.uint8, offset=margin)
+        # Early files do not pad their header, and kernels expect aligned numbers.
+        aligned = data.clone() if self.start % dtype.itemsize else data
+        return aligned.view(dtype).view(self.shape)
+
+
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Finds every shard, and checks that each is whole."""
+    return {name: stored for file in _shards(folder) for name, stored in _header(file).items()}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON ({error}). {DOWNLOAD_AGAIN}") from error
+    if not isinstance(content, dict):
+        raise _damaged(path)
+    return content
+
+
+def _shards(folder: Path) -> list[Path]:
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.is_file():
+        return [whole]
+    if not index.is_file():
+        raise _no_weights(folder)
+    weight_map = read_json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise _damaged(index)
+    names = sorted({str(name) for name in weight_map.values()})
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise SetupError(
+            f"{len(missing)} of the model's {len(names)} shards "
+            f"{'is' if len(missing) == 1 else 'are'} missing from {folder}: "
+            f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}. {DOWNLOAD_AGAIN}"
+        )
+    return [folder / name for name in names]
+
+
+def _no_weights(folder: Path) -> SetupError:
+    if any(folder.glob("model-*-of-*.safetensors")):
+        return SetupError(
+            f"{folder} holds shards, but model.safetensors.index.json is missing. {DOWNLOAD_AGAIN}"
+        )
+    if gguf := next(folder.glob("*.gguf"), None):
+        return SetupError(
+            f"{folder} holds {gguf.name} but no model.safetensors. Set TOKENMILL_MODEL to it."
+        )
+    if other := next((file for kind in _OTHER_FORMATS for file in folder.glob(kind)), None):
+        return SetupError(
+            f"{folder} holds {other.name} but no model.safetensors, and Tokenmill reads only "
+            "safetensors and GGUF. Use a revision that has them, or load the model in transformers "
+            "and write it out with `save_pretrained`."
+        )
+    return SetupError(f"model.safetensors is missing from {folder}. {DOWNLOAD_AGAIN}")
+
+
+def _header(path: Path) -> dict[str, StoredTensor]:
+    """The file is a 64-bit length, that much JSON, and then the tensors' bytes."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            prefix = file.read(8)
+            length = int.from_bytes(prefix, "little")
+            text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if prefix == b"version ":
+        raise SetupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    data_start = 8 + length
+    if length <= _MAX_HEADER_BYTES and size < data_start:
+        raise _truncated(path, size, data_start)
+    tensors = {}
+    try:
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
+            start, end = (data_start + int(offset) for offset in entry["data_offsets"])
+            expected = math.prod(shape) * DTYPES[dtype].itemsize if dtype in DTYPES else None
+            if start < data_start or expected not in (None, end - start):
+                raise _damaged(path)
+            tensors[name] = StoredTensor(path, dtype, shape, start, end)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path) from error
+    if size < (needed := max((stored.end for stored in tensors.values()), default=0)):
+        raise _truncated(path, size, needed)
+    return tensors
+
+
+def _truncated(path: Path, size: int, needed: int) -> SetupError:
+    return SetupError(
+        f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}. "
+        f"{DOWNLOAD_AGAIN}"
+    )
+
+
+def _damaged(path: Path) -> SetupError:
+    return SetupError(f"{path} is damaged. {DOWNLOAD_AGAIN}")
+
+
+def _unreadable(path: Path, error: OSError) -> SetupError:
+    return SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.")
