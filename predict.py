@@ -179,6 +179,13 @@ class Predictor(BaseRunner):
         max_completion_tokens: int | None = Input(
             default=None, description="OpenAI's name for max_tokens."
         ),
+        lora: str | None = Input(
+            default=None,
+            description="The name of an installed LoRA adapter or, where the server allows it, a Hugging Face id or an https URL.",
+        ),
+        lora_scale: float = Input(
+            default=1.0, description="Multiplies the adapter's effect. 0 is the base model."
+        ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
         # No `yield` here: Cog holds back an async generator's items until the end.

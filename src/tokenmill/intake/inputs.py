@@ -29,6 +29,7 @@ MAX_CHOICES = 10_000
 MAX_TIME_LIMIT = 1_000_000
 MAX_ANSWERS = 16
 MAX_BIASES = 1024
+MAX_LORA_CHARACTERS = 16_384
 
 ToolMode = Literal["auto", "none", "required"]
 
@@ -57,6 +58,9 @@ class Inputs(Strict):
     chat_template_kwargs: Annotated[dict[str, Any], _Schema] = Field(default_factory=dict)
     reasoning_effort: Literal["none", "low", "medium", "high"] | None = None
     max_reasoning_tokens: Integer | None = Field(None, ge=0, lt=2**64)
+
+    lora: Text | None = Field(None, max_length=MAX_LORA_CHARACTERS)
+    lora_scale: float = Field(1.0, ge=-100, le=100)
 
     max_tokens: Integer | None = Field(None, ge=0, lt=2**64)
     max_new_tokens: Integer | None = Field(None, ge=0, lt=2**64)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
-from tokenmill.engine.request import EMBEDDED, Request
+from tokenmill.engine.request import EMBEDDED, AdapterRequest, Request
 from tokenmill.errors import Code, RequestError, as_request_error
 from tokenmill.intake.aliases import resolve_aliases
 from tokenmill.intake.constraints.calls import offered_tools
@@ -34,6 +34,7 @@ from tokenmill.output.options import OutputOptions
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from tokenmill.intake.lora.loras import LoadedLora, Loras
     from tokenmill.intake.media.media import Media, Picture
 
 Cancelled = Callable[[], bool]
@@ -59,6 +60,8 @@ class ValidatedRequest:
     dry_run: bool
     """A dry run's request is only to be counted: its images have no embeddings."""
     schemas: SchemaChecks | None = None
+    lora: LoadedLora | None = None
+    """Held here, so that it counts towards the adapters' memory until the request is gone."""
 
     @property
     def request(self) -> Request:
@@ -66,7 +69,8 @@ class ValidatedRequest:
 
 
 class Intake:
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, media: Media) -> None:
+    def __init__(self, tokenizer: Tokenizer, limits: Limits, media: Media, loras: Loras | None = None) -> None:
+        self._loras = loras
         self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
         self._limits = limits
         self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
@@ -103,7 +107,7 @@ class Intake:
             raise as_request_error(error, "reading the inputs") from error
 
     def _validate(self, raw: Mapping[str, object], cancelled: Cancelled) -> ValidatedRequest:
-        """Cheap checks come first; then the constraint, the images' bytes, and last the tower."""
+        """Cheap checks come first; then the constraint, the adapter, the images, and the tower."""
         arrival = time.monotonic()
         inputs = resolve_aliases(read_inputs(raw))
         check_combinations(inputs)
@@ -131,6 +135,9 @@ class Intake:
         )
 
         deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
+        lora = None
+        with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+            lora = self._lora(inputs, unwanted)
         if urls := image_urls(messages):
             with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
                 pictures = dict(zip(urls, self._media.read_images(urls, unwanted), strict=True))
@@ -153,12 +160,24 @@ class Intake:
             prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
             spans=tuple(spans),
             new_matcher=new_matcher,
+            adapter=lora and AdapterRequest(lora.prepared, lora.digest, inputs.lora_scale),
         )
         others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
         is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
         return ValidatedRequest(
-            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run, schemas
+            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run, schemas, lora
         )
+
+    def _lora(self, inputs: Inputs, cancelled: Cancelled) -> LoadedLora | None:
+        if inputs.lora is None:
+            lora = self._loras.default if self._loras else None
+        elif self._loras:
+            lora = self._loras.get(inputs.lora, cancelled)
+        else:
+            raise RequestError(Code.LORA_NOT_FOUND, "lora names an adapter, and there is none.")
+        if lora is None and inputs.lora_scale != 1:
+            raise invalid("lora_scale has no adapter to scale. Set lora, or leave it out.")
+        return lora if inputs.lora_scale else None
 
     def _given_tokens(self, token_ids: list[int], shorten_to: int | None) -> list[int]:
         check_token_ids("prompt_token_ids", token_ids, self._limits.vocab_size)

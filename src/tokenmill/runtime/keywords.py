@@ -1,5 +1,6 @@
 """The keyword arguments of `LLM`, for type checkers and editors."""
 
+import os
 from typing import Any, Literal, TypedDict
 
 _Object = dict[str, Any]
@@ -19,6 +20,8 @@ class InputKeywords(TypedDict, total=False):
     chat_template_kwargs: str | _Object | None
     reasoning_effort: Literal["none", "low", "medium", "high"] | None
     max_reasoning_tokens: int | None
+    lora: str | None
+    lora_scale: float | None
     max_tokens: int | None
     max_new_tokens: int | None
     max_completion_tokens: int | None
@@ -67,6 +70,11 @@ class SettingKeywords(TypedDict, total=False):
     prefix_cache: bool
     speculation: bool
     sampling_defaults: Literal["tokenmill", "model"]
+    base_model: str | None
+    lora_dir: str | os.PathLike[str]
+    max_loras: int
+    max_lora_rank: int
+    allow_remote_loras: bool
     max_image_bytes: int | str
     allow_private_urls: bool
     image_proxy: str | None

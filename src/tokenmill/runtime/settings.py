@@ -3,6 +3,7 @@
 import difflib
 import logging
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -46,6 +47,12 @@ class Settings(BaseSettings):
     speculation: bool = True
     sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 
+    base_model: str | None = None
+    lora_dir: Path = Path("weights/loras")
+    max_loras: Annotated[int, Field(ge=1, le=256)] = 8
+    max_lora_rank: Annotated[int, Field(ge=1, le=1024)] = 128
+    allow_remote_loras: bool = False
+
     max_image_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(20 * 2**20)
     allow_private_urls: bool = False
     image_proxy: HttpUrl | None = Field(None, repr=False)
@@ -65,6 +72,12 @@ class Settings(BaseSettings):
             return value
         choice = value.strip().lower()
         return None if choice == "none" else choice
+
+    @field_validator("lora_dir")
+    @classmethod
+    def _from_here(cls, value: Path) -> Path:
+        """The process may change its directory later, and a worker starts in another."""
+        return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (pathlib may raise)
 
 
 def read_settings(**overrides: Any) -> Settings:

@@ -1,0 +1,1 @@
+"""LoRA adapters: finding, fetching, checking and keeping the one that a request names."""

@@ -1,0 +1,119 @@
+"""PEFT's adapter_config.json: each projection's scale, and the variants that are refused."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+MAX_CONFIG_BYTES = 2**20
+
+MERGE = "Merge it into its base model with peft's `merge_and_unload`, and serve the result."
+
+_MAX_PATTERNS = 2048
+_UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole trained modules",
+    "trainable_token_indices": "trained token embeddings",
+    "target_parameters": "LoRA on bare parameters, such as experts",
+    "lora_bias": "a bias in the adapter",
+    "layer_replication": "repeated layers",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "routing between adapters",
+    "kasa_config": "KaSA",
+}
+"""Keys that change the answer when they are set, and what each asks for."""
+_CHANGES_THE_BASE = re.compile(r"pissa|corda|astra|olora|loftq|lora_ga", re.IGNORECASE)
+"""With these, peft rewrites the base model's weights when it loads the adapter."""
+
+
+class LoraError(Exception):
+    """Why an adapter cannot be used. The text follows its name, as in "... uses DoRA"."""
+
+
+class LoraConfig(BaseModel):
+    """With peft's defaults."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    r: PositiveInt = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, PositiveInt] = Field(default_factory=dict, max_length=_MAX_PATTERNS)
+    alpha_pattern: dict[str, float] = Field(default_factory=dict, max_length=_MAX_PATTERNS)
+    base_model_name_or_path: str = ""
+
+    def ranks_and_scales(
+        self, modules: Iterable[str], check_wanted: Callable[[], None]
+    ) -> dict[str, tuple[int, float]]:
+        """`modules` are named as in the model that was trained, since the patterns are too."""
+        ranks = dict.fromkeys(modules, self.r)
+        alphas = dict.fromkeys(ranks, self.lora_alpha)
+        _apply(self.rank_pattern, ranks, check_wanted)
+        _apply(self.alpha_pattern, alphas, check_wanted)
+        return {
+            module: (rank, alphas[module] / (math.sqrt(rank) if self.use_rslora else rank))
+            for module, rank in ranks.items()
+        }
+
+
+def read_config(content: bytes) -> LoraConfig:
+    try:
+        given = {key: value for key, value in json.loads(content).items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        raise LoraError(f"has an {CONFIG} that is not a JSON object. Save it again.") from None
+    _refuse_variants(given)
+    try:
+        return LoraConfig.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise LoraError(
+            f"has a bad value for {fault['loc'][0]} in its {CONFIG}. {fault['msg']}."
+        ) from None
+
+
+def quoted(text: object) -> str:
+    """A name from a file, short and printable."""
+    return ascii(str(text)[:200])
+
+
+def _refuse_variants(given: dict[str, Any]) -> None:
+    if (kind := given.get("peft_type")) is None:
+        raise LoraError(f"has no peft_type in its {CONFIG}. Only PEFT's format is read.")
+    if str(kind).upper() != "LORA":
+        raise LoraError(f"has the peft_type {quoted(kind)}, and only LORA is supported. {MERGE}")
+    if (task := given.get("task_type") or "CAUSAL_LM") != "CAUSAL_LM":
+        raise LoraError(f"has the task_type {quoted(task)}, and only CAUSAL_LM generates text.")
+    for key, meaning in _UNSUPPORTED.items():
+        if value := given.get(key):
+            listed = f": {quoted(', '.join(map(str, value)))}" if isinstance(value, list) else ""
+            raise LoraError(f"sets {key} ({meaning}{listed}), which is not supported. {MERGE}")
+    if _CHANGES_THE_BASE.match(start := str(given.get("init_lora_weights"))):
+        raise LoraError(
+            f"has init_lora_weights {quoted(start)}, which changes the base model's weights too. "
+            f"Save it with peft's `path_initial_model_for_weight_conversion`. Or: {MERGE}"
+        )
+
+
+def _apply(
+    patterns: dict[str, Any], values: dict[str, Any], check_wanted: Callable[[], None]
+) -> None:
+    """As in peft, a pattern matches a name's end from a dot on, and the first that does wins."""
+    for pattern, value in reversed(patterns.items()):
+        check_wanted()
+        try:
+            # Rust's engine takes linear time, whatever pattern a caller's adapter brings.
+            matcher = SchemaValidator(core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$"))
+        except (SchemaError, ValueError):
+            raise LoraError(
+                f"has the pattern {quoted(pattern)} in its {CONFIG}, which is not a regular "
+                "expression, or looks around. List the modules by name."
+            ) from None
+        values |= {module: value for module in values if matcher.isinstance_python(module)}
