@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, aclosing
 from functools import partial
@@ -15,6 +14,7 @@ from tokenmill.errors import Code
 from tokenmill.openai.admission import Admission
 from tokenmill.openai.completion import Completion
 from tokenmill.openai.errors import ApiError, as_api_error
+from tokenmill.openai.models import adapter_named, model_list, model_object
 from tokenmill.openai.responses import EventStream, error_response, json_response, while_connected
 from tokenmill.openai.tokens import detokenize, tokenize
 from tokenmill.openai.translation import CHAT_PATH, TEXT_PATH
@@ -47,13 +47,6 @@ class _Routes:
         self._service = service
         self._admission = Admission(service, max_queue)
         self._num_streams = 0
-        self._model = {
-            "id": service.model_name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "tokenmill",
-            "max_model_len": service.limits.context_length,
-        }
 
     async def health(self, request: Request) -> Response:
         if self._service.engine.fault():
@@ -61,10 +54,11 @@ class _Routes:
         return json_response({"status": "ok"})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._model]})
+        return json_response(model_list(self._service))
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._model)
+        adapter = adapter_named(self._service, request.path_params["name"])
+        return json_response(model_object(self._service, adapter))
 
     async def convert(self, work: Callable[[Service, object], Json], request: Request) -> Response:
         loop, service = asyncio.get_running_loop(), self._service

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import RequestError
 from tokenmill.openai.errors import ApiError, as_api_error, bad_field
+from tokenmill.openai.models import lora_input
 from tokenmill.openai.translation import CHAT_PATH, DEFAULTS, TEXT_PATH, translate
 from tokenmill.output.delta import Delta
 from tokenmill.runtime.completions import CompletionWriter, Json
@@ -39,6 +40,10 @@ class Completion:
 
     def __init__(self, service: Service, path: str, body: object) -> None:
         self.request = translate(path, body, service.limits.context_length)
+        if chosen := lora_input(service, body):
+            self.request.field_names["lora"] = "model"
+            for inputs in self.request.prompts:
+                inputs |= chosen
         self._service = service
         self._predictions: list[tuple[Prediction, ValidatedRequest]] = []
         self._texts = [inputs.get("prompt") for inputs in self.request.prompts]
@@ -60,13 +65,14 @@ class Completion:
             prediction.close()
 
     async def whole(self) -> Json:
-        first = self._predictions[0][1]
-        writer = CompletionWriter(first, self._service.model_name)
+        prediction, first = self._predictions[0]
+        writer = CompletionWriter(first, prediction.model_name)
         deltas = [each async for each in self._deltas(writer, pause_when_unwatched(first))]
         return writer.whole(deltas, self._metrics())
 
     async def chunks(self, pause: Pause) -> AsyncGenerator[Json, None]:
-        writer = CompletionWriter(self._predictions[0][1], self._service.model_name)
+        prediction, first = self._predictions[0]
+        writer = CompletionWriter(first, prediction.model_name)
         async with aclosing(self._deltas(writer, pause)) as deltas:
             async for index, delta in deltas:
                 for chunk in writer.chunks(index, delta):

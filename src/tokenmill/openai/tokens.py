@@ -9,6 +9,7 @@ from tokenmill.errors import RequestError
 from tokenmill.intake.inputs import read_inputs
 from tokenmill.intake.options import check_token_ids
 from tokenmill.openai.errors import as_api_error, bad_field
+from tokenmill.openai.models import lora_input
 from tokenmill.openai.translation import CHAT_PATH, fields_of, refuse_others, take_flag, translate
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.prediction import Prediction
@@ -20,7 +21,7 @@ MAX_CHARACTERS = 1_000_000
 
 
 def tokenize(service: Service, body: object) -> Json:
-    fields = fields_of(body)
+    fields = _fields_of(service, body)
     wants_strings = take_flag(fields, "return_token_strs")
     token_ids, count = (_of_chat if "messages" in fields else _of_text)(service, fields)
     reply = {"count": count, "max_model_len": service.limits.context_length, "tokens": token_ids}
@@ -31,7 +32,7 @@ def tokenize(service: Service, body: object) -> Json:
 
 
 def detokenize(service: Service, body: object) -> Json:
-    fields = fields_of(body)
+    fields = _fields_of(service, body)
     refuse_others(fields, {"tokens"})
     if "tokens" not in fields:
         raise bad_field("tokens", "tokens is missing. Add it.")
@@ -41,6 +42,12 @@ def detokenize(service: Service, body: object) -> Json:
     except RequestError as error:
         raise as_api_error(error, {"prompt_token_ids": "tokens"}) from None
     return {"prompt": service.tokenizer.decode(token_ids)}
+
+
+def _fields_of(service: Service, body: object) -> Json:
+    """`model` is only checked, since all adapters share the served tokenizer."""
+    lora_input(service, body)
+    return fields_of(body)
 
 
 def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:

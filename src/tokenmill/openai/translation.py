@@ -101,7 +101,7 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
 
 
 def fields_of(body: object) -> Json:
-    """Without those that are null or change nothing. Every name of a model gets the served one."""
+    """Without those that are null or change nothing, and without `model`."""
     if not isinstance(body, dict):
         raise bad_field(None, "The body should be a JSON object.")
     fields = {k: v for k, v in body.items() if v is not None and k not in IGNORED}

@@ -96,6 +96,8 @@ class Prediction:
                 },
                 lambda: self._is_cancelled,
             )
+        if isinstance(lora := given.get("lora"), str) and "://" not in lora:  # URLs may be signed.
+            self.model_name = lora
         self.metrics |= {
             "seed": validated.request.seed,
             "input_token_count": len(validated.request.token_ids),
