@@ -19,8 +19,10 @@ from tokenmill.cog import lifeline
 from tokenmill.cog.schema import CLASS_NAME, openapi_schema, predictor_file, read_signature
 from tokenmill.cog.server_log import Ready, ServerLog
 from tokenmill.errors import SetupError
+from tokenmill.hub.adapters import find_base, is_adapter
 from tokenmill.hub.locate import choose_model, find_model
-from tokenmill.runtime.settings import Settings
+from tokenmill.runtime.paths import absolute_paths
+from tokenmill.runtime.settings import PREFIX, Settings
 
 # The server runs in another folder, where these would mean something else if they are relative.
 _PATH_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
@@ -45,16 +47,17 @@ def serve(
         if settings.openai_port == port:
             raise SetupError("--port and --openai-port must differ.")
     choice = (settings.model, os.environ.get("COG_WEIGHTS"))
-    model = str(choose_model(*choice))
-    if sys.stderr.isatty():
-        find_model(*choice)  # The worker has no terminal on which to show a download.
+    model = choose_model(*choice)
+    # The worker has no terminal on which to show a download.
+    if sys.stderr.isatty() and is_adapter(folder := find_model(*choice)):
+        find_base(folder, settings.base_model)
 
     cog_host = f"[{address}]" if ":" in address else address
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as scratch:
         environment = _prepare(Path(scratch), settings, model, address, port)
         server = _Server(cog_host, port, scratch, environment)
         try:
-            with loading(model):
+            with loading(str(model)):
                 event = server.next_event()
             if isinstance(event, Ready):
                 print(f"Tokenmill is ready at {server.url}", file=sys.stderr)
@@ -141,7 +144,7 @@ def _bindable_address(host: str, port: int, options: str) -> str:
 
 
 def _prepare(
-    folder: Path, settings: Settings, model: str, address: str, port: int
+    folder: Path, settings: Settings, model: Path | str, address: str, port: int
 ) -> dict[str, str]:
     """Puts into `folder` what `cog build` would, and gives the server's environment."""
     signature = read_signature()
@@ -167,7 +170,8 @@ def _prepare(
         "COG_PREDICT_TYPE_STUB": f"{predictor_file()}:{CLASS_NAME}",
         "PATH": os.pathsep.join([str(interpreter.parent), *os.get_exec_path()]),
         "PORT": str(port),
-        "TOKENMILL_MODEL": model,
+        "TOKENMILL_MODEL": str(model),
+        **{PREFIX + name.upper(): path for name, path in absolute_paths(settings, model).items()},
         "TOKENMILL_METRICS_HOST": os.environ.get("TOKENMILL_METRICS_HOST") or address,
         "TOKENMILL_OPENAI_HOST": os.environ.get("TOKENMILL_OPENAI_HOST") or address,
         "TOKENMILL_OPENAI_PORT": str(settings.openai_port or ""),

@@ -30,6 +30,10 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not any(any(folder.glob(w)) for w in weights)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return bool(_links(folder, TOKENIZERS))
+
+
 def named_base(config: bytes, adapter: object) -> tuple[str, str | None]:
     """The base model and its revision, as an adapter's config has them."""
     try:
@@ -68,7 +72,7 @@ def text_files(adapter: Path, base: Path) -> Iterator[Path]:
     own.pop(CONFIG, None)
     links = _links(base, [*SMALL_FILES, *_TEMPLATES, "tekken.json"])
     # Two tokenizers' files must not mix, and a file of the base's would hide an inline template.
-    replaced = _TOKENIZER if matching(list(own), TOKENIZERS) else []
+    replaced = _TOKENIZER if has_tokenizer(adapter) else []
     if _has_template(own):
         replaced = [*replaced, *_TEMPLATES]
     for name in matching(list(links), replaced):

@@ -12,6 +12,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from tokenmill.backends.step import MAX_TOP_LOGPROBS
@@ -105,6 +106,17 @@ class Inputs(Strict):
     prompt_logprobs: bool = False
     dry_run: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_call_by_tool_choice(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Anthropic's API has this switch inside `tool_choice`."""
+        choice = given.get("tool_choice")
+        with suppress(ValueError):  # The field's own validator says what is wrong.
+            match choice and read_json(choice, MAX_SCHEMA_CHARACTERS):
+                case {"disable_parallel_tool_use": True}:
+                    return given | {"parallel_tool_calls": False}
+        return given
+
     @field_validator("image", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
@@ -161,6 +173,9 @@ class Inputs(Strict):
             return value
         is_bare_name = isinstance(value, str) and not value[:100].lstrip().startswith("{")
         named = read_json({"name": value} if is_bare_name else value, MAX_SCHEMA_CHARACTERS)
+        match named:
+            case {"type": "auto" | "none" | "any" as mode} if "name" not in named:  # Anthropic's
+                return "required" if mode == "any" else mode
         try:
             return NamedChoice.model_validate(named)
         except ValidationError:

@@ -1,14 +1,15 @@
 """Assembles the model, tokenizer, media and engine that every front door shares."""
 
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokenmill.runtime.sampling_defaults import read_sampling_defaults
+from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.settings import Settings
-from tokenmill.tokenizer.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.backends.protocol import BackendOptions
@@ -26,8 +27,11 @@ class Service:
 
     def __init__(self, folder: Path, settings: Settings, max_queue: int = MAX_QUEUE) -> None:
         self.model_name = name_of(folder)
+        self.model_aliases = {self.model_name, settings.model}
+        self.started_at = int(time.time())
+        files = ModelFiles.find(folder, settings)
         wants_defaults = settings.sampling_defaults == "model"
-        self.sampling_defaults = read_sampling_defaults(folder) if wants_defaults else {}
+        self.sampling_defaults = files.sampling_defaults() if wants_defaults else {}
         self.telemetry: Telemetry | None = None
         """A server sets it, and each prediction from then on is counted."""
         # All on one thread: of two that import transformers at once, one gets an empty module.
@@ -35,32 +39,34 @@ class Service:
             from tokenmill.backends.machine import return_freed_memory
             from tokenmill.engine.engine import Engine, EngineOptions
             from tokenmill.intake.intake import Intake, Limits
+            from tokenmill.intake.lora.loras import LoraOptions, Loras
             from tokenmill.intake.media.media import Media, MediaOptions
             from tokenmill.models.loader import ModelOptions, load_model
 
-            backend = backend_options(settings)
+            backend = _with_lora_slots(backend_options(settings), settings, files)
             options = ModelOptions(
                 backend, settings.context_length, settings.tensor_parallel, settings.quantize
             )
-            model = load_model(folder, options)
+            model = load_model(files.weights, options)
             on_failure.callback(model.close)
             self.model_info = model.info
-            # Before the engine, which gives the cache the memory that the vision tower has left.
-            self._media = Media(
-                folder,
-                model.info.hidden_size,
-                backend.device,
-                MediaOptions(
-                    max_image_bytes=int(settings.max_image_bytes),
-                    allow_private_urls=settings.allow_private_urls,
-                    proxy=str(settings.image_proxy) if settings.image_proxy else None,
-                    enable_prompt_embeds=settings.enable_prompt_embeds,
-                    share_images=settings.prefix_cache,
-                    threads=settings.threads,
-                ),
+            media = MediaOptions(
+                max_image_bytes=int(settings.max_image_bytes),
+                allow_private_urls=settings.allow_private_urls,
+                proxy=str(settings.image_proxy) if settings.image_proxy else None,
+                enable_prompt_embeds=settings.enable_prompt_embeds,
+                share_images=settings.prefix_cache,
+                threads=settings.threads,
             )
+            # Before the engine, which gives the cache the memory that the vision tower has left.
+            self._media = Media(files.weights, model.info.hidden_size, backend.device, media)
             on_failure.callback(self._media.close)
-            self.tokenizer = load_tokenizer(folder)
+            self.tokenizer = files.tokenizer()
+            lora = LoraOptions(
+                settings.lora_dir, settings.max_lora_rank, settings.allow_remote_loras, media
+            )
+            self.loras = Loras(model, lora, files.adapter)
+            on_failure.callback(self.loras.close)
             self.engine = Engine(
                 model,
                 EngineOptions(
@@ -79,7 +85,7 @@ class Service:
             vocab_size=model.info.vocab_size,
         )
         self.validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-intake")
-        self.intake = Intake(self.tokenizer, self.limits, self._media)
+        self.intake = Intake(self.tokenizer, self.limits, self._media, self.loras)
         _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
         _warn_if_lowered(
             "MAX_INPUT_TOKENS", settings.max_input_tokens, self.limits.max_input_tokens
@@ -91,6 +97,7 @@ class Service:
         return [
             self.model_info.description,
             self._media.description,
+            *filter(None, [self.loras.description]),
             f"Served context: {self.limits.context_length} tokens, of which a prompt may take "
             f"{self.limits.max_input_tokens}. "
             f"The KV pool holds {self.engine.stats().num_pages * PAGE_SIZE}.",
@@ -100,6 +107,7 @@ class Service:
         """Running predictions may finish within the grace period; the rest get E2000."""
         self.engine.shutdown(grace_seconds)
         self._media.close()
+        self.loras.close()
         self.intake.close()
 
 
@@ -107,7 +115,7 @@ def name_of(folder: Path) -> str:
     """The model's id on the Hub, or its folder's name. A path would tell callers too much."""
     if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
         return folder.parents[1].name.removeprefix("models--").replace("--", "/")
-    return folder.name
+    return folder.stem if folder.is_file() else folder.name
 
 
 def backend_options(settings: Settings) -> "BackendOptions":
@@ -118,6 +126,16 @@ def backend_options(settings: Settings) -> "BackendOptions":
         batch_invariant=settings.batch_invariant,
         threads=settings.threads,
     )
+
+
+def _with_lora_slots(
+    backend: "BackendOptions", settings: Settings, files: ModelFiles
+) -> "BackendOptions":
+    """On a GPU they take memory and start-up time, so a server with no use for them has none."""
+    is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
+    if is_many or backend.device.type == "cpu":
+        return replace(backend, max_loras=settings.max_loras, max_lora_rank=settings.max_lora_rank)
+    return replace(backend, max_loras=int(bool(files.adapter)), max_lora_rank=settings.max_lora_rank)
 
 
 def _warn_if_lowered(setting: str, wanted: int | None, served: int) -> None:

@@ -48,7 +48,7 @@ class Settings(BaseSettings):
     sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 
     base_model: str | None = None
-    lora_dir: Path = Path("weights/loras")
+    lora_dir: Path = Field(Path("weights/loras"), validate_default=True)
     max_loras: Annotated[int, Field(ge=1, le=256)] = 8
     max_lora_rank: Annotated[int, Field(ge=1, le=1024)] = 128
     allow_remote_loras: bool = False

@@ -21,6 +21,8 @@ from tokenmill.intake.media.options import MIB
 from tokenmill.intake.media.shared_work import SharedWork
 from tokenmill.models.protocol import Model, PreparedAdapter
 
+__all__ = ["LoadedLora", "LoraOptions", "Loras"]
+
 _IDLE_PER_SLOT = 4
 _ARCHIVE_SLACK = 64 * MIB
 """For what else a trainer saves, such as the tokenizer."""

@@ -1,0 +1,16 @@
+"""The settings that may be relative paths, for a process that runs in another directory."""
+
+from pathlib import Path
+
+from tokenmill.hub.adapters import choose_base, is_adapter
+from tokenmill.runtime.settings import Settings
+
+
+def absolute_paths(settings: Settings, model: Path | str) -> dict[str, str]:
+    """By setting. `model` is from `choose_model`. Raises `SetupError`."""
+    named = {"base_model": settings.base_model}
+    if isinstance(model, Path) and is_adapter(model):
+        named["base_model"] = str(choose_base(model, settings.base_model))
+    found = {name: Path(value) for name, value in named.items() if value and Path(value).exists()}
+    paths = found | {"lora_dir": settings.lora_dir}
+    return {name: str(path.absolute()) for name, path in paths.items()}
