@@ -74,7 +74,7 @@ def test_tekken_json_is_fetched_where_it_is_the_only_tokenizer(hub, get):
         (SINGLE | {"config.json": b'{"model_type": "homemade"}'}, "cannot be served.*homemade"),
         (SINGLE | {"config.json": b"<html>"}, "cannot be served.*config.json"),
         ({"config.json": CONFIG, "consolidated.safetensors": b"x"}, "safetensors weights"),
-        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}, "holds an adapter"),
+        ({"adapter_config.json": b"{}", "adapter_model.bin": b"x"}, "only safetensors"),
         (SHARDED | {"model.safetensors.index.json": b"[]"}, "index.json of test/bad is damaged"),
         ({k: v for k, v in SHARDED.items() if k != SHARDS[1]}, f"names {SHARDS[1]}, which"),
     ],
@@ -91,13 +91,13 @@ def test_a_model_that_could_not_be_served_is_refused_before_its_weights(
 
 
 @pytest.mark.parametrize("others", [[], ["config.json"]])
-def test_a_folder_with_only_an_adapter_is_explained(weights, monkeypatch, others):
+def test_a_folder_with_only_a_pickled_adapter_is_explained(weights, monkeypatch, others):
     weights.mkdir()
     for name in ["adapter_config.json", "adapter_model.bin", *others]:
         (weights / name).write_text("{}")
     monkeypatch.chdir(weights.parent)
     for setting in (None, str(weights)):
-        with pytest.raises(SetupError, match=r"holds an adapter.*merge_and_unload"):
+        with pytest.raises(SetupError, match=r"holds an adapter.*only safetensors"):
             choose_model(setting)
 
 

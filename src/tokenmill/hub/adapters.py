@@ -7,13 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import ADAPTER_CONFIG, CONFIG, SMALL_FILES, TOKENIZERS, matching
+from tokenmill.hub.files import (
+    ADAPTER_CONFIG,
+    BASE,
+    CONFIG,
+    SMALL_FILES,
+    TOKENIZERS,
+    is_bare_adapter,
+    matching,
+)
 from tokenmill.hub.locate import choose_model, find_model
 
-BASE = "base"
-"""The folder inside an adapter's that holds its base model, after `tokenmill download`."""
-
-_CURE = "Set TOKENMILL_BASE_MODEL to the model that it adapts."
 _TEMPLATES = ["chat_template.*", "additional_chat_templates"]
 _TOKENIZER = [
     *TOKENIZERS,
@@ -25,9 +29,7 @@ _TOKENIZER = [
 
 
 def is_adapter(folder: Path) -> bool:
-    """Not if whole weights are there too, since some trainers have merged it into them."""
-    weights = ("model*.safetensors*", "pytorch_model*")
-    return (folder / ADAPTER_CONFIG).is_file() and not any(any(folder.glob(w)) for w in weights)
+    return is_bare_adapter([path.name for path in folder.glob("*")])
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -41,7 +43,10 @@ def named_base(config: bytes, adapter: object) -> tuple[str, str | None]:
     except (ValueError, TypeError):
         raise SetupError(f"The {ADAPTER_CONFIG} of {adapter} is damaged. Save it again.") from None
     if not (name := given.get("base_model_name_or_path")) or not isinstance(name, str):
-        raise SetupError(f"The {ADAPTER_CONFIG} of {adapter} names no base model. {_CURE}")
+        raise SetupError(
+            f"The {ADAPTER_CONFIG} of {adapter} has no base_model_name_or_path. Name the model "
+            "that it adapts in TOKENMILL_BASE_MODEL, or for a download in --base-model."
+        )
     revision = given.get("revision")
     return name, revision if isinstance(revision, str) and revision else None
 
@@ -50,19 +55,32 @@ def choose_base(adapter: Path, setting: str | None) -> Path | str:
     """Gives an absolute path or a hub id, without using the network."""
     if not setting and (adapter / BASE).is_dir():
         setting = str(adapter / BASE)
-    name = setting or named_base((adapter / ADAPTER_CONFIG).read_bytes(), adapter)[0]
-    with _explaining(adapter):
+    name = setting or _named_in(adapter)[0]
+    with explaining_base(adapter):
         return choose_model(name)
 
 
 def find_base(adapter: Path, setting: str | None) -> Path:
     """Downloads a hub model that is not cached yet."""
     chosen = choose_base(adapter, setting)
-    with _explaining(adapter):
-        base = find_model(str(chosen))
+    is_named = isinstance(chosen, str) and not setting
+    revision = _named_in(adapter)[1] if is_named else None
+    with explaining_base(adapter):
+        base = find_model(str(chosen), revision=revision)
         if is_adapter(base):
             raise SetupError(f"{chosen} is an adapter too.")
     return base
+
+
+@contextmanager
+def explaining_base(adapter: object, cure: str = "Set TOKENMILL_BASE_MODEL") -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(
+            f"{adapter} holds an adapter, and its base model cannot be had. {error} "
+            f"{cure} to use another copy of that model."
+        ) from None
 
 
 @contextmanager
@@ -83,6 +101,13 @@ def text_files(adapter: Path, base: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
+def _named_in(adapter: Path) -> tuple[str, str | None]:
+    try:
+        return named_base((adapter / ADAPTER_CONFIG).read_bytes(), adapter)
+    except OSError as error:
+        raise SetupError(f"{adapter / ADAPTER_CONFIG} cannot be read ({error.strerror}).") from None
+
+
 def _links(folder: Path, patterns: list[str]) -> dict[str, Path]:
     return {name: folder / name for name in matching([p.name for p in folder.glob("*")], patterns)}
 
@@ -91,13 +116,3 @@ def _has_template(files: dict[str, Path]) -> bool:
     settings = files.get("tokenizer_config.json")
     is_inline = settings is not None and b'"chat_template"' in settings.read_bytes()
     return is_inline or bool(matching(list(files), _TEMPLATES))
-
-
-@contextmanager
-def _explaining(adapter: Path) -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        raise SetupError(
-            f"{adapter} holds an adapter, and its base model cannot be had. {error} {_CURE}"
-        ) from None

@@ -21,8 +21,16 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from tokenmill.errors import SetupError
+from tokenmill.hub.adapters import explaining_base, named_base
 from tokenmill.hub.failures import REFUSALS, explaining_failures
-from tokenmill.hub.files import CONFIG, matching, needed_files
+from tokenmill.hub.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE,
+    CONFIG,
+    matching,
+    needed_files,
+)
 from tokenmill.hub.gguf_files import files_in, gguf_models, split_tag
 from tokenmill.hub.locate import STAGING
 from tokenmill.hub.repository import ProgressBar, list_model
@@ -36,7 +44,8 @@ _PARALLEL_FILES = 8
 constants.DOWNLOAD_CHUNK_SIZE = 2**16
 
 
-def download(model: str, revision: str | None, folder: Path) -> None:
+def download(model: str, revision: str | None, folder: Path, base_model: str | None = None) -> None:
+    """An adapter's base goes into a subfolder. `base_model` replaces the one that it names."""
     staging = folder / STAGING
     repository = split_tag(model)[0]
     with explaining_failures(repository), TemporaryDirectory() as scratch:
@@ -52,6 +61,14 @@ def download(model: str, revision: str | None, folder: Path) -> None:
             return Path(scratch, file.path)
 
         commit, files = list_model(model, revision, fetch_aside)
+        base: tuple[str, str | None] | None = None
+        if files[0].path == ADAPTER_CONFIG:
+            config = fetch_aside(files[0], commit)
+            base = (base_model, None) if base_model else named_base(config.read_bytes(), model)
+            with explaining_base(model, "Give --base-model"):
+                _check_servable(*base)
+        elif base_model:
+            raise SetupError(f"{model} is a whole model, so it takes no --base-model.")
         urls = [hf_hub_url(repository, file.path, revision=commit) for file in files]
         # A mirror may serve a model's small files, and refuse its weights.
         get_hf_file_metadata(urls[-1])
@@ -72,11 +89,16 @@ def download(model: str, revision: str | None, folder: Path) -> None:
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.starmap(_fetch, [(file, url, staging / file.path) for file, url in wanted], 1)
 
+        if base:
+            download(*base, folder / BASE)
+        else:
+            _remove_download(folder / BASE)
+
         last = CONFIG if CONFIG in names else names[0]
         if last in kept:
             (staging / last).parent.mkdir(parents=True, exist_ok=True)
             (folder / last).replace(staging / last)
-        for name in sorted(outdated, key=lambda name: (name != CONFIG, name)):
+        for name in sorted(outdated, key=lambda name: (name not in (CONFIG, ADAPTER_CONFIG), name)):
             (folder / name).unlink()
             if "/" in name:
                 with suppress(OSError):  # It holds more.
@@ -89,6 +111,32 @@ def download(model: str, revision: str | None, folder: Path) -> None:
         shutil.rmtree(staging)
 
 
+def _check_servable(model: str, revision: str | None) -> None:
+    repository = split_tag(model)[0]
+    with explaining_failures(repository), TemporaryDirectory() as scratch:
+
+        def fetch(file: RepoFile, commit: str) -> Path:
+            _fetch(
+                file, hf_hub_url(repository, file.path, revision=commit), Path(scratch, file.path)
+            )
+            return Path(scratch, file.path)
+
+        if list_model(model, revision, fetch)[1][0].path == ADAPTER_CONFIG:
+            raise SetupError(f"{model} is an adapter too.")
+
+
+def _remove_download(folder: Path) -> None:
+    """Leaves whatever came another way."""
+    if not (receipt := folder / RECEIPT).exists():
+        return
+    for name in json.loads(receipt.read_bytes())["files"]:
+        (folder / name).unlink(missing_ok=True)
+    receipt.unlink()
+    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
+        with suppress(OSError):  # It is a file, or holds one.
+            path.rmdir()
+
+
 def _outdated_files(folder: Path, kept: set[str], names: list[str]) -> set[str]:
     """Files of an earlier download. Refuses to touch a model that came another way."""
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
@@ -97,7 +145,8 @@ def _outdated_files(folder: Path, kept: set[str], names: list[str]) -> set[str]:
     shards = matching([name for name in present if "/" not in name], ["model*-of-*.safetensors"])
     in_the_way = present & {*names, *needed_files(sorted(present)), *shards}
     if CONFIG not in names:
-        in_the_way |= present & set(gguf_models(files_in(folder)))
+        ggufs = {name for name in gguf_models(files_in(folder)) if not name.startswith(f"{BASE}/")}
+        in_the_way |= present & {*ggufs, ADAPTER_CONFIG, ADAPTER_WEIGHTS}
     if foreign := in_the_way - kept - downloaded:
         raise SetupError(
             f"{folder} holds model files that `tokenmill download` did not put there "

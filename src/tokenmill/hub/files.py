@@ -7,6 +7,9 @@ from tokenmill.errors import SetupError
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BASE = "base"
+"""The folder inside a downloaded adapter's that holds its base model."""
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
@@ -48,13 +51,22 @@ def shards_in(index: bytes, model: object) -> list[str]:
         raise SetupError(f"The {SHARD_INDEX} of {model} is damaged.") from None
 
 
-def refuse_bare_adapter(names: list[str], model: object) -> None:
-    if ADAPTER_CONFIG in names and not matching(names, ["model*.safetensors*", "pytorch_model*"]):
+def is_bare_adapter(names: list[str]) -> bool:
+    """Not if whole weights are there too, since some trainers have merged it into them."""
+    return ADAPTER_CONFIG in names and not matching(
+        names, ["model*.safetensors*", "pytorch_model*"]
+    )
+
+
+def adapter_files(names: list[str], model: object) -> list[str]:
+    """Its config comes first, and its weights last."""
+    if ADAPTER_WEIGHTS not in names:
         raise SetupError(
-            f"{model} holds an adapter ({ADAPTER_CONFIG}), but not the model that it adapts. "
-            "Merge it into its base model with peft's `merge_and_unload`, and give the folder "
-            "that `save_pretrained` then writes, with the tokenizer in it."
+            f"{model} holds an adapter, but no {ADAPTER_WEIGHTS}, and only safetensors are read. "
+            "Load it with peft, and write it out with `save_pretrained`."
         )
+    others = [name for name in needed_files(names) if name != CONFIG]
+    return [ADAPTER_CONFIG, *others, ADAPTER_WEIGHTS]
 
 
 def matching(names: list[str], patterns: list[str]) -> list[str]:

@@ -12,7 +12,8 @@ from tokenmill.hub.files import (
     CONFIG,
     SHARD_INDEX,
     SINGLE_FILE,
-    refuse_bare_adapter,
+    adapter_files,
+    is_bare_adapter,
 )
 from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
 from tokenmill.weights.gguf.header import MAGIC, part_names
@@ -41,15 +42,17 @@ def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | 
     return DEFAULT_MODEL
 
 
-def find_model(setting: str | None, cog_weights: str | None = None) -> Path:
-    """Gives the model's folder or GGUF file, and downloads a hub model that is not cached yet."""
+def find_model(
+    setting: str | None, cog_weights: str | None = None, revision: str | None = None
+) -> Path:
+    """Gives a model's or an adapter's folder, or a GGUF file. Downloads what is not cached yet."""
     model = choose_model(setting, cog_weights)
     if isinstance(model, Path):
         return model
     # Slow to import, and a folder has no use for it.
     from tokenmill.hub.repository import cached_model
 
-    return cached_model(model)
+    return cached_model(model, revision)
 
 
 @contextmanager
@@ -103,8 +106,12 @@ def _is_gguf_file(path: Path) -> bool:
 
 def _model_folder(folder: Path) -> Path:
     folder = folder.absolute()
-    refuse_bare_adapter([path.name for path in folder.glob("*")], folder)
     is_cut_off = (folder / STAGING).exists()
+    if is_bare_adapter(names := [path.name for path in folder.glob("*")]):
+        adapter_files(names, folder)
+        if is_cut_off:
+            log.warning("A download into %s did not finish. Serving the earlier adapter.", folder)
+        return folder
     has_config = (folder / CONFIG).is_file()
     # Repositories of GGUF files often keep the original's config.json.
     has_safetensors = has_config and any((folder / n).exists() for n in (SINGLE_FILE, SHARD_INDEX))

@@ -42,7 +42,7 @@ def list_model(
     """The commit and the files to fetch. Refuses a model that could not be served.
 
     `fetch` is called with a small file and the commit, and gives a copy of that file. The first
-    file of a GGUF model is listed first.
+    file of a GGUF model is listed first, as is the config of an adapter.
     """
     model, tag = split_tag(model)
     commit, listed = _list_repository(model, revision)
@@ -50,7 +50,8 @@ def list_model(
         with TemporaryDirectory() as scratch, _refusing(model, Path(scratch)):
             _check_config(_fetch_headers(model, commit, parts, Path(scratch)))
         return commit, parts
-    files.refuse_bare_adapter(list(listed), model)
+    if files.is_bare_adapter(list(listed)):
+        return commit, [listed[name] for name in files.adapter_files(list(listed), model)]
     names = files.needed_files(list(listed))
     if CONFIG not in names or not {SINGLE_FILE, SHARD_INDEX} & set(names):
         raise SetupError(
@@ -67,7 +68,8 @@ def list_model(
         # It is not fetched: with peft installed, transformers would look for its weights too.
         log.warning(
             "%s has an adapter beside its weights, which is left out. Unless the weights hold it "
-            "already, merge it into them with peft's `merge_and_unload`.",
+            "already, save its two files in a folder of their own and serve that, or merge it "
+            "with peft's `merge_and_unload`.",
             model,
         )
     if SHARD_INDEX in names:
@@ -81,7 +83,7 @@ def list_model(
     return commit, [listed[name] for name in names]
 
 
-def cached_model(model: str) -> Path:
+def cached_model(model: str, revision: str | None = None) -> Path:
     """The model in Hugging Face's cache. A whole one is used without asking the hub."""
     repository, tag = split_tag(model)
 
@@ -89,11 +91,13 @@ def cached_model(model: str) -> Path:
         return Path(hf_hub_download(repository, file.path, revision=commit, tqdm_class=ProgressBar))
 
     with explaining_failures(repository):
-        if cached := _in_the_cache(repository, tag):
+        if cached := _in_the_cache(repository, tag, revision):
             return cached
-        _, needed = list_model(model, None, fetch)
+        _, needed = list_model(model, revision, fetch)
         log.warning("Downloading %s (%.1f GB).", model, sum(file.size for file in needed) / 1e9)
-        folder = _snapshot(repository, [glob.escape(file.path) for file in needed])
+        folder = _snapshot(
+            repository, [glob.escape(file.path) for file in needed], revision=revision
+        )
         return folder / needed[0].path if needed[0].path.endswith(".gguf") else folder
 
 
@@ -140,11 +144,13 @@ def _fetch_headers(model: str, commit: str, parts: list[RepoFile], folder: Path)
     return folder / parts[0].path
 
 
-def _in_the_cache(model: str, tag: str | None) -> Path | None:
+def _in_the_cache(model: str, tag: str | None, revision: str | None = None) -> Path | None:
     """Without a tag only the hub knows which GGUF file is meant."""
     with suppress(errors.LocalEntryNotFoundError):
         needed = [] if tag else files.SMALL_FILES
-        folder = _snapshot(model, needed, ignore_patterns="*/*", local_files_only=True)
+        folder = _snapshot(
+            model, needed, ignore_patterns="*/*", local_files_only=True, revision=revision
+        )
         if tag is None:
             return folder if _is_whole(folder) else None
         with suppress(SetupError):
@@ -180,6 +186,8 @@ def _snapshot(model: str, patterns: list[str], **options: Any) -> Path:
 def _is_whole(folder: Path) -> bool:
     """The cache names a file only when all of it is there, but it may lack some files."""
     names = [path.name for path in folder.iterdir()]
+    if files.is_bare_adapter(names):
+        return files.ADAPTER_WEIGHTS in names
     if CONFIG not in names or not files.matching(names, [*files.TOKENIZERS, files.TEKKEN]):
         return False
     if SINGLE_FILE in names or SHARD_INDEX not in names:

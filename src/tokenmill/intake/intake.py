@@ -69,7 +69,9 @@ class ValidatedRequest:
 
 
 class Intake:
-    def __init__(self, tokenizer: Tokenizer, limits: Limits, media: Media, loras: Loras | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, limits: Limits, media: Media, loras: Loras | None = None
+    ) -> None:
         self._loras = loras
         self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
         self._limits = limits

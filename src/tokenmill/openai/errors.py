@@ -7,7 +7,12 @@ from tokenmill.errors import Code, RequestError, as_request_error, log_server_fa
 from tokenmill.intake.inputs import Inputs
 from tokenmill.runtime.completions import Json
 
-_STATUSES = {Code.LORA_NOT_FOUND: 404, Code.ENGINE_ERROR: 500, Code.OVERLOADED: 429, Code.OUT_OF_MEMORY: 503}
+_STATUSES = {
+    Code.LORA_NOT_FOUND: 404,
+    Code.ENGINE_ERROR: 500,
+    Code.OVERLOADED: 429,
+    Code.OUT_OF_MEMORY: 503,
+}
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _SUBJECTS = {

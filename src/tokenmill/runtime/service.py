@@ -113,9 +113,12 @@ class Service:
 
 def name_of(folder: Path) -> str:
     """The model's id on the Hub, or its folder's name. A path would tell callers too much."""
-    if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
-        return folder.parents[1].name.removeprefix("models--").replace("--", "/")
-    return folder.stem if folder.is_file() else folder.name
+    is_file = folder.is_file()
+    for snapshot in folder.parents if is_file else [folder]:
+        if snapshot.parent.name == "snapshots" and snapshot.parents[1].name.startswith("models--"):
+            repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+            return f"{repository}:{folder.stem}" if is_file else repository
+    return folder.stem if is_file else folder.name
 
 
 def backend_options(settings: Settings) -> "BackendOptions":
@@ -135,7 +138,9 @@ def _with_lora_slots(
     is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
     if is_many or backend.device.type == "cpu":
         return replace(backend, max_loras=settings.max_loras, max_lora_rank=settings.max_lora_rank)
-    return replace(backend, max_loras=int(bool(files.adapter)), max_lora_rank=settings.max_lora_rank)
+    return replace(
+        backend, max_loras=int(bool(files.adapter)), max_lora_rank=settings.max_lora_rank
+    )
 
 
 def _warn_if_lowered(setting: str, wanted: int | None, served: int) -> None:

@@ -91,7 +91,8 @@ def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backend", "reason"), [("transformers", "through transformers"), ("cuda", "exists at its start")]
+    ("backend", "reason"),
+    [("transformers", "through transformers"), ("cuda", "exists at its start")],
 )
 def test_a_model_without_slots_says_why(open_loras, tmp_path, backend, reason):
     save(tmp_path / "loras" / "a")

@@ -9,7 +9,9 @@ from tokenmill.intake.lora.config import CONFIG, WEIGHTS
 
 def installed_names(directory: Path) -> list[str]:
     with suppress(OSError):
-        return sorted(each.name for each in directory.iterdir() if is_installed(directory, each.name))
+        return sorted(
+            each.name for each in directory.iterdir() if is_installed(directory, each.name)
+        )
     return []
 
 

@@ -1,4 +1,4 @@
-"""Downloads an image URL. No error or log line quotes any part of it: URLs carry secrets."""
+"""Downloads a caller's URL. No error or log line quotes any part of it: URLs carry secrets."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing
+from typing import Protocol
 from urllib.parse import urljoin, urlsplit
 
 import requests
@@ -16,7 +17,6 @@ from urllib3.util import parse_url
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.media.options import MediaOptions
 from tokenmill.intake.media.shared_work import POLL_SECONDS
-from tokenmill.intake.media.spool import ImageWriter
 from tokenmill.intake.media.transport import Dialer, DialError, DialingAdapter, refuse_private_host
 
 MAX_REDIRECTS = 5
@@ -36,12 +36,33 @@ for _module in ("connection", "connectionpool", "response"):
     )
 
 
+class Writer(Protocol):
+    """Either method may raise, to refuse a file that is too large."""
+
+    def expect(self, size: int) -> None: ...
+
+    def write(self, piece: bytes) -> None: ...
+
+
+class FetchError(RequestError):
+    """Worded for an image. Its fields let a caller word it for another kind of file."""
+
+    def __init__(self, reason: str, status: int | None = None) -> None:
+        super().__init__(
+            Code.IMAGE_FETCH_FAILED,
+            f"could not be fetched: {reason}. Check the URL, or send the image as a data: URL.",
+        )
+        self.reason = reason
+        self.status = status
+
+
 def fetch(
     url: str,
-    writer: ImageWriter,
+    writer: Writer,
     options: MediaOptions,
     deadline: float,
     cancelled: Callable[[], bool],
+    keeps_https: bool = False,
 ) -> None:
     """Downloads on another thread: socket timeouts bound neither a lookup nor a slow drip."""
     # With a proxy, every socket goes to it, and the operator has chosen its address.
@@ -52,7 +73,7 @@ def fetch(
 
     def run() -> None:
         try:
-            _download(url, writer, dialer, options)
+            _download(url, writer, dialer, options, keeps_https)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(_explained(error))
@@ -63,7 +84,7 @@ def fetch(
             if cancelled():
                 raise CancelledError
             if time.monotonic() > deadline:
-                raise _failed(
+                raise FetchError(
                     f"a request's images must all arrive within {options.fetch_seconds:g} seconds"
                 )
         outcome.result()
@@ -71,7 +92,9 @@ def fetch(
         dialer.hang_up()
 
 
-def _download(url: str, writer: ImageWriter, dialer: Dialer, options: MediaOptions) -> None:
+def _download(
+    url: str, writer: Writer, dialer: Dialer, options: MediaOptions, keeps_https: bool
+) -> None:
     proxies = {"all": options.proxy} if options.proxy else {}
     trusted = os.environ.get("REQUESTS_CA_BUNDLE") or True
     for _ in range(MAX_REDIRECTS + 1):
@@ -86,20 +109,23 @@ def _download(url: str, writer: ImageWriter, dialer: Dialer, options: MediaOptio
                 _read_body(response, writer)
                 return
             url = _redirect_target(url, response.headers["location"])
-    raise _failed(f"it redirects more than {MAX_REDIRECTS} times")
+            if keeps_https and urlsplit(url).scheme != "https":
+                raise FetchError("it redirects from https to http")
+    raise FetchError(f"it redirects more than {MAX_REDIRECTS} times")
 
 
 def _redirect_target(url: str, location: str) -> str:
     # Headers are read as Latin-1, but servers send UTF-8.
     target = urljoin(url, location.encode("latin-1").decode(errors="replace"))
     if urlsplit(target).scheme not in ("http", "https"):
-        raise _failed("it redirects to something other than an http(s) URL")
+        raise FetchError("it redirects to something other than an http(s) URL")
     return target
 
 
-def _read_body(response: requests.Response, writer: ImageWriter) -> None:
+def _read_body(response: requests.Response, writer: Writer) -> None:
     if response.status_code != requests.codes.ok:
-        raise _failed(f"its server answered with HTTP status {response.status_code}")
+        status = response.status_code
+        raise FetchError(f"its server answered with HTTP status {status}", status)
     writer.expect(response.raw.length_remaining or 0)
     # `read1` gives what has arrived, so the cap acts at once even if the server then stalls.
     while piece := response.raw.read1(_READ_BYTES, decode_content=True):
@@ -110,24 +136,17 @@ def _explained(error: Exception) -> Exception:
     """Our own words for the libraries' errors, whose text holds the URL."""
     match error:
         case DialError():
-            return _failed(str(error))
+            return FetchError(str(error))
         case requests.exceptions.ProxyError():
-            return _failed("the proxy refused it, or could not reach its host")
+            return FetchError("the proxy refused it, or could not reach its host")
         case requests.exceptions.SSLError() | urllib3_errors.SSLError():
-            return _failed("the TLS connection failed, or its certificate is not trusted")
+            return FetchError("the TLS connection failed, or its certificate is not trusted")
         case urllib3_errors.DecodeError():
-            return _failed("the response does not match its Content-Encoding")
+            return FetchError("the response does not match its Content-Encoding")
         case requests.exceptions.InvalidHeader():
-            return _failed("its server sent malformed headers")
+            return FetchError("its server sent malformed headers")
         case ValueError():
-            return _failed("its URL, or one that it redirects to, is malformed")
+            return FetchError("its URL, or one that it redirects to, is malformed")
         case requests.RequestException() | urllib3_errors.HTTPError():
-            return _failed("its server broke off, or did not answer in HTTP")
+            return FetchError("its server broke off, or did not answer in HTTP")
     return error
-
-
-def _failed(reason: str) -> RequestError:
-    return RequestError(
-        Code.IMAGE_FETCH_FAILED,
-        f"could not be fetched: {reason}. Check the URL, or send the image as a data: URL.",
-    )

@@ -1,0 +1,101 @@
+"""An adapter as the model: it and its base are fetched and found."""
+
+import json
+
+import pytest
+
+from tests.hub.repositories import SHARDED, SINGLE, contents
+from tokenmill.errors import SetupError
+from tokenmill.hub.adapters import find_base, text_files
+from tokenmill.hub.download import download
+from tokenmill.hub.locate import find_model
+
+
+def adapter_on(base, **config):
+    config = json.dumps({"base_model_name_or_path": base} | config).encode()
+    return {"adapter_config.json": config, "adapter_model.safetensors": b"x"}
+
+
+def write(folder, files):
+    folder.mkdir()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def test_download_fetches_both_and_a_later_one_replaces_both(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = tmp_path / "weights"
+    own = adapter_on("test/single") | {"chat_template.jinja": b"own"}
+    hub.models["test/adapter"] = own | {"training_args.bin": b"x", "checkpoint-1/a.json": b"x"}
+    download("test/single", None, weights)
+    write(weights / "loras", {"notes.txt": b"mine"})
+    mine = {"loras/notes.txt": b"mine"}
+
+    download("test/adapter", None, weights)
+    assert {k: v for k, v in contents(weights).items() if "base/" not in k} == own | mine
+    assert contents(weights / "base") == SINGLE
+    hub.num_requests = 0
+    assert (find_base(find_model(None), None), hub.num_requests) == (weights / "base", 0)
+
+    download("test/adapter", None, weights, base_model="test/sharded")
+    assert contents(weights / "base") == SHARDED
+    download("test/single", None, weights)
+    assert contents(weights) == SINGLE | mine and not (weights / "base").exists()
+
+
+def test_a_hub_id_is_cached_with_its_base(hub):
+    hub.models["test/adapter"] = adapter_on("test/single")
+    folder = find_model("test/adapter")
+    assert contents(find_base(folder, None)) == SINGLE
+    hub.num_requests = 0
+    assert contents(find_base(find_model("test/adapter"), None)) == SINGLE
+    assert hub.num_requests == 0
+    assert contents(find_base(folder, "test/sharded")) == SHARDED
+
+
+@pytest.mark.parametrize(
+    ("files", "complaint"),
+    [
+        (adapter_on("test/none"), "no such model.*(BASE_MODEL|base-model)"),
+        (adapter_on("/trainer/model"), "folder.*(BASE_MODEL|base-model)"),
+        (adapter_on("test/single", revision="gone"), "no such revision"),
+        (adapter_on("test/adapter"), "an adapter too"),
+        (adapter_on(None), "has no base_model_name_or_path"),
+    ],
+)
+def test_a_base_that_cannot_be_had_is_explained(hub, tmp_path, files, complaint):
+    hub.models["test/adapter"] = files
+    with pytest.raises(SetupError, match=complaint):
+        download("test/adapter", None, tmp_path / "weights")
+    assert not (tmp_path / "weights").exists() and "adapter_model.safetensors" not in hub.sent
+    with pytest.raises(SetupError, match=complaint):
+        find_base(write(tmp_path / "adapter", files), None)
+
+
+def test_a_cut_off_base_is_no_model(hub, tmp_path):
+    hub.models["test/adapter"] = adapter_on("test/single")
+    hub.serve_bytes = 100_000
+    with pytest.raises(SetupError, match="resumes"):
+        download("test/adapter", None, tmp_path / "weights")
+    with pytest.raises(SetupError, match="did not finish"):
+        find_model(str(tmp_path / "weights"))
+
+
+BASE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+@pytest.mark.parametrize(
+    ("own", "inherited"),
+    [
+        ({}, BASE_FILES),
+        ({"chat_template.jinja": b"own"}, BASE_FILES[:3]),
+        ({"tokenizer.model": b"own"}, ("config.json", "chat_template.jinja")),
+        ({"tokenizer_config.json": b'{"chat_template": "own"}'}, BASE_FILES[:2]),
+    ],
+)
+def test_the_adapters_text_files_win(tmp_path, own, inherited):
+    base = write(tmp_path / "base", dict.fromkeys(BASE_FILES, b"base"))
+    adapter = write(tmp_path / "adapter", own | {"config.json": b"never read"})
+    with text_files(adapter, base) as folder:
+        assert contents(folder) == dict.fromkeys(inherited, b"base") | own
