@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -41,9 +42,19 @@ def save_tiny_vision_model(folder, wrapper, name, **saving):
         tower["model_type"] = "clip_vision_model"
     if wrapper == "mistral3":
         tower["head_dim"] = 8
+    if wrapper.startswith("qwen"):
+        tower = {"hidden_size": 16, "intermediate_size": 16, "depth": 2, "num_heads": 2}
+        tower |= {"out_hidden_size": 72, "num_position_embeddings": 16, "patch_size": 2}
+        tower |= {"deepstack_visual_indexes": [0, 1]} if "vl" in wrapper else {}
+    if wrapper.startswith("gemma4"):
+        tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+        tower |= {"position_embedding_size": 16, "patch_size": 2}
     config = transformers.AutoConfig.for_model(
         wrapper, text_config=tiny_config(name).to_dict(), vision_config=tower, mm_tokens_per_image=4
     )
-    model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = randomize(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder, **saving)
     return folder

@@ -12,15 +12,13 @@ from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.families import FAMILIES, NEUTRAL, VISION_WRAPPERS, UnsupportedError
 from tokenmill.models.loader import build_model
+from tokenmill.models.pieces import matrices
 from tokenmill.weights.weight import Weight
 
 
 def plain(config):
     architecture = read_architecture(config)
-    layers = [
-        (layer.scale, layer.window, layer.rope and dataclasses.astuple(layer.rope))
-        for layer in architecture.layers
-    ]
+    layers = list(map(dataclasses.astuple, architecture.layers))
     return dataclasses.replace(architecture, layers=()), layers
 
 
@@ -32,7 +30,7 @@ def test_an_omitted_key_has_transformers_default(model_type):
 
 @pytest.mark.parametrize("wrapper", VISION_WRAPPERS)
 def test_a_text_config_without_a_type_has_transformers_default(wrapper):
-    text_config = {"num_hidden_layers": 3}
+    text_config = {"num_hidden_layers": 4}
     spelled_out = transformers.AutoConfig.for_model(wrapper, text_config=dict(text_config))
     assert plain({"model_type": wrapper, "text_config": text_config}) == plain(
         spelled_out.to_dict()
@@ -42,6 +40,7 @@ def test_a_text_config_without_a_type_has_transformers_default(wrapper):
 NO_EFFECT_ON_LOGITS = {
     *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
     *("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
 }
 
@@ -70,7 +69,7 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("llama", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "'proportional'"),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, "'axial'"),
         ("qwen2", {"rope_parameters": {"mrope_section": [3, 3, 3]}}, "mrope_section"),
         ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ("phi3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
@@ -79,11 +78,22 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.MyLlama"}}, "own model code"),
         ("llama", {"model_type": "llava"}, "text_config"),
-        (
-            "llama",
-            {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},
-            "ministral3",
-        ),
+        ("llama", {"model_type": "mistral3", "text_config": {"model_type": "olmo"}}, "olmo"),
+        ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
+        ("qwen3_moe", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_5", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("qwen3_5", {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved"),
+        ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
+        ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "each kind of layer"),
+        ("gemma4_small", {"num_kv_shared_layers": 3}, "share keys and values"),
+        ("gemma4_small", {"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input"),
     ],
 )
 def test_a_feature_that_the_decoder_lacks_is_named(name, changes, reason):
@@ -102,6 +112,8 @@ def test_code_that_transformers_has_since_taken_in_is_not_needed():
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"model_type": "mixtral", "num_local_experts": 1}, "2 of 1 experts"),
+        (TUNED["qwen3_5"] | {"linear_num_key_heads": 5}, "linear_num_key_heads"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
     ],
 )
@@ -123,17 +135,22 @@ def test_yarn_stretches_the_context_as_qwens_model_card_says():
 
 @pytest.mark.parametrize("name", TUNED)
 def test_a_model_built_without_a_checkpoint_asks_for_each_of_transformers_weights_once(name):
-    asked = []
+    asked = {}
 
     def make_weight(name, shape):
-        asked.append(torch.zeros(shape))
-        return Weight(asked[-1])
+        assert name not in asked
+        asked[name] = torch.zeros(shape)
+        return Weight(asked[name])
 
     build_model(TUNED[name], make_weight, ReferenceBackend())
     theirs = transformers.AutoModelForCausalLM.from_config(tiny_config(name))
-    assert sum(tensor.numel() for tensor in asked) == theirs.num_parameters()
-    in_matrices = sum(tensor.numel() for tensor in asked if tensor.ndim == 2)
-    assert read_architecture(TUNED[name]).num_weights == in_matrices
+    num_scalars = sum(name.endswith("layer_scalar") for name in asked)  # Buffers, to transformers.
+    assert sum(map(torch.numel, asked.values())) == theirs.num_parameters() + num_scalars
+    architecture = read_architecture(TUNED[name])
+    in_matrices = sum(tensor.numel() for tensor in asked.values() if tensor.ndim == 2)
+    listed = matrices(architecture)
+    assert sum(out * in_ * count for (out, in_), count in listed.values()) == in_matrices
+    assert architecture.num_weights == in_matrices
 
 
 @pytest.mark.parametrize("early_name", ["su", "yarn"])

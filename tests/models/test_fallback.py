@@ -162,6 +162,6 @@ def test_a_model_with_no_last_position_serves_the_context_asked_for(tmp_path):
 
 
 def test_an_untuned_language_model_inside_a_vision_checkpoint(tmp_path):
-    model = load(save_tiny_vision_model(tmp_path, "llava", "mixtral"))
+    model = load(save_tiny_vision_model(tmp_path, "llava", "olmoe"))
     assert model.info.backend == "transformers"
     assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING

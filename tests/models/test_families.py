@@ -17,6 +17,8 @@ from tests.support.scoring import errors_against_transformers, one_sequence_batc
 from tests.support.tiny_models import (
     TUNED,
     VOCAB_SIZE,
+    WITH_EXPERTS,
+    clearly_routed_tokens,
     load_oracle,
     oracle_logprobs,
     random_tokens,
@@ -27,24 +29,27 @@ from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.weight import Weight
 
 FLOAT16_CACHE_ROUNDING = 0.01
 """The `cpu` back end keeps keys and values in fp16, whatever the checkpoint."""
 
 
-def assert_matches(folder, backend="reference", **options):
+def assert_matches(folder, backend="reference", token_ids=None, **options):
     model = load(folder, backend, **options)
     assert model.info.backend == backend
     allowed = FLOAT32_ROUNDING if backend == "reference" else FLOAT16_CACHE_ROUNDING
-    assert errors_against_transformers(model, folder).max() < allowed
+    assert errors_against_transformers(model, folder, token_ids).max() < allowed
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("name", TUNED)
 def test_a_family_matches_transformers(name, backend, tmp_path):
-    assert_matches(save_tiny_model(tmp_path, name), backend)
+    save_tiny_model(tmp_path, name)
+    may_tip = name in WITH_EXPERTS and backend == "cpu"
+    token_ids = clearly_routed_tokens(load_oracle(tmp_path), 75) if may_tip else None
+    assert_matches(tmp_path, backend, token_ids)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -59,7 +64,10 @@ def test_a_bf16_checkpoint_is_no_further_off_than_transformers_in_bf16(name, tmp
     ids = random_tokens(150)
     exact = oracle_score(load_oracle(tmp_path), ids)
     theirs = (oracle_score(load_oracle(tmp_path, torch.bfloat16), ids) - exact).abs()
-    assert errors_against_transformers(load(tmp_path, "cpu"), tmp_path, ids).mean() <= theirs.mean()
+    ours = errors_against_transformers(load(tmp_path, "cpu"), tmp_path, ids)
+    # Rounding sends a few tokens to another expert, on either side, and those would swamp a mean.
+    typical = torch.median if name in WITH_EXPERTS else torch.mean
+    assert typical(ours) <= typical(theirs)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,7 @@ def test_bf16_is_asked_for_up_to_the_first_matrix_that_lacks_it(
     )
     backend = mock.Mock(wraps=ReferenceBackend(), device=torch.device("cpu"))
     architecture = read_architecture(read_config(tmp_path))
-    load_tuned(architecture, Checkpoint(tmp_path), backend, ModelOptions(quantize=quantize))
+    load_tuned(architecture, open_checkpoint(tmp_path), backend, ModelOptions(quantize=quantize))
     asked = [call.args[0] for call in backend.method_calls if call.args]
     assert [each.format for each in asked if isinstance(each, Weight)] == formats
     specs = [call.args[0] for call in backend.attention.call_args_list]
@@ -114,6 +122,14 @@ def rope(kind, **options):
         ("gemma3", {"final_logit_softcapping": 2.0}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 51}),
         ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),
+        ("llama", rope("proportional", partial_rotary_factor=0.5, factor=2.0)),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 9, "no_rope_layers": [0, 1]}),
+        ("mixtral", {"sliding_window": 9, "num_experts_per_tok": 5}),
+        ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9}),
+        ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("gpt_oss", {"intermediate_size": 72, "swiglu_alpha": 1.1, "attention_bias": False}),
+        ("qwen3_5", {"attention_bias": True, "linear_conv_kernel_dim": 2}),
+        ("gemma4", {"model_type": "gemma4_unified_text", "attention_bias": True}),
     ],
 )
 def test_a_config_feature_is_followed(name, changes, tmp_path):
@@ -134,13 +150,26 @@ OLD_SPELLINGS = {
         "sliding_window_pattern": 3,
     },
     "phi3": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
+    "gpt_oss": {"rope_theta": 50.0},
+    "smollm3": {"rope_theta": 50.0, "no_rope_layers": None},
+    "qwen3_5": {"rope_theta": 50.0, "full_attention_interval": 2},
+    "gemma4": {"global_head_dim": 24, "num_global_key_value_heads": 1},
 }
 
 
 @pytest.mark.parametrize("name", OLD_SPELLINGS)
 def test_a_config_written_by_transformers_4(name, tmp_path):
     save_tiny_model(tmp_path, name)
-    assert_matches(edit_config(tmp_path, ["rope_parameters", "layer_types"], **OLD_SPELLINGS[name]))
+    newer = ["rope_parameters", "layer_types", "per_layer_config"]
+    assert_matches(edit_config(tmp_path, newer, **OLD_SPELLINGS[name]))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "qwen3_5_moe"])
+def test_experts_stored_as_transformers_5_holds_them(name, tmp_path):
+    """The other tests have them as they were published: one by one, or under Granite's names."""
+    save_tiny_model(tmp_path, name, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in open_checkpoint(tmp_path).tensors)
+    assert_matches(tmp_path)
 
 
 @pytest.fixture
@@ -186,6 +215,11 @@ def test_longrope_in_a_long_context_uses_the_long_factors_from_the_first_chunk(l
         ("llava", "llama3"),
         ("gemma3", "gemma3"),
         ("mistral3", "mistral"),
+        ("mistral3", "ministral3"),
+        ("gemma4", "gemma4_small"),
+        ("qwen3_vl", "qwen3_vl"),
+        ("qwen3_vl_moe", "qwen3_vl_moe"),
+        ("qwen3_5_moe", "qwen3_5_moe"),
     ],
 )
 def test_the_language_model_in_a_vision_checkpoint(wrapper, name, save_original_format, tmp_path):
@@ -221,7 +255,7 @@ def test_a_tied_table_may_be_stored_as_the_output_layer(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("name", ["gemma2", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "granite"])
 def test_given_embeddings_and_a_few_logit_rows(name, backend, tmp_path):
     oracle = load_oracle(save_tiny_model(tmp_path, name))
     ids, rows = random_tokens(40), [7, 39]

@@ -40,9 +40,9 @@ def warnings(caplog):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPED)
-@pytest.mark.parametrize("name", ["llama3", "gpt2", "llava", "bloom", "mixtral"])
+@pytest.mark.parametrize("name", ["llama3", "gpt2", "llava", "bloom", "mixtral", "olmoe"])
 def test_names_that_a_wrapper_has_changed(name, wrapper, tmp_path):
-    """transformers renames and stacks Mixtral's experts as it loads them."""
+    """transformers renames and stacks OLMoE's experts as it loads them."""
     for folder in (tmp_path / "plain", tmp_path / "wrapped"):
         if name == "llava":
             save_tiny_vision_model(folder, name, "llama")
@@ -52,7 +52,7 @@ def test_names_that_a_wrapper_has_changed(name, wrapper, tmp_path):
     assert_matches(folder, tmp_path / "plain")
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "olmoe"])
 def test_names_as_torchs_own_wrappers_give_them(name, tmp_path):
     model = load_oracle(save_tiny_model(tmp_path / "plain", name))
     layers = model.model.layers
@@ -77,7 +77,7 @@ def test_an_adapter_beside_the_weights_is_left_out_with_a_warning(name, tmp_path
     assert "adapter_config.json" in warning and "merge_and_unload" in warning
 
 
-@pytest.mark.parametrize("name", ["llama3", "gemma3", "mixtral"])
+@pytest.mark.parametrize("name", ["llama3", "gemma3", "mixtral", "olmoe"])
 def test_rope_scaling_beside_rope_parameters(name, tmp_path, caplog):
     assert_matches(edit_config(save_tiny_model(tmp_path, name, head_dim=18), rope_scaling=YARN))
     (warning,) = warnings(caplog)

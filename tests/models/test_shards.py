@@ -1,45 +1,19 @@
 """Every family's slices add up to the whole, with threads standing in for processes."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-
 import pytest
 import torch
 
 from tests.models.checkpoints import FLOAT32_ROUNDING
-from tests.support.scoring import one_sequence_batch, oracle_score
-from tests.support.tiny_models import TUNED, load_oracle, random_tokens, save_tiny_model
+from tests.models.ranks import TOKEN_IDS, ThreadPeers, on_ranks, scores_of
+from tests.support.scoring import oracle_score
+from tests.support.tiny_models import TUNED, load_oracle, save_tiny_model
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.shard import weights_of
+from tokenmill.models.shard import Shard, weights_of
 from tokenmill.models.tuned import TunedModel, load_tuned
-from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.weight import Weight
-
-
-class ThreadPeers:
-    def __init__(self, rank, parts, barrier):
-        self.rank, self.size = rank, len(parts)
-        self._parts, self._barrier = parts, barrier
-
-    def wait_for_all(self):
-        self._barrier.wait(30)
-
-    def add_up(self, part):
-        return sum(self._gather(part))
-
-    def join(self, part, width):
-        return torch.cat(self._gather(part), dim=1)
-
-    def _gather(self, part):
-        self._parts[self.rank] = part
-        self.wait_for_all()
-        parts = list(self._parts)
-        self.wait_for_all()
-        return parts
 
 
 @pytest.mark.parametrize("num_ranks", [2, 4])
@@ -55,26 +29,21 @@ def test_heads_that_do_not_divide_evenly(num_ranks, tmp_path):
     assert_split_matches(save_tiny_model(tmp_path, **heads), num_ranks)
 
 
+def test_experts_are_split_between_quantized_groups(tmp_path):
+    folder = save_tiny_model(tmp_path, "mixtral", intermediate_size=96)
+    assert [len(Shard(9, rank, 2).expert(96)) for rank in range(2)] == [32, 64]
+    assert_split_matches(folder, 2)
+
+
 def assert_split_matches(folder, num_ranks):
     architecture = read_architecture(read_config(folder))
-    ids, parts, barrier = random_tokens(41), [None] * num_ranks, threading.Barrier(num_ranks)
-    batch = one_sequence_batch(ids, 0, 40, range(40))
-    samples = [SamplingMetadata(SamplingParams(), forced=id_, num_top=0) for id_ in ids[1:]]
 
-    def run(rank):
-        peers = ThreadPeers(rank, parts, barrier)
-        checkpoint = Checkpoint(folder)
-        model = load_tuned(architecture, checkpoint, ReferenceBackend(), ModelOptions(), peers)
-        model.open_cache(3)
-        own_ids = batch.token_ids - model.decoder.shard.vocabulary.start
-        return [
-            token.logprob for token in model.launch(replace(batch, token_ids=own_ids), samples)()
-        ]
+    def run(peers):
+        checkpoint, backend = open_checkpoint(folder), ReferenceBackend()
+        return scores_of(load_tuned(architecture, checkpoint, backend, ModelOptions(), peers))
 
-    with ThreadPoolExecutor(num_ranks) as pool:
-        first, *_ = pool.map(run, range(num_ranks))
-    expected = oracle_score(load_oracle(folder), ids).tolist()
-    assert first == pytest.approx(expected, abs=FLOAT32_ROUNDING)
+    expected = oracle_score(load_oracle(folder), TOKEN_IDS).tolist()
+    assert on_ranks(num_ranks, run) == pytest.approx(expected, abs=FLOAT32_ROUNDING)
 
 
 class CountingBackend(ReferenceBackend):
@@ -84,6 +53,10 @@ class CountingBackend(ReferenceBackend):
     def linear(self, weight, *rest, **options):
         self.num_weights += weight.shape.numel()
         return super().linear(weight, *rest, **options)
+
+    def gated_linear(self, gate, up, activation):
+        self.num_weights += gate.shape.numel() + up.shape.numel()
+        return super().gated_linear(gate, up, activation)
 
     def head(self, weight, soft_cap=None):
         self.num_weights += weight.shape.numel()
@@ -100,7 +73,7 @@ def test_a_rank_holds_its_shard_of_the_weights_and_the_cache(rank):
     peers = ThreadPeers(rank, [None] * 4, None)
     TunedModel(architecture, lambda name, shape: Weight(torch.zeros(shape)), backend, peers=peers)
     assert backend.num_weights == pytest.approx(architecture.num_weights / 4, rel=0.02)
-    assert backend.num_kv_heads == architecture.num_kv_heads // 4
+    assert backend.num_kv_heads == architecture.attentions[0].num_kv_heads // 4
 
 
 @pytest.mark.parametrize("rank", range(3))

@@ -41,7 +41,7 @@ assert importers == {threading.main_thread()}, importers
 
 def test_set_up_imports_transformers_and_torch_on_one_thread(tmp_path):
     # Neither this model nor its tokenizer can be read without transformers.
-    save_tiny_model(tmp_path, "mixtral", tokenizer_from=model_folder())
+    save_tiny_model(tmp_path, "olmoe", tokenizer_from=model_folder())
     result = subprocess.run(
         [sys.executable, "-c", SET_UP_IN_THE_WORST_ORDER, tmp_path],
         env=clean_environment(),

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from tests.support.tiny_models import load_oracle, oracle_logprobs, random_tokens
-from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams, pages_for
+from tokenmill.backends.step import NO_SLOT, Batch, SamplingMetadata, SamplingParams, pages_for
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.options import ModelOptions
+from tokenmill.models.protocol import KVCacheSpec
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 
 def one_sequence_batch(token_ids, start, stop, logit_rows, **extras):
@@ -21,8 +22,16 @@ def one_sequence_batch(token_ids, start, stop, logit_rows, **extras):
         page_table=pages[None].copy(),
         logit_rows=np.array(logit_rows, dtype=np.int32),
         sequence_ids=[0],
+        state_reads=np.array([0 if start else NO_SLOT], dtype=np.int32),
+        state_writes=np.array([NO_SLOT] * (stop - start - 1) + [0], dtype=np.int32),
         **extras,
     )
+
+
+def open_for_one(model, num_tokens):
+    """Opens the cache that `one_sequence_batch` uses."""
+    states = {"num_states": 1} if KVCacheSpec.RECURRENT in model.info.kv_cache_specs else {}
+    model.open_cache(pages_for(num_tokens), **states)
 
 
 def score(model, token_ids, chunk=29, num_single=3):
@@ -56,7 +65,7 @@ def errors_against_transformers(model, folder, token_ids=None):
     """How far each of `model`'s logprobs is from transformers' in fp32. Opens and closes it."""
     token_ids = token_ids or random_tokens(75, vocab_size=model.info.vocab_size)
     try:
-        model.open_cache(pages_for(len(token_ids)))
+        open_for_one(model, len(token_ids))
         ours = score(model, token_ids)
     finally:
         model.close()
@@ -66,4 +75,4 @@ def errors_against_transformers(model, folder, token_ids=None):
 def load_on(backend, folder):
     """A tuned family's checkpoint on a back end that the test made itself."""
     architecture = read_architecture(read_config(folder))
-    return load_tuned(architecture, Checkpoint(folder), backend, ModelOptions())
+    return load_tuned(architecture, open_checkpoint(folder), backend, ModelOptions())

@@ -27,6 +27,37 @@ _SIZES = {
 }
 _GEMMA = _SIZES | {"head_dim": 24, "query_pre_attn_scalar": 17, "sliding_window": WINDOW}
 _TOKENS = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_GRANITE = _SIZES | {
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.4,
+    "tie_word_embeddings": True,
+}
+_GEMMA4 = _SIZES | {
+    "model_type": "gemma4_text",
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 5.0,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [5, 3, 2]}
+_QWEN3_VL = _SIZES | {"head_dim": 20, "rope_parameters": _MROPE}
+_QWEN3_5 = _SIZES | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 40,
+    "rope_parameters": _MROPE | {"partial_rotary_factor": 0.5},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 11,
+}
 
 TUNED = {
     "llama2": _SIZES | {"model_type": "llama", "num_key_value_heads": 4},
@@ -85,11 +116,71 @@ TUNED = {
     },
     "gpt2": _TOKENS
     | {"model_type": "gpt2", "n_embd": 72, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "ministral3": _SIZES
+    | {
+        "model_type": "ministral3",
+        "head_dim": 20,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1000.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    "smollm3": _SIZES | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "granite": _GRANITE | {"model_type": "granite"},
+    "gemma4": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4_small": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 13,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "qwen3_5": _QWEN3_5 | {"model_type": "qwen3_5_text"},
 }
+
+WITH_EXPERTS = {
+    "qwen3_moe": _SIZES | _QWEN_EXPERTS | {"model_type": "qwen3_moe", "head_dim": 20},
+    "mixtral": _SIZES | _EXPERTS | {"model_type": "mixtral"},
+    "granitemoe": _GRANITE | _EXPERTS | {"model_type": "granitemoe"},
+    "gpt_oss": _SIZES
+    | _EXPERTS
+    | {
+        "model_type": "gpt_oss",
+        "head_dim": 20,
+        "sliding_window": WINDOW,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "truncate": False,
+        },
+    },
+    "gemma4_moe": TUNED["gemma4"]
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 40},
+    "qwen3_5_moe": _QWEN3_5
+    | _QWEN_EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 29},
+}
+TUNED |= WITH_EXPERTS
+
+INSIDE_WRAPPERS = {
+    "qwen3_vl": _QWEN3_VL | {"model_type": "qwen3_vl_text"},
+    "qwen3_vl_moe": _QWEN3_VL | _QWEN_EXPERTS | {"model_type": "qwen3_vl_moe_text"},
+}
+"""Tuned language models that transformers only runs as part of a vision model."""
 
 UNTUNED = {
     "bloom": _TOKENS | {"model_type": "bloom", "hidden_size": 48, "n_layer": 2, "n_head": 4},
-    "mixtral": _SIZES | {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 40},
+    "olmoe": _SIZES | {"model_type": "olmoe", "intermediate_size": 40, "num_experts": 9},
     "lfm2": _SIZES | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
     "jamba": _SIZES
     | {
@@ -105,8 +196,9 @@ UNTUNED = {
 
 
 def tiny_config(name, **changes):
-    """A transformers config: one of `TUNED` or `UNTUNED`, with some keys changed."""
-    return transformers.AutoConfig.for_model(**copy.deepcopy((TUNED | UNTUNED)[name] | changes))
+    """A transformers config: one of those above, with some keys changed."""
+    config = (TUNED | INSIDE_WRAPPERS | UNTUNED)[name] | changes
+    return transformers.AutoConfig.for_model(**copy.deepcopy(config))
 
 
 def randomize(model, seed=0):
@@ -121,6 +213,12 @@ def randomize(model, seed=0):
                 else:
                     is_transposed = type(module).__name__ == "Conv1D"
                     weight.copy_(noise * 1.3 * weight.shape[0 if is_transposed else -1] ** -0.5)
+            if hasattr(module, "layer_scalar"):
+                module.layer_scalar.uniform_(0.6, 1.4, generator=generator)
+            if hasattr(module, "is_kv_shared_layer"):  # Gemma 4 learns attention's scale here.
+                module.q_norm.weight.mul_(module.head_dim**-0.5)
+            if hasattr(module, "A_log"):  # As made, a state would fade within a few tokens.
+                module.A_log.uniform_(-5, 0, generator=generator)
     return model.eval()
 
 
@@ -132,6 +230,7 @@ def save_tiny_model(
     seed=0,
     tokenizer_from=None,
     max_shard_size="1GB",
+    save_original_format=True,
     **changes,
 ):
     """Saves a checkpoint in `folder` and returns `folder`. `changes` are config keys.
@@ -144,7 +243,9 @@ def save_tiny_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(tiny_config(name, **changes))
-    randomize(model, seed).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    randomize(model, seed).to(dtype).save_pretrained(
+        folder, max_shard_size=max_shard_size, save_original_format=save_original_format
+    )
     if tokenizer_from is not None:
         for pattern in ("*token*.json", "chat_template.*", "generation_config.json"):
             for file in tokenizer_from.glob(pattern):
@@ -167,6 +268,29 @@ def oracle_logprobs(oracle, token_ids):
     with torch.no_grad():
         logits = oracle(input_ids=torch.tensor([list(token_ids)]), use_cache=False).logits[0]
     return logits.float().log_softmax(-1)
+
+
+def clearly_routed_tokens(oracle, count, margin=0.03):
+    """Random tokens for which no router is near a tie, which rounding could tip either way."""
+    margins, token_ids = [], random_tokens(count)
+
+    def measure(router, inputs, outputs):
+        logits, _, chosen = outputs
+        logits = logits.log() if "Gemma" in type(router).__name__ else logits
+        best = logits.topk(chosen.shape[-1] + 1).values
+        margins.append(best[:, -2] - best[:, -1])
+
+    routers = [each for each in oracle.modules() if type(each).__name__.endswith("Router")]
+    hooks = [each.register_forward_hook(measure) for each in routers]
+    while hooks:
+        margins.clear()
+        oracle_logprobs(oracle, token_ids)
+        if not (close := (torch.stack(margins).amin(0) < margin).nonzero().flatten().tolist()):
+            break
+        token_ids[close[0]] = 3 + (token_ids[close[0]] - 2) % (VOCAB_SIZE - 3)
+    for hook in hooks:
+        hook.remove()
+    return token_ids
 
 
 def random_tokens(count, seed=0, vocab_size=VOCAB_SIZE):

@@ -23,6 +23,10 @@ class Rope:
     original_positions: int
     """The context that the model was trained for, before it was stretched."""
     options: Mapping[str, Any]
+    sections: tuple[int, ...] = ()
+    """M-RoPE: how many pairs turn by time, height and width."""
+    query_growth: float = 0.0
+    """Queries grow by this times the logarithm of how many original contexts have begun."""
 
     def __post_init__(self) -> None:
         if self.kind not in _SCALINGS:
@@ -50,7 +54,22 @@ class Rope:
         frequencies, gain = scaling(self, 1.0 / self.theta**exponents, context_length)
         gain = self.options.get("attention_factor", gain)
         angles = torch.outer(torch.arange(context_length, dtype=torch.float32), frequencies)
-        return Rotary(cos=angles.cos().mul_(gain), sin=angles.sin_().mul_(gain))
+        return Rotary(angles.cos().mul_(gain), angles.sin_().mul_(gain), self._axes())
+
+    def query_scales(self, context_length: int) -> Tensor | None:
+        if not self.query_growth:
+            return None
+        num_begun = torch.arange(context_length) // self.original_positions + 1
+        return 1 + self.query_growth * num_begun.float().log()
+
+    def _axes(self) -> Tensor | None:
+        """The axes take turns. Time also gets the turns that the others have no pairs left for."""
+        if not self.sections:
+            return None
+        _, height, width = self.sections
+        axes = torch.zeros(self.num_dims // 2, dtype=torch.int32)
+        axes[1 : 3 * height : 3], axes[2 : 3 * width : 3] = 1, 2
+        return axes
 
 
 Scaled = tuple[Tensor, float]
@@ -63,6 +82,13 @@ def _unscaled(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
 
 def _linear(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
     return frequencies / rope.options["factor"], 1.0
+
+
+def _proportional(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
+    """Only the quickest pairs turn, as they would if all did."""
+    num_turning = int(rope.options.get("partial_rotary_factor", 1) * len(frequencies))
+    turns = torch.arange(len(frequencies)) < num_turning
+    return frequencies * turns / rope.options.get("factor", 1), 1.0
 
 
 def _llama3(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
@@ -111,6 +137,7 @@ _SCALINGS: Mapping[str, tuple[Callable[[Rope, Tensor, int], Scaled], set[str]]] 
     # It only scales past `max_position_embeddings`, where the served context ends.
     "dynamic": (_unscaled, {"factor"}),
     "linear": (_linear, {"factor"}),
+    "proportional": (_proportional, {"factor", "partial_rotary_factor"}),
     "llama3": (_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
     "yarn": (
         _yarn,

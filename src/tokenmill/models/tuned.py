@@ -1,17 +1,25 @@
 """The decoder on one back end, as the engine sees it."""
 
-from tokenmill.backends.protocol import Backend, Launch
+from dataclasses import replace
+
+import torch
+
+from tokenmill.backends.protocol import Backend, BackendOptions, Launch
 from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.decoder import Decoder
-from tokenmill.models.memory import check_fits
+from tokenmill.models.layer_shapes import GatedDeltaShape, LayerShape
+from tokenmill.models.lora import lora_shapes, shard_adapter
+from tokenmill.models.memory import check_room
 from tokenmill.models.naming import WeightSource, find_language_model
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.protocol import KVCacheSpec, ModelInfo
-from tokenmill.models.shard import Peers, weights_of
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.models.protocol import KVCacheSpec, ModelInfo, PreparedAdapter
+from tokenmill.models.shard import Peers, Shard
+from tokenmill.models.weight_loader import WeightLoader
+from tokenmill.weights.lora import Adapter
+from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import WeightFormat
 
 
@@ -25,28 +33,28 @@ class TunedModel:
         backend: Backend,
         context_length: int | None = None,
         peers: Peers | None = None,
+        options: BackendOptions | None = None,
     ) -> None:
-        served = architecture.context_length(context_length)
-        self.decoder = Decoder(architecture, read, backend, served, peers)
-        self._backend = backend
+        options, served = options or BackendOptions(), architecture.context_length(context_length)
+        shard = Shard(architecture.vocab_size, *((peers.rank, peers.size) if peers else ()))
+        layers = WeightLoader(architecture, read, backend, shard, served, options).load()
+        self.decoder = Decoder(architecture, layers, backend, shard, peers)
+        self._architecture, self._backend = architecture, backend
+        self._lora_targets = layers.lora_targets
         self._launch: Launch | None = None
-        # For each position seen, a query is multiplied by a key and a weight by a value.
-        attention_cost = 2 * architecture.num_heads * architecture.head_dim
-        cached_per_layer = 2 * architecture.num_kv_heads * architecture.head_dim
+        window = max(layer.window or 0 for layer in architecture.layers)
         self.info = ModelInfo(
             backend=backend.name,
-            description=_describe(architecture, backend, self.decoder.formats, served),
+            description=_describe(architecture, backend, layers.formats, served),
             vocab_size=architecture.vocab_size,
             hidden_size=architecture.hidden_size,
             context_length=served,
-            attention_break_even=architecture.weights_per_layer // attention_cost,
+            attention_break_even=architecture.num_active_weights // architecture.attention_cost,
             limits=backend.limits,
-            kv_cache_specs=tuple(
-                KVCacheSpec.SLIDING_WINDOW if layer.window else KVCacheSpec.FULL_ATTENTION
-                for layer in architecture.layers
-            ),
-            weights_in_kv_tokens=architecture.num_weights
-            // (len(architecture.layers) * cached_per_layer),
+            kv_cache_specs=tuple(map(_kv_cache_spec, architecture.layers)),
+            window=window if window and not hasattr(backend, "affordable_pages") else None,
+            num_adapter_slots=options.max_loras,
+            adapter_shapes=lora_shapes(layers.lora_targets),
         )
 
     def affordable_pages(self) -> int:
@@ -61,16 +69,29 @@ class TunedModel:
     def open_cache(
         self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
     ) -> None:
-        pools = (num_window_pages, num_states) if num_window_pages or num_states else ()
+        is_old = hasattr(self._backend, "affordable_pages")
+        pools = () if is_old else (num_window_pages, num_states)
         forward, context_length = self.decoder.forward, self.info.context_length
         self._launch = self._backend.compile(forward, num_pages, context_length, *pools)
 
+    def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
+        return {
+            layer: layer.prepare([e and (e.a.float(), e.b.float() * e.scale) for e in parts])
+            for layer, parts in shard_adapter(adapter, self._lora_targets).items()
+        }
+
+    def load_adapter(self, slot: int, adapter: PreparedAdapter) -> None:
+        for layer in self._lora_targets:
+            layer.load(slot, adapter.get(layer))
+
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         assert self._launch is not None, "open_cache comes first"
+        if batch.embeddings:
+            batch = _for_embedding_layers(batch, self._architecture)
         return self._launch(batch, samples)
 
     def forget(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its pages."""
+        """All of a sequence's state is in its pages and its slot."""
 
     def check_alive(self) -> None:
         """A device in this process only shows that it is lost when a step runs."""
@@ -87,34 +108,51 @@ def load_tuned(
     peers: Peers | None = None,
 ) -> TunedModel:
     try:
-        _check_room(architecture, backend, options)
+        check_room(architecture, checkpoint, backend, options)
         if peers:
             peers.wait_for_all()  # Or a slow rank would count a quick one's weights as taken.
-        architecture, read = find_language_model(checkpoint, architecture, options.quantize)
-        model = TunedModel(architecture, read, backend, options.context_length, peers)
+        architecture, read = find_language_model(
+            checkpoint, architecture, options.quantize, options.kv_cache_dtype
+        )
+        model = TunedModel(
+            architecture, read, backend, options.context_length, peers, options.backend
+        )
+        if not peers or peers.rank == 0:  # The others skip what counts once.
+            checkpoint.check_all_read()
         if (fault := backend.check(architecture.vocab_size)) is None:
             return model
         # The card may have no room for the weights twice.
         del model
         backend.close()
         backend = fall_back(options.backend, backend.name, SetupError(fault))
-        return TunedModel(architecture, read, backend, options.context_length, peers)
+        return TunedModel(
+            architecture, read, backend, options.context_length, peers, options.backend
+        )
     except BaseException:
         backend.close()
         raise
 
 
-def _check_room(architecture: Architecture, backend: Backend, options: ModelOptions) -> None:
-    num_ranks = options.tensor_parallel
-    shards = [weights_of(architecture, rank, num_ranks) for rank in range(num_ranks)]
-    cures = [] if options.quantize else ["set TOKENMILL_QUANTIZE=int8"]
-    on_gpus = backend.device.type == "cuda"
-    if on_gpus:
-        cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
-    bits = backend.layout(options.quantize or "float").bits
-    # Ranks on the CPU all draw on the same memory.
-    needed = (max(shards) if on_gpus else sum(shards)) * bits / 8
-    check_fits(needed, backend.free_bytes(), backend.device.type, cures)
+def _for_embedding_layers(batch: Batch, architecture: Architecture) -> Batch:
+    """Puts all that the model looks up for a given embedding where those layers read it."""
+    if architecture.per_layer_size:
+        batch = replace(batch, token_ids=batch.token_ids.copy())
+        for row, given in batch.embeddings:
+            batch.token_ids[row : row + len(given)] = architecture.placeholder_id
+    if num_parts := architecture.num_deepstack:
+        deepstack, joined = dict(batch.deepstack), []
+        for row, given in batch.embeddings:
+            zeros = given.new_zeros(len(given), num_parts, architecture.hidden_size)
+            parts = deepstack.get(row, zeros)[:, :num_parts].flatten(1)
+            joined.append((row, torch.cat([given, parts], dim=1)))
+        batch = replace(batch, embeddings=joined, deepstack=())
+    return batch
+
+
+def _kv_cache_spec(layer: LayerShape) -> KVCacheSpec:
+    if isinstance(layer.attention, GatedDeltaShape):
+        return KVCacheSpec.RECURRENT
+    return KVCacheSpec.SLIDING_WINDOW if layer.window else KVCacheSpec.FULL_ATTENTION
 
 
 def _describe(
