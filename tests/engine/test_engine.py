@@ -117,7 +117,7 @@ def test_only_a_request_for_no_tokens_may_fill_the_context(start):
 
 def test_a_loop_with_nothing_to_run_sleeps_and_is_reported(start):
     engine, attempts = start(stall_seconds=0.2), []
-    engine._cache.admit = lambda sequence, spare_pages: attempts.append(time.monotonic())
+    engine._cache.admit = lambda *_: attempts.append(time.monotonic())
     with pytest.raises(RequestError, match=r"E2000.*stuck"):
         drain(engine.submit(PLAIN))
     assert len(attempts) <= 2 + (attempts[-1] - attempts[0]) / 0.04
@@ -281,28 +281,13 @@ def test_a_model_that_keeps_states_gets_longer_for_a_long_prompt(start, spec, se
     assert allowed == seconds
 
 
-@pytest.mark.parametrize(
-    ("context", "weights_in_kv_tokens", "kv_cache_tokens", "kept_tokens"),
-    [
-        (256, 40_000, None, 256),
-        (8192, 1000, None, 4096),
-        (8192, 25_600, None, 5120),
-        (256, 1000, 8192, 60 * 96),
-    ],
-)
-def test_old_prompts_take_memory_in_proportion_to_the_weights_unless_given_more(
-    start, context, weights_in_kv_tokens, kv_cache_tokens, kept_tokens
-):
-    model = ToyModel(
-        context=context, has_lazy_pages=True, weights_in_kv_tokens=weights_in_kv_tokens
-    )
-    model.affordable_pages = lambda: 1024
-    engine = start(model, kv_cache_tokens=kv_cache_tokens)
-    prompts = [divmod(number, 8) * 50 for number in range(60)]
-    for prompt in prompts:
-        drain(engine.submit(Request(prompt, 1)))
+@pytest.mark.parametrize(("limit", "cached"), [(None, 20 * 96), (400, 4 * 96 + 16), (0, 0)])
+def test_idle_pages_hold_no_more_than_the_setting(start, limit, cached):
+    model = ToyModel(has_lazy_pages=True, max_sequences=16)
+    engine = start(model, prefix_cache_tokens=limit)
+    requests = [Request(divmod(number, 8) * 50, 1) for number in range(20)]
+    for request in requests:
+        drain(engine.submit(request))
     touched = 1 + max(batch.page_table.max() for batch in model.batches)
-    assert 0 < touched - kept_tokens // 16 <= 7
-    generation = engine.submit(Request(prompts[-2], 1))
-    drain(generation)
-    assert generation.num_cached_tokens == 96
+    assert 0 < touched - cached // 16 <= 7
+    assert sum(engine._cache.num_cached_tokens(engine._new_sequence(r)) for r in requests) == cached

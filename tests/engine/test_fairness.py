@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine.rig import Rig
 from tests.support.toy_model import ToyModel
-from tokenmill.backends.step import Token
+from tokenmill.backends.step import CacheBudget, Token
 from tokenmill.engine import core
 from tokenmill.engine.request import Request
 from tokenmill.models.protocol import KVCacheSpec
@@ -22,10 +22,10 @@ class TimedModel(ToyModel):
         self.info = replace(self.info, attention_break_even=believed_break_even)
         self.now = self._busy_until = 0.0
 
-    def affordable_pages(self):
-        return 1 << 16
+    def cache_budget(self):
+        return CacheBudget(1 << 16, 1)
 
-    def open_cache(self, num_pages):
+    def open_cache(self, *sizes):
         pass
 
     def launch(self, batch, samples):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.engine.rig import STEM, Rig, alone
+from tests.engine.rig import STEM, Rig, adapter, alone, image
 from tests.support.generations import drain
 from tests.support.toy_model import VOCAB, ToyMatcher, next_token, score
 from tokenmill.backends.step import SamplingParams, Token
@@ -34,6 +34,10 @@ requests = st.builds(
     seed=st.integers(0, 3),
     prompt_logprobs=st.sampled_from([None, None, 0, 2]),
     new_matcher=st.sampled_from([None, None, ToyMatcher]),
+    adapter=st.sampled_from(
+        [None, None, None, adapter(1), adapter(1, 0.25), adapter(2), adapter(3)]
+    ),
+    spans=st.sampled_from([(), (), (), (image(14, 3),), (image(10, 15), image(25, 3, 2))]),
 )
 rigs = st.fixed_dictionaries(
     {
@@ -44,7 +48,10 @@ rigs = st.fixed_dictionaries(
         "max_sequences": st.sampled_from([1, 3, 8]),
         "runs_ahead": st.booleans(),
         "spare_logit_rows": st.sampled_from([0, 3]),
-        "kv_cache_spec": st.sampled_from(KVCacheSpec),
+        "kv_cache_spec": st.sampled_from([*KVCacheSpec, KVCacheSpec.RECURRENT]),
+        "window": st.sampled_from([None, 5, 20]),
+        "num_window_pages": st.sampled_from([4, 7, 64]),
+        "num_states": st.sampled_from([2, 5, 32]),
     }
 )
 arrivals = st.lists(
@@ -76,6 +83,7 @@ def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, ho
     setattr(rig.model, hook, passing_fault)
     sequences, cancelled = [], set()
     for request, n, pause, victim in arrivals:
+        request = with_images_that_fit(request, shape["max_tokens"])
         sequences += rig.add_all([replace(request, seed=request.seed + i) for i in range(n)])
         rig.step(pause)
         if victim is not None and victim < len(sequences):
@@ -92,6 +100,18 @@ def test_every_request_gets_what_it_gets_alone(shape, arrivals, faulty_steps, ho
             continue
         assert drain(sequence.generation) == (tokens, reason)
         assert sequence.generation.prompt_logprobs == scores_of(request)
+
+
+def with_images_that_fit(request, max_rows):
+    spans = tuple(
+        each
+        for each in request.spans
+        if each.end <= len(request.token_ids) and len(each.embeddings) <= max_rows
+    )
+    if not spans:
+        return replace(request, spans=())
+    sampling = replace(request.sampling, presence_penalty=0.0)
+    return replace(request, spans=spans, prompt_logprobs=None, sampling=sampling)
 
 
 def scores_of(request):
@@ -259,7 +279,9 @@ def test_a_large_batch_drafts_nothing():
     assert rig.scheduler.stats.drafted_tokens == 0
 
 
-@pytest.mark.parametrize("spec", [KVCacheSpec.FULL_ATTENTION, KVCacheSpec.STATE])
+@pytest.mark.parametrize(
+    "spec", [KVCacheSpec.FULL_ATTENTION, KVCacheSpec.RECURRENT, KVCacheSpec.STATE]
+)
 @pytest.mark.parametrize(("fault", "code"), [(ValueError, "E2000"), (MemoryError, "E2002")])
 @pytest.mark.parametrize("position", [50, 90], ids=["in its prompt", "in its output"])
 def test_a_fault_that_keeps_returning_ends_its_request_and_no_other(spec, fault, code, position):

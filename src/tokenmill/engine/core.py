@@ -14,6 +14,7 @@ from tokenmill.backends.step import (
     SamplingParams,
     Token,
 )
+from tokenmill.engine.adapter_slots import AdapterSlots
 from tokenmill.engine.generation import FinishReason, Generation, Update, deliver_all
 from tokenmill.engine.plan import Chunk, StepPlan, pack
 from tokenmill.engine.scheduler import Scheduler
@@ -40,6 +41,7 @@ class EngineCore:
     def __init__(self, model: Model, scheduler: Scheduler) -> None:
         self._model = model
         self._scheduler = scheduler
+        self.adapters = AdapterSlots(model)
         self._runs_ahead = model.info.limits.runs_ahead
         self._pending: deque[_PendingStep] = deque()
         self._outbox: list[tuple[Generation, Update | RequestError]] = []
@@ -52,7 +54,8 @@ class EngineCore:
         return not (self._pending or self._scheduler.running or self._scheduler.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self._scheduler.add(sequence)
+        for each in self.adapters.add(sequence):
+            self._scheduler.add(each)
         deadline = sequence.request.deadline
         if deadline is not None:
             self._timed[sequence] = deadline
@@ -63,6 +66,8 @@ class EngineCore:
         sequence.is_finished = True
         self._timed.pop(sequence, None)
         self._scheduler.remove(sequence)
+        for each in self.adapters.remove(sequence):
+            self._scheduler.add(each)
 
     def step(self) -> bool:
         """False if there was nothing to run or to read."""
@@ -101,7 +106,7 @@ class EngineCore:
                 return bool(rest) and self._launch(rest)
         started = time.perf_counter()
         try:
-            batch = pack(plan)
+            batch = self.adapters.add_to(self._scheduler.cache.add_to(pack(plan), plan), plan)
             if not self._runs_ahead:
                 self.deliver()
             result = self._model.launch(batch, samples)
@@ -232,10 +237,10 @@ class EngineCore:
     def _recover(self, plan: StepPlan, error: Exception) -> None:
         """Tries again with less, until the request that is at fault stands alone."""
         rows = plan.num_rows
-        # A model that keeps states would start from position 0 again, and meet the same end.
+        # A model that keeps states would start again from an earlier one, and meet the same end.
         can_shrink = isinstance(error, MemoryError) and self._scheduler.cache.can_rewind
         sequences = plan.without_finished().sequences
-        if rows == 1 or (len(plan) == 1 and not can_shrink):
+        if len(plan) == 1 and (not can_shrink or plan.is_indivisible):
             for sequence in sequences:
                 self._fail(sequence, error, "running the model")
             return

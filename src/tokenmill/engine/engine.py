@@ -15,6 +15,7 @@ from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.spans import check_spans
 from tokenmill.engine.stats import EngineStats
 from tokenmill.errors import Code, DeviceLostError, RequestError, as_request_error, log_server_fault
 from tokenmill.models.protocol import Model
@@ -30,6 +31,8 @@ _EMPTY_STEP_SECONDS = 0.05
 class EngineOptions:
     kv_cache_tokens: int | None = None
     prefix_cache: bool = True
+    prefix_cache_tokens: int | None = None
+    """The most that idle pages may hold. None follows the free memory."""
     speculation: bool = True
     max_queue: int = 1024
     stall_seconds: float = 120.0
@@ -43,7 +46,10 @@ class Engine:
         self._options = options = options or EngineOptions()
         self._model = model
         self._cache = KVCacheManager(
-            model, options.kv_cache_tokens, prefix_cache=options.prefix_cache
+            model,
+            options.kv_cache_tokens,
+            prefix_cache=options.prefix_cache,
+            prefix_cache_tokens=options.prefix_cache_tokens,
         )
         self.context_length = self._cache.context_length
         proposer = NgramProposer() if options.speculation else None
@@ -94,11 +100,15 @@ class Engine:
         return [sequence.generation for sequence in sequences]
 
     def stats(self) -> EngineStats:
+        windows, states = self._cache.windows, self._cache.states
         return replace(
             self._scheduler.stats,
             num_waiting=self._num_waiting(),
             num_running=len(self._scheduler.running),
             num_pages_in_use=self._cache.pool.num_held,
+            num_window_pages_in_use=windows.pool.num_held if windows else 0,
+            num_states_in_use=states.pool.num_held if states else 0,
+            num_adapter_slots_in_use=self._core.adapters.num_in_use,
         )
 
     def fault(self) -> str | None:
@@ -125,6 +135,9 @@ class Engine:
         longest = self.context_length - (request.max_tokens > 0)
         if not 0 < len(request.token_ids) <= longest or request.max_tokens < 0:
             raise ValueError("The request was not validated against the served context.")
+        if request.adapter and not self._model.info.num_adapter_slots:
+            raise ValueError("The request has an adapter, and the model takes none.")
+        check_spans(request, self._model.info.limits.max_tokens)
         try:
             return Sequence(request, Generation(self._cancel, self._retire), self.context_length)
         except Exception as error:
@@ -193,7 +206,7 @@ class Engine:
 
     def _stall_seconds(self) -> float:
         """A model that keeps states may have to prefill all of its sequences in one step."""
-        if self._cache.can_rewind:
+        if self._cache.can_branch:
             return self._options.stall_seconds
         num_tokens = sum(len(each.tokens) for each in list(self._scheduler.running))
         return self._options.stall_seconds * max(1.0, num_tokens / _TOKENS_PER_STALL)

@@ -1,11 +1,15 @@
 """What the scheduler decides for one step, and its packed form for the model."""
 
-from dataclasses import dataclass, field
+from array import array
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import numpy as np
 
 from tokenmill.backends.step import PAGE_SIZE, Batch, Ints
 from tokenmill.engine.sequence import Sequence
+
+_LAYOUT = attrgetter("layout")
 
 
 @dataclass(slots=True)
@@ -50,6 +54,14 @@ class StepPlan:
     def num_rows(self) -> int:
         return len(self.decodes) + sum(chunk.num_rows for chunk in self.chunks)
 
+    @property
+    def is_indivisible(self) -> bool:
+        """Whether no smaller step would get anywhere."""
+        if len(self) == 1 and self.chunks and (layout := self.chunks[0].sequence.layout):
+            start = self.chunks[0].start
+            return layout.cut(start, start + 1, start + self.num_rows) == start + self.num_rows
+        return self.num_rows == 1
+
     def without_finished(self) -> "StepPlan":
         decodes = [each for each in self.decodes if not each.is_finished]
         chunks = [each for each in self.chunks if not each.sequence.is_finished]
@@ -77,7 +89,7 @@ def pack(plan: StepPlan) -> Batch:
     ]
     row_starts = list(range(len(decodes) + 1))
     logit_rows = row_starts[:-1]
-    embeddings = []
+    embeddings, deepstack = [], []
 
     for chunk in plan.chunks:
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
@@ -92,24 +104,46 @@ def pack(plan: StepPlan) -> Batch:
         for span in sequence.request.spans:
             first, last = max(span.start, start), min(span.end, end)
             if first < last:
-                part = span.embeddings[first - span.start : last - span.start]
-                embeddings.append((row + first - start, part))
+                part = slice(first - span.start, last - span.start)
+                embeddings.append((row + first - start, span.embeddings[part]))
+                if span.deepstack is not None:
+                    deepstack.append((row + first - start, span.deepstack[part]))
 
     sequences = plan.sequences
-    return Batch(
+    batch = Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
         row_starts=np.array(row_starts, np.int32),
-        page_table=_page_table(sequences, max(positions) // PAGE_SIZE + 1),
+        page_table=page_table([each.pages for each in sequences], max(positions) // PAGE_SIZE + 1),
         logit_rows=np.array(logit_rows, np.int32),
         sequence_ids=[each.id for each in sequences],
         embeddings=embeddings,
         carried=carried,
+        deepstack=deepstack,
     )
+    return _with_layouts(batch, plan) if any(map(_LAYOUT, sequences)) else batch
 
 
-def _page_table(sequences: list[Sequence], width: int) -> Ints:
+def _with_layouts(batch: Batch, plan: StepPlan) -> Batch:
+    rotary, visible = None, None
+    if any(each.layout and each.layout.has_rotary_positions for each in plan.sequences):
+        rotary = batch.positions[:, None].repeat(3, axis=1)
+        shifts = [each.layout.rotary_shift if each.layout else 0 for each in plan.decodes]
+        rotary[: len(shifts)] += np.array(shifts, np.int32)[:, None]
+    for chunk, row in zip(plan.chunks, batch.row_starts[len(plan.decodes) :], strict=False):
+        layout, start, num_rows = chunk.sequence.layout, chunk.start, chunk.num_rows
+        if not layout:
+            continue
+        if rotary is not None:
+            rotary[row : row + num_rows] = layout.rotary_positions(start, start + num_rows)
+        for span in layout.bidirectional(start, chunk.end):
+            visible = batch.positions.copy() if visible is None else visible
+            visible[row + max(0, span.start - start) : row + span.stop - start] = span.stop - 1
+    return replace(batch, rotary_positions=rotary, last_visible=visible)
+
+
+def page_table(pages: "list[array[int]]", width: int) -> Ints:
     """Joins bytes, which is several times as fast as assigning each row of an array."""
     size = 4 * width
-    rows = [each.pages.tobytes()[:size].ljust(size, b"\0") for each in sequences]
+    rows = [each.tobytes()[:size].ljust(size, b"\0") for each in pages]
     return np.frombuffer(bytearray().join(rows), np.int32).reshape(len(rows), width)

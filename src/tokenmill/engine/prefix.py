@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from hashlib import blake2b
 
 from tokenmill.backends.step import PAGE_SIZE
-from tokenmill.engine.request import EmbeddedSpan
+from tokenmill.engine.request import Request
 
 
 class PageKeys:
     """A chain of cryptographic hashes: no caller can make a prompt that gets another's pages."""
 
-    def __init__(self, tokens: Sequence[int], spans: Sequence[EmbeddedSpan], salt: int = 0) -> None:
+    def __init__(self, tokens: Sequence[int], request: Request, salt: int = 0) -> None:
         """`tokens` may grow. Keys with different salts never match."""
         self._root = salt.to_bytes(20)
+        if adapter := request.adapter:
+            named = self._root + float(adapter.scale).hex().encode() + b":" + adapter.digest
+            self._root = blake2b(named, digest_size=20, person=b"adapter").digest()
         self._tokens = tokens
         self._keys: list[bytes] = []
         self._span_marks: dict[int, bytes] = {}
-        for span in spans:
+        for span in request.spans:
             page = span.start // PAGE_SIZE
             mark = b"%d-%d:%s;" % (span.start, span.end, span.digest.hex().encode())
             self._span_marks[page] = self._span_marks.get(page, b"") + mark

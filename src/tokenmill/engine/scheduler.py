@@ -4,8 +4,9 @@ from itertools import count, filterfalse
 from operator import attrgetter
 
 from tokenmill.backends.step import PAGE_SIZE, pages_for
+from tokenmill.engine.chunking import Chunker
 from tokenmill.engine.kv_cache import KVCacheManager
-from tokenmill.engine.pacing import Budget, Pacer
+from tokenmill.engine.pacing import Pacer
 from tokenmill.engine.plan import Chunk, StepPlan
 from tokenmill.engine.proposer import Proposer
 from tokenmill.engine.request_queue import RequestQueue
@@ -19,7 +20,6 @@ _LONG_PROMPT_TOKENS = 512
 _SEQUENCES_PER_SHORT = 8
 """One sequence in this many is always open to short prompts, whatever the long ones hold."""
 
-_Chunks = dict[Sequence, Chunk]
 _ARRIVAL = attrgetter("id")
 
 
@@ -35,11 +35,12 @@ class Scheduler:
         self.stats = EngineStats(num_pages=cache.pool.num_pages)
         self.waiting = RequestQueue()
         self.running: dict[Sequence, None] = {}
-        self._suspects: dict[Sequence, int] = {}
-        """Each runs alone until that many of its positions are computed."""
+        self._alone: dict[Sequence, int] = {}
+        """Each runs alone until that many of its positions are computed: it is suspected of a
+        fault, or its image finds no room beside others."""
         self._max_running = min(info.limits.max_sequences, info.limits.max_logit_rows)
         self._speculator = (
-            Speculator(proposer, info.limits, cache) if proposer and cache.can_rewind else None
+            Speculator(proposer, info.limits, cache) if proposer and cache.can_branch else None
         )
         self._short: set[Sequence] = set()
         """Those that `_admit_short` let in. With them, more may run than one step holds."""
@@ -54,7 +55,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
-        self._suspects.pop(sequence, None)
+        self._alone.pop(sequence, None)
         if self._speculator:
             self._speculator.forget(sequence)
         if sequence in self.running:
@@ -63,19 +64,22 @@ class Scheduler:
 
     def plan(self, is_ahead: bool) -> StepPlan:
         """`is_ahead`: the last step's tokens are not read yet, which `can_plan_ahead` allowed."""
-        chunks: _Chunks = {}
-        if self._suspects:
-            _extend(chunks, next(iter(self._suspects)), self.pacer.budget(has_decodes=False))
-            return StepPlan([], list(chunks.values()))
+        if self._alone:
+            return self._plan_alone(next(iter(self._alone)))
         decodes, prefills = self._runnable(is_ahead)
         budget = self.pacer.budget(has_decodes=bool(decodes))
         del decodes[budget.rows :]
         budget.spend_on_decodes([each.num_launched for each in decodes])
+        chunks: list[Chunk] = []
         if prefills or self.waiting:
+            chunker = Chunker(self.cache, budget)
             with budget.halved():
-                self._prefill_shortest(chunks, prefills, budget)
-            self._prefill_oldest(chunks, prefills, budget)
-        plan = StepPlan(decodes, list(chunks.values()), budget.work_spent, bool(chunks))
+                self._prefill_shortest(chunker, prefills)
+            self._prefill_oldest(chunker, prefills)
+            chunks = list(chunker.chunks.values())
+        plan = StepPlan(decodes, chunks, budget.work_spent, bool(chunks))
+        if self._alone and not plan and not is_ahead:
+            return self.plan(is_ahead)
         if self._speculator and not chunks and not is_ahead:
             self._speculator.add_drafts(plan, budget)
         return plan
@@ -83,8 +87,8 @@ class Scheduler:
     def can_plan_ahead(self, last: StepPlan) -> bool:
         """Whether the next step can be planned well without the tokens of `last`."""
         # A sequence cannot be preempted while a step of it is running.
-        may_preempt = self._must_preempt or self.cache.pool.num_available < len(self.running)
-        if self._suspects or may_preempt or any(chunk.draft for chunk in last.chunks):
+        may_preempt = self._must_preempt or self.cache.num_available < len(self.running)
+        if self._alone or may_preempt or any(chunk.draft for chunk in last.chunks):
             return False
         if last.has_prefills or not self._speculator:
             return True
@@ -93,8 +97,8 @@ class Scheduler:
     def confirm(self, sequence: Sequence, num_computed: int) -> None:
         """A step has filled the cache up to here."""
         self.cache.commit(sequence, num_computed)
-        if self._suspects and num_computed >= self._suspects.get(sequence, 0):
-            self._suspects.pop(sequence, None)
+        if self._alone and num_computed >= self._alone.get(sequence, 0):
+            self._alone.pop(sequence, None)
 
     def count_draft(self, chunk: Chunk, num_accepted: int) -> None:
         assert self._speculator
@@ -106,10 +110,23 @@ class Scheduler:
         """Takes back what was launched and not confirmed. A suspect next runs alone."""
         sequence.awaited_sample = None
         if suspect:
-            self._suspects[sequence] = (
+            self._alone[sequence] = (
                 sequence.num_computed + 1 if self.cache.can_rewind else sequence.length
             )
         self.cache.rewind(sequence)
+        if self.cache.states and sequence in self.running:
+            self._preempt(sequence)  # The step may have changed its state in place.
+
+    def _plan_alone(self, sequence: Sequence) -> StepPlan:
+        while not (
+            (sequence in self.running or self._admit(sequence, spare_pages=0))
+            and self.cache.make_room(sequence)
+        ):
+            self._preempt(max(self.running.keys() - {sequence}, key=_ARRIVAL))
+        chunker = Chunker(self.cache, self.pacer.budget(has_decodes=False))
+        chunker.budget.rows = max(chunker.budget.rows, sequence.min_rows)
+        chunker.extend(sequence)
+        return StepPlan([], list(chunker.chunks.values()))
 
     def _runnable(self, is_ahead: bool) -> tuple[list[Sequence], list[Sequence]]:
         """The decodes and the prefills among the running sequences: at most one step's worth."""
@@ -125,7 +142,10 @@ class Scheduler:
 
         preemptions = self.stats.preemptions
         for sequence in [each for each in decodes if not each.num_launched % PAGE_SIZE]:
-            self._make_room(sequence)
+            self._make_room(sequence, may_preempt=True)
+        self._must_preempt = False
+        for sequence in prefills:
+            self._make_room(sequence, may_preempt=not is_ahead)
         prefills += self._admit_short(may_preempt=not is_ahead)
         excess = len(decodes) + len(prefills) - self._max_running
         if excess <= 0 and self.stats.preemptions == preemptions:
@@ -145,15 +165,17 @@ class Scheduler:
             sequence.last_left_out = next(self._turns)
         return set(left_out)
 
-    def _make_room(self, sequence: Sequence) -> None:
-        """Gives a decode the slot for its next token, preempting the youngest if need be."""
-        while sequence in self.running and not self.cache.allocate_slots(sequence, sequence.length):
+    def _make_room(self, sequence: Sequence, may_preempt: bool) -> None:
+        """Gives a sequence the room to go on, preempting the youngest if need be."""
+        while sequence in self.running and not self.cache.make_room(sequence):
+            if not may_preempt:
+                self._must_preempt = True
+                return
             self._preempt(max(self.running, key=_ARRIVAL))
 
     def _admit_short(self, may_preempt: bool) -> list[Sequence]:
         """Lets short prompts in beside long ones, even if those hold every place or every page."""
         admitted: list[Sequence] = []
-        self._must_preempt = False
         while self.waiting and len(self._short) < self._max_short:
             sequence = self._shortest_waiting(_SHORT_PROMPT_TOKENS + 1)
             if not sequence:
@@ -189,30 +211,34 @@ class Scheduler:
                 return sequence
         return None
 
-    def _prefill_shortest(self, chunks: _Chunks, prefills: list[Sequence], budget: Budget) -> None:
+    def _prefill_shortest(self, chunker: Chunker, prefills: list[Sequence]) -> None:
         """Prompts of like length do not overtake each other: each would only end later."""
         head = next(iter(self.waiting), None)
         oldest = min([*prefills, head] if head else prefills, key=_ARRIVAL)
         limit = oldest.num_prompt_tokens // 2
         queue = [each for each in prefills if each is not oldest and each.num_pending < limit]
         queue.sort(key=attrgetter("num_pending"), reverse=True)
-        while budget.affordable(0):
+        while chunker.budget.affordable(0):
             newcomer = self._shortest_waiting(queue[-1].num_pending if queue else limit, oldest)
             if newcomer and self._admit_in_turn(newcomer, next(iter(self.waiting))):
                 prefills.append(newcomer)
                 queue.append(newcomer)
-            if not queue or not _extend(chunks, queue.pop(), budget):
+            if not queue or not chunker.extend(queue.pop()):
                 break
 
-    def _prefill_oldest(self, chunks: _Chunks, prefills: list[Sequence], budget: Budget) -> None:
+    def _prefill_oldest(self, chunker: Chunker, prefills: list[Sequence]) -> None:
         """Admits a prompt only when there is time for it: by then its prefix may be cached."""
         queue = sorted(prefills, key=_ARRIVAL, reverse=True)
-        while budget.affordable(0):
+        while chunker.budget.affordable(0):
             head = next(filterfalse(self.cache.awaits_prefix, self.waiting), None)
             if head and not (queue and queue[-1].id < head.id) and self._admit_in_turn(head, head):
                 queue.append(head)
-            if not queue or not _extend(chunks, queue.pop(), budget):
+                prefills.append(head)
+            if not queue or not chunker.extend(queue.pop()):
                 break
+        oldest = min(prefills, key=_ARRIVAL, default=None)
+        if oldest and oldest not in chunker.chunks and oldest.min_rows > 1:
+            self._alone[oldest] = oldest.num_launched + 1
 
     def _admit_in_turn(self, sequence: Sequence, head: Sequence) -> bool:
         """Leaves each running sequence a page, and room for the queue's `head` if it overtakes."""
@@ -221,10 +247,12 @@ class Scheduler:
         if len(self.running) + overtakes >= self._max_running or (overtakes and head.has_started):
             return False
         spare = len(self.running) + self._watermark if self.running or overtakes else 0
-        return self._admit(sequence, spare + overtakes * (pages_for(head.length) + 1))
+        return self._admit(sequence, spare, head if overtakes else None)
 
-    def _admit(self, sequence: Sequence, spare_pages: int) -> bool:
-        if not self.cache.admit(sequence, spare_pages):
+    def _admit(
+        self, sequence: Sequence, spare_pages: int, ahead_of: Sequence | None = None
+    ) -> bool:
+        if not self.cache.admit(sequence, spare_pages, ahead_of):
             return False
         self.waiting.discard(sequence)
         self.running[sequence] = None
@@ -244,18 +272,3 @@ class Scheduler:
         del self.running[sequence]
         self._short.discard(sequence)
         self.cache.free(sequence)
-
-
-def _extend(chunks: _Chunks, sequence: Sequence, budget: Budget) -> bool:
-    """Prefills as much more of the sequence as the budget holds. True if that is all of it."""
-    chunk = chunks.get(sequence) or Chunk(sequence, sequence.num_launched, sequence.num_launched, 0)
-    start, unscored, had_samples = chunk.end, sequence.unscored, chunk.num_samples
-    first_logit = max(start, unscored.start) if unscored else sequence.length - 1
-    end = min(sequence.length, start + budget.affordable(start), first_logit + budget.logit_rows)
-    if end > start:
-        chunk.end = end
-        chunk.scored = range(max(chunk.start, unscored.start), min(end, unscored.stop))
-        chunk.num_outputs = int(end == sequence.length < sequence.max_length)
-        budget.spend(start, end - start, chunk.num_samples - had_samples)
-        chunks[sequence] = chunk
-    return chunk.end == sequence.length

@@ -11,6 +11,7 @@ from tokenmill.backends.step import NO_TOKEN, Ints, SamplingMetadata, SamplingPa
 from tokenmill.engine.generation import FinishReason, Generation
 from tokenmill.engine.prefix import PageKeys
 from tokenmill.engine.request import Request
+from tokenmill.engine.spans import SpanLayout
 from tokenmill.errors import Code, RequestError
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
@@ -25,7 +26,7 @@ class SharedPrompt:
 
     page_keys: PageKeys
     num_pages: int
-    """The full pages before the last token, whose logits each sequence needs for itself."""
+    """They end before the last token, whose logits each sequence needs for itself."""
     num_sequences: int
     """Those that have not ended."""
     leader: "Sequence | None" = None
@@ -45,7 +46,8 @@ class Sequence:
         self.max_length = min(self.num_prompt_tokens + request.max_tokens, context_length)
 
         self.pages = array("i")
-        self.page_keys = PageKeys(self.tokens, request.spans)
+        self.page_keys = PageKeys(self.tokens, request)
+        self.layout = SpanLayout(request.spans) if request.spans else None
         self.shared_prompt: SharedPrompt | None = None
         self.num_computed = 0
         """Positions whose keys and values are known to be in the cache."""
@@ -79,6 +81,12 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         return self.length - self.num_launched
+
+    @property
+    def min_rows(self) -> int:
+        """The fewest rows with which it can go on: an image may have to be in one step."""
+        start = self.num_launched
+        return self.layout.cut(start, start + 1, self.length) - start if self.layout else 1
 
     @property
     def unscored(self) -> range:

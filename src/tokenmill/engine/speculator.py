@@ -51,7 +51,7 @@ class Speculator:
             length = sequence.length
             share = -(-spare // (len(decodes) - index))
             draft = drafts.get(sequence, [])[: min(share, sequence.max_length - length - 1)]
-            if draft and self._cache.allocate_slots(sequence, length + len(draft)):
+            if draft := draft and draft[: self._cache.reserve_draft(sequence, len(draft))]:
                 plan.chunks.append(Chunk(sequence, length - 1, length, 1 + len(draft), draft=draft))
                 spare -= len(draft)
             else:

@@ -10,6 +10,9 @@ class EngineStats:
     num_pages: int = 0
     num_pages_in_use: int = 0
     """Held by requests. Pages that only the prefix cache keeps are given up on demand."""
+    num_window_pages_in_use: int = 0
+    num_states_in_use: int = 0
+    num_adapter_slots_in_use: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     """Those of `prompt_tokens` that came from the prefix cache."""
