@@ -42,8 +42,6 @@ class ModelInfo:
     limits: StepLimits
     kv_cache_specs: tuple[KVCacheSpec, ...]
     """One for each layer, or one for a model that does not show its layers."""
-    weights_in_kv_tokens: int = 0
-    """The tokens whose keys and values are as many numbers as the weights. 0 if not known."""
     window: int | None = None
     """The widest window of the `SLIDING_WINDOW` layers. With None they keep every page."""
     num_adapter_slots: int = 0

@@ -18,7 +18,7 @@ from tokenmill.models.parallel.messages import Assignment, Call, Reply, portable
 from tokenmill.models.parallel.peers import DistributedPeers
 from tokenmill.models.protocol import PreparedAdapter
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.checkpoint import open_checkpoint
 
 
 class _Rank:
@@ -34,8 +34,9 @@ class _Rank:
         if backend.device.type == "cuda":
             torch.cuda.set_device(backend.device)
         self.peers = DistributedPeers(assignment, backend.device)
-        architecture = read_architecture(read_config(folder))
-        self.model = load_tuned(architecture, Checkpoint(folder), backend, options, self.peers)
+        checkpoint = open_checkpoint(folder)
+        architecture = read_architecture(checkpoint.config)
+        self.model = load_tuned(architecture, checkpoint, backend, options, self.peers)
         self._adapters: dict[int, PreparedAdapter] = {}
         if self.model.info.num_adapter_slots:
             threading.Thread(
