@@ -30,6 +30,7 @@ class Codes(ctypes.Structure):
         (_Factor * _NUM_FACTORS, "factors"),
         (c_uint8 * (4 * abi.MAX_LANES), "table"),
         (c_void_p, "order"),
+        (c_int32, "kind"),
     )
 
 

@@ -1,27 +1,6 @@
 // Quantized weights: into panels, once, at load, and out of them again.
 #include "codes.h"
 
-// The bytes that a panel's values of one group take.
-INLINE int group_bytes(int type) {
-    int bits = type == FACTOR_UINT4 ? 4 : type <= FACTOR_FP8 ? 8 : type == FACTOR_FP32 ? 32 : 16;
-    return PANEL * bits / 8;
-}
-
-INLINE Floats load_factor(int type, const uint8_t *values, int group, int half) {
-    const uint8_t *from = values + group * group_bytes(type);
-    if (type == FACTOR_UINT4)
-        return __builtin_convertvector(widen_bytes(false, from) >> 4 * half & 15, Floats);
-    from += half * group_bytes(type) / 2;
-    if (type == FACTOR_FP32) return load(from);
-    if (type == FACTOR_FP16) return load_fp16(from);
-    if (type == FACTOR_FP8) return load_fp8(from) * 256;
-    if (type != FACTOR_BF16)
-        return __builtin_convertvector(widen_bytes(type == FACTOR_INT8, from), Floats);
-    Halves halves;
-    memcpy(&halves, from, sizeof halves);
-    return (Floats)(__builtin_convertvector(halves, Words) << 16);
-}
-
 #define FOR_TYPE(type, statement)                                                                  \
     switch (type) {                                                                                \
         case FACTOR_UINT4: { const int TYPE = FACTOR_UINT4; statement; } break;                    \
@@ -48,7 +27,7 @@ INLINE void multiply_factor(int type, bool is_min, const uint8_t *values, int sh
 
 INLINE void expand_pair(const Codes *codes, bool is_min, const uint8_t *chunk, Affine *groups) {
     const Factor fine = codes->factors[2 * is_min], coarse = codes->factors[2 * is_min + 1];
-    const int count = CHUNK_COLUMNS / BLOCK_COLUMNS << codes->is_split;
+    const int count = CHUNK_BLOCKS << codes->is_split;
     const Floats zero = splat(-codes->zero), unit = splat(is_min ? 1 : codes->unit);
     for (int first = 0; first < count; first += 1 << coarse.shift) {
         Floats by[2] = {unit, unit};
@@ -59,7 +38,22 @@ INLINE void expand_pair(const Codes *codes, bool is_min, const uint8_t *chunk, A
     }
 }
 
+INLINE void expand_known(int kind, const Codes *codes, const uint8_t *chunk, Affine *groups) {
+    const Affine shared = chunk_factors(kind, codes, chunk);
+    const int count = CHUNK_BLOCKS << (kind == SPLIT_SCALES);
+    UNROLL for (int group = 0; group < count; group++) {
+        Affine own = group_factors(kind, &shared, chunk, group);
+        UNROLL for (int half = 0; half < 2; half++) {
+            groups[group].scales[half] = own.scales[half];
+            groups[group].offsets[half] = own.offsets[half];
+        }
+    }
+}
+
 void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups) {
+    if (codes->kind == ONE_SCALE) return expand_known(ONE_SCALE, codes, chunk, groups);
+    if (codes->kind == SCALES_AND_MINS) return expand_known(SCALES_AND_MINS, codes, chunk, groups);
+    if (codes->kind == SPLIT_SCALES) return expand_known(SPLIT_SCALES, codes, chunk, groups);
     expand_pair(codes, false, chunk, groups);
     if (codes->factors[2].type != FACTOR_NONE) expand_pair(codes, true, chunk, groups);
 }
@@ -198,7 +192,7 @@ static void pack_panel(const void *work, int panel, int thread) {
             const Source *source = packing->sources + column / per_panel;
             for (int which = 0; which < NUM_FACTORS; which++) {
                 Factor factor = codes->factors[which];
-                int kept = CHUNK_COLUMNS / BLOCK_COLUMNS << codes->is_split >> factor.shift;
+                int kept = CHUNK_BLOCKS << codes->is_split >> factor.shift;
                 FOR_TYPE(factor.type,
                          pack_factor(TYPE, source, which, output, column, start / CHUNK_COLUMNS * kept,
                                      kept, (uint8_t *)to + factor.offset * PANEL))
@@ -229,6 +223,7 @@ EXPORT bool tokenmill_pack_codes(Runtime *runtime, Matrix *matrix, const Source 
         codes->zero -= 128;
         store(codes->table, (Floats)((Words)load(codes->table) ^ in_each_byte(128)));
     }
+    codes->kind = kind_of_factors(codes);
     matrix->panels = tokenmill_allocate(runtime, num_panels(matrix) * panel_words(matrix) * 4);
     if (!matrix->panels || !reserve_scratch(runtime, matrix_scratch_bytes(matrix))) return false;
     Packing packing = {matrix, sources};

@@ -102,3 +102,68 @@ INLINE Floats load_fp8(const uint8_t *from) {
 #endif
     return widen_fp16(x << 7 & 0xbf80);
 }
+
+// The bytes that a panel's values of one group take.
+INLINE int group_bytes(int type) {
+    int bits = type == FACTOR_UINT4 ? 4 : type <= FACTOR_FP8 ? 8 : type == FACTOR_FP32 ? 32 : 16;
+    return PANEL * bits / 8;
+}
+
+INLINE Floats load_factor(int type, const uint8_t *values, int64_t group, int half) {
+    const uint8_t *from = values + group * group_bytes(type);
+    if (type == FACTOR_UINT4)
+        return __builtin_convertvector(widen_bytes(false, from) >> 4 * half & 15, Floats);
+    from += half * group_bytes(type) / 2;
+    if (type == FACTOR_FP32) return load(from);
+    if (type == FACTOR_FP16) return load_fp16(from);
+    if (type == FACTOR_FP8) return load_fp8(from) * 256;
+    if (type != FACTOR_BF16)
+        return __builtin_convertvector(widen_bytes(type == FACTOR_INT8, from), Floats);
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+    return (Floats)(__builtin_convertvector(halves, Words) << 16);
+}
+
+// The commonest sets of factors have code of their own, which gives what `expand_factors` does.
+// They are those of Q4_0 and Q8_0, of Q4_K, and of Q6_K.
+enum { ANY_FACTORS, ONE_SCALE, SCALES_AND_MINS, SPLIT_SCALES };
+
+INLINE int kind_of_factors(const Codes *codes) {
+    static const Factor known[][NUM_FACTORS] = {
+        [ONE_SCALE] = {{FACTOR_FP16}, {.shift = 3}, {.shift = 3}, {.shift = 3}},
+        [SCALES_AND_MINS] = {{FACTOR_UINT8}, {FACTOR_FP16, 3, 8}, {FACTOR_UINT8, 0, 10},
+                             {FACTOR_FP16, 3, 18}},
+        [SPLIT_SCALES] = {{FACTOR_INT8}, {FACTOR_FP16, 4, 16}, {.shift = 4}, {.shift = 4}},
+    };
+    for (int kind = ONE_SCALE; kind <= SPLIT_SCALES && codes->unit == 1; kind++)
+        if (!memcmp(codes->factors, known[kind], sizeof *known))
+            return kind == SCALES_AND_MINS && codes->zero ? ANY_FACTORS : kind;
+    return ANY_FACTORS;
+}
+
+// What all groups of a chunk share.
+INLINE Affine chunk_factors(int kind, const Codes *codes, const uint8_t *chunk) {
+    Affine shared = {.offsets = {splat(-codes->zero), splat(-codes->zero)}};
+    UNROLL for (int half = 0; half < 2; half++) {
+        if (kind == SPLIT_SCALES) {
+            shared.scales[half] = load_factor(FACTOR_FP16, chunk + 16 * PANEL, 0, half);
+        } else if (kind == SCALES_AND_MINS) {
+            shared.scales[half] = load_factor(FACTOR_FP16, chunk + 8 * PANEL, 0, half);
+            shared.offsets[half] = -load_factor(FACTOR_FP16, chunk + 18 * PANEL, 0, half);
+        }
+    }
+    return shared;
+}
+
+INLINE Affine group_factors(int kind, const Affine *shared, const uint8_t *chunk, int64_t group) {
+    Affine own;
+    UNROLL for (int half = 0; half < 2; half++) {
+        int type = kind == ONE_SCALE ? FACTOR_FP16 : kind == SPLIT_SCALES ? FACTOR_INT8 : FACTOR_UINT8;
+        Floats scale = load_factor(type, chunk, group, half);
+        own.scales[half] = kind == ONE_SCALE ? scale : scale * shared->scales[half];
+        Floats min = own.scales[half];
+        if (kind == SCALES_AND_MINS) min = load_factor(type, chunk + 10 * PANEL, group, half);
+        own.offsets[half] = min * shared->offsets[half];
+    }
+    return own;
+}

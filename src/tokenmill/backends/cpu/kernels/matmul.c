@@ -85,7 +85,7 @@ static int num_bundles(const Matrix *matrix, int num_rows, int all_panels, int n
     int in_registers = max_tile_rows(matrix->format) / num_rows;
     bool takes_turns = is_grouped(matrix->format) && in_registers;
     int abreast = takes_turns ? MAX_ABREAST : MIN(MAX_ABREAST, in_registers);
-    if (is_quantized(matrix->format)) abreast = num_rows == 1 ? MAX_ABREAST : 1;
+    if (is_quantized(matrix->format)) abreast = in_registers ? MAX_ABREAST : 1;
     int for_balance = all_panels / (2 * num_threads);
     return ceil_div(num_panels(matrix), MAX(1, MIN(abreast, for_balance)));
 }
@@ -128,8 +128,8 @@ static void multiply_quantized(const Product *product, int panel, int abreast, i
         band.rows = tile_in(call->op->in, call->num_rows, row);
         sum_band(matrix, &band);
         for (int each = 0; each < abreast; each++)
-            finish_tile(product, panel + each * product->num_bundles, sums + each, row,
-                        band.num_rows);
+            finish_tile(product, panel + each * product->num_bundles, 
+                        sums + each * band.num_rows, row, band.num_rows);
     }
 }
 

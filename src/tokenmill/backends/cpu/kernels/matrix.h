@@ -17,6 +17,7 @@ enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
 
 #define BLOCK_COLUMNS 32
 #define CHUNK_COLUMNS 256
+#define CHUNK_BLOCKS (CHUNK_COLUMNS / BLOCK_COLUMNS)
 #define NUM_FACTORS 4
 
 // One value serves `1 << shift` groups. A chunk's values start at `offset` bytes for each output.
@@ -34,6 +35,8 @@ typedef struct {
     uint8_t table[64];
     // Null, or for each kept column the input that it meets, or -1 for none.
     const int32_t *order;
+    // Of the factors. Set by tokenmill_pack_codes.
+    int32_t kind;
 } Codes;
 
 // linear.py mirrors this field for field.
@@ -69,6 +72,8 @@ struct Matrix {
 
 #define MAX_TILE_ROWS 12
 #define MAX_BLOCK_ROWS 6
+// AVX-VNNI has 16 registers, and keeps the sums of a block's two groups apart.
+#define BLOCK_ROWS(format) (format == FORMAT_BYTES && LANES == 8 && HAS_VNNI ? 3 : MAX_BLOCK_ROWS)
 
 // A row's numbers are `scale` times its integers. Its sums start from `start`, and `shift` is
 // added to its results.
@@ -93,7 +98,7 @@ INLINE int block_words(int format) {
 INLINE int factor_words(const Codes *codes) { return codes->factor_bytes * PANEL / 4; }
 
 INLINE int chunk_words(const Codes *codes) {
-    return factor_words(codes) + CHUNK_COLUMNS / BLOCK_COLUMNS * codes->bits * PANEL;
+    return factor_words(codes) + CHUNK_BLOCKS * codes->bits * PANEL;
 }
 
 INLINE int64_t panel_words(const Matrix *matrix) {
@@ -122,8 +127,7 @@ INLINE uint32_t *panel_of(const Matrix *matrix, int panel) {
 
 // As many rows as the registers hold sums for.
 INLINE int max_tile_rows(int format) {
-    if (format == FORMAT_BYTES && LANES == 8 && HAS_VNNI) return MAX_BLOCK_ROWS / 2;
-    if (is_quantized(format)) return MAX_BLOCK_ROWS;
+    if (is_quantized(format)) return BLOCK_ROWS(format);
     return LANES == 16 ? 12 : LANES == 4 && format == FORMAT_INT8 ? 4 : 6;
 }
 

@@ -3,32 +3,32 @@
 #include "codes.h"
 #include "tile.h"
 
-#define CHUNK_BLOCKS (CHUNK_COLUMNS / BLOCK_COLUMNS)
 // As many chunks are unpacked at once as stay in the L1 cache while the rows pass by.
-#ifndef SLAB_CHUNKS
 #define SLAB_CHUNKS (LANES == 16 ? 2 : 4)
-#endif
-#ifndef AHEAD_BYTES
-#define AHEAD_BYTES 1536
-#endif
+// Up to this many tiles unpack for themselves, and prefetch a little ahead in the same panel.
+#define FEW_TILES 2
+#define AHEAD_BYTES (64 * PANEL)
 
 // The constants that give a loop its code.
 typedef struct {
-    int format, bits, num_rows;
+    int format, bits, kind;
     bool has_table, is_split;
+    int num_rows;
 } Shape;
 
 // Some blocks of one panel, and of one tile of rows.
 typedef struct {
+    const Codes *codes;
+    // `gap` words come before each chunk's blocks. They are read if the loop knows their kind.
     const uint32_t *weights, *rows;
     const Affine *groups;
-    const uint8_t *table;
-    int num_blocks, stride;
-    // Each block prefetches `lines` cache lines.
-    uintptr_t ahead;
-    int lines;
+    int num_blocks, gap, stride;
+    // Each block prefetches a few times, this many bytes apart.
+    uintptr_t ahead, ahead_step;
     Floats (*totals)[2];
 } Run;
+
+typedef void Loop(Run *run);
 
 INLINE Words weight_word(Shape shape, const uint32_t *block, int half, int k, Words table) {
     if (shape.format == FORMAT_FLOATS)
@@ -76,137 +76,174 @@ INLINE void add_words(Shape shape, const uint32_t *block, const uint32_t *x, int
     }
 }
 
-INLINE void add_block(Shape shape, const uint32_t *block, const Affine *groups, const uint32_t *x,
-                      Words table, Floats totals[][2]) {
+INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Words table,
+                      Words sums[][2][2]) {
     const int num_words = block_words(shape.format) - TAIL_WORDS;
-    Words sums[MAX_BLOCK_ROWS][2][2];
     UNROLL for (int row = 0; row < shape.num_rows; row++) UNROLL for (int at = 0; at < 4; at++)
         sums[row][at / 2][at % 2] = (Words){0};
-    if (shape.format == FORMAT_BYTES || shape.bits < 8) {
+    if (shape.format == FORMAT_BYTES || (shape.format == FORMAT_SHORTS && shape.num_rows == 1)) {
         UNROLL for (int k = 0; k < num_words; k++) add_words(shape, block, x, k, table, sums);
     } else {
         for (int k = 0; k < num_words; k += 4) UNROLL for (int at = 0; at < 4; at++)
             add_words(shape, block + k * CODE_WORDS / num_words * PANEL, x + k, at, table, sums);
     }
+}
+
+INLINE void add_block(Shape shape, const Words sums[][2][2], const Affine *groups,
+                      const uint32_t *x, Floats totals[][2]) {
+    const Floats first_scales[] = {groups->scales[0], groups->scales[1]};
     UNROLL for (int row = 0; row < shape.num_rows; row++) {
-        const uint32_t *tail = x + row * block_words(shape.format) + num_words;
-        UNROLL for (int half = 0; half < 2; half++) {
-            Floats total = totals[row][half];
-            UNROLL for (int group = 0; group <= shape.is_split; group++) {
-                Floats row_sum = (Floats)splat_word(tail[AT_SUMS + group]);
-                total = mul_add(row_sum, groups[group].offsets[half], total);
-                total = mul_add(block_sum(shape, sums[row][half], tail, group),
-                                groups[group].scales[half], total);
+        const uint32_t *tail = x + (row + 1) * block_words(shape.format) - TAIL_WORDS;
+        Floats total[] = {totals[row][0], totals[row][1]};
+        UNROLL for (int group = 0; group <= shape.is_split; group++) {
+            Floats row_sum = (Floats)splat_word(tail[AT_SUMS + group]);
+            UNROLL for (int half = 0; half < 2; half++) {
+                Floats scale = group ? groups[group].scales[half] : first_scales[half];
+                Floats sum = block_sum(shape, sums[row][half], tail, group);
+                total[half] = mul_add(sum, scale, total[half]);
+                total[half] = mul_add(row_sum, groups[group].offsets[half], total[half]);
             }
-            totals[row][half] = total;
         }
+        totals[row][0] = total[0];
+        totals[row][1] = total[1];
     }
+}
+
+// Covers `step` bytes. Unpacked weights do not say how many those are.
+INLINE void prefetch_block(int bits, uintptr_t ahead, int64_t step) {
+    const int lines = ceil_div((bits == 8 ? 2 : bits + 1) * PANEL * 4, 64);
+    UNROLL for (int line = 0; line < lines; line++) prefetch(ahead + 64 * line);
+    for (int64_t at = 64 * lines; bits == 8 && at < step; at += 64) prefetch(ahead + at);
 }
 
 INLINE void sum_run(Shape shape, Run *run) {
     const uint32_t *block = run->weights, *x = run->rows;
-    const Affine *groups = run->groups, *end = groups + (run->num_blocks << shape.is_split);
-    const Words table = shape.has_table ? (Words)load(run->table) : (Words){0};
-    const int64_t stride = run->stride, lines = run->lines;
+    const Affine *groups = run->groups;
+    const Words table = shape.has_table ? (Words)load(run->codes->table) : (Words){0};
+    const int64_t stride = run->stride, step = run->ahead_step;
+    const bool in_registers = shape.num_rows <= 2;
     uintptr_t ahead = run->ahead;
-    Floats own[1][2] = {{run->totals[0][0], run->totals[0][1]}};
-    Floats(*totals)[2] = shape.num_rows == 1 ? own : run->totals;
-    for (; groups < end; groups += 1 + shape.is_split, block += shape.bits * PANEL, x += stride) {
-        for (int line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
-        add_block(shape, block, groups, x, table, totals);
-        // Or the compiler keeps the totals in registers too, and spills the sums.
-        if (shape.num_rows > 1) __asm__("" ::: "memory");
+    Floats own[2][2], (*totals)[2] = in_registers ? own : run->totals;
+    UNROLL for (int at = 0; at < 2 * shape.num_rows * in_registers; at++)
+        own[at / 2][at % 2] = run->totals[at / 2][at % 2];
+    for (int left = run->num_blocks; left > 0; left -= CHUNK_BLOCKS) {
+        const uint8_t *chunk = (const uint8_t *)block;
+        const Affine shared = chunk_factors(shape.kind, run->codes, chunk);
+        block += run->gap;
+        for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
+            prefetch_block(shape.bits, ahead, step);
+            Words sums[MAX_BLOCK_ROWS][2][2];
+            sum_block(shape, block, x, table, sums);
+            Affine known[2];
+            if (shape.kind) known[0] = group_factors(shape.kind, &shared, chunk, at << shape.is_split);
+            if (shape.kind && shape.is_split)
+                known[1] = group_factors(shape.kind, &shared, chunk, 2 * at + 1);
+            add_block(shape, sums, shape.kind ? known : groups, x, totals);
+            groups += 1 + shape.is_split, block += shape.bits * PANEL, x += stride, ahead += step;
+            // Or the compiler keeps the totals in registers too, and spills the sums.
+            if (!in_registers) __asm__("" ::: "memory");
+        }
     }
-    if (shape.num_rows == 1) memcpy(run->totals, own, sizeof own);
+    UNROLL for (int at = 0; at < 2 * shape.num_rows * in_registers; at++)
+        run->totals[at / 2][at % 2] = own[at / 2][at % 2];
     run->ahead = ahead;
 }
 
-#define LOOP(...) sum_run((Shape){__VA_ARGS__}, run)
+// Each has a name, the most rows that it is built for, and a shape. The first four serve any
+// matrix, once unpacked. The others unpack in registers, which is quicker for a few rows.
+#define LOOPS(X)                                                                                   \
+    X(bytes, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, false)                                        \
+    X(split, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, true)                                         \
+    X(shorts, 6, FORMAT_SHORTS, 8, ANY_FACTORS, false, false)                                      \
+    X(floats, 6, FORMAT_FLOATS, 8, ANY_FACTORS, false, false)                                      \
+    X(q4_0, 6, FORMAT_BYTES, 4, ONE_SCALE, false, false)                                           \
+    X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, false, false)                                     \
+    X(q5_k, 1, FORMAT_BYTES, 5, SCALES_AND_MINS, false, false)                                     \
+    X(q6_k, 6, FORMAT_BYTES, 6, SPLIT_SCALES, false, true)                                         \
+    X(q3_k, 1, FORMAT_BYTES, 3, SPLIT_SCALES, false, true)                                         \
+    X(q2_k, 1, FORMAT_BYTES, 2, ANY_FACTORS, false, true)                                          \
+    X(any4, 3, FORMAT_BYTES, 4, ANY_FACTORS, false, false)                                         \
+    X(any5, 1, FORMAT_BYTES, 5, ANY_FACTORS, false, false)                                         \
+    X(any6, 1, FORMAT_BYTES, 6, ANY_FACTORS, false, false)                                         \
+    X(mxfp4, 1, FORMAT_BYTES, 4, ANY_FACTORS, true, false)                                         \
+    X(nvfp4, 1, FORMAT_BYTES, 4, ANY_FACTORS, true, true)                                          \
+    X(iq4, 1, FORMAT_SHORTS, 4, ANY_FACTORS, true, false)
 
-INLINE void sum_in_format(int format, bool is_split, int num_rows, Run *run) {
-#define ROWS(rows)                                                                                 \
-    case rows:                                                                                     \
-        if (rows <= max_tile_rows(format)) LOOP(format, 8, rows, false, is_split);                 \
-        break;
-    switch (num_rows) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
-}
-
-// For 8-bit levels.
-static __attribute__((noinline)) void sum_levels(const Matrix *matrix, int num_rows, Run *run) {
-    if (matrix->format == FORMAT_FLOATS) sum_in_format(FORMAT_FLOATS, false, num_rows, run);
-    else if (LANES > 4 && matrix->format == FORMAT_SHORTS)
-        sum_in_format(FORMAT_SHORTS, false, num_rows, run);
-    else if (matrix->codes.is_split) sum_in_format(FORMAT_BYTES, true, num_rows, run);
-    else sum_in_format(FORMAT_BYTES, false, num_rows, run);
-}
-
-INLINE void sum_packed_bytes(const Codes *codes, bool is_split, Run *run) {
-    if (codes->has_table) LOOP(FORMAT_BYTES, 4, 1, true, is_split);
-    else if (codes->bits == 4) LOOP(FORMAT_BYTES, 4, 1, false, is_split);
-    else if (codes->bits == 2) LOOP(FORMAT_BYTES, 2, 1, false, is_split);
-    else if (codes->bits == 3) LOOP(FORMAT_BYTES, 3, 1, false, is_split);
-    else if (codes->bits == 5) LOOP(FORMAT_BYTES, 5, 1, false, is_split);
-    else LOOP(FORMAT_BYTES, 6, 1, false, is_split);
-}
-
-// A lone row unpacks in registers.
-static __attribute__((noinline)) void sum_packed(const Matrix *matrix, Run *run) {
-    const Codes *codes = &matrix->codes;
-    if (codes->bits == 8) sum_levels(matrix, 1, run);
-    else if (LANES > 4 && matrix->format == FORMAT_SHORTS) LOOP(FORMAT_SHORTS, 4, 1, true, false);
-    else if (codes->is_split) sum_packed_bytes(codes, true, run);
-    else sum_packed_bytes(codes, false, run);
-}
-
-static void sum_lone_row(const Matrix *matrix, const Band *band) {
-    const Codes *codes = &matrix->codes;
-    const int num_blocks = codes->width / BLOCK_COLUMNS;
-    Affine groups[2 * CHUNK_BLOCKS];
-    Run run = {.groups = groups, .table = codes->table};
-    run.stride = band->height * block_words(matrix->format);
-    run.lines = ceil_div(chunk_words(codes) * 4, 64 * CHUNK_BLOCKS);
-    for (int first = 0; first < num_blocks; first += CHUNK_BLOCKS) {
-        run.num_blocks = MIN(CHUNK_BLOCKS, num_blocks - first);
-        run.rows = band->rows + first * run.stride;
-        const uint32_t *chunk = band->weights + first / CHUNK_BLOCKS * chunk_words(codes);
-        for (int panel = 0; panel < band->abreast; panel++, chunk += band->panel_stride) {
-            expand_factors(codes, (const uint8_t *)chunk, groups);
-            run.weights = chunk + factor_words(codes);
-            run.ahead = (uintptr_t)chunk + AHEAD_BYTES;
-            run.totals = (Floats(*)[2])band->sums + panel;
-            sum_packed(matrix, &run);
-        }
+#define IS_BUILT(rows, most, format)                                                               \
+    (rows <= most && (LANES > 4 || format != FORMAT_SHORTS) && rows <= BLOCK_ROWS(format))
+#define DEFINE_LOOP(rows, name, most, format, ...)                                                 \
+    static void name##_##rows(Run *run) {                                                          \
+        if (IS_BUILT(rows, most, format)) sum_run((Shape){format, __VA_ARGS__, rows}, run);        \
     }
+#define NAME_LOOP(rows, name, most, format, ...) IS_BUILT(rows, most, format) ? name##_##rows : NULL,
+#define EACH_HEIGHT(X, ...)                                                                        \
+    X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__)                                          \
+    X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
+#define DEFINE_LOOPS(...) EACH_HEIGHT(DEFINE_LOOP, __VA_ARGS__)
+#define LIST_LOOPS(name, most, ...) {{__VA_ARGS__}, {EACH_HEIGHT(NAME_LOOP, name, most, __VA_ARGS__)}},
+
+typedef struct {
+    Shape shape;
+    Loop *by_height[MAX_BLOCK_ROWS];
+} Loops;
+
+LOOPS(DEFINE_LOOPS)
+static const Loops all_loops[] = {LOOPS(LIST_LOOPS)};
+
+// Null if there are none.
+static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height) {
+    const Codes *codes = &matrix->codes;
+    for (const Loops *each = all_loops; each < all_loops + sizeof all_loops / sizeof *each; each++) {
+        const Shape *shape = &each->shape;
+        if (shape->format == matrix->format && shape->bits == (is_packed ? codes->bits : 8) &&
+            shape->is_split == codes->is_split && each->by_height[height - 1] &&
+            shape->has_table == (is_packed && codes->has_table) &&
+            (shape->kind == ANY_FACTORS || shape->kind == codes->kind))
+            return each;
+    }
+    return NULL;
 }
 
 void sum_band(const Matrix *matrix, const Band *band) {
-    memset(band->sums, 0, band->abreast * band->num_rows * sizeof *band->sums);
-    if (band->num_rows == 1) return sum_lone_row(matrix, band);
     const Codes *codes = &matrix->codes;
     const int num_blocks = codes->width / BLOCK_COLUMNS, height = band->height;
     const int num_tiles = ceil_div(band->num_rows, height), words = row_words(matrix);
-    const int slab_blocks = (num_tiles > 1 ? SLAB_CHUNKS : 1) * CHUNK_BLOCKS;
+    const bool is_few = num_tiles <= FEW_TILES;
+    const Loops *loops = is_few || codes->bits == 8 ? find_loops(matrix, true, height) : NULL;
+    const bool unpacks = !loops;
+    if (unpacks) loops = find_loops(matrix, false, height);
+
+    const int slab_blocks = (is_few ? 1 : SLAB_CHUNKS) * CHUNK_BLOCKS, size = chunk_words(codes);
     Affine groups[SLAB_CHUNKS * 2 * CHUNK_BLOCKS];
     _Alignas(64) uint32_t levels[SLAB_CHUNKS * CHUNK_COLUMNS / 4 * PANEL];
-    Run run = {.weights = levels, .groups = groups, .stride = height * block_words(matrix->format)};
-    const int lines = ceil_div(chunk_words(codes) * 4, 64 * CHUNK_BLOCKS * num_tiles);
-    const uint32_t *chunk = band->weights;
+    Run run = {codes, .groups = groups, .gap = unpacks ? 0 : factor_words(codes)};
+    run.stride = height * block_words(matrix->format);
+    run.ahead_step = ceil_div(size * 4, CHUNK_BLOCKS * num_tiles);
+    memset(band->sums, 0, band->abreast * band->num_rows * sizeof *band->sums);
     for (int first = 0; first < num_blocks; first += slab_blocks) {
         run.num_blocks = MIN(slab_blocks, num_blocks - first);
-        for (int at = 0; at < run.num_blocks; at += CHUNK_BLOCKS, chunk += chunk_words(codes)) {
-            expand_factors(codes, (const uint8_t *)chunk, groups + (at << codes->is_split));
-            unpack_blocks(codes, chunk + factor_words(codes), MIN(CHUNK_BLOCKS, run.num_blocks - at),
-                          levels + at * CODE_WORDS * PANEL);
-        }
-        // The tiles prefetch the next slab between them.
-        uintptr_t next = (uintptr_t)(first + slab_blocks < num_blocks ? chunk : band->following);
-        run.ahead = num_tiles > 1 ? next : (uintptr_t)chunk + AHEAD_BYTES;
-        uintptr_t end = run.ahead + slab_blocks / CHUNK_BLOCKS * chunk_words(codes) * 4;
-        for (int row = 0; row < band->num_rows; row += height) {
-            run.lines = run.ahead < end ? lines : 0;
-            run.rows = band->rows + (int64_t)row * words + first * run.stride;
-            run.totals = (Floats(*)[2])band->sums + row;
-            sum_levels(matrix, MIN(height, band->num_rows - row), &run);
+        const uint32_t *slab = band->weights + first / CHUNK_BLOCKS * size;
+        Floats(*totals)[2] = (Floats(*)[2])band->sums;
+        for (int panel = 0; panel < band->abreast; panel++, slab += band->panel_stride) {
+            const uint32_t *chunk = slab;
+            for (int at = 0; !loops->shape.kind && at < run.num_blocks; at += CHUNK_BLOCKS) {
+                expand_factors(codes, (const uint8_t *)chunk, groups + (at << codes->is_split));
+                if (unpacks)
+                    unpack_blocks(codes, chunk + factor_words(codes),
+                                  MIN(CHUNK_BLOCKS, run.num_blocks - at),
+                                  levels + at * CODE_WORDS * PANEL);
+                chunk += size;
+            }
+            run.weights = unpacks ? levels : slab;
+            // Many tiles prefetch the next slab between them.
+            run.ahead = (uintptr_t)(first + slab_blocks < num_blocks ? chunk : band->following);
+            if (is_few) run.ahead = (uintptr_t)slab + AHEAD_BYTES;
+            for (int row = 0; row < band->num_rows; row += height) {
+                run.rows = band->rows + (int64_t)row * words + first * run.stride;
+                run.totals = totals + row;
+                loops->by_height[MIN(height, band->num_rows - row) - 1](&run);
+            }
+            totals += band->num_rows;
         }
     }
 }
