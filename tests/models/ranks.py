@@ -43,10 +43,11 @@ def on_ranks(num_ranks, run):
     return first
 
 
-def scores_of(model, **extras):
-    """One rank's logprobs of `TOKEN_IDS` after the first."""
+def scores_of(model, hidden=slice(0), **extras):
+    """One rank's logprobs of `TOKEN_IDS` after the first. The model gets no ids for `hidden`."""
     open_for_one(model, len(TOKEN_IDS))
     batch = one_sequence_batch(TOKEN_IDS, 0, 40, range(40), **extras)
+    batch.token_ids[hidden] = -1
     own = replace(batch, token_ids=batch.token_ids - model.decoder.shard.vocabulary.start)
     samples = [SamplingMetadata(SamplingParams(), forced=id_, num_top=0) for id_ in TOKEN_IDS[1:]]
     return [token.logprob for token in model.launch(own, samples)()]

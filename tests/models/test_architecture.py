@@ -83,6 +83,7 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("mixtral", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("granitemoe", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
         ("qwen3_moe", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5", {"hidden_act": "gelu_new"}, "hidden_act"),
@@ -99,6 +100,22 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
 def test_a_feature_that_the_decoder_lacks_is_named(name, changes, reason):
     with pytest.raises(UnsupportedError, match=reason):
         read_architecture(TUNED[name] | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("qwen3_moe", {"qkv_bias": False, "use_qk_norm": True, "max_window_layers": 1}),
+        ("qwen3_moe", {"shared_expert_intermediate_size": 0, "mlp_only_layers": []}),
+        ("qwen3_5_moe", {"attn_output_gate": True, "mlp_only_layers": []}),
+        ("qwen3_5", {"output_gate_type": "swish", "mtp_num_hidden_layers": 1}),
+        ("gemma4", {"expert_intermediate_size": None, "num_experts": None, "top_k_experts": None}),
+        ("gpt_oss", {"experts_per_token": 2, "initial_context_length": 128}),
+        ("smollm3", {"max_window_layers": 28, "layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_keys_of_published_configs_that_change_nothing(name, keys):
+    assert plain(TUNED[name] | keys) == plain(TUNED[name])
 
 
 def test_code_that_transformers_has_since_taken_in_is_not_needed():

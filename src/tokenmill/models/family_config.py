@@ -28,7 +28,8 @@ class FamilyConfig(dict[str, Any]):
         family, written = self.family, self.written
         unread = {key: value for key, value in NEUTRAL.items() if key not in family.defaults}
         for key, neutral in (unread | dict(family.fixed)).items():
-            if written.get(key) not in (None, neutral):
+            value = written.get(key)
+            if _ACTIVATIONS.get(str(value), value) not in (None, neutral):
                 raise UnsupportedError(f"its config sets {key}")
         self.update(NEUTRAL)
         for key, default in family.defaults.items():

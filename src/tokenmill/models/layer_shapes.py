@@ -1,5 +1,6 @@
 """The sizes and switches of one layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokenmill.backends.protocol import Activation, ClampedSwiglu
@@ -21,6 +22,10 @@ class AttentionShape:
     """Whether one projection gives both."""
     shared_layer: int | None = None
     """The earlier layer whose keys and values this one reads, having none of its own."""
+
+    @property
+    def head_order(self) -> Sequence[int]:
+        return self.rope.head_order(self.head_dim) if self.rope else range(self.head_dim)
 
     @property
     def num_cached(self) -> int:

@@ -70,6 +70,8 @@ class LayerPieces:
             gate = [replace(qkv[0], rows=[row + width for row in rows])]
         if shape.keys_are_values:
             qkv[2] = qkv[1]
+        if not isinstance(order := shape.head_order, range):
+            qkv[:2] = (_reordered(piece, order) for piece in qkv[:2])
         own = qkv if shape.shared_layer is None else qkv[:1]
         return own, gate, self._columns(self._names.attention_out, *queries)
 
@@ -126,6 +128,11 @@ def matrices(architecture: Architecture) -> dict[str, tuple[tuple[int, int], int
             found[expert_name(pieces.prefix, 0, "up_proj")] = shape, experts.count
             found[expert_name(pieces.prefix, 0, "down_proj")] = shape[::-1], experts.count
     return found
+
+
+def _reordered(piece: Piece, order: Sequence[int]) -> Piece:
+    starts = range(0, len(piece.rows), len(order))
+    return replace(piece, rows=[piece.rows[start + each] for start in starts for each in order])
 
 
 def _widen(heads: range, width: int) -> range:

@@ -1,7 +1,7 @@
 """Rotary positions and their scalings. A position's angles never depend on the batch."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,8 @@ class Rope:
             raise UnsupportedError(f"its rotary scaling is {self.kind!r}")
         if unread := self.options.keys() - _SCALINGS[self.kind][1]:
             raise UnsupportedError(f"its rotary scaling sets {', '.join(sorted(unread))}")
+        if self.sections and self.kind == "proportional":
+            raise UnsupportedError("its rotary scaling is 'proportional'")
         if self.num_dims % 2:
             raise UnsupportedError("it rotates an odd number of dimensions")
         self.tables(1)  # A missing or ill-typed option shows now, and not halfway through a load.
@@ -55,6 +57,16 @@ class Rope:
         gain = self.options.get("attention_factor", gain)
         angles = torch.outer(torch.arange(context_length, dtype=torch.float32), frequencies)
         return Rotary(angles.cos().mul_(gain), angles.sin_().mul_(gain), self._axes())
+
+    def head_order(self, head_dim: int) -> Sequence[int]:
+        """The order in which to keep the dimensions of queries and keys, for these tables.
+
+        Pairs that never turn go last, which changes no score, and need no room in the tables.
+        """
+        if self.kind != "proportional":
+            return range(head_dim)
+        num_turning = len(self.tables(1).cos[0])
+        return sorted(range(head_dim), key=lambda each: each % (head_dim // 2) >= num_turning)
 
     def query_scales(self, context_length: int) -> Tensor | None:
         if not self.query_growth:
@@ -87,8 +99,9 @@ def _linear(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
 def _proportional(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
     """Only the quickest pairs turn, as they would if all did."""
     num_turning = int(rope.options.get("partial_rotary_factor", 1) * len(frequencies))
-    turns = torch.arange(len(frequencies)) < num_turning
-    return frequencies * turns / rope.options.get("factor", 1), 1.0
+    if num_turning < 1:
+        raise ValueError("partial_rotary_factor leaves no pair to turn")
+    return frequencies[:num_turning] / rope.options.get("factor", 1), 1.0
 
 
 def _llama3(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:

@@ -1,6 +1,7 @@
 """Turns stored weights into a back end's layers: one rank's shard, with projections fused."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from itertools import repeat
 
@@ -136,8 +137,8 @@ class WeightLoader:
         has_keys = shape.shared_layer is None
         query_norm = key_norm = value_norm = sinks = None
         if norms := names.query_key_norms:
-            query_norm = self._norm_weights(at + norms[0], width)
-            key_norm = self._norm_weights(at + norms[1], width) if has_keys else None
+            query_norm = self._head_norm(at + norms[0], shape)
+            key_norm = self._head_norm(at + norms[1], shape) if has_keys else None
         if self._family.value_norm and has_keys:
             value_norm = NormWeights(torch.ones(width), model.norm_eps)
         if names.sinks:
@@ -161,6 +162,10 @@ class WeightLoader:
         if shape.shared_layer is None:
             return self._backend.attention(spec)
         return self._backend.attention(spec, earlier[shape.shared_layer].attention)
+
+    def _head_norm(self, module: str, shape: AttentionShape) -> NormWeights:
+        stored = self._norm_weights(module, shape.head_dim)
+        return replace(stored, weight=stored.weight[list(shape.head_order)])
 
     def _gated_delta(self, pieces: LayerPieces, shape: GatedDeltaShape) -> Attention:
         at, qkv = pieces.prefix + "linear_attn.", pieces.attention_in[:3]

@@ -50,6 +50,7 @@ QWEN3_MOE = Family(
         "norm_topk_prob": False,
     },
     tensors=QWEN3.tensors,
+    fixed={"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0},
 )
 
 QWEN3_VL = Family(
@@ -111,7 +112,7 @@ QWEN3_5 = Family(
     tensors=QWEN3.tensors,
     norm_offset=1.0,
     output_gate=True,
-    fixed={"hidden_act": "silu", "attn_output_gate": True, "output_gate_type": "swish"},
+    fixed={"hidden_act": "silu", "attn_output_gate": True, "output_gate_type": "silu"},
     rope_options={"mrope_section": (11, 11, 10), "mrope_interleaved": True},
 )
 
