@@ -1,5 +1,8 @@
 """Layers in parts of mixed formats, and adapters on them."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -91,6 +94,19 @@ def test_a_slot_forgets_all_that_it_held(path):
     for prepared in (None, layer.prepare([None] * 3), layer.prepare([untrained, None, None])):
         layer.load(0, prepared)
         assert torch.equal(adapted(x, [(3, 0, 1)]), plain)
+
+
+def test_an_adapter_is_prepared_on_any_thread_and_freed_once_no_slot_holds_it(path):
+    adapted, x = Adapted(cpu_backend(path), "joined"), randn(3, WIDTH)
+    with ThreadPoolExecutor(1) as thread:
+        prepared = thread.submit(adapted.layer.prepare, factors_of((50, 18, 33), (16,) * 3, 0))
+        memory = weakref.ref(prepared.result().numbers.base)
+        adapted.layer.load(3, prepared.result())
+        del prepared
+        thread.submit(int).result()
+        assert torch.equal(adapted(x, [(3, 3, 1)]), adapted(x, [(3, 0, 1)]))
+        adapted.layer.load(3, None)
+        assert memory() is None
 
 
 def test_factors_and_slots_that_do_not_fit_are_refused(path):

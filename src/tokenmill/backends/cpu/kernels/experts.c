@@ -4,7 +4,7 @@
 #include "matrix.h"
 
 // Fewer items than this are not worth handing to another thread.
-#define MIN_TASK_ITEMS 8
+#define MIN_TASK_ITEMS 4
 
 typedef struct {
     int32_t expert;
@@ -119,26 +119,34 @@ static void write_operand(const Mixture *mixture, const Op *product, Choice choi
     write_encoded(&call, choice.place, x, (float *)scratch);
 }
 
-static void gather(const Mixture *mixture, int item, char *scratch) {
-    Choice choice = mixture->choices[item];
-    Group *group = mixture->groups + choice.expert;
-    const float *x = row_of(mixture->call->op->in, item / mixture->layer->top_k);
-    write_operand(mixture, &group->gate, choice, x, scratch);
-    if (group->up.layer) write_operand(mixture, &group->up, choice, x, scratch);
+static void copy_operand(const Mixture *mixture, Rows from, Choice source, Rows to, Choice target) {
+    const Matrix *matrix = to.encoded_for;
+    int from_rows = mixture->sizes[source.expert], to_rows = mixture->sizes[target.expert];
+    int from_height = tile_height(matrix, from_rows), to_height = tile_height(matrix, to_rows);
+    const uint32_t *in = row_in(from, from_rows, from_height, source.place);
+    uint32_t *out = row_in(to, to_rows, to_height, target.place);
+    int words = block_words(matrix->format);
+    for (int k = 0, end = row_words(matrix); k < end; k += words)
+        for (int at = 0; at < words; at += 4)
+            memcpy(out + k * to_height + at, in + k * from_height + at, 4 * sizeof *out);
+    scales_in(to)[target.place] = scales_in(from)[source.place];
 }
 
-// A lone row is every group, so it is encoded once for all the matrices that can read it so.
-static void gather_lone_row(const Mixture *mixture) {
-    char *scratch = mixture->call->runtime->scratch[0];
-    const Op *last = NULL;
-    for (int rank = 0; rank < mixture->layer->top_k; rank++) {
-        Choice choice = mixture->choices[rank];
-        Group *group = mixture->groups + choice.expert;
-        for (int half = 0; half < (group->up.layer ? 2 : 1); half++) {
+// A row is encoded once for all the matrices that can read it so. A lone row is not even copied.
+static void gather(const Mixture *mixture, int row, char *scratch) {
+    const Choice *choices = mixture->choices + row * mixture->layer->top_k;
+    const float *x = row_of(mixture->call->op->in, row);
+    for (int half = 0; half < 2; half++) {
+        const Op *first = NULL;
+        for (int rank = 0; rank < mixture->layer->top_k; rank++) {
+            Group *group = mixture->groups + choices[rank].expert;
             Op *product = half ? &group->up : &group->gate;
-            if (last && same_encoding(last->layer, product->layer)) product->in.data = last->in.data;
-            else write_operand(mixture, product, choice, mixture->call->op->in.data, scratch);
-            last = product;
+            if (!rank) first = product;
+            if (!product->layer) continue;
+            if (!rank || !first->layer || !same_encoding(first->layer, product->layer))
+                write_operand(mixture, product, choices[rank], x, scratch);
+            else if (mixture->call->num_rows == 1) product->in.data = first->in.data;
+            else copy_operand(mixture, first->in, choices[0], product->in, choices[rank]);
         }
     }
 }
@@ -194,8 +202,7 @@ void experts(const Call *call) {
 
     run_stage(&mixture, route, call->num_rows);
     group_rows(&mixture, num_choices);
-    if (call->num_rows == 1) gather_lone_row(&mixture);
-    else run_stage(&mixture, gather, num_choices);
+    run_stage(&mixture, gather, call->num_rows);
     multiply_groups(&mixture, false);
     run_stage(&mixture, encode_hidden, num_choices);
     multiply_groups(&mixture, true);
