@@ -59,6 +59,7 @@ class Rig:
         prefix_cache=True,
         speculation=True,
         model=None,
+        proposer=None,
         num_window_pages=None,
         num_states=None,
         **shape,
@@ -67,7 +68,7 @@ class Rig:
         cache = small_cache(self.model, num_pages, prefix_cache, num_window_pages, num_states)
         self.cache = cache
         self.pool, self.context = cache.pool, cache.context_length
-        self.proposer = NgramProposer() if speculation else None
+        self.proposer = proposer or (NgramProposer() if speculation else None)
         self.scheduler = Scheduler(self.model.info, cache, self.proposer)
         if model is None:
             # Every step counts as equally quick, so that every run plans the same ones.

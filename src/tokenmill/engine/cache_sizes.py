@@ -1,6 +1,6 @@
 """Divides the cache's memory among full pages, window pages and recurrent states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.backends.step import PAGE_SIZE, CacheBudget, pages_for
 from tokenmill.errors import SetupError
@@ -56,6 +56,14 @@ def cache_sizes(
         # Unasked, old prompts should leave most of the host's memory alone.
         num_idle = max(affordable // 2, pages_for(_MIN_IDLE_TOKENS))
     return CacheSizes(num_pages, num_window_pages, num_states, min(num_idle, num_pages))
+
+
+def share_memory(served: CacheBudget, draft: CacheBudget) -> tuple[CacheBudget, CacheBudget]:
+    """Both have counted the same free memory. Divides it so that they hold as many tokens."""
+    num_bytes = min(served.num_bytes, draft.num_bytes)
+    ours, theirs = (each.page_bytes + each.window_page_bytes for each in (served, draft))
+    for_draft = num_bytes * theirs // max(1, ours + theirs)
+    return replace(served, num_bytes=num_bytes - for_draft), replace(draft, num_bytes=for_draft)
 
 
 def _most_pages(info: ModelInfo) -> int:

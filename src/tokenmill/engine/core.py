@@ -156,7 +156,6 @@ class EngineCore:
             return False
         # A step that was launched ahead began when the one before it ended.
         started, self._last_result_at = max(step.started, self._last_result_at), time.perf_counter()
-        self._scheduler.pacer.record(plan.work, plan.has_prefills, self._last_result_at - started)
         self._apply_decodes(plan.decodes, tokens)
         first = len(plan.decodes)
         for chunk in plan.chunks:
@@ -167,6 +166,7 @@ class EngineCore:
                 except Exception as error:
                     self._fail(chunk.sequence, error, "choosing a token")
             first = last
+        self._scheduler.record(plan, self._last_result_at - started)
         return True
 
     def _apply_decodes(self, decodes: list[Sequence], tokens: list[Token]) -> None:

@@ -6,19 +6,31 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from queue import Empty, SimpleQueue
 
+from tokenmill.engine.cache_sizes import share_memory
 from tokenmill.engine.core import EngineCore
+from tokenmill.engine.draft_proposer import DraftProposer
+from tokenmill.engine.draft_runner import DraftRunner
 from tokenmill.engine.generation import Generation, deliver_all
 from tokenmill.engine.kv_cache import KVCacheManager
 from tokenmill.engine.ngram_proposer import NgramProposer
+from tokenmill.engine.proposer import Proposer
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.spans import check_spans
 from tokenmill.engine.stats import EngineStats
-from tokenmill.errors import Code, DeviceLostError, RequestError, as_request_error, log_server_fault
-from tokenmill.models.protocol import Model
+from tokenmill.errors import (
+    Code,
+    DeviceLostError,
+    RequestError,
+    SetupError,
+    as_request_error,
+    log_server_fault,
+)
+from tokenmill.models.protocol import KVCacheSpec, Model
 
 logger = logging.getLogger(__name__)
 
@@ -42,17 +54,28 @@ class EngineOptions:
 class Engine:
     """Every method is safe on any thread."""
 
-    def __init__(self, model: Model, options: EngineOptions | None = None) -> None:
+    def __init__(
+        self, model: Model, options: EngineOptions | None = None, draft: Model | None = None
+    ) -> None:
+        """Owns the model and the draft model, whose tokens are the same, once it has started."""
         self._options = options = options or EngineOptions()
         self._model = model
-        self._cache = KVCacheManager(
-            model,
-            options.kv_cache_tokens,
+        self._draft = draft
+        open_cache = partial(
+            KVCacheManager,
+            num_tokens=options.kv_cache_tokens,
             prefix_cache=options.prefix_cache,
             prefix_cache_tokens=options.prefix_cache_tokens,
         )
+        proposer: Proposer | None = NgramProposer() if options.speculation else None
+        budget = None
+        if draft:
+            _check_draft(model, draft)
+            budget, draft_budget = share_memory(model.cache_budget(), draft.cache_budget())
+            runner = DraftRunner(draft, open_cache(draft, budget=draft_budget))
+            proposer = DraftProposer(runner, model.info.vocab_size)
+        self._cache = open_cache(model, budget=budget)
         self.context_length = self._cache.context_length
-        proposer = NgramProposer() if options.speculation else None
         self._scheduler = Scheduler(model.info, self._cache, proposer)
         self._core = EngineCore(model, self._scheduler)
         self._inbox: SimpleQueue[list[Sequence] | Sequence] = SimpleQueue()
@@ -172,6 +195,8 @@ class Engine:
             self._die("The engine has crashed.", error)
         finally:
             self._model.close()
+            if self._draft:
+                self._draft.close()
 
     def _read_inbox(self) -> None:
         core = self._core
@@ -228,3 +253,12 @@ class Engine:
             deliver_all([(each, RequestError(Code.ENGINE_ERROR, message)) for each in self._live])
             self._changed.notify_all()
         self._inbox.put([])
+
+
+def _check_draft(model: Model, draft: Model) -> None:
+    for role, each in (("served model", model), ("draft model", draft)):
+        if KVCacheSpec.STATE in each.info.kv_cache_specs:
+            raise SetupError(
+                f"TOKENMILL_DRAFT_MODEL cannot be used: the {role} runs one request at a time "
+                "through transformers, which cannot take a rejected token back. Unset it."
+            )

@@ -4,6 +4,7 @@ from tokenmill.engine.sequence import Sequence
 
 _MAX_DRAFT = 15
 _MAX_CAUTION = 8
+_ESTIMATED = 4
 _LONG_GRAM = 4
 _INDEXED_AT_ONCE = 4096
 """Spreads the indexing of a very long prompt over steps, so that no reader feels it."""
@@ -15,7 +16,10 @@ class NgramProposer:
     def __init__(self) -> None:
         self._indexes: dict[Sequence, _NgramIndex] = {}
 
-    def propose(self, sequences: list[Sequence], limit: int) -> list[list[int]]:
+    def estimate(self, sequences: list[Sequence], num_decodes: int) -> list[int]:
+        return list(map(len, self.propose(sequences, _ESTIMATED, num_decodes)))
+
+    def propose(self, sequences: list[Sequence], limit: int, num_decodes: int) -> list[list[int]]:
         for sequence in sequences:
             if sequence not in self._indexes:
                 self._indexes[sequence] = _NgramIndex(sequence.tokens)
@@ -23,6 +27,9 @@ class NgramProposer:
 
     def observe(self, sequence: Sequence, num_accepted: int) -> None:
         self._indexes[sequence].observe(num_accepted)
+
+    def record(self, num_decodes: int, num_rows: int, seconds: float) -> None:
+        """Its drafts cost too little for time to matter."""
 
     def forget(self, sequence: Sequence) -> None:
         self._indexes.pop(sequence, None)

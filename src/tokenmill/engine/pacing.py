@@ -91,5 +91,11 @@ class Pacer:
             measured = seconds / max(work, limits.free_rows)
             self._seconds_per_work = (measured + (self._seconds_per_work or measured)) / 2
 
+    def seconds_for(self, position: int, num_tokens: int) -> float:
+        """How long a prefill would take. 0 until one has been timed."""
+        budget = self.budget(has_decodes=False)
+        budget.spend(position, num_tokens, 0)
+        return budget.work_spent * (self._seconds_per_work or 0.0)
+
     def shrink_below(self, rows: int) -> None:
         self._max_rows = max(1, rows // 2)

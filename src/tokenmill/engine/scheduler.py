@@ -100,6 +100,12 @@ class Scheduler:
         if self._alone and num_computed >= self._alone.get(sequence, 0):
             self._alone.pop(sequence, None)
 
+    def record(self, plan: StepPlan, seconds: float) -> None:
+        """A step has taken this long, and its tokens have been applied."""
+        self.pacer.record(plan.work, plan.has_prefills, seconds)
+        if self._speculator and not plan.has_prefills and plan.work:
+            self._speculator.proposer.record(len(plan), plan.num_rows, seconds)
+
     def count_draft(self, chunk: Chunk, num_accepted: int) -> None:
         assert self._speculator
         self._speculator.proposer.observe(chunk.sequence, num_accepted)

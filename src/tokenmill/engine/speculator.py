@@ -35,7 +35,8 @@ class Speculator:
             return False
         first = self._turn % len(decodes)
         self._turn += _ASKED_PER_STEP
-        self._propose((decodes[first:] + decodes[:first])[:_ASKED_PER_STEP], _MAX_COUNTED)
+        asked = _unconstrained((decodes[first:] + decodes[:first])[:_ASKED_PER_STEP])
+        self._note(asked, self.proposer.estimate(asked, len(decodes)))
         return self._is_worth_a_wait(decodes)
 
     def add_drafts(self, plan: StepPlan, budget: Budget) -> None:
@@ -43,7 +44,9 @@ class Speculator:
         spare = min(self._free_rows - len(decodes), budget.rows, budget.logit_rows)
         if not 0 < len(decodes) <= self._max_decodes or spare <= 0:
             return
-        drafts = self._propose(decodes, spare)
+        asked = _unconstrained(decodes)
+        drafts = dict(zip(asked, self.proposer.propose(asked, spare, len(decodes)), strict=True))
+        self._note(asked, list(map(len, drafts.values())))
         if self._runs_ahead and not self._is_worth_a_wait(decodes):
             return
         plan.decodes = []
@@ -61,12 +64,14 @@ class Speculator:
         self._worth.pop(sequence, None)
         self.proposer.forget(sequence)
 
-    def _propose(self, decodes: list[Sequence], limit: int) -> dict[Sequence, list[int]]:
-        # A matcher cannot take a token back.
-        asked = [each for each in decodes if not each.matcher]
-        drafts = dict(zip(asked, self.proposer.propose(asked, limit), strict=True))
-        self._worth |= {each: min(len(draft), _MAX_COUNTED) for each, draft in drafts.items()}
-        return drafts
+    def _note(self, sequences: list[Sequence], lengths: list[int]) -> None:
+        for sequence, length in zip(sequences, lengths, strict=True):
+            self._worth[sequence] = min(length, _MAX_COUNTED)
 
     def _is_worth_a_wait(self, decodes: list[Sequence]) -> bool:
         return sum([self._worth.get(each, 0) for each in decodes]) >= len(decodes)
+
+
+def _unconstrained(sequences: list[Sequence]) -> list[Sequence]:
+    """A matcher cannot take a token back."""
+    return [each for each in sequences if not each.matcher]

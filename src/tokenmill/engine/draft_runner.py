@@ -1,0 +1,113 @@
+"""Runs the draft model on copies of sequences, with a KV cache of its own."""
+
+import math
+import time
+from dataclasses import replace
+
+from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, Token
+from tokenmill.engine.chunking import Chunker
+from tokenmill.engine.generation import Generation
+from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.pacing import Pacer
+from tokenmill.engine.plan import Chunk, StepPlan, pack
+from tokenmill.engine.sequence import Sequence
+from tokenmill.models.protocol import Model
+
+MAX_LAG = 16
+"""So many tokens that the draft model has not seen go into a draft's first step."""
+
+
+class Shadow(Sequence):
+    """A sequence as the draft model has it: without images or an adapter, and with its draft.
+
+    It draws with the sequence's own random numbers, so like scores give the same sampled token.
+    """
+
+    def __init__(self, sequence: Sequence, context_length: int, has_all_ids: bool) -> None:
+        request = replace(
+            sequence.request, spans=(), adapter=None, prompt_logprobs=None, logprobs=0
+        )
+        if not has_all_ids:
+            # These name tokens by id, and one may be beyond the draft model's logits.
+            sampling = replace(
+                request.sampling,
+                presence_penalty=0.0,
+                frequency_penalty=0.0,
+                repetition_penalty=1.0,
+                logit_bias=(),
+            )
+            request = replace(request, sampling=sampling, min_tokens=0)
+        super().__init__(request, Generation(lambda _: None), context_length)
+        self.source = sequence
+        self.num_known = self.num_prompt_tokens
+        """The tokens that are the sequence's own. The draft follows them."""
+
+
+class DraftRunner:
+    def __init__(self, model: Model, cache: KVCacheManager) -> None:
+        self.cache = cache
+        self.info = model.info
+        self._model = model
+        self._pacer = Pacer(model.info)
+
+    def follow(self, shadow: Shadow) -> bool:
+        """Takes back a rejected draft, and adds the sequence's new tokens. False without room."""
+        tokens, known = shadow.source.tokens, shadow.num_known
+        if len(tokens) == known <= shadow.num_launched:
+            self.free(shadow)  # The step that was to verify its draft has failed.
+        agreed, most = known, min(len(tokens) - 1, len(shadow.tokens))
+        while agreed < most and tokens[agreed] == shadow.tokens[agreed]:
+            agreed += 1
+        del shadow.tokens[agreed:]
+        for token_id in tokens[agreed:]:
+            shadow.append(Token(token_id))
+        shadow.num_known = len(tokens)
+        if not shadow.pages:
+            return self.cache.admit(shadow, spare_pages=0)
+        shadow.num_launched = min(shadow.num_launched, agreed)
+        self.cache.commit(shadow, shadow.num_launched)
+        return self.cache.make_room(shadow)
+
+    def seconds_to_prefill(self, start: int, end: int) -> float:
+        return self._pacer.seconds_for(start, end - start)
+
+    def prefill(self, shadows: list[Shadow]) -> None:
+        """One step that is short enough for the readers who wait for it."""
+        chunker = Chunker(self.cache, self._pacer.budget(has_decodes=True))
+        chunker.budget.logit_rows = 0  # Each stops before its last token.
+        for shadow in shadows:
+            chunker.extend(shadow)
+        if chunks := list(chunker.chunks.values()):
+            started = time.perf_counter()
+            self._run(StepPlan([], chunks), [])
+            self._pacer.record(chunker.budget.work_spent, True, time.perf_counter() - started)
+            for chunk in chunks:
+                self.cache.commit(chunk.sequence, chunk.end)
+
+    def draft(self, shadows: list[Shadow]) -> list[tuple[Shadow, int, float]]:
+        """One more token, and its probability, for each that has room and can go on."""
+        chunks, rows = [], self.info.limits.max_tokens
+        for shadow in shadows[: self.info.limits.max_sequences]:
+            if shadow.num_pending <= rows and self.cache.reserve_draft(shadow, 1):
+                chunks.append(Chunk(shadow, shadow.num_launched, shadow.length, 1))
+                rows -= shadow.num_pending
+        if not chunks:
+            return []
+        tokens = self._run(StepPlan([], chunks), [c.sequence.output_sample() for c in chunks])
+        ran = {chunk.sequence: token for chunk, token in zip(chunks, tokens, strict=True)}
+        drafted = []
+        for shadow in shadows:
+            if (token := ran.get(shadow)) and token.id != NO_TOKEN:
+                shadow.append(token)
+                drafted.append((shadow, token.id, math.exp(token.logprob or 0.0)))
+        return drafted
+
+    def free(self, shadow: Shadow) -> None:
+        if shadow.pages:
+            self.cache.free(shadow)
+
+    def _run(self, plan: StepPlan, samples: list[SamplingMetadata]) -> list[Token]:
+        tokens = self._model.launch(self.cache.add_to(pack(plan), plan), samples)()
+        for chunk in plan.chunks:
+            chunk.sequence.num_launched = chunk.end
+        return tokens

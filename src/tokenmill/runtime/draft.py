@@ -1,0 +1,45 @@
+"""Loads the draft model, once it is known to have the served model's tokens."""
+
+from dataclasses import replace
+
+from tokenmill.errors import SetupError
+from tokenmill.hub.locate import find_model
+from tokenmill.models.loader import ModelOptions, load_model
+from tokenmill.models.protocol import Model
+from tokenmill.runtime.settings import Settings
+from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
+
+
+def load_draft(settings: Settings, tokenizer: Tokenizer, options: ModelOptions) -> Model | None:
+    """`tokenizer` and `options` are the served model's. Raises `SetupError`."""
+    if not settings.draft_model:
+        return None
+    try:
+        if not settings.speculation:
+            raise SetupError("TOKENMILL_SPECULATION is off. Unset one of the two.")
+        path = find_model(settings.draft_model)
+        _check_tokens(tokenizer, load_tokenizer(path))
+        backend = replace(options.backend, max_loras=0)
+        own = replace(options, backend=backend, tensor_parallel=1)
+        # On the CPU that nearly halves a draft's time, and no output depends on it.
+        return load_model(
+            path, replace(own, quantize="int8") if backend.device.type == "cpu" else own
+        )
+    except SetupError as error:
+        raise SetupError(f"TOKENMILL_DRAFT_MODEL cannot be used. {error}") from error
+
+
+def _check_tokens(served: Tokenizer, draft: Tokenizer) -> None:
+    """Either may have added tokens of its own after the rest, as fine-tunes do."""
+    for token_id in range(max(served.vocab_size, draft.vocab_size)):
+        ours, theirs = served.token_bytes[token_id], draft.token_bytes[token_id]
+        longer = served if ours else draft
+        if ours != theirs and ((ours and theirs) or token_id not in longer.added_tokens):
+            raise SetupError(
+                f"It has another tokenizer: its token {token_id} is {_spelled(theirs)}, and the "
+                f"served model's is {_spelled(ours)}. Choose a smaller model of the same family."
+            )
+
+
+def _spelled(token: bytes) -> str:
+    return repr(token.decode(errors="backslashreplace")) if token else "missing"
