@@ -65,3 +65,14 @@ def test_other_text_with_brackets_is_still_stops(text, stops):
 )
 def test_a_bad_value_is_named(inputs, complaint):
     assert complaint in refusal(**{"prompt": "Hi"} | inputs)
+
+
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+def test_anthropics_tool_choice(spell):
+    def read(**choice):
+        inputs = read_inputs({"tool_choice": spell(choice)})
+        return getattr(inputs.tool_choice, "name", inputs.tool_choice), inputs.parallel_tool_calls
+
+    assert [read(type=kind)[0] for kind in ("auto", "any", "none")] == ["auto", "required", "none"]
+    assert read(type="any", disable_parallel_tool_use=False) == ("required", True)
+    assert read(type="tool", name="add", disable_parallel_tool_use=True) == ("add", False)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.intake.harness import oracle_for
 from tests.intake.schemas import Person
+from tests.support.adapters import random_factors, write_adapter
 from tests.support.doc_examples import DOCS, doc_examples
 from tests.support.hub import model_folder
 from tests.support.server import running_server
@@ -20,8 +21,12 @@ FRANCE = {"prompt": "What is the capital of France?", "temperature": 0}
 
 
 @pytest.fixture(scope="module")
-def predict():
-    with running_server(model_folder(), kv_cache_tokens=2048) as server:
+def predict(tmp_path_factory):
+    place = tmp_path_factory.mktemp("predictions")
+    width = json.loads((model_folder() / "config.json").read_text())["hidden_size"]
+    factors = random_factors({"layers.0.self_attn.q_proj": (width, width)})
+    write_adapter(place / "weights" / "loras" / "pirate", factors)
+    with running_server(model_folder(), kv_cache_tokens=2048, cwd=place) as server:
 
         def run(**inputs):
             result = server.predict(**inputs)

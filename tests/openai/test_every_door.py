@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
 
 from tests.openai.calls import KEY, QUESTION, TEXT, WEATHER, chat, complete, send, serving
 from tokenmill import LLM
@@ -14,6 +16,7 @@ from tokenmill.batch.input_file import Line
 from tokenmill.batch.runner import answer_lines
 from tokenmill.cli.chat import Conversation
 from tokenmill.engine.generation import Generation, Update
+from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.settings import Settings
 
 THOUGHT = "<think>\nLet me see.\n</think>\n\nIt is Paris."
@@ -73,12 +76,27 @@ def script(llm, monkeypatch):
     return script
 
 
+def as_cog_gives_it(llm, **inputs):
+    """Cog's worker passes these pieces on as they are."""
+    prediction = Prediction(llm._service, reads_text_files=True)
+    return "".join(prediction.stream(prediction.validate({"messages": QUESTION, **inputs})))
+
+
 def messages_of(client, llm, **fields):
     """One answer as the OpenAI API gives it, streamed and not, and as `output_format` does."""
     with client.chat.completions.stream(model="any", messages=QUESTION, **fields) as stream:
         streamed = stream.get_final_completion()
     formatted = llm.generate(messages=QUESTION, **fields, output_format="json").text
-    for whole in (chat(client, **fields).to_dict(), streamed.to_dict(), json.loads(formatted)):
+    lines = ChatCompletionStreamState()
+    for line in as_cog_gives_it(llm, **fields, output_format="jsonl").splitlines():
+        lines.handle_chunk(ChatCompletionChunk.model_validate_json(line))
+    for whole in (
+        chat(client, **fields).to_dict(),
+        streamed.to_dict(),
+        json.loads(formatted),
+        json.loads(as_cog_gives_it(llm, **fields, output_format="json")),
+        lines.get_final_completion().to_dict(),
+    ):
         [choice] = whole["choices"]
         yield choice["message"], choice["finish_reason"]
 
