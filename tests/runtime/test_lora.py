@@ -92,7 +92,7 @@ def test_the_scale_multiplies_alpha(llm, base, tmp_path):
     expected = oracle_score(save_with_peft(tmp_path / "halved", base, lora_alpha=3), TOKENS)
     assert (score(llm, lora="a", lora_scale=0.5) - expected).abs().max() < ROUNDING["cpu"]
     assert torch.equal(score(llm, lora="a", lora_scale=0), score(llm))
-    with pytest.raises(RequestError, match="E1100.*no adapter to scale"):
+    with pytest.raises(RequestError, match=r"E1100.*no adapter to scale"):
         score(llm, lora_scale=0.5)
 
 
@@ -153,7 +153,7 @@ def test_set_up_says_what_is_wrong_with_an_adapter_as_the_model(base, tmp_path):
     folder = write_adapter(tmp_path / "tuned", {}, use_dora=True)
     with pytest.raises(SetupError, match=r"The adapter in .*tuned sets use_dora"):
         serve(folder, tmp_path, base_model=str(base))
-    with pytest.raises(SetupError, match="BASE_MODEL is set, but .* is a whole model"):
+    with pytest.raises(SetupError, match=r"BASE_MODEL is set, but .* is a whole model"):
         serve(base, tmp_path, base_model=str(base))
 
 

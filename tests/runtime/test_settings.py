@@ -30,6 +30,8 @@ def make(*files):
     [
         ("backend", "CPU", "cpu"),
         ("quantize", "none", None),
+        ("quantize", "INT4", "int4"),
+        ("kv_cache_dtype", "Int8", "int8"),
         ("context_length", "", None),
         ("prefix_cache", "off", False),
         ("batch_invariant", "1", True),
@@ -46,7 +48,9 @@ def test_settings_are_read_as_people_write_them(monkeypatch, name, text, value):
     ("name", "text"),
     [
         ("BACKEND", "tpu"),
-        ("QUANTIZE", "int4"),
+        ("QUANTIZE", "int3"),
+        ("KV_CACHE_DTYPE", "fp8"),
+        ("MAX_LORAS", "0"),
         ("CONTEXT_LENGTH", "4k"),
         ("KV_CACHE_TOKENS", "0"),
         ("THREADS", "-1"),

@@ -60,13 +60,14 @@ class SettingKeywords(TypedDict, total=False):
     """docs/operations.md describes each. Those that only a server has are left out."""
 
     backend: Literal["auto", "cuda", "cpu", "reference"]
-    quantize: Literal["int8", "none"] | None
+    quantize: Literal["int8", "int4", "none"] | None
     batch_invariant: bool
     threads: int | None
     tensor_parallel: int
     context_length: int | None
     max_input_tokens: int | None
     kv_cache_tokens: int | None
+    kv_cache_dtype: Literal["auto", "int8"]
     prefix_cache: bool
     speculation: bool
     sampling_defaults: Literal["tokenmill", "model"]

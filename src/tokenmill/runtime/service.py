@@ -45,7 +45,11 @@ class Service:
 
             backend = _with_lora_slots(backend_options(settings), settings, files)
             options = ModelOptions(
-                backend, settings.context_length, settings.tensor_parallel, settings.quantize
+                backend,
+                settings.context_length,
+                settings.tensor_parallel,
+                settings.quantize,
+                settings.kv_cache_dtype,
             )
             model = load_model(files.weights, options)
             on_failure.callback(model.close)

@@ -35,7 +35,7 @@ class Settings(BaseSettings):
 
     model: str | None = None
     backend: Literal["auto", "cuda", "cpu", "reference"] = "auto"
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     batch_invariant: bool = False
     threads: PositiveInt | None = None
     tensor_parallel: PositiveInt = 1
@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     context_length: TokenCount | None = None
     max_input_tokens: PositiveInt | None = None
     kv_cache_tokens: TokenCount | None = None
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
     prefix_cache: bool = True
     speculation: bool = True
     sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
@@ -65,7 +66,7 @@ class Settings(BaseSettings):
     metrics_host: str = "0.0.0.0"
     shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 20.0
 
-    @field_validator("backend", "quantize", "sampling_defaults", mode="before")
+    @field_validator("backend", "quantize", "kv_cache_dtype", "sampling_defaults", mode="before")
     @classmethod
     def _read_choice(cls, value: object) -> object:
         if not isinstance(value, str):
