@@ -69,6 +69,7 @@ class SettingKeywords(TypedDict, total=False):
     kv_cache_tokens: int | None
     kv_cache_dtype: Literal["auto", "int8"]
     prefix_cache: bool
+    prefix_cache_tokens: int | None
     speculation: bool
     sampling_defaults: Literal["tokenmill", "model"]
     base_model: str | None

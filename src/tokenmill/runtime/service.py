@@ -76,6 +76,7 @@ class Service:
                 EngineOptions(
                     kv_cache_tokens=settings.kv_cache_tokens,
                     prefix_cache=settings.prefix_cache,
+                    prefix_cache_tokens=settings.prefix_cache_tokens,
                     speculation=settings.speculation,
                     max_queue=max_queue,
                 ),

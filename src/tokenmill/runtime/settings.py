@@ -10,6 +10,7 @@ from pydantic import (
     ByteSize,
     Field,
     HttpUrl,
+    NonNegativeInt,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -45,6 +46,7 @@ class Settings(BaseSettings):
     kv_cache_tokens: TokenCount | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     prefix_cache: bool = True
+    prefix_cache_tokens: NonNegativeInt | None = None
     speculation: bool = True
     sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 

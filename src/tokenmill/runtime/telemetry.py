@@ -22,6 +22,9 @@ _GAUGES = {
     "requests_running": ("num_running", "Requests in the batch"),
     "kv_pages": ("num_pages", "Pages in the pool"),
     "kv_pages_in_use": ("num_pages_in_use", "Pages that requests hold"),
+    "kv_window_pages_in_use": ("num_window_pages_in_use", "The same, of sliding windows"),
+    "states_in_use": ("num_states_in_use", "Recurrent states that requests hold"),
+    "lora_slots_in_use": ("num_adapter_slots_in_use", "Adapters that running requests use"),
 }
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens admitted"),
