@@ -13,6 +13,7 @@ from tokenmill.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from tokenmill.backends.protocol import BackendOptions
+    from tokenmill.models.options import ModelOptions
     from tokenmill.runtime.telemetry import Telemetry
 
 MAX_QUEUE = 1024
@@ -41,16 +42,9 @@ class Service:
             from tokenmill.intake.intake import Intake, Limits
             from tokenmill.intake.lora.loras import LoraOptions, Loras
             from tokenmill.intake.media.media import Media, MediaOptions
-            from tokenmill.models.loader import ModelOptions, load_model
+            from tokenmill.models.loader import load_model
 
-            backend = _with_lora_slots(backend_options(settings), settings, files)
-            options = ModelOptions(
-                backend,
-                settings.context_length,
-                settings.tensor_parallel,
-                settings.quantize,
-                settings.kv_cache_dtype,
-            )
+            options = model_options(settings, files.adapter is not None)
             model = load_model(files.weights, options)
             on_failure.callback(model.close)
             self.model_info = model.info
@@ -63,7 +57,8 @@ class Service:
                 threads=settings.threads,
             )
             # Before the engine, which gives the cache the memory that the vision tower has left.
-            self._media = Media(files.weights, model.info.hidden_size, backend.device, media)
+            device = options.backend.device
+            self._media = Media(files.weights, model.info.hidden_size, device, media)
             on_failure.callback(self._media.close)
             self.tokenizer = files.tokenizer()
             lora = LoraOptions(
@@ -136,15 +131,19 @@ def backend_options(settings: Settings) -> "BackendOptions":
     )
 
 
-def _with_lora_slots(
-    backend: "BackendOptions", settings: Settings, files: ModelFiles
-) -> "BackendOptions":
-    """On a GPU they take memory and start-up time, so a server with no use for them has none."""
+def model_options(settings: Settings, is_adapter: bool = False) -> "ModelOptions":
+    from tokenmill.models.options import ModelOptions
+
+    backend = backend_options(settings)
+    # On a GPU, slots take memory and start-up time, so there are none without a use for them.
     is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
-    if is_many or backend.device.type == "cpu":
-        return replace(backend, max_loras=settings.max_loras, max_lora_rank=settings.max_lora_rank)
-    return replace(
-        backend, max_loras=int(bool(files.adapter)), max_lora_rank=settings.max_lora_rank
+    num_slots = settings.max_loras if is_many or backend.device.type == "cpu" else int(is_adapter)
+    return ModelOptions(
+        replace(backend, max_loras=num_slots, max_lora_rank=settings.max_lora_rank),
+        settings.context_length,
+        settings.tensor_parallel,
+        settings.quantize,
+        settings.kv_cache_dtype,
     )
 
 
