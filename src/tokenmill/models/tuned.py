@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from tokenmill.backends.protocol import Backend, BackendOptions, Launch
+from tokenmill.backends.protocol import Backend, BackendOptions, Launch, LoraFactors
 from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
@@ -18,7 +18,7 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo, PreparedAdapter
 from tokenmill.models.shard import Peers, Shard
 from tokenmill.models.weight_loader import WeightLoader
-from tokenmill.weights.lora import Adapter
+from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import WeightFormat
 
@@ -76,7 +76,7 @@ class TunedModel:
 
     def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
         return {
-            layer: layer.prepare([e and (e.a.float(), e.b.float() * e.scale) for e in parts])
+            layer: layer.prepare(list(map(_factors, parts)))
             for layer, parts in shard_adapter(adapter, self._lora_targets).items()
         }
 
@@ -147,6 +147,10 @@ def _for_embedding_layers(batch: Batch, architecture: Architecture) -> Batch:
             joined.append((row, torch.cat([given, parts], dim=1)))
         batch = replace(batch, embeddings=joined, deepstack=())
     return batch
+
+
+def _factors(weights: LoraWeights | None) -> LoraFactors | None:
+    return (weights.a.float(), weights.b.float() * weights.scale) if weights else None
 
 
 def _kv_cache_spec(layer: LayerShape) -> KVCacheSpec:
