@@ -7,8 +7,14 @@ import pytest
 import torch
 
 from tests.support.adapters import CONFIG, WEIGHTS, random_factors, save_with_peft, write_adapter
+from tests.support.quantized_checkpoints import gptq, quantize_folder
 from tests.support.scoring import oracle_score
-from tests.support.tiny_models import load_oracle, random_tokens, save_tiny_model
+from tests.support.tiny_models import (
+    clearly_routed_tokens,
+    load_oracle,
+    random_tokens,
+    save_tiny_model,
+)
 from tests.support.tokenizers import byte_level_pipeline, save_pipeline
 from tokenmill import LLM, RequestError, SetupError
 
@@ -28,8 +34,8 @@ def serve(model, tmp_path, **settings):
     return LLM(model, lora_dir=tmp_path / "loras", kv_cache_tokens=2048, threads=1, **settings)
 
 
-def score(llm, **inputs):
-    result = llm.generate(prompt_token_ids=TOKENS, prompt_logprobs=True, max_tokens=0, **inputs)
+def score(llm, token_ids=TOKENS, **inputs):
+    result = llm.generate(prompt_token_ids=token_ids, prompt_logprobs=True, max_tokens=0, **inputs)
     return torch.tensor(result.metrics["prompt_logprobs"])
 
 
@@ -70,6 +76,8 @@ def llm(base, tmp_path):
         ("gemma3", {}),
         ("phi3", {}),
         ("gpt2", {}),
+        ("gemma4", {}),
+        ("qwen3_5", {}),
     ],
 )
 def test_an_adapter_matches_peft(tmp_path, family, config):
@@ -79,6 +87,27 @@ def test_an_adapter_matches_peft(tmp_path, family, config):
         with serve(base, tmp_path, backend=backend) as llm:
             assert (score(llm, lora="a") - expected).abs().max() < allowed
             assert (score(llm) - expected).abs().max() > 10 * allowed
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_attention_of_a_model_with_experts(tmp_path, family):
+    base = save_base(tmp_path / "base", family)
+    oracle = save_with_peft(tmp_path / "loras" / "a", base, target_modules=ATTENTION)
+    token_ids = clearly_routed_tokens(oracle, 24)
+    with serve(base, tmp_path, backend="cpu") as llm:
+        errors = score(llm, token_ids, lora="a") - oracle_score(oracle, token_ids)
+    assert errors.abs().max() < ROUNDING["cpu"]
+
+
+@pytest.mark.parametrize("backend", ROUNDING)
+def test_a_quantized_base_whose_columns_are_reordered(tmp_path, backend):
+    base = save_base(tmp_path / "base", hidden_size=64, intermediate_size=96)
+    widened = quantize_folder(base, *gptq(desc_act=True))
+    expected = oracle_score(save_with_peft(tmp_path / "loras" / "a", widened), TOKENS)
+    with serve(base, tmp_path, backend=backend) as llm:
+        without = (score(llm) - oracle_score(load_oracle(widened), TOKENS)).abs().max()
+        assert (score(llm, lora="a") - expected).abs().max() < 2 * without + ROUNDING[backend]
+        assert (score(llm) - expected).abs().max() > 10 * (without + ROUNDING[backend])
 
 
 def test_ranks_share_an_adapter(base, tmp_path):

@@ -71,8 +71,9 @@ class SettingKeywords(TypedDict, total=False):
     prefix_cache: bool
     prefix_cache_tokens: int | None
     speculation: bool
+    draft_model: str | os.PathLike[str] | None
     sampling_defaults: Literal["tokenmill", "model"]
-    base_model: str | None
+    base_model: str | os.PathLike[str] | None
     lora_dir: str | os.PathLike[str]
     max_loras: int
     max_lora_rank: int

@@ -43,6 +43,7 @@ class Service:
             from tokenmill.intake.lora.loras import LoraOptions, Loras
             from tokenmill.intake.media.media import Media, MediaOptions
             from tokenmill.models.loader import load_model
+            from tokenmill.runtime.draft import load_draft
 
             options = model_options(settings, files.adapter is not None)
             model = load_model(files.weights, options)
@@ -53,7 +54,7 @@ class Service:
                 allow_private_urls=settings.allow_private_urls,
                 proxy=str(settings.image_proxy) if settings.image_proxy else None,
                 enable_prompt_embeds=settings.enable_prompt_embeds,
-                share_images=settings.prefix_cache,
+                share_images=settings.prefix_cache and settings.prefix_cache_tokens != 0,
                 threads=settings.threads,
             )
             # Before the engine, which gives the cache the memory that the vision tower has left.
@@ -66,6 +67,9 @@ class Service:
             )
             self.loras = Loras(model, lora, files.adapter)
             on_failure.callback(self.loras.close)
+            if draft := load_draft(settings, self.tokenizer, options):
+                on_failure.callback(draft.close)
+            self._draft_description = f"Draft model: {draft.info.description}" if draft else ""
             self.engine = Engine(
                 model,
                 EngineOptions(
@@ -75,6 +79,7 @@ class Service:
                     speculation=settings.speculation,
                     max_queue=max_queue,
                 ),
+                draft,
             )
             on_failure.pop_all()
         return_freed_memory()
@@ -97,7 +102,7 @@ class Service:
         return [
             self.model_info.description,
             self._media.description,
-            *filter(None, [self.loras.description]),
+            *filter(None, [self._draft_description, self.loras.description]),
             f"Served context: {self.limits.context_length} tokens, of which a prompt may take "
             f"{self.limits.max_input_tokens}. "
             f"The KV pool holds {self.engine.stats().num_pages * PAGE_SIZE}.",

@@ -48,6 +48,7 @@ class Settings(BaseSettings):
     prefix_cache: bool = True
     prefix_cache_tokens: NonNegativeInt | None = None
     speculation: bool = True
+    draft_model: str | None = None
     sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 
     base_model: str | None = None
@@ -75,6 +76,11 @@ class Settings(BaseSettings):
             return value
         choice = value.strip().lower()
         return None if choice == "none" else choice
+
+    @field_validator("base_model", "draft_model", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("lora_dir")
     @classmethod

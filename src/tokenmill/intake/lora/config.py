@@ -67,8 +67,9 @@ class LoraConfig(BaseModel):
 def read_config(content: bytes) -> LoraConfig:
     try:
         given = {key: value for key, value in json.loads(content).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise LoraError(f"has an {CONFIG} that is not a JSON object. Save it again.") from None
+    except (ValueError, AttributeError, RecursionError) as error:
+        cause = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
+        raise LoraError(f"has an {CONFIG} that is not a JSON object{cause}.") from None
     _refuse_variants(given)
     try:
         return LoraConfig.model_validate(given)
