@@ -8,6 +8,7 @@ import time
 from concurrent.futures import CancelledError
 from pathlib import Path
 
+from tokenmill.cog import long_inputs
 from tokenmill.cog.schema import predictor_file
 from tokenmill.engine.core import EngineCore
 from tokenmill.errors import Code, DeviceLostError, RequestError
@@ -59,7 +60,7 @@ def faulty_logprobs_entry(token, *arguments):
     return entry
 
 
-json.loads = slow_loads
+long_inputs._loads = slow_loads
 Intake.validate = faulty_validate
 processor.logprobs_entry = faulty_logprobs_entry
 telemetry.STATS_SECONDS = 0.2

@@ -109,8 +109,9 @@ def test_metrics_too_large_for_one_message_arrive_whole(faulty):
 def test_the_stats_line_comes_while_busy_and_stops_when_idle(faulty):
     stream = faulty.stream(**ENDLESS)
     next(stream)
+    start = len(faulty.log())  # Earlier tests have left such lines too.
     line = re.compile(r"running 1, waiting 0, pool \d+%, .* output [1-9]\d* tokens/s")
-    wait_until(lambda: line.search(faulty.log()), "a stats line")
+    wait_until(lambda: line.search(faulty.log(), start), "a stats line")
     stream.close()
     faulty.wait_until_idle()
     wait_until(lambda: re.findall(r"running (\d+),", faulty.log())[-1] == "0", "the last line")
