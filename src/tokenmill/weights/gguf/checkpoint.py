@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.gguf.blocks import FORMATS, Bytes, unpack
-from tokenmill.weights.gguf.config import ARCHITECTURES, config_of
+from tokenmill.weights.gguf.config import config_of
 from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, read_header
 from tokenmill.weights.gguf.metadata import Metadata
 from tokenmill.weights.gguf.names import Source, find_sources, unused_tensor
+from tokenmill.weights.gguf.untuned import UNTUNED
 from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
 from tokenmill.weights.weight import AnyWeight, Weight
 
@@ -21,7 +22,7 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path) -> None:
         meta = Metadata(read_header(path))
         self.config = config_of(meta)
-        self.has_own_names = meta.architecture not in ARCHITECTURES
+        self.has_own_names = meta.architecture in UNTUNED
         """If so, the tensors keep the file's names, and transformers reads them itself."""
         try:
             self._sources = (

@@ -7,7 +7,15 @@ import numpy as np
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, read_header
-from tokenmill.weights.gguf.metadata import FULL, Config, Metadata, read_rope
+from tokenmill.weights.gguf.metadata import (
+    FULL,
+    Config,
+    Metadata,
+    decoder_keys,
+    expert_keys,
+    expert_size,
+)
+from tokenmill.weights.gguf.untuned import UNTUNED
 
 _SLIDING, _LINEAR = "sliding_attention", "linear_attention"
 
@@ -21,9 +29,7 @@ def config_of(meta: Metadata) -> Config:
     path = meta.header.file
     _refuse_other_uses(meta)
     try:
-        if meta.architecture not in ARCHITECTURES:
-            return _through_transformers(meta)
-        config = ARCHITECTURES[meta.architecture](meta)
+        config = _ARCHITECTURES[meta.architecture](meta)
         return config | {
             "vocab_size": meta.shape("token_embd.weight")[0],
             "tie_word_embeddings": not meta.has("output.weight"),
@@ -46,6 +52,11 @@ def _refuse_other_uses(meta: Metadata) -> None:
         problem = f"is of the type {kind!r}, and not a whole model"
     elif meta("pooling_type", 0) or meta("attention.causal", True) is False:
         problem = "holds an embedding model, which does not generate text"
+    elif meta.architecture not in _ARCHITECTURES:
+        raise SetupError(
+            f"{meta.header.file} has the architecture {meta.architecture!r}. From GGUF, Tokenmill "
+            f"reads {', '.join(sorted(_ARCHITECTURES))}. Use the model's safetensors checkpoint."
+        )
     elif any(key.startswith("prism.hadamard.") for key in metadata):
         problem = "holds weights with a Hadamard rotation, which Tokenmill does not undo"
     else:
@@ -53,75 +64,33 @@ def _refuse_other_uses(meta: Metadata) -> None:
     raise SetupError(f"{meta.header.file} {problem}. Choose another file.")
 
 
-def _through_transformers(meta: Metadata) -> Config:
-    from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
-
-    meta.unread.clear()
-    try:
-        return dict(load_gguf_checkpoint(str(meta.header.file), return_tensors=False)["config"])
-    except Exception as error:
-        raise SetupError(
-            f"{meta.header.file} has the architecture {meta.architecture!r}, which neither "
-            "Tokenmill nor transformers reads from GGUF. Use the model's safetensors checkpoint."
-        ) from error
-
-
-def _decoder(meta: Metadata, model_type: str) -> Config:
-    hidden_size, num_heads = meta("embedding_length"), meta("attention.head_count")
-    head_dim = meta("attention.key_length", hidden_size // num_heads)
-    rope = read_rope(meta)
-    if (rotated := meta("rope.dimension_count", head_dim)) != head_dim:
-        # Nudged, because readers round the product down.
-        rope["partial_rotary_factor"] = (rotated + 1e-6 * (head_dim % rotated > 0)) / head_dim
-    if sections := meta("rope.dimension_sections", None):
-        rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
-    return meta.given(intermediate_size="feed_forward_length") | {
-        "model_type": model_type,
-        "hidden_size": hidden_size,
-        "num_hidden_layers": meta.num_layers,
-        "num_attention_heads": num_heads,
-        "num_key_value_heads": meta("attention.head_count_kv", num_heads),
-        "head_dim": head_dim,
-        "max_position_embeddings": meta("context_length"),
-        "rms_norm_eps": meta("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": rope,
-        **({"attention_bias": True} if meta.has("blk.0.attn_output.bias") else {}),
-        **({"mlp_bias": True} if meta.has("blk.0.ffn_down.bias") else {}),
-    }
-
-
-def _experts(meta: Metadata, count_key: str = "num_local_experts") -> Config:
-    return {count_key: meta("expert_count"), "num_experts_per_tok": meta("expert_used_count")}
-
-
-def _expert_size(meta: Metadata) -> int:
-    """Some early files leave the key out."""
-    return int(meta("expert_feed_forward_length", meta.shape("blk.0.ffn_down_exps.weight")[2]))
-
-
 def _llama(meta: Metadata) -> Config:
     window = {"sliding_window": meta("attention.sliding_window", None) or None}
     meta("expert_used_count", 0)
     if meta("expert_count", 0):
-        return _decoder(meta, "mixtral") | _experts(meta) | window
+        return decoder_keys(meta, "mixtral") | expert_keys(meta) | window
     if beta := meta("attention.temperature_scale", 0):
-        config = _decoder(meta, "ministral3")
+        config = decoder_keys(meta, "ministral3")
         config["rope_parameters"]["llama_4_scaling_beta"] = beta
         return config | window
     return (
-        _decoder(meta, "mistral") | window if window["sliding_window"] else _decoder(meta, "llama")
+        decoder_keys(meta, "mistral") | window
+        if window["sliding_window"]
+        else decoder_keys(meta, "llama")
     )
 
 
 def _qwen_moe(meta: Metadata, model_type: str) -> Config:
-    sizes = {"moe_intermediate_size": _expert_size(meta), "norm_topk_prob": True}
+    sizes = {"moe_intermediate_size": expert_size(meta), "norm_topk_prob": True}
     meta("expert_shared_feed_forward_length", 0)
-    return _decoder(meta, model_type) | _experts(meta, "num_experts") | sizes
+    if meta.has(shared := "blk.0.ffn_up_shexp.weight"):
+        sizes["shared_expert_intermediate_size"] = meta.shape(shared)[0]
+    return decoder_keys(meta, model_type) | expert_keys(meta, "num_experts") | sizes
 
 
 def _qwen35(meta: Metadata, model_type: str = "qwen3_5_text") -> Config:
     value_heads, period = meta("ssm.time_step_rank"), meta("full_attention_interval", 4)
-    config = _decoder(meta, model_type)
+    config = decoder_keys(meta, model_type)
     fraction = config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     return config | {
         "partial_rotary_factor": fraction,
@@ -136,8 +105,8 @@ def _qwen35(meta: Metadata, model_type: str = "qwen3_5_text") -> Config:
 
 def _qwen35_moe(meta: Metadata) -> Config:
     return _qwen35(meta, "qwen3_5_moe_text") | {
-        **_experts(meta, "num_experts"),
-        "moe_intermediate_size": _expert_size(meta),
+        **expert_keys(meta, "num_experts"),
+        "moe_intermediate_size": expert_size(meta),
         "shared_expert_intermediate_size": meta("expert_shared_feed_forward_length"),
     }
 
@@ -150,7 +119,7 @@ def _windows(meta: Metadata, period: int) -> Config:
 
 
 def _gemma(meta: Metadata, model_type: str, period: int, layers_of_27b: int = 0) -> Config:
-    config = _decoder(meta, model_type) | _windows(meta, period)
+    config = decoder_keys(meta, model_type) | _windows(meta, period)
     config["final_logit_softcapping"] = meta("final_logit_softcapping", None) or None
     if model_type == "gemma2":
         config["attn_logit_softcapping"] = meta("attn_logit_softcapping", 50.0)
@@ -195,12 +164,12 @@ def _gemma4(meta: Metadata) -> Config:
     if count := meta("expert_count", 0):
         config |= {"enable_moe_block": True, "num_experts": count}
         config |= {"top_k_experts": meta("expert_used_count")}
-        config |= {"moe_intermediate_size": _expert_size(meta)}
+        config |= {"moe_intermediate_size": expert_size(meta)}
     return config
 
 
 def _phi3(meta: Metadata) -> Config:
-    config = _decoder(meta, "phi3")
+    config = decoder_keys(meta, "phi3")
     original = meta("rope.scaling.original_context_length", meta("context_length"))
     return config | {
         "original_max_position_embeddings": original,
@@ -221,20 +190,20 @@ def _gpt2(meta: Metadata) -> Config:
 
 
 def _gpt_oss(meta: Metadata) -> Config:
-    config = _decoder(meta, "gpt_oss") | _experts(meta) | _windows(meta, 2)
+    config = decoder_keys(meta, "gpt_oss") | expert_keys(meta) | _windows(meta, 2)
     if config["rope_parameters"]["rope_type"] == "yarn":
         config["rope_parameters"].setdefault("truncate", False)  # Earlier files do not say.
-    return config | {"intermediate_size": _expert_size(meta)}
+    return config | {"intermediate_size": expert_size(meta)}
 
 
 def _granite(meta: Metadata) -> Config:
     meta("expert_used_count", 0)
     is_sparse = meta("expert_count", 0)
-    config = _decoder(meta, "granitemoe" if is_sparse else "granite")
+    config = decoder_keys(meta, "granitemoe" if is_sparse else "granite")
     if meta("rope.scaling.finetuned", True) is False:  # Granite's switch for having no positions.
         raise ValueError("it has no rotary positions")
     return config | {
-        **(_experts(meta) if is_sparse else {}),
+        **(expert_keys(meta) if is_sparse else {}),
         "attention_multiplier": meta("attention.scale", 0) or config["head_dim"] ** -0.5,
         "embedding_multiplier": meta("embedding_scale", 0) or 1.0,
         "residual_multiplier": meta("residual_scale", 0) or 1.0,
@@ -244,19 +213,20 @@ def _granite(meta: Metadata) -> Config:
 
 def _smollm3(meta: Metadata) -> Config:
     kinds = meta.layer_types("attention.rope_pattern", "rotary", 4)
-    return _decoder(meta, "smollm3") | {"no_rope_layers": [int(kind != FULL) for kind in kinds]}
+    return decoder_keys(meta, "smollm3") | {"no_rope_layers": [int(kind != FULL) for kind in kinds]}
 
 
-ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
+_ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
     "llama": _llama,
     "mistral3": _llama,
     "smollm3": _smollm3,
     "granite": _granite,
     "granitemoe": _granite,
-    "qwen2": lambda meta: _decoder(meta, "qwen2"),
-    "qwen3": lambda meta: _decoder(meta, "qwen3"),
+    "qwen2": lambda meta: decoder_keys(meta, "qwen2"),
+    "qwen2moe": lambda meta: _qwen_moe(meta, "qwen2_moe") | {"norm_topk_prob": False},
+    "qwen3": lambda meta: decoder_keys(meta, "qwen3"),
     "qwen3moe": lambda meta: _qwen_moe(meta, "qwen3_moe"),
-    "qwen3vl": lambda meta: _decoder(meta, "qwen3_vl_text"),
+    "qwen3vl": lambda meta: decoder_keys(meta, "qwen3_vl_text"),
     "qwen3vlmoe": lambda meta: _qwen_moe(meta, "qwen3_vl_moe_text"),
     "qwen35": _qwen35,
     "qwen35moe": _qwen35_moe,
@@ -266,5 +236,6 @@ ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
     "phi3": _phi3,
     "gpt2": _gpt2,
     "gpt-oss": _gpt_oss,
+    **UNTUNED,
 }
 """By `general.architecture`."""

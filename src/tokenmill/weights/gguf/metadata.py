@@ -1,4 +1,4 @@
-"""The keys of a GGUF file's architecture, and the rotary scaling that they describe."""
+"""The keys of a GGUF file's architecture, and those of transformers that most families share."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ _WITHOUT_EFFECT = {
     "attention.causal",
     "attention.value_length",
     "attention.value_length_swa",
+    "context_length",
     "expert_group_count",
     "expert_group_used_count",
     "feed_forward_length",
@@ -81,7 +82,41 @@ class Metadata:
         return [kind if flag else FULL for flag in flags[: self.num_layers]]
 
 
-def read_rope(meta: Metadata) -> Config:
+def decoder_keys(meta: Metadata, model_type: str, layer_norm_key: str | None = None) -> Config:
+    hidden_size, num_heads = meta("embedding_length"), meta("attention.head_count")
+    head_dim = meta("attention.key_length", hidden_size // num_heads)
+    rope = _rope(meta)
+    eps = "layer_norm_epsilon" if layer_norm_key else "layer_norm_rms_epsilon"
+    if (rotated := meta("rope.dimension_count", head_dim)) != head_dim:
+        # Nudged, because readers round the product down.
+        rope["partial_rotary_factor"] = (rotated + 1e-6 * (head_dim % rotated > 0)) / head_dim
+    if sections := meta("rope.dimension_sections", None):
+        rope |= {"mrope_section": sections[:3], "mrope_interleaved": True}
+    return meta.given(intermediate_size="feed_forward_length") | {
+        "model_type": model_type,
+        "hidden_size": hidden_size,
+        "num_hidden_layers": meta.num_layers,
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": meta("attention.head_count_kv", num_heads),
+        "head_dim": head_dim,
+        "max_position_embeddings": meta("context_length"),
+        layer_norm_key or "rms_norm_eps": meta(f"attention.{eps}"),
+        "rope_parameters": rope,
+        **({"attention_bias": True} if meta.has("blk.0.attn_output.bias") else {}),
+        **({"mlp_bias": True} if meta.has("blk.0.ffn_down.bias") else {}),
+    }
+
+
+def expert_keys(meta: Metadata, count_key: str = "num_local_experts") -> Config:
+    return {count_key: meta("expert_count"), "num_experts_per_tok": meta("expert_used_count")}
+
+
+def expert_size(meta: Metadata) -> int:
+    """Some early files leave the key out."""
+    return int(meta("expert_feed_forward_length", meta.shape("blk.0.ffn_down_exps.weight")[2]))
+
+
+def _rope(meta: Metadata) -> Config:
     kind = meta("rope.scaling.type", "linear")
     factor = meta("rope.scaling.factor", meta("rope.scale_linear", 1.0)) or 1.0
     rope = {"rope_type": "default", "rope_theta": meta("rope.freq_base", 10_000.0)}

@@ -46,6 +46,7 @@ _NAMES = {
     "mixtral": {"ffn_gate_inp": "block_sparse_moe.gate"},
     "granitemoe": {"ffn_gate_inp": "block_sparse_moe.router.layer"},
     "gpt_oss": {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"},
+    "qwen2_moe": _QWEN35,
     "qwen3_5_text": _QWEN35,
     "qwen3_5_moe_text": _QWEN35,
     "gemma2": _GEMMA,

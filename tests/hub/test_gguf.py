@@ -1,0 +1,140 @@
+"""GGUF models in folders and on the hub."""
+
+import numpy as np
+import pytest
+
+from tests.hub.repositories import CONFIG, SINGLE, contents
+from tests.support.gguf_files import convert, tokenizer_metadata, write_gguf
+from tokenmill.errors import SetupError
+from tokenmill.hub.download import download
+from tokenmill.hub.gguf_files import choose_gguf
+from tokenmill.hub.locate import choose_model, find_model, model_without_weights
+from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
+
+SPLIT = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
+NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "m.f16.gguf", "m-BF16.gguf"]
+NAMES += ["mmproj-F16.gguf", "a-Q4_0.gguf", "b-Q4_0.gguf", "m-Q6_K-00001-of-00002.gguf", *SPLIT]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    metadata, tensors, _ = convert("llama2")
+    # A header that takes several requests, and weights that are much larger.
+    metadata |= tokenizer_metadata() | {"general.description": "a" * 100_000}
+    for name in ("token_embd.weight", "output.weight"):
+        tensors[name] = (np.ones((8000, 64), np.float32), "F32")
+    (folder / "Q8_0").mkdir()
+    write_gguf(folder / "m-Q4_K_M.gguf", metadata, tensors)
+    write_gguf(folder / "Q8_0" / "m-Q8_0.gguf", metadata, tensors, split_max_tensors=12)
+    write_gguf(folder / "m-Q2_K.gguf", metadata | {"tokenizer.ggml.pre": "homemade"}, tensors)
+    return contents(folder) | {"config.json": CONFIG, "mmproj-Q8_0.gguf": b"x", "LICENSE": b"x"}
+
+
+@pytest.fixture
+def hub(hub, files):
+    hub.models["test/gguf"] = files
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        (None, ["m-Q4_K_M.gguf"]),
+        ("q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        ("Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
+        ("F16", ["m.f16.gguf"]),
+        ("Q8_0", SPLIT),
+        (SPLIT[1], SPLIT),
+        ("b-Q4_0.gguf", ["b-Q4_0.gguf"]),
+        ("Q2_K", "no GGUF file for Q2_K.*m-BF16.gguf"),
+        ("Q4_0", "2 GGUF files for Q4_0.*among a-Q4_0.gguf, b-Q4_0.gguf"),
+        ("Q6_K", "lacks m-Q6_K-00002-of-00002.gguf"),
+    ],
+)
+def test_a_tag_names_one_model(tag, expected):
+    if isinstance(expected, list):
+        assert choose_gguf(NAMES, tag, "org/repo") == expected
+    else:
+        with pytest.raises(SetupError, match=expected):
+            choose_gguf(NAMES, tag, "org/repo")
+
+
+def test_a_file_or_a_folder_names_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    weights = tmp_path / "weights"
+    (weights / "Q8_0").mkdir(parents=True)
+    for name in [*SPLIT, "mmproj-F16.gguf", "config.json", "sha256-0a"]:
+        (weights / name).write_bytes(b"GGUF")
+    for setting in (None, "weights", f"weights/{SPLIT[1]}", "weights:q8_0"):
+        assert choose_model(setting) == weights / SPLIT[0]
+    assert choose_model("weights/sha256-0a") == weights / "sha256-0a"
+    with pytest.raises(SetupError, match=r"names the file .*typo\.gguf, which does not exist"):
+        choose_model("weights/typo.gguf")
+    (weights / "model.safetensors").touch()
+    assert choose_model(None) == weights
+
+
+def test_download_fetches_only_the_model_asked_for_and_replaces_the_last(hub, files, tmp_path):
+    weights = tmp_path / "weights"
+    for model, names in (("test/gguf:Q8_0", SPLIT), ("test/gguf", ["m-Q4_K_M.gguf"])):
+        download("test/single", None, weights)
+        hub.sent = {}
+        download(model, None, weights)
+        download(model, None, weights)
+        assert contents(weights) == {name: files[name] for name in names}
+        assert set(hub.sent) == set(names)
+        assert choose_model(str(weights)) == weights / names[0]
+    download("test/single", None, weights)
+    assert contents(weights) == SINGLE
+
+
+def test_a_cut_off_download_resumes_and_no_other_file_is_replaced(hub, files, tmp_path):
+    hub.serve_bytes = 2**20
+    with pytest.raises(SetupError, match="it resumes"):
+        download("test/gguf:Q4_K_M", None, tmp_path)
+    with pytest.raises(SetupError, match="did not finish"):
+        choose_model(str(tmp_path))
+    hub.serve_bytes, hub.sent = None, {}
+    (tmp_path / "mine.gguf").write_bytes(b"mine")
+    with pytest.raises(SetupError, match=r"mine\.gguf.*Move them away"):
+        download("test/gguf:Q4_K_M", None, tmp_path)
+    (tmp_path / "mine.gguf").unlink()
+    download("test/gguf:Q4_K_M", None, tmp_path)
+    assert hub.sent["m-Q4_K_M.gguf"] < len(files["m-Q4_K_M.gguf"])
+    assert contents(tmp_path) == {"m-Q4_K_M.gguf": files["m-Q4_K_M.gguf"]}
+
+
+def test_a_cached_model_needs_no_hub(hub, files):
+    path = find_model("test/gguf:Q8_0")
+    assert contents(path.parents[1]) == {name: files[name] for name in SPLIT}
+    hub.num_requests = 0
+    assert (find_model("test/gguf:Q8_0"), hub.num_requests) == (path, 0)
+    assert find_model("test/gguf:Q4_K_M").read_bytes() == files["m-Q4_K_M.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("model", "complaint"),
+    [
+        ("test/gguf:Q2_K", "not fetched. test/gguf/m-Q2_K.gguf has the pre-tokenizer 'homemade'"),
+        ("test/gguf:Q5_0", "no GGUF file for Q5_0"),
+        ("test/single:Q4_0", "has no GGUF file"),
+        ("test/missing:Q4_0", "no such model"),
+    ],
+)
+def test_a_model_that_could_not_be_served_is_refused_early(hub, tmp_path, model, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        download(model, None, tmp_path / "weights")
+    assert sum(hub.sent.values()) <= 2**18
+    assert not (tmp_path / "weights").exists()
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_model_is_described_without_its_weights(hub, honours_ranges):
+    hub.honours_ranges = honours_ranges
+    with model_without_weights("test/gguf:Q8_0") as path:
+        assert GgufCheckpoint(path).tensors["lm_head.weight"].shape == (8000, 64)
+        assert not path.read_bytes()[2**20 :].strip(b"\0")
+    with model_without_weights("test/single") as path:
+        assert contents(path) == {"config.json": CONFIG}

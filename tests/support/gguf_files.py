@@ -1,0 +1,395 @@
+"""GGUF files of tiny random models, written by the `gguf` package as llama.cpp's converter would.
+
+benchmarks/converter.py holds the same models to the converter itself.
+"""
+
+import copy
+import json
+import zlib
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tests.support.scoring import open_for_one, oracle_score, score
+from tests.support.tiny_models import TUNED, VOCAB_SIZE, WINDOW, random_tokens, randomize
+from tests.support.tokenizers import byte_level_pipeline
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.models.loader import ModelOptions, load_model
+
+_SIZES = TUNED["llama"] | {"hidden_size": 64, "intermediate_size": 96}
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 4.0}
+_YARN |= {"original_max_position_embeddings": 32}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW}
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW}
+_GEMMA4 |= {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2}
+_GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0}
+_GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 2.0}
+_MROPE = {"rope_type": "default", "rope_theta": 900.0, "mrope_interleaved": True}
+_QWEN35 = {"head_dim": 32, "layer_types": [_LINEAR, _FULL], "full_attention_interval": 2}
+_QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+_QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+_QWEN35 |= {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6}
+_LONGROPE |= {"long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]}
+
+MODELS = {
+    "llama": ("llama", "llama", {"num_attention_heads": 8, "attention_bias": True}),
+    "llama2": ("llama", "llama", {"num_key_value_heads": 4}),
+    "llama3": (
+        "llama",
+        "llama",
+        TUNED["llama3"] | {"num_key_value_heads": 1} | {"hidden_size": 64, "intermediate_size": 96},
+    ),
+    "mixtral": ("llama", "mixtral", _EXPERTS),
+    "ministral3": (
+        "mistral3",
+        "ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": _YARN
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}),
+    "granite": ("granite", "granite", _GRANITE),
+    "granitemoe": ("granitemoe", "granitemoe", _GRANITE | _EXPERTS),
+    "qwen2": ("qwen2", "qwen2", {}),
+    "qwen3": ("qwen3", "qwen3", {"head_dim": 32, "rope_parameters": _YARN}),
+    "qwen3_moe": (
+        "qwen3moe",
+        "qwen3_moe",
+        _QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    ),
+    "qwen3_5": ("qwen35", "qwen3_5_text", _QWEN35),
+    "qwen3_5_moe": (
+        "qwen35moe",
+        "qwen3_5_moe_text",
+        _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
+    ),
+    "gemma2": (
+        "gemma2",
+        "gemma2",
+        _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    ),
+    "gemma3": (
+        "gemma3",
+        "gemma3_text",
+        _GEMMA | {"num_hidden_layers": 6, "rope_parameters": TUNED["gemma3"]["rope_parameters"]},
+    ),
+    "gemma4": (
+        "gemma4",
+        "gemma4_text",
+        _GEMMA4
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE},
+    ),
+    "gemma4_moe": (
+        "gemma4",
+        "gemma4_text",
+        _GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+        | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0},
+    ),
+    "phi3": (
+        "phi3",
+        "phi3",
+        {"partial_rotary_factor": 0.75, "sliding_window": WINDOW}
+        | {"original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},
+    ),
+    "gpt2": ("gpt2", "gpt2", TUNED["gpt2"] | {"n_embd": 64, "n_ctx": 512}),
+    "gpt_oss": (
+        "gpt-oss",
+        "gpt_oss",
+        _EXPERTS
+        | {
+            "head_dim": 16,
+            "sliding_window": WINDOW,
+            "rope_parameters": _YARN | {"truncate": False},
+        },
+    ),
+}
+"""Each has its GGUF architecture, its model type, and config keys."""
+_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0}}
+UNTUNED = {
+    "stablelm": ("stablelm", "stablelm", {"partial_rotary_factor": 0.5, "use_qkv_bias": True}),
+    "starcoder2": ("starcoder2", "starcoder2", _ROPE),
+    "qwen2_moe": (
+        "qwen2moe",
+        "qwen2_moe",
+        _ROPE | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
+    ),
+    "lfm2": (
+        "lfm2",
+        "lfm2",
+        _ROPE
+        | {
+            "layer_types": ["conv", _FULL],
+            "block_auto_adjust_ff_dim": False,
+            "block_ff_dim": 96,
+            "block_ffn_dim_multiplier": 1.0,
+            "block_multiple_of": 32,
+        },
+    ),
+    "nemotron": ("nemotron", "nemotron", _ROPE | {"head_dim": 16, "partial_rotary_factor": 0.5}),
+    "bloom": ("bloom", "bloom", {"n_layer": 2, "n_head": 4}),
+    "mamba": ("mamba", "mamba", {"intermediate_size": 128, "state_size": 8}),
+}
+_ALL_MODELS = MODELS | UNTUNED
+
+_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon layer_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "expert_count": "num_experts num_local_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+_ROPE_KEYS = {
+    "rope.freq_base": "rope_theta",
+    "rope.dimension_sections": "mrope_section",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
+_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_FLOAT16_FIELDS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
+_RENAMINGS = {
+    ".dt_bias": ".dt_proj.bias",
+    "block_sparse_moe.experts.": "mlp.experts.",
+    "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
+}
+_WITHOUT_A_MAPPING = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "self_attn.sinks": "attn_sinks.weight",
+}
+
+
+def tiny_oracle(name, **changes):
+    """One of `MODELS`, in transformers."""
+    _, model_type, keys = _ALL_MODELS[name]
+    keys = ({} if name == "gpt2" else _SIZES) | keys | {"model_type": model_type} | changes
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return randomize(transformers.AutoModelForCausalLM.from_config(config, **options))
+
+
+def convert(name, type_of=lambda tensor: "F32", **changes):
+    """The metadata and tensors of one of `MODELS`, and an oracle with their dequantized weights.
+
+    `type_of` is asked for each matrix, by its name in the file.
+    """
+    oracle, architecture = tiny_oracle(name, **changes), _ALL_MODELS[name][0]
+    metadata, tensors = _metadata(oracle.config, architecture)
+    own = dict(oracle.named_parameters())
+    own |= {key: value for key, value in oracle.named_buffers() if key.endswith("layer_scalar")}
+    for key, parameter in own.items():
+        for stored_name, view in _views(oracle.config, architecture, key, parameter.data):
+            is_matrix = view.ndim > 1 and view.shape[-1] % 32 == 0 and "gate_inp" not in stored_name
+            kind = type_of(stored_name) if is_matrix and "bias" not in stored_name else "F32"
+            # Rows and whole blocks are only moved, so rounding may come before that.
+            rounded = gguf.dequantize(quantize(view.numpy(), kind), Type[kind])
+            altered = _altered(oracle.config, architecture, stored_name, view.clone())
+            tensors[stored_name] = (quantize(altered.numpy(), kind), kind)
+            view.copy_(torch.tensor(rounded))
+    return metadata, tensors, oracle
+
+
+def write_gguf(path, metadata, tensors, **options):
+    """`tensors` maps names to (data, type)."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **options)
+    for key, value in metadata.items():
+        if key == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif key != "general.architecture":
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=Type[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def largest_error(path, oracle, backend="reference", served_by=None, **options):
+    """Of the logprobs that Tokenmill gives for the file."""
+    model = load_model(path, ModelOptions(BackendOptions(backend), 64, **options))
+    ids = random_tokens(50)
+    try:
+        assert model.info.backend == (served_by or backend), model.info.description
+        open_for_one(model, len(ids))
+        return float((score(model, ids) - oracle_score(oracle, ids)).abs().max())
+    finally:
+        model.close()
+
+
+def quantize(values, kind):
+    """Where the package has no quantizer, a row gets random codes, seeded by its values."""
+    try:
+        return gguf.quantize(np.ascontiguousarray(values), Type[kind]).copy()
+    except NotImplementedError:
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
+    rows = values.reshape(-1, values.shape[-1])
+    shape = (rows.shape[1] // block_size, block_bytes)
+    generators = (np.random.default_rng(zlib.crc32(row.tobytes())) for row in rows)
+    blocks = np.stack([each.integers(0, 256, shape, np.uint8) for each in generators])
+
+    def with_scale(scale):
+        for at in _FLOAT16_FIELDS.get(kind, (0,)):
+            blocks[..., at : at + 2] = np.float16([scale]).view(np.uint8)
+        return blocks.reshape(*values.shape[:-1], -1)
+
+    size = np.sqrt(np.mean(gguf.dequantize(with_scale(1), Type[kind]) ** 2))
+    return with_scale(2.0 ** np.round(np.log2(rows.shape[1] ** -0.5 / size)))
+
+
+def tokenizer_metadata(pipeline=None, pre="gpt-2", size=0):
+    """Of a byte-level pipeline, with its vocabulary padded to `size`."""
+    pipeline = pipeline or byte_level_pipeline()
+    added, count = pipeline.get_added_tokens_decoder(), pipeline.get_vocab_size()
+    kinds = [(3 if added[id_].special else 4) if id_ in added else 1 for id_ in range(count)]
+    tokens = [*map(pipeline.id_to_token, range(count)), *(f"[PAD{i}]" for i in range(count, size))]
+    merges = json.loads(pipeline.to_str())["model"]["merges"]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": kinds + [5] * (size - count),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
+        "tokenizer.ggml.eos_token_id": min(added),
+    }
+
+
+def _metadata(config, architecture):
+    known = config.to_dict()
+    known |= {
+        name: known.get(own) for name, own in config.attribute_map.items() if name not in known
+    }
+    keys = {
+        key: known.get(name)
+        for key, names in _KEYS.items()
+        for name in names.split()
+        if known.get(name)
+    }
+    tensors, ropes = {}, known.get("rope_parameters") or {}
+    rope = ropes.get(_FULL, ropes)
+    head_dim = known.get("head_dim") or known["hidden_size"] // known["num_attention_heads"]
+    keys |= {key: rope[name] for key, name in _ROPE_KEYS.items() if name in rope}
+    if rope:
+        keys["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
+    if _SLIDING in ropes:
+        keys["rope.freq_base_swa"] = ropes[_SLIDING]["rope_theta"]
+    match rope.get("rope_type"):
+        case "linear" | "yarn" as kind:
+            keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+        case "llama3":
+            plain = rope["rope_theta"] ** -(torch.arange(0, head_dim, 2) / head_dim)
+            tensors["rope_freqs"] = plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
+        case "longrope":
+            tensors = {f"rope_factors_{each}": rope[f"{each}_factor"] for each in ("long", "short")}
+            keys["rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS["longrope"](config)[1]
+    if architecture.startswith("qwen35"):
+        keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+    if architecture == "gemma4":
+        layers = [config.per_layer_config[index] for index in range(4)]
+        wide = 1 + config.use_double_wide_mlp
+        keys |= {"attention.key_length": 32, "attention.key_length_swa": 16}
+        keys |= {"rope.dimension_count": 32, "feed_forward_length": [96, 96, 96 * wide, 96 * wide]}
+        keys["attention.head_count_kv"] = [layer.num_key_value_heads for layer in layers]
+        keys["attention.sliding_window_pattern"] = [True, False] * 2
+        tensors["rope_freqs"] = [1.0] * 4 + [1e30] * 12
+    metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
+    tensors = {
+        f"{name}.weight": (np.float32(np.asarray(each)), "F32") for name, each in tensors.items()
+    }
+    return {"general.architecture": architecture} | metadata, tensors
+
+
+def _views(config, architecture, key, values):
+    """A parameter's parts as `[out, in]`, under the names that the package maps them to."""
+    if key.endswith("_bias") and "experts" in key:
+        key = key.removesuffix("_bias") + ".bias"
+    elif "experts." in key:
+        key, values = f"{key}.weight", values.mT if architecture == "gpt-oss" else values
+    if architecture == "gpt2" and ".h." in key and values.ndim == 2:
+        values = values.T
+    for old, new in _RENAMINGS.items():
+        key = key.replace(old, new)
+    parts = {key: values}
+    if "experts.gate_up_proj" in key and architecture != "gemma4":
+        halves = (
+            (values[:, ::2], values[:, 1::2]) if architecture == "gpt-oss" else values.chunk(2, 1)
+        )
+        parts = {
+            key.replace("gate_up", each): half
+            for each, half in zip(("gate", "up"), halves, strict=True)
+        }
+    number = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    for name, part in parts.items():
+        _, _, layer, rest = [*name.split(".", 3), "", ""][:4]
+        if rest in _WITHOUT_A_MAPPING:
+            yield f"blk.{layer}.{_WITHOUT_A_MAPPING[rest]}", part
+        else:
+            yield names.get_name(name, (".weight", ".bias")) or f"no name for {name}", part
+
+
+def _altered(config, architecture, name, values):
+    def transposed(values, *sizes, axis=0):
+        """Splits an axis into `sizes`, and swaps the second and third."""
+        moved = values.movedim(axis, 0)
+        swapped = moved.unflatten(0, sizes).transpose(1, 2).flatten(0, len(sizes) - 1)
+        return swapped.movedim(0, axis)
+
+    module = name.split(".")[2] if name.startswith("blk.") else name.split(".")[0]
+    if architecture in _PERMUTED and module in ("attn_q", "attn_k"):
+        heads = config.num_attention_heads if module == "attn_q" else config.num_key_value_heads
+        return transposed(values, heads, 2, -1)
+    if architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and module.endswith("_norm"):
+        return values + (module != "ssm_norm")
+    if architecture.startswith("qwen35") and module.startswith(("ssm_", "attn_qkv", "attn_gate")):
+        sizes = (
+            1,
+            config.linear_num_key_heads,
+            config.linear_num_value_heads // config.linear_num_key_heads,
+            -1,
+        )
+        if module == "ssm_out":
+            return transposed(values, *sizes, axis=1)
+        first = 2 * sizes[1] * config.linear_key_head_dim * (module in ("attn_qkv", "ssm_conv1d"))
+        values = torch.cat([values[:first], transposed(values[first:], *sizes)])
+        return -values.exp() if module == "ssm_a" else values.squeeze()
+    return values.squeeze(0) if module == "ffn_gate_inp_shexp" else values

@@ -1,0 +1,167 @@
+"""GGUF models against transformers in float32, on weights that the `gguf` package dequantizes."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from tests.models.checkpoints import FLOAT32_ROUNDING, load
+from tests.support.gguf_files import MODELS, convert, largest_error, tokenizer_metadata, write_gguf
+from tokenmill import LLM
+from tokenmill.errors import SetupError
+from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
+from tokenmill.weights.gguf.config import read_config
+
+VECTOR = (np.ones(64, np.float32), "F32")
+
+
+def by_turns(*kinds):
+    """Neighbouring matrices get different types, so that fused projections mix them."""
+    seen = []
+
+    def type_of(name):
+        seen.append(name)
+        return kinds[len(seen) % len(kinds)]
+
+    return type_of
+
+
+def without(entries, *keys):
+    return {key: value for key, value in entries.items() if key not in keys}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_matches_transformers(name, tmp_path):
+    metadata, tensors, oracle = convert(name, by_turns("Q4_0", "Q5_1", "MXFP4", "F16", "Q8_0"))
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    assert GgufCheckpoint(path).notes == []
+    assert largest_error(path, oracle) < FLOAT32_ROUNDING
+
+
+@pytest.fixture(scope="module")
+def k_quants(tmp_path_factory):
+    kinds = by_turns("Q6_K", "Q4_K", "Q4_K", "Q2_K", "Q3_K", "Q5_K", "IQ4_XS", "IQ4_NL", "BF16")
+    metadata, tensors, oracle = convert(
+        "llama", kinds, hidden_size=256, intermediate_size=256, vocab_size=430
+    )
+    path = tmp_path_factory.mktemp("k") / "model.gguf"
+    return write_gguf(path, metadata | tokenizer_metadata(), tensors), oracle
+
+
+def test_k_quants_match_transformers(k_quants):
+    assert largest_error(*k_quants) < FLOAT32_ROUNDING
+    # The kernels round activations to 8 bits, as llama.cpp's do.
+    assert largest_error(*k_quants, "cpu") < 0.15
+
+
+def test_a_seed_gives_the_same_bytes_alone_and_in_a_batch(k_quants):
+    requests = [{"prompt": "one two " * n, "seed": n, "max_tokens": 9} for n in (1, 7, 30)]
+    with LLM(k_quants[0], kv_cache_tokens=1024, prefix_cache=False) as llm:
+        alone = [llm.generate(**request).text for request in requests]
+        assert [result.text for result in llm.batch(requests)] == alone
+    assert len(set(alone)) == 3
+
+
+def test_other_types_are_widened_and_the_cost_is_said(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
+    kinds = by_turns("IQ2_XS", "IQ3_S", "Q4_K")
+    metadata, tensors, oracle = convert("llama2", kinds, hidden_size=256, intermediate_size=256)
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    assert largest_error(path, oracle) < FLOAT32_ROUNDING
+    assert "IQ2_XS and IQ3_S are widened to 16 bits: 0.3 MB of the file take 1.5 MB" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "whole", "parts", "axis"),
+    [
+        ("llama", "blk.1.attn_qkv", "attn_q attn_k attn_v", 0),
+        ("qwen3_5", "blk.1.attn_qkv", "attn_q attn_k attn_v", 0),
+        ("qwen3_5", "blk.0.attn_qkv_gate", "attn_qkv attn_gate", 0),
+        ("qwen3_5", "blk.0.ssm_beta_alpha", "ssm_beta ssm_alpha", 0),
+        ("qwen3_moe", "blk.0.ffn_gate_up_exps", "ffn_gate_exps ffn_up_exps", 1),
+    ],
+)
+def test_projections_that_the_converter_fused_are_taken_apart(name, whole, parts, axis, tmp_path):
+    metadata, tensors, oracle = convert(name, lambda name: "Q4_0")
+    for suffix in (".weight", ".bias"):
+        names = [whole[:6] + part + suffix for part in parts.split()]
+        if names[0] in tensors:
+            kind = tensors[names[0]][1]
+            tensors[whole + suffix] = (
+                np.concatenate([tensors.pop(n)[0] for n in names], axis),
+                kind,
+            )
+    assert (
+        largest_error(write_gguf(tmp_path / "m.gguf", metadata, tensors), oracle) < FLOAT32_ROUNDING
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("qwen3", "qwen3vl"), ("qwen3_moe", "qwen3vlmoe")]
+)
+def test_qwen3_vl_reads_text_as_qwen3_does(name, architecture, tmp_path):
+    metadata, tensors, oracle = convert(name)
+    metadata = {key.replace(MODELS[name][0], architecture): each for key, each in metadata.items()}
+    metadata["general.architecture"] = architecture
+    metadata[f"{architecture}.rope.dimension_sections"] = [6, 5, 5, 0]
+    assert (
+        largest_error(write_gguf(tmp_path / "m.gguf", metadata, tensors), oracle) < FLOAT32_ROUNDING
+    )
+
+
+def test_a_family_that_is_not_tuned_is_widened_by_transformers(tmp_path):
+    metadata, tensors, oracle = convert("stablelm", lambda name: "Q4_0")
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    assert largest_error(path, oracle, served_by="transformers") < FLOAT32_ROUNDING
+
+
+def test_a_block_that_only_drafts_tokens_is_left_out(llama, tmp_path):
+    metadata = llama[0] | {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    path = write_gguf(
+        tmp_path / "m.gguf", metadata, llama[1] | {"blk.2.nextn.enorm.weight": VECTOR}
+    )
+    assert largest_error(path, llama[2]) < FLOAT32_ROUNDING
+
+
+@pytest.mark.parametrize(
+    "name", ["blk.0.attn_q.scale", "blk.0.attn_k.bias", "blk.2.ffn_norm.weight"]
+)
+def test_a_tensor_that_is_never_loaded_is_an_error(llama, tmp_path, name):
+    with pytest.raises(SetupError, match=f"holds the tensor {name}, which has no place"):
+        load(write_gguf(tmp_path / "model.gguf", llama[0], llama[1] | {name: VECTOR}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "missing", "complaint"),
+    [
+        ({}, "llama.embedding_length", "llama.embedding_length is missing"),
+        ({}, "blk.1.ffn_up.weight", "no tensor for model.layers.1.mlp.up_proj.weight"),
+        ({"llama.feed_forward_length": 128}, None, r"ffn_gate.weight as \[96, 64\]"),
+        ({"llama.attention.head_count_kv": 2}, None, "attn_k.weight does not have 2 heads"),
+        ({"llama.block_count": 2**30}, None, "it has 1073741824 layers"),
+        ({"llama.pooling_type": 1}, None, "an embedding model"),
+        ({"general.type": "adapter"}, None, "'adapter', and not a whole model"),
+        ({"general.architecture": "clip"}, None, "a vision tower"),
+        ({"general.architecture": "homemade"}, None, "architecture 'homemade'"),
+    ],
+)
+def test_a_file_that_is_no_whole_model_is_explained(llama, tmp_path, changes, missing, complaint):
+    metadata, tensors = without(llama[0] | changes, missing), without(llama[1], missing)
+    with pytest.raises(SetupError, match=complaint):
+        load(write_gguf(tmp_path / "model.gguf", metadata, tensors))
+
+
+def test_a_key_that_is_not_applied_is_named(llama, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", llama[0] | {"llama.attention.clamp_kqv": 8.0}, llama[1])
+    assert GgufCheckpoint(path).notes == [
+        "m.gguf sets llama.attention.clamp_kqv, which is not applied."
+    ]
+
+
+@pytest.mark.parametrize(("architecture", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_gemma_27b_scales_queries_by_its_width(llama, tmp_path, architecture, layers):
+    metadata = {key.replace("llama", architecture): value for key, value in llama[0].items()}
+    metadata |= {"general.architecture": architecture, f"{architecture}.block_count": layers}
+    metadata |= {f"{architecture}.attention.key_length": 128}
+    config = read_config(write_gguf(tmp_path / "model.gguf", metadata, llama[1]))
+    assert (config["head_dim"], config["query_pre_attn_scalar"]) == (128, 64 // 4)
