@@ -2,14 +2,13 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from benchmarks import report
 from benchmarks.accuracy import accuracy
 from benchmarks.compare import WORKLOADS, Workload, compare
 from benchmarks.features import features
 from benchmarks.growth import growth
-from benchmarks.inputs import MODELS, RESULTS
+from benchmarks.inputs import MODELS, RESULTS, SMALL_MODELS
 from benchmarks.limits import measure_limits
 from benchmarks.serving import serving
 from tokenmill.backends.machine import available_threads
@@ -21,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parts = ["compare", *PARTS]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=SMALL_MODELS)
     parser.add_argument("--rounds", type=int, default=5)
     workloads = {f"{each.count}x{each.prompt_tokens}": each for each in WORKLOADS}
     parser.add_argument("--workloads", nargs="+", choices=list(workloads), default=list(workloads))
@@ -41,12 +40,7 @@ def _compare(models: list[str], workloads: list[Workload], rounds: int) -> None:
     threads = available_threads()
     limits = measure_limits(threads)
     rows = list(compare(models, workloads, limits, threads, rounds))
-    processor = Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].split("\n")[0]
-    text = (
-        f"{threads} threads of {processor or 'this processor'}: "
-        f"{limits.bytes_per_second / 1e9:.0f} GB/s, {limits.flops_16 / 1e9:.0f} GFLOP/s in 16 bits "
-        f"and {limits.flops_8 / 1e9:.0f} in 8.\n\n{report.table(rows)}\n"
-    )
+    text = f"{limits.describe(threads)}\n\n{report.table(rows)}\n"
     (RESULTS / "comparison.json").write_text(json.dumps(rows, indent=1))
     (RESULTS / "comparison.md").write_text(text)
     report.plot(rows, RESULTS / "comparison.png")

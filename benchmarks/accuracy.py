@@ -1,5 +1,8 @@
 """Logprobs against transformers in fp32, and what int8 does to perplexity."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -11,11 +14,15 @@ from tokenmill.engine.request import Request
 
 def accuracy(model: str, rounds: int) -> Figures:
     texts = passages(model, 8, 512)
-    exact = _theirs(model, texts, torch.float32)
+    folder = model_folder(model)
+    exact, in_bf16 = (
+        their_logprobs(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), texts)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
     scores = {
-        "transformers in bf16": _theirs(model, texts, torch.bfloat16),
-        "Tokenmill": _ours(model, texts, None),
-        "Tokenmill in int8": _ours(model, texts, "int8"),
+        "transformers in bf16": in_bf16,
+        "Tokenmill": our_logprobs(folder, texts),
+        "Tokenmill in int8": our_logprobs(folder, texts, quantize="int8"),
     }
     for name, logprobs in scores.items():
         error, loss = (logprobs - exact).abs(), (exact.mean() - logprobs.mean()).expm1()
@@ -25,8 +32,8 @@ def accuracy(model: str, rounds: int) -> Figures:
         )
 
 
-def _ours(model: str, texts: list[list[int]], quantize: str | None) -> torch.Tensor:
-    engine = start_engine(model_folder(model), quantize=quantize)
+def our_logprobs(model: Path, texts: list[list[int]], **options: Any) -> torch.Tensor:
+    engine = start_engine(model, **options)
     generations = [engine.submit(Request(tuple(each), 0, prompt_logprobs=0)) for each in texts]
     for generation in generations:
         read(generation)
@@ -35,8 +42,7 @@ def _ours(model: str, texts: list[list[int]], quantize: str | None) -> torch.Ten
 
 
 @torch.inference_mode()
-def _theirs(model: str, texts: list[list[int]], dtype: torch.dtype) -> torch.Tensor:
-    network = AutoModelForCausalLM.from_pretrained(model_folder(model), dtype=dtype)
+def their_logprobs(network: torch.nn.Module, texts: list[list[int]]) -> torch.Tensor:
     rows = []
     for ids in torch.tensor(texts):
         logprobs = network(ids[None, :-1]).logits[0].float().log_softmax(-1)

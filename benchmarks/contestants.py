@@ -14,7 +14,9 @@ from tokenmill.backends.cpu.paths import runnable_paths
 
 _PEERS = ROOT / ".venv-peers"
 _PEERS_PYTHON = _PEERS / "bin" / "python"
-_CONVERTER = _PEERS / "source" / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+LLAMA_CPP_SOURCE = _PEERS / "source" / "vendor" / "llama.cpp"
+_CONVERTER = LLAMA_CPP_SOURCE / "convert_hf_to_gguf.py"
+_SCRIPTS = ROOT / "benchmarks" / "peers"
 _LOG = RESULTS / "engines.log"
 
 Entry = tuple[str, int]
@@ -64,6 +66,10 @@ class Worker:
             raise RuntimeError(f"{self.contestant.engine} gave the wrong number of tokens.")
         return answer
 
+    def score(self, texts: list[list[int]]) -> list[list[float]]:
+        print(json.dumps([texts, 0]), file=self._process.stdin, flush=True)
+        return self._answer()["logprobs"]
+
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
@@ -87,23 +93,50 @@ def contestants(model: str) -> Iterator[Contestant]:
         ("OpenVINO GenAI", "openvino_genai", _openvino),
         ("llama.cpp", "llama_cpp", _llama_cpp),
     ):
-        if _CONVERTER.exists() and _succeeds(_PEERS_PYTHON, "-c", f"import {module}"):
+        if has_peer(name, module):
             yield from (Contestant(name, *each, str(_PEERS_PYTHON)) for each in variants(model))
-        else:
-            print(f"{name} is missing, and is skipped. `make peers` installs it.")
+
+
+def has_peer(name: str, module: str) -> bool:
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    if _CONVERTER.exists() and _succeeds(_PEERS_PYTHON, "-c", f"import {module}"):
+        return True
+    print(f"{name} is missing, and is skipped. `make peers` installs it.")
+    return False
+
+
+def llama_cpp(model: str, kind: str, bits: int) -> Contestant:
+    settings = {"path": str(gguf_file(model, kind))}
+    return Contestant("llama.cpp", kind, bits, "llama_cpp", settings, str(_PEERS_PYTHON))
+
+
+def openvino_int4(model: str, batched_tokens: int | None) -> Contestant:
+    folder = RESULTS / model / "openvino-4"
+    if not (folder / "complete").exists():
+        _must(_PEERS_PYTHON, _SCRIPTS / "export_openvino.py", gguf_file(model, "f16"), folder)
+        (folder / "complete").touch()
+    # In f32 it rounds activations to int8, which is its quick way with compressed weights.
+    properties = {"INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"path": str(folder), "batched_tokens": batched_tokens, "properties": properties}
+    variant = f"int4, {batched_tokens} tokens a step" if batched_tokens else "int4, stateful"
+    return Contestant("OpenVINO GenAI", variant, 4, "openvino", settings, str(_PEERS_PYTHON))
 
 
 def _llama_cpp(model: str) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
     for kind, bits in (("f16", 16), ("bf16", 16), ("q8_0", 8)):
-        yield kind, bits, "llama_cpp", {"path": str(_gguf(model, kind))}
+        yield kind, bits, "llama_cpp", {"path": str(gguf_file(model, kind))}
 
 
 def _openvino(model: str) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
     folders = {bits: RESULTS / model / f"openvino-{bits}" for bits in (16, 8)}
     done = folders[8] / "complete"
     if not done.exists():
-        script = ROOT / "benchmarks" / "peers" / "export_openvino.py"
-        _must(_PEERS_PYTHON, script, _gguf(model, "f16"), *folders.values())
+        _must(
+            _PEERS_PYTHON,
+            _SCRIPTS / "export_openvino.py",
+            gguf_file(model, "f16"),
+            *folders.values(),
+        )
         done.touch()
     cache = "bf16" if runnable_paths()[0].has_bf16 else "f16"
     in_f32 = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -114,20 +147,24 @@ def _openvino(model: str) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
         (f"16-bit, {cache} cache", 16, folders[16], {"KV_CACHE_PRECISION": cache}, None),
         ("int8", 8, folders[8], in_f32, None),
         ("int8", 8, folders[8], in_f32, 1024),
-        ("q8_0", 8, _gguf(model, "q8_0"), {}, None),
-        ("q8_0", 8, _gguf(model, "q8_0"), in_f32, 1024),
+        ("q8_0", 8, gguf_file(model, "q8_0"), {}, None),
+        ("q8_0", 8, gguf_file(model, "q8_0"), in_f32, 1024),
     ):
         pipeline = f"{tokens} tokens a step" if tokens else "stateful"
         settings = {"path": str(path), "batched_tokens": tokens, "properties": properties}
         yield f"{name}, {pipeline}", bits, "openvino", settings
 
 
-def _gguf(model: str, kind: str) -> Path:
+def gguf_file(model: str, kind: str) -> Path:
     file = RESULTS / model / f"{kind}.gguf"
     if not file.exists():
-        file.parent.mkdir(exist_ok=True)
+        file.parent.mkdir(parents=True, exist_ok=True)
         part = file.with_suffix(".part")
-        _must(sys.executable, _CONVERTER, model_folder(model), "--outtype", kind, "--outfile", part)
+        if kind in ("f16", "bf16", "q8_0"):
+            options = ["--outtype", kind, "--outfile", part]
+            _must(sys.executable, _CONVERTER, model_folder(model), *options)
+        else:
+            _must(_PEERS_PYTHON, _SCRIPTS / "quantize_gguf.py", gguf_file(model, "f16"), part, kind)
         part.replace(file)
     return file
 

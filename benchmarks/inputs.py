@@ -12,14 +12,17 @@ MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "gpt2": "openai-community/gpt2",
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+SMALL_MODELS = ["135M", "360M", "gpt2"]
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "build" / "benchmarks"
 
 
 @cache
 def model_folder(model: str) -> Path:
-    patterns = ["*.json", "*.txt", "model.safetensors"]
+    patterns = ["*.json", "*.txt", "model*.safetensors"]
     return Path(snapshot_download(MODELS[model], allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 

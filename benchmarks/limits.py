@@ -17,6 +17,14 @@ class Limits:
     flops_8: float
     bytes_per_second: float
 
+    def describe(self, threads: int) -> str:
+        processor = Path("/proc/cpuinfo").read_text().partition("model name\t: ")[2].split("\n")[0]
+        return (
+            f"{threads} threads of {processor or 'this processor'}: "
+            f"{self.bytes_per_second / 1e9:.0f} GB/s, {self.flops_16 / 1e9:.0f} GFLOP/s in 16 bits "
+            f"and {self.flops_8 / 1e9:.0f} in 8."
+        )
+
 
 def measure_limits(threads: int, repeats: int = 3) -> Limits:
     """The best of a few tries, with all threads at work at once."""
@@ -35,9 +43,9 @@ def least_seconds(
     """Prompts at the multiply limit; each later step at that or the bandwidth, whichever binds."""
     shape = _shape(model)
     head = shape.vocab_size * shape.hidden_size
-    body = shape.num_weights - head
+    body = shape.num_active_weights - head
     flops = limits.flops_8 if bits == 8 else limits.flops_16
-    flops_per_key = 4 * len(shape.layers) * shape.num_heads * shape.head_dim
+    flops_per_key = 2 * shape.attention_cost
     bytes_per_key = cache_bytes_per_token(model)
 
     seconds = count * prompt * (2 * body / flops + prompt / 2 * flops_per_key / limits.flops_16)
@@ -50,7 +58,7 @@ def least_seconds(
 
 def cache_bytes_per_token(model: str) -> int:
     shape = _shape(model)
-    return 4 * len(shape.layers) * shape.num_kv_heads * shape.head_dim
+    return 2 * (shape.cached_per_token + shape.cached_per_window_token)
 
 
 def _shape(model: str) -> Architecture:

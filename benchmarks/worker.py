@@ -16,7 +16,8 @@ Stream = list[tuple[int, float]]
 
 
 class Adapter(Protocol):
-    """May also have `prepare(num_sequences, length)`, which is called before the clock starts."""
+    """May also have `prepare(num_sequences, length)`, which is called before the clock starts,
+    and `score(text)`, which gives the logprob of each token after the first."""
 
     def generate(self, prompts: list[list[int]], num_tokens: int) -> list[Stream]:
         """Greedily, all at once, and exactly `num_tokens` for each prompt."""
@@ -36,6 +37,9 @@ def main() -> None:
     print("{}", file=answers)
     for line in sys.stdin:
         prompts, num_tokens = json.loads(line)
+        if not num_tokens:
+            print(json.dumps({"logprobs": list(map(adapter.score, prompts))}), file=answers)
+            continue
         if prepare := getattr(adapter, "prepare", None):
             prepare(len(prompts), len(prompts[0]) + num_tokens)
         # Resets the peak, so that each workload reports its own.

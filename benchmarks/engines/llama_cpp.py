@@ -47,7 +47,20 @@ class Adapter:
             feeds = [[token] for token in tokens]
         return streams
 
+    def score(self, text: list[int]) -> list[float]:
+        self.prepare(1, len(text))
+        rows = self._decode([text[:-1]], 0, every_row=True)
+        return [
+            float(row[token] - row.max() - np.log(np.exp(row - row.max()).sum(dtype=np.float64)))
+            for row, token in zip(rows, text[1:], strict=True)
+        ]
+
     def _step(self, feeds: list[list[int]], position: int) -> list[int]:
+        return [int(row.argmax()) for row in self._decode(feeds, position)]
+
+    def _decode(
+        self, feeds: list[list[int]], position: int, every_row: bool = False
+    ) -> list[np.ndarray]:
         batch, length = self._batch, len(feeds[0])
         batch.n_tokens = len(feeds) * length
         for row in range(batch.n_tokens):
@@ -56,9 +69,9 @@ class Adapter:
             batch.pos[row] = position + offset
             batch.n_seq_id[row] = 1
             batch.seq_id[row][0] = sequence
-            batch.logits[row] = offset == length - 1
+            batch.logits[row] = every_row or offset == length - 1
         if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}.")
-        last_rows = range(length - 1, batch.n_tokens, length)
-        logits = (llama_cpp.llama_get_logits_ith(self._context, row) for row in last_rows)
-        return [int(np.ctypeslib.as_array(row, (self._vocab_size,)).argmax()) for row in logits]
+        rows = range(batch.n_tokens) if every_row else range(length - 1, batch.n_tokens, length)
+        logits = (llama_cpp.llama_get_logits_ith(self._context, row) for row in rows)
+        return [np.ctypeslib.as_array(row, (self._vocab_size,)) for row in logits]

@@ -13,6 +13,7 @@ from tokenmill.engine.generation import Generation
 from tokenmill.engine.request import Request
 from tokenmill.models.loader import load_model
 from tokenmill.models.options import ModelOptions
+from tokenmill.weights.weight import Quantization
 
 _READERS = ThreadPoolExecutor(64)
 
@@ -20,11 +21,13 @@ _READERS = ThreadPoolExecutor(64)
 def start_engine(
     folder: Path,
     threads: int | None = None,
-    quantize: Literal["int8"] | None = None,
+    quantize: Quantization | None = None,
+    kv_cache_dtype: Literal["auto", "int8"] = "auto",
     **options: Any,
 ) -> Engine:
+    backend = BackendOptions("cpu", threads=threads)
     model = load_model(
-        folder, ModelOptions(BackendOptions("cpu", threads=threads), quantize=quantize)
+        folder, ModelOptions(backend, quantize=quantize, kv_cache_dtype=kv_cache_dtype)
     )
     options = {"prefix_cache": False, "speculation": False} | options
     return Engine(model, EngineOptions(**options))
@@ -40,7 +43,7 @@ def run(engine: Engine, requests: Iterable[Request]) -> list[Stream]:
 
 
 class Adapter:
-    def __init__(self, folder: str, threads: int, quantize: Literal["int8"] | None = None) -> None:
+    def __init__(self, folder: str, threads: int, quantize: Quantization | None = None) -> None:
         self._engine = start_engine(Path(folder), threads, quantize)
 
     def generate(self, prompts: list[list[int]], num_tokens: int) -> list[Stream]:

@@ -1,4 +1,7 @@
-"""Turns a GGUF file into OpenVINO's own format, in 16 bits and in int8. Runs in the peers' venv."""
+"""Turns a GGUF file into OpenVINO's own format. Runs in the peers' venv.
+
+Each folder's name ends in the bits of its weights: 16, 8 or 4.
+"""
 
 import shutil
 import sys
@@ -8,16 +11,27 @@ import nncf
 import openvino
 import openvino_genai
 
+_COMPRESSIONS = {
+    "8": {"mode": nncf.CompressWeightsMode.INT8_ASYM},
+    # As optimum-intel exports int4 by default.
+    "4": {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 128},
+}
 
-def export(gguf: Path, folder_16: Path, folder_8: Path) -> None:
+
+def export(gguf: Path, *folders: Path) -> None:
     openvino_genai.LLMPipeline(str(gguf), "CPU", enable_save_ov_model=True)
-    folder_16.mkdir(exist_ok=True)
-    for file in gguf.parent.glob("openvino_*"):
-        file.replace(folder_16 / file.name)
-    shutil.copytree(folder_16, folder_8, dirs_exist_ok=True)
-    model = openvino.Core().read_model(folder_16 / "openvino_model.xml")
-    compressed = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
-    openvino.save_model(compressed, folder_8 / "openvino_model.xml")
+    saved = list(gguf.parent.glob("openvino_*"))
+    for folder in folders:
+        folder.mkdir(exist_ok=True)
+        for file in saved:
+            shutil.copy(file, folder)
+        if options := _COMPRESSIONS.get(folder.name.rpartition("-")[2]):
+            model = openvino.Core().read_model(gguf.parent / "openvino_model.xml")
+            openvino.save_model(
+                nncf.compress_weights(model, **options), folder / "openvino_model.xml"
+            )
+    for file in saved:
+        file.unlink()
 
 
 if __name__ == "__main__":

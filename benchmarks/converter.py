@@ -1,0 +1,58 @@
+"""A tiny random model of each family, through llama.cpp's own converter, against transformers.
+
+python -m benchmarks.converter [NAME ...]
+"""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.contestants import LLAMA_CPP_SOURCE
+
+# The converter needs its own release of the `gguf` package, and has a `tests` of its own.
+_OWN_PATH = sys.path.copy()
+sys.path[:0] = [str(LLAMA_CPP_SOURCE), str(LLAMA_CPP_SOURCE / "gguf-py")]
+import conversion  # noqa: E402
+import gguf  # noqa: E402
+
+sys.path[:] = _OWN_PATH
+from tests.support.gguf_files import MODELS, UNTUNED, largest_error, tiny_oracle  # noqa: E402
+from tests.support.tiny_models import VOCAB_SIZE  # noqa: E402
+
+_ROUNDING = 1e-3
+
+
+def convert(folder: Path, class_name: str, file: Path, fuses: bool) -> None:
+    converter = conversion.get_model_class(class_name)
+    converter.no_mtp = True
+    # The tiny models have no tokenizer. Gemma's converter counts the tokens in this file.
+    vocabulary = {"model": {"vocab": [""] * VOCAB_SIZE}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+    for each in (converter, conversion.get_model_class("LlamaForCausalLM")):
+        each.set_vocab = lambda self: None
+    options = {"fuse_gate_up_exps": fuses and class_name.startswith("Qwen3_5"), "fuse_qkv": fuses}
+    converter(folder, gguf.LlamaFileType.ALL_F32, file, **options).write()
+
+
+def main() -> None:
+    logging.disable(logging.WARNING)
+    failed = False
+    for name in sys.argv[1:] or MODELS | UNTUNED:
+        oracle = tiny_oracle(name)
+        for fuses in (False, True) if name in MODELS else (False,):
+            with TemporaryDirectory() as scratch:
+                folder, file = Path(scratch), Path(scratch, "model.gguf")
+                oracle.save_pretrained(folder)
+                convert(folder, type(oracle).__name__, file, fuses)
+                error = largest_error(
+                    file, oracle, served_by="transformers" if name in UNTUNED else None
+                )
+            failed |= not error < _ROUNDING
+            print(f"| {name}{', fused' * fuses} | largest logprob error {error:.5f} |", flush=True)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
