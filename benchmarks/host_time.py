@@ -16,9 +16,10 @@ import torch
 from benchmarks.timing import spread
 from tokenmill.backends.cuda.card import Card, sizes_for
 from tokenmill.backends.cuda.graph_runner import GraphRunner, _Graphs
+from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.planning import planner_for
 from tokenmill.backends.protocol import AttentionSpec
-from tokenmill.backends.step import SamplingParams
+from tokenmill.backends.step import CacheBudget, SamplingParams
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
 from tokenmill.engine.kv_cache import KVCacheManager
@@ -58,7 +59,7 @@ class _IdleCard:
 
 
 class _Runner(GraphRunner):
-    def _capture_all(self) -> list[_Graphs]:
+    def _capture_all(self, has_adapters: bool) -> list[_Graphs]:
         return [_Graphs(_nothing, _nothing)] * len(self._buckets)
 
 
@@ -70,13 +71,13 @@ class _Model:
     def __init__(self) -> None:
         sizes, specs = sizes_for(_H100), (KVCacheSpec.FULL_ATTENTION,)
         self.info = ModelInfo("cuda", "", _VOCAB, _HIDDEN, _CONTEXT, 26_624, sizes.limits, specs)
-        planner = planner_for(_H100, sizes, [AttentionSpec(32, 8, 128, scale=128**-0.5)])
-        self._runner = _Runner(_IdleCard(), sizes, planner, _nothing, _CONTEXT, _HIDDEN)
+        planner = planner_for(_H100, sizes, AttentionSpec(32, 8, 128, scale=128**-0.5))
+        self._runner = _Runner(_IdleCard(), sizes, Needs((planner,), _HIDDEN), _nothing, _CONTEXT)
         self.launch = self._runner.launch
         self._random = np.random.default_rng(0)
 
-    def affordable_pages(self) -> int:
-        return 1 << 15
+    def cache_budget(self) -> CacheBudget:
+        return CacheBudget(1 << 15, 1)
 
     def write_results(self) -> None:
         for staging in self._runner._stagings:

@@ -45,7 +45,7 @@ def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iter
     if fault := backend.check(shape.vocab_size):
         backend.close()
         raise RuntimeError(fault)
-    num_pages = min(max(map(_pages_needed, plan.workloads)), model.affordable_pages())
+    num_pages = min(max(map(_pages_needed, plan.workloads)), model.cache_budget().num_pages)
     options = EngineOptions(num_pages * PAGE_SIZE or None, prefix_cache=False, speculation=False)
     engine = Engine(model, options)
     try:

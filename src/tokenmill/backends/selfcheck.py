@@ -29,7 +29,7 @@ from tokenmill.backends.step import (
     Token,
     pages_for,
 )
-from tokenmill.weights.weight import Quantization, Weight, WeightFormat
+from tokenmill.weights.weight import FloatFormat, Quantization, Weight
 
 DEFAULT_SAMPLING = SamplingParams(temperature=0.7, top_p=0.95)
 """What a request gets that sets nothing."""
@@ -83,9 +83,10 @@ class SelfCheck:
         self._backend = backend
         self._prompts = (*_SHORT_PROMPTS, long_prompt)
         self._context_length = max(self._prompts) + sum(_LATER_STEPS)
-        self._tolerance = _INT8_TOLERANCE if quantize else _TOLERANCE
-        # In bfloat16, as most checkpoints are.
-        self._forward = _made_up_model(backend, quantize or "bf16", self._context_length)
+        self._tolerance = _INT8_TOLERANCE if quantize == "int8" else _TOLERANCE
+        # Otherwise in bfloat16, as most checkpoints are.
+        weight_format: FloatFormat = "int8" if quantize == "int8" else "bf16"
+        self._forward = _made_up_model(backend, weight_format, self._context_length)
 
     def run(self) -> Agreement:
         """Closes the back end. What it raises is passed on."""
@@ -211,7 +212,7 @@ def _made_up_samples(random: np.random.Generator) -> Iterator[SamplingMetadata]:
             yield replace(kind, uniform=random.random(), num_top=MAX_TOP_LOGPROBS)
 
 
-def _made_up_model(backend: Backend, weight_format: WeightFormat, context_length: int) -> Forward:
+def _made_up_model(backend: Backend, weight_format: FloatFormat, context_length: int) -> Forward:
     """One layer like Llama's, and one with what the other families add."""
     generator = torch.Generator().manual_seed(0)
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,13 @@ def named(kernels, *names):
     return found
 
 
+def grouped_products(card):
+    """sm_75's tiles are too small for wide loads."""
+    return (
+        () if card.capability in (75, *PRODUCTS_ONLY) else ("_grouped_matmul", "_shrink", "_expand")
+    )
+
+
 def on(*capabilities):
     return pytest.mark.parametrize("card", capabilities, indirect=True, ids="sm_{}".format)
 
@@ -59,15 +67,17 @@ def test_every_kernel_that_is_launched_compiles_and_fits_the_card(kernels, card)
 @on(80, 89, 90, 100, 120)
 def test_products_run_on_tensor_cores_while_the_next_tiles_load(kernels, card):
     """Triton has no tensor-core path for sm_75."""
-    for kernel in named(kernels, *_PRODUCTS):
+    for kernel in named(kernels, *_PRODUCTS, *grouped_products(card)):
         settings = kernel["settings"]
         family = {90: "wgmma", 100: "tcgen05"}.get(card.capability, "mma.sync")
-        if settings.get("LANES", settings.get("BLOCK_ROWS")) < 64:
+        if settings.get("LANES", settings.get("BLOCK_ROWS", 16)) < 64:
             family = "mma.sync"
         assert kernel["tensor_core"], kernel
         assert all(each.startswith(family) for each in kernel["tensor_core"]), kernel
         assert kernel["spilled_bytes"] <= 256, kernel
-        if card.capability == 90 and family == "wgmma" and settings.get("IS_PREFILL") is False:
+        if settings.get("HEAD_DIM") == 512 and not card.has_large_shared_memory:
+            assert kernel["loads_asynchronously"], "though there is room for one stage only"
+        elif card.capability == 90 and settings["num_stages"] == 1:
             # This tile counts on a second program instead.
             assert 2 * kernel["shared_bytes"] < card.shared_bytes, kernel
             assert 2 * kernel["registers"] * kernel["threads"] <= _REGISTERS_PER_BLOCK, kernel
@@ -87,8 +97,10 @@ def test_the_prefill_tile_spills_nothing(kernels, card):
 @on(90)
 def test_nothing_touches_the_registers_of_a_product_in_flight(kernels):
     """Hopper's products run on while the program does. Attention waits for each of its own."""
-    for kernel in named(kernels, "_matmul"):
+    for kernel in named(kernels, "_matmul", "_grouped_matmul"):
         assert not kernel["has_left_in_registers"] and not kernel["selects_sums"], kernel
+        # Widened weights have one buffer, which the next tile overwrites.
+        assert not (kernel["settings"]["LAYOUT"] and kernel["leaves_products_in_flight"]), kernel
     attention = named(kernels, "_attend")
     assert any(each["has_left_in_registers"] for each in attention)
     assert not any(each["leaves_products_in_flight"] for each in attention)
@@ -98,8 +110,14 @@ def test_memory_is_read_16_bytes_at_a_time(kernels, card):
     others = (
         () if card.capability in PRODUCTS_ONLY else ("_add_and_normalize", "_activate", *_PASSES)
     )
-    for kernel in named(kernels, *_PRODUCTS, *others):
+    for kernel in named(kernels, *_PRODUCTS, *grouped_products(card), *others):
         assert kernel["has_wide_loads"], kernel
+
+
+def test_small_floats_keep_their_subnormal_numbers(kernels):
+    """FP4 and FP8 are widened by a multiplication of those."""
+    widening = [each for each in kernels if each["settings"].get("LAYOUT")]
+    assert widening and not any(each["flushes_products"] for each in widening)
 
 
 @on(75, 90, 100, 120)
@@ -110,6 +128,9 @@ def test_one_compiled_kernel_serves_every_step_size(kernels, card):
         head_sizes = [each["HEAD_DIM"] for each in settings if not each.get("IS_PREFILL")]
         assert head_sizes == [spec.head_dim for spec in attention_specs(card)]
     assert len(named(kernels, *_PASSES)) == 3
+    for name in ("_route", "_shrink", "_expand", "_convolve", "_recur", "_normalize_and_gate"):
+        (kernel,) = named(kernels, name)
+        assert kernel["spilled_bytes"] == 0, kernel
 
 
 def arithmetic_of(kernel):
@@ -135,13 +156,18 @@ def test_both_attention_tiles_do_the_same_arithmetic(kernels):
 @on(80, 89, 90, 100, 120)
 def test_all_batch_invariant_tiles_multiply_with_one_kind_of_instruction(kernels):
     """Only the number of outputs that `wgmma` takes at once may differ."""
-    builds = [each for each in named(kernels, "_matmul") if "*i8" not in each["types"]]
-    assert len({each["settings"]["BLOCK_ROWS"] for each in builds}) > 1
-    assert len({re.sub(r"m64n\d+", "m64", str(arithmetic_of(each))) for each in builds}) == 1
+    by_format = defaultdict(list)
+    for each in kernels:
+        if each["name"] in ("_matmul", "_grouped_matmul") and "*i8" not in each["types"]:
+            by_format[each["settings"]["LAYOUT"]].append(each)
+    assert len(by_format) > 1
+    for builds in by_format.values():
+        assert len({each["settings"]["BLOCK_ROWS"] for each in builds}) > 1
+        assert len({re.sub(r"m64n\d+", "m64", str(arithmetic_of(each))) for each in builds}) == 1
 
 
 @on(90, 100, 120)
 def test_no_product_is_fused_into_a_sum_unasked(kernels):
-    for kernel in named(kernels, *_PRODUCTS, "_merge", "_add_splits"):
+    for kernel in named(kernels, *_PRODUCTS, "_grouped_matmul", "_merge", "_add_splits"):
         assert not kernel["may_fuse_products"], kernel
     assert any(each["may_fuse_products"] for each in named(kernels, "_activate"))

@@ -12,9 +12,10 @@ from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.probe import batch_of
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.kernels.matmul import matmul
-from tokenmill.backends.cuda.packing import Bucket, bucket_sizes
+from tokenmill.backends.cuda.packing import Bucket, Needs, bucket_sizes
 from tokenmill.backends.cuda.planning import planner_for
 from tokenmill.backends.cuda.records import NONE, ROW, TASK
+from tokenmill.backends.cuda.stored import Stored
 
 H100 = CARDS[90]
 SIZES = sizes_for(H100)
@@ -25,14 +26,14 @@ def plan(spans, spec=ATTENTION_8B):
     """The rows, and the real merges, decode tasks and prefill tasks, as kernels would find them."""
     batch = batch_of(spans, np.zeros((len(spans), 1 << 12), np.int32))
     size = next(size for size in bucket_sizes(LIMITS) if size[0] >= len(batch.positions))
-    planner = planner_for(H100, SIZES, [spec])
-    bucket = Bucket(size, LIMITS.max_sequences, SIZES.max_partials, planner)
+    planner = planner_for(H100, SIZES, spec)
+    bucket = Bucket(size, LIMITS.max_sequences, SIZES.max_partials, Needs((planner,)))
     words = torch.zeros(1 << 21, dtype=torch.int32)
     bucket.pack(batch, torch.bfloat16, words.numpy())
     step = bucket.step(words, words)
-    for table in (step.rows, step.logit_rows, step.tasks, step.samples):
+    for table in (step.rows, step.logit_rows, step.tasks[planner], step.samples):
         assert table.data_ptr() % 16 == 0
-    rows, tasks = step.rows.numpy().view(ROW)[:, 0], step.tasks.numpy().view(TASK)[:, 0]
+    rows, tasks = step.rows.numpy().view(ROW)[:, 0], step.tasks[planner].numpy().view(TASK)[:, 0]
     first_prefill = len(tasks) - planner.max_prefill_tasks(size[0])
     merges, decodes, prefills = np.split(tasks, [planner.max_merges, first_prefill])
     assert not merges["num_rows"][size[0] :].any()
@@ -111,8 +112,8 @@ def test_the_matmul_fills_the_card_at_every_size(width, depth, batch_invariant):
     device = SimpleNamespace(card=H100, empty=empty, launch=launch)
     for num_rows in dict(bucket_sizes(LIMITS)):
         launches, x, weight = [], empty(num_rows, depth), empty(width, depth)
-        scales = None if batch_invariant else empty(width)
-        matmul(device, x, weight, scales, None, None, x.dtype, batch_invariant)
+        weight = Stored(weight if batch_invariant else weight.char(), width, depth)
+        matmul(device, empty(num_rows, width), x, weight, None, batch_invariant)
         num_programs, tile = launches[0]
         # Large tiles take a multiprocessor each, and one nearly full wave of them is best.
         assert num_programs >= H100.num_multiprocessors * (1 if num_rows <= 64 else 0.9), num_rows

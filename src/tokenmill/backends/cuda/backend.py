@@ -1,19 +1,25 @@
 """The `cuda` implementation of `Backend`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from tokenmill.backends.cuda import trials
+from tokenmill.backends.cuda import packed, trials
+from tokenmill.backends.cuda.caches import Cache, GatedDelta, PagedAttention, Pool
 from tokenmill.backends.cuda.card import Sizes, sizes_for
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
-from tokenmill.backends.cuda.layers import Dense, Head, Matrix, PagedAttention, TokenEmbedding
+from tokenmill.backends.cuda.layers import Dense, Head, TokenEmbedding
+from tokenmill.backends.cuda.lora import LoraDense
+from tokenmill.backends.cuda.matrix import Matrix
+from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.planning import planner_for, tiles_for
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import (
@@ -22,16 +28,24 @@ from tokenmill.backends.protocol import (
     AttentionSpec,
     BackendOptions,
     Embedding,
+    Expert,
+    Experts,
+    ExpertsSpec,
     Forward,
+    GatedDeltaSpec,
     Launch,
     Layout,
     Linear,
+    LoraLinear,
+    LoraSpec,
     Norm,
     NormWeights,
     Rotary,
 )
+from tokenmill.backends.step import CacheBudget
 from tokenmill.errors import SetupError
-from tokenmill.weights.weight import Weight, WeightFormat
+from tokenmill.weights.quantized import QuantizedFormat
+from tokenmill.weights.weight import AnyWeight, WeightFormat
 
 _ALLOCATION_SLACK = 2 << 20
 """The allocator rounds each layer's cache up by at most this."""
@@ -53,9 +67,10 @@ class CudaBackend:
         self._sizes = sizes or sizes_for(device.card)
         self.device = device.where
         self.limits = self._sizes.limits
-        self._attentions: list[PagedAttention] = []
-        self._rotaries: dict[Rotary, Rotary] = {}
-        self._hidden_size = 0
+        self._needs = Needs()
+        self._shares: list[Cache] = []
+        self._upload_once = cache(device.upload_if_given)
+        """For the tables that layers share."""
         self._runner: GraphRunner | None = None
         self._caches: list[Tensor] = []
 
@@ -66,70 +81,120 @@ class CudaBackend:
         return f"{card.name} (sm_{card.capability}), {kernels} kernels in CUDA graphs"
 
     def layout(self, weight_format: WeightFormat) -> Layout:
+        if isinstance(weight_format, QuantizedFormat):
+            return Layout(weight_format.name, packed.bits_per_weight(weight_format))
         return Layout.of(torch.int8 if weight_format == "int8" else self._device.card.dtype)
 
     def free_bytes(self) -> int:
         return self._device.free_bytes()
 
     def linear(
-        self, weight: Weight, bias: Tensor | None = None, activation: Activation | None = None
+        self,
+        weight: AnyWeight | Sequence[AnyWeight],
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Linear:
-        layer = Dense(self._device, Matrix(self._device, self._options, [weight], bias), activation)
-        self._on_layer(trials.of_dense(layer))
+        parts = weight if isinstance(weight, Sequence) else [weight]
+        layer = Dense(self._device, Matrix(self._device, self._options, parts, bias), activation)
+        self._add(trials.of_dense(layer))
         return layer
 
-    def gated_linear(self, gate: Weight, up: Weight, activation: Activation) -> Linear:
+    def gated_linear(self, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Linear:
         matrix = Matrix(self._device, self._options, [gate, up])
         layer = Dense(self._device, matrix, activation, gated=True)
-        self._on_layer(trials.of_dense(layer))
+        self._add(trials.of_dense(layer))
         return layer
 
-    def head(self, weight: Weight, soft_cap: float | None = None) -> Linear:
+    def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
+        assert isinstance(layer, Dense)
+        adapted = LoraDense.around(layer, spec)
+        self._add(trials.of_lora(adapted))
+        return adapted
+
+    def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
+        layer = RoutedExperts.load(self._device, self._options, spec, experts)
+        self._add(trials.of_experts(layer))
+        return layer
+
+    def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
         layer = Head(self._device, self._table(weight), soft_cap)
-        self._on_layer(trials.of_head(layer))
-        self._on_layer(trials.of_sampler(layer.matrix.num_outputs, len(layer.matrix.values)))
+        self._add(trials.of_head(layer))
+        self._add(trials.of_sampler(layer.matrix.num_outputs, layer.matrix.width))
         return layer
 
     def embedding(
-        self, table: Weight | Linear, scale: float = 1.0, positions: Tensor | None = None
+        self,
+        table: AnyWeight | Linear,
+        scale: float = 1.0,
+        positions: Tensor | None = None,
+        given_part: int | None = 0,
     ) -> Embedding:
-        assert isinstance(table, Weight | Head)
-        matrix = self._table(table) if isinstance(table, Weight) else table.matrix
-        self._hidden_size = matrix.values.shape[1]
-        learned = None if positions is None else self._device.upload(positions)
-        layer = TokenEmbedding(self._device, matrix, scale, learned)
-        self._on_layer(trials.of_embedding(layer))
-        self._on_layer(trials.of_logit_rows(self._hidden_size))
+        assert isinstance(table, AnyWeight | Head)
+        matrix = table.matrix if isinstance(table, Head) else self._table(table)
+        learned = self._device.upload_if_given(positions)
+        layer = TokenEmbedding(self._device, matrix, scale, learned, given_part)
+        self._add(trials.of_embedding(layer))
+        self._add(trials.of_logit_rows(matrix.depth))
         return layer
 
     def norm(self, weights: NormWeights) -> Norm:
         weights = self._upload_norm(weights)
-        self._on_layer(trials.of_norm(weights))
-        return partial(rowwise.add_and_normalize, self._device, weights)
+        self._add(trials.of_norm(weights))
 
-    def attention(self, spec: AttentionSpec) -> Attention:
-        device, sizes, rotary = self._device, self._sizes, spec.rotary
-        if rotary and rotary not in self._rotaries:
-            self._rotaries[rotary] = Rotary(device.upload(rotary.cos), device.upload(rotary.sin))
+        def add_and_normalize(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+            if x.dtype == torch.float32:
+                self._on_layer(trials.of_wide_norm(weights, residual is not None))
+            return rowwise.add_and_normalize(self._device, weights, x, residual)
+
+        return add_and_normalize
+
+    def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
+        device, sizes, once = self._device, self._sizes, self._upload_once
+        if rotary := spec.rotary:
+            cos, sin = once(rotary.cos), once(rotary.sin)
+            assert cos is not None and sin is not None
+            rotary = Rotary(cos, sin, once(rotary.axes, torch.int32))
         spec = replace(
             spec,
-            rotary=rotary and self._rotaries[rotary],
+            rotary=rotary,
             query_norm=spec.query_norm and self._upload_norm(spec.query_norm),
             key_norm=spec.key_norm and self._upload_norm(spec.key_norm),
+            value_norm=spec.value_norm and self._upload_norm(spec.value_norm),
+            sinks=device.upload_if_given(spec.sinks),
+            query_scales=once(spec.query_scales),
         )
-        layer = PagedAttention(
-            device,
-            spec,
-            tiles_for(device.card, sizes, spec),
-            planner_for(device.card, sizes, [spec]),
-            cache_cell=device.empty(1, dtype=torch.int64).zero_(),
-        )
-        self._attentions.append(layer)
-        self._on_layer(trials.of_attention(layer))
-        self._on_layer(trials.of_logit_rows(spec.num_heads * spec.head_dim))
+        assert shared is None or isinstance(shared, PagedAttention)
+        tiles, planner = tiles_for(device.card, sizes, spec), planner_for(device.card, sizes, spec)
+        share = shared.cache if shared else self._new_share(spec)
+        layer = PagedAttention(device, spec, tiles, planner, share, is_writer=shared is None)
+        self._add(trials.of_attention(layer))
+        self._add(trials.of_logit_rows(spec.num_heads * spec.head_dim))
         return layer
 
+    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
+        upload = self._device.upload
+        spec = replace(
+            spec,
+            convolution=upload(spec.convolution.T).T,
+            decay_rates=upload(spec.decay_rates),
+            time_bias=upload(spec.time_bias),
+            norm=self._upload_norm(spec.norm),
+        )
+        layer = GatedDelta(self._device, spec, self._new_share(spec))
+        self._add(trials.of_gated_delta(layer))
+        self._add(trials.of_logit_rows(spec.num_value_heads * spec.value_dim))
+        return layer
+
+    def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
+        self._on_layer(trials.of_add(x, y))
+        return rowwise.add(self._device, x, y, scale)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]) -> Tensor:
+        self._on_layer(trials.of_gate(x, gates, activation))
+        return rowwise.gate(self._device, x, gates, activation)
+
     def logit_rows(self, x: Tensor, step: Step) -> Tensor:
+        step.keep_logit_rows()
         return rowwise.gather(self._device, x, step.logit_rows)
 
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
@@ -139,22 +204,27 @@ class CudaBackend:
         """Checks nothing. `open_cuda` gives a `CheckedBackend`, which does."""
         return None
 
-    def affordable_pages(self, forward: Forward, context_length: int) -> int:
+    def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
         """Measured with every graph in place, after which a step needs no further memory."""
         self._prepare(forward, context_length)
-        card = self._device.card
-        spare = self.free_bytes() - card.headroom_bytes - len(self._attentions) * _ALLOCATION_SLACK
-        page_bytes = sum(each.numbers_per_page for each in self._attentions) * card.dtype.itemsize
-        return max(0, spare) // max(1, page_bytes)
+        reserved = self._device.card.headroom_bytes + len(self._shares) * _ALLOCATION_SLACK
+        pools: tuple[Pool, ...] = ("pages", "window_pages", "states")
+        costs = (sum(s.num_bytes for s in self._shares if s.pool == pool) for pool in pools)
+        return CacheBudget(max(0, self.free_bytes() - reserved), *costs)
 
-    def compile(self, forward: Forward, num_pages: int, context_length: int) -> Launch:
+    def compile(
+        self,
+        forward: Forward,
+        num_pages: int,
+        context_length: int,
+        num_window_pages: int | None = None,
+        num_states: int = 0,
+    ) -> Launch:
         runner, device = self._prepare(forward, context_length), self._device
+        window_pages = num_pages if num_window_pages is None else num_window_pages
+        counts = {"pages": num_pages, "window_pages": window_pages, "states": num_states}
         with _explaining(f"a KV cache of {num_pages} pages"), device.active():
-            self._caches = [
-                device.empty(num_pages * each.numbers_per_page) for each in self._attentions
-            ]
-            for attention, cache in zip(self._attentions, self._caches, strict=True):
-                attention.use_cache(cache)
+            self._caches = [each.allocate(device, counts[each.pool]) for each in self._shares]
             device.settle()
         return runner.launch
 
@@ -171,24 +241,27 @@ class CudaBackend:
         if runner and runner.forward == forward and runner.context_length >= context_length:
             return runner
         self.close()
-        self._rotaries.clear()
-        specs = [each.spec for each in self._attentions]
-        planner = planner_for(self._device.card, self._sizes, specs)
-        for each in self._attentions:
-            each.planner = planner
+        self._upload_once.cache_clear()
         with _explaining(f"a step of {self.limits.max_tokens} tokens"):
             self._runner = GraphRunner(
-                self._device, self._sizes, planner, forward, context_length, self._hidden_size
+                self._device, self._sizes, self._needs, forward, context_length
             )
         return self._runner
 
-    def _table(self, weight: Weight) -> Matrix:
+    def _add(self, trial: trials.Trial) -> None:
+        self._needs |= trial.needs
+        self._on_layer(trial)
+
+    def _new_share(self, spec: AttentionSpec | GatedDeltaSpec) -> Cache:
+        self._shares.append(Cache.for_spec(self._device, spec))
+        return self._shares[-1]
+
+    def _table(self, weight: AnyWeight) -> Matrix:
         return Matrix(self._device, self._options, [weight], table=True)
 
     def _upload_norm(self, weights: NormWeights) -> NormWeights:
-        upload = self._device.upload
-        bias = None if weights.bias is None else upload(weights.bias)
-        return replace(weights, weight=upload(weights.weight), bias=bias)
+        bias = self._device.upload_if_given(weights.bias)
+        return replace(weights, weight=self._device.upload(weights.weight), bias=bias)
 
 
 def no_room_for(what: str) -> SetupError:

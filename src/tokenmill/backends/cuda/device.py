@@ -55,8 +55,15 @@ class Device:
         """For weights. Runs on the caller's stream, so `settle` must come before their use."""
         return self.empty(*tensor.shape, dtype=dtype).copy_(tensor.detach())
 
+    def upload_if_given(
+        self, tensor: Tensor | None, dtype: torch.dtype = torch.float32
+    ) -> Tensor | None:
+        return None if tensor is None else self.upload(tensor, dtype)
+
     def pinned(self, num_words: int) -> Tensor:
-        return torch.empty(num_words, dtype=torch.int32, device="cpu", pin_memory=True)
+        """On any thread. Pinning makes a context on the current card, so that must be ours."""
+        with cuda.device(self._index):
+            return torch.empty(num_words, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Returns at once: the host must leave both alone until a later `mark` has passed."""

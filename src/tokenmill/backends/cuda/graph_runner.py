@@ -11,8 +11,7 @@ from torch import Tensor
 from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
-from tokenmill.backends.cuda.packing import Bucket, bucket_sizes, pack_samples
-from tokenmill.backends.cuda.planning import TaskPlanner
+from tokenmill.backends.cuda.packing import Bucket, Needs, bucket_sizes, pack_samples
 from tokenmill.backends.cuda.records import words_in
 from tokenmill.backends.protocol import Forward
 from tokenmill.backends.results import RESULT, unpack_tokens
@@ -67,29 +66,21 @@ class GraphRunner:
     """Compiles every kernel and captures every graph when it is made, so no step ever does."""
 
     def __init__(
-        self,
-        device: Device,
-        sizes: Sizes,
-        planner: TaskPlanner,
-        forward: Forward,
-        context_length: int,
-        hidden_size: int,
+        self, device: Device, sizes: Sizes, needs: Needs, forward: Forward, context_length: int
     ) -> None:
         self.forward, self.context_length = forward, context_length
         self._device = device
         limits = sizes.limits
-        max_splits = -(-context_length // planner.split_keys)
+        max_splits = max((-(-context_length // p.split_keys) for p in needs.planners), default=1)
         self._sizes = bucket_sizes(limits)
         self._buckets = [
-            Bucket(
-                size, limits.max_sequences, min(sizes.max_partials, size[0] * max_splits), planner
-            )
+            Bucket(size, limits.max_sequences, min(sizes.max_partials, size[0] * max_splits), needs)
             for size in self._sizes
         ]
         num_words = (
             len(self._buckets[-1].padding)
-            + limits.max_sequences * pages_for(context_length)
-            + limits.max_tokens * -(-hidden_size // 2)
+            + needs.num_page_tables * limits.max_sequences * pages_for(context_length)
+            + limits.max_tokens * -(-needs.given_width // 2)
             # However long the context, one sequence's histories must fit.
             + max(sizes.spare_words, 16 * context_length)
         )
@@ -101,12 +92,15 @@ class GraphRunner:
                 _Staging(device.pinned(num_words), device.pinned(num_result_words))
                 for _ in range(2)
             ]
-            self._graphs = self._capture_all()
+            # A step without adapters has graphs without their kernels, and so pays nothing.
+            self._graphs = self._capture_all(has_adapters=False)
+            self._adapter_graphs = self._capture_all(True) if needs.has_adapters else self._graphs
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         device, staging = self._device, self._stagings[0]
         index = self._bucket_for(len(batch.token_ids), len(batch.logit_rows))
-        bucket, graphs = self._buckets[index], self._graphs[index]
+        bucket = self._buckets[index]
+        graphs = (self._graphs if batch.adapter_slots is None else self._adapter_graphs)[index]
         if staging.pending:
             # Already read, if the caller keeps to two steps in flight and reads them all.
             staging.pending()
@@ -151,7 +145,7 @@ class GraphRunner:
                 return index
         raise ValueError(f"{num_rows} rows with {num_logit_rows} logit rows exceed the limits.")
 
-    def _capture_all(self) -> list[_Graphs]:
+    def _capture_all(self, has_adapters: bool) -> list[_Graphs]:
         """Largest first, so that the others find their memory in what it leaves in the pool."""
         device = self._device
         device.settle()
@@ -159,10 +153,10 @@ class GraphRunner:
         # One bucket for each number of rows meets every shape: the rest only mix them anew.
         for bucket in reversed({each.num_rows: each for each in self._buckets}.values()):
             self._send_padding(bucket)
-            step = bucket.step(self._words, self._results)
+            step = bucket.step(self._words, self._results, has_adapters)
             sample_tokens(device, self.forward(step), step)
         device.settle()
-        captured = [self._capture(each) for each in reversed(self._buckets)]
+        captured = [self._capture(each, has_adapters) for each in reversed(self._buckets)]
         # A graph's first replay uploads it, which takes time and memory.
         for bucket, graphs in zip(reversed(self._buckets), captured, strict=True):
             self._send_padding(bucket)
@@ -174,8 +168,8 @@ class GraphRunner:
     def _send_padding(self, bucket: Bucket) -> None:
         self._device.copy(self._words[: len(bucket.padding)], torch.from_numpy(bucket.padding))
 
-    def _capture(self, bucket: Bucket) -> _Graphs:
-        device, step = self._device, bucket.step(self._words, self._results)
+    def _capture(self, bucket: Bucket, has_adapters: bool) -> _Graphs:
+        device, step = self._device, bucket.step(self._words, self._results, has_adapters)
         # Held until the sampler is captured, so that its temporaries do not take their place.
         logits: list[Tensor] = []
         return _Graphs(

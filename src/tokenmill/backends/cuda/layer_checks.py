@@ -1,6 +1,6 @@
 """Holds a loaded model's own builds to plain torch, one layer of each kind, on made-up inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -9,24 +9,39 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda import trials
+from tokenmill.backends.cuda.caches import Cache
 from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.packing import pack_samples
-from tokenmill.backends.cuda.precompile import Size, bucket_for
+from tokenmill.backends.cuda.packing import Bucket, pack_samples
+from tokenmill.backends.cuda.precompile import Size
 from tokenmill.backends.cuda.records import words_in
-from tokenmill.backends.cuda.trials import AttentionTrial, RowwiseTrial, SamplerTrial, Trial
-from tokenmill.backends.protocol import AttentionSpec, NormWeights
+from tokenmill.backends.cuda.trials import (
+    AttentionTrial,
+    GatedDeltaTrial,
+    RowwiseTrial,
+    SamplerTrial,
+    Trial,
+)
+from tokenmill.backends.protocol import Attention, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.selfcheck import DEFAULT_SAMPLING
-from tokenmill.backends.step import Batch, SamplingMetadata, SamplingParams, Token, pages_for
+from tokenmill.backends.step import (
+    NO_SLOT,
+    Batch,
+    SamplingMetadata,
+    SamplingParams,
+    Token,
+    pages_for,
+)
 
 _TOLERANCE = 0.05
 """Of a row's length. Rounding to 16 bits costs about 0.005, and a wrong kernel far more."""
 _LONGEST_WINDOW = 8192
 """A longer one is the same build, and would make the reference slow."""
 _LIKELY_TOKENS = 24
+_RECURRENT_ROWS = 12
 
 
 class WrongResultError(Exception):
@@ -43,18 +58,22 @@ class LayerChecks:
             self._device.settle()
             if isinstance(trial, AttentionTrial):
                 self._check_attention(trial)
+            elif isinstance(trial, GatedDeltaTrial):
+                self._check_gated_delta(trial)
             elif isinstance(trial, SamplerTrial):
                 for size in steps:
                     self._check_sampler(trial, size)
             else:
                 assert isinstance(trial, RowwiseTrial)
-                self._check_rows(trial, sorted(steps))
+                with trial.arranged():
+                    self._check_rows(trial, sorted(steps))
 
     def _check_rows(self, trial: RowwiseTrial, steps: Sequence[Size]) -> None:
         x = self._rounded(_noise(steps[-1][0], trial.width))
         smaller: list[Tensor] = []
         for size in steps:
             batch = _batch_of(0, min(size[0], trial.max_positions or size[0]), size[1])
+            batch = trial.vary(batch)
             expected = trial.expect(x[: len(batch.positions)].float(), batch)
             results = self._launch(trial, x, batch, size)
             for actual, wanted in zip(results, expected, strict=True):
@@ -69,7 +88,8 @@ class LayerChecks:
         spec, max_tokens = layer.spec, sizes.limits.max_tokens
         num_last = min(sizes.longest_decode + 1, max_tokens)
         length = min(spec.window or 0, _LONGEST_WINDOW) + layer.tiles.keys + num_last
-        length = min(length, len(spec.rotary.cos)) if spec.rotary else length
+        for table in (spec.rotary and spec.rotary.cos, spec.query_scales):
+            length = length if table is None else min(length, len(table))
         # Scores get a spread of 2. Real gains can make them so sharp that rounding decides.
         spread = (2 / (spec.scale * spec.head_dim**0.5)) ** 0.5
         gain = device.upload(torch.linspace(0.5, 1.5, spec.head_dim) * spread)
@@ -78,31 +98,65 @@ class LayerChecks:
             return norm and replace(norm, weight=gain)
 
         spec = replace(spec, query_norm=made_up(spec.query_norm), key_norm=made_up(spec.key_norm))
-        layer = replace(layer, spec=spec, cache_cell=device.empty(1, dtype=torch.int64))
-        cache = device.empty(pages_for(length) * layer.numbers_per_page).fill_(torch.nan)
-        layer.use_cache(cache)
+        cache, _memory = self._own_cache(layer.cache, pages_for(length))
+        layer = replace(layer, spec=spec, cache=cache)
         x = self._rounded(_noise(length, trial.width) * spread)
+        last_chunk = max(0, length - num_last)
+        # The last row may have a tile to itself. This one lies far into one, before hidden keys.
+        tile_rows = max(layer.planner.prefill_rows, layer.planner.decode_rows)
+        inner = last_chunk + min(tile_rows, length - last_chunk) * 3 // 4
+
+        def batch_of(start: int, stop: int) -> Batch:
+            """The rows between those two are an image, for the layers that know of one."""
+            batch = _batch_of(start, stop, 0, length)
+            at = batch.positions
+            axes = np.stack([at, at // 2, at // 3], axis=1)
+            last_visible = np.where(at > inner, np.maximum(at, length - 2), at)
+            return replace(batch, rotary_positions=axes, last_visible=last_visible)
 
         def attend(start: int, stop: int, max_partials: int = 1) -> Tensor:
-            batch, size = _batch_of(start, stop, 0, length), (stop - start, 1)
+            batch, size = batch_of(start, stop), (stop - start, 1)
             # A copy, as a row in the middle of a tensor may lack the alignment of a real input.
             rows = x[start:stop].clone()
             return self._launch(trials.of_attention(layer), rows, batch, size, max_partials)[0]
 
-        last_chunk = max(0, length - num_last)
         cuts = pairwise([*range(0, last_chunk, max_tokens), last_chunk, length])
         prompt = torch.cat([attend(*each) for each in cuts])
-        expected = _reference_attention(spec, x.float())
+        expected = _on_reference(lambda plain: plain.attention(spec), x, batch_of(0, length))
         _assert_close(prompt, expected)
-        # The last row may have a tile to itself. This one lies far into one, before hidden keys.
-        tile_rows = max(layer.planner.prefill_rows, layer.planner.decode_rows)
-        inner = last_chunk + min(tile_rows, length - last_chunk) * 3 // 4
         # Without room for partial sums one program takes all splits. With it, they are merged.
         for row, max_partials in ((inner, 1), (length - 1, length)):
             decoded = attend(row, row + 1, max_partials)
             _assert_close(decoded, expected[row, None])
             if self._batch_invariant:
                 _assert_same_bits(decoded, prompt[row, None])
+
+    def _check_gated_delta(self, trial: GatedDeltaTrial) -> None:
+        """A prompt with a snapshot, the next row in place, and two rows again from the snapshot."""
+        cache, _memory = self._own_cache(trial.layer.cache, 2)
+        layer, length = replace(trial.layer, cache=cache), _RECURRENT_ROWS
+        x = self._rounded(_noise(length, trial.width))
+
+        def run(start: int, stop: int, read: int, writes: dict[int, int]) -> Tensor:
+            slots = np.array([writes.get(row, NO_SLOT) for row in range(start, stop)], np.int32)
+            reads = np.array([read], np.int32)
+            batch = replace(_batch_of(start, stop, 0), state_reads=reads, state_writes=slots)
+            rows = x[start:stop].clone()
+            return self._launch(trials.of_gated_delta(layer), rows, batch, (stop - start, 1))[0]
+
+        steps = [run(0, length - 2, NO_SLOT, {5: 0, length - 3: 1})]
+        steps += [run(row, row + 1, 1, {row: 1}) for row in (length - 2, length - 1)]
+        again = run(6, 8, 0, {})
+        whole = _batch_of(0, length, 0)
+        expected = _on_reference(lambda plain: plain.gated_delta(layer.spec), x, whole)
+        _assert_close(torch.cat([*steps, again]), torch.cat([expected, expected[6:8]]))
+        if self._batch_invariant:
+            _assert_same_bits(again, steps[0][6:8])
+
+    def _own_cache(self, like: Cache, count: int) -> tuple[Cache, Tensor]:
+        """Full of NaN, and good for as long as the second result is held."""
+        cache = replace(like, cell=self._device.empty(1, dtype=torch.int64))
+        return cache, cache.allocate(self._device, count).view(torch.uint8).fill_(255)
 
     def _check_sampler(self, trial: SamplerTrial, size: Size) -> None:
         num_rows, vocab_size = size[1], trial.vocab_size
@@ -135,13 +189,15 @@ class LayerChecks:
         samples: Sequence[SamplingMetadata] = (),
     ) -> list[Tensor]:
         device = self._device
-        bucket = bucket_for(device.card, self._sizes, trial, size, max_partials)
-        words = np.zeros(len(bucket.padding) + batch.page_table.size, np.int32)
+        bucket = Bucket(size, self._sizes.limits.max_sequences, max_partials, trial.needs)
+        num_given = sum(given.numel() for _, given in batch.embeddings)
+        words = np.zeros(len(bucket.padding) + 2 * batch.page_table.size + num_given, np.int32)
         end = bucket.pack(batch, device.card.dtype, words)
         if samples:
             pack_samples(samples, words, end)
         results = device.empty(size[1] * words_in(RESULT), dtype=torch.int32)
-        step = bucket.step(device.upload(torch.from_numpy(words), torch.int32), results)
+        sent = device.upload(torch.from_numpy(words), torch.int32)
+        step = bucket.step(sent, results, trial.needs.has_adapters)
         outputs = trial.launch(device, x[: size[0]], step)
         device.mark()()
         return list(outputs)
@@ -166,15 +222,15 @@ def _batch_of(start: int, stop: int, num_logit_rows: int, length: int | None = N
     )
 
 
-def _reference_attention(spec: AttentionSpec, x: Tensor) -> Tensor:
+def _on_reference(make: Callable[[ReferenceBackend], Attention], x: Tensor, batch: Batch) -> Tensor:
     backend, outputs = ReferenceBackend(x.device), []
-    attend = backend.attention(spec)
+    layer = make(backend)
 
     def forward(step: object) -> Tensor:
-        outputs.append(attend(x, step))
+        outputs.append(layer(x.float(), step))
         return x[:0]
 
-    backend.compile(forward, pages_for(len(x)), len(x))(_batch_of(0, len(x), 0), [])()
+    backend.compile(forward, pages_for(len(x)), len(x))(batch, [])()
     return outputs[0]
 
 

@@ -5,7 +5,8 @@ length follows them: page tables, given embeddings, histories, bans, biases and 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, chain
 from operator import attrgetter
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.cuda.planning import TaskPlanner
-from tokenmill.backends.cuda.records import METADATA, NONE, ROW, TASK, Step, words_in
+from tokenmill.backends.cuda.records import METADATA, NONE, ROW, SEQUENCE, TAG, TASK, Step, words_in
 from tokenmill.backends.step import (
     MAX_TOP_LOGPROBS,
     PAGE_SIZE,
@@ -54,20 +55,50 @@ def bucket_sizes(limits: StepLimits) -> list[tuple[int, int]]:
     )
 
 
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """What a model's layers read of a step. The host packs nothing else."""
+
+    planners: tuple[TaskPlanner, ...] = ()
+    given_width: int = 0
+    """Of a row of `Batch.embeddings`."""
+    has_windows: bool = False
+    has_states: bool = False
+    has_experts: bool = False
+    has_adapters: bool = False
+
+    @property
+    def num_page_tables(self) -> int:
+        return 1 + self.has_windows
+
+    def __or__(self, other: "Needs") -> "Needs":
+        return Needs(
+            tuple(dict.fromkeys(self.planners + other.planners)),
+            max(self.given_width, other.given_width),
+            self.has_windows or other.has_windows,
+            self.has_states or other.has_states,
+            self.has_experts or other.has_experts,
+            self.has_adapters or other.has_adapters,
+        )
+
+
 class Bucket:
     """The layout of all steps that are padded to one size."""
 
     def __init__(
-        self, size: tuple[int, int], max_sequences: int, max_partials: int, planner: TaskPlanner
+        self, size: tuple[int, int], max_sequences: int, max_partials: int, needs: Needs
     ) -> None:
         self.num_rows, self.num_logit_rows = size
         self._max_partials = max_partials
-        self._planner = planner
+        self._needs = needs
         self._shapes = (
             (METADATA, self.num_logit_rows),
             (ROW, self.num_rows),
+            (TAG, self.num_rows),
             (_LOGIT_ROW, self.num_logit_rows),
-            (TASK, planner.max_tasks(self.num_rows, max_sequences)),
+            (TAG, self.num_logit_rows),
+            (SEQUENCE, min(self.num_rows, max_sequences)),
+            *((TASK, each.max_tasks(self.num_rows, max_sequences)) for each in needs.planners),
         )
         *self._starts, num_words = accumulate(
             (_aligned(words_in(record) * count) for record, count in self._shapes), initial=0
@@ -76,39 +107,67 @@ class Bucket:
         """The sampling metadata comes first, so that it can be sent after all the rest."""
         self.padding = np.zeros(num_words, np.int32)
         """The tables of a step without tokens, which touches neither cache nor results."""
-        rows = self._tables(self.padding)[1]
-        for field in ("token_id", "slot", "carried", "embedding_at"):
+        _, rows, tags, _, logit_row_tags, *_ = self._tables(self.padding)
+        for field in ("token_id", "slot", "window_slot", "carried", "embedding_at"):
             rows[field] = NONE
+        rows["sequence"] = rows["state_write"] = tags["adapter"] = logit_row_tags["adapter"] = NONE
 
-    def step(self, words: Tensor, results: Tensor) -> Step:
-        samples, rows, logit_rows, tasks = (
+    def step(self, words: Tensor, results: Tensor, has_adapters: bool = False) -> Step:
+        samples, rows, tags, logit_rows, logit_row_tags, sequences, *tasks = (
             words[start : start + count * words_in(record)].view(count, -1)
             for start, (record, count) in zip(self._starts, self._shapes, strict=True)
         )
-        return Step(rows, logit_rows, tasks, samples, words, results, self._max_partials)
+        tables = (samples, rows, tags, logit_rows, logit_row_tags, sequences)
+        by_planner = dict[Hashable, Tensor](zip(self._needs.planners, tasks, strict=True))
+        return Step(*tables, by_planner, words, results, self._max_partials, has_adapters)
 
     def pack(self, batch: Batch, dtype: torch.dtype, words: Ints) -> int:
         """Gives the number of words used. Raises `MemoryError` if there are too few."""
         words[: len(self.padding)] = self.padding
-        _, rows, logit_rows, tasks = self._tables(words)
-        tail = _Tail(words, len(self.padding))
+        _, rows, tags, logit_rows, logit_row_tags, sequences, *plans = self._tables(words)
+        needs, tail = self._needs, _Tail(words, len(self.padding))
 
-        positions = batch.positions
-        num_sequences = len(batch.row_starts) - 1
-        page_table = batch.page_table[:num_sequences, : pages_for(int(positions.max()) + 1)]
-        sequences = np.arange(num_sequences)
-        pages = page_table[sequences.repeat(np.diff(batch.row_starts)), positions // PAGE_SIZE]
+        positions, counts = batch.positions, np.diff(batch.row_starts)
+        owners = np.arange(len(counts)).repeat(counts)
         rows = rows[: len(positions)]
         rows["token_id"] = batch.token_ids
         rows["position"] = positions
-        rows["slot"] = pages * PAGE_SIZE + positions % PAGE_SIZE
         if len(batch.carried):
             pairs = np.fromiter(chain.from_iterable(batch.carried), np.int32)
             rows["carried"][pairs[::2]] = pairs[1::2]
             rows["token_id"][pairs[::2]] = batch.carried_shift
+        if batch.rotary_positions is not None:
+            rows["rotary_shifts"] = batch.rotary_positions - positions[:, None]
+        if batch.last_visible is not None:
+            rows["ahead"] = batch.last_visible - positions
         logit_rows["row"][: len(batch.logit_rows)] = batch.logit_rows
-        pages_at = tail.append(page_table) + sequences * page_table.shape[1]
-        self._planner.plan(batch, pages_at, self._max_partials, tasks)
+
+        width = pages_for(int(positions.max()) + 1)
+
+        def place(page_table: Ints, field: str) -> int:
+            pages = page_table[owners, positions // PAGE_SIZE]
+            rows[field] = pages * PAGE_SIZE + positions % PAGE_SIZE
+            return tail.append(page_table[: len(counts), :width])
+
+        table_at = window_table_at = place(batch.page_table, "slot")
+        if needs.has_windows:
+            own = batch.window_page_table
+            window_table_at = place(batch.page_table if own is None else own, "window_slot")
+        pages_at = table_at + np.arange(len(counts)) * width
+        for planner, tasks in zip(needs.planners, plans, strict=True):
+            planner.plan(batch, pages_at, self._max_partials, tasks)
+            if needs.has_windows:
+                tasks["window_pages_at"] = tasks["pages_at"] + (window_table_at - table_at)
+
+        if needs.has_states:
+            sequences = sequences[: len(counts)]
+            sequences["first_row"], sequences["num_rows"] = batch.row_starts[:-1], counts
+            sequences["state_read"] = NONE if batch.state_reads is None else batch.state_reads
+            rows["state_write"] = NONE if batch.state_writes is None else batch.state_writes
+            rows["sequence"] = owners
+        if needs.has_experts or batch.adapter_slots is not None:
+            _tag(tags, batch, owners)
+            _tag(logit_row_tags, batch, owners[batch.logit_rows])
 
         for first_row, given in batch.embeddings:
             halves = given.detach().to(dtype).contiguous().view(torch.int16).numpy()
@@ -124,6 +183,14 @@ class Bucket:
             words[start : start + count * words_in(record)].view(record)
             for start, (record, count) in zip(self._starts, self._shapes, strict=True)
         ]
+
+
+def _tag(tags: NDArray[np.void], batch: Batch, owners: NDArray[np.int64]) -> None:
+    tags = tags[: len(owners)]
+    tags["is_real"] = 1
+    if batch.adapter_slots is not None and batch.adapter_scales is not None:
+        tags["adapter"] = batch.adapter_slots[owners]
+        tags["adapter_scale"] = batch.adapter_scales[owners]
 
 
 class _Tail:

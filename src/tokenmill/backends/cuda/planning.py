@@ -3,10 +3,10 @@
 The cut decides only who computes what. The kernel gives the same bits for any of them.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.cuda.card import Card, Sizes
@@ -18,6 +18,8 @@ _Longs = NDArray[np.int64]
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 """About two run at once, and a second wave evens out their lengths."""
+_LAST_KEY = "last_key"
+"""Of a block: the last position that any of its rows may see. Tasks have no such field."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +44,15 @@ def tiles_for(card: Card, sizes: Sizes, spec: AttentionSpec) -> Tiles:
     """Both tiles multiply with the same instruction, which from Hopper on takes 64 lanes."""
     dims = max(16, 1 << (spec.head_dim - 1).bit_length())
     prefill: Tile | None = Tile(128, 8, 3)
-    if card.capability < 80:
+    if dims > 256 and card.has_large_shared_memory:
+        decode, prefill, keys = Tile(32, 8, 3), None, 32 if card.has_warpgroups else 16
+    elif dims > 256:
+        decode, prefill, keys = Tile(16, 8, 2 if card.capability >= 80 else 1), None, 16
+    elif card.capability < 80:
         decode, prefill, keys = Tile(16, 4, 1), None, 32
     elif dims > 128:
         decode, prefill, keys = Tile(32, 4, 3), None, 32
-    elif card.capability == 90:
+    elif card.capability == 90 and spec.kv_cache_dtype != torch.int8:
         # Stages of 128 keys would leave no room for the second program, whose loads overlap
         # this one's arithmetic and also hide its start.
         decode, keys = Tile(64, 4, 1), 128
@@ -88,7 +94,7 @@ class TaskPlanner:
     def plan(
         self, batch: Batch, pages_at: _Longs, max_partials: int, tasks: NDArray[np.void]
     ) -> None:
-        """Fills `tasks`, which holds `max_tasks` records of zeros."""
+        """Fills `tasks`, which holds `max_tasks` records of zeros, but for `window_pages_at`."""
         starts = batch.row_starts.astype(np.int64)
         counts = starts[1:] - starts[:-1]
         # A block is as many rows of one sequence as fit a task.
@@ -109,7 +115,7 @@ class TaskPlanner:
             self._plan_shared(blocks, share, max_partials, tasks)
 
     def _num_splits(self, blocks: dict[str, _Longs]) -> _Longs:
-        return -(-(blocks["first_position"] + blocks["num_rows"]) // self.split_keys)
+        return blocks[_LAST_KEY] // self.split_keys + 1
 
     def _plan_whole(self, blocks: dict[str, _Longs], tasks: NDArray[np.void]) -> None:
         num_splits = self._num_splits(blocks)
@@ -148,30 +154,33 @@ class TaskPlanner:
         merges["num_rows"] = 1
         merges["first_row"] = blocks["first_row"][block] + nth
         merges["first_position"] = blocks["first_position"][block] + nth
+        merges["end_split"] = num_splits[block]
         merges["first_partial"] = first_partial[block] + nth * num_splits[block]
 
 
-def planner_for(card: Card, sizes: Sizes, specs: Sequence[AttentionSpec]) -> TaskPlanner:
-    """One plan serves all layers, so their heads must be alike enough to share a split."""
-    if not specs:
-        return TaskPlanner(sizes.split_keys, 1, 1, sizes.limits.max_tokens, 1)
-    tiles = [(tiles_for(card, sizes, each), each.num_heads // each.num_kv_heads) for each in specs]
-    (split_keys,) = {each.keys for each, _ in tiles}
-    prefill_rows = min(each.prefill.lanes // group if each.prefill else 0 for each, group in tiles)
+def planner_for(card: Card, sizes: Sizes, spec: AttentionSpec) -> TaskPlanner:
+    """Layers with equal planners share one table of tasks."""
+    tiles, group = tiles_for(card, sizes, spec), spec.num_heads // spec.num_kv_heads
     num_programs = _PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors
     return TaskPlanner(
-        split_keys=split_keys,
-        decode_rows=min(each.decode.lanes // group for each, group in tiles),
-        prefill_rows=max(1, prefill_rows),
-        longest_decode=sizes.longest_decode if prefill_rows else sizes.limits.max_tokens,
-        tasks_to_fill_card=-(-num_programs // min(spec.num_kv_heads for spec in specs)),
+        split_keys=tiles.keys,
+        decode_rows=tiles.decode.lanes // group,
+        prefill_rows=tiles.prefill.lanes // group if tiles.prefill else 1,
+        longest_decode=sizes.longest_decode if tiles.prefill else sizes.limits.max_tokens,
+        tasks_to_fill_card=-(-num_programs // spec.num_kv_heads),
     )
 
 
 def _blocks(
     batch: Batch, first_row: _Longs, num_rows: _Longs, pages_at: _Longs
 ) -> dict[str, _Longs]:
+    last_row = first_row + num_rows - 1
+    last_key = batch.positions[last_row].astype(np.int64)
+    if batch.last_visible is not None:
+        seen_rows = np.arange(len(batch.positions)) + batch.last_visible - batch.positions
+        last_key += np.maximum.accumulate(seen_rows)[last_row] - last_row
     return {
+        _LAST_KEY: last_key,
         "first_row": first_row,
         "num_rows": num_rows,
         "first_position": batch.positions[first_row].astype(np.int64),
@@ -189,7 +198,8 @@ def _cut(
 
 def _write(tasks: NDArray[np.void], fields: dict[str, _Longs], order: _Longs) -> None:
     for name, values in fields.items():
-        tasks[name][: len(order)] = values[order]
+        if name != _LAST_KEY:
+            tasks[name][: len(order)] = values[order]
 
 
 def _expand(counts: _Longs) -> tuple[_Longs, _Longs]:

@@ -16,8 +16,7 @@ from triton.runtime.jit import JITCallable
 from tokenmill.backends.cuda.card import Card, Sizes
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.packing import Bucket, bucket_sizes
-from tokenmill.backends.cuda.planning import planner_for
-from tokenmill.backends.cuda.trials import AttentionTrial, Trial
+from tokenmill.backends.cuda.trials import Trial
 
 Size = tuple[int, int]
 """A bucket's rows and logit rows."""
@@ -52,21 +51,14 @@ class _DryDevice(Device):
         return self.empty(len(x), len(weight), dtype=dtype)
 
 
-def bucket_for(card: Card, sizes: Sizes, trial: Trial, size: Size, max_partials: int) -> Bucket:
-    if isinstance(trial, AttentionTrial):
-        planner = trial.layer.planner
-    else:
-        planner = planner_for(card, sizes, [])
-    return Bucket(size, sizes.limits.max_sequences, max_partials, planner)
-
-
 def _start_builds(card: Card, sizes: Sizes, trial: Trial) -> list[Size]:
     """Gives a small step for each set of builds that any step would launch."""
     smallest: dict[Hashable, Size] = {}
     for size in sorted(dict(bucket_sizes(sizes.limits)).items(), key=_several_rows_first):
-        device, bucket = _DryDevice(card), bucket_for(card, sizes, trial, size, 1)
+        device, bucket = _DryDevice(card), Bucket(size, sizes.limits.max_sequences, 1, trial.needs)
         words = device.empty(len(bucket.padding), dtype=torch.int32)
-        trial.launch(device, device.empty(size[0], trial.width), bucket.step(words, words))
+        step = bucket.step(words, words, trial.needs.has_adapters)
+        trial.launch(device, device.empty(size[0], trial.width), step)
         smallest.setdefault(tuple(device.builds), size)
     return list(smallest.values())
 

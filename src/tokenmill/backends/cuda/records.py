@@ -1,5 +1,6 @@
 """The tables that the host writes and the kernels read, and those that pass between kernels."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +16,20 @@ ROW = np.dtype(
         ("token_id", "i4"),
         ("position", "i4"),
         ("slot", "i4"),  # In the cache. Padding has none.
+        ("window_slot", "i4"),
         ("carried", "i4"),  # The last step's result whose id is added to `token_id`.
         ("embedding_at", "i4"),
+        ("rotary_shifts", "i4", 3),  # From `position` to each of M-RoPE's.
+        ("ahead", "i4"),  # How many later positions it sees, within an image.
+        ("sequence", "i4"),  # This and the next only for models with recurrent layers.
+        ("state_write", "i4"),
     ]
 )
+
+TAG = np.dtype([("adapter", "i4"), ("adapter_scale", "f4"), ("is_real", "i4")])
+"""What layers need of a row even after only the logit rows are left."""
+
+SEQUENCE = np.dtype([("first_row", "i4"), ("num_rows", "i4"), ("state_read", "i4")])
 
 TASK = np.dtype(
     [
@@ -26,6 +37,7 @@ TASK = np.dtype(
         ("num_rows", "i4"),  # 0 for padding.
         ("first_position", "i4"),
         ("pages_at", "i4"),
+        ("window_pages_at", "i4"),
         ("first_split", "i4"),
         ("end_split", "i4"),
         ("first_partial", "i4"),  # None when the task has all splits of its rows.
@@ -92,15 +104,39 @@ def words_in(record: np.dtype[np.void]) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """Views of buffers that never move, for steps of one padded size. Tables are `[n, words]`."""
+class Groups:
+    """Choices, by the expert or the adapter chosen."""
 
-    rows: Tensor
-    logit_rows: Tensor
-    tasks: Tensor
+    counts: Tensor
+    members: Tensor
+    """`[group, rows]`: the numbers of its choices, as many as it counts."""
+    num_choices: int
+
+
+@dataclass(slots=True)
+class Step:
+    """Views of buffers that never move, for one forward pass at one padded size.
+
+    Tables are `[n, words]`.
+    """
+
     samples: Tensor
+    rows: Tensor
+    tags: Tensor
+    """Of the rows that layers now take."""
+    logit_rows: Tensor
+    logit_row_tags: Tensor
+    sequences: Tensor
+    tasks: Mapping[Hashable, Tensor]
+    """By planner."""
     words: Tensor
     """All that was sent: the tables above, then what their `..._at` fields point to."""
     results: Tensor
     """Holds the last step's until this one's are sampled."""
     max_partials: int
+    has_adapters: bool
+    by_adapter: Groups | None = None
+    """Made by the first layer that needs it."""
+
+    def keep_logit_rows(self) -> None:
+        self.tags, self.by_adapter = self.logit_row_tags, None

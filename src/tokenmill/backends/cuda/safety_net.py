@@ -1,7 +1,7 @@
 """A back end that shows on this very card, once the weights are in, that it can be trusted."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,10 +9,11 @@ from tokenmill.backends.cuda import trials
 from tokenmill.backends.cuda.backend import CudaBackend, no_room_for
 from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
-from tokenmill.backends.cuda.precompile import Precompiler
+from tokenmill.backends.cuda.precompile import Precompiler, Size
 from tokenmill.backends.machine import available_threads
-from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.protocol import BackendOptions, Forward
 from tokenmill.backends.selfcheck import SelfCheck
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.weights.weight import Quantization
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _CHECK_TOKENS = 160
 """Enough for a step to reach every kind of bucket and tile, in few graphs."""
+_FEW_ROWS = (4, 4)
 
 
 class CheckedBackend(CudaBackend):
@@ -35,13 +37,13 @@ class CheckedBackend(CudaBackend):
         """`spare` is another stream of the card, so that the self-check's graphs share nothing."""
         self._precompiler = Precompiler(device, sizes, options.threads or available_threads())
         self._trials: dict[Hashable, trials.Trial] = {}
-        super().__init__(device, options, sizes, self._add)
+        super().__init__(device, options, sizes, self._note)
         small = CudaBackend(spare, options, _shrunk(sizes), self._precompiler.add)
         self._self_check = SelfCheck(small, quantize, long_prompt=sizes.split_keys + 24)
 
     def check(self, vocab_size: int) -> str | None:
         # Under tensor parallelism, the sampler's rows are wider than this rank's output layer.
-        self._add(trials.of_sampler(vocab_size, vocab_size))
+        self._note(trials.of_sampler(vocab_size, vocab_size))
         try:
             return self._find_fault()
         except Exception as error:
@@ -66,7 +68,16 @@ class CheckedBackend(CudaBackend):
         self._trials.clear()
         super().close()
 
-    def _add(self, trial: trials.Trial) -> None:
+    def _prepare(self, forward: Forward, context_length: int) -> GraphRunner:
+        """Sums and gates have no weights, so only the forward pass shows their builds."""
+        runner = super()._prepare(forward, context_length)
+        fault = self._check_layers(lambda key: [_FEW_ROWS])
+        self._trials.clear()
+        if fault:
+            raise SetupError(fault)
+        return runner
+
+    def _note(self, trial: trials.Trial) -> None:
         self._trials.setdefault(trial.key, trial)
         self._precompiler.add(trial)
 
@@ -75,13 +86,18 @@ class CheckedBackend(CudaBackend):
         agreement = self._self_check.run()
         if not agreement.holds:
             return self._wrong_results(str(agreement))
+        if fault := self._check_layers(steps.__getitem__):
+            return fault
+        logger.info("The cuda back end passed its self-check: %s.", agreement)
+        return None
+
+    def _check_layers(self, steps_of: Callable[[Hashable], Sequence[Size]]) -> str | None:
         checks = LayerChecks(self._device, self._sizes, self._options.batch_invariant)
         for key, trial in self._trials.items():
             try:
-                checks.run(trial, steps[key])
+                checks.run(trial, steps_of(key))
             except WrongResultError as error:
                 return self._wrong_results(f"{trial.name} {error}")
-        logger.info("The cuda back end passed its self-check: %s.", agreement)
         return None
 
     def _wrong_results(self, what: str) -> str:

@@ -3,13 +3,23 @@
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from tests.backends.cuda.support.cards import IS_INTERPRETING
-from tests.backends.cuda.support.probe import Probe, assert_close, exact, in_chunks, on_reference
+from tests.backends.cuda.support.probe import (
+    Probe,
+    assert_close,
+    batch_of,
+    exact,
+    in_chunks,
+    on_reference,
+)
 from tokenmill.backends.protocol import AttentionSpec, NormWeights, Rotary
+from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import PAGE_SIZE
+from tokenmill.weights.weight import Weight
 
 LONG = 64 if IS_INTERPRETING else 512
 """Several splits, and enough rows for the prefill tile."""
@@ -35,6 +45,18 @@ SPECS = {
     "odd group, partial rotation": (89, AttentionSpec(7, 1, 80, 0.1, rotary(12))),
     "float16": (75, AttentionSpec(3, 1, 96, 0.1, rotary(48), key_norm=norm(96, 3))),
     "tiny heads, huge group": (90, AttentionSpec(71, 1, 6, 0.4, rotary(3), window=1)),
+    "sinks, int8": (
+        90,
+        AttentionSpec(8, 1, 64, 0.1, window=20, kv_cache_dtype=torch.int8, sinks=exact(8) + 2),
+    ),
+    "widest, value norm, query scales": (
+        89,
+        AttentionSpec(
+            *(8, 1, 512, 0.05, rotary(64)),
+            value_norm=norm(512, 4),
+            query_scales=torch.linspace(0.5, 8, 8 * LONG),
+        ),
+    ),
 }
 
 
@@ -64,11 +86,18 @@ def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
     assert_close(torch.cat(probe.feed(inputs, steps)), torch.cat(expected))
 
 
-@pytest.mark.parametrize(("capability", "window"), [(90, None), (90, LONG + 7), (80, 9)])
-def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capability, window):
+@pytest.mark.parametrize(
+    ("capability", "changes"),
+    [
+        (90, {}),
+        (90, {"window": LONG + 7, "kv_cache_dtype": torch.int8, "sinks": exact(4) + 2}),
+        (80, {"window": 9}),
+    ],
+)
+def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capability, changes):
     """In full steps the last rows take the prefill tile. Alone they take the decode tile, with
     their splits shared among tasks and merged; in a crowd there is no room for that."""
-    build, widths = layer_of(replace(LLAMA, num_heads=4, num_kv_heads=1, window=window))
+    build, widths = layer_of(replace(LLAMA, num_heads=4, num_kv_heads=1, **changes))
     length, num_late = 2 * LONG + 10, 14
     late = length - num_late
     (rows,) = inputs_for(widths, [length])
@@ -100,6 +129,40 @@ def test_the_prefill_tile_skips_only_masks_that_hide_nothing(new_backend, window
     cuts = [0, 30, *range(78, 400, 48), 400] if IS_INTERPRETING else [0, 30, 400]
     (outputs,) = probe.feed(inputs, [{0: span} for span in pairwise(cuts)])
     assert_close(outputs, on_reference(build, widths, inputs)[0])
+
+
+def test_images_in_layers_with_other_heads_and_pools_and_a_shared_cache(new_backend):
+    """The image straddles a split. By then the window's first page holds another's NaN."""
+    turns = replace(rotary(8), axes=torch.arange(8, dtype=torch.int32) % 3)
+    near = AttentionSpec(4, 2, 16, 0.25, turns, window=10, sees_ahead=True)
+    far = AttentionSpec(4, 1, 16, 0.25, turns)
+    x, image = exact(44, 128), range(29, 38)
+    window_pages = np.int32([[2, 0, 1], [2, 9, 9]])
+
+    def run(backend):
+        def build(backend):
+            first, whole = backend.attention(near), backend.attention(far)
+            second = backend.attention(replace(near, scale=0.5), shared=first)
+            narrow = backend.linear(Weight(exact(96, 128, spread=0.1)))
+            return lambda x, step: backend.add(second(first(x, step), step), whole(narrow(x), step))
+
+        probe = Probe(backend, build, (128, 64), [len(x), 2], num_window_pages=3)
+
+        def step(sequence, start, stop, rows):
+            at = np.arange(start, stop, dtype=np.int32)
+            extras = {
+                "embeddings": [(0, rows[start:stop])],
+                "window_page_table": window_pages[[sequence]],
+                "rotary_positions": np.stack([at, at // 2, at % 5], axis=1),
+                "last_visible": np.where(np.isin(at, image), image[-1], at).astype(np.int32),
+            }
+            return probe.run(batch_of({sequence: (start, stop)}, probe.page_table, **extras))
+
+        before = step(0, 0, 27, x)
+        step(1, 0, 2, x * torch.nan)
+        return torch.cat([before, step(0, 27, 43, x), step(0, 43, 44, x)])
+
+    assert_close(run(new_backend()), run(ReferenceBackend()))
 
 
 def test_a_neighbour_that_is_not_finite_harms_nobody(new_backend):

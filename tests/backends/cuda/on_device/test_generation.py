@@ -8,7 +8,14 @@ import torch
 from tests.backends.cuda.support.cards import IS_INTERPRETING
 from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers, load_on, oracle_score
-from tests.support.tiny_models import TUNED, WINDOW, load_oracle, random_tokens, save_tiny_model
+from tests.support.tiny_models import (
+    TUNED,
+    WINDOW,
+    clearly_routed_tokens,
+    load_oracle,
+    random_tokens,
+    save_tiny_model,
+)
 from tokenmill.backends.cuda.loader import open_cuda
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import SamplingParams
@@ -17,7 +24,9 @@ from tokenmill.engine.request import Request
 from tokenmill.models.loader import build_model
 from tokenmill.weights.weight import Weight
 
-FAMILIES = ["gemma2", "gpt2"] if IS_INTERPRETING else list(TUNED)
+_INTERPRETED_FAMILIES = ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe"]
+"""Between them they call every operation."""
+FAMILIES = _INTERPRETED_FAMILIES if IS_INTERPRETING else list(TUNED)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -25,7 +34,7 @@ def test_families_are_no_further_from_transformers_than_its_own_bfloat16(
     new_backend, tmp_path, family
 ):
     folder = save_tiny_model(tmp_path, family, dtype=torch.bfloat16)
-    token_ids = random_tokens(WINDOW + 6 if IS_INTERPRETING else 300)
+    token_ids = clearly_routed_tokens(load_oracle(folder), WINDOW + 6 if IS_INTERPRETING else 300)
     errors = errors_against_transformers(load_on(new_backend(), folder), folder, token_ids)
     exact, rounded = (
         oracle_score(load_oracle(folder, dtype), token_ids)

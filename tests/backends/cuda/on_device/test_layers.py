@@ -9,9 +9,15 @@ import pytest
 import torch
 
 from tests.backends.cuda.support.cards import IS_INTERPRETING
-from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact, on_reference
-from tokenmill.backends.cuda.layers import Matrix
-from tokenmill.backends.protocol import BackendOptions, NormWeights
+from tests.backends.cuda.support.probe import (
+    Probe,
+    assert_close,
+    batch_of,
+    exact,
+    multiplier,
+    on_reference,
+)
+from tokenmill.backends.protocol import NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.weights.weight import Weight
 
@@ -82,22 +88,11 @@ def test_activations_wider_than_one_block(new_backend):
     check(new_backend(), build, (WIDTH, 1030), exact(3, WIDTH, spread=8))
 
 
-def multiplier(backend, kind, shape, batch_invariant=False):
-    """Without graphs, for more rows than the simulated card's steps hold."""
-    device = backend._device
+def both_products(backend, kind, shape, batch_invariant=False):
     weights = Weight(exact(*shape, seed=1, spread=shape[1] ** -0.5), kind)
-    options = BackendOptions(batch_invariant=batch_invariant)
-    matrix = Matrix(device, options, [weights], exact(shape[0], seed=2))
-
-    def multiply(x):
-        x = device.upload(x, device.card.dtype)
-        with device.active():
-            device.settle()
-            out = matrix.multiply(device, x, torch.float32)
-            device.mark()()
-        return out.cpu()
-
-    return multiply, ReferenceBackend().linear(weights, exact(shape[0], seed=2))
+    bias = exact(shape[0], seed=2)
+    ours = multiplier(backend, [weights], bias, batch_invariant)
+    return ours, ReferenceBackend().linear(weights, bias)
 
 
 SHAPES = {
@@ -112,7 +107,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", ["odd", "real and split"])
 def test_each_int8_tile_gives_the_quantized_product(new_backend, shape, num_rows):
     x = exact(num_rows, SHAPES[shape][1])
-    multiply, reference = multiplier(new_backend(), "int8", SHAPES[shape])
+    multiply, reference = both_products(new_backend(), "int8", SHAPES[shape])
     assert_close(multiply(x), reference(x), 1e-3)
 
 
@@ -120,7 +115,7 @@ def test_each_int8_tile_gives_the_quantized_product(new_backend, shape, num_rows
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, shape, kind):
     """Few rows get a program for each split, and many get a larger tile that adds them itself."""
-    multiply, reference = multiplier(new_backend(), kind, SHAPES[shape], batch_invariant=True)
+    multiply, reference = both_products(new_backend(), kind, SHAPES[shape], batch_invariant=True)
     x = exact(260 if IS_INTERPRETING else 2000, SHAPES[shape][1])
     together = multiply(x)
     assert_close(together, reference(x), 1e-3)
@@ -147,6 +142,35 @@ def test_the_residual_outgrows_float16_unharmed(new_backend):
     x = exact(2, WIDTH)
     x[:, 7] = 49152
     check(new_backend(capability=75), build, (WIDTH, WIDTH), x)
+
+
+def test_sums_and_gates_on_the_float32_residual(new_backend):
+    def build(backend):
+        norm = backend.norm(NormWeights(torch.ones(WIDTH), 1e-6))
+        one, square = (backend.linear(weight(1, outputs=each)) for each in (1, WIDTH))
+
+        def layer(x, step):
+            normed, residual = norm(x, backend.add(x, None, 0.5))
+            total = backend.add(normed, residual, 0.75)
+            gated = backend.gate(norm(total, None)[0], one(x), "sigmoid")
+            return backend.gate(gated, square(total), "gelu_tanh")
+
+        return layer
+
+    check(new_backend(), build, (WIDTH, WIDTH), exact(3, WIDTH), 0.015)
+
+
+@pytest.mark.parametrize("part", [None, 1])
+def test_an_embedding_takes_its_own_part_of_what_is_given(new_backend, part):
+    def run(backend):
+        def build(backend):
+            embed = backend.embedding(weight(1), 2.0, given_part=part)
+            return lambda x, step: embed(step)
+
+        probe, given = Probe(backend, build, (WIDTH, WIDTH), [3]), [(1, exact(2, 2 * WIDTH))]
+        return probe.run(batch_of({0: (0, 3)}, probe.page_table, [4, 5, 6], embeddings=given))
+
+    assert_close(run(new_backend()), run(ReferenceBackend()))
 
 
 @pytest.mark.parametrize("kind", ["float", "int8"])

@@ -12,7 +12,7 @@ from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
 from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
-from tokenmill.backends.cuda import layers, loader, trials
+from tokenmill.backends.cuda import loader, matrix, trials
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions
@@ -141,18 +141,18 @@ def test_a_tensor_core_whose_bits_depend_on_the_place_in_a_tile_is_caught(device
 
 
 def test_the_weights_are_let_go_before_the_reference_loads_them(device, load, monkeypatch):
-    held, make = [], layers.Matrix.__init__
+    held, make = [], matrix.Matrix.__init__
 
-    def make_and_watch(matrix, *arguments, **named):
-        make(matrix, *arguments, **named)
-        if 64 in matrix.values.shape:
-            held.append(weakref.ref(matrix.values))
+    def make_and_watch(made, *arguments, **named):
+        make(made, *arguments, **named)
+        if 64 in (made.width, made.depth):
+            held.append(weakref.ref(made.parts[0].values))
 
     def open_reference(where, remark):
         assert len(held) == 6 and not any(each() is not None for each in held)
         return ReferenceBackend(remark=remark)
 
-    monkeypatch.setattr(layers.Matrix, "__init__", make_and_watch)
+    monkeypatch.setattr(matrix.Matrix, "__init__", make_and_watch)
     monkeypatch.setattr(selection, "ReferenceBackend", open_reference)
     monkeypatch.setattr(SelfCheck, "run", lambda check: Agreement(3.0, 0.1, 9, 0))
     assert "differ from the reference by at most 3.000" in load().info.description

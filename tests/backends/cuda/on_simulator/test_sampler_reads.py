@@ -74,7 +74,7 @@ def count_reads(monkeypatch, logits, metadata):
     results = torch.zeros(words_in(RESULT), dtype=torch.int32)
     pack_samples([metadata], words.numpy(), words_in(METADATA))
     with device.active():
-        sample_tokens(device, logits, Step(words, words, words, words, words, results, 0))
+        sample_tokens(device, logits, Step(*[words] * 6, {}, words, results, 0, False))
         device.settle()
     (token,) = unpack_tokens(results.numpy().view(RESULT), [metadata.num_top])
     assert token.id == sample(logits, [metadata])[0].id

@@ -18,16 +18,31 @@ from triton.backends.compiler import GPUTarget
 
 from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.simulated import SimulatedDevice
+from tests.support.quantized import FORMATS, random_quantized
+from tokenmill.backends.cuda import packed
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.packing import bucket_sizes
-from tokenmill.backends.protocol import AttentionSpec, BackendOptions, NormWeights, Rotary
+from tokenmill.backends.cuda.stored import Stored
+from tokenmill.backends.protocol import (
+    AttentionSpec,
+    BackendOptions,
+    ClampedSwiglu,
+    Expert,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LoraSpec,
+    NormWeights,
+    Rotary,
+)
 from tokenmill.weights.weight import Weight
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 151936, 2048
 PRODUCTS_ONLY = (80, 89)
 """Only the products differ much between cards, and the other four compile everything."""
+PACKED_FORMATS = {75: "W4A16", 80: "IQ4_XS", 89: "AWQ", 90: "Q5_K", 100: "NVFP4", 120: "FP8-block"}
+"""Between them, every kind of level and of factor. `--all-formats` tries each on each card."""
 
 
 def driver_for(card, number=None):
@@ -43,8 +58,10 @@ class CompilingDevice(SimulatedDevice):
     def __init__(self, card):
         super().__init__(card)
         self.kernels = {}
+        self.launched = set()
         self.wanted = None
         """The names of the only kernels to compile."""
+        self.unwanted = ()
 
     def empty(self, *shape, dtype=None):
         return torch.empty(shape, dtype=dtype or self.card.dtype)
@@ -53,31 +70,37 @@ class CompilingDevice(SimulatedDevice):
         return self.empty(len(x), len(weight), dtype=dtype)
 
     def launch(self, kernel, grid, *arguments, **settings):
-        if self.wanted and kernel.__name__ not in self.wanted:
+        if (
+            kernel.__name__ not in (self.wanted or [kernel.__name__])
+            or kernel.__name__ in self.unwanted
+        ):
             return
         compiled = kernel.run(*arguments, grid=grid, warmup=True, **settings)
+        self.launched.add(compiled.hash)
         if compiled.hash not in self.kernels:
             assert self.runtime.recording is None, f"{compiled.name} was compiled in a capture"
             self.kernels[compiled.hash] = compiled, settings
 
 
 def attention_specs(card):
-    """Llama 3 8B's, Gemma 2's with Gemma 3's norms, GPT-2's, and an odd one.
+    """Llama 3 8B's, Gemma 4's two, gpt-oss's, and an odd one.
 
-    Attention is slow to compile. So one card takes them all, and the widest goes to the cards
-    with least shared memory.
+    Attention is slow to compile. So one card takes them all, and the widest go to the cards
+    whose shared memory they fill.
     """
 
     def rotary(pairs):
         return Rotary(*torch.zeros(2, _CONTEXT_LENGTH, pairs))
 
-    norm = NormWeights(torch.ones(256), 1e-6)
+    norms = [NormWeights(torch.ones(256), 1e-6)] * 2
+    turns = replace(rotary(128), axes=torch.zeros(128, dtype=torch.int32))
     return [
         replace(ATTENTION_8B, rotary=rotary(64)),
-        AttentionSpec(16, 8, 256, 0.1, rotary(128), 1024, 50.0, norm, norm),
-        AttentionSpec(12, 12, 64, 0.1),
-        AttentionSpec(28, 4, 80, 0.1, rotary(16)),
-    ][: {90: 4, 75: 2, 89: 2}.get(card.capability, 1)]
+        AttentionSpec(16, 2, 512, 1.0, rotary(256), value_norm=NormWeights(torch.ones(512), 1e-6)),
+        AttentionSpec(16, 8, 256, 0.1, turns, 1024, 50.0, *norms, sees_ahead=True),
+        AttentionSpec(64, 8, 64, 0.1, window=128, kv_cache_dtype=torch.int8, sinks=torch.ones(64)),
+        AttentionSpec(28, 4, 80, 0.1, rotary(16), query_scales=torch.ones(_CONTEXT_LENGTH)),
+    ][: {90: 5, 75: 3, 89: 3, 80: 2}.get(card.capability, 1)]
 
 
 def _prepare_every_layer(device, spec):
@@ -105,14 +128,47 @@ def _prepare_every_layer(device, spec):
     backend.close()
 
 
-def _multiply_8b(device, is_int8):
+def _prepare_experts_states_and_adapters(device):
+    """gpt-oss's experts, but narrow, Qwen 3.5's recurrent heads, and GPTQ's shuffled columns."""
+    backend, width = CudaBackend(device, BackendOptions(batch_invariant=True)), 2880
+    embed = backend.embedding(random_quantized("Q6_K", 16, width))
+    narrow, bias = random_quantized("MXFP4", 64, width), torch.zeros(64)
+    expert = Expert(narrow, narrow, random_quantized("MXFP4", width, 64), bias, bias)
+    routing = ExpertsSpec(torch.zeros(32, width), 4, ClampedSwiglu(1.702, 7.0), torch.zeros(32))
+    experts = backend.experts(routing, [expert] * 32)
+    vectors = torch.zeros(8192, 4), torch.zeros(32), torch.zeros(32)
+    norm = NormWeights(torch.ones(128), 1e-6)
+    recurrent = backend.gated_delta(GatedDeltaSpec(16, 32, 128, 128, *vectors, norm))
+    shuffled = backend.linear(random_quantized("GPTQ-desc_act", 96, width))
+    adapted = backend.lora(shuffled, LoraSpec((64, 16, 16), 8, 128))
+    # The products of these small matrices would only repeat builds.
+    device.unwanted = ("_matmul", "_add_splits")
+
+    def forward(step):
+        x = embed(step)
+        backend.gate(backend.add(x, experts(x, x, step)), x, "sigmoid")
+        recurrent(device.empty(len(x), 12352), step), adapted(x, step)
+        return device.empty(len(step.logit_rows), _VOCAB_SIZE, dtype=torch.float32)
+
+    backend.compile(forward, 1, _CONTEXT_LENGTH)
+    backend.close()
+    device.unwanted = ()
+
+
+def _multiply_8b(device, kind, matrices=MATRICES_8B[1:3]):
     """Batch-invariant, for every size of step. The tensors are never touched, so take no memory."""
-    for width, depth in MATRICES_8B[1:3]:
-        weight = device.empty(width, depth, dtype=torch.int8 if is_int8 else None)
-        scales = device.empty(width, dtype=torch.float32) if is_int8 else None
+    for width, depth in matrices:
+        if kind in ("float", "int8"):
+            values = device.empty(width, depth, dtype=torch.int8 if kind == "int8" else None)
+            scales = device.empty(width, dtype=torch.float32) if kind == "int8" else None
+            weight = Stored(values, width, depth, scales)
+        else:
+            _, layout, _ = packed.lay_out(random_quantized(kind, 1, depth))
+            values = device.empty(width, layout.row_bytes, dtype=torch.uint8)
+            weight = Stored(values, width, depth, layout=layout)
         for num_rows in dict(bucket_sizes(sizes_for(device.card).limits)):
             x = device.empty(num_rows, depth)
-            matmul(device, x, weight, scales, None, None, x.dtype, batch_invariant=True)
+            matmul(device, device.empty(num_rows, width), x, weight, None, batch_invariant=True)
 
 
 def _facts(compiled, settings):
@@ -124,7 +180,9 @@ def _facts(compiled, settings):
         usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
     return {
         "name": compiled.name,
-        "settings": settings,
+        "settings": {
+            k: v if isinstance(v, int | float) else v and str(v) for k, v in settings.items()
+        },
         "types": list(compiled.src.signature.values()),
         "shared_bytes": compiled.metadata.shared,
         "threads": 32 * compiled.metadata.num_warps,
@@ -146,25 +204,31 @@ def _facts(compiled, settings):
         "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.|cp\.async\.cg", ptx)),
         "loads_asynchronously": "cp.async.cg" in ptx,
         "loads_during_arithmetic": bool(re.search(r"cp\.async\.wait_group\s+[1-9]", ptx)),
+        "flushes_products": "mul.rn.ftz" in ptx or "mul.ftz" in ptx,
         # Only a product or sum that names its rounding is safe from being fused.
         "may_fuse_products": bool(re.search(r"\b(?:mul|add|sub)(?:\.ftz)?\.f32", ptx)),
     }
 
 
-def compile_for(card):
+def compile_for(card, formats):
     triton.runtime.driver.set_active(driver_for(card))
     device = CompilingDevice(card)
     if card.capability in PRODUCTS_ONLY:
         device.wanted = ("_attend", "_matmul")
     for spec in attention_specs(card):
         _prepare_every_layer(device, spec)
-    _multiply_8b(device, is_int8=False)
+    if card.capability not in PRODUCTS_ONLY:
+        _prepare_experts_states_and_adapters(device)
+    _multiply_8b(device, "float")
+    for kind in formats:
+        _multiply_8b(device, kind, MATRICES_8B[1:2])
     if card.capability == 90:  # The others have had int8 in the output layer.
-        _multiply_8b(device, is_int8=True)
+        _multiply_8b(device, "int8")
     return [_facts(*each) for each in device.kernels.values()]
 
 
 if __name__ == "__main__":
-    for capability in map(int, sys.argv[1:]):
-        for facts in compile_for(CARDS[capability]):
+    for capability in map(int, filter(str.isdigit, sys.argv[1:])):
+        kinds = FORMATS if "--all-formats" in sys.argv else [PACKED_FORMATS[capability]]
+        for facts in compile_for(CARDS[capability], kinds):
             print(json.dumps({"capability": capability, **facts}))

@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from tokenmill.backends.cuda.matrix import Matrix
+from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import Batch, pages_for
 from tokenmill.weights.weight import Weight
@@ -48,7 +50,7 @@ def scattered_pages(lengths, first_page=0):
 class Probe:
     """`build(backend)` gives the layer under test, as a function of `(x, step)`."""
 
-    def __init__(self, backend, build, widths, lengths, first_page=0):
+    def __init__(self, backend, build, widths, lengths, first_page=0, **pools):
         width_in, width_out = widths
         self.page_table, num_pages = scattered_pages(lengths, first_page)
         self.max_tokens = backend.limits.max_tokens
@@ -65,9 +67,10 @@ class Probe:
             backend.collective(look, layer(x, step), width_out)
             return head(backend.logit_rows(x, step))
 
-        self._launch = backend.compile(forward, num_pages, max(lengths))
-        for cache in getattr(backend, "_caches", []):
-            cache[len(cache) // num_pages * first_page :].fill_(torch.nan)
+        self._launch = backend.compile(forward, num_pages, max(lengths), **pools)
+        for cache in backend._caches if backend.name == "cuda" else []:
+            # NaN in every type, and so in the scales of int8 too.
+            cache[len(cache) // num_pages * first_page :].view(torch.uint8).fill_(255)
         if backend.device.type == "cuda":
             torch.cuda.synchronize()
 
@@ -85,6 +88,22 @@ class Probe:
             for sequence, part in zip(spans, parts, strict=True):
                 outputs[sequence].append(part)
         return [torch.cat(parts) for parts in outputs if parts]
+
+
+def multiplier(backend, weights, bias=None, batch_invariant=False):
+    """Without graphs, for more rows than the simulated card's steps hold."""
+    device = backend._device
+    matrix = Matrix(device, BackendOptions(batch_invariant=batch_invariant), weights, bias)
+
+    def multiply(x):
+        x = device.upload(x, device.card.dtype)
+        with device.active():
+            device.settle()
+            out = matrix.multiply(device, x, torch.float32)
+            device.mark()()
+        return out.cpu()
+
+    return multiply
 
 
 def in_chunks(lengths, size):

@@ -5,8 +5,8 @@ A row's result has the same bits however the step is made up, because:
 
 - keys are read in splits that are anchored at absolute positions, and a key that a row cannot see
   adds an exact zero;
-- each split is summed from nothing, and splits are folded in ascending order by `_fold`, whether
-  in one program or, through memory, by `_merge`;
+- each split is summed from nothing, and splits are folded in ascending order by `fold`, whether
+  in one program or, through memory, by `merge_splits`;
 - both tiles multiply with the same tensor-core instruction, over the same keys and dimensions;
 - the other reductions, a maximum and a sum of integers, are exact in any order;
 - the compiler may not fuse a product into a sum on its own, which it could do in one build and
@@ -22,20 +22,27 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import (
     LOG2_E,
     PAGE_SIZE,
+    ROW,
     TASK,
+    as_floats,
+    cache_in,
     page_start,
-    pointer_in,
     soft_cap,
 )
+from tokenmill.backends.cuda.kernels.softmax import (
+    NO_SCORE,
+    fold,
+    merge_splits,
+    normalized,
+    nothing_seen,
+    sum_in_any_order,
+)
+from tokenmill.backends.cuda.kernels.widening import from_bits
 from tokenmill.backends.cuda.planning import TaskPlanner, Tile, Tiles
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec
 
 _NO_WINDOW = 1 << 30
-_NO_SCORE = tl.constexpr(-1e30)
-"""The peak before any key is seen. Finite, so that the difference of two is no NaN."""
-_BITS_OF_ONE = tl.constexpr(0x3F800000)
-_SPLITS_AT_ONCE = tl.constexpr(16)
 
 
 def attend(
@@ -64,7 +71,10 @@ def attend(
         device.launch(
             _attend,
             (spec.num_kv_heads, len(tasks)),
-            *(out, sums, scales, queries, cache_cell, tasks, step.words, window),
+            *(out, sums, scales, queries, cache_cell, tasks, step.words, spec.sinks),
+            *(step.rows if spec.sees_ahead else None, window),
+            HAS_WINDOW=bool(spec.window),
+            IS_INT8=spec.kv_cache_dtype == torch.int8,
             SCALE=float(spec.scale),
             SOFT_CAP=float(spec.soft_cap or 0),
             NUM_KV_HEADS=spec.num_kv_heads,
@@ -77,56 +87,29 @@ def attend(
             **shape,
         )
 
-    first_prefill = len(step.tasks) - planner.max_prefill_tasks(len(out))
-    if tiles.prefill and first_prefill < len(step.tasks):
-        launch(step.tasks[first_prefill:], tiles.prefill, is_prefill=True)
-    launch(step.tasks[planner.max_merges : first_prefill], tiles.decode, is_prefill=False)
-    device.launch(
-        _merge,
-        (spec.num_heads, min(len(out), planner.max_merges)),
-        *(out, sums, scales, step.tasks, window),
-        num_warps=max(1, tiles.dims // 64),
-        **shape,
-    )
+    tasks = step.tasks[planner]
+    first_prefill = len(tasks) - planner.max_prefill_tasks(len(out))
+    if tiles.prefill and first_prefill < len(tasks):
+        launch(tasks[first_prefill:], tiles.prefill, is_prefill=True)
+    launch(tasks[planner.max_merges : first_prefill], tiles.decode, is_prefill=False)
+    merges = tasks[: min(len(out), planner.max_merges)]
+    merge_splits(device, out, sums, scales, merges, spec.sinks, window, shape)
     return out
 
 
 @triton.jit
-def _nothing_seen(
-    LANES: tl.constexpr, BLOCK_DIM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The highest score, and the sums of weights and of weighted values, both relative to it."""
-    return (
-        tl.full([LANES], _NO_SCORE, tl.float32),
-        tl.full([LANES], 0.0, tl.float32),
-        tl.full([LANES, BLOCK_DIM], 0.0, tl.float32),
-    )
-
-
-@triton.jit
-def _fold(
-    peak: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
-    split_peak: tl.tensor,
-    split_mass: tl.tensor,
-    split_total: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_peak = tl.maximum(peak, split_peak)
-    old, new = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak)
-    return (
-        new_peak,
-        tl.fma(split_mass, new, mass * old),
-        tl.fma(split_total, new[:, None], total * old[:, None]),
-    )
-
-
-@triton.jit
-def _sum_in_any_order(weights: tl.tensor) -> tl.tensor:
-    """Of up to 128 weights in [0, 1] for each lane. They are added as whole multiples of 2**-23,
-    which is exact, so the way in which a tile is spread over threads cannot change the sum."""
-    multiples = (weights + 1.0).to(tl.int32, bitcast=True) - _BITS_OF_ONE
-    return tl.sum(multiples, axis=1).to(tl.float32) * 2.0**-23
+def _read(
+    cached: tl.tensor,
+    scales: tl.tensor,
+    is_cached: tl.tensor,
+    readable: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    x = tl.load(cached, readable, 0.0)
+    if x.dtype == tl.uint8:
+        scale = tl.load(scales, is_cached[:, None], 0.0)
+        x = (from_bits(x.to(tl.int32), 0, 128) * scale).to(DTYPE)
+    return x
 
 
 @triton.jit
@@ -140,7 +123,7 @@ def _pages_of(
     )
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window"], do_not_specialize_on_alignment=["tasks"])
 def _attend(
     out: tl.tensor,
     sums: tl.tensor,
@@ -149,7 +132,11 @@ def _attend(
     cache_cell: tl.tensor,
     tasks: tl.tensor,
     words: tl.tensor,
+    sinks: tl.tensor,
+    records: tl.tensor,
     window: tl.tensor,
+    HAS_WINDOW: tl.constexpr,
+    IS_INT8: tl.constexpr,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
     NUM_HEADS: tl.constexpr,
@@ -161,7 +148,7 @@ def _attend(
     LANES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """A program does one task for one key head."""
+    """A program does one task for one key head. With the rows' `records`, they may see ahead."""
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     TO_BASE_2: tl.constexpr = LOG2_E if SOFT_CAP > 0 else SCALE * LOG2_E
     kv_head, nth = tl.program_id(0), tl.program_id(1)
@@ -172,8 +159,8 @@ def _attend(
     first_position = tl.load(task + TASK.first_position)
     first_partial = -1 if IS_PREFILL else tl.load(task + TASK.first_partial)
     partials_per_row = tl.load(task + TASK.partials_per_row)
-    pages = words + tl.load(task + TASK.pages_at)
-    cache = pointer_in(cache_cell, queries)
+    pages = words + tl.load(task + (TASK.window_pages_at if HAS_WINDOW else TASK.pages_at))
+    cache = cache_in(cache_cell, queries, IS_INT8)
 
     lanes, dims = tl.arange(0, LANES), tl.arange(0, BLOCK_DIM)[None, :]
     rows, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
@@ -183,22 +170,34 @@ def _attend(
     lane_cells = (rows * NUM_HEADS + lanes % GROUP)[:, None] * HEAD_DIM + dims
     query = tl.load(queries + first_cell + lane_cells, wanted, 0.0)
     slots = tl.arange(0, SPLIT)
-    in_first_page = cache + page_start(tl.full([], 0, tl.int32), kv_head, NUM_KV_HEADS, HEAD_DIM)
-    in_first_page += (slots % PAGE_SIZE)[:, None] * HEAD_DIM + dims
+    first_page = tl.full([], 0, tl.int32)
+    cache += page_start(first_page, kv_head, NUM_KV_HEADS, HEAD_DIM, IS_INT8)
+    in_first_page = cache + ((slots % PAGE_SIZE)[:, None] * HEAD_DIM + dims)
+    first_scales = cache + 2 * PAGE_SIZE * HEAD_DIM + 4 * (slots % PAGE_SIZE)[:, None]
 
-    end_key = first_position + num_rows
-    first_split = tl.maximum(first_position - window + 1, 0) // SPLIT
-    first_split = tl.maximum(first_split, tl.load(task + TASK.first_split))
+    end_key, ahead = first_position + num_rows, 0
+    if records is not None:
+        own = records + (tl.load(task + TASK.first_row) + rows) * ROW.words
+        ahead = tl.load(own + ROW.ahead, live, 0)
+        end_key = first_position + tl.max(tl.where(live, rows + ahead, 0)) + 1
+        ahead = ahead[:, None]
+    start_key = tl.maximum(first_position - window + 1, 0)
+    first_split = tl.maximum(start_key // SPLIT, tl.load(task + TASK.first_split))
     next_pages = _pages_of(pages, first_split, end_key, SPLIT)
-    peak, mass, total = _nothing_seen(LANES, BLOCK_DIM)
+    peak, mass, total = nothing_seen(LANES, BLOCK_DIM)
     for split in range(first_split, tl.load(task + TASK.end_split)):
         first_key = split * SPLIT
-        cached = in_first_page + page_start(next_pages, 0, NUM_KV_HEADS, HEAD_DIM)
-        # Slots past the end may hold NaN, which a weight of zero would not cancel.
+        starts = page_start(next_pages, 0, NUM_KV_HEADS, HEAD_DIM, IS_INT8)
+        cached, key_scales = in_first_page + starts, as_floats(first_scales + starts)
+        # Slots past the end, or before the window, may hold NaN, which a weight of zero would
+        # not cancel.
         is_cached = slots // PAGE_SIZE * PAGE_SIZE < end_key - first_key - slots % PAGE_SIZE
+        if HAS_WINDOW:
+            is_cached &= slots // PAGE_SIZE * PAGE_SIZE >= start_key - first_key - slots % PAGE_SIZE
         readable = is_cached[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(cached, readable, 0.0)
-        values = tl.load(cached + PAGE_SIZE * HEAD_DIM, readable, 0.0)
+        keys = _read(cached, key_scales, is_cached, readable, query.dtype)
+        cached += PAGE_SIZE * HEAD_DIM
+        values = _read(cached, key_scales + PAGE_SIZE, is_cached, readable, query.dtype)
         # Loaded in the turn that uses them, page numbers would take up a stage of Triton's
         # pipeline, and no keys would be fetched during the arithmetic.
         next_pages = _pages_of(pages, split + 1, end_key, SPLIT)
@@ -210,14 +209,14 @@ def _attend(
         hides_keys = (first_key + SPLIT - 1 > first_position) | (end_key - first_key > window)
         if hides_keys if SKIPS_MASKS else True:
             # Bits 1 and 2 of a slot are its thread's. The others are constants, in no register.
-            distances = (first_position - first_key + rows)[:, None] - (slots & 6)[None, :]
+            distances = (first_position - first_key + rows)[:, None] + ahead - (slots & 6)[None, :]
             distances -= (slots & ~6)[None, :]
             # Unsigned, a later key is further away than any window reaches.
-            is_seen = distances.to(tl.uint32) < window.to(tl.uint32)
+            is_seen = distances.to(tl.uint32) < (window + ahead).to(tl.uint32)
             scores = tl.where(is_seen, scores, -float("inf"))
-        split_peak = tl.maximum(tl.max(scores, axis=1) * TO_BASE_2, _NO_SCORE)
+        split_peak = tl.maximum(tl.max(scores, axis=1) * TO_BASE_2, NO_SCORE)
         weights = tl.exp2(tl.fma(scores, TO_BASE_2, -split_peak[:, None]))
-        split_mass = _sum_in_any_order(weights)
+        split_mass = sum_in_any_order(weights)
         # No mass is negative. Unless the product waits for the sum, ptxas puts the sum after it,
         # and spills to keep the unrounded weights that long.
         weights = tl.where((split_mass < 0)[:, None] & (slots & ~6 == 0)[None, :], 0.0, weights)
@@ -228,46 +227,8 @@ def _attend(
             tl.store(scales + 2 * cells, split_peak, live)
             tl.store(scales + 2 * cells + 1, split_mass, live)
             tl.store(sums + cells[:, None] * HEAD_DIM + dims, split_total, wanted)
-        peak, mass, total = _fold(peak, mass, total, split_peak, split_mass, split_total)
+        peak, mass, total = fold(peak, mass, total, split_peak, split_mass, split_total)
 
     if first_partial < 0:
-        tl.store(out + first_cell + lane_cells, total * _inverse(mass), wanted)
-
-
-@triton.jit(do_not_specialize=["window"])
-def _merge(
-    out: tl.tensor,
-    sums: tl.tensor,
-    scales: tl.tensor,
-    merges: tl.tensor,
-    window: tl.tensor,
-    NUM_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    SPLIT: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-) -> None:
-    """A program finishes one head of a row whose splits went to several tasks."""
-    merge = merges + tl.program_id(1) * TASK.words
-    if tl.load(merge + TASK.num_rows) == 0:
-        return
-    position = tl.load(merge + TASK.first_position)
-    first_partial = tl.load(merge + TASK.first_partial)
-    head, dims = tl.program_id(0), tl.arange(0, BLOCK_DIM)[None, :]
-    end_split = position // SPLIT + 1
-    peak, mass, total = _nothing_seen(1, BLOCK_DIM)
-    for first in range(tl.maximum(position - window + 1, 0) // SPLIT, end_split, _SPLITS_AT_ONCE):
-        # Unrolled, so that the loads of several splits wait for memory together.
-        for later in tl.static_range(_SPLITS_AT_ONCE):
-            live = first + later < end_split
-            cell = (first_partial + first + later) * NUM_HEADS + head
-            split_peak = tl.load(scales + 2 * cell, live, _NO_SCORE)
-            split_mass = tl.load(scales + 2 * cell + 1, live, 0.0)
-            split_total = tl.load(sums + cell * HEAD_DIM + dims, live & (dims < HEAD_DIM), 0.0)
-            peak, mass, total = _fold(peak, mass, total, split_peak, split_mass, split_total)
-    row_head = tl.load(merge + TASK.first_row) * NUM_HEADS + head
-    tl.store(out + row_head * HEAD_DIM + dims, total * _inverse(mass), dims < HEAD_DIM)
-
-
-@triton.jit
-def _inverse(mass: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
+        result = normalized(peak, mass, total, sinks, heads)
+        tl.store(out + first_cell + lane_cells, result, wanted)

@@ -27,6 +27,7 @@ class _Columns(tl.constexpr):  # type: ignore[misc]
 ROW, TASK, METADATA, RESULT = map(
     _Columns, (records.ROW, records.TASK, records.METADATA, results.RESULT)
 )
+TAG, SEQUENCE = _Columns(records.TAG), _Columns(records.SEQUENCE)
 SUMMARY, FILTER = _Columns(records.SUMMARY), _Columns(records.FILTER)
 PAGE_SIZE = tl.constexpr(step.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -36,6 +37,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def pointer_in(cell: tl.tensor, like: tl.tensor) -> tl.tensor:
     """The cache is found through a cell, so that graphs can be captured before it is sized."""
     return tl.multiple_of(tl.load(cell).to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
+def cache_in(cell: tl.tensor, like: tl.tensor, IS_INT8: tl.constexpr) -> tl.tensor:
+    NUMBER: tl.constexpr = tl.uint8 if IS_INT8 else like.dtype.element_ty
+    return tl.multiple_of(tl.load(cell).to(tl.pointer_type(NUMBER)), 16)
 
 
 @triton.jit
@@ -50,10 +57,18 @@ def load_float(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def page_start(
-    page: tl.tensor, kv_head: tl.tensor, NUM_KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+    page: tl.tensor,
+    kv_head: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    IS_INT8: tl.constexpr,
 ) -> tl.tensor:
-    """The cache is `[page, head, key or value, slot, dimension]`, and may pass 2**31 elements."""
-    return (page.to(tl.int64) * NUM_KV_HEADS + kv_head) * (2 * PAGE_SIZE * HEAD_DIM)
+    """The cache is `[page, head, key or value, slot, dimension]`, and may pass 2**31 elements.
+
+    In int8 a byte is its integer plus 128, and each head's are followed by their float32 scales.
+    """
+    SIZE: tl.constexpr = 2 * PAGE_SIZE * (HEAD_DIM + 4 if IS_INT8 else HEAD_DIM)
+    return (page.to(tl.int64) * NUM_KV_HEADS + kv_head) * SIZE
 
 
 @triton.jit

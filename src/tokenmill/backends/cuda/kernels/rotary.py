@@ -1,6 +1,7 @@
 # mypy: disable-error-code="import-untyped, untyped-decorator"
 """One kernel between the projection and attention: head norms, rotation, and the cache write."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,30 +10,42 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import (
     PAGE_SIZE,
     ROW,
+    as_floats,
+    cache_in,
     inverse_rms,
     page_start,
-    pointer_in,
 )
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec
 
 
 def rotate_and_cache(
-    device: Device, spec: AttentionSpec, cache_cell: Tensor, qkv: Tensor, step: Step
+    device: Device,
+    spec: AttentionSpec,
+    cache_cell: Tensor,
+    qkv: Tensor,
+    step: Step,
+    is_writer: bool,
 ) -> Tensor:
     """Gives the queries. The tensors of `spec` are on the device."""
     queries = device.empty(len(qkv), spec.num_heads * spec.head_dim)
     group = spec.num_heads // spec.num_kv_heads
     block_group, block_dim = map(triton.next_power_of_2, (group, spec.head_dim))
-    rotary, query_norm, key_norm = spec.rotary, spec.query_norm, spec.key_norm
+    rotary, norms = spec.rotary, (spec.query_norm, spec.key_norm, spec.value_norm)
+    query_eps, key_eps, value_eps = (float(norm.eps) if norm else 0.0 for norm in norms)
     device.launch(
         _rotate_and_cache,
         (len(qkv), spec.num_kv_heads),
         *(queries, cache_cell, qkv, step.rows),
-        *((rotary.cos, rotary.sin) if rotary else (None, None)),
-        *(norm.weight if norm else None for norm in (query_norm, key_norm)),
-        QUERY_EPS=float(query_norm.eps) if query_norm else 0.0,
-        KEY_EPS=float(key_norm.eps) if key_norm else 0.0,
+        *((rotary.cos, rotary.sin, rotary.axes) if rotary else (None, None, None)),
+        *(norm.weight if norm else None for norm in norms),
+        spec.query_scales,
+        QUERY_EPS=query_eps,
+        KEY_EPS=key_eps,
+        VALUE_EPS=value_eps,
+        IS_WRITER=is_writer,
+        IS_INT8=spec.kv_cache_dtype == torch.int8,
+        HAS_WINDOW=bool(spec.window),
         PAIRS=rotary.cos.shape[1] if rotary else 0,
         NUM_KV_HEADS=spec.num_kv_heads,
         GROUP=group,
@@ -52,10 +65,17 @@ def _rotate_and_cache(
     rows: tl.tensor,
     cos_table: tl.tensor,
     sin_table: tl.tensor,
+    axes: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
+    value_gain: tl.tensor,
+    query_scales: tl.tensor,
     QUERY_EPS: tl.constexpr,
     KEY_EPS: tl.constexpr,
+    VALUE_EPS: tl.constexpr,
+    IS_WRITER: tl.constexpr,
+    IS_INT8: tl.constexpr,
+    HAS_WINDOW: tl.constexpr,
     PAIRS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -65,9 +85,10 @@ def _rotate_and_cache(
 ) -> None:
     """A program takes one row's key and value for one head, and the queries that share them."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    slot = tl.load(rows + row * ROW.words + ROW.slot)
-    position = tl.load(rows + row * ROW.words + ROW.position).to(tl.int64)
-    cache = pointer_in(cache_cell, queries)
+    record = rows + row * ROW.words
+    slot = tl.load(record + (ROW.window_slot if HAS_WINDOW else ROW.slot))
+    position = tl.load(record + ROW.position).to(tl.int64)
+    cache = cache_in(cache_cell, queries, IS_INT8)
     if slot < 0:
         return
     dims = tl.arange(0, BLOCK_DIM)[None, :]
@@ -75,25 +96,46 @@ def _rotate_and_cache(
     cos, sin = 1.0, 0.0
     if PAIRS > 0:
         angles = position * PAIRS + dims % PAIRS
+        if axes is not None:
+            angles += tl.load(record + ROW.rotary_shifts + tl.load(axes + dims % PAIRS)) * PAIRS
         cos = tl.load(cos_table + angles, dims < 2 * PAIRS, 1.0)
         sin = tl.load(sin_table + angles, dims < 2 * PAIRS, 0.0)
 
     members = tl.arange(0, BLOCK_GROUP)[:, None]
     wanted = (members < GROUP) & inside
     heads = (kv_head * GROUP + members) * HEAD_DIM
-    first_query = qkv + row * ((GROUP + 2) * NUM_KV_HEADS * HEAD_DIM)
-    first_key = first_query + (GROUP * NUM_KV_HEADS + kv_head) * HEAD_DIM
+    first_query = qkv + row * ((GROUP + (2 if IS_WRITER else 0)) * NUM_KV_HEADS * HEAD_DIM)
     query = _prepare(
         first_query + heads, dims, wanted, cos, sin, query_gain, QUERY_EPS, PAIRS, HEAD_DIM
     )
-    key = _prepare(first_key, dims, inside, cos, sin, key_gain, KEY_EPS, PAIRS, HEAD_DIM)
-    value = tl.load(first_key + NUM_KV_HEADS * HEAD_DIM + dims, inside)
-
+    if query_scales is not None:
+        query *= tl.load(query_scales + position)
+    if IS_WRITER:
+        first_key = first_query + (GROUP * NUM_KV_HEADS + kv_head) * HEAD_DIM
+        first_value = first_key + NUM_KV_HEADS * HEAD_DIM
+        key = _prepare(first_key, dims, inside, cos, sin, key_gain, KEY_EPS, PAIRS, HEAD_DIM)
+        value = _prepare(first_value, dims, inside, cos, sin, value_gain, VALUE_EPS, 0, HEAD_DIM)
+        page = cache + page_start(slot // PAGE_SIZE, kv_head, NUM_KV_HEADS, HEAD_DIM, IS_INT8)
+        _keep(page, slot % PAGE_SIZE, key, dims, HEAD_DIM, IS_INT8)
+        _keep(page, PAGE_SIZE + slot % PAGE_SIZE, value, dims, HEAD_DIM, IS_INT8)
     tl.store(queries + row * (GROUP * NUM_KV_HEADS * HEAD_DIM) + heads + dims, query, wanted)
-    page = cache + page_start(slot // PAGE_SIZE, kv_head, NUM_KV_HEADS, HEAD_DIM)
-    cached_key = page + slot % PAGE_SIZE * HEAD_DIM + dims
-    tl.store(cached_key, key, inside)
-    tl.store(cached_key + PAGE_SIZE * HEAD_DIM, value, inside)
+
+
+@triton.jit
+def _keep(
+    page: tl.tensor,
+    nth: tl.tensor,
+    x: tl.tensor,
+    dims: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    IS_INT8: tl.constexpr,
+) -> None:
+    if IS_INT8:
+        # Unlike a maximum, a sum passes a NaN on.
+        scale = tl.maximum(tl.max(tl.abs(x)), 1e-30) / 127 + tl.sum(x * 0)
+        tl.store(as_floats(page + 2 * PAGE_SIZE * HEAD_DIM) + nth, scale)
+        x = (x / scale + 128.5).to(tl.uint8)
+    tl.store(page + nth * HEAD_DIM + dims, x, dims < HEAD_DIM)
 
 
 @triton.jit

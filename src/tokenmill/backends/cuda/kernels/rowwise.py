@@ -1,15 +1,16 @@
 # mypy: disable-error-code="import-untyped, untyped-decorator"
 """Kernels in which a program works on one row alone, so that no row can affect another."""
 
+from typing import Literal
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.kernels.common import RESULT, ROW, inverse_rms, soft_cap
-from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import Activation, NormWeights
+from tokenmill.backends.cuda.kernels.common import inverse_rms, soft_cap
+from tokenmill.backends.protocol import Activation, ClampedSwiglu, NormWeights
 
 _BLOCK = tl.constexpr(1024)
 
@@ -27,67 +28,6 @@ def _whole_row(width: int) -> dict[str, int]:
 def _place(WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     columns = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
     return tl.program_id(0).to(tl.int64), columns, columns < WIDTH
-
-
-def embed(
-    device: Device,
-    step: Step,
-    table: Tensor,
-    table_scales: Tensor | None,
-    table_columns: Tensor | None,
-    vocab_size: int,
-    scale: float,
-    positions: Tensor | None,
-) -> Tensor:
-    out = device.empty(len(step.rows), table.shape[1])
-    device.launch(
-        _embed,
-        _grid(*out.shape),
-        *(out, step.rows, step.words, step.results, table, table_scales, table_columns, positions),
-        VOCAB_SIZE=vocab_size,
-        SCALE=float(scale),
-        WIDTH=table.shape[1],
-    )
-    return out
-
-
-@triton.jit
-def _embed(
-    out: tl.tensor,
-    rows: tl.tensor,
-    words: tl.tensor,
-    results: tl.tensor,
-    table: tl.tensor,
-    table_scales: tl.tensor,
-    table_columns: tl.tensor,
-    positions: tl.tensor,
-    VOCAB_SIZE: tl.constexpr,
-    SCALE: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    row, columns, inside = _place(WIDTH)
-    record = rows + row * ROW.words
-    token_id = tl.load(record + ROW.token_id)
-    carried = tl.load(record + ROW.carried)
-    if carried >= 0:
-        token_id += tl.load(results + carried * RESULT.words + RESULT.token_id)
-    embedding_at = tl.load(record + ROW.embedding_at)
-    if embedding_at >= 0:
-        given = (words + embedding_at).to(tl.pointer_type(out.dtype.element_ty))
-        x = tl.load(given + columns, inside, 0.0).to(tl.float32)
-    else:
-        known = (token_id >= 0) & (token_id < VOCAB_SIZE)
-        x = tl.load(table + token_id.to(tl.int64) * WIDTH + columns, inside & known, 0.0)
-        x = x.to(tl.float32)
-        if table_scales is not None:
-            x *= tl.load(table_scales + token_id, known, 0.0)
-            x *= tl.load(table_columns + WIDTH + columns, inside, 0.0)
-            x += tl.load(table_columns + columns, inside & known, 0.0)
-        x *= SCALE
-    if positions is not None:
-        position = tl.load(record + ROW.position).to(tl.int64)
-        x += tl.load(positions + position * WIDTH + columns, inside, 0.0)
-    tl.store(out + row * WIDTH + columns, x, inside)
 
 
 def add_and_normalize(
@@ -137,11 +77,80 @@ def _add_and_normalize(
     tl.store(out + offsets, x, inside)
 
 
-def activate(device: Device, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def add(device: Device, x: Tensor, y: Tensor | None, scale: float) -> Tensor:
+    """A sum with the float32 residual is float32 too."""
+    dtype = x.dtype if y is None else torch.promote_types(x.dtype, y.dtype)
+    out = device.empty(*x.shape, dtype=dtype)
+    device.launch(_add, _grid(*x.shape), out, x, y, float(scale), WIDTH=x.shape[1])
+    return out
+
+
+def narrowed(device: Device, x: Tensor) -> Tensor:
+    """In the card's 16 bits, for a product."""
+    if x.dtype == device.card.dtype:
+        return x
+    out = device.empty(*x.shape)
+    device.launch(_add, _grid(*x.shape), out, x, None, 1.0, WIDTH=x.shape[1])
+    return out
+
+
+@triton.jit
+def _add(out: tl.tensor, x: tl.tensor, y: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr) -> None:
+    row, columns, inside = _place(WIDTH)
+    offsets = row * WIDTH + columns
+    total = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    if y is not None:
+        total += tl.load(y + offsets, inside, 0.0).to(tl.float32)
+    tl.store(out + offsets, total * scale, inside)
+
+
+def gate(
+    device: Device, x: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]
+) -> Tensor:
+    out = device.empty(*x.shape)
+    device.launch(
+        _gate,
+        _grid(*x.shape),
+        *(out, x, gates),
+        ACTIVATION=activation,
+        NUM_GATES=gates.shape[1],
+        WIDTH=x.shape[1],
+    )
+    return out
+
+
+@triton.jit
+def _gate(
+    out: tl.tensor,
+    source: tl.tensor,
+    gates: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    NUM_GATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, columns, inside = _place(WIDTH)
+    x = tl.load(source + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    if NUM_GATES == 1:
+        own = tl.load(gates + row)
+    else:
+        own = tl.load(gates + row * WIDTH + columns, inside, 0.0)
+    tl.store(out + row * WIDTH + columns, x * _activation(own.to(tl.float32), ACTIVATION), inside)
+
+
+def activate(
+    device: Device, x: Tensor, activation: Activation | ClampedSwiglu, gated: bool
+) -> Tensor:
     """When `gated`, each row holds the gate and then what it multiplies."""
     out = device.empty(len(x), x.shape[1] // (2 if gated else 1))
+    clamped = activation if isinstance(activation, ClampedSwiglu) else None
     device.launch(
-        _activate, _grid(*out.shape), out, x, ACTIVATION=activation, GATED=gated, WIDTH=out.shape[1]
+        _activate,
+        _grid(*out.shape),
+        *(out, x),
+        ACTIVATION=None if clamped else activation,
+        CLAMPED=clamped,
+        GATED=gated,
+        WIDTH=out.shape[1],
     )
     return out
 
@@ -151,20 +160,70 @@ def _activate(
     out: tl.tensor,
     source: tl.tensor,
     ACTIVATION: tl.constexpr,
+    CLAMPED: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     row, columns, inside = _place(WIDTH)
-    gate = source + row * (2 * WIDTH if GATED else WIDTH) + columns
-    x = tl.load(gate, inside, 0.0).to(tl.float32)
-    if ACTIVATION == "silu":
+    first = source + row * (2 * WIDTH if GATED else WIDTH) + columns
+    x = tl.load(first, inside, 0.0).to(tl.float32)
+    up = tl.load(first + WIDTH, inside, 0.0).to(tl.float32) if GATED else 1.0
+    if CLAMPED is None:
+        x = _activation(x, ACTIVATION) * up
+    else:
+        # Comparisons, since a minimum would turn NaN into the limit.
+        x = tl.where(x > CLAMPED.limit, CLAMPED.limit, x)
+        up = tl.where(up > CLAMPED.limit, CLAMPED.limit, up)
+        up = tl.where(up < -CLAMPED.limit, -CLAMPED.limit, up)
+        x *= tl.sigmoid(CLAMPED.alpha * x) * (up + 1)
+    tl.store(out + row * WIDTH + columns, x, inside)
+
+
+@triton.jit
+def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh")
         # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    if GATED:
-        x *= tl.load(gate + WIDTH, inside, 0.0).to(tl.float32)
+    return x
+
+
+def reorder(device: Device, x: Tensor, orders: Tensor, choices: Tensor | None = None) -> Tensor:
+    """The columns of `x` in a packed matrix's order.
+
+    With `choices`, a row for each, in its expert's order. Neighbours then share a row of `x`.
+    """
+    out = device.empty(len(x) if choices is None else choices.numel(), orders.shape[1])
+    device.launch(
+        _reorder,
+        _grid(*out.shape),
+        *(out, x, orders, choices),
+        REPEATS=len(out) // len(x),
+        SOURCE_WIDTH=x.shape[1],
+        WIDTH=out.shape[1],
+    )
+    return out
+
+
+@triton.jit
+def _reorder(
+    out: tl.tensor,
+    source: tl.tensor,
+    orders: tl.tensor,
+    choices: tl.tensor,
+    REPEATS: tl.constexpr,
+    SOURCE_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, columns, inside = _place(WIDTH)
+    if choices is not None:
+        orders += tl.maximum(tl.load(choices + row), 0) * WIDTH
+    order = tl.load(orders + columns, inside, -1)
+    x = tl.load(source + row // REPEATS * SOURCE_WIDTH + order, order >= 0, 0.0)
     tl.store(out + row * WIDTH + columns, x, inside)
 
 

@@ -1,0 +1,87 @@
+"""A layer of experts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels.experts import grouped_matmul, route, weighted_sum
+from tokenmill.backends.cuda.kernels.grouping import group
+from tokenmill.backends.cuda.kernels.rowwise import activate, narrowed, reorder
+from tokenmill.backends.cuda.matrix import Matrix
+from tokenmill.backends.cuda.records import Groups, Step
+from tokenmill.backends.cuda.stored import Stored
+from tokenmill.backends.protocol import BackendOptions, Expert, ExpertsSpec
+from tokenmill.weights.quantized import QuantizedWeight
+from tokenmill.weights.weight import AnyWeight, Weight, can_join
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedExperts:
+    device: Device
+    spec: ExpertsSpec
+    """Its tensors are on the device."""
+    router: Matrix
+    gate_and_up: tuple[Stored, ...]
+    """As one matrix for each expert if their formats allow, or else as two."""
+    down: Stored
+    batch_invariant: bool
+
+    @classmethod
+    def load(
+        cls, device: Device, options: BackendOptions, spec: ExpertsSpec, experts: Iterable[Expert]
+    ) -> Self:
+        count = len(spec.router)
+        stacks: list[Stored] = []
+        for index, expert in enumerate(experts):
+            stacks = stacks or _stacks_like(device, expert, count)
+            (gate, *_, up), down = stacks[:1] + stacks[:-1], stacks[-1]
+            for stack, first_row, weight, bias in (
+                (gate, 0, expert.gate, expert.gate_bias),
+                (up, up.width - expert.up.shape[0], expert.up, expert.up_bias),
+                (down, 0, expert.down, expert.down_bias),
+            ):
+                stack.load(device, index * stack.width + first_row, weight)
+                stack.load_bias(device, index * stack.width + first_row, bias)
+        router = Matrix(device, options, [Weight(spec.router)])
+        bias, scales = map(device.upload_if_given, (spec.router_bias, spec.expert_scales))
+        spec = replace(spec, router=router.parts[0].values, router_bias=bias, expert_scales=scales)
+        return cls(device, spec, router, tuple(stacks[:-1]), stacks[-1], options.batch_invariant)
+
+    def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
+        device, spec = self.device, self.spec
+        logits = self.router.multiply(device, routed, torch.float32)
+        choices, weights = route(device, spec, logits, step.tags)
+        groups = group(device, choices, len(spec.router))
+        hidden = self._multiply(narrowed(device, x), self.gate_and_up, choices, groups)
+        hidden = activate(device, hidden, spec.activation, gated=True)
+        return weighted_sum(device, self._multiply(hidden, (self.down,), choices, groups), weights)
+
+    def _multiply(
+        self, x: Tensor, stacks: tuple[Stored, ...], choices: Tensor, groups: Groups
+    ) -> Tensor:
+        """Gives a row for each choice. `x` has those too, or the step's own rows."""
+        device, widths = self.device, [stack.width for stack in stacks]
+        out = device.empty(groups.num_choices, sum(widths))
+        for stack, target in zip(stacks, out.split(widths, dim=1), strict=True):
+            inputs = x if stack.orders is None else reorder(device, x, stack.orders, choices)
+            per_input = len(out) // len(inputs)
+            grouped_matmul(device, target, inputs, per_input, stack, groups, self.batch_invariant)
+        return out
+
+
+def _stacks_like(device: Device, expert: Expert, count: int) -> list[Stored]:
+    gate, up, down = expert.gate, expert.up, expert.down
+    if can_join(gate, up) and not _is_shuffled(gate):
+        heights = [(gate, 2 * gate.shape[0]), (down, down.shape[0])]
+    else:
+        heights = [(each, each.shape[0]) for each in (gate, up, down)]
+    return [Stored.like(device, weight, height, count) for weight, height in heights]
+
+
+def _is_shuffled(weight: AnyWeight) -> bool:
+    """Then another expert's gate and up need not share an order, though the first one's do."""
+    return isinstance(weight, QuantizedWeight) and bool((weight.scales[0].groups.diff() < 0).any())

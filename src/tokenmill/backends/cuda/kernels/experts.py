@@ -1,0 +1,169 @@
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+"""A mixture of experts: routing, the products of each expert with its own rows, and their sum.
+
+A choice is one of a row's `top_k` experts, and has the number `row * top_k + rank`. No product is
+split along its depth, and a row's results are added by rank, so its neighbours change no bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels.common import TAG
+from tokenmill.backends.cuda.kernels.grouping import find_tile, load_members, max_tiles
+from tokenmill.backends.cuda.kernels.matmul import add_product, rows_of, tile_for
+from tokenmill.backends.cuda.records import Groups
+from tokenmill.backends.cuda.stored import Stored
+from tokenmill.backends.protocol import ExpertsSpec
+
+_BLOCK = tl.constexpr(1024)
+_LOWEST = tl.constexpr(-3e38)
+
+
+def route(device: Device, spec: ExpertsSpec, logits: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their weights. Padding gets none, and so makes none be read."""
+    choices = device.empty(len(logits), spec.top_k, dtype=torch.int32)
+    weights = device.empty(len(logits), spec.top_k, dtype=torch.float32)
+    device.launch(
+        _route,
+        (len(logits),),
+        *(choices, weights, logits, spec.router_bias, spec.expert_scales, tags),
+        NUM_EXPERTS=logits.shape[1],
+        TOP_K=spec.top_k,
+        RENORMALIZE=spec.renormalize,
+        num_warps=1,
+    )
+    return choices, weights
+
+
+@triton.jit
+def _route(
+    choices: tl.tensor,
+    weights: tl.tensor,
+    all_logits: tl.tensor,
+    bias: tl.tensor,
+    expert_scales: tl.tensor,
+    tags: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    experts = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
+    inside = experts < NUM_EXPERTS
+    logits = tl.load(all_logits + row * NUM_EXPERTS + experts, inside, -float("inf"))
+    if bias is not None:
+        logits += tl.load(bias + experts, inside, 0.0)
+    # A row that is not finite still gets distinct experts, and NaN for weights.
+    left = tl.where(inside, tl.where(logits > _LOWEST, logits, _LOWEST), -float("inf"))
+    peak = tl.max(left)
+    masses = tl.exp(logits - peak)
+    chosen, bests = tl.full(ranks.shape, 0, tl.int32), tl.full(ranks.shape, 0.0, tl.float32)
+    for rank in range(TOP_K):
+        best = tl.max(left)
+        expert = tl.min(tl.where(left == best, experts, NUM_EXPERTS))
+        chosen = tl.where(ranks == rank, expert, chosen)
+        bests = tl.where(ranks == rank, best, bests)
+        left = tl.where(experts == expert, -float("inf"), left)
+    if RENORMALIZE:
+        masses *= (left == -float("inf")).to(tl.float32)
+    shares = tl.exp(bests - peak) / tl.sum(masses)
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen)
+    is_real = tl.load(tags + row * TAG.words + TAG.is_real) != 0
+    tl.store(choices + row * TOP_K + ranks, tl.where(is_real, chosen, -1), ranks < TOP_K)
+    tl.store(weights + row * TOP_K + ranks, shares, ranks < TOP_K)
+
+
+def grouped_matmul(
+    device: Device,
+    out: Tensor,
+    x: Tensor,
+    choices_per_input: int,
+    weight: Stored,
+    groups: Groups,
+    batch_invariant: bool,
+) -> None:
+    """Each choice's row of `out` is its row of `x` times its expert's matrix, plus the bias."""
+    num_experts, num_rows = groups.members.shape
+    tile = tile_for(device.card, groups.num_choices // num_experts, batch_invariant)
+    device.launch(
+        _grouped_matmul,
+        (-(-weight.width // tile.outputs), max_tiles(groups, tile.rows)),
+        *(out, x, weight.values, weight.scales, weight.bias, groups.counts, groups.members),
+        *(out.stride(0), num_rows, weight.width, x.shape[1], choices_per_input),
+        LAYOUT=weight.layout,
+        NUM_EXPERTS=num_experts,
+        **tile.settings,
+    )
+
+
+@triton.jit(do_not_specialize=["num_rows", "choices_per_input"])
+def _grouped_matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    stride: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    choices_per_input: tl.tensor,
+    LAYOUT: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+) -> None:
+    expert, first = find_tile(tl.program_id(1), counts, NUM_EXPERTS, BLOCK_ROWS)
+    if expert >= NUM_EXPERTS:
+        return
+    choices, live = load_members(expert, first, counts, members, num_rows, BLOCK_ROWS)
+    outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    stacked = expert * width + tl.minimum(outputs, width - 1)
+    weight_rows = rows_of(weight, stacked, depth, LAYOUT)
+    inputs = tl.arange(0, BLOCK_DEPTH)
+    x_cells = x + (choices // choices_per_input).to(tl.int64) * depth + inputs[None, :]
+    total = tl.full([BLOCK_ROWS, BLOCK_OUTPUTS], 0.0, tl.float32)
+    for done in range(0, depth, BLOCK_DEPTH):
+        inside = inputs < depth - done
+        left = tl.load(x_cells + done, live & inside[None, :], 0.0)
+        total = add_product(total, left, weight_rows, done, inside, LAYOUT)
+    if scales is not None:
+        total *= tl.load(scales + stacked)[None, :]
+    if bias is not None:
+        total += tl.load(bias + stacked).to(tl.float32)[None, :]
+    cells = out + choices.to(tl.int64) * stride + outputs[None, :]
+    tl.store(cells, total, live & (outputs < width)[None, :])
+
+
+def weighted_sum(device: Device, results: Tensor, weights: Tensor) -> Tensor:
+    (num_rows, top_k), width = weights.shape, results.shape[1]
+    out = device.empty(num_rows, width)
+    grid = (num_rows, triton.cdiv(width, _BLOCK.value))
+    device.launch(_weighted_sum, grid, out, results, weights, TOP_K=top_k, WIDTH=width)
+    return out
+
+
+@triton.jit
+def _weighted_sum(
+    out: tl.tensor,
+    results: tl.tensor,
+    weights: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    total = tl.full([_BLOCK], 0.0, tl.float32)
+    for rank in tl.static_range(TOP_K):
+        choice = row * TOP_K + rank
+        result = tl.load(results + choice * WIDTH + columns, columns < WIDTH, 0.0)
+        total += result.to(tl.float32) * tl.load(weights + choice)
+    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)

@@ -1,0 +1,68 @@
+"""Routing, grouping and the grouped product, against the reference."""
+
+import pytest
+import torch
+
+from tests.backends.cuda.support.probe import Probe, assert_close, exact, on_reference
+from tests.support.quantized import random_quantized
+from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
+from tokenmill.weights.weight import Weight
+
+HIDDEN, INNER = 64, 48
+
+
+def matrix(kind, outputs, inputs, seed):
+    if kind in ("float", "int8"):
+        return Weight(exact(outputs, inputs, seed=seed, spread=inputs**-0.5), kind)
+    # A shard, so that shuffled groups are padded in another way in each expert.
+    return random_quantized(kind, outputs, 4 * inputs, seed).columns(range(inputs))
+
+
+def layer_of(count, top_k, kinds=("float",) * 3, activation="silu", has_biases=False, **more):
+    def expert(seed):
+        shapes = [(INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)]
+        weights = [matrix(kinds[n], *shape, 3 * seed + n) for n, shape in enumerate(shapes)]
+        biases = [exact(shape[0], seed=3 * seed + n) for n, shape in enumerate(shapes)]
+        return Expert(*weights, *(biases if has_biases else ()))
+
+    router = more.pop("router", exact(count, HIDDEN, seed=9, spread=HIDDEN**-0.5))
+
+    def build(backend):
+        spec = ExpertsSpec(router, top_k, activation, **more)
+        experts = backend.experts(spec, map(expert, range(count)))
+        return lambda x, step: experts(x, backend.add(x, None, -1.0), step)
+
+    return build
+
+
+CASES = {
+    "floats, over all experts": (90, layer_of(5, 3, renormalize=False)),
+    "gpt-oss": (
+        80,
+        layer_of(4, 2, ["MXFP4"] * 3, ClampedSwiglu(1.702, 0.7), True, router_bias=exact(4) / 3),
+    ),
+    "mixed formats": (
+        90,
+        layer_of(3, 2, ["Q4_K", "Q6_K", "int8"], "gelu_tanh", expert_scales=exact(3) + 2),
+    ),
+    "shuffled columns": (90, layer_of(4, 2, ["GPTQ-desc_act"] * 3)),
+    "ties in float16": (75, layer_of(4, 2, router=torch.zeros(4, HIDDEN))),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_experts_match_the_reference(new_backend, name):
+    (capability, build), x = CASES[name], exact(19, HIDDEN)
+    probe = Probe(new_backend(capability), build, (HIDDEN, HIDDEN), [len(x)])
+    (outputs,) = probe.feed([x], [{0: (0, len(x))}])
+    assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
+
+
+def test_a_row_has_the_same_bits_alone_and_beside_one_that_is_not_finite(new_backend):
+    x = exact(45, HIDDEN)
+    x[3] = torch.nan
+    probe = Probe(new_backend(batch_invariant=True), layer_of(4, 2), (HIDDEN, HIDDEN), [len(x)])
+    (together,) = probe.feed([x], [{0: (0, len(x))}])
+    assert together.isnan().any(dim=1).tolist() == [row == 3 for row in range(len(x))]
+    (alone,) = probe.feed([x], [{0: (40, 41)}])
+    assert torch.equal(alone, together[40:41])
