@@ -1,0 +1,25 @@
+"""A draft model that drafts whatever the clock says, so that a test always exercises it."""
+
+from unittest.mock import patch
+
+from tests.support.generations import drain
+from tokenmill.engine.draft_policy import DraftPolicy
+from tokenmill.engine.engine import Engine, EngineOptions
+from tokenmill.engine.ngram_proposer import NgramProposer
+
+
+def answers(requests, model, draft=None):
+    """The requests' outputs, asked together and then in turn, and the engine's counts."""
+    decisions = ("may_draft", "may_prefill", "is_worth_a_row", "is_worth_a_step")
+    with (
+        patch.multiple(DraftPolicy, **dict.fromkeys(decisions, lambda *_: True)),
+        patch.object(DraftPolicy, "record_round"),
+        patch.object(NgramProposer, "propose", lambda _, asked, *__: [[] for _ in asked]),
+        patch.object(NgramProposer, "observe"),
+    ):
+        engine = Engine(model, EngineOptions(kv_cache_tokens=1024), draft)
+        try:
+            together = list(map(drain, engine.submit_all(requests)))
+            return together + [drain(engine.submit(each)) for each in requests], engine.stats()
+        finally:
+            engine.shutdown()
