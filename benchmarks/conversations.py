@@ -8,7 +8,7 @@ import random
 
 from tokenmill import LLM
 
-_QUESTION_TOKENS, _ANSWER_TOKENS = 20, 8
+_TOKENS_PER_TURN = 20
 
 
 def main() -> None:
@@ -27,8 +27,8 @@ def main() -> None:
         for turn in range(1 + options.turns):
             num_history, num_cached = sum(map(len, histories)), 0
             for history in histories:
-                history += some_tokens(_QUESTION_TOKENS)
-                result = llm.generate(prompt_token_ids=history, max_tokens=_ANSWER_TOKENS)
+                history += some_tokens(_TOKENS_PER_TURN)
+                result = llm.generate(prompt_token_ids=history, max_tokens=1)
                 num_cached += result.metrics["cached_token_count"]
             print(f"Turn {turn + 1}: {num_cached / num_history:.1%} from the cache", flush=True)
 

@@ -5,6 +5,8 @@ from tokenmill.engine.request import Request
 
 def test_a_draft_model_shares_the_card_with_a_model_that_runs_ahead(new_model):
     requests = [Request((4, 5, 6), 6, sampling=SamplingParams(1.0), seed=1)]
-    drafted, stats = answers(requests, new_model()[0], new_model()[0])
+    (model, device), (draft, newest) = new_model(), new_model()
+    device.runtime = newest.runtime  # Only the newest simulated card works.
+    drafted, stats = answers(requests, model, draft)
     assert drafted == answers(requests, new_model()[0])[0]
     assert stats.accepted_tokens == stats.drafted_tokens >= 6
