@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenmill.backends.protocol import Attention, Embedding, Experts, Linear, LoraLinear, Norm
 from tokenmill.models.linear_loader import Projection
-from tokenmill.models.lora import LoraPart
+from tokenmill.models.pieces import Piece
 from tokenmill.weights.weight import WeightFormat
 
 
@@ -65,4 +65,4 @@ class Layers:
     final_norm: Norm
     head: Linear
     formats: set[WeightFormat]
-    lora_targets: Mapping[LoraLinear, Sequence[LoraPart]]
+    lora_targets: Mapping[LoraLinear, Sequence[Piece]]

@@ -14,7 +14,6 @@ from tokenmill.backends.protocol import (
     LoraSpec,
     Step,
 )
-from tokenmill.models.lora import LoraPart
 from tokenmill.models.naming import WeightSource, read_floats
 from tokenmill.models.pieces import Piece
 from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, join_runs
@@ -32,7 +31,7 @@ class LinearLoader:
         self._max_loras, self._max_lora_rank = options.max_loras, options.max_lora_rank
         self._held: dict[str, AnyWeight] = {}
         self.formats: set[WeightFormat] = set()
-        self.lora_targets: dict[LoraLinear, list[LoraPart]] = {}
+        self.lora_targets: dict[LoraLinear, Sequence[Piece]] = {}
 
     def weight(self, name: str, shape: tuple[int, int]) -> AnyWeight:
         weight = self._read(name, shape)
@@ -76,9 +75,7 @@ class LinearLoader:
             return lambda x, step: layer(x)
         widths = tuple(len(piece.rows) for piece in pieces)
         adapted = self._backend.lora(layer, LoraSpec(widths, self._max_loras, self._max_lora_rank))
-        self.lora_targets[adapted] = [
-            LoraPart(e.module, e.shape, e.rows, e.columns) for e in pieces
-        ]
+        self.lora_targets[adapted] = pieces
         return adapted
 
 

@@ -1,32 +1,21 @@
 """Maps an adapter's projections onto one rank's fused layers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
+from tokenmill.models.pieces import Piece
 from tokenmill.weights.lora import Adapter, LoraWeights
 
 Layer = TypeVar("Layer")
 
 
-@dataclass(frozen=True, slots=True)
-class LoraPart:
-    """One part of a fused layer, as a piece of a stored projection."""
-
-    module: str
-    shape: tuple[int, int]
-    """`(out, in)` of the whole projection."""
-    rows: Sequence[int]
-    columns: range
-
-
-def lora_shapes(targets: Mapping[Layer, Sequence[LoraPart]]) -> dict[str, tuple[int, int]]:
+def lora_shapes(targets: Mapping[Layer, Sequence[Piece]]) -> dict[str, tuple[int, int]]:
     """The projections that an adapter may target. Every rank gives the same."""
     return {part.module: part.shape for parts in targets.values() for part in parts}
 
 
 def shard_adapter(
-    adapter: Adapter, targets: Mapping[Layer, Sequence[LoraPart]]
+    adapter: Adapter, targets: Mapping[Layer, Sequence[Piece]]
 ) -> dict[Layer, list[LoraWeights | None]]:
     """Leaves out layers that the adapter does not touch.
 
@@ -39,7 +28,7 @@ def shard_adapter(
     }
 
 
-def _shard(weights: LoraWeights | None, part: LoraPart) -> LoraWeights | None:
+def _shard(weights: LoraWeights | None, part: Piece) -> LoraWeights | None:
     if weights is None:
         return None
     return LoraWeights(

@@ -15,6 +15,8 @@ PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 
 @dataclass(frozen=True, slots=True)
 class Piece:
+    """One part of a fused layer, which has an adapter's factors of its own."""
+
     module: str
     shape: tuple[int, int]
     """`(out, in)` of the whole projection."""

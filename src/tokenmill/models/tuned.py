@@ -52,26 +52,19 @@ class TunedModel:
             attention_break_even=architecture.num_active_weights // architecture.attention_cost,
             limits=backend.limits,
             kv_cache_specs=tuple(map(_kv_cache_spec, architecture.layers)),
-            window=window if window and not hasattr(backend, "affordable_pages") else None,
+            window=window or None,
             num_adapter_slots=options.max_loras,
             adapter_shapes=lora_shapes(layers.lora_targets),
         )
 
-    def affordable_pages(self) -> int:
-        return self.cache_budget().num_pages
-
     def cache_budget(self) -> CacheBudget:
-        forward, context_length = self.decoder.forward, self.info.context_length
-        if hasattr(self._backend, "affordable_pages"):
-            return CacheBudget(self._backend.affordable_pages(forward, context_length), 1)
-        return self._backend.cache_budget(forward, context_length)
+        return self._backend.cache_budget(self.decoder.forward, self.info.context_length)
 
     def open_cache(
         self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
     ) -> None:
-        is_old = hasattr(self._backend, "affordable_pages")
-        pools = () if is_old else (num_window_pages, num_states)
         forward, context_length = self.decoder.forward, self.info.context_length
+        pools = num_window_pages, num_states
         self._launch = self._backend.compile(forward, num_pages, context_length, *pools)
 
     def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
