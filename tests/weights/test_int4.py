@@ -14,14 +14,23 @@ def error(ours, right):
 
 
 @pytest.mark.parametrize("size", [1e-4, 0.02, 30.0])
-@pytest.mark.parametrize(("tails", "ratio"), [(1, 0.95), (3, 1.01)])
-def test_it_is_as_close_to_the_floats_as_q4_0_and_no_larger(size, tails, ratio):
-    """Real matrices are like the first case. In the second, Q4_0's exact zero makes it level."""
+@pytest.mark.parametrize("tails", [1, 3])
+def test_it_is_closer_to_the_floats_than_q4_0(size, tails):
     values, kind = randn(64, 512) ** tails * size, gguf.GGMLQuantizationType.Q4_0
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(values.numpy(), kind), kind))
     ours = quantize_int4(values, is_table=False)
-    assert error(ours.dequantize(), values) < ratio * error(theirs, values)
-    assert ours.format.bits_per_weight == 4.5
+    assert error(ours.dequantize(), values) < 0.96 * error(theirs, values)
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+def test_zero_and_a_groups_largest_weight_are_kept(is_table):
+    values = randn(200, 32)
+    values[:, 7] = 0
+    rows, largest = quantize_int4(values, is_table).dequantize(), values.abs().argmax(1, True)
+    assert not rows[:, 7].any()
+    torch.testing.assert_close(
+        rows.gather(1, largest), values.gather(1, largest), rtol=5e-4, atol=0
+    )
 
 
 @pytest.mark.parametrize("width", [1, 33, 576])

@@ -1,7 +1,8 @@
 """`QUANTIZE=int4`: rounds floats at load, with no calibration data.
 
-Matrices get the form of llama.cpp's Q4_K, which is as small as Q4_0 and closer to the floats.
-A table of tokens is much more sensitive, and gets 6 bits.
+Each group of 32 keeps zero and its largest weight exactly. Those are the weights that meet huge
+activations, so this costs less perplexity than the fit with the least squared error does. A table
+of tokens is more sensitive than the other matrices, and gets 6 bits.
 """
 
 import torch
@@ -10,16 +11,13 @@ from torch.nn.functional import pad
 
 from tokenmill.weights.quantized import Factor, FactorFormat, QuantizedFormat, QuantizedWeight
 
-_GROUP, _SUPERBLOCK = 32, 256
-_TWO_LEVELS = (FactorFormat(torch.uint8, _GROUP, 6), FactorFormat(torch.float16, _SUPERBLOCK))
-_MATRIX = QuantizedFormat("int4", 4, 0, _TWO_LEVELS, _TWO_LEVELS)
-_TABLE = QuantizedFormat("int6", 6, 0, _TWO_LEVELS, _TWO_LEVELS)
+_GROUP = 32
+_SCALE = FactorFormat(torch.float16, _GROUP)
+_MATRIX = QuantizedFormat("int4", 4, 0, (_SCALE,), (FactorFormat(torch.uint8, _GROUP, 4), _SCALE))
+_TABLE = QuantizedFormat("int6", 6, 32, (_SCALE,))
 
 # Each pass over this many weights finds them in the processor's cache.
 _PIECE = 1 << 20
-# A group's levels stop this many steps short of its least and greatest weights. Those two lose
-# less by it than the other 30 gain.
-_INSET = 0.15
 _LEAST_FP16 = 2.0**-24
 
 
@@ -33,35 +31,30 @@ def quantize_int4(values: Tensor, is_table: bool) -> QuantizedWeight:
     codes = torch.empty(values.shape, dtype=torch.uint8)
     step = max(1, _PIECE // width)
     pieces = [
-        _quantize(rows, out, (1 << stated.bits) - 1)
+        _quantize(rows, out, stated)
         for rows, out in zip(values.split(step), codes.split(step), strict=True)
     ]
-    factors = tuple(
-        Factor.regular(torch.cat(parts), width, each.group_size)
-        for parts, each in zip(zip(*pieces, strict=True), 2 * _TWO_LEVELS, strict=True)
+    scales, zeros = (
+        Factor.regular(torch.cat(parts), width, _GROUP) for parts in zip(*pieces, strict=True)
     )
-    return QuantizedWeight(codes, stated, factors[:2], factors[2:])
+    return QuantizedWeight(codes, stated, (scales,), (zeros, scales) if stated.mins else ())
 
 
-def _quantize(rows: Tensor, codes: Tensor, top: int) -> tuple[Tensor, ...]:
-    """Fills `codes`, and gives both factors of the scales and both of the mins."""
-    width = rows.shape[1]
+def _quantize(rows: Tensor, codes: Tensor, stated: QuantizedFormat) -> tuple[Tensor, Tensor]:
+    """Fills `codes`, and gives each group's scale and the code of its zero."""
+    width, top = rows.shape[1], (1 << stated.bits) - 1
     x = rows.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
     x = (pad(x, (0, -width % _GROUP)) if width % _GROUP else x).unflatten(1, (-1, _GROUP))
-    low, high = x.amin(2).clamp_(max=0), x.amax(2)
-    *scale_factors, scales = _two_levels((high - low) / (top + 2 * _INSET), least=1)
-    # The levels are centred on the group, whichever way its scale was rounded.
-    *min_factors, mins = _two_levels(((top * scales - high - low) / 2).clamp_(min=0), least=0)
-    # Conversion drops the fraction, so half a step is added first.
-    x.add_((mins + scales / 2)[..., None]).mul_(scales.reciprocal_()[..., None]).clamp_(0, top)
+    below, above = x.amin(2).neg_().clamp_(min=0), x.amax(2).clamp_(min=0)
+    if stated.mins:
+        zeros = (top * below / (below + above)).nan_to_num_(top).round_()
+        scales = torch.where(above > below, above / (top - zeros), below / zeros)
+    else:
+        # The scale's sign puts the largest weight on the side that has one level more.
+        zeros = torch.full_like(below, (top + 1) / 2)
+        scales = torch.where(above > below, -above, below) / zeros
+    scales = scales.abs().clamp_(min=_LEAST_FP16).copysign_(scales).half()
+    # Conversion drops the fraction, so a half is added first.
+    x.div_(scales.float()[..., None]).add_(zeros[..., None] + 0.5).clamp_(0, top)
     codes.copy_(x.int().flatten(1)[:, :width])
-    return *scale_factors, *min_factors
-
-
-def _two_levels(values: Tensor, least: int) -> tuple[Tensor, Tensor, Tensor]:
-    """6-bit integers, an fp16 factor for each superblock of them, and their product."""
-    count, per_superblock = values.shape[1], _SUPERBLOCK // _GROUP
-    values = pad(values, (0, -count % per_superblock)).unflatten(1, (-1, per_superblock))
-    coarse = (values.amax(2, keepdim=True) / 63).clamp_(min=_LEAST_FP16).half()
-    fine = (values / coarse).round_().clamp_(least, 63)
-    return fine.flatten(1)[:, :count].byte(), coarse[..., 0], (fine * coarse).flatten(1)[:, :count]
+    return scales, zeros.byte()

@@ -11,6 +11,7 @@ from tests.support.probes import Probe, cpu_backend, randn
 from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.cpu.linear import Matrix
 from tokenmill.backends.cpu.paths import runnable_paths
+from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.quantized import Factor
 
 # What rounding the activations to bytes costs. llama.cpp's rounding costs 5.4e-3 on normal rows.
@@ -36,6 +37,15 @@ def test_products_agree_and_a_row_never_depends_on_its_batch(path, kind):
         assert relative_error(whole, x @ weight.dequantize().T) < TOLERANCE
         for count in (1, 2, 3, 4, 5, 6, 7, 14):
             assert torch.equal(ours(x[count : 2 * count]), whole[count : 2 * count])
+
+
+@pytest.mark.parametrize("is_table", [False, True])
+def test_so_do_those_of_floats_quantized_at_load(path, is_table):
+    weight, x = quantize_int4(randn(40, 544), is_table), randn(29, 544, seed=1)
+    ours = linear(cpu_backend(path, threads=1), weight)
+    whole = ours(x)
+    assert relative_error(whole, x @ weight.dequantize().T) < TOLERANCE
+    assert all(torch.equal(ours(x[:count]), whole[:count]) for count in range(1, 8))
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -104,7 +114,7 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, kind, poiso
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_matrix_takes_what_its_layout_says_and_little_more_than_its_file(kind):
     backend, weight = cpu_backend(runnable_paths()[0]), random_quantized(kind, 32, 1024)
-    codes = Matrix.from_address(backend.linear(weight).address).codes
+    codes = Matrix.from_address(backend.head(weight).address).codes
     bits = codes.bits * codes.width / 1024 + codes.factor_bytes / 32
     assert bits == backend.layout(weight.format).bits
     stated = weight.format

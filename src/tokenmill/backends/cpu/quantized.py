@@ -172,7 +172,7 @@ def _kept_bits(stated: QuantizedFormat) -> int:
 
 
 def _type_of(stated: FactorFormat) -> _FactorType:
-    if stated.dtype == torch.uint8 and (stated.bits or 8) <= 4 and stated.group_size == 16:
+    if stated.dtype == torch.uint8 and (stated.bits or 8) <= 4:
         return _UINT4
     return _FACTOR_TYPES[stated.dtype]
 

@@ -52,6 +52,7 @@ INLINE void expand_known(int kind, const Codes *codes, const uint8_t *chunk, Aff
 
 void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups) {
     if (codes->kind == ONE_SCALE) return expand_known(ONE_SCALE, codes, chunk, groups);
+    if (codes->kind == ZERO_POINTS) return expand_known(ZERO_POINTS, codes, chunk, groups);
     if (codes->kind == SCALES_AND_MINS) return expand_known(SCALES_AND_MINS, codes, chunk, groups);
     if (codes->kind == SPLIT_SCALES) return expand_known(SPLIT_SCALES, codes, chunk, groups);
     expand_pair(codes, false, chunk, groups);

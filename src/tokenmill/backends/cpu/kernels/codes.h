@@ -125,19 +125,20 @@ INLINE Floats load_factor(int type, const uint8_t *values, int64_t group, int ha
 }
 
 // The commonest sets of factors have code of their own, which gives what `expand_factors` does.
-// They are those of Q4_0 and Q8_0, of Q4_K, and of Q6_K.
-enum { ANY_FACTORS, ONE_SCALE, SCALES_AND_MINS, SPLIT_SCALES };
+// They are those of Q4_0 and Q8_0, of int4, of Q4_K, and of Q6_K.
+enum { ANY_FACTORS, ONE_SCALE, ZERO_POINTS, SCALES_AND_MINS, SPLIT_SCALES };
 
 INLINE int kind_of_factors(const Codes *codes) {
     static const Factor known[][NUM_FACTORS] = {
         [ONE_SCALE] = {{FACTOR_FP16}, {.shift = 3}, {.shift = 3}, {.shift = 3}},
+        [ZERO_POINTS] = {{FACTOR_FP16}, {.shift = 3}, {FACTOR_UINT4, 0, 16}, {FACTOR_FP16}},
         [SCALES_AND_MINS] = {{FACTOR_UINT8}, {FACTOR_FP16, 3, 8}, {FACTOR_UINT8, 0, 10},
                              {FACTOR_FP16, 3, 18}},
         [SPLIT_SCALES] = {{FACTOR_INT8}, {FACTOR_FP16, 4, 16}, {.shift = 4}, {.shift = 4}},
     };
     for (int kind = ONE_SCALE; kind <= SPLIT_SCALES && codes->unit == 1; kind++)
         if (!memcmp(codes->factors, known[kind], sizeof *known))
-            return kind == SCALES_AND_MINS && codes->zero ? ANY_FACTORS : kind;
+            return codes->factors[2].type && codes->zero ? ANY_FACTORS : kind;
     return ANY_FACTORS;
 }
 
@@ -158,12 +159,19 @@ INLINE Affine chunk_factors(int kind, const Codes *codes, const uint8_t *chunk) 
 INLINE Affine group_factors(int kind, const Affine *shared, const uint8_t *chunk, int64_t group) {
     Affine own;
     UNROLL for (int half = 0; half < 2; half++) {
-        int type = kind == ONE_SCALE ? FACTOR_FP16 : kind == SPLIT_SCALES ? FACTOR_INT8 : FACTOR_UINT8;
-        Floats scale = load_factor(type, chunk, group, half);
-        own.scales[half] = kind == ONE_SCALE ? scale : scale * shared->scales[half];
-        Floats min = own.scales[half];
-        if (kind == SCALES_AND_MINS) min = load_factor(type, chunk + 10 * PANEL, group, half);
-        own.offsets[half] = min * shared->offsets[half];
+        Floats scale, min;
+        if (kind == SCALES_AND_MINS) {
+            scale = load_factor(FACTOR_UINT8, chunk, group, half) * shared->scales[half];
+            min = load_factor(FACTOR_UINT8, chunk + 10 * PANEL, group, half);
+        } else if (kind == SPLIT_SCALES) {
+            min = scale = load_factor(FACTOR_INT8, chunk, group, half) * shared->scales[half];
+        } else {
+            min = scale = load_factor(FACTOR_FP16, chunk, group, half);
+        }
+        own.scales[half] = scale;
+        own.offsets[half] = kind == ZERO_POINTS
+                                ? -(load_factor(FACTOR_UINT4, chunk + 16 * PANEL, group, half) * min)
+                                : min * shared->offsets[half];
     }
     return own;
 }

@@ -157,6 +157,7 @@ INLINE void sum_run(Shape shape, Run *run) {
     X(shorts, 6, FORMAT_SHORTS, 8, ANY_FACTORS, false, false)                                      \
     X(floats, 6, FORMAT_FLOATS, 8, ANY_FACTORS, false, false)                                      \
     X(q4_0, 6, FORMAT_BYTES, 4, ONE_SCALE, false, false)                                           \
+    X(int4, 6, FORMAT_BYTES, 4, ZERO_POINTS, false, false)                                         \
     X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, false, false)                                     \
     X(q5_k, 1, FORMAT_BYTES, 5, SCALES_AND_MINS, false, false)                                     \
     X(q6_k, 6, FORMAT_BYTES, 6, SPLIT_SCALES, false, true)                                         \
