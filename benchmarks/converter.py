@@ -18,7 +18,8 @@ import conversion  # noqa: E402
 import gguf  # noqa: E402
 
 sys.path[:] = _OWN_PATH
-from tests.support.gguf_files import MODELS, UNTUNED, largest_error, tiny_oracle  # noqa: E402
+from tests.support.gguf_files import largest_error  # noqa: E402
+from tests.support.gguf_models import MODELS, UNTUNED, tiny_oracle  # noqa: E402
 from tests.support.tiny_models import VOCAB_SIZE  # noqa: E402
 
 _ROUNDING = 1e-3

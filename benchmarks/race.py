@@ -1,7 +1,7 @@
 """Tokenmill and llama.cpp on the same GGUF files, beside our int8 and OpenVINO's int4.
 
 python -m benchmarks.race --model 1.7B --types q4_0 q4_k_m
-python -m benchmarks.race --model granite --types f16 q8_0 --others
+python -m benchmarks.race --model granite --types f16 q4_0 --others
 """
 
 import argparse
@@ -50,8 +50,7 @@ def main() -> None:
         raise SystemExit(1)
     if "openvino" in options.others and not has_peer("OpenVINO GenAI", "openvino_genai"):
         options.others.remove("openvino")
-    is_single = all(WORKLOADS[name][0] == 1 for name in options.workloads)
-    field = list(_field(model, options.types, options.others, is_single))
+    field = list(_field(model, options.types, options.others, options.workloads))
     limits = measure_limits(threads)
     lines = [f"{model}, {limits.describe(threads)}", "", f"| {_COLUMNS} |"]
     lines.append("|---" * (_COLUMNS.count("|") + 1) + "|")
@@ -66,7 +65,7 @@ def main() -> None:
 
 
 def _field(
-    model: str, types: list[str], others: list[str], is_single: bool
+    model: str, types: list[str], others: list[str], workloads: list[str]
 ) -> Iterator[Contestant]:
     for kind in types:
         file = gguf_file(model, kind)
@@ -76,15 +75,19 @@ def _field(
         settings = {"folder": str(model_folder(model)), "quantize": quantize}
         yield Contestant("Tokenmill", quantize, 0, "tokenmill", settings)
     if "openvino" in others:
-        yield openvino_int4(model, None)
-        if not is_single:
-            yield openvino_int4(model, 1024)
+        steps = {1024 if WORKLOADS[name][0] > 1 else None for name in workloads}
+        yield from (openvino_int4(model, tokens) for tokens in steps)
 
 
 def _interleave(workers: list[Worker], model: str, workload: str, rounds: int) -> Runs:
     count, length, num_tokens = WORKLOADS[workload]
-    if count == 1:
-        workers = [each for each in workers if not each.contestant.settings.get("batched_tokens")]
+    # OpenVINO's stateful pipeline is for one request, and its batching one for many.
+    workers = [
+        each
+        for each in workers
+        if each.contestant.adapter != "openvino"
+        or bool(each.contestant.settings["batched_tokens"]) == (count > 1)
+    ]
     runs: Runs = {}
     for worker in workers:
         worker.run(passages(model, min(count, 2), 16), 2)

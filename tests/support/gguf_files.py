@@ -3,146 +3,21 @@
 benchmarks/converter.py holds the same models to the converter itself.
 """
 
-import copy
 import json
 import zlib
 
 import gguf
 import numpy as np
 import torch
-import transformers
 from gguf import GGMLQuantizationType as Type
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tests.support.gguf_models import ALL_MODELS, tiny_oracle
 from tests.support.scoring import open_for_one, oracle_score, score
-from tests.support.tiny_models import TUNED, VOCAB_SIZE, WINDOW, random_tokens, randomize
+from tests.support.tiny_models import random_tokens
 from tests.support.tokenizers import byte_level_pipeline
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.models.loader import ModelOptions, load_model
-
-_SIZES = TUNED["llama"] | {"hidden_size": 64, "intermediate_size": 96}
-_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
-_YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 4.0}
-_YARN |= {"original_max_position_embeddings": 32}
-_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW}
-_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW}
-_GEMMA4 |= {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2}
-_GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0}
-_GRANITE |= {"residual_multiplier": 0.6, "logits_scaling": 2.0}
-_MROPE = {"rope_type": "default", "rope_theta": 900.0, "mrope_interleaved": True}
-_QWEN35 = {"head_dim": 32, "layer_types": [_LINEAR, _FULL], "full_attention_interval": 2}
-_QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
-_QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
-_QWEN35 |= {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}}
-_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6}
-_LONGROPE |= {"long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]}
-
-MODELS = {
-    "llama": ("llama", "llama", {"num_attention_heads": 8, "attention_bias": True}),
-    "llama2": ("llama", "llama", {"num_key_value_heads": 4}),
-    "llama3": (
-        "llama",
-        "llama",
-        TUNED["llama3"] | {"num_key_value_heads": 1} | {"hidden_size": 64, "intermediate_size": 96},
-    ),
-    "mixtral": ("llama", "mixtral", _EXPERTS),
-    "ministral3": (
-        "mistral3",
-        "ministral3",
-        {
-            "head_dim": 32,
-            "rope_parameters": _YARN
-            | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
-        },
-    ),
-    "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}),
-    "granite": ("granite", "granite", _GRANITE),
-    "granitemoe": ("granitemoe", "granitemoe", _GRANITE | _EXPERTS),
-    "qwen2": ("qwen2", "qwen2", {}),
-    "qwen3": ("qwen3", "qwen3", {"head_dim": 32, "rope_parameters": _YARN}),
-    "qwen3_moe": (
-        "qwen3moe",
-        "qwen3_moe",
-        _QWEN_EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
-    ),
-    "qwen3_5": ("qwen35", "qwen3_5_text", _QWEN35),
-    "qwen3_5_moe": (
-        "qwen35moe",
-        "qwen3_5_moe_text",
-        _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
-    ),
-    "gemma2": (
-        "gemma2",
-        "gemma2",
-        _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
-    ),
-    "gemma3": (
-        "gemma3",
-        "gemma3_text",
-        _GEMMA | {"num_hidden_layers": 6, "rope_parameters": TUNED["gemma3"]["rope_parameters"]},
-    ),
-    "gemma4": (
-        "gemma4",
-        "gemma4_text",
-        _GEMMA4
-        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
-        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE},
-    ),
-    "gemma4_moe": (
-        "gemma4",
-        "gemma4_text",
-        _GEMMA4
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
-        | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
-        | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 5.0},
-    ),
-    "phi3": (
-        "phi3",
-        "phi3",
-        {"partial_rotary_factor": 0.75, "sliding_window": WINDOW}
-        | {"original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},
-    ),
-    "gpt2": ("gpt2", "gpt2", TUNED["gpt2"] | {"n_embd": 64, "n_ctx": 512}),
-    "gpt_oss": (
-        "gpt-oss",
-        "gpt_oss",
-        _EXPERTS
-        | {
-            "head_dim": 16,
-            "sliding_window": WINDOW,
-            "rope_parameters": _YARN | {"truncate": False},
-        },
-    ),
-}
-"""Each has its GGUF architecture, its model type, and config keys."""
-_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0}}
-UNTUNED = {
-    "stablelm": ("stablelm", "stablelm", {"partial_rotary_factor": 0.5, "use_qkv_bias": True}),
-    "starcoder2": ("starcoder2", "starcoder2", _ROPE),
-    "qwen2_moe": (
-        "qwen2moe",
-        "qwen2_moe",
-        _ROPE | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
-    ),
-    "lfm2": (
-        "lfm2",
-        "lfm2",
-        _ROPE
-        | {
-            "layer_types": ["conv", _FULL],
-            "block_auto_adjust_ff_dim": False,
-            "block_ff_dim": 96,
-            "block_ffn_dim_multiplier": 1.0,
-            "block_multiple_of": 32,
-        },
-    ),
-    "nemotron": ("nemotron", "nemotron", _ROPE | {"head_dim": 16, "partial_rotary_factor": 0.5}),
-    "bloom": ("bloom", "bloom", {"n_layer": 2, "n_head": 4}),
-    "mamba": ("mamba", "mamba", {"intermediate_size": 128, "state_size": 8}),
-}
-_ALL_MODELS = MODELS | UNTUNED
 
 _KEYS = {
     "block_count": "num_hidden_layers",
@@ -195,23 +70,12 @@ _WITHOUT_A_MAPPING = {
 }
 
 
-def tiny_oracle(name, **changes):
-    """One of `MODELS`, in transformers."""
-    _, model_type, keys = _ALL_MODELS[name]
-    keys = ({} if name == "gpt2" else _SIZES) | keys | {"model_type": model_type} | changes
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return randomize(transformers.AutoModelForCausalLM.from_config(config, **options))
-
-
 def convert(name, type_of=lambda tensor: "F32", **changes):
     """The metadata and tensors of one of `MODELS`, and an oracle with their dequantized weights.
 
     `type_of` is asked for each matrix, by its name in the file.
     """
-    oracle, architecture = tiny_oracle(name, **changes), _ALL_MODELS[name][0]
+    oracle, architecture = tiny_oracle(name, **changes), ALL_MODELS[name][0]
     metadata, tensors = _metadata(oracle.config, architecture)
     own = dict(oracle.named_parameters())
     own |= {key: value for key, value in oracle.named_buffers() if key.endswith("layer_scalar")}
@@ -305,13 +169,13 @@ def _metadata(config, architecture):
         if known.get(name)
     }
     tensors, ropes = {}, known.get("rope_parameters") or {}
-    rope = ropes.get(_FULL, ropes)
+    rope = ropes.get("full_attention", ropes)
     head_dim = known.get("head_dim") or known["hidden_size"] // known["num_attention_heads"]
     keys |= {key: rope[name] for key, name in _ROPE_KEYS.items() if name in rope}
     if rope:
         keys["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
-    if _SLIDING in ropes:
-        keys["rope.freq_base_swa"] = ropes[_SLIDING]["rope_theta"]
+    if "sliding_attention" in ropes:
+        keys["rope.freq_base_swa"] = ropes["sliding_attention"]["rope_theta"]
     match rope.get("rope_type"):
         case "linear" | "yarn" as kind:
             keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.models.checkpoints import FLOAT32_ROUNDING, load
-from tests.support.gguf_files import MODELS, convert, largest_error, tokenizer_metadata, write_gguf
+from tests.support.gguf_files import convert, largest_error, tokenizer_metadata, write_gguf
+from tests.support.gguf_models import MODELS
 from tokenmill import LLM
 from tokenmill.errors import SetupError
 from tokenmill.weights.gguf.checkpoint import GgufCheckpoint

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from tokenmill.weights.quantized import (
     QuantizedWeight,
 )
 
-Bytes = NDArray[np.uint8]
+Bytes = NDArray[Any]
+"""Of uint8, which numpy's annotations lose in a shift."""
 
 _BYTES_AT_ONCE = 1 << 18
 """So that each pass over them finds them in the processor's cache."""

@@ -175,9 +175,9 @@ def parse_header(data: bytes | mmap.mmap, path: Path, size: int) -> Header:
     reader = _Reader(data, path, size)
     _, version, num_tensors, num_keys = reader.numbers("IIQQ")
     if version not in (2, 3):
-        kind = f"version {version}" if version & 0xFFFF else "big-endian"
+        form = f"version {version}" if version & 0xFFFF else "big-endian"
         raise SetupError(
-            f"{path} is {kind} GGUF, and Tokenmill reads little-endian versions 2 and 3. "
+            f"{path} is {form} GGUF, and Tokenmill reads little-endian versions 2 and 3. "
             "Convert the model again."
         )
     reader.limit(num_keys, _MAX_ENTRIES, "metadata keys")
