@@ -66,11 +66,11 @@ class LoraProjection:
         layer = abi.Lora(self._slots, spec.num_slots, len(spec.widths), spec.max_rank)
         self._address = runtime.keep(layer)
 
-    def __call__(self, x: Any, tape: Tape) -> Any:
+    def __call__(self, x: Any, step: Tape) -> Any:
         def add_adapters() -> Value:
             # A product reads whole panels, from a start that need not be aligned.
             width = self._starts[-1] + self._spec.widths[-1] + abi.ROW_ALIGN
-            return tape.record(Kind.LORA, self._address, x, x.like(width))
+            return step.record(Kind.LORA, self._address, x, x.like(width))
 
         return self._base(x, add_adapters)
 

@@ -102,6 +102,9 @@ INLINE void update_strip(int key_dim, Update update, int column, const float *fr
         change[v] = load(update.v + column + v * LANES) - recalled[v] * update.decay;
     UNROLL for (int v = 0; v < STRIP_VECTORS; v++) change[v] *= update.beta;
     for (int i = 0; i < key_dim; i++, from += STRIP, to += STRIP) {
+        // In a decode step the next strip is not in any cache.
+        UNROLL for (int at = 0; at < STRIP; at += 16)
+            prefetch((uintptr_t)from + (key_dim * STRIP + at) * sizeof(float));
         Floats k = splat(update.k[i]), q = splat(update.q[i]);
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
             Floats entry = mul_add(k, change[v], load(from + v * LANES) * update.decay);
