@@ -10,6 +10,7 @@ from tokenmill.cli.batch import batch
 from tokenmill.cli.chat import chat
 from tokenmill.cli.check import check
 from tokenmill.cli.download import download
+from tokenmill.cli.inspect import inspect
 from tokenmill.cli.predict import PredictCommand, predict
 from tokenmill.cli.serve import serve
 from tokenmill.errors import RequestError, SetupError
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=PredictCommand)(predict)
-for command in (chat, serve, batch, download, check):
+for command in (chat, serve, batch, download, inspect, check):
     app.command()(command)
 
 

@@ -11,7 +11,7 @@ from tokenmill.cli.progress import loading
 if TYPE_CHECKING:
     from tokenmill.runtime.service import Service
 
-_HELP = "A Hugging Face model id or a folder. Wins over TOKENMILL_MODEL."
+_HELP = "A Hugging Face model id, a folder or a GGUF file. Wins over TOKENMILL_MODEL."
 
 ModelArgument = Annotated[str | None, typer.Argument(help=_HELP, show_default=False)]
 ModelOption = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_HELP)]

@@ -22,16 +22,25 @@ def log_notes(checkpoint: Checkpoint, options: ModelOptions) -> None:
         )
 
 
-def warn_of_adapter(folder: Path) -> None:
+def warn_of_adapter(folder: Path, is_applied: bool = False) -> None:
     """No refusal, because some trainers leave the file behind after merging."""
-    if (folder / "adapter_config.json").exists():
+    if not (folder / "adapter_config.json").exists():
+        return
+    if is_applied:
         logger.warning(
-            "%s holds adapter_config.json, and the adapter is not applied: the weights are "
-            "served as they are. If it is merged already, delete that file. If not, merge it with "
-            "peft and serve the result: `AutoPeftModelForCausalLM.from_pretrained(folder)"
-            ".merge_and_unload().save_pretrained(merged)`, with the tokenizer's files beside it.",
+            "%s holds adapter_config.json, and transformers applies that adapter because peft is "
+            "installed. If it is merged already, delete that file.",
             folder,
         )
+        return
+    logger.warning(
+        "%s holds adapter_config.json, and the adapter is not applied: the weights are served as "
+        "they are. If it is merged already, delete that file. If not, move the adapter's files to "
+        "a folder of their own and serve that, with TOKENMILL_BASE_MODEL set to this one. Or "
+        "merge it with peft: `AutoPeftModelForCausalLM.from_pretrained(folder).merge_and_unload()"
+        ".save_pretrained(merged)`, with the tokenizer's files beside it.",
+        folder,
+    )
 
 
 def warn_of_rope_settings(config: Config) -> None:

@@ -1,11 +1,11 @@
 """Chooses how a model is served, and loads it."""
 
-from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenmill.backends.protocol import Backend
 from tokenmill.backends.selection import open_backend
-from tokenmill.models.architecture import Config, read_architecture
+from tokenmill.models.architecture import Architecture, Config, read_architecture
 from tokenmill.models.config_warnings import log_notes, warn_of_adapter, warn_of_rope_settings
 from tokenmill.models.families import UnsupportedError
 from tokenmill.models.naming import WeightSource
@@ -15,46 +15,52 @@ from tokenmill.models.shard import check_split
 from tokenmill.models.tuned import TunedModel, load_tuned
 from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
-__all__ = ["ModelOptions", "build_model", "check_config", "load_model"]
+if TYPE_CHECKING:
+    from tokenmill.models.fallback.plan import Plan
+
+__all__ = ["ModelOptions", "build_model", "check_config", "load_model", "plan_model"]
 
 
-def check_config(folder: Path) -> None:
-    """Raises the `SetupError` that loading would, as far as config.json alone decides that.
-
-    No setting or device has a say, because a model may be downloaded for another machine.
-    """
-    config = read_config(folder)
-    try:
-        read_architecture(config)
-    except UnsupportedError:
-        from tokenmill.models.fallback.loader import recognize
-
-        recognize(folder, config)
-
-
-def load_model(folder: Path, options: ModelOptions) -> Model:
-    """Of a vision checkpoint, loads the language model. Raises `SetupError`."""
-    config = read_config(folder)
-    warn_of_rope_settings(config)
+def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architecture | Plan":
+    """How a model is to be served: by the decoder, or through transformers. Reads no weight."""
     try:
         architecture = read_architecture(config)
     except UnsupportedError as reason:
-        # Both of these imports are slow, and the usual start needs neither.
+        # This import is slow, and the usual start does not need it.
+        from tokenmill.models.fallback.plan import make_plan
+
+        return make_plan(path, config, options, str(reason))
+    if options.tensor_parallel > 1:
+        check_split(architecture, options.tensor_parallel)
+    return architecture
+
+
+def check_config(path: Path) -> None:
+    """Raises the `SetupError` that loading would, as far as the config alone decides that.
+
+    No setting or device has a say, because a model may be downloaded for another machine.
+    """
+    plan_model(path, read_config(path), ModelOptions())
+
+
+def load_model(path: Path, options: ModelOptions) -> Model:
+    """From a folder or a GGUF file. Of a vision checkpoint, loads the language model."""
+    config = read_config(path)
+    warn_of_rope_settings(config)
+    plan = plan_model(path, config, options)
+    checkpoint = open_checkpoint(path)
+    log_notes(checkpoint, options)
+    if not isinstance(plan, Architecture):
         from tokenmill.models.fallback.loader import open_fallback
 
-        if not find_spec("peft"):  # With it, transformers applies the adapter.
-            warn_of_adapter(folder)
-        return open_fallback(folder, config, options, str(reason))
-    checkpoint = open_checkpoint(folder)
-    log_notes(checkpoint, options)
-    warn_of_adapter(folder)
+        return open_fallback(path, plan, checkpoint, options)
+    warn_of_adapter(path)
     if options.tensor_parallel == 1:
         backend = open_backend(options.backend, options.quantize)
-        return load_tuned(architecture, checkpoint, backend, options)
+        return load_tuned(plan, checkpoint, backend, options)
     from tokenmill.models.parallel.model import ParallelModel
 
-    check_split(architecture, options.tensor_parallel)
-    return ParallelModel(folder, options)
+    return ParallelModel(path, options)
 
 
 def build_model(

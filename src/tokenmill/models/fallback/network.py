@@ -15,10 +15,20 @@ _STATE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 
 class Network:
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self.module = module
         self._keywords = set(inspect.signature(module.forward).parameters)
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
+
+    @property
+    def takes_positions(self) -> bool:
+        return "position_ids" in self._keywords
+
+    def pass_positions(self, is_passed: bool) -> None:
+        """Without them, the model counts for itself."""
+        self._keywords = self._keywords - {"position_ids"} | (
+            {"position_ids"} if is_passed else set()
+        )
 
     @torch.no_grad()
     def run(
@@ -38,7 +48,7 @@ class Network:
             "position_ids": torch.arange(start, stop, device=self.device)[None],
             "logits_to_keep": num_logits,
         }
-        output = self._module(
+        output = self.module(
             **self._inputs(token_ids, start, embeddings),
             **{key: value for key, value in optional.items() if key in self._keywords},
             **(state or {}),
@@ -56,7 +66,7 @@ class Network:
         given = [(at, rows) for at, rows in embeddings if at < stop and at + len(rows) > start]
         if not given:
             return {"input_ids": ids}
-        embedded = self._module.get_input_embeddings()(ids.clamp(min=0))
+        embedded = self.module.get_input_embeddings()(ids.clamp(min=0))
         for at, rows in given:
             first, last = max(at, start), min(at + len(rows), stop)
             embedded[0, first - start : last - start] = rows[first - at : last - at].to(embedded)

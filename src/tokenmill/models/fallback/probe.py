@@ -37,29 +37,47 @@ class Resumes(Enum):
 class Traits:
     resumes: Resumes
     is_causal: bool
+    counts_from_zero: bool
+    """RoBERTa's positions begin after the id of its padding token."""
     vocab_size: int
     bytes_per_token: int
     bytes_per_sequence: int
+    rounding: float = 0.0
+    """The `relative_error` between reading a text whole and token by token, if both work."""
+
+
+def ordinary_ids(count: int, num_ids: int) -> list[int]:
+    """Low ids are often padding, and high ones stand for images: both are treated specially."""
+    return [num_ids // 4 + (index * 37) % (num_ids // 2) for index in range(count)]
 
 
 def probe(network: Network, num_ids: int) -> Traits:
-    # Low ids are often padding, and high ones stand for images: both are treated specially.
-    ids = [num_ids // 4 + (index * 37) % (num_ids // 2) for index in range(_LENGTH)]
+    ids = ordinary_ids(_LENGTH, num_ids)
     whole, _ = network.run(ids, num_logits=_LENGTH)
+    allowed = _rounding_allowance(whole, network.dtype)
+    counts_from_zero = True
+    if network.takes_positions:
+        network.pass_positions(False)
+        stock, _ = network.run(ids, num_logits=_LENGTH)
+        counts_from_zero = not relative_error(whole, stock) > allowed
+        network.pass_positions(counts_from_zero)
+        whole = whole if counts_from_zero else stock
     half = _LENGTH // 2
     other_ending, _ = network.run(ids[:half] + ids[:half], num_logits=_LENGTH)
-    allowed = _rounding_allowance(whole, network.dtype)
-    is_causal = not _error(other_ending[:half], whole[:half]) > allowed
+    is_causal = not relative_error(other_ending[:half], whole[:half]) > allowed
 
     singly = _error_in_parts(network, ids, _SINGLE_CUTS, whole)
     if not singly <= allowed:
-        return Traits(Resumes.NONE, is_causal, whole.shape[1], 0, 0)
+        return Traits(Resumes.NONE, is_causal, counts_from_zero, whole.shape[1], 0, 0)
     # Going on token by token is what `generate` does, so its error shows what rounding costs.
     in_pieces = _error_in_parts(network, ids, _PIECE_CUTS, whole)
     resumes = Resumes.ANY if in_pieces <= max(3 * singly, _FLOAT32_ROUNDING) else Resumes.ONE
     shorter, longer = (state_bytes(network.run(part, state={})[1]) for part in (ids[:half], ids))
     per_token = max(0, longer - shorter) // half
-    return Traits(resumes, is_causal, whole.shape[1], per_token, longer - per_token * _LENGTH)
+    per_sequence = longer - per_token * _LENGTH
+    return Traits(
+        resumes, is_causal, counts_from_zero, whole.shape[1], per_token, per_sequence, singly
+    )
 
 
 def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole: Tensor) -> float:
@@ -79,7 +97,7 @@ def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole
     except Exception:
         logger.debug("The model cannot go on from its cache.", exc_info=True)
         return torch.inf
-    return _error(torch.cat(parts), whole[cuts[1] :])
+    return relative_error(torch.cat(parts), whole[cuts[1] :])
 
 
 def _rounding_allowance(logits: Tensor, dtype: torch.dtype) -> float:
@@ -89,7 +107,7 @@ def _rounding_allowance(logits: Tensor, dtype: torch.dtype) -> float:
     return of_the_logits + (5e-3 if dtype == torch.float32 else 0.15)
 
 
-def _error(logits: Tensor, expected: Tensor) -> float:
+def relative_error(logits: Tensor, expected: Tensor) -> float:
     """As a share of the logits' spread."""
     usable = expected.abs() < _MASKED
     return float((logits - expected)[usable].std() / expected[usable].std())

@@ -1,7 +1,10 @@
 """Loads a checkpoint into transformers' own model. Quantized weights are widened to floats."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from tokenmill.errors import SetupError
+from tokenmill.models.config_warnings import warn_of_adapter
 from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 from tokenmill.weights.protocol import Checkpoint
 
@@ -20,7 +24,6 @@ _CONV1D_FAMILIES = ("gpt2", "openai-gpt")
 def load_stock(
     auto_class: Any, path: Path, config: Any, checkpoint: Checkpoint, dtype: torch.dtype
 ) -> Any:
-    transformers.logging.disable_progress_bar()
     source: dict[str, Any] = {}
     if getattr(checkpoint, "has_own_names", False):
         path, source = path.parent, {"gguf_file": path.name}
@@ -34,15 +37,17 @@ def load_stock(
         auto_class = auto_class._model_mapping[type(config)]
         if auto_class.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()
-    module, report = auto_class.from_pretrained(
-        None if "state_dict" in source else path,
-        config=config,
-        dtype=dtype,
-        trust_remote_code=False,
-        local_files_only=True,
-        output_loading_info=True,
-        **source,
-    )
+    warn_of_adapter(path, is_applied="key_mapping" in source and bool(find_spec("peft")))
+    with _no_progress_bars():
+        module, report = auto_class.from_pretrained(
+            None if "state_dict" in source else path,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            local_files_only=True,
+            output_loading_info=True,
+            **source,
+        )
     # transformers fills these with random numbers, and only warns.
     if missing := sorted(report["missing_keys"]):
         raise SetupError(
@@ -50,6 +55,17 @@ def load_stock(
             f"such as {missing[0]}. Download it again, and check that it is made to generate text."
         )
     return module.eval()
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """`disable_progress_bar` would also turn off huggingface_hub's, for good."""
+    set_hook = transformers.logging.set_tqdm_hook
+    before = set_hook(lambda make, given, named: make(*given, **named | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_hook(before)
 
 
 def is_widened(checkpoint: Checkpoint) -> bool:

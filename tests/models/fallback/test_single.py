@@ -1,48 +1,23 @@
-"""Models that run through transformers, under the real engine."""
-
-from contextlib import contextmanager
+"""Models that run through transformers one request at a time."""
 
 import pytest
 import torch
 
 from tests.models.checkpoints import FLOAT32_ROUNDING, load, save_tiny_vision_model
+from tests.models.fallback.serving import ask, assert_is_transformers_answer, serving
 from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers, one_sequence_batch
 from tests.support.tiny_models import (
     UNTUNED,
     load_oracle,
-    oracle_logprobs,
     random_tokens,
     save_tiny_model,
 )
 from tests.support.waiting import wait_until
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
-from tokenmill.engine.engine import Engine, EngineOptions
-from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
+from tokenmill.engine.request import EMBEDDED, EmbeddedSpan
 from tokenmill.errors import Code, RequestError
 from tokenmill.models.fallback.network import Network
-from tokenmill.models.protocol import KVCacheSpec
-
-
-@contextmanager
-def serving(folder, kv_cache_tokens=2048):
-    engine = Engine(load(folder, "auto"), EngineOptions(kv_cache_tokens=kv_cache_tokens))
-    try:
-        yield engine
-    finally:
-        engine.shutdown()
-
-
-def ask(engine, prompt, max_tokens, **extras):
-    return engine.submit(Request(tuple(prompt), max_tokens, logprobs=0, **extras))
-
-
-def assert_is_transformers_answer(oracle, prompt, tokens):
-    ids = [token.id for token in tokens]
-    best = oracle_logprobs(oracle, prompt + ids[:-1])[len(prompt) - 1 :].max(dim=1)
-    assert ids == best.indices.tolist()
-    logprobs = [token.logprob for token in tokens]
-    assert logprobs == pytest.approx(best.values.tolist(), abs=FLOAT32_ROUNDING)
 
 
 @pytest.mark.parametrize("name", UNTUNED)
@@ -56,7 +31,7 @@ def test_requests_that_join_mid_run_get_what_they_get_alone(name, tmp_path, monk
             generations.extend(ask(engine, prompt, 10) for prompt in prompts[1:])
         return run(self, token_ids, start, *rest)
 
-    with serving(save_tiny_model(tmp_path, name)) as engine:
+    with serving(save_tiny_model(tmp_path, name), batch_invariant=True) as engine:
         alone = [drain(ask(engine, prompt, 10))[0] for prompt in prompts]
         monkeypatch.setattr(Network, "run", let_others_join)
         generations.append(ask(engine, prompts[0], 10))
@@ -119,7 +94,7 @@ def test_a_prompts_own_embeddings_give_its_answer(tmp_path):
 
 def test_a_feature_that_the_decoder_lacks_is_served_and_set_up_says_so(tmp_path, caplog):
     model = load(save_tiny_model(tmp_path, "llama", mlp_bias=True), "auto")
-    assert (model.info.backend, *model.info.kv_cache_specs) == ("transformers", KVCacheSpec.STATE)
+    assert model.info.backend == "transformers"
     for said in (model.info.description, caplog.text):
         assert "slower" in said
         assert "mlp_bias" in said
@@ -153,6 +128,12 @@ def test_longrope_turns_every_position_anew_past_the_original_context(tmp_path):
         batch = one_sequence_batch(ids, start, stop, [stop - start - 1])
         tokens = model.launch(batch, [SamplingMetadata(SamplingParams(), num_top=0)])()
         assert_is_transformers_answer(oracle, ids[:stop], tokens)
+
+
+def test_a_model_whose_positions_do_not_begin_at_zero_counts_them_itself(tmp_path):
+    model = load(save_tiny_model(tmp_path, "llama2", model_type="roberta", is_decoder=True))
+    assert model.info.context_length == 511
+    assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING
 
 
 def test_a_model_with_no_last_position_serves_the_context_asked_for(tmp_path):

@@ -1,0 +1,138 @@
+"""Decides whether a model is batched: by its config, and then against its stock forward pass."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers import cache_utils
+
+from tokenmill.backends.step import Batch
+from tokenmill.models.fallback.batched import cache_keyword, run_step
+from tokenmill.models.fallback.network import Network
+from tokenmill.models.fallback.paged_attention import IMPLEMENTATION, PagedCache, UnbatchableError
+from tokenmill.models.fallback.probe import Traits, ordinary_ids, relative_error
+from tokenmill.models.options import ModelOptions
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_LAYERS = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.DummyLayer,
+)
+_LENGTH = 20
+_PAGES = np.array([[3, 0], [1, 2]], dtype=np.int32)
+_STEPS = (((0, 0, 13), (1, 0, 3)), ((1, 3, 19), (0, 13, 19)), ((0, 19, 20), (1, 19, 20)))
+"""Of (sequence, start, stop): prompts in chunks that cross a page, and then decoding."""
+_FLOAT32_ROUNDING = 1e-4
+
+
+def why_not_batched(model_class: Any, config: Any, options: ModelOptions) -> str | None:
+    """As far as the config decides. The text completes "because ..."."""
+    text_config = config.get_text_config(decoder=True)
+    try:
+        layers = transformers.DynamicCache(config=config).layers
+    except Exception:
+        return "it has a kind of cache of its own"
+    if any(type(layer) not in _PLAIN_LAYERS for layer in layers):
+        return "its layers keep a state other than keys and values"
+    if not model_class._can_set_attn_implementation():
+        return "it does not use transformers' attention interface"
+    if "position_ids" not in inspect.signature(model_class.forward).parameters:
+        return "it cannot be told each token's position"
+    short = short_context(text_config)
+    if short and short < (options.context_length or text_config.max_position_embeddings):
+        return f"LongRoPE turns every position anew once a text passes {short} tokens"
+    if options.backend.batch_invariant:
+        return "TOKENMILL_BATCH_INVARIANT is set"
+    return None
+
+
+def short_context(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def switch_to_batching(network: Network, traits: Traits, context_length: int) -> PagedCache:
+    """Gives a cache that the module has filled, or raises `UnbatchableError` with no change."""
+    module = network.module
+    ids = ordinary_ids(2 * _LENGTH, len(module.get_input_embeddings().weight))
+    texts = [ids[:_LENGTH], ids[_LENGTH:]]
+    before = [(each, each._attn_implementation) for each in _configs(module)]
+    try:
+        expected = torch.stack([network.run(each, num_logits=_LENGTH)[0] for each in texts])
+        _set_implementations([(each, IMPLEMENTATION) for each, _ in before])
+        return _prove(module, texts, expected, traits, context_length)
+    except Exception as error:
+        _set_implementations(before)
+        if isinstance(error, UnbatchableError):
+            raise
+        logger.debug("The model does not run on the paged cache.", exc_info=True)
+        problem = f"it does not run on our paged cache ({type(error).__name__})"
+        raise UnbatchableError(problem) from error
+
+
+def _prove(
+    module: Any, texts: list[list[int]], expected: Tensor, traits: Traits, context_length: int
+) -> PagedCache:
+    cache, found = PagedCache(_PAGES.size), torch.empty_like(expected)
+    for spans in _STEPS:
+        logits = run_step(module, cache, _batch(texts, spans))
+        parts = logits.split([stop - start for _, start, stop in spans])
+        for (sequence, start, stop), part in zip(spans, parts, strict=True):
+            found[sequence, start:stop] = part
+    if not len(cache):
+        raise UnbatchableError("it does not use transformers' attention interface")
+    allowed = max(3 * traits.rounding, _FLOAT32_ROUNDING)
+    if not relative_error(found, expected) <= allowed:
+        raise UnbatchableError("batching changes its logits")
+
+    # So short a text shows nothing of what begins at a far position. The same row must keep its
+    # logits beside a far one, and whatever length the model's own cache would report.
+    last = _batch(texts, _STEPS[-1])
+    positions = torch.tensor([[_LENGTH - 1], [context_length - 1]], device=module.device)
+    far = {"position_ids": positions, cache_keyword(module): _LongCache(context_length - 1)}
+    if not relative_error(run_step(module, cache, last, **far)[0], found[0, -1]) <= allowed:
+        raise UnbatchableError("it reads a text's length from more than each token's position")
+    return cache
+
+
+class _LongCache(transformers.DynamicCache):
+    """Reports a length, and holds nothing."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
+    def get_seq_length(self, *layer: Any, **named: Any) -> int:
+        return self._length
+
+    def update(self, keys: Tensor, values: Tensor, *rest: Any, **named: Any) -> Any:
+        return keys, values
+
+
+def _batch(texts: list[list[int]], spans: Sequence[tuple[int, int, int]]) -> Batch:
+    rows = [(texts[text][at], at) for text, start, stop in spans for at in range(start, stop)]
+    token_ids, positions = np.array(rows, dtype=np.int32).T
+    return Batch(
+        token_ids=token_ids,
+        positions=positions,
+        row_starts=np.cumsum([0, *(stop - start for _, start, stop in spans)], dtype=np.int32),
+        page_table=_PAGES[[text for text, _, _ in spans]],
+        logit_rows=np.arange(len(rows), dtype=np.int32),
+    )
+
+
+def _configs(module: Any) -> Iterator[Any]:
+    held = (getattr(each, "config", None) for each in module.modules())
+    yield from {id(e): e for e in held if isinstance(e, transformers.PreTrainedConfig)}.values()
+
+
+def _set_implementations(pairs: list[tuple[Any, str]]) -> None:
+    for config, name in pairs:
+        config._attn_implementation = {"": name}  # A plain name would also set its sub-configs'.

@@ -1,0 +1,178 @@
+"""How a model would be served and what it would need, from its config alone."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+from tokenmill.backends.machine import compute_dtype, free_device_bytes
+from tokenmill.backends.selection import open_backend
+from tokenmill.errors import SetupError
+from tokenmill.models.architecture import Architecture, Config
+from tokenmill.models.expert_names import EXPERT_NAME
+from tokenmill.models.loader import plan_model
+from tokenmill.models.memory import tuned_bytes
+from tokenmill.models.naming import HEAD, LanguageModel, format_at_load
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.pieces import matrices
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
+from tokenmill.weights.formats.fp8 import Fp8
+from tokenmill.weights.formats.matrices import scheme_notes
+from tokenmill.weights.formats.methods import read_scheme
+from tokenmill.weights.gguf.header import is_gguf
+from tokenmill.weights.weight import Quantization, WeightFormat
+
+if TYPE_CHECKING:
+    from tokenmill.models.fallback.plan import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """What `tokenmill inspect --json` prints. A refused model has no sizes."""
+
+    served: Literal["tuned", "batched", "single", "refused"]
+    reason: str
+    weight_format: str | None = None
+    """As stored, or as `QUANTIZE` makes it."""
+    weight_bytes: int | None = None
+    """In the memory of one device."""
+    kv_bytes_per_token: int | None = None
+    """Over all devices and layers, those that keep only a window included."""
+    kv_bytes_per_sequence: int | None = None
+    """For one that fills the context, with its windows and its recurrent state."""
+    context_length: int | None = None
+    device: str | None = None
+    free_bytes: int | None = None
+    fits: bool | None = None
+    """Whether the weights fit in that."""
+    notes: tuple[str, ...] = ()
+
+
+def inspect_model(path: Path, options: ModelOptions) -> Inspection:
+    """`path` needs no weights: a folder with the configs will do, or a GGUF file's header."""
+    try:
+        config = read_config(path)
+        plan = plan_model(path, config, options)
+        notes = _notes(path, config)
+        if isinstance(plan, Architecture):
+            found = _tuned(path, config, plan, options)
+        else:
+            found = _through_transformers(path, config, plan, options)
+    except SetupError as error:
+        return Inspection("refused", str(error))
+    assert found.weight_bytes is not None and found.free_bytes is not None
+    return replace(found, fits=found.weight_bytes <= found.free_bytes, notes=notes + found.notes)
+
+
+def _tuned(path: Path, config: Config, model: Architecture, options: ModelOptions) -> Inspection:
+    if is_gguf(path):
+        formats = LanguageModel(open_checkpoint(path), model, options.quantize).count_formats()
+    else:
+        formats = _count_formats(config, model, options.quantize)
+    with closing(open_backend(options.backend, options.quantize)) as backend:
+        weight_bytes = tuned_bytes(model, formats, backend, options.tensor_parallel)
+        number_bytes, free = round(backend.layout("float").bits / 8), backend.free_bytes()
+    length = model.context_length(options.context_length)
+    per_token = per_sequence = 0
+    for layer in model.attentions:
+        size = layer.num_cached * number_bytes
+        if options.kv_cache_dtype == "int8":  # Each head's key and value have a float32 scale.
+            size = layer.num_cached + 4 * layer.num_cached // layer.head_dim
+        per_token += size
+        per_sequence += size * min(layer.window or length, length)
+    return Inspection(
+        "tuned",
+        f"{model.family.name} is a tuned family, and runs on {backend.description}.",
+        weight_format=_name_formats(formats, _float_name(path, config)),
+        weight_bytes=weight_bytes,
+        kv_bytes_per_token=per_token,
+        kv_bytes_per_sequence=per_sequence + 4 * model.state_numbers,
+        context_length=length,
+        device=str(backend.device),
+        free_bytes=free,
+    )
+
+
+def _through_transformers(
+    path: Path, config: Config, plan: "Plan", options: ModelOptions
+) -> Inspection:
+    device, floats = options.backend.device, _float_name(path, config)
+    dtype = compute_dtype(getattr(torch, floats, torch.bfloat16), device)
+    packed = None
+    if is_gguf(path):
+        formats: Counter[WeightFormat] = Counter()
+        for info in open_checkpoint(path).tensors.values():
+            formats[info.format or "float"] += math.prod(info.shape)
+        packed = None if set(formats) == {"float"} else _name_formats(formats, floats)
+    elif scheme := read_scheme(config):
+        packed = scheme.name
+    how = "Set-up will try to batch it, and otherwise serves one request at a time."
+    if plan.why_single:
+        how = f"It serves one request at a time, because {plan.why_single}."
+    per_token = plan.cached_per_token() * dtype.itemsize
+    widened = f"Only tuned families keep quantized weights packed. These are widened to {dtype}."
+    return Inspection(
+        "single" if plan.why_single else "batched",
+        f"It runs through transformers, because {plan.reason}. {how}",
+        weight_format=packed or floats,
+        weight_bytes=plan.num_weights() * dtype.itemsize,
+        kv_bytes_per_token=per_token,
+        kv_bytes_per_sequence=per_token * plan.context_length,
+        context_length=plan.context_length,
+        device=str(device),
+        free_bytes=free_device_bytes(device),
+        notes=(widened.replace("torch.", ""),) if packed else (),
+    )
+
+
+def _count_formats(
+    config: Config, model: Architecture, quantize: Quantization | None
+) -> Counter[WeightFormat]:
+    """As `LanguageModel.count_formats`, with the config's word for what is quantized."""
+    scheme, names = read_scheme(config), model.family.tensors
+    parent = "" if (first := names.router.partition(".")[0]) == "router" else f"{first}."
+    counts: Counter[WeightFormat] = Counter()
+    for name, (shape, count) in matrices(model).items():
+        is_table = name == HEAD or name.startswith(names.embedding)
+        is_linear = name == HEAD or name.startswith(f"{names.layers}.")
+        module = name.replace("experts.", f"{parent}experts.") if EXPERT_NAME.match(name) else name
+        module = ("" if name == HEAD else "model.") + module.removesuffix(".weight")
+        format = format_at_load(quantize, is_table)
+        if module.endswith(f".{names.router}"):
+            format = "float"
+        elif (
+            scheme
+            and is_linear
+            and not scheme.skips(module)
+            and (packing := scheme.packing(module))
+        ):
+            format = packing.format(torch.float32 if isinstance(packing, Fp8) else torch.float16)
+        counts[format] += math.prod(shape) * count
+    return counts
+
+
+def _name_formats(formats: Mapping[WeightFormat, int], floats: str) -> str:
+    """The most used first. Floats are named only if nothing else is there."""
+    ordered = sorted(formats, key=formats.__getitem__, reverse=True)
+    names = [each if isinstance(each, str) else each.name for each in ordered if each != "float"]
+    return " and ".join(dict.fromkeys(names)) or floats
+
+
+def _float_name(path: Path, config: Config) -> str:
+    if is_gguf(path):
+        largest = max(open_checkpoint(path).tensors.values(), key=lambda info: info.num_bytes)
+        return largest.dtype
+    parts = (config, config.get("text_config") or {})
+    stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return str(next(filter(None, stated), "floats"))
+
+
+def _notes(path: Path, config: Config) -> tuple[str, ...]:
+    if is_gguf(path):
+        return tuple(open_checkpoint(path).notes)
+    return tuple(scheme_notes(scheme)) if (scheme := read_scheme(config)) else ()

@@ -1,0 +1,130 @@
+"""Models that run through transformers' layers on our scheduler and paged cache."""
+
+import pytest
+import torch
+from transformers.models.olmo import modeling_olmo
+
+from tests.models.checkpoints import FLOAT32_ROUNDING, load
+from tests.models.fallback.serving import ask, assert_is_transformers_answer, serving
+from tests.support.generations import drain
+from tests.support.scoring import errors_against_transformers
+from tests.support.tiny_models import WINDOW, load_oracle, random_tokens, save_tiny_model
+from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
+from tokenmill.errors import Code, RequestError
+from tokenmill.models.fallback import paged_attention
+from tokenmill.models.fallback.batched import BatchedModel
+from tokenmill.models.fallback.single import SingleModel
+
+LLAMA4 = {"model_type": "llama4_text", "head_dim": 16, "intermediate_size_mlp": 40}
+LLAMA4 |= {"num_local_experts": 2, "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0]}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+BATCHED = {
+    "experts": ("olmoe", {}),
+    "window and soft cap": ("gemma2", {"hidden_activation": "relu"}),
+    "sinks": ("gpt_oss", {"mlp_bias": True}),
+    "learned positions": ("gpt2", {"activation_function": "relu"}),
+    "chunks": ("llama", LLAMA4 | {"attn_temperature_tuning": False}),
+    "latent attention": ("llama2", LATENT | {"model_type": "deepseek_v3", "v_head_dim": 12}),
+}
+
+
+@pytest.fixture(scope="module")
+def olmo(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("olmo"), model_type="olmo")
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The batch of each step that is served."""
+    batches, run = [], BatchedModel._logits
+
+    def record(model, batch):
+        batches.append(batch)
+        return run(model, batch)
+
+    monkeypatch.setattr(BatchedModel, "_logits", record)
+    return batches
+
+
+def answer_together(engine, prompts, max_tokens):
+    generations = engine.submit_all(
+        Request(tuple(each), max_tokens, logprobs=0) for each in prompts
+    )
+    return [drain(generation)[0] for generation in generations]
+
+
+@pytest.mark.parametrize("feature", BATCHED)
+def test_requests_share_steps_and_get_transformers_answers(feature, tmp_path, steps, monkeypatch):
+    monkeypatch.setattr(paged_attention, "_PAIRS_AT_ONCE", 1000)
+    name, changes = BATCHED[feature]
+    prompts = [random_tokens(length, seed=length) for length in (90, 3, 41, 35)]
+    with serving(save_tiny_model(tmp_path, name, **changes)) as engine:
+        answers = answer_together(engine, prompts, 12)
+    assert max(len(batch.page_table) for batch in steps) == 4
+    oracle = load_oracle(tmp_path)
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        assert_is_transformers_answer(oracle, prompt, tokens)
+
+
+def test_preemption_and_the_prefix_cache(olmo, steps):
+    prompts = [random_tokens(30, seed) for seed in range(4)]
+    with serving(olmo, kv_cache_tokens=112) as engine:
+        answers = answer_together(engine, prompts, 30)
+        assert engine.stats().preemptions > 0
+        prompts += [random_tokens(40, seed=9)] * 2
+        answers.append(drain(ask(engine, prompts[-1], 2))[0])
+        steps.clear()
+        answers.append(drain(ask(engine, prompts[-1], 2))[0])
+    assert steps[0].positions[0] == 32
+    for prompt, tokens in zip(prompts, answers, strict=True):
+        assert_is_transformers_answer(load_oracle(olmo), prompt, tokens)
+
+
+def test_embeddings_reach_their_own_request_and_bad_ones_spoil_no_other(olmo):
+    oracle, prompt, other = load_oracle(olmo), random_tokens(40), random_tokens(5, seed=1)
+    rows = oracle.get_input_embeddings()(torch.tensor(prompt[1:38])).detach()
+    masked = prompt[:1] + [EMBEDDED] * 37 + prompt[38:]
+
+    def ask_with(rows, key):
+        return ask(engine, masked, 5, spans=(EmbeddedSpan(1, rows, key),))
+
+    with serving(olmo, kv_cache_tokens=64) as engine:
+        beside, doomed = ask(engine, other, 8), ask_with(rows * torch.nan, b"nan")
+        with pytest.raises(RequestError) as failure:
+            drain(doomed)
+        assert_is_transformers_answer(oracle, other, drain(beside)[0])
+        # This one gets the pages that held NaN.
+        assert_is_transformers_answer(oracle, prompt, drain(ask_with(rows, b"rows"))[0])
+    assert failure.value.code is Code.ENGINE_ERROR
+
+
+def test_set_up_says_how_to_get_the_same_bytes(olmo, caplog):
+    assert "batched on the paged cache" in load(olmo).info.description
+    assert "TOKENMILL_BATCH_INVARIANT=1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "phrase"),
+    [
+        ("bloom", {}, "attention interface"),
+        ("lfm2", {}, "a state other than keys and values"),
+        # Its queries are scaled by the cache's length, from a position that no short text reaches.
+        ("llama", LLAMA4 | {"floor_scale": 40}, "reads a text's length"),
+    ],
+)
+def test_what_cannot_be_batched_is_served_alone_and_said_so(
+    name, changes, phrase, tmp_path, caplog
+):
+    model = load(save_tiny_model(tmp_path, name, **changes))
+    assert isinstance(model, SingleModel)
+    assert phrase in model.info.description
+    assert phrase in caplog.text
+    assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING
+
+
+def test_a_layer_that_mixes_tokens_by_itself_fails_the_proof(olmo, monkeypatch):
+    forward = modeling_olmo.OlmoMLP.forward
+    monkeypatch.setattr(
+        modeling_olmo.OlmoMLP, "forward", lambda self, x: forward(self, x + x.cumsum(1) / 1000)
+    )
+    assert "batching changes its logits" in load(olmo).info.description
