@@ -20,6 +20,8 @@ class KernelPath:
 
     @property
     def compiler_flags(self) -> list[str]:
+        if "asimddp" in self.features:
+            return ["-march=armv8.2-a+dotprod" + "+i8mm" * ("i8mm" in self.features)]
         return [f"-m{feature.replace('_', '')}" for feature in self.features]
 
 
@@ -29,7 +31,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
 PATHS = (
     KernelPath("avx512-bf16", (*_AVX512, "avx512_bf16"), free_rows=16),
     KernelPath("avx512-vnni", _AVX512, free_rows=12),
+    KernelPath("avx-vnni", (*_AVX2, "avx_vnni"), free_rows=6),
     KernelPath("avx2", _AVX2, free_rows=6),
+    KernelPath("arm-i8mm", ("asimddp", "i8mm"), free_rows=3),
+    KernelPath("arm-dotprod", ("asimddp",), free_rows=3),
     KernelPath("portable", (), free_rows=3),
 )
 
@@ -42,10 +47,11 @@ def runnable_paths() -> tuple[KernelPath, ...]:
 
 
 def _cpu_features() -> set[str]:
-    if platform.machine() != "x86_64":
+    if platform.machine() not in ("x86_64", "aarch64"):
         return set()
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+            found = (line for line in lines if line.startswith(("flags", "Features")))
+            return set(next(found, "").split())
     except OSError:
         return set()

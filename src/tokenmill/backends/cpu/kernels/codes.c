@@ -109,19 +109,6 @@ void decode_codes(const Matrix *matrix, int output, float *x) {
     }
 }
 
-// A checkpoint's matrix, or one half of a gated one. quantized.py mirrors this.
-typedef struct {
-    const uint8_t *codes;
-    int64_t row_bytes;
-    struct {
-        // In the type that is kept, and with a byte for each 4-bit value.
-        const uint8_t *values;
-        int64_t row_bytes;
-        // For each value that is kept of a row, which of these it is.
-        const int64_t *groups;
-    } factors[NUM_FACTORS];
-} Source;
-
 typedef struct {
     const Matrix *matrix;
     const Source *sources;

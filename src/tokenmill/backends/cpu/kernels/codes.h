@@ -22,6 +22,19 @@ typedef struct {
     Floats scales[2], offsets[2];
 } Affine;
 
+// A checkpoint's matrix, or one half of a gated one. quantized.py mirrors this.
+typedef struct {
+    const uint8_t *codes;
+    int64_t row_bytes;
+    struct {
+        // In the type that is kept, and with a byte for each 4-bit value.
+        const uint8_t *values;
+        int64_t row_bytes;
+        // For each value that is kept of a row, which of these it is.
+        const int64_t *groups;
+    } factors[NUM_FACTORS];
+} Source;
+
 // Gives an `Affine` for each group of the chunk.
 void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups);
 // Makes blocks of 8-bit levels out of these.

@@ -42,6 +42,28 @@ INLINE void sum_rows(int format, int num_rows, int abreast, Tile *tile) {
     tile->ahead = ahead;
 }
 
+// i8mm takes the rows in pairs, and two words at a time. An odd row is paired with itself.
+INLINE void sum_row_pairs(int num_rows, Tile *tile) {
+    Words sums[MAX_TILE_ROWS][2] = {0};
+    const uint32_t *w = tile->weights, *end = w + (int64_t)tile->num_words * PANEL;
+    uintptr_t ahead = tile->ahead, step = 2 * tile->ahead_step;
+    for (const uint32_t *x = tile->rows; w < end; x += tile->height * BLOCK_WORDS)
+        for (int k = 0; k < BLOCK_WORDS; k += 2, w += 2 * PANEL, ahead += step) {
+            prefetch(ahead);
+            UNROLL for (int row = 0; row < num_rows; row += 2)
+                UNROLL for (int half = 0; half < 2; half++)
+                    dot_two_rows(&sums[row][half], &sums[row + 1][half],
+                                 (Words)load(w + half * LANES), (Words)load(w + PANEL + half * LANES),
+                                 x + row * BLOCK_WORDS + k, row + 1 < num_rows ? BLOCK_WORDS : 0);
+        }
+    UNROLL for (int row = 0; row < num_rows; row += 2) UNROLL for (int half = 0; half < 2; half++) {
+        part_rows(&sums[row][half], &sums[row + 1][half]);
+        tile->sums[row][half] = sums[row][half];
+        tile->sums[row + 1][half] = sums[row + 1][half];
+    }
+    tile->ahead = ahead;
+}
+
 // The registers hold one block's 16-bit sums; see groups.c. The totals stay in the tile, so panels
 // that do not fit the registers side by side take turns.
 INLINE void sum_groups(int num_rows, int abreast, int num_turns, Tile *tile) {
@@ -56,20 +78,25 @@ INLINE void sum_groups(int num_rows, int abreast, int num_turns, Tile *tile) {
             const uint32_t *words = w + turn * panel_stride;
             if (num_turns > 1) ahead = (uintptr_t)(words + GROUP_WORDS * PANEL);
             Words sums[MAX_TILE_ROWS][2], (*totals)[2] = tile->sums + turn * num_sums;
-            UNROLL for (int at = 0; at < num_sums; at++)
-                sums[at][0] = sums[at][1] =
-                    splat_word(x[at % num_rows * BLOCK_WORDS + GROUP_START]);
-            UNROLL for (int k = 0; k < GROUP_WORDS; k++, words += PANEL, ahead += step) {
-                if (abreast == 1) prefetch(ahead);
-                add_word(FORMAT_INT8, num_rows, abreast, words, panel_stride, x + k, sums);
+            UNROLL for (int pass = 0; pass < GROUP_PASSES; pass++) {
+                const int count = GROUP_WORDS / GROUP_PASSES;
+                UNROLL for (int at = 0; at < num_sums; at++)
+                    sums[at][0] = sums[at][1] =
+                        splat_word(x[at % num_rows * BLOCK_WORDS + GROUP_START + 2 * pass]);
+                UNROLL for (int k = 0; k < count; k++, words += PANEL, ahead += step) {
+                    if (abreast == 1) prefetch(ahead);
+                    add_word(FORMAT_INT8, num_rows, abreast, words, panel_stride,
+                             x + pass * count + k, sums);
+                }
+                UNROLL for (int at = 0; at < num_sums; at++) {
+                    Words scales =
+                        splat_word(x[at % num_rows * BLOCK_WORDS + GROUP_SCALE + 2 * pass]);
+                    totals[at][0] = dot_int16(totals[at][0], sums[at][0], scales);
+                    totals[at][1] = dot_int16(totals[at][1], sums[at][1], scales);
+                }
+                // Or the compiler keeps the totals in registers too, and spills the sums.
+                __asm__("" ::: "memory");
             }
-            UNROLL for (int at = 0; at < num_sums; at++) {
-                Words scales = splat_word(x[at % num_rows * BLOCK_WORDS + GROUP_SCALE]);
-                totals[at][0] = dot_int16(totals[at][0], sums[at][0], scales);
-                totals[at][1] = dot_int16(totals[at][1], sums[at][1], scales);
-            }
-            // Or the compiler keeps the totals in registers too, and spills the sums.
-            __asm__("" ::: "memory");
         }
     }
     tile->ahead = ahead;
@@ -82,7 +109,8 @@ INLINE void sum_in_format(int format, int num_rows, int abreast, Tile *tile) {
 #define SHAPE(rows, panels)                                                                        \
     case panels * MAX_TILE_ROWS + rows:                                                            \
         if (panels > MAX_ABREAST || rows * panels > max_tile_rows(format)) break;                  \
-        if (!is_grouped(format)) sum_rows(format, rows, panels, tile);                             \
+        if (HAS_I8MM && format == FORMAT_INT8 && rows > 1) sum_row_pairs(rows, tile);              \
+        else if (!is_grouped(format)) sum_rows(format, rows, panels, tile);                        \
         else if (rows == 1) sum_groups(1, panels, 1, tile);                                        \
         else if (panels == 1) sum_groups(rows, 1, num_turns, tile);                                \
         break;

@@ -12,6 +12,16 @@ INLINE Words dot_int8(Words sum, Words w, Words x) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
 }
+#elif HAS_VNNI
+// Without the prefix these would be AVX-512's instructions of the same names.
+INLINE Words dot_int16(Words sum, Words w, Words x) {
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    return sum;
+}
+INLINE Words dot_int8(Words sum, Words w, Words x) {
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    return sum;
+}
 #elif LANES == 8
 INLINE Words dot_int16(Words sum, Words w, Words x) {
     // Without this, the compiler multiplies ahead and runs out of registers.
@@ -37,8 +47,12 @@ INLINE Words dot_int16(Words sum, Words w, Words x) {
 }
 INLINE Words dot_int8(Words sum, Words w, Words x) {
     int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
+#if HAS_DOTPROD
+    return (Words)vdotq_s32((int32x4_t)sum, a, b);
+#else
     int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
     return (Words)vpadalq_s16((int32x4_t)sum, pairs);
+#endif
 }
 #else
 INLINE Words dot_fields(int bits, Words sum, Words w, Words x) {
@@ -50,7 +64,29 @@ INLINE Words dot_int16(Words sum, Words w, Words x) { return dot_fields(16, sum,
 INLINE Words dot_int8(Words sum, Words w, Words x) { return dot_fields(8, sum, w, x); }
 #endif
 
-// The same, with nothing to add to.
+#if HAS_I8MM
+// Two words of each of two rows, times those two words of four outputs. `left` holds the first
+// two outputs of one row and then of the other, and `right` the last two.
+INLINE void dot_two_rows(Words *left, Words *right, Words w0, Words w1, const uint32_t *x,
+                         int stride) {
+    int8x16_t rows = vcombine_s8(vld1_s8((const int8_t *)x), vld1_s8((const int8_t *)(x + stride)));
+    uint32x4x2_t outputs = vzipq_u32((uint32x4_t)w0, (uint32x4_t)w1);
+    *left = (Words)vmmlaq_s32((int32x4_t)*left, rows, (int8x16_t)outputs.val[0]);
+    *right = (Words)vmmlaq_s32((int32x4_t)*right, rows, (int8x16_t)outputs.val[1]);
+}
+// Turns those into the sums of the first row and of the second.
+INLINE void part_rows(Words *left, Words *right) {
+    uint64x2_t a = (uint64x2_t)*left, b = (uint64x2_t)*right;
+    *left = (Words)vzip1q_u64(a, b);
+    *right = (Words)vzip2q_u64(a, b);
+}
+#else
+INLINE void dot_two_rows(Words *left, Words *right, Words w0, Words w1, const uint32_t *x,
+                         int stride) { __builtin_trap(); }
+INLINE void part_rows(Words *left, Words *right) { __builtin_trap(); }
+#endif
+
+// As the dot products, with nothing to add to.
 #if LANES == 8 && !HAS_VNNI
 INLINE Words multiply_int16(Words w, Words x) {
     __asm__ volatile("vpmaddwd %2, %1, %0" : "=x"(w) : "x"(w), "x"(x));

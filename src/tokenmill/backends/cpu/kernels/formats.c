@@ -61,7 +61,7 @@ INLINE RowScale encode_integers(int format, int bits, float *x, int width) {
             total += rounded - (Words)splat(ROUNDER);
             word |= (rounded & ((1u << bits) - 1)) << shift;
         }
-        store(x + to, (Floats)word);
+        store(x + to, (Floats)(is_grouped(format) ? part_groups(word, false) : word));
     }
     uint32_t sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += total[lane];
@@ -99,7 +99,7 @@ void decode_weights(const Matrix *matrix, int output, float *x) {
     for (int k = 0, at = 0; k < count; k += LANES) {
         Words word;
         for (int lane = 0; lane < LANES; lane++) word[lane] = column[(k + lane) * PANEL];
-        if (is_int8) word ^= INT8_WEIGHT_SHIFT * 0x01010101u;
+        if (is_int8) word = part_groups(word, true) ^ INT8_WEIGHT_SHIFT * 0x01010101u;
         for (int shift = 32 - bits; shift >= 0; shift -= bits, at += LANES) {
             Ints values = (Ints)(word << shift) >> (32 - bits);
             store(x + at, __builtin_convertvector(values, Floats) * scale);

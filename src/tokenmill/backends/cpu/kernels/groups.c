@@ -6,7 +6,6 @@
 //   weights' shift makes it wrap on the way, and the sum starts from minus that shift's share.
 // - vpmaddubsw never saturates, because two activations that it pairs add up to 128 at most.
 // - The total fits 32 bits, because the scales of a row's groups add up to less than 2^16.
-#include "dot.h"
 #include "matrix.h"
 
 #if LANES == 8
@@ -60,7 +59,7 @@ INLINE Floats least_steps(const float *block) {
 
 // What the weights' shift adds to the block's two sums, negated.
 INLINE uint32_t start_of(Words numbers) {
-    __m256i x = (__m256i)dot_int8((Words){0}, splat_word(INT8_WEIGHT_SHIFT * 0x01010101u), numbers);
+    __m256i x = _mm256_maddubs_epi16(_mm256_set1_epi8((char)INT8_WEIGHT_SHIFT), (__m256i)numbers);
     __m128i sum = _mm_add_epi16(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
     sum = _mm_add_epi16(sum, _mm_shuffle_epi32(sum, 0x4e));
     sum = _mm_add_epi16(sum, _mm_shuffle_epi32(sum, 0xb1));
@@ -91,9 +90,13 @@ float write_groups(const float *x, int width, uint32_t *blocks, int stride) {
             Words rounded = (Words)mul_add(load(x + at + i * LANES), halves[i / 2], splat(ROUNDER));
             numbers |= (rounded & 0xff) << 8 * i;
         }
-        store(block, (Floats)numbers);
-        block[GROUP_START] = start_of(numbers);
-        block[GROUP_SCALE] = whole_scales[0] | whole_scales[1] << 16;
+        store(block, (Floats)part_groups(numbers, false));
+        uint32_t start = start_of(numbers);
+        UNROLL for (int pass = 0; pass < GROUP_PASSES; pass++) {
+            block[GROUP_START + 2 * pass] = start >> 16 * pass;
+            block[GROUP_SCALE + 2 * pass] = whole_scales[pass];
+        }
+        if (GROUP_PASSES == 1) block[GROUP_SCALE] |= whole_scales[1] << 16;
     }
     return unit;
 }

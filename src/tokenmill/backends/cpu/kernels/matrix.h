@@ -63,6 +63,9 @@ struct Matrix {
 #define GROUP_WORDS 8
 #define GROUP_START GROUP_WORDS
 #define GROUP_SCALE (GROUP_WORDS + 1)
+// AVX-VNNI sums whole words, so there each of the two groups has its own half of the words, and
+// its own start and scale. The numbers are those of AVX2, and so are the results.
+#define GROUP_PASSES (HAS_VNNI ? 2 : 1)
 
 // x86 multiplies unsigned by signed bytes, so there int8 weights are stored plus 128.
 #define INT8_WEIGHT_SHIFT (LANES >= 8 ? 128 : 0)
@@ -128,7 +131,8 @@ INLINE uint32_t *panel_of(const Matrix *matrix, int panel) {
 // As many rows as the registers hold sums for.
 INLINE int max_tile_rows(int format) {
     if (is_quantized(format)) return BLOCK_ROWS(format);
-    return LANES == 16 ? 12 : LANES == 4 && format == FORMAT_INT8 ? 4 : 6;
+    if (LANES == 4 && format == FORMAT_INT8) return HAS_DOTPROD ? 8 : 4;
+    return LANES == 16 ? 12 : 6;
 }
 
 // Tiles are of even height: 8 and 8 rows are quicker than 12 and 4.
@@ -161,6 +165,20 @@ INLINE bool same_encoding(const Matrix *a, const Matrix *b) {
     return a->format == b->format && a->num_inputs == b->num_inputs && a->means == b->means &&
            a->codes.order == b->codes.order && a->codes.is_split == b->codes.is_split &&
            a->codes.max_level == b->codes.max_level;
+}
+
+// From a block whose words each hold two numbers of both groups, and back if `is_undone`.
+INLINE Words part_groups(Words block, bool is_undone) {
+#if LANES == 8 && HAS_VNNI
+    const __m256i part = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    if (!is_undone)
+        return (Words)_mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)block, part), 0xd8);
+    __m256i x = _mm256_permute4x64_epi64((__m256i)block, 0xd8);
+    return (Words)_mm256_unpacklo_epi16(x, _mm256_srli_si256(x, 8));
+#else
+    return block;
+#endif
 }
 
 // `x` is overwritten with the row's words. It must be zero from `width` to the padded width.

@@ -28,6 +28,18 @@
 #define HAS_VNNI 0
 #endif
 
+#if defined(__ARM_FEATURE_DOTPROD)
+#define HAS_DOTPROD 1
+#else
+#define HAS_DOTPROD 0
+#endif
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#define HAS_I8MM 1
+#else
+#define HAS_I8MM 0
+#endif
+
 #if defined(__AVX512BF16__)
 #define HAS_BF16 1
 #else
