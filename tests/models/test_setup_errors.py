@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ import transformers
 
 from tests.models.checkpoints import edit_config, edit_tensors, load
 from tests.support.tiny_models import save_tiny_model
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.errors import SetupError
-from tokenmill.models.loader import check_config
-from tokenmill.weights.checkpoint import SafetensorsCheckpoint
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.loader import ModelOptions, check_config
+from tokenmill.models.memory import check_room
+from tokenmill.weights.checkpoint import SafetensorsCheckpoint, open_checkpoint
 
 
 @pytest.fixture(scope="module", params=["llama", "bloom"])
@@ -138,6 +143,16 @@ def test_a_70b_llama_is_told_its_size_and_to_quantize(tmp_path, monkeypatch):
     sizes |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128_256}
     edit_config(save_tiny_model(tmp_path), ["head_dim"], **sizes)
     assert_refused(tmp_path, "282.21 GB", "80.00 GB is free", "TOKENMILL_QUANTIZE=int8")
+
+
+def test_a_gpus_slots_for_adapters_count_with_the_weights(tmp_path):
+    checkpoint = open_checkpoint(save_tiny_model(tmp_path))
+    card = mock.Mock(wraps=ReferenceBackend(), device=torch.device("cuda"))
+    card.free_bytes = lambda: 2_000_000
+    architecture = read_architecture(checkpoint.config)
+    check_room(architecture, checkpoint, card, ModelOptions())
+    with pytest.raises(SetupError, match=r"with 4\.3 MB of slots .* lower TOKENMILL_MAX_LORAS"):
+        check_room(architecture, checkpoint, card, ModelOptions(BackendOptions(max_loras=8)))
 
 
 def test_a_setting_that_the_fallback_lacks_is_not_ignored(tmp_path):

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from tokenmill.backends.protocol import Backend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
+from tokenmill.models.expert_names import EXPERT_NAME
 from tokenmill.models.naming import LanguageModel
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.shard import weights_of
+from tokenmill.models.pieces import matrices
+from tokenmill.models.shard import part_of, weights_of
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import WeightFormat
 
@@ -22,7 +24,22 @@ def check_room(
         cures.append(f"set TOKENMILL_QUANTIZE={'int4' if options.quantize else 'int8 or int4'}")
     if backend.device.type == "cuda":
         cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
-    check_fits(needed, backend.free_bytes(), backend.device.type, cures)
+    state = ""
+    if backend.device.type == "cuda" and (slots := lora_slot_bytes(architecture, options)):
+        needed, state = needed + slots, f" with {size_text(slots)} of slots for LoRA adapters"
+        cures.insert(0, "lower TOKENMILL_MAX_LORAS or TOKENMILL_MAX_LORA_RANK")
+    check_fits(needed, backend.free_bytes(), backend.device.type, cures, state)
+
+
+def lora_slot_bytes(architecture: Architecture, options: ModelOptions) -> int:
+    """On one GPU, where they are allocated with the weights."""
+    part, names = part_of(architecture, 0, options.tensor_parallel), architecture.family.tensors
+    per_rank = sum(
+        sum(shape)
+        for name, (shape, _) in matrices(part).items()
+        if name.startswith(f"{names.layers}.") and not EXPERT_NAME.match(name)
+    )
+    return 2 * options.backend.max_loras * options.backend.max_lora_rank * per_rank
 
 
 def tuned_bytes(
