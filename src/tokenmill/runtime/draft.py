@@ -1,13 +1,17 @@
 """Loads the draft model, once it is known to have the served model's tokens."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import find_model
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.families import UnsupportedError
 from tokenmill.models.loader import ModelOptions, load_model
 from tokenmill.models.protocol import Model
 from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 
 def load_draft(settings: Settings, tokenizer: Tokenizer, options: ModelOptions) -> Model | None:
@@ -21,12 +25,20 @@ def load_draft(settings: Settings, tokenizer: Tokenizer, options: ModelOptions) 
         _check_tokens(tokenizer, load_tokenizer(path))
         backend = replace(options.backend, max_loras=0)
         own = replace(options, backend=backend, tensor_parallel=1)
-        # On the CPU that nearly halves a draft's time, and no output depends on it.
-        return load_model(
-            path, replace(own, quantize="int8") if backend.device.type == "cpu" else own
-        )
+        if backend.device.type == "cpu" and _can_be_int8(path):
+            # That nearly halves a draft's time, and no output depends on it.
+            own = replace(own, quantize="int8")
+        return load_model(path, own)
     except SetupError as error:
         raise SetupError(f"TOKENMILL_DRAFT_MODEL cannot be used. {error}") from error
+
+
+def _can_be_int8(path: Path) -> bool:
+    try:
+        read_architecture(read_config(path))
+    except UnsupportedError:
+        return False
+    return not any(info.format for info in open_checkpoint(path).tensors.values())
 
 
 def _check_tokens(served: Tokenizer, draft: Tokenizer) -> None:
