@@ -102,7 +102,7 @@ def test_one_sequences_draft_neither_holds_up_the_others_nor_is_proposed_twice_a
     rig, calls = Rig(runs_ahead=True), []
     sequences = [rig.add(Request((first,), 40)) for first in range(4)]
 
-    def propose(asked, limit):
+    def propose(asked, *_):
         calls.append(len(rig.model.batches))
         return [[1] * 3 * (each is sequences[0]) for each in asked]
 

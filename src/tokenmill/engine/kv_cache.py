@@ -30,13 +30,8 @@ class KVCacheManager:
     ) -> None:
         """Without a `budget` it takes all of the model's."""
         info = model.info
-        if not hasattr(model, "cache_budget"):
-            budget = CacheBudget(model.affordable_pages(), 1)
         sizes = cache_sizes(info, budget or model.cache_budget(), num_tokens, prefix_cache_tokens)
-        if hasattr(model, "cache_budget"):
-            model.open_cache(sizes.num_pages, sizes.num_window_pages, sizes.num_states)
-        else:
-            model.open_cache(sizes.num_pages)
+        model.open_cache(sizes.num_pages, sizes.num_window_pages, sizes.num_states)
         self.context_length = min(info.context_length, num_tokens or sizes.num_pages * PAGE_SIZE)
         self.can_branch = KVCacheSpec.STATE not in info.kv_cache_specs
         """Whether a sequence can go on from an earlier position, as drafts and prefixes need."""
