@@ -117,8 +117,8 @@ float write_blocks(const Matrix *matrix, const float *in, uint32_t *blocks, int 
     if (sum_lanes(poison)[0] != 0 || !isfinite(largest)) return NAN;
 
     // A block's scaled sum must fit 32 bits, also where a group's does not fit 16.
-    int most = LANES > 4 ? INT16_MAX : INT32_MAX / (127 * BLOCK_COLUMNS * MIN(codes.max_level, 128));
-    float unit = largest / (MIN(most, INT16_MAX) - 2);
+    int most = INT32_MAX / (127 * BLOCK_COLUMNS * MIN(codes.max_level, 128));
+    float unit = largest / ((LANES > 4 ? INT16_MAX : MIN(most, INT16_MAX)) - 2);
     if (format != FORMAT_BYTES) unit = format == FORMAT_SHORTS ? max_lanes(peak)[0] / INT16_MAX : 1;
     block = blocks;
     for (int start = 0; start < codes.width; start += BLOCK_COLUMNS, block += stride) {

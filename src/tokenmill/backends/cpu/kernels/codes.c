@@ -1,16 +1,5 @@
-// Quantized weights: into panels, once, at load, and out of them again.
+// Reads quantized weights out of their panels.
 #include "codes.h"
-
-#define FOR_TYPE(type, statement)                                                                  \
-    switch (type) {                                                                                \
-        case FACTOR_UINT4: { const int TYPE = FACTOR_UINT4; statement; } break;                    \
-        case FACTOR_UINT8: { const int TYPE = FACTOR_UINT8; statement; } break;                    \
-        case FACTOR_INT8: { const int TYPE = FACTOR_INT8; statement; } break;                      \
-        case FACTOR_FP8: { const int TYPE = FACTOR_FP8; statement; } break;                        \
-        case FACTOR_FP16: { const int TYPE = FACTOR_FP16; statement; } break;                      \
-        case FACTOR_BF16: { const int TYPE = FACTOR_BF16; statement; } break;                      \
-        case FACTOR_FP32: { const int TYPE = FACTOR_FP32; statement; } break;                      \
-    }
 
 INLINE void multiply_factor(int type, bool is_min, const uint8_t *values, int shift, int first,
                             int end, const Floats by[2], Floats zero, Affine *groups) {
@@ -64,9 +53,12 @@ INLINE void unpack(int bits, const uint8_t *table, const uint32_t *block, int co
     for (; count--; block += bits * PANEL, to += CODE_WORDS * PANEL)
         UNROLL for (int half = 0; half < PANEL; half += LANES) {
             Words words[CODE_WORDS];
-            UNROLL for (int k = 0; k < CODE_WORDS; k++) words[k] = unpack_word(bits, block + half, k);
+            UNROLL for (int k = 0; k < CODE_WORDS; k++) {
+                words[k] = unpack_word(bits, block + half, k);
+                if (table) words[k] = look_up(entries, words[k]);
+            }
             UNROLL for (int k = 0; k < CODE_WORDS; k++)
-                store(to + k * PANEL + half, (Floats)(table ? look_up(entries, words[k]) : words[k]));
+                store(to + k * PANEL + half, (Floats)words[k]);
         }
 }
 
@@ -107,114 +99,4 @@ void decode_codes(const Matrix *matrix, int output, float *x) {
             x[column] = level * group->scales[half][lane] + group->offsets[half][lane];
         }
     }
-}
-
-typedef struct {
-    const Matrix *matrix;
-    const Source *sources;
-} Packing;
-
-INLINE void pack_factor(int type, const Source *source, int which, int output, int column,
-                        int first, int count, uint8_t *to) {
-    const int size = ceil_div(group_bytes(type), PANEL);
-    const uint8_t *row = source->factors[which].values + output * source->factors[which].row_bytes;
-    const int64_t *groups = source->factors[which].groups + first;
-    for (int at = 0; at < count; at++, to += group_bytes(type)) {
-        if (type == FACTOR_UINT4) to[column % LANES] |= row[groups[at]] << 4 * (column / LANES);
-        else memcpy(to + column * size, row + groups[at] * size, size);
-    }
-}
-
-// Copies one output's codes to its lane of unpacked blocks.
-INLINE void spread_codes(int format, const uint8_t *row, int count, int column, uint32_t *words) {
-    if (format == FORMAT_FLOATS) {
-        for (int at = 0; at < count * BLOCK_COLUMNS; at++)
-            ((uint8_t *)words)[at * PANEL + column] = row[at];
-        return;
-    }
-    for (words += column; count--; row += BLOCK_COLUMNS)
-        UNROLL for (int k = 0; k < CODE_WORDS; k++, words += PANEL) {
-            uint16_t low, high;
-            memcpy(&low, row + column_in_block(format, k, 0), sizeof low);
-            memcpy(&high, row + column_in_block(format, k, 2), sizeof high);
-            *words = low | (uint32_t)high << 16;
-        }
-}
-
-INLINE void pack_blocks(int bits, Words flip, const uint32_t *from, int count, uint32_t *to) {
-    for (; count--; from += CODE_WORDS * PANEL, to += bits * PANEL)
-        for (int half = 0; half < PANEL; half += LANES) {
-            Words packed[CODE_WORDS] = {0};
-            UNROLL for (int k = 0; k < CODE_WORDS; k++) {
-                int next = 0;
-                UNROLL for (int bit = 0; bit < bits; bit++) {
-                    if (bit != next) continue;
-                    Piece piece = piece_of(bits, k, bit);
-                    Words part = (Words)load(from + k * PANEL + half);
-                    part &= in_each_byte(((1u << piece.length) - 1) << bit);
-                    packed[piece.word] |= piece.shift < 0 ? part >> -piece.shift : part << piece.shift;
-                    next += piece.length;
-                }
-            }
-            UNROLL for (int k = 0; k < bits; k++)
-                store(to + k * PANEL + half, (Floats)(packed[k] ^ flip));
-        }
-}
-
-// Where bytes are multiplied as signed, levels that would not fit are kept less 128.
-static bool is_flipped(const Matrix *matrix) {
-    return !INT8_WEIGHT_SHIFT && matrix->format == FORMAT_BYTES && matrix->codes.max_level > 127;
-}
-
-static void pack_panel(const void *work, int panel, int thread) {
-    const Packing *packing = work;
-    const Matrix *matrix = packing->matrix;
-    const Codes *codes = &matrix->codes;
-    const int per_panel = outputs_per_panel(matrix), bits = codes->bits;
-    uint32_t *to = panel_of(matrix, panel), words[CHUNK_COLUMNS / 4 * PANEL] = {0};
-    for (int start = 0; start < codes->width; start += CHUNK_COLUMNS) {
-        int count = MIN(codes->width - start, CHUNK_COLUMNS) / BLOCK_COLUMNS;
-        for (int column = 0; column < PANEL; column++) {
-            int output = panel * per_panel + column % per_panel;
-            if (output >= matrix->num_outputs) continue;
-            const Source *source = packing->sources + column / per_panel;
-            for (int which = 0; which < NUM_FACTORS; which++) {
-                Factor factor = codes->factors[which];
-                int kept = CHUNK_BLOCKS << codes->is_split >> factor.shift;
-                FOR_TYPE(factor.type,
-                         pack_factor(TYPE, source, which, output, column, start / CHUNK_COLUMNS * kept,
-                                     kept, (uint8_t *)to + factor.offset * PANEL))
-            }
-            const uint8_t *row = source->codes + output * source->row_bytes + start;
-            if (matrix->format == FORMAT_BYTES) spread_codes(FORMAT_BYTES, row, count, column, words);
-            else spread_codes(matrix->format, row, count, column, words);
-        }
-        to += factor_words(codes);
-        Words none = {0};
-        if (bits == 2) pack_blocks(2, none, words, count, to);
-        else if (bits == 3) pack_blocks(3, none, words, count, to);
-        else if (bits == 4) pack_blocks(4, none, words, count, to);
-        else if (bits == 5) pack_blocks(5, none, words, count, to);
-        else if (bits == 6) pack_blocks(6, none, words, count, to);
-        else pack_blocks(8, in_each_byte(is_flipped(matrix) << 7), words, count, to);
-        to += count * bits * PANEL;
-    }
-}
-
-// There are two sources if the matrix is gated. False when out of memory.
-EXPORT bool tokenmill_pack_codes(Runtime *runtime, Matrix *matrix, const Source *sources) {
-    Codes *codes = &matrix->codes;
-    // x86 scales a group's sum as a 16-bit number, which wider levels would overflow.
-    if (LANES > 4 && matrix->format == FORMAT_BYTES && codes->max_level > 63)
-        matrix->format = FORMAT_SHORTS;
-    if (is_flipped(matrix)) {
-        codes->zero -= 128;
-        store(codes->table, (Floats)((Words)load(codes->table) ^ in_each_byte(128)));
-    }
-    codes->kind = kind_of_factors(codes);
-    matrix->panels = tokenmill_allocate(runtime, num_panels(matrix) * panel_words(matrix) * 4);
-    if (!matrix->panels || !reserve_scratch(runtime, matrix_scratch_bytes(matrix))) return false;
-    Packing packing = {matrix, sources};
-    pool_run(runtime->pool, pack_panel, &packing, num_panels(matrix));
-    return true;
 }

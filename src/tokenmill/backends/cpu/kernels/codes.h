@@ -137,6 +137,18 @@ INLINE Floats load_factor(int type, const uint8_t *values, int64_t group, int ha
     return (Floats)(__builtin_convertvector(halves, Words) << 16);
 }
 
+// Runs the statement with `TYPE` as a constant, or not at all for FACTOR_NONE.
+#define FOR_TYPE(type, statement)                                                                  \
+    switch (type) {                                                                                \
+        case FACTOR_UINT4: { const int TYPE = FACTOR_UINT4; statement; } break;                    \
+        case FACTOR_UINT8: { const int TYPE = FACTOR_UINT8; statement; } break;                    \
+        case FACTOR_INT8: { const int TYPE = FACTOR_INT8; statement; } break;                      \
+        case FACTOR_FP8: { const int TYPE = FACTOR_FP8; statement; } break;                        \
+        case FACTOR_FP16: { const int TYPE = FACTOR_FP16; statement; } break;                      \
+        case FACTOR_BF16: { const int TYPE = FACTOR_BF16; statement; } break;                      \
+        case FACTOR_FP32: { const int TYPE = FACTOR_FP32; statement; } break;                      \
+    }
+
 // The commonest sets of factors have code of their own, which gives what `expand_factors` does.
 // They are those of Q4_0 and Q8_0, of int4, of Q4_K, and of Q6_K.
 enum { ANY_FACTORS, ONE_SCALE, ZERO_POINTS, SCALES_AND_MINS, SPLIT_SCALES };
@@ -182,9 +194,9 @@ INLINE Affine group_factors(int kind, const Affine *shared, const uint8_t *chunk
             min = scale = load_factor(FACTOR_FP16, chunk, group, half);
         }
         own.scales[half] = scale;
-        own.offsets[half] = kind == ZERO_POINTS
-                                ? -(load_factor(FACTOR_UINT4, chunk + 16 * PANEL, group, half) * min)
-                                : min * shared->offsets[half];
+        own.offsets[half] = min * shared->offsets[half];
+        if (kind == ZERO_POINTS)
+            own.offsets[half] = load_factor(FACTOR_UINT4, chunk + 16 * PANEL, group, half) * -scale;
     }
     return own;
 }

@@ -51,10 +51,12 @@ INLINE void sum_row_pairs(int num_rows, Tile *tile) {
         for (int k = 0; k < BLOCK_WORDS; k += 2, w += 2 * PANEL, ahead += step) {
             prefetch(ahead);
             UNROLL for (int row = 0; row < num_rows; row += 2)
-                UNROLL for (int half = 0; half < 2; half++)
-                    dot_two_rows(&sums[row][half], &sums[row + 1][half],
-                                 (Words)load(w + half * LANES), (Words)load(w + PANEL + half * LANES),
-                                 x + row * BLOCK_WORDS + k, row + 1 < num_rows ? BLOCK_WORDS : 0);
+                UNROLL for (int half = 0; half < 2; half++) {
+                    const uint32_t *from = w + half * LANES;
+                    dot_two_rows(&sums[row][half], &sums[row + 1][half], (Words)load(from),
+                                 (Words)load(from + PANEL), x + row * BLOCK_WORDS + k,
+                                 row + 1 < num_rows ? BLOCK_WORDS : 0);
+                }
         }
     UNROLL for (int row = 0; row < num_rows; row += 2) UNROLL for (int half = 0; half < 2; half++) {
         part_rows(&sums[row][half], &sums[row + 1][half]);

@@ -108,7 +108,8 @@ static const uint32_t *weights_after(const Schedule *schedule, int task, int thr
     const Matrix *next = last->call->op->upcoming;
     if (task + 1 == share_end && next) {
         int bundles = num_bundles(next, last->call->num_rows, num_panels(next), num_threads);
-        return panel_of(next, share_start(bundles * last->num_parts, thread, num_threads) % bundles);
+        int first = share_start(bundles * last->num_parts, thread, num_threads);
+        return panel_of(next, first % bundles);
     }
     task = MIN(task + 1, schedule->num_tasks - 1);
     const Product *product = product_of(schedule, task);

@@ -7,7 +7,7 @@
 
 #include "runtime.h"
 
-// From FORMAT_BYTES on, weights are quantized (see codes.h), and the name is that of the activations.
+// From FORMAT_BYTES on, weights are quantized (see codes.h), and the name is the activations'.
 enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8, FORMAT_BYTES, FORMAT_SHORTS, FORMAT_FLOATS };
 enum {
     FACTOR_NONE, FACTOR_UINT4, FACTOR_UINT8, FACTOR_INT8,
@@ -75,8 +75,11 @@ struct Matrix {
 
 #define MAX_TILE_ROWS 12
 #define MAX_BLOCK_ROWS 6
+// Without instructions for bytes the loops are long, so that tall tiles would only slow the build.
+#define HAS_BYTE_DOT (LANES > 4 || HAS_DOTPROD)
 // AVX-VNNI has 16 registers, and keeps the sums of a block's two groups apart.
-#define BLOCK_ROWS(format) (format == FORMAT_BYTES && LANES == 8 && HAS_VNNI ? 3 : MAX_BLOCK_ROWS)
+#define BLOCK_ROWS(format)                                                                         \
+    (!HAS_BYTE_DOT ? 2 : format == FORMAT_BYTES && LANES == 8 && HAS_VNNI ? 3 : MAX_BLOCK_ROWS)
 
 // A row's numbers are `scale` times its integers. Its sums start from `start`, and `shift` is
 // added to its results.

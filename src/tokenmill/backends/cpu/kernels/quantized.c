@@ -49,7 +49,8 @@ INLINE Words add_product(int format, bool is_first, Words sum, Words w, Words x)
 // `total` plus a group's sum times its integer scale.
 INLINE Words add_scaled(bool is_first, Words total, Words sum, uint32_t scale) {
     if (LANES == 4) return (is_first ? (Words){0} : total) + sum * scale;
-    return is_first ? multiply_int16(sum, splat_word(scale)) : dot_int16(total, sum, splat_word(scale));
+    if (is_first) return multiply_int16(sum, splat_word(scale));
+    return dot_int16(total, sum, splat_word(scale));
 }
 
 INLINE Floats block_sum(Shape shape, const Words sums[2], const uint32_t *tail, int group) {
@@ -57,7 +58,8 @@ INLINE Floats block_sum(Shape shape, const Words sums[2], const uint32_t *tail, 
     Words sum = sums[0];
     if (shape.format == FORMAT_BYTES) {
         sum = add_scaled(true, sum, sums[IS_PAIRED ? 0 : group], tail[AT_SCALES + group]);
-        if (!IS_PAIRED && !shape.is_split) sum = add_scaled(false, sum, sums[1], tail[AT_SCALES + 1]);
+        if (!IS_PAIRED && !shape.is_split)
+            sum = add_scaled(false, sum, sums[1], tail[AT_SCALES + 1]);
     }
     return __builtin_convertvector((Ints)sum, Floats);
 }
@@ -135,7 +137,8 @@ INLINE void sum_run(Shape shape, Run *run) {
             Words sums[MAX_BLOCK_ROWS][2][2];
             sum_block(shape, block, x, table, sums);
             Affine known[2];
-            if (shape.kind) known[0] = group_factors(shape.kind, &shared, chunk, at << shape.is_split);
+            if (shape.kind)
+                known[0] = group_factors(shape.kind, &shared, chunk, at << shape.is_split);
             if (shape.kind && shape.is_split)
                 known[1] = group_factors(shape.kind, &shared, chunk, 2 * at + 1);
             add_block(shape, sums, shape.kind ? known : groups, x, totals);
@@ -160,7 +163,7 @@ INLINE void sum_run(Shape shape, Run *run) {
     X(int4, 6, FORMAT_BYTES, 4, ZERO_POINTS, false, false)                                         \
     X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, false, false)                                     \
     X(q5_k, 1, FORMAT_BYTES, 5, SCALES_AND_MINS, false, false)                                     \
-    X(q6_k, 6, FORMAT_BYTES, 6, SPLIT_SCALES, false, true)                                         \
+    X(q6_k, 4, FORMAT_BYTES, 6, SPLIT_SCALES, false, true)                                         \
     X(q3_k, 1, FORMAT_BYTES, 3, SPLIT_SCALES, false, true)                                         \
     X(q2_k, 1, FORMAT_BYTES, 2, ANY_FACTORS, false, true)                                          \
     X(any4, 3, FORMAT_BYTES, 4, ANY_FACTORS, false, false)                                         \
@@ -170,18 +173,20 @@ INLINE void sum_run(Shape shape, Run *run) {
     X(nvfp4, 1, FORMAT_BYTES, 4, ANY_FACTORS, true, true)                                          \
     X(iq4, 1, FORMAT_SHORTS, 4, ANY_FACTORS, true, false)
 
-#define IS_BUILT(rows, most, format)                                                               \
-    (rows <= most && (LANES > 4 || format != FORMAT_SHORTS) && rows <= BLOCK_ROWS(format))
-#define DEFINE_LOOP(rows, name, most, format, ...)                                                 \
+#define IS_BUILT(rows, most, format, bits, ...)                                                    \
+    (rows <= most && rows <= BLOCK_ROWS(format) && (HAS_BYTE_DOT || bits == 8) &&                  \
+     (LANES > 4 || format != FORMAT_SHORTS))
+#define DEFINE_LOOP(rows, name, most, ...)                                                         \
     static void name##_##rows(Run *run) {                                                          \
-        if (IS_BUILT(rows, most, format)) sum_run((Shape){format, __VA_ARGS__, rows}, run);        \
+        if (IS_BUILT(rows, most, __VA_ARGS__)) sum_run((Shape){__VA_ARGS__, rows}, run);           \
     }
-#define NAME_LOOP(rows, name, most, format, ...) IS_BUILT(rows, most, format) ? name##_##rows : NULL,
+#define NAME_LOOP(rows, name, ...) IS_BUILT(rows, __VA_ARGS__) ? name##_##rows : NULL,
 #define EACH_HEIGHT(X, ...)                                                                        \
     X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__)                                          \
     X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
 #define DEFINE_LOOPS(...) EACH_HEIGHT(DEFINE_LOOP, __VA_ARGS__)
-#define LIST_LOOPS(name, most, ...) {{__VA_ARGS__}, {EACH_HEIGHT(NAME_LOOP, name, most, __VA_ARGS__)}},
+#define LIST_LOOPS(name, most, ...)                                                                \
+    {{__VA_ARGS__}, {EACH_HEIGHT(NAME_LOOP, name, most, __VA_ARGS__)}},
 
 typedef struct {
     Shape shape;
@@ -194,7 +199,8 @@ static const Loops all_loops[] = {LOOPS(LIST_LOOPS)};
 // Null if there are none.
 static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height) {
     const Codes *codes = &matrix->codes;
-    for (const Loops *each = all_loops; each < all_loops + sizeof all_loops / sizeof *each; each++) {
+    const Loops *end = all_loops + sizeof all_loops / sizeof *all_loops;
+    for (const Loops *each = all_loops; each < end; each++) {
         const Shape *shape = &each->shape;
         if (shape->format == matrix->format && shape->bits == (is_packed ? codes->bits : 8) &&
             shape->is_split == codes->is_split && each->by_height[height - 1] &&

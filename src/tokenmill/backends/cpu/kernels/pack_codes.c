@@ -1,0 +1,114 @@
+// Puts a checkpoint's quantized matrix into panels, once, at load.
+#include "codes.h"
+
+typedef struct {
+    const Matrix *matrix;
+    const Source *sources;
+} Packing;
+
+INLINE void pack_factor(int type, const Source *source, int which, int output, int column,
+                        int first, int count, uint8_t *to) {
+    const int size = ceil_div(group_bytes(type), PANEL);
+    const uint8_t *row = source->factors[which].values + output * source->factors[which].row_bytes;
+    const int64_t *groups = source->factors[which].groups + first;
+    for (int at = 0; at < count; at++, to += group_bytes(type)) {
+        if (type == FACTOR_UINT4) to[column % LANES] |= row[groups[at]] << 4 * (column / LANES);
+        else memcpy(to + column * size, row + groups[at] * size, size);
+    }
+}
+
+// Copies one output's codes to its lane of unpacked blocks.
+INLINE void spread_codes(int format, const uint8_t *row, int count, int column, uint32_t *words) {
+    if (format == FORMAT_FLOATS) {
+        for (int at = 0; at < count * BLOCK_COLUMNS; at++)
+            ((uint8_t *)words)[at * PANEL + column] = row[at];
+        return;
+    }
+    for (words += column; count--; row += BLOCK_COLUMNS)
+        UNROLL for (int k = 0; k < CODE_WORDS; k++, words += PANEL) {
+            uint16_t low, high;
+            memcpy(&low, row + column_in_block(format, k, 0), sizeof low);
+            memcpy(&high, row + column_in_block(format, k, 2), sizeof high);
+            *words = low | (uint32_t)high << 16;
+        }
+}
+
+INLINE void pack_blocks(int bits, Words flip, const uint32_t *from, int count, uint32_t *to) {
+    for (; count--; from += CODE_WORDS * PANEL, to += bits * PANEL)
+        for (int half = 0; half < PANEL; half += LANES) {
+            Words packed[CODE_WORDS] = {0};
+            UNROLL for (int k = 0; k < CODE_WORDS; k++) {
+                int next = 0;
+                UNROLL for (int bit = 0; bit < bits; bit++) {
+                    if (bit != next) continue;
+                    Piece piece = piece_of(bits, k, bit);
+                    Words part = (Words)load(from + k * PANEL + half);
+                    part &= in_each_byte(((1u << piece.length) - 1) << bit);
+                    part = piece.shift < 0 ? part >> -piece.shift : part << piece.shift;
+                    packed[piece.word] |= part;
+                    next += piece.length;
+                }
+            }
+            UNROLL for (int k = 0; k < bits; k++)
+                store(to + k * PANEL + half, (Floats)(packed[k] ^ flip));
+        }
+}
+
+// Where bytes are multiplied as signed, levels that would not fit are kept less 128.
+static bool is_flipped(const Matrix *matrix) {
+    return !INT8_WEIGHT_SHIFT && matrix->format == FORMAT_BYTES && matrix->codes.max_level > 127;
+}
+
+static void pack_panel(const void *work, int panel, int thread) {
+    const Packing *packing = work;
+    const Matrix *matrix = packing->matrix;
+    const Codes *codes = &matrix->codes;
+    const int per_panel = outputs_per_panel(matrix), bits = codes->bits;
+    uint32_t *to = panel_of(matrix, panel), words[CHUNK_COLUMNS / 4 * PANEL] = {0};
+    for (int start = 0; start < codes->width; start += CHUNK_COLUMNS) {
+        int count = MIN(codes->width - start, CHUNK_COLUMNS) / BLOCK_COLUMNS;
+        for (int column = 0; column < PANEL; column++) {
+            int output = panel * per_panel + column % per_panel;
+            if (output >= matrix->num_outputs) continue;
+            const Source *source = packing->sources + column / per_panel;
+            for (int which = 0; which < NUM_FACTORS; which++) {
+                Factor factor = codes->factors[which];
+                int kept = CHUNK_BLOCKS << codes->is_split >> factor.shift;
+                int first = start / CHUNK_COLUMNS * kept;
+                FOR_TYPE(factor.type, pack_factor(TYPE, source, which, output, column, first, kept,
+                                                  (uint8_t *)to + factor.offset * PANEL))
+            }
+            const uint8_t *row = source->codes + output * source->row_bytes + start;
+            int format = matrix->format;
+            if (format == FORMAT_BYTES) spread_codes(FORMAT_BYTES, row, count, column, words);
+            else spread_codes(format, row, count, column, words);
+        }
+        to += factor_words(codes);
+        Words none = {0};
+        if (bits == 2) pack_blocks(2, none, words, count, to);
+        else if (bits == 3) pack_blocks(3, none, words, count, to);
+        else if (bits == 4) pack_blocks(4, none, words, count, to);
+        else if (bits == 5) pack_blocks(5, none, words, count, to);
+        else if (bits == 6) pack_blocks(6, none, words, count, to);
+        else pack_blocks(8, in_each_byte(is_flipped(matrix) << 7), words, count, to);
+        to += count * bits * PANEL;
+    }
+}
+
+// There are two sources if the matrix is gated. False when out of memory.
+EXPORT bool tokenmill_pack_codes(Runtime *runtime, Matrix *matrix, const Source *sources) {
+    Codes *codes = &matrix->codes;
+    // x86 scales a group's sum as a 16-bit number, which wider levels would overflow.
+    if (LANES > 4 && matrix->format == FORMAT_BYTES && codes->max_level > 63)
+        matrix->format = FORMAT_SHORTS;
+    if (is_flipped(matrix)) {
+        codes->zero -= 128;
+        store(codes->table, (Floats)((Words)load(codes->table) ^ in_each_byte(128)));
+    }
+    codes->kind = kind_of_factors(codes);
+    matrix->panels = tokenmill_allocate(runtime, num_panels(matrix) * panel_words(matrix) * 4);
+    if (!matrix->panels || !reserve_scratch(runtime, matrix_scratch_bytes(matrix))) return false;
+    Packing packing = {matrix, sources};
+    pool_run(runtime->pool, pack_panel, &packing, num_panels(matrix));
+    return true;
+}
