@@ -74,7 +74,8 @@ def _spread(packed: Bytes, bits: int, run: int) -> Bytes:
 
 def _five_bits(high: Bytes, low: Bytes) -> Bytes:
     top = np.unpackbits(high.reshape(-1), bitorder="little").reshape(len(high), -1)
-    return _spread(low, 4, 16) | top << 4
+    codes: Bytes = _spread(low, 4, 16) | top << 4
+    return codes
 
 
 def _negated(halves: Bytes) -> Bytes:
