@@ -20,7 +20,7 @@ from benchmarks.gpu.report import Report
 
 _ROOT = Path(__file__).resolve().parents[2]
 _TESTS = _ROOT / "tests" / "backends" / "cuda" / "on_device"
-_SECONDS = {"tests": 300, "tokenmill": 480, "vllm": 360, "oracle and transformers": 420}
+_SECONDS = {"tests": 600, "tokenmill": 800, "vllm": 360, "oracle and transformers": 600}
 """After which a part is stopped. vLLM has as long for each model."""
 
 

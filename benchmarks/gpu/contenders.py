@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from benchmarks.gpu.plan import (
     TEMPERATURE,
@@ -14,23 +15,27 @@ from benchmarks.gpu.plan import (
     Shape,
     Workload,
 )
-from benchmarks.gpu.weights import random_weight
+from benchmarks.gpu.weights import quantized, random_weight
 from tokenmill.backends.cuda.loader import open_cuda
 from tokenmill.backends.protocol import Backend, BackendOptions
 from tokenmill.backends.step import PAGE_SIZE, SamplingParams, pages_for
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.models.loader import build_model
-from tokenmill.weights.weight import Quantization, Weight
+from tokenmill.weights.quantized import Factor, FactorFormat, QuantizedFormat, QuantizedWeight
+from tokenmill.weights.weight import AnyWeight, Quantization, Weight
 
 
 @contextmanager
 def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Generate]:
     variant = dict(TOKENMILL_VARIANTS[name])
-    quantize = variant.pop("quantize", None)
+    quantize, stored = variant.pop("quantize", None), variant.pop("stored", None)
 
-    def make_weight(name: str, size: tuple[int, ...]) -> Weight:
-        return Weight(random_weight(name, size, device), quantize or "bf16")
+    def make_weight(name: str, size: tuple[int, ...]) -> AnyWeight:
+        values = random_weight(name, size, device)
+        if stored and len(size) == 2 and name.startswith("layers."):
+            return as_stored(values, stored)
+        return Weight(values, quantize or "bf16")
 
     def generate(prompts: list[list[int]], load: Workload) -> list[list[int]]:
         sampling = SamplingParams(TEMPERATURE, TOP_P) if load.is_sampled else SamplingParams()
@@ -52,6 +57,19 @@ def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iter
         yield generate
     finally:
         engine.shutdown()
+
+
+def as_stored(values: Tensor, stored: str) -> QuantizedWeight:
+    """On the host, as a checkpoint's reader gives it."""
+    levels, scales = quantized(values, stored)
+    if stored == "FP8":
+        stated = QuantizedFormat(stored, 8, "fp8", (FactorFormat(scales.dtype),))
+        codes = levels.view(torch.uint8)
+    else:
+        stated = QuantizedFormat(stored, 4, 8, (FactorFormat(scales.dtype, levels.shape[2]),))
+        codes = (levels + 8).to(torch.uint8)
+    factor = Factor.regular(scales.cpu(), values.shape[1], stated.group_size)
+    return QuantizedWeight(codes.flatten(1).cpu(), stated, (factor,))
 
 
 def _pages_needed(workload: Workload) -> int:

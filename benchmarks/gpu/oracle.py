@@ -14,6 +14,7 @@ from torch.nn import functional
 from transformers import TopPLogitsWarper
 
 from benchmarks.gpu.plan import TEMPERATURE, TOP_P
+from benchmarks.gpu.weights import quantized
 
 _STANDARD_DEVIATIONS = 5.0
 
@@ -24,11 +25,15 @@ def find_fault(
     outputs: list[list[int]],
     is_sampled: bool,
     is_int8: bool = False,
+    stored: str | None = None,
 ) -> str | None:
-    """Why these cannot be the outputs of a right engine, or None. `model` is for this use alone."""
+    """Why these cannot be the outputs of a right engine, or None. `model` is for this use alone.
+
+    A `stored` format is part of the model, so its rounding excuses nothing.
+    """
     requests = list(zip(prompts, outputs, strict=True))
-    exact = torch.cat([_logits(model, *each, torch.float32, False) for each in requests])
-    rounded = torch.cat([_logits(model, *each, model.dtype, is_int8) for each in requests])
+    exact = torch.cat([_logits(model, *each, torch.float32, False, stored) for each in requests])
+    rounded = torch.cat([_logits(model, *each, model.dtype, is_int8, stored) for each in requests])
     errors = (rounded - exact).abs()
     # Rounding may lift one token and lower its rival.
     slack = 2 * errors.max()
@@ -57,12 +62,18 @@ def find_fault(
 
 @torch.no_grad()
 def _logits(
-    model: Any, prompt: list[int], output: list[int], dtype: torch.dtype, is_int8: bool
+    model: Any,
+    prompt: list[int],
+    output: list[int],
+    dtype: torch.dtype,
+    is_int8: bool,
+    stored: str | None,
 ) -> Tensor:
     """Before each output token. Weights are widened one at a time, since all might not fit."""
     for module in model.modules():
         if isinstance(module, nn.Linear):
-            module.forward = partial(_multiply, module.weight, is_int8)
+            own = None if module is model.get_output_embeddings() else stored
+            module.forward = partial(_multiply, module.weight, is_int8, own)
     token_ids = torch.tensor([prompt + output[:-1]], device=model.device)
     embeddings = model.get_input_embeddings()(token_ids)
     embeddings = (_through_int8(embeddings) if is_int8 else embeddings).to(dtype)
@@ -71,7 +82,10 @@ def _logits(
     return logits
 
 
-def _multiply(weight: Tensor, is_int8: bool, x: Tensor) -> Tensor:
+def _multiply(weight: Tensor, is_int8: bool, stored: str | None, x: Tensor) -> Tensor:
+    if stored:
+        levels, scales = quantized(weight, stored)
+        weight = (levels.float() * scales[..., None]).flatten(1)
     return functional.linear(x, (_through_int8(weight) if is_int8 else weight).to(x.dtype))
 
 

@@ -70,9 +70,10 @@ class Workload:
         chance, ids = random.Random(0), range(3, shape.vocab_size)
         return [chance.choices(ids, k=self.tokens_in) for _ in range(self.num_requests)]
 
-    def least_bytes(self, shape: Shape, weight_bytes: int) -> float:
+    def least_bytes(self, shape: Shape, contender: str) -> float:
         """Every weight but the embedding table is read once for each output position."""
-        return self.tokens_out * (shape.layer_weights + shape.head_weights) * weight_bytes
+        in_layers, in_head = bytes_per_weight(contender)
+        return self.tokens_out * (shape.layer_weights * in_layers + shape.head_weights * in_head)
 
     def least_flops(self, shape: Shape) -> float:
         """Of the linear layers alone."""
@@ -125,11 +126,19 @@ TOKENMILL_VARIANTS: dict[str, dict[str, Any]] = {
     "Tokenmill": {},
     "Tokenmill, batch-invariant": {"batch_invariant": True},
     "Tokenmill, int8": {"quantize": "int8"},
+    "Tokenmill, W4A16": {"stored": "W4A16"},
+    "Tokenmill, FP8": {"stored": "FP8"},
 }
+"""`stored` is the format of a checkpoint's layers. As in published ones, its tables have 16 bits."""
+W4A16_GROUP = 128
 TRANSFORMERS = ("generate", "generate_batch")
 CHECKED = (*TOKENMILL_VARIANTS, "vLLM")
 """The contenders whose tokens are held against transformers'."""
 
 
-def bytes_per_weight(contender: str) -> int:
-    return 1 if TOKENMILL_VARIANTS.get(contender, {}).get("quantize") else 2
+def bytes_per_weight(contender: str) -> tuple[float, float]:
+    """In the layers, and in the tables of tokens."""
+    variant = TOKENMILL_VARIANTS.get(contender, {})
+    if variant.get("quantize"):
+        return 1, 1
+    return {"W4A16": 0.5 + 2 / W4A16_GROUP, "FP8": 1}.get(variant.get("stored", ""), 2), 2

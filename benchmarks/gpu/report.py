@@ -12,7 +12,6 @@ from benchmarks.gpu.plan import (
     Plan,
     Shape,
     Workload,
-    bytes_per_weight,
 )
 
 _TARGET_CARD, _TARGET_SHAPE = "H100", "8B"
@@ -102,7 +101,7 @@ class Report:
     def _shares(self, name: str, shape: Shape, load: Workload) -> tuple[float, float]:
         assert self._machine
         seconds = median(self._seconds(name, shape, load))
-        least_bytes = load.least_bytes(shape, bytes_per_weight(name))
+        least_bytes = load.least_bytes(shape, name)
         return (
             least_bytes / seconds / self._machine["bytes_per_second"],
             load.least_flops(shape) / seconds / self._machine["flops_per_second"],

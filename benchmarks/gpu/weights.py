@@ -1,12 +1,13 @@
 """Random weights that every process can make again, so that all contenders run one model."""
 
+import math
 import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.plan import Plan, Shape
+from benchmarks.gpu.plan import W4A16_GROUP, Plan, Shape
 from tokenmill.backends.machine import compute_dtype
 
 
@@ -24,6 +25,16 @@ def random_weight(name: str, size: tuple[int, ...], device: torch.device) -> Ten
         return tensor
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     return tensor.normal_(std=1.28 / size[-1] ** 0.5, generator=generator)
+
+
+def quantized(weight: Tensor, stored: str) -> tuple[Tensor, Tensor]:
+    """The levels, as `[out, groups, group]`, and each group's scale. FP8 has one for each row."""
+    if stored == "FP8":
+        scales = weight.float().abs().amax(dim=1, keepdim=True) / 448
+        return (weight / scales).to(torch.float8_e4m3fn)[:, None], scales
+    groups = weight.float().unflatten(1, (-1, math.gcd(W4A16_GROUP, weight.shape[1])))
+    scales = (groups.abs().amax(dim=2) / 7.5).half()
+    return (groups / scales[..., None]).round().clamp(-8, 7), scales
 
 
 def transformers_model(plan: Plan, shape: Shape, device: torch.device) -> Any:

@@ -90,7 +90,8 @@ def _time(generate: Generate, plan: Plan, shape: Shape, load: Workload) -> Recor
 
 
 def measure(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
-    weight_bytes = shape.num_weights * bytes_per_weight(name)
+    in_layers, in_tables = bytes_per_weight(name)
+    weight_bytes = shape.num_weights * in_tables - shape.layer_weights * (in_tables - in_layers)
     if device.type == "cuda" and weight_bytes > _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1]:
         yield {"error": "too large for this card", "is_too_large": True}
         return
@@ -125,8 +126,9 @@ def judge(timed: list[Record], plan: Plan, shape: Shape, device: torch.device) -
         load = next(each for each in plan.workloads if each.name == run["workload"])
         indices, outputs = zip(*run["outputs"], strict=True)
         prompts = [prompt for index, prompt in enumerate(load.prompts(shape)) if index in indices]
-        is_int8 = bytes_per_weight(run["contender"]) == 1
-        fault = find_fault(model, prompts, list(outputs), load.is_sampled, is_int8)
+        variant = TOKENMILL_VARIANTS.get(run["contender"], {})
+        is_int8, stored = "quantize" in variant, variant.get("stored")
+        fault = find_fault(model, prompts, list(outputs), load.is_sampled, is_int8, stored)
         yield {"contender": run["contender"], "workload": load.name, "tokens": fault or "right"}
 
 

@@ -6,8 +6,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.gpu.contenders import as_stored
 from benchmarks.gpu.oracle import find_fault
-from benchmarks.gpu.plan import FULL, TEMPERATURE, TOKENMILL_VARIANTS, TOP_P, TOY, TRANSFORMERS
+from benchmarks.gpu.plan import (
+    FULL,
+    TEMPERATURE,
+    TOKENMILL_VARIANTS,
+    TOP_P,
+    TOY,
+    TRANSFORMERS,
+    bytes_per_weight,
+)
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.weights import random_weight, transformers_model
 from tests.models.checkpoints import FLOAT32_ROUNDING
@@ -45,6 +54,16 @@ def test_tokenmill_and_transformers_are_given_the_same_weights(tied):
     model.open_cache(1)
     expected = oracle_score(transformers_model(FULL, shape, cpu).float(), ids)
     assert (score(model, ids) - expected).abs().max() < FLOAT32_ROUNDING
+
+
+@pytest.mark.parametrize(("stored", "most_error"), [("W4A16", 0.12), ("FP8", 0.03)])
+def test_a_stored_format_stays_near_the_floats_and_has_the_bytes_that_are_counted(
+    stored, most_error
+):
+    values = random_weight("name", (8, 4096), torch.device("cpu"))
+    weight = as_stored(values, stored)
+    assert (weight.dequantize() - values).norm() < most_error * values.float().norm()
+    assert weight.format.bits_per_weight == 8 * bytes_per_weight(f"Tokenmill, {stored}")[0]
 
 
 @pytest.fixture(scope="module")

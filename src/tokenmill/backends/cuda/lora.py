@@ -17,7 +17,7 @@ from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import LoraFactors, LoraSpec
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class LoraDense:
     """Slots have room for the largest rank from the start, so no adapter can fill the card."""
 
@@ -26,6 +26,7 @@ class LoraDense:
     spec: LoraSpec
     slots: Tensor
     blocks: Tensor
+    no_adapter: Tensor
 
     @classmethod
     def around(cls, base: Dense, spec: LoraSpec) -> Self:
@@ -37,7 +38,8 @@ class LoraDense:
             for first in range(start, end, BLOCK_OUTPUTS.value)
         ]
         slots = device.empty(spec.num_slots, size).zero_()
-        return cls(device, base, spec, slots, device.upload(torch.tensor(blocks), torch.int32))
+        table = device.upload(torch.tensor(blocks), torch.int32)
+        return cls(device, base, spec, slots, table, device.pinned(1).zero_())
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         device, spec = self.device, self.spec
@@ -71,7 +73,7 @@ class LoraDense:
 
     def load(self, slot: int, prepared: Tensor | None) -> None:
         """The copy waits on the steps' own stream, behind any step in flight."""
-        words = self.prepare([None] * len(self.spec.widths)) if prepared is None else prepared
+        words = self.no_adapter if prepared is None else prepared
         with self.device.active():
             self.device.copy(self.slots[slot].view(torch.int32)[: len(words)], words)
 

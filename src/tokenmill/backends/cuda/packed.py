@@ -55,8 +55,12 @@ class RowLayout:
     """Whether the min is also multiplied by the scale."""
 
     @property
+    def factors(self) -> tuple[Section, ...]:
+        return (*self.scales, *self.mins)
+
+    @property
     def sections(self) -> tuple[Section, ...]:
-        return (*self.planes, *self.scales, *self.mins)
+        return (*self.planes, *self.factors)
 
     @property
     def row_bytes(self) -> int:
@@ -64,7 +68,7 @@ class RowLayout:
 
     @property
     def group(self) -> int:
-        return min(each.group for each in (*self.scales, *self.mins))
+        return min(each.group for each in self.factors)
 
     def placed(self, depth: int, groups: list[int]) -> Self:
         """With this depth, and these groups for its sections, which follow each other."""
@@ -120,7 +124,7 @@ def pack(weight: QuantizedWeight, layout: RowLayout, rows: Tensor) -> None:
         for nth, shift in enumerate(range(0, 8, plane.bits)):
             target |= (codes[:, nth :: 8 // plane.bits] & ((1 << plane.bits) - 1)) << shift
         codes = codes >> (plane.bits % 8)
-    for section, factor in zip((*layout.scales, *layout.mins), _factors_of(weight), strict=True):
+    for section, factor in zip(layout.factors, _factors_of(weight), strict=True):
         # As integers, which torch can index whatever the type.
         words = factor.values.view(getattr(torch, f"int{section.bits}"))
         words = words.index_select(1, factor.groups[:: section.group].to(words.device))

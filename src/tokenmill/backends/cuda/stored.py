@@ -30,15 +30,20 @@ class Stored:
     orders: Tensor | None = None
     """Int32 `[matrix, layout.depth]`: the input that each packed column multiplies, or none."""
     bias: Tensor | None = None
+    regular: tuple[QuantizedWeight, RowLayout] | None = None
+    """No rows of a weight that needed no aligning, and its layout. A model may have thousands of
+    experts with the same columns."""
 
     @classmethod
     def like(cls, device: Device, weight: AnyWeight, width: int, count: int = 1) -> Self:
         """Zeros, with room for `count` matrices in the format of `weight`."""
         height, depth = count * width, weight.shape[1]
         if isinstance(weight, QuantizedWeight):
-            _, layout, _ = packed.lay_out(weight.rows(range(1)))
+            columns = weight.rows(torch.arange(0))
+            aligned, layout, _ = packed.lay_out(columns)
+            regular = (columns, layout) if aligned is columns else None
             values = device.empty(height, layout.row_bytes, dtype=torch.uint8)
-            return cls(values.zero_(), width, depth, layout=layout)
+            return cls(values.zero_(), width, depth, layout=layout, regular=regular)
         if weight.format != "int8":
             return cls(device.empty(height, depth).zero_(), width, depth)
         values = device.empty(height, depth, dtype=torch.int8).zero_()
@@ -47,11 +52,8 @@ class Stored:
     @property
     def variant(self) -> tuple[object, ...]:
         """All that a kernel's build depends on."""
-        return self.values.shape, self.values.dtype, self.layout, self.orders is None, self.has_bias
-
-    @property
-    def has_bias(self) -> bool:
-        return self.bias is not None
+        has = (self.orders is not None, self.bias is not None)
+        return self.values.shape, self.values.dtype, self.depth, self.layout, has
 
     def load(
         self, device: Device, first_row: int, weight: AnyWeight, columns: Tensor | None = None
@@ -108,8 +110,12 @@ class Stored:
 
     def _load_codes(self, device: Device, rows: slice, chunk: QuantizedWeight) -> None:
         assert self.layout
-        chunk, layout, order = packed.lay_out(chunk)
-        self._make_room(device, self.layout.merged(layout))
+        if self.regular and chunk.matches(self.regular[0]):
+            layout, order = self.regular[1], None
+        else:
+            chunk, layout, order = packed.lay_out(chunk)
+        if layout != self.layout:
+            self._make_room(device, self.layout.merged(layout))
         if layout == self.layout:
             packed.pack(chunk, layout, self.values[rows])
         else:

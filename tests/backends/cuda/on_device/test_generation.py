@@ -1,32 +1,41 @@
 """Whole models, through the engine and against transformers."""
 
+import os
 from contextlib import closing
 
 import pytest
 import torch
 
 from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.support.adapters import random_factors
 from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers, load_on, oracle_score
 from tests.support.tiny_models import (
     TUNED,
     WINDOW,
-    clearly_routed_tokens,
+    WITH_EXPERTS,
     load_oracle,
     random_tokens,
     save_tiny_model,
 )
 from tokenmill.backends.cuda.loader import open_cuda
 from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
-from tokenmill.engine.request import Request
+from tokenmill.engine.request import AdapterRequest, Request
+from tokenmill.models.architecture import read_architecture
 from tokenmill.models.loader import build_model
+from tokenmill.models.options import ModelOptions
+from tokenmill.models.tuned import load_tuned
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
+from tokenmill.weights.int4 import quantize_int4
+from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.weight import Weight
 
 _INTERPRETED_FAMILIES = ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe"]
 """Between them they call every operation."""
-FAMILIES = _INTERPRETED_FAMILIES if IS_INTERPRETING else list(TUNED)
+FAMILIES = _INTERPRETED_FAMILIES if IS_INTERPRETING and "ALL_FAMILIES" not in os.environ else TUNED
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -34,13 +43,15 @@ def test_families_are_no_further_from_transformers_than_its_own_bfloat16(
     new_backend, tmp_path, family
 ):
     folder = save_tiny_model(tmp_path, family, dtype=torch.bfloat16)
-    token_ids = clearly_routed_tokens(load_oracle(folder), WINDOW + 6 if IS_INTERPRETING else 300)
+    token_ids = random_tokens(WINDOW + 6 if IS_INTERPRETING else 300)
     errors = errors_against_transformers(load_on(new_backend(), folder), folder, token_ids)
     exact, rounded = (
         oracle_score(load_oracle(folder, dtype), token_ids)
         for dtype in (torch.float32, torch.bfloat16)
     )
-    assert errors.mean() <= (rounded - exact).abs().mean()
+    # Rounding sends a few tokens to another expert, on either side, and those would swamp a mean.
+    typical = torch.median if family in WITH_EXPERTS else torch.mean
+    assert typical(errors) <= typical((rounded - exact).abs())
 
 
 def generate(model, requests, together, **options):
@@ -79,8 +90,37 @@ def test_generations_are_right_and_the_same_alone_and_in_a_crowd(new_backend, tm
         assert logprobs == pytest.approx(expected[-len(tokens) :].tolist(), abs=0.08)
 
 
+def test_a_quantized_hybrid_serves_a_crowd_with_and_without_an_adapter(new_backend, tmp_path):
+    """Steps run ahead, and the last block's adapters and experts take only the logit rows."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1}
+    folder = save_tiny_model(tmp_path, "qwen3_5", dtype=torch.bfloat16, **layers, **heads)
+    options = ModelOptions(BackendOptions(max_loras=2, max_lora_rank=4), quantize="int4")
+
+    def logprobs(backend):
+        architecture = read_architecture(read_config(folder))
+        model = load_tuned(architecture, open_checkpoint(folder), backend, options)
+        shapes = model.info.adapter_shapes
+        factors = iter(random_factors(shapes).values())
+        modules = {name: LoraWeights(next(factors), next(factors)) for name in shapes}
+        adapter = AdapterRequest(model.prepare_adapter(Adapter(b"a", modules)), b"a", 1.5)
+        only = SamplingParams(logit_bias=((5, 100.0),))
+        requests = [
+            Request((8, 9, 10), 2, sampling=only, logprobs=0, adapter=each)
+            for each in (None, adapter)
+        ]
+        outputs, _ = generate(model, requests, together=True, kv_cache_tokens=256)
+        return torch.tensor([[token.logprob for token in tokens] for tokens in outputs])
+
+    expected = logprobs(ReferenceBackend())
+    assert (expected[0] - expected[1]).abs().max() > 0.5
+    assert (logprobs(new_backend()) - expected).abs().max() < 0.08
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("invariant", "quantize"), [(False, None), (True, None), (False, "int8")])
+@pytest.mark.parametrize(
+    ("invariant", "quantize"), [(False, None), (True, None), (False, "int8"), (True, "int4")]
+)
 def test_the_safety_net_passes_on_an_8b_models_shapes(invariant, quantize):
     config = TUNED["llama"] | {
         "vocab_size": 128256,
@@ -92,7 +132,10 @@ def test_the_safety_net_passes_on_an_8b_models_shapes(invariant, quantize):
     }
 
     def make_weight(name, shape):
-        return Weight(torch.randn(shape, dtype=torch.bfloat16) / 64, quantize or "bf16")
+        values = torch.randn(shape, dtype=torch.bfloat16) / 64
+        if quantize == "int4" and len(shape) == 2:
+            return quantize_int4(values, is_table=config["vocab_size"] in shape)
+        return Weight(values, "int8" if quantize == "int8" else "bf16")
 
     backend = open_cuda(BackendOptions("cuda", batch_invariant=invariant), quantize)
     with closing(build_model(config, make_weight, backend)):

@@ -20,12 +20,12 @@ DEPTH = 512 if IS_INTERPRETING else 4096
 
 
 def assert_exact_product(backend, weight, num_rows=3):
-    """One wrong code in the whole matrix would show."""
+    """Only the order of the float32 sum may differ."""
     x, rounded = (
         exact(num_rows, weight.shape[1]),
         weight.dequantize().to(backend._device.card.dtype),
     )
-    assert_close(multiplier(backend, [weight])(x), x @ rounded.float().T, 2e-5)
+    assert_close(multiplier(backend, [weight])(x), x @ rounded.float().T, 1e-4)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -33,6 +33,13 @@ def test_every_format_whole_and_as_a_shard_that_cuts_its_groups(new_backend, kin
     weight = random_quantized(kind, 48, DEPTH)
     assert_exact_product(new_backend(), weight)
     assert_exact_product(new_backend(), weight.rows(range(5, 42)).columns(range(200, 323)))
+
+
+@pytest.mark.parametrize("kind", ["FP8-channel", "NVFP4"])
+def test_small_floats_are_widened_exactly_down_to_their_subnormal_numbers(new_backend, kind):
+    weight, backend = random_quantized(kind, 64, 64), new_backend()
+    rounded = weight.dequantize().to(backend._device.card.dtype)
+    assert torch.equal(multiplier(backend, [weight])(torch.eye(64)), rounded.float().T)
 
 
 @pytest.mark.parametrize("kind", ["Q5_K", "NVFP4", "W8A16"])

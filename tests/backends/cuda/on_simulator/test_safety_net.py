@@ -8,14 +8,25 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.backends.cuda.support.cards import TOY_SIZES
+from tests.backends.cuda.support.probe import exact
 from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
 from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
+from tests.support.quantized import random_quantized
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
 from tokenmill.backends.cuda import loader, matrix, trials
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
-from tokenmill.backends.protocol import AttentionSpec, BackendOptions
+from tokenmill.backends.protocol import (
+    AttentionSpec,
+    BackendOptions,
+    ClampedSwiglu,
+    Expert,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LoraSpec,
+    NormWeights,
+)
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.errors import DeviceLostError, SetupError
@@ -121,6 +132,61 @@ def test_a_fault_in_the_real_models_builds_alone_is_named(
     plant(monkeypatch, device, kernel, spoil)
     with pytest.raises(SetupError, match=f"wrong results.*{message}.*TOKENMILL_BACKEND=reference"):
         load("cuda", batch_invariant=True)
+
+
+def small_layers(backend):
+    """One of each kind that a dense model in floats does not have."""
+    weights = [random_quantized(kind, 16, 128) for kind in ("Q4_K", "GPTQ-desc_act")]
+    expert = Expert(*weights, random_quantized("MXFP4", 128, 16))
+    norm, ones = NormWeights(torch.ones(16), 1e-6), torch.ones(2)
+    attention = AttentionSpec(2, 1, 16, 0.2, window=5, kv_cache_dtype=torch.int8, sinks=ones)
+    backend.lora(backend.linear(weights), LoraSpec((16, 16), 2, 4))
+    backend.experts(
+        ExpertsSpec(exact(3, 128, spread=0.05), 2, ClampedSwiglu(1.7, 0.5)), [expert] * 3
+    )
+    backend.gated_delta(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
+    backend.attention(replace(attention, sees_ahead=True), backend.attention(attention))
+
+
+def with_argument(index, change):
+    def spoil(arguments, settings):
+        arguments[index] = change(arguments[index])
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "spoil"),
+    [
+        ("the linear", "_reorder", with_argument(2, lambda orders: orders.flip(1))),
+        ("the adapted", "_expand", lambda *_: True),
+        ("the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)),
+        ("the gated delta", "_normalize_and_gate", with_argument(2, torch.zeros_like)),
+        ("attention", "_attend", with_argument(-2, lambda records: None)),
+    ],
+)
+def test_the_other_kinds_of_layer_pass_until_a_kernel_is_spoiled(
+    device, monkeypatch, name, kernel, spoil
+):
+    made = []
+    small_layers(CudaBackend(device, BackendOptions(), TOY_SIZES, made.append))
+    *_, trial = (each for each in made if each.name.startswith(name))
+    checks = LayerChecks(device, TOY_SIZES, batch_invariant=True)
+    checks.run(trial, [(4, 4)])
+    plant(monkeypatch, device, kernel, spoil)
+    with pytest.raises(WrongResultError, match="is off by"):
+        checks.run(trial, [(4, 4)])
+
+
+def test_a_wrong_sum_ends_set_up_though_it_shows_only_in_the_forward_pass(
+    device, made_up_model_passes, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(LayerChecks, "_check_attention", lambda *_: None)
+    plant(monkeypatch, device, "_add", with_argument(3, lambda scale: 1.0))
+    folder = save_tiny_model(tmp_path, "granite", num_hidden_layers=1)
+    model = load_model(folder, ModelOptions(backend=BackendOptions("cuda")))
+    with pytest.raises(SetupError, match=r"the sum of 72 numbers is off.*BACKEND=reference"):
+        model.cache_budget()
 
 
 def test_a_tensor_core_whose_bits_depend_on_the_place_in_a_tile_is_caught(device, monkeypatch):

@@ -36,18 +36,18 @@ def widen(
     high = low
     if len(LAYOUT.planes) > 1:
         high = _load_plane(rows, cells, LAYOUT, HAS_TAIL, 1)
-    scale = _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAYOUT.scales[0])
-    if len(LAYOUT.scales) > 1:
-        scale *= _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAYOUT.scales[1])
+    NUM_SCALES: tl.constexpr = len(LAYOUT.scales)
+    scale = _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, 0)
+    if NUM_SCALES > 1:
+        scale *= _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, 1)
     least = scale
     if len(LAYOUT.mins) > 0:
-        least = _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAYOUT.mins[0])
+        least = _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, NUM_SCALES)
         if LAYOUT.has_zero_point:
             least *= scale
         if len(LAYOUT.mins) > 1:
-            least *= _load_factor(
-                rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAYOUT.mins[1]
-            )
+            LAST: tl.constexpr = NUM_SCALES + 1
+            least *= _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAST)
         least = -least
     weights = _columns(low, high, scale, least, LAYOUT, DTYPE, 0, 1)
     return tl.reshape(weights, [rows.shape[0], BLOCK_DEPTH])
@@ -84,9 +84,10 @@ def _load_factor(
     LAYOUT: tl.constexpr,
     HAS_TAIL: tl.constexpr,
     GROUP: tl.constexpr,
-    FACTOR: tl.constexpr,
+    NTH: tl.constexpr,
 ) -> tl.tensor:
     """In float32, for each group of the tile, or for all at once if they share it."""
+    FACTOR: tl.constexpr = LAYOUT.factors[NTH]
     COUNT: tl.constexpr = (LAYOUT.depth + FACTOR.group - 1) // FACTOR.group
     NUM_GROUPS: tl.constexpr = groups.shape[1]
     nths = first_column // FACTOR.group
