@@ -1,18 +1,13 @@
-"""One server for the property tests and the soak. SOAK=1 runs both at full size."""
+"""What the property tests and the load test share. SOAK=1 runs both at full size."""
 
 import os
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-import transformers
 
-from tests.intake.media.tiny_vision import SMOL_VLM, save_tiny_vision
+from tests.soak.setups import SETUPS, soaking
 from tests.soak.traffic import Traffic, picture
-from tests.support.hub import model_folder
-from tests.support.server import loopback_server, running_server
-
-POOL_TOKENS = 512
-"""Room for about eight of the requests, where 64 are sent at once."""
+from tests.support.server import loopback_server
 
 
 class Pictures(BaseHTTPRequestHandler):
@@ -32,16 +27,7 @@ def is_full_size():
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("soak")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder(SMOL_VLM))
-    save_tiny_vision(folder, "idefics3", tokenizer)
-    with running_server(
-        folder,
-        backend="cpu",  # which promises the same bytes under any load
-        kv_cache_tokens=POOL_TOKENS,
-        allow_private_urls=True,
-        enable_prompt_embeds=True,
-    ) as server:
+    with soaking(SETUPS["vision"], tmp_path_factory.mktemp("soak")) as server:
         yield server
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from tests.intake.media.payloads import payload_of
 from tests.intake.media.tiny_vision import HIDDEN_SIZE
+from tests.soak.setups import RANKS
 
 WORDS = [
     "the",
@@ -69,6 +70,7 @@ ODD_VALUES = {
     "tools": [[], [{}], [TOOL, TOOL], [{"type": "function", "function": {"name": ""}}]],
     "tool_choice": ["required", "none", "move", {}, {"function": {"name": "absent"}}],
     "stop_sequences": [",", "a,,b", [], [""], ["e", " "], ["x"] * 129, ["x" * 1025]],
+    "lora": [*RANKS, "dora", "..", "a/", "../loras/a", "owner/name"],
     "truncate": ["left", "right"],
 }
 RIVALS = [
@@ -86,6 +88,8 @@ BAD = [
     ({"image": "data:image/png;base64,AAAA"}, "E1302"),
     ({"prompt": "", "prompt_embeds": "AAAA"}, "E1401"),
     ({"regex": "("}, "E1501"),
+    ({"lora": "absent"}, "E1601"),
+    ({"lora": "dora"}, "E1602"),
 ]
 
 
@@ -107,13 +111,21 @@ class Traffic:
     def rng(self, purpose, number):
         return random.Random(f"{self._seed} {purpose} {number}")
 
-    def good(self, number):
+    def good(self, number, has_vision=True):
         """A request that must succeed. Its seed is its number."""
+        rng = self.rng("lora", number)
+        inputs = self._plain(number, has_vision)
+        if rng.random() < 0.5 and inputs.get("min_tokens", 0) < 100:
+            inputs["lora"] = rng.choice([*RANKS, "changing"])
+            inputs["lora_scale"] = rng.choice([1, 1, 0.5, -1])
+        return inputs
+
+    def _plain(self, number, has_vision):
         rng = self.rng("good", number)
         if number % 250 < 12:  # admitted while short, these outgrow the pool together
             return {"seed": number, "prompt": "A", "min_tokens": 110, "max_tokens": 120}
         inputs = {"seed": number, "max_tokens": rng.choice([1, 4, 8, 8, 16, 16, 32])}
-        inputs |= self._subject(rng)
+        inputs |= self._subject(rng, has_vision)
         if rng.random() < 0.15:
             name = rng.choice([*CONSTRAINTS, "tools"])
             if name != "tools":
@@ -138,9 +150,11 @@ class Traffic:
             inputs[rng.choice(["prompt_logprobs", "dry_run"])] = True
         return inputs
 
-    def bad(self, number):
+    def bad(self, number, has_vision=True):
         """A request and the code that it must get."""
         changes, code = self.rng("bad", number).choice(BAD)
+        if "image" in changes and not has_vision:
+            code = "E1304"
         return {"prompt": "Hello", "seed": number} | changes, code
 
     def odd(self, number, schemas):
@@ -159,10 +173,10 @@ class Traffic:
                 inputs["tools"] = [TOOL]
         return inputs | {name: self._odd_value(rng, name, schemas[name]) for name in names}
 
-    def _subject(self, rng):
+    def _subject(self, rng, has_vision):
         text = words(rng)
         kind = rng.choices(
-            ["prompt", "system", "raw", "chat", "image", "embeds"], [8, 4, 2, 4, 1, 1]
+            ["prompt", "system", "raw", "chat", "image", "embeds"], [8, 4, 2, 4, has_vision, 1]
         )
         match kind[0]:
             case "system":
