@@ -1,7 +1,7 @@
 """How a tiny random model of each of transformers' causal families is served, and whether rightly.
 
-Three requests run together on the engine, past every window. Their logprobs are held against one
-plain forward pass of transformers. Exits non-zero if any family that is served is wrong.
+Three requests run together on the engine, past every window. Each token's logprob is held against
+a plain forward pass of transformers over the text before it. Exits non-zero if any is wrong.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from tokenmill.models.loader import ModelOptions, load_model
 _PROMPT_TOKENS = (5, 70, 38)
 _OUTPUT_TOKENS = 6
 _TOLERANCE = 1e-3
-_SECONDS = 60
+_SECONDS = 180
 
 
 def _survey(family: str, folder: Path) -> tuple[str, str]:
@@ -67,12 +67,11 @@ def _largest_error(engine: Engine, oracle: torch.nn.Module) -> float:
     requests = [Request(tuple(prompt), _OUTPUT_TOKENS, logprobs=0) for prompt in prompts]
     errors = []
     for prompt, generation in zip(prompts, [*map(engine.submit, requests)], strict=True):
-        tokens = [token for update in generation for token in update.tokens]
-        ids = torch.tensor([prompt + [token.id for token in tokens]])
-        logits = oracle(input_ids=ids[:, :-1], use_cache=False).logits[0, -len(tokens) :]
-        expected = logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]
-        errors.append(expected - torch.tensor([token.logprob for token in tokens]))
-    return float(torch.cat(errors).abs().max())
+        for token in (token for update in generation for token in update.tokens):
+            logits = oracle(input_ids=torch.tensor([prompt]), use_cache=False).logits[0, -1]
+            errors.append(logits.log_softmax(-1)[token.id] - token.logprob)
+            prompt.append(token.id)
+    return float(torch.stack(errors).abs().max())
 
 
 def _child(family: str, folder: Path, results: Connection) -> None:

@@ -38,7 +38,27 @@ _SIZES_BY_VALUE = {
 }
 _SIZES = {key: value for value, keys in _SIZES_BY_VALUE.items() for key in keys.split()}
 _NEVER_NONE = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_HYBRID = ["linear_attention", "hybrid"] * 2
 _OWN: dict[str, dict[str, Any]] = {
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 96},
+    },
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "inkling2_loop_text": {"unpadded_vocab_size": VOCAB_SIZE},
+    "inkling2_text": {"unpadded_vocab_size": VOCAB_SIZE},
+    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 4, "num_local_experts": 4},
+    "kolibri1_1": {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": 28, "indexer_compress_ratio": 4},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": _HYBRID, "use_mamba_kernels": False},
+    "zamba2": {"layers_block_type": _HYBRID, "use_mamba_kernels": False},
+    "zaya": {"num_experts_per_tok": 1},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
