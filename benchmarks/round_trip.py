@@ -105,7 +105,7 @@ def tokenizer_for(source: str, has_tag_tokens: bool = True) -> Tokenizer:
 
 
 def intake_of(tokenizer: Tokenizer) -> Intake:
-    no_media: Any = SimpleNamespace(image_token_id=None)
+    no_media: Any = SimpleNamespace(image_token_id=None, image_margin="")
     return Intake(tokenizer, Limits(32768, 30000, tokenizer.vocab_size), no_media)
 
 

@@ -21,6 +21,7 @@ class RecordingMedia:
     image_token_id: int
     read: tuple = ()
     embedded: tuple = ()
+    image_margin: str = ""
 
     def require_vision(self):
         pass

@@ -77,7 +77,7 @@ class Intake:
         self._limits = limits
         self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
         self._media = media
-        self._format = PromptFormat(tokenizer, media.image_token_id)
+        self._format = PromptFormat(tokenizer, media.image_token_id, media.image_margin)
         self._end_ids = tuple(i for i in tokenizer.end_ids if i < limits.vocab_size)
         self._validators = Validators()
         self._compiler = Compiler(

@@ -65,7 +65,10 @@ class _Chat:
 
 
 class PromptFormat:
-    def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, image_token_id: int | None, image_margin: str = ""
+    ) -> None:
+        self._image_margin = image_margin
         self._tokenizer = tokenizer
         self._templates = {
             name: ChatTemplate(source, tokenizer.named_tokens)
@@ -149,14 +152,22 @@ class PromptFormat:
         return Layout(render, self._encode_chat, inputs.system_prompt, thinking, "", form.calls)
 
     def _encode_raw(self, text: str) -> list[int]:
-        return self._tokenizer.with_start(self._tokenizer.encode(text)) if text else []
+        return (
+            self._tokenizer.with_start(self._tokenizer.encode(self._with_margins(text)))
+            if text
+            else []
+        )
 
     def _encode_plain(self, text: str) -> list[int]:
-        return self._tokenizer.with_start(self._controls.encode(text))
+        return self._tokenizer.with_start(self._controls.encode(self._with_margins(text)))
 
     def _encode_chat(self, text: str) -> list[int]:
-        ids = self._controls.encode(text)
+        ids = self._controls.encode(self._with_margins(text))
         return self._tokenizer.with_start(ids) if self._tokenizer.starts_chats else ids
+
+    def _with_margins(self, text: str) -> str:
+        image, margin = self.image_spelling, self._image_margin
+        return text.replace(image, margin + image + margin) if margin else text
 
     def _join(self, system: str, instructions: str, messages: Sequence[Message]) -> str:
         images = f"{self.image_spelling}\n" * len(image_urls(messages))

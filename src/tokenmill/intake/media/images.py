@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.machine import available_threads
+from tokenmill.backends.step import Ints
 from tokenmill.engine.request import EmbeddedSpan
 from tokenmill.errors import Code, RequestError
 from tokenmill.intake.media.decoding import decode_image
@@ -34,7 +35,8 @@ _MAX_DECODING_THREADS = 4
 class _Encoded:
     token_ids: tuple[int, ...]
     embeddings: Tensor
-    """`[tiles, tokens of a tile, hidden_size]`."""
+    """`[tiles, tokens of a tile, width]`."""
+    rotary_positions: Ints | None
 
     @property
     def nbytes(self) -> int:
@@ -79,16 +81,24 @@ class Images:
             if torch.get_num_threads() != self._num_threads:
                 torch.set_num_threads(self._num_threads)
             tiles = self._tiles.peek(file.digest) or self._cut(file)
-            return _Encoded(tiles.token_ids, self._encoder.encode(tiles, stop_if_unwanted))
+            embeddings = self._encoder.encode(tiles, stop_if_unwanted)
+            return _Encoded(tiles.token_ids, embeddings, tiles.rotary_positions)
 
         with coding_faults("encoding an image"):
             encoded = self._encoded.get(file.digest, encode, cancelled)
-        offsets = _run_starts(picture.token_ids, self._encoder.image_token_id)
+        family = self._encoder.family
+        offsets = _run_starts(picture.token_ids, family.image_token_id)
+        levels = encoded.embeddings.unflatten(-1, (1 + family.num_deepstack, -1))
         return [
             EmbeddedSpan(
-                start + offset, tile, hashlib.sha256(file.digest + b"%d" % offset).digest()
+                start + offset,
+                tile[:, 0].contiguous(),
+                hashlib.sha256(file.digest + b"%d" % offset).digest(),
+                encoded.rotary_positions,
+                family.is_bidirectional,
+                tile[:, 1:] if family.num_deepstack else None,
             )
-            for offset, tile in zip(offsets, encoded.embeddings, strict=True)
+            for offset, tile in zip(offsets, levels, strict=True)
         ]
 
     def close(self) -> None:

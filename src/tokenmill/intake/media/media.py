@@ -38,6 +38,8 @@ class Media:
         self._refusal = ""
         self.image_token_id: int | None = None
         """What the chat template gives for one image, if the model takes any."""
+        self.image_margin = ""
+        """Text that goes on both sides of it."""
         try:
             encoder = load_encoder(folder, torch.device(device))
         except NoVisionError as reason:
@@ -48,7 +50,8 @@ class Media:
             from tokenmill.intake.media import images
 
             self._images = images.Images(encoder, options)
-            self.image_token_id = encoder.image_token_id
+            self.image_token_id = encoder.family.placeholder_id
+            self.image_margin = encoder.family.margin
             self.description = f"Images: {encoder.description}."
 
     def require_vision(self) -> Images:
@@ -56,7 +59,7 @@ class Media:
             raise RequestError(
                 Code.IMAGES_NOT_SUPPORTED,
                 f"The request has an image, but {self._refusal}. "
-                "Leave it out, or use a SmolVLM, Idefics3 or LLaVA model.",
+                "Leave it out, or use a model that reads images, such as Qwen3-VL or Gemma.",
             )
         return self._images
 

@@ -8,12 +8,12 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokenmill.backends.machine import compute_dtype, device_errors
 from tokenmill.errors import SetupError
 from tokenmill.models.vision.family import Tiles, VisionFamily
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.protocol import Checkpoint
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,13 +29,17 @@ class Encoder:
     """A picture's embeddings depend on that picture alone: no batch ever mixes two."""
 
     def __init__(self, family: VisionFamily, checkpoint: Checkpoint, device: torch.device) -> None:
-        self._family = family
+        self.family = family
         self._device = device
         self._dtype = _load_weights(family, checkpoint, device)
-        self.image_token_id = family.image_token_id
         number_format = str(self._dtype).removeprefix("torch.")
         self.description = f"{family.name} tower on {device} in {number_format}"
         self._scale, self._mean, self._deviation = self._normalization()
+        self._between_layers: Callable[[], None] = lambda: None
+        for part in family.parts.values():
+            for layers in (each for each in part.modules() if isinstance(each, nn.ModuleList)):
+                for layer in layers:
+                    layer.register_forward_pre_hook(lambda *_: self._between_layers())
         self._stream = None
         if device.type == "cuda":
             # On a stream of its own, the engine's steps do not queue behind a picture.
@@ -45,19 +49,18 @@ class Encoder:
 
     def cut(self, picture: Image) -> Tiles:
         """Safe on any thread."""
-        return self._family.cut(picture)
+        return self.family.cut(picture)
 
-    def encode(self, tiles: Tiles, between_tiles: Callable[[], None] = lambda: None) -> Tensor:
-        """Gives `[tiles, tokens of a tile, hidden_size]` on the CPU. For one thread at a time."""
-        results = []
+    def encode(self, tiles: Tiles, between_layers: Callable[[], None] = lambda: None) -> Tensor:
+        """Gives `[tiles, tokens of a tile, width]` on the CPU. For one thread at a time."""
+        results, self._between_layers = [], between_layers
         on_stream = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with device_errors(), torch.no_grad(), on_stream:
             for pixels in torch.from_numpy(tiles.pixels).split(_TILES_AT_ONCE[self._device.type]):
-                between_tiles()
-                results.append(self._family.forward(self._normalized(pixels)).cpu())
+                results.append(self.family.forward(self._normalized(pixels)).cpu())
         embeddings = torch.cat(results)
         num_rows = embeddings.shape[:2].numel()
-        num_tokens = tiles.token_ids.count(self.image_token_id)
+        num_tokens = tiles.token_ids.count(self.family.image_token_id)
         if num_rows != num_tokens:
             raise RuntimeError(f"the vision tower gave {num_rows} rows for {num_tokens} tokens")
         if not embeddings.isfinite().all():
@@ -69,7 +72,7 @@ class Encoder:
         return ((levels - self._mean) / self._deviation).to(self._dtype)
 
     def _normalization(self) -> tuple[float, Tensor, Tensor]:
-        settings = self._family.processor
+        settings = self.family.processor
         moments = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
         mean, deviation = (
             torch.tensor(moment, dtype=torch.float32, device=self._device).view(-1, 1, 1)

@@ -25,6 +25,8 @@ class Tiles:
     """`[tiles, 3, height, width]`."""
     token_ids: tuple[int, ...]
     """The picture's place in the prompt, with one run of image tokens for each tile."""
+    rotary_positions: NDArray[np.int32] | None = None
+    """Of a picture that is one tile: see `EmbeddedSpan.rotary_positions`."""
 
     @property
     def nbytes(self) -> int:
@@ -34,6 +36,12 @@ class Tiles:
 class VisionFamily(Protocol):
     name: str
     image_token_id: int
+    placeholder_id: int
+    """What the chat template writes for a picture."""
+    margin: str = ""
+    """Text on both sides of that. It is tokenized together with the text that it touches."""
+    is_bidirectional: bool = False
+    num_deepstack: int = 0
     processor: Any
     """transformers' image processor, for its scale, mean and deviation."""
     parts: dict[str, nn.Module]
@@ -42,7 +50,10 @@ class VisionFamily(Protocol):
     def cut(self, picture: Image) -> Tiles: ...
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """From normalized tiles to `[tiles, tokens of a tile, hidden_size]`."""
+        """From normalized tiles to `[tiles, tokens of a tile, width]`.
+
+        A row is the token's embedding, and then its `num_deepstack` further ones.
+        """
 
 
 AS_BYTES = {"do_rescale": False, "do_normalize": False}

@@ -14,12 +14,12 @@ from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3VisionTransformer,
 )
 
-from tokenmill.models.vision.family import AS_BYTES, Tiles
+from tokenmill.models.vision.family import AS_BYTES, Tiles, VisionFamily
 
 _BORDER = "<fake_token_around_image>"
 
 
-class Idefics3:
+class Idefics3(VisionFamily):
     """SmolVLM's own classes in transformers are these under other names."""
 
     name = "Idefics3"
@@ -28,7 +28,7 @@ class Idefics3:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         vision = config.vision_config
         vision._attn_implementation = "sdpa"
-        self.image_token_id: int = config.image_token_id
+        self.image_token_id = self.placeholder_id = config.image_token_id
         self.processor: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
         self._tower = Idefics3VisionTransformer(vision)
         self._connector = Idefics3Connector(config)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.image_processing_base import ImageProcessingMixin
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-from tokenmill.models.vision.family import AS_BYTES, NoVisionError, Tiles
+from tokenmill.models.vision.family import AS_BYTES, NoVisionError, Tiles, VisionFamily
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 _PROCESSORS = ("CLIP", "Llava", "Siglip")
@@ -20,7 +20,7 @@ _MAX_ASPECT = 32
 _MAX_PADDED_SIDE = 4096
 
 
-class Llava:
+class Llava(VisionFamily):
     name = "LLaVA"
 
     def __init__(self, folder: Path) -> None:
@@ -28,7 +28,7 @@ class Llava:
         vision = config.vision_config
         if vision.model_type not in _CLASS_TOKENS:
             raise NoVisionError(f"this model's vision tower ({vision.model_type}) is not supported")
-        self.image_token_id: int = config.image_token_id
+        self.image_token_id = self.placeholder_id = config.image_token_id
         self.processor = _load_processor(folder)
         wanted = config.vision_feature_layer
         states = range(vision.num_hidden_layers + 1)

@@ -1,0 +1,94 @@
+"""Gemma 3 and 4: one tile between a start and an end token, whose tokens may all see each other."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
+
+from tokenmill.models.vision.family import AS_BYTES, Tiles, VisionFamily
+
+
+class Gemma3(VisionFamily):
+    name = "Gemma 3"
+    margin = "\n\n"
+    is_bidirectional = True
+
+    def __init__(self, folder: Path) -> None:
+        config: Any = transformers.Gemma3Config.from_pretrained(folder)
+        config.vision_config.vision_use_head = False
+        self.image_token_id = config.image_token_id
+        self.placeholder_id = config.boi_token_id
+        self.processor: Any = Gemma3ImageProcessorPil.from_pretrained(folder)
+        self._tower = _tower_of(config)
+        self._projector = Gemma3MultiModalProjector(config)
+        self.parts: dict[str, nn.Module] = {
+            "vision_tower": self._tower,
+            "multi_modal_projector": self._projector,
+        }
+        inner = (self.image_token_id,) * config.mm_tokens_per_image
+        self._token_ids = (config.boi_token_id, *inner, config.eoi_token_id)
+
+    def cut(self, picture: Image) -> Tiles:
+        pixels = self.processor([picture], do_pan_and_scan=False, **AS_BYTES)["pixel_values"]
+        return Tiles(np.stack(pixels), self._token_ids)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        embeddings: Tensor = self._projector(self._tower(pixels).last_hidden_state)
+        return embeddings
+
+
+class Gemma4(VisionFamily):
+    """The tile has the picture's own shape, at a fixed area."""
+
+    name = "Gemma 4"
+
+    def __init__(self, folder: Path) -> None:
+        config: Any = transformers.Gemma4Config.from_pretrained(folder)
+        self.image_token_id = self.placeholder_id = config.image_token_id
+        self.is_bidirectional = config.text_config.use_bidirectional_attention == "vision"
+        self.processor: Any = Gemma4ImageProcessorPil.from_pretrained(folder)
+        self._tower = _tower_of(config)
+        self._embedder = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
+        self.parts: dict[str, nn.Module] = {
+            "vision_tower": self._tower,
+            "embed_vision": self._embedder,
+        }
+        self._start_id, self._end_id = config.boi_token_id, config.eoi_token_id
+
+    def cut(self, picture: Image) -> Tiles:
+        settings = self.processor
+        patch, pooled = settings.patch_size, settings.pooling_kernel_size
+        pixels = settings.aspect_ratio_preserving_resize(
+            np.asarray(picture).transpose(2, 0, 1),
+            patch_size=patch,
+            max_patches=settings.max_soft_tokens * pooled**2,
+            pooling_kernel_size=pooled,
+            resample=settings.resample,
+        )
+        inner = (self.image_token_id,) * (pixels[0].size // (patch * pooled) ** 2)
+        return Tiles(pixels[None].copy(), (self._start_id, *inner, self._end_id))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        patch = self.processor.patch_size
+        num_rows, num_columns = (side // patch for side in pixels.shape[2:])
+        grid = pixels.reshape(3, num_rows, patch, num_columns, patch)
+        patches = grid.permute(1, 3, 2, 4, 0).reshape(1, num_rows * num_columns, -1)
+        index = torch.arange(num_rows * num_columns, device=pixels.device)
+        positions = torch.stack([index % num_columns, index // num_columns], dim=-1)[None]
+        embeddings: Tensor = self._embedder(self._tower(patches, positions).last_hidden_state)
+        return embeddings[None]
+
+
+def _tower_of(config: Any) -> nn.Module:
+    tower: nn.Module = transformers.AutoModel.from_config(
+        config.vision_config, attn_implementation="sdpa"
+    )
+    return tower
