@@ -26,11 +26,12 @@ class KernelPath:
 
 
 _AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 PATHS = (
-    KernelPath("avx512-bf16", (*_AVX512, "avx512_bf16"), free_rows=16),
-    KernelPath("avx512-vnni", _AVX512, free_rows=12),
+    KernelPath("avx512-bf16", (*_AVX512, "avx512_vnni", "avx512_bf16"), free_rows=16),
+    KernelPath("avx512-vnni", (*_AVX512, "avx512_vnni"), free_rows=12),
+    KernelPath("avx512", _AVX512, free_rows=8),
     KernelPath("avx-vnni", (*_AVX2, "avx_vnni"), free_rows=6),
     KernelPath("avx2", _AVX2, free_rows=6),
     KernelPath("arm-i8mm", ("asimddp", "i8mm"), free_rows=3),

@@ -50,7 +50,7 @@ INLINE void write_bytes(const int32_t *numbers, uint32_t *to) {
     __m256i low = _mm256_packs_epi32(x[0], x[1]), high = _mm256_packs_epi32(x[2], x[3]);
     __m256i both = _mm256_packs_epi16(low, high);
     both = _mm256_unpacklo_epi16(both, _mm256_srli_si256(both, 8));
-    store(to, (Floats)_mm256_permute4x64_epi64(both, 0xd8));
+    _mm256_storeu_si256((__m256i *)to, _mm256_permute4x64_epi64(both, 0xd8));
 #else
     for (int at = 0; at < BLOCK_COLUMNS; at++) ((int8_t *)to)[at] = numbers[at];
 #endif

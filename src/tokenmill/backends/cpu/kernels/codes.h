@@ -11,7 +11,7 @@
 #define GROUP_COLUMNS (BLOCK_COLUMNS / 2)
 
 // Without a dot product of bytes, a word is summed in two 16-bit halves, one for each group.
-#define IS_PAIRED (LANES == 8 && !HAS_VNNI)
+#define IS_PAIRED (LANES >= 8 && !HAS_VNNI)
 
 // What follows the numbers in a block of activations: the integer scale of each group of 16, and
 // its scaled sum. For weights with one scale to a block, the first sum is that of both groups.

@@ -85,8 +85,9 @@ INLINE void sum_groups(int num_rows, int abreast, int num_turns, Tile *tile) {
                 UNROLL for (int at = 0; at < num_sums; at++)
                     sums[at][0] = sums[at][1] =
                         splat_word(x[at % num_rows * BLOCK_WORDS + GROUP_START + 2 * pass]);
-                UNROLL for (int k = 0; k < count; k++, words += PANEL, ahead += step) {
-                    if (abreast == 1) prefetch(ahead);
+                UNROLL for (int k = 0; k < count; k++, words += PANEL) {
+                    UNROLL for (int line = 0; line < ceil_div(PANEL * 4, 64); line++, ahead += step)
+                        if (abreast == 1) prefetch(ahead);
                     add_word(FORMAT_INT8, num_rows, abreast, words, panel_stride,
                              x + pass * count + k, sums);
                 }

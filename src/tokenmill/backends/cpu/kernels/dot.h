@@ -3,7 +3,7 @@
 
 #include "matrix.h"
 
-#if LANES == 16
+#if LANES == 16 && HAS_VNNI
 INLINE Words dot_int16(Words sum, Words w, Words x) {
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
@@ -22,21 +22,21 @@ INLINE Words dot_int8(Words sum, Words w, Words x) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
     return sum;
 }
-#elif LANES == 8
+#elif LANES >= 8
 INLINE Words dot_int16(Words sum, Words w, Words x) {
     // Without this, the compiler multiplies ahead and runs out of registers.
     Words product;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+x"(sum), "=&x"(product)
-            : "x"(w), "x"(x));
+            : "+v"(sum), "=&v"(product)
+            : "v"(w), "v"(x));
     return sum;
 }
 // Each word of `sum` is two 16-bit sums. groups.c says why they fit.
 INLINE Words dot_int8(Words sum, Words w, Words x) {
     Words product;
     __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-            : "+x"(sum), "=&x"(product)
-            : "x"(w), "x"(x));
+            : "+v"(sum), "=&v"(product)
+            : "v"(w), "v"(x));
     return sum;
 }
 #elif defined(__aarch64__)
@@ -87,13 +87,13 @@ INLINE void part_rows(Words *left, Words *right) { __builtin_trap(); }
 #endif
 
 // As the dot products, with nothing to add to.
-#if LANES == 8 && !HAS_VNNI
+#if LANES >= 8 && !HAS_VNNI
 INLINE Words multiply_int16(Words w, Words x) {
-    __asm__ volatile("vpmaddwd %2, %1, %0" : "=x"(w) : "x"(w), "x"(x));
+    __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(w) : "v"(w), "v"(x));
     return w;
 }
 INLINE Words multiply_int8(Words w, Words x) {
-    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=x"(w) : "x"(w), "x"(x));
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(w) : "v"(w), "v"(x));
     return w;
 }
 #else

@@ -1,4 +1,4 @@
-// int8 on AVX2, summed in 16-bit lanes, which takes about half the instructions of 32-bit ones.
+// int8 without VNNI, summed in 16-bit lanes, which takes about half the instructions of 32-bit ones.
 //
 // A lane sums one group of 16 neighbouring products, and is then widened by a multiply that also
 // applies that group's own activation scale. Three bounds keep every sum exact:
@@ -6,9 +6,15 @@
 //   weights' shift makes it wrap on the way, and the sum starts from minus that shift's share.
 // - vpmaddubsw never saturates, because two activations that it pairs add up to 128 at most.
 // - The total fits 32 bits, because the scales of a row's groups add up to less than 2^16.
+
+// A block is 8 words on AVX-512 too.
+#if defined(__AVX2__)
+#define LANES 8
+#endif
+
 #include "matrix.h"
 
-#if LANES == 8
+#if HAS_GROUPS
 
 // Rounding adds at most 2 to each length, and (220 + 2) * (145 + 2) is below 2^15.
 #define WEIGHT_LENGTH 220.0f
@@ -19,6 +25,12 @@
 
 // Four vectors of floats make one block: the first two are its low group, and the others its high.
 #define BLOCK_FLOATS (4 * LANES)
+
+// As in `encode`, those vectors lie one of the machine's apart. So on AVX-512 two blocks interleave.
+INLINE const float *block_at(const float *x, int at) {
+    int rest = at % (4 * MACHINE_LANES);
+    return x + at - rest + rest / 4;
+}
 
 // A figure of the low group stands in the even lanes, and that of the high group in the odd ones.
 INLINE Floats alternate(Floats low, Floats high) { return _mm256_blend_ps(low, high, 0xaa); }
@@ -32,28 +44,29 @@ INLINE Floats reduce_groups(bool is_sum, Floats low, Floats high) {
 }
 
 INLINE Floats squares(const float *group) {
-    Floats a = load(group), b = load(group + LANES);
+    Floats a = load(group), b = load(group + MACHINE_LANES);
     return mul_add(a, a, b * b);
 }
 
 INLINE Floats lengths(const float *block) {
-    return _mm256_sqrt_ps(reduce_groups(true, squares(block), squares(block + 2 * LANES)));
+    return _mm256_sqrt_ps(reduce_groups(true, squares(block), squares(block + 2 * MACHINE_LANES)));
 }
 
 // The largest size that a pair's two products can add up to, for weights from 0 to 1.
 INLINE Floats pair_sums(const float *group) {
-    Floats a = load(group), b = load(group + LANES);
+    Floats a = load(group), b = load(group + MACHINE_LANES);
     return larger(magnitude(a + b), larger(magnitude(a), magnitude(b)));
 }
 
 float least_weight_step(const float *x, int width) {
     Floats longest = {0};
-    for (int at = 0; at < width; at += BLOCK_FLOATS) longest = larger(longest, lengths(x + at));
+    for (int at = 0; at < width; at += BLOCK_FLOATS)
+        longest = larger(longest, lengths(block_at(x, at)));
     return fmaxf(longest[0], longest[1]) / WEIGHT_LENGTH;
 }
 
 INLINE Floats least_steps(const float *block) {
-    Floats pairs = reduce_groups(false, pair_sums(block), pair_sums(block + 2 * LANES));
+    Floats pairs = reduce_groups(false, pair_sums(block), pair_sums(block + 2 * MACHINE_LANES));
     return larger(pairs * (1 / PAIR_SUM), lengths(block) * (1 / ACTIVATION_LENGTH));
 }
 
@@ -70,7 +83,7 @@ float write_groups(const float *x, int width, uint32_t *blocks, int stride) {
     Floats largest = splat(1e-15f), total = {0};
     uint32_t *block = blocks;
     for (int at = 0; at < width; at += BLOCK_FLOATS, block += stride) {
-        Floats steps = least_steps(x + at);
+        Floats steps = least_steps(block_at(x, at));
         store(block, steps);
         largest = larger(largest, steps);
         total += steps;
@@ -87,7 +100,8 @@ float write_groups(const float *x, int width, uint32_t *blocks, int stride) {
         Floats halves[] = {_mm256_moveldup_ps(inverses), _mm256_movehdup_ps(inverses)};
         Words numbers = {0}, whole_scales = (Words)(scales + ROUNDER) & 0xffff;
         UNROLL for (int i = 0; i < 4; i++) {
-            Words rounded = (Words)mul_add(load(x + at + i * LANES), halves[i / 2], splat(ROUNDER));
+            Floats floats = load(block_at(x, at) + i * MACHINE_LANES);
+            Words rounded = (Words)mul_add(floats, halves[i / 2], splat(ROUNDER));
             numbers |= (rounded & 0xff) << 8 * i;
         }
         store(block, (Floats)part_groups(numbers, false));

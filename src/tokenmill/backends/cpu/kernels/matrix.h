@@ -60,6 +60,7 @@ struct Matrix {
 
 // The block of a grouped row holds this many words of numbers, then the word that its 16-bit sums
 // start from, then the word of their scales. See groups.c.
+#define HAS_GROUPS (MACHINE_LANES == 8 || (MACHINE_LANES == 16 && !HAS_VNNI))
 #define GROUP_WORDS 8
 #define GROUP_START GROUP_WORDS
 #define GROUP_SCALE (GROUP_WORDS + 1)
@@ -92,7 +93,7 @@ INLINE int num_words(const Matrix *matrix) {
     return padded(matrix->num_inputs) / (matrix->format == FORMAT_INT8 ? 4 : 2);
 }
 
-INLINE bool is_grouped(int format) { return LANES == 8 && format == FORMAT_INT8; }
+INLINE bool is_grouped(int format) { return HAS_GROUPS && format == FORMAT_INT8; }
 
 INLINE bool is_quantized(int format) { return format >= FORMAT_BYTES; }
 

@@ -9,17 +9,22 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__AVX512VNNI__)
-#define LANES 16
+#if defined(__AVX512BW__)
+#define MACHINE_LANES 16
 #include <immintrin.h>
 #elif defined(__AVX2__)
-#define LANES 8
+#define MACHINE_LANES 8
 #include <immintrin.h>
 #else
-#define LANES 4
+#define MACHINE_LANES 4
 #if defined(__aarch64__)
 #include <arm_neon.h>
 #endif
+#endif
+
+// A file may ask for narrower vectors than the machine's.
+#ifndef LANES
+#define LANES MACHINE_LANES
 #endif
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
