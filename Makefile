@@ -13,7 +13,7 @@ PYTEST := pytest --numprocesses=2 --dist=loadgroup
 export RUN_PROMPT := $(value PROMPT)
 unexport PROMPT
 
-.PHONY: run install test test-image lint test-cuda soak peers bench push
+.PHONY: run install test test-slow test-image lint test-cuda soak peers bench push
 
 run: $(INSTALLED)
 	@$(BIN)/tokenmill predict -i "prompt=$$RUN_PROMPT"
@@ -31,6 +31,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+test-slow: $(INSTALLED)
+	SLOW=1 $(PYTEST_ENV) $(BIN)/$(PYTEST) --timeout=1800 $(ARGS)
 
 test-cuda: $(INSTALLED)
 	$(BIN)/pytest tests/backends/cuda $(ARGS)

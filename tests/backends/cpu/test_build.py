@@ -137,6 +137,9 @@ def test_the_kernels_pass_their_tests_under_the_sanitizers():
         *sorted(set(here.parent.glob("test_*.py")) - {here}),
         here.parents[1] / "test_sampling.py",
     ]
-    command = [sys.executable, "-m", "pytest", "-qx", "--capture=no", "-k", "not transformers"]
+    chosen = "not transformers"
+    if not os.environ.get("SLOW"):
+        chosen += f" and {runnable_paths()[0].name}"
+    command = [sys.executable, "-m", "pytest", "-qx", "--capture=no", "-k", chosen]
     result = subprocess.run([*command, *files], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]

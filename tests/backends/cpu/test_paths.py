@@ -1,6 +1,6 @@
 """Choosing a path, and Arm's paths under emulation.
 
-Those need Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user, and `EMULATE=1`.
+Those need Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 """
 
 import io
@@ -27,6 +27,7 @@ ARM = {
         ("x86_64", "flags\t\t: sse2 avx", "portable"),
         ("x86_64", "flags\t\t: avx2 fma f16c", "avx2"),
         ("x86_64", "flags\t\t: avx2 fma f16c avx_vnni", "avx-vnni"),
+        ("x86_64", "flags\t\t: avx2 fma f16c avx512f avx512bw avx512dq avx512vl", "avx512"),
         ("aarch64", "Features\t: fp asimd", "portable"),
         ("aarch64", "Features\t: fp asimd asimddp", "arm-dotprod"),
         ("aarch64", "Features\t: fp asimd asimddp sve i8mm bf16", "arm-i8mm"),
@@ -40,7 +41,7 @@ def test_the_best_path_is_first_and_portable_last(monkeypatch, machine, line, be
     assert (found[0].name, found[-1].name) == (best, "portable")
 
 
-@pytest.mark.skipif(not os.environ.get("EMULATE"), reason="a minute of compiling; set EMULATE=1")
+@pytest.mark.skipif(not os.environ.get("SLOW"), reason="only in `make test-slow`")
 def test_arm_paths_are_right_and_give_the_same_bits(tmp_path):
     sources = [Path(__file__).with_name("products.c"), *build.SOURCES.glob("*.c")]
     outputs = set()
