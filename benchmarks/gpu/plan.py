@@ -129,7 +129,7 @@ TOKENMILL_VARIANTS: dict[str, dict[str, Any]] = {
     "Tokenmill, W4A16": {"stored": "W4A16"},
     "Tokenmill, FP8": {"stored": "FP8"},
 }
-"""`stored` is the format of a checkpoint's layers. As in published ones, its tables have 16 bits."""
+"""`stored` is the format of a checkpoint's layers. Its tables have 16 bits, as is usual."""
 W4A16_GROUP = 128
 TRANSFORMERS = ("generate", "generate_batch")
 CHECKED = (*TOKENMILL_VARIANTS, "vLLM")
