@@ -36,7 +36,7 @@ test-slow: $(INSTALLED)
 	SLOW=1 $(PYTEST_ENV) $(BIN)/$(PYTEST) --timeout=1800 $(ARGS)
 
 test-cuda: $(INSTALLED)
-	$(BIN)/pytest tests/backends/cuda $(ARGS)
+	SLOW=1 $(BIN)/pytest tests/backends/cuda --timeout=3600 $(ARGS)
 
 soak: $(INSTALLED)
 	SOAK=1 $(BIN)/pytest tests/soak --capture=no --timeout=900 $(ARGS)

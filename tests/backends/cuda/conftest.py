@@ -29,6 +29,10 @@ def pytest_itemcollected(item):
         item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def _is_skipped(item):
+    return any(mark.args[0] for mark in item.iter_markers("skipif"))
+
+
 @pytest.fixture(scope="session")
 def finished_child(request, tmp_path_factory):
     """Starts at once the child processes that the selected tests name in their `children` marks.
@@ -50,7 +54,8 @@ def finished_child(request, tmp_path_factory):
         options = ("-q", "-p", "no:cacheprovider", f"--basetemp={folder / name}")
         commands[name] = ("1", "pytest", *options, *map(str, paths))
     children = {}
-    marks = (mark for item in request.session.items for mark in item.iter_markers("children"))
+    items = [item for item in request.session.items if not _is_skipped(item)]
+    marks = (mark for item in items for mark in item.iter_markers("children"))
     for name in {name for mark in marks for name in mark.args}:
         interpret, *arguments = commands[name]
         with (folder / f"{name}.log").open("w") as log:

@@ -19,6 +19,7 @@ from benchmarks.gpu.plan import (
 )
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.weights import random_weight, transformers_model
+from tests.backends.cuda.support.slow import slow
 from tests.models.checkpoints import FLOAT32_ROUNDING
 from tests.support.scoring import oracle_score, score
 from tokenmill.backends.reference import ReferenceBackend
@@ -27,6 +28,7 @@ from tokenmill.models.loader import build_model
 from tokenmill.weights.weight import Weight
 
 
+@slow
 @pytest.mark.children("benchmark")
 def test_the_command_runs_tests_and_times_every_contender(finished_child):
     output = finished_child("benchmark")

@@ -22,11 +22,13 @@ _PASSES = ("_find_peaks", "_fill_histogram", "_weigh_groups")
 
 @pytest.fixture(params=CARDS, ids="sm_{}".format)
 def card(request):
+    if not any(request.param in each for each in COMPILED_GROUPS.values()):
+        pytest.skip("only in `make test-cuda`")
     return CARDS[request.param]
 
 
 @pytest.fixture
-def kernels(finished_child, card):
+def kernels(card, finished_child):
     lines = "".join(map(finished_child, COMPILED_GROUPS)).splitlines()
     compiled = [json.loads(line) for line in lines if line.startswith("{")]
     return [each for each in compiled if each["capability"] == card.capability]

@@ -16,6 +16,7 @@ import triton
 
 from tests.backends.cuda.support.cards import CARDS, IS_INTERPRETING
 from tests.backends.cuda.support.compiling import CompilingDevice, driver_for
+from tests.backends.cuda.support.slow import slow
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends.cuda import device as device_module
 from tokenmill.backends.cuda import layer_checks
@@ -78,10 +79,10 @@ def load(folder, quantize=None, **options):
     ("family", "options"),
     [
         ("llama", {"batch_invariant": True}),
-        ("gemma2", {"quantize": "int8"}),
-        ("gpt2", {}),
+        pytest.param("gemma2", {"quantize": "int8"}, marks=slow),
+        pytest.param("gpt2", {}, marks=slow),
         ("qwen3_5_moe", {"quantize": "int4", "max_loras": 2}),
-        ("gemma4_small", {}),
+        pytest.param("gemma4_small", {}, marks=slow),
     ],
     ids=str,
 )

@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.backends.cuda.support.slow import RUNS_SLOW
 from tests.support.hub import model_folder
 from tests.support.server import as_in_an_image, running_server
 from tests.support.tiny_models import load_oracle
@@ -28,6 +30,7 @@ def start_arguments(folder):
     return arguments
 
 
+@pytest.mark.skipif(not (HAS_CARD or RUNS_SLOW), reason="only in `make test-cuda`")
 def test_a_chat_request_gets_the_greedy_tokens_of_transformers(tmp_path):
     folder = model_folder()
     tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -16,6 +16,7 @@ from tests.backends.cuda.support.probe import (
     in_chunks,
     on_reference,
 )
+from tests.backends.cuda.support.slow import cases, slow_case, slow_to_interpret
 from tokenmill.backends.protocol import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import PAGE_SIZE
@@ -69,7 +70,9 @@ def inputs_for(widths, lengths):
     return [exact(length, widths[0], seed=length) for length in lengths]
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize(
+    "name", cases(SPECS, "window, cap and norms", "sinks, int8", "widest, value norm, query scales")
+)
 def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
     capability, spec = SPECS[name]
     build, widths = layer_of(spec)
@@ -90,8 +93,8 @@ def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
     ("capability", "changes"),
     [
         (90, {}),
-        (90, {"window": LONG + 7, "kv_cache_dtype": torch.int8, "sinks": exact(4) + 2}),
-        (80, {"window": 9}),
+        slow_case(90, {"window": LONG + 7, "kv_cache_dtype": torch.int8, "sinks": exact(4) + 2}),
+        slow_case(80, {"window": 9}),
     ],
 )
 def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capability, changes):
@@ -118,6 +121,7 @@ def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capabi
     assert_close(whole, on_reference(build, widths, [rows])[0])
 
 
+@slow_to_interpret
 @pytest.mark.parametrize("window", [None, 200])
 def test_the_prefill_tile_skips_only_masks_that_hide_nothing(new_backend, window):
     """With splits of the real length, from a start at which rows straddle their edges."""

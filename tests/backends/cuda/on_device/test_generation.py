@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.slow import cases, slow_to_interpret
 from tests.support.adapters import random_factors
 from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers, load_on, oracle_score
@@ -38,7 +39,7 @@ _INTERPRETED_FAMILIES = ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe"]
 FAMILIES = _INTERPRETED_FAMILIES if IS_INTERPRETING and "ALL_FAMILIES" not in os.environ else TUNED
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", cases(FAMILIES, "gpt_oss"))
 def test_families_are_no_further_from_transformers_than_its_own_bfloat16(
     new_backend, tmp_path, family
 ):
@@ -64,6 +65,7 @@ def generate(model, requests, together, **options):
         engine.shutdown()
 
 
+@slow_to_interpret
 def test_generations_are_right_and_the_same_alone_and_in_a_crowd(new_backend, tmp_path):
     layers = 1 if IS_INTERPRETING else 2
     folder = save_tiny_model(tmp_path, dtype=torch.bfloat16, num_hidden_layers=layers)

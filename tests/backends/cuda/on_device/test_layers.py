@@ -17,6 +17,7 @@ from tests.backends.cuda.support.probe import (
     multiplier,
     on_reference,
 )
+from tests.backends.cuda.support.slow import cases
 from tokenmill.backends.protocol import NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.weights.weight import Weight
@@ -103,7 +104,7 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("num_rows", [16, 17, 1100])
+@pytest.mark.parametrize("num_rows", cases([16, 17, 1100], 17))
 @pytest.mark.parametrize("shape", ["odd", "real and split"])
 def test_each_int8_tile_gives_the_quantized_product(new_backend, shape, num_rows):
     x = exact(num_rows, SHAPES[shape][1])
@@ -111,8 +112,8 @@ def test_each_int8_tile_gives_the_quantized_product(new_backend, shape, num_rows
     assert_close(multiply(x), reference(x), 1e-3)
 
 
-@pytest.mark.parametrize("kind", ["float", "int8"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", cases(["float", "int8"], "float"))
+@pytest.mark.parametrize("shape", cases(SHAPES, "odd and split"))
 def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, shape, kind):
     """Few rows get a program for each split, and many get a larger tile that adds them itself."""
     multiply, reference = both_products(new_backend(), kind, SHAPES[shape], batch_invariant=True)

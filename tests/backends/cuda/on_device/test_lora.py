@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact
+from tests.backends.cuda.support.slow import slow_case
 from tests.support.quantized import random_quantized
 from tokenmill.backends.protocol import LoraSpec
 from tokenmill.backends.reference import ReferenceBackend
@@ -46,7 +47,7 @@ class Adapted:
         )
 
 
-@pytest.mark.parametrize(("depth", "widths"), [(1056, (272, 16, 16)), (75, (21, 10, 3))])
+@pytest.mark.parametrize(("depth", "widths"), [(1056, (272, 16, 16)), slow_case(75, (21, 10, 3))])
 def test_a_step_of_several_adapters(new_backend, depth, widths):
     """Slot 2 has held a larger rank, and slot 1 has been emptied."""
     ours = Adapted(new_backend(batch_invariant=True), depth, widths)

@@ -12,6 +12,7 @@ from tests.backends.cuda.support.probe import (
     multiplier,
     on_reference,
 )
+from tests.backends.cuda.support.slow import slow_case
 from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.weights.weight import Weight
@@ -47,7 +48,9 @@ def test_in_float16(new_backend, kind):
     assert_exact_product(new_backend(capability=75), random_quantized(kind, 16, 288))
 
 
-@pytest.mark.parametrize(("kind", "depth"), [("Q4_K", 1024), ("MXFP4", 1056), ("FP8-block", 256)])
+@pytest.mark.parametrize(
+    ("kind", "depth"), [slow_case("Q4_K", 1024), slow_case("MXFP4", 1056), ("FP8-block", 256)]
+)
 def test_a_row_has_the_same_bits_in_every_tile(new_backend, kind, depth):
     weight = random_quantized(kind, 128 if IS_INTERPRETING else 4096, depth)
     multiply = multiplier(new_backend(), [weight], batch_invariant=True)

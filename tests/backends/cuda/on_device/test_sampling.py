@@ -8,6 +8,7 @@ import torch
 
 from tests.backends.cuda.support.cards import IS_INTERPRETING
 from tests.backends.cuda.support.probe import batch_of, scattered_pages
+from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, SamplingParams
 from tokenmill.weights.weight import Weight
@@ -83,7 +84,7 @@ def random_metadata(random, logits):
     return metadata
 
 
-@pytest.mark.parametrize("size", [VOCAB_SIZE, VOCAB_SIZE - 5])
+@pytest.mark.parametrize("size", [slow_case(VOCAB_SIZE), VOCAB_SIZE - 5])
 def test_random_settings_give_the_reference_token(sampler_for, size):
     sample_tokens, random = sampler_for(size), np.random.default_rng(size)
     for seed in range(1 if IS_INTERPRETING else 20):
@@ -95,11 +96,11 @@ def test_random_settings_give_the_reference_token(sampler_for, size):
 @pytest.mark.parametrize(
     "sampling",
     [
-        SamplingParams(0.7, top_p=0.95),
-        SamplingParams(1.0, top_k=20),
-        SamplingParams(1.0, top_k=700),
+        slow_case(SamplingParams(0.7, top_p=0.95)),
+        slow_case(SamplingParams(1.0, top_k=20)),
+        slow_case(SamplingParams(1.0, top_k=700)),
         SamplingParams(1.5, top_k=2000, top_p=0.6),
-        SamplingParams(1.0, top_k=30, top_p=0.999, min_p=0.01),
+        slow_case(SamplingParams(1.0, top_k=30, top_p=0.999, min_p=0.01)),
     ],
 )
 def test_the_cut_falls_on_the_very_token(sampler_for, sampling):
@@ -111,6 +112,7 @@ def test_the_cut_falls_on_the_very_token(sampler_for, sampling):
     assert sampler_for()(logits, samples) == sample(logits, samples)
 
 
+@slow_to_interpret
 def test_ties_and_extreme_settings(sampler_for):
     last = 1 - 2**-53
     samples = [
@@ -152,6 +154,7 @@ def test_rows_that_are_not_finite_or_allow_nothing_give_no_token(sampler_for):
     assert sound.id == logits[-1].argmax()
 
 
+@slow_to_interpret
 def test_a_sample_does_not_depend_on_its_neighbours(sampler_for):
     sample_tokens, random = sampler_for(), np.random.default_rng(1)
     logits = random_logits(5, spread=1.0)

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 
+from tests.backends.cuda.support.slow import slow
 from tests.models.checkpoints import load
 from tests.support.scoring import one_sequence_batch
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.errors import DeviceLostError
 from tokenmill.models.parallel import processes
+
+pytestmark = slow
 
 PROMPT = one_sequence_batch([5, 6], 0, 2, [1])
 UNIFORMS = (0.1, 0.9, 0.2, 0.8)

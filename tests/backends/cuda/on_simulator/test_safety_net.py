@@ -11,6 +11,7 @@ from tests.backends.cuda.support.cards import TOY_SIZES
 from tests.backends.cuda.support.probe import exact
 from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
 from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
+from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
 from tests.support.quantized import random_quantized
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
@@ -75,12 +76,14 @@ def plant(monkeypatch, device, name, spoil):
     monkeypatch.setattr(device, "launch", launch)
 
 
+@slow_to_interpret
 def test_sound_kernels_pass_and_leave_no_graph_behind(device, load):
     assert load(quantize="int8", batch_invariant=True).info.backend == "cuda"
     assert device.num_launches and not device.runtime.graphs
 
 
 @pytest.mark.parametrize(("family", "capability"), [("gemma2", 80), ("qwen3", 90), ("gpt2", 75)])
+@slow_to_interpret
 def test_what_other_families_add_raises_no_false_alarm(
     device, made_up_model_passes, tmp_path, family, capability
 ):
@@ -89,6 +92,7 @@ def test_what_other_families_add_raises_no_false_alarm(
     assert load_model(save_tiny_model(tmp_path, family), options).info.backend == "cuda"
 
 
+@slow_to_interpret
 def test_a_kernel_that_is_missing_from_the_graphs_is_caught(device, load, monkeypatch, caplog):
     plant(monkeypatch, device, "_merge", lambda *_: device.runtime.recording is not None)
     assert load().info.backend == "reference"
@@ -118,11 +122,11 @@ def other_activation(arguments, settings):
 @pytest.mark.parametrize(
     ("kernel", "spoil", "message"),
     [
-        ("_attend", widen_the_prefill_window, "4 heads of 32 in a window of 21 is off by"),
-        ("_attend", nudge_the_decode_scale, "4 heads of 32 .* other bits"),
-        ("_merge", lambda *_: True, "4 heads of 32 .* is off by nan"),
-        ("_add_splits", drop_a_split, "linear layer from 1024 to 64 is off by"),
-        ("_activate", other_activation, "linear layer from 64 to 2048 is off by"),
+        slow_case("_attend", widen_the_prefill_window, "4 heads of 32 in a window of 21 is off by"),
+        slow_case("_attend", nudge_the_decode_scale, "4 heads of 32 .* other bits"),
+        slow_case("_merge", lambda *_: True, "4 heads of 32 .* is off by nan"),
+        slow_case("_add_splits", drop_a_split, "linear layer from 1024 to 64 is off by"),
+        slow_case("_activate", other_activation, "linear layer from 64 to 2048 is off by"),
         ("_find_peaks", lose_the_last_token, "sampling from 320 tokens gave"),
     ],
 )
@@ -160,9 +164,11 @@ def with_argument(index, change):
     [
         ("the linear", "_reorder", with_argument(2, lambda orders: orders.flip(1))),
         ("the adapted", "_expand", lambda *_: True),
-        ("the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)),
-        ("the gated delta", "_normalize_and_gate", with_argument(2, torch.zeros_like)),
-        ("attention", "_attend", with_argument(-2, lambda records: None)),
+        slow_case(
+            "the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)
+        ),
+        slow_case("the gated delta", "_normalize_and_gate", with_argument(2, torch.zeros_like)),
+        slow_case("attention", "_attend", with_argument(-2, lambda records: None)),
     ],
 )
 def test_the_other_kinds_of_layer_pass_until_a_kernel_is_spoiled(
@@ -178,6 +184,7 @@ def test_the_other_kinds_of_layer_pass_until_a_kernel_is_spoiled(
         checks.run(trial, [(4, 4)])
 
 
+@slow_to_interpret
 def test_a_wrong_sum_ends_set_up_though_it_shows_only_in_the_forward_pass(
     device, made_up_model_passes, monkeypatch, tmp_path
 ):
@@ -189,6 +196,7 @@ def test_a_wrong_sum_ends_set_up_though_it_shows_only_in_the_forward_pass(
         model.cache_budget()
 
 
+@slow_to_interpret
 def test_a_tensor_core_whose_bits_depend_on_the_place_in_a_tile_is_caught(device, monkeypatch):
     """As at the real sizes, the prompt's last row begins a tile, and so cannot show it."""
     sizes, dot = replace(TOY_SIZES, longest_decode=16), InterpreterBuilder.create_dot

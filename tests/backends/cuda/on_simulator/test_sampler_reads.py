@@ -8,12 +8,15 @@ import torch
 from triton.runtime import interpreter
 
 from tests.backends.cuda.support.simulated import interpreted_device
+from tests.backends.cuda.support.slow import slow
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
 from tokenmill.backends.cuda.packing import pack_samples
 from tokenmill.backends.cuda.records import METADATA, Step, words_in
 from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
+
+pytestmark = slow
 
 VOCAB_SIZE = 151936
 DEFAULT = SamplingMetadata(SamplingParams(0.7, top_p=0.95), 0.4)

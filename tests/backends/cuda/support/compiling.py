@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.simulated import SimulatedDevice
+from tests.backends.cuda.support.slow import RUNS_SLOW
 from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.cuda import packed
 from tokenmill.backends.cuda.backend import CudaBackend
@@ -94,13 +95,14 @@ def attention_specs(card):
 
     norms = [NormWeights(torch.ones(256), 1e-6)] * 2
     turns = replace(rotary(128), axes=torch.zeros(128, dtype=torch.int32))
-    return [
+    specs = [
         replace(ATTENTION_8B, rotary=rotary(64)),
         AttentionSpec(16, 2, 512, 1.0, rotary(256), value_norm=NormWeights(torch.ones(512), 1e-6)),
         AttentionSpec(16, 8, 256, 0.1, turns, 1024, 50.0, *norms, sees_ahead=True),
         AttentionSpec(64, 8, 64, 0.1, window=128, kv_cache_dtype=torch.int8, sinks=torch.ones(64)),
         AttentionSpec(28, 4, 80, 0.1, rotary(16), query_scales=torch.ones(_CONTEXT_LENGTH)),
-    ][: {90: 5, 75: 3, 89: 3, 80: 2}.get(card.capability, 1)]
+    ]
+    return specs[: {90: 5, 75: 3, 89: 3, 80: 2}.get(card.capability, 1) if RUNS_SLOW else 1]
 
 
 def _prepare_every_layer(device, spec):
@@ -155,7 +157,7 @@ def _prepare_experts_states_and_adapters(device):
     device.unwanted = ()
 
 
-def _multiply_8b(device, kind, matrices=MATRICES_8B[1:3]):
+def _multiply_8b(device, kind, matrices):
     """Batch-invariant, for every size of step. The tensors are never touched, so take no memory."""
     for width, depth in matrices:
         if kind in ("float", "int8"):
@@ -219,11 +221,11 @@ def compile_for(card, formats):
         _prepare_every_layer(device, spec)
     if card.capability not in PRODUCTS_ONLY:
         _prepare_experts_states_and_adapters(device)
-    _multiply_8b(device, "float")
+    _multiply_8b(device, "float", MATRICES_8B[1 : 3 if RUNS_SLOW else 2])
     for kind in formats:
         _multiply_8b(device, kind, MATRICES_8B[1:2])
-    if card.capability == 90:  # The others have had int8 in the output layer.
-        _multiply_8b(device, "int8")
+    if card.capability == 90 and RUNS_SLOW:  # The others have had int8 in the output layer.
+        _multiply_8b(device, "int8", MATRICES_8B[1:3])
     return [_facts(*each) for each in device.kernels.values()]
 
 
