@@ -77,9 +77,10 @@ def _over_http(model: str, rounds: int) -> Figures:
 
         resident = sum(process.memory_info().rss for process in server.processes())
         weights = (folder / "model.safetensors").stat().st_size
-        held = _CALLERS * (128 + 64) * cache_bytes_per_token(model)
+        # The prefix cache has kept the pages of every round, and of the warm-up.
+        held = (rounds + 1) * _CALLERS * (128 + 64) * cache_bytes_per_token(model)
         rest = (resident - weights - held) / 1e6
-        yield "Server's memory, less weights and those callers' pages, MB", f"{rest:.0f}"
+        yield "Server's memory, less weights and pages, MB", f"{rest:.0f}"
         before = _cpu_seconds(server)
         time.sleep(3)
         yield "CPU seconds in 3 idle seconds", f"{_cpu_seconds(server) - before:.2f}"
