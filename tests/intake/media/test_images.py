@@ -68,7 +68,12 @@ def test_two_pictures_served_in_turn_from_one_url(media, web):
     assert all(a[1] != b[1] and a[2] != b[2] for a, b in zip(*seen, strict=True))
 
 
-def test_a_follow_up_neither_decodes_nor_encodes_again(media, tower_runs, monkeypatch):
+@pytest.mark.parametrize("cache_bytes", [MIB, 100], ids=["small", "larger-than-the-cache"])
+def test_a_follow_up_neither_decodes_nor_encodes_again(
+    cache_bytes, tiny_vision, open_media, tower_runs, monkeypatch
+):
+    monkeypatch.setattr(images, "_EMBEDDING_CACHE_BYTES", cache_bytes)
+    media = open_media(tiny_vision("idefics3").folder)
     first = spans_of(media, data_url(noise()))
     monkeypatch.setattr(images, "decode_image", None)
     assert content_of(spans_of(media, data_url(noise()))) == content_of(first)

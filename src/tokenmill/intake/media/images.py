@@ -40,7 +40,8 @@ class _Encoded:
 
     @property
     def nbytes(self) -> int:
-        return self.embeddings.nbytes
+        """A photo can take Qwen more than the whole cache. It is then kept alone, not dropped."""
+        return min(self.embeddings.nbytes, _EMBEDDING_CACHE_BYTES)
 
 
 class Images:
