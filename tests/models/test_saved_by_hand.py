@@ -77,6 +77,21 @@ def test_an_adapter_beside_the_weights_is_left_out_with_a_warning(name, tmp_path
     assert "adapter_config.json" in warning and "merge_and_unload" in warning
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss", "granitemoe", "gemma4_small", "qwen3_5_moe"])
+def test_tensors_that_the_config_has_no_place_for(name, tmp_path, caplog):
+    layer = "transformer.h.1." if name == "gpt2" else "model.layers.1."
+    harmless = [layer + "self_attn.rotary_emb.inv_freq", layer + "attn.bias", "mtp.fc.weight"]
+    if name == "gemma4_small":
+        harmless.append("model.layers.3.self_attn.k_proj.weight")
+    save_tiny_model(tmp_path, name)
+    load(edit_tensors(tmp_path, lambda old: old | {each: torch.ones(1) for each in harmless}))
+    assert not warnings(caplog)
+    stray = layer + "mlp.down_proj.lora_A.weight"
+    load(edit_tensors(tmp_path, lambda old: old | {stray: torch.ones(1)}))
+    (warning,) = warnings(caplog)
+    assert f"for 1 of the checkpoint's tensors, such as {stray}." in warning
+
+
 @pytest.mark.parametrize("name", ["llama3", "gemma3", "mixtral", "olmoe"])
 def test_rope_scaling_beside_rope_parameters(name, tmp_path, caplog):
     assert_matches(edit_config(save_tiny_model(tmp_path, name, head_dim=18), rope_scaling=YARN))

@@ -22,6 +22,18 @@ def log_notes(checkpoint: Checkpoint, options: ModelOptions) -> None:
         )
 
 
+def warn_of_unread(names: list[str]) -> None:
+    """No refusal, because transformers also loads such a checkpoint."""
+    if names:
+        logger.warning(
+            "config.json has no place for %d of the checkpoint's tensors, such as %s. They are "
+            "not used. Check that config.json was saved with these weights, and that any adapter "
+            "was merged first.",
+            len(names),
+            names[0],
+        )
+
+
 def warn_of_adapter(folder: Path, is_applied: bool = False) -> None:
     """No refusal, because some trainers leave the file behind after merging."""
     if not (folder / "adapter_config.json").exists():

@@ -1,6 +1,7 @@
 """Finds the language model among a checkpoint's tensors."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch import Tensor
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.expert_names import EXPERT_NAME, ExpertReader
+from tokenmill.models.layer_shapes import AttentionShape
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import AnyWeight, Quantization, Weight, WeightFormat
 
@@ -31,10 +33,14 @@ _BODY_PREFIXES = (
     "model.language_model.",
     "language_model.model.",
     "language_model.",
+    # Some releases of transformers 5 save Qwen 3.5 like this.
+    "model.language_model.language_model.language_model.",
 )
 _HEAD_NAMES = (HEAD, f"language_model.{HEAD}")
 _NEVER_INT4 = ("in_proj_a.weight", "in_proj_b.weight", "shared_expert_gate.weight")
 """Gates, which are tiny and sensitive."""
+_NOT_WEIGHTS = re.compile(r"\.(?:inv_freq|attn\.bias|attn\.masked_bias)$")
+"""Tables and masks that older releases of transformers saved."""
 
 
 def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -50,7 +56,7 @@ def find_language_model(
     architecture: Architecture,
     quantize: Quantization | None,
     kv_cache_dtype: str = "auto",
-) -> tuple[Architecture, WeightSource]:
+) -> tuple[Architecture, "LanguageModel"]:
     """Unties the architecture if the checkpoint has its own output layer, as transformers does."""
     source = LanguageModel(checkpoint, architecture, quantize)
     dtype = torch.bfloat16 if source.is_all_bf16 else torch.float16
@@ -79,6 +85,7 @@ class LanguageModel:
         self._checkpoint, self._architecture, self._quantize = checkpoint, architecture, quantize
         self._experts = ExpertReader(checkpoint)
         self._expert_formats: dict[tuple[str, ...], WeightFormat] = {}
+        self._read_names: set[str] = set()
         names, stored = architecture.family.tensors, checkpoint.tensors
         landmark = f"{names.final_norm}.weight"
         self._prefix = next(
@@ -108,6 +115,7 @@ class LanguageModel:
             info = self._checkpoint.tensors.get(stored_name)
             stored_shape = shape[::-1] if is_transposed and info and info.format else shape
             weight = self._checkpoint.read_weight(stored_name, stored_shape)
+        self._read_names.add(stored_name)
         if not isinstance(weight, Weight) or len(shape) != 2:
             return weight
         if self._quantize == "int4" and not name.endswith(_NEVER_INT4):
@@ -122,8 +130,30 @@ class LanguageModel:
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if EXPERT_NAME.fullmatch(name):
-            return self._experts.read(self._prefix + name, shape)[1].dequantize()
-        return self._checkpoint.read(self._stored_name(name), shape)
+            stored_name, weight = self._experts.read(self._prefix + name, shape)
+            values = weight.dequantize()
+        else:
+            stored_name = self._stored_name(name)
+            values = self._checkpoint.read(stored_name, shape)
+        self._read_names.add(stored_name)
+        return values
+
+    def unread(self) -> list[str]:
+        """The stored tensors of the layers that nothing has asked for."""
+        layers = f"{self._prefix}{self._architecture.family.tensors.layers}."
+        # Gemma 4 stores projections for the layers that use another's keys and values.
+        spare = tuple(
+            f"{layers}{index}.self_attn.{letter}_"
+            for index, layer in enumerate(self._architecture.layers)
+            if isinstance(layer.attention, AttentionShape)
+            and layer.attention.shared_layer is not None
+            for letter in "kv"
+        )
+        return sorted(
+            name
+            for name in self._checkpoint.tensors.keys() - self._read_names
+            if name.startswith(layers) and not (name.startswith(spare) or _NOT_WEIGHTS.search(name))
+        )
 
     def has_one_table(self) -> bool:
         stored, model = self._checkpoint.tensors, self._architecture

@@ -9,6 +9,7 @@ from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
+from tokenmill.models.config_warnings import warn_of_unread
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.layer_shapes import GatedDeltaShape, LayerShape
 from tokenmill.models.lora import lora_shapes, shard_adapter
@@ -112,6 +113,7 @@ def load_tuned(
         )
         if not peers or peers.rank == 0:  # The others skip what counts once.
             checkpoint.check_all_read()
+            warn_of_unread(read.unread())
         if (fault := backend.check(architecture.vocab_size)) is None:
             return model
         # The card may have no room for the weights twice.
