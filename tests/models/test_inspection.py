@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.models.checkpoints import edit_config
+from tests.models.checkpoints import edit_config, save_tiny_vision_model
 from tests.support import quantized_checkpoints as write
 from tests.support.server import run_tokenmill
 from tests.support.tiny_models import save_tiny_model
@@ -13,6 +13,7 @@ from tokenmill.backends.step import PAGE_SIZE
 from tokenmill.errors import SetupError
 from tokenmill.models.inspection import inspect_model
 from tokenmill.models.loader import ModelOptions, load_model
+from tokenmill.weights.checkpoint import open_checkpoint
 
 REFERENCE = BackendOptions("reference")
 
@@ -63,6 +64,14 @@ def test_a_quantized_model_needs_what_loading_asks_for(
     found = inspect_model(configs_of(folder), options)
     assert found.weight_format == weight_format
     assert [found.weight_bytes] == pytest.approx(asked, rel=0.02)
+
+
+def test_a_vision_model_needs_room_for_its_tower(tmp_path):
+    folder = save_tiny_vision_model(tmp_path / "model", "qwen3_vl", "qwen3_vl")
+    found = inspect_model(configs_of(folder), ModelOptions(REFERENCE))
+    stored = sum(each.num_bytes for each in open_checkpoint(folder).tensors.values())
+    assert found.weight_bytes == pytest.approx(stored, rel=0.01)
+    assert "vision tower" in found.notes[0]
 
 
 def test_a_refusal_is_in_the_words_of_loading(tmp_path):

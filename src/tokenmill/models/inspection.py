@@ -16,10 +16,11 @@ from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture, Config
 from tokenmill.models.expert_names import EXPERT_NAME
 from tokenmill.models.loader import plan_model
-from tokenmill.models.memory import tuned_bytes
+from tokenmill.models.memory import size_text, tuned_bytes
 from tokenmill.models.naming import HEAD, LanguageModel, format_at_load
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.pieces import matrices
+from tokenmill.models.vision.loader import tower_bytes
 from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.formats.fp8 import Fp8
 from tokenmill.weights.formats.matrices import scheme_notes
@@ -40,7 +41,7 @@ class Inspection:
     weight_format: str | None = None
     """As stored, or as `QUANTIZE` makes it."""
     weight_bytes: int | None = None
-    """In the memory of one device."""
+    """In the memory of one device, with the vision tower."""
     kv_bytes_per_token: int | None = None
     """Over all devices and layers, those that keep only a window included."""
     kv_bytes_per_sequence: int | None = None
@@ -65,6 +66,7 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
             found = _through_transformers(path, config, plan, options)
     except SetupError as error:
         return Inspection("refused", str(error))
+    found = _with_tower(found, path, config, options)
     assert found.weight_bytes is not None and found.free_bytes is not None
     return replace(found, fits=found.weight_bytes <= found.free_bytes, notes=notes + found.notes)
 
@@ -128,6 +130,19 @@ def _through_transformers(
         free_bytes=free_device_bytes(device),
         notes=(widened.replace("torch.", ""),) if packed else (),
     )
+
+
+def _with_tower(found: Inspection, path: Path, config: Config, options: ModelOptions) -> Inspection:
+    """The first device holds all of it."""
+    stored = getattr(torch, _float_name(path, config), torch.bfloat16)
+    try:
+        size = tower_bytes(path, stored, options.backend.device)
+    except SetupError as error:
+        return replace(found, notes=(*found.notes, str(error)))
+    if not size:
+        return found
+    note = f"Of the weights, {size_text(size)} are the vision tower's."
+    return replace(found, weight_bytes=(found.weight_bytes or 0) + size, notes=(*found.notes, note))
 
 
 def _count_formats(

@@ -14,9 +14,12 @@ import transformers
 from tests.intake.media.asking import ask, serving
 from tests.intake.media.pictures import data_url, noise
 from tests.intake.media.refusals import refused
+from tests.models.checkpoints import edit_tensors
 from tests.support.hub import model_folder
 from tests.support.tiny_models import randomize, tiny_config
+from tokenmill.models.vision.loader import load_encoder, tower_bytes
 
+CPU = torch.device("cpu")
 PROMPT = "What is in the picture?"
 PICTURES = [noise(90, 20, seed=1), noise(30, 50, seed=2)]
 MARKS = ["<start>", "<picture>", "<end>"]
@@ -60,6 +63,13 @@ KINDS = {
         _GEMMA4_IMAGES,
         "<picture>",
     ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        {"patch_size": 4, "mm_embed_dim": 40, "output_proj_dims": 40, "mm_posemb_size": 70},
+        "Gemma4",
+        _GEMMA4_IMAGES,
+        "<picture>",
+    ),
 }
 
 
@@ -75,12 +85,15 @@ def tiny(tmp_path_factory):
         folder, size = tmp_path_factory.mktemp(kind), len(tokenizer)
         sizes = {"vocab_size_per_layer_input": size} if wrapper == "gemma4" else {}
         sizes |= {"use_bidirectional_attention": None} if kind == "gemma4_small" else {}
+        family = kind
+        if kind == "gemma4_unified":
+            family, sizes = "gemma4", {"model_type": "gemma4_unified_text"}
         ids = {"image_token_id": picture, "boi_token_id": start, "eoi_token_id": end}
         if kind == "gemma3":
             ids = {key.replace("_id", "_index"): value for key, value in ids.items()}
         config = transformers.AutoConfig.for_model(
             wrapper,
-            text_config=tiny_config(kind, vocab_size=size, **sizes).to_dict(),
+            text_config=tiny_config(family, vocab_size=size, **sizes).to_dict(),
             vision_config=dict(tower),
             mm_tokens_per_image=36,
             **ids,
@@ -116,8 +129,25 @@ def oracle_inputs(kind, tiny):
         counts, margin = pixels.pop("num_soft_tokens_per_image"), ""
     else:
         counts, margin = pixels["image_grid_thw"].prod(-1) // 4, ""
+    if kind == "gemma4_unified":
+        pixels = _merged(tiny.images, pixels)
     shown = "".join(f"{margin}<start>{'<picture>' * int(n)}<end>{margin}" for n in counts)
     return tiny.tokenizer.encode(f"user\n{shown}{PROMPT}<|im_end|>"), pixels
+
+
+def _merged(images, pixels):
+    """As the unified model's processor: a token's nine patches become one square of pixels."""
+    side, group = images.patch_size, images.pooling_kernel_size
+    values = torch.zeros(len(PICTURES), images.max_soft_tokens, group, side, group, side, 3)
+    places = torch.full((*values.shape[:2], 2), -1)
+    for index, positions in enumerate(pixels["image_position_ids"]):
+        num_columns = (int(positions[:, 0].max()) + 1) // group
+        for patch, (x, y) in zip(pixels["pixel_values"][index], positions.tolist(), strict=True):
+            if x >= 0:
+                token = y // group * num_columns + x // group
+                values[index, token, y % group, :, x % group] = patch.view(side, side, 3)
+                places[index, token] = torch.tensor([x // group, y // group])
+    return {"pixel_values": values.flatten(2), "image_position_ids": places}
 
 
 def oracle_scores(tiny, prompt_ids, pixels, output_ids):
@@ -125,6 +155,12 @@ def oracle_scores(tiny, prompt_ids, pixels, output_ids):
     is_picture = (token_ids == tiny.tokenizer.convert_tokens_to_ids("<picture>")).long()
     is_gemma3 = tiny.model.config.model_type == "gemma3"
     types = {"token_type_ids" if is_gemma3 else "mm_token_type_ids": is_picture}
+    if tiny.model.config.model_type == "gemma4_unified":
+        # Its forward pass alone lets an image see ahead in full layers too, unlike Gemma 4's.
+        embedded = tiny.model.get_input_embeddings()(token_ids)
+        types["attention_mask"] = tiny.model.create_masks_for_generate(
+            tiny.model.config, embedded, None, None, None, **types
+        )
     with torch.no_grad():
         logits = tiny.model(input_ids=token_ids, use_cache=False, **types, **pixels).logits
     return logits[0, -len(output_ids) :].log_softmax(-1)
@@ -158,16 +194,50 @@ def test_the_kernels_agree_and_give_the_same_bytes_in_a_crowd_and_from_the_cache
     torch.testing.assert_close(torch.tensor(alone.logprobs), expected, atol=2e-2, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "gemma4_small", "gemma4_unified"])
+def test_a_tower_in_bfloat16_as_published_ones_run_on_a_gpu(tiny, kind, monkeypatch):
+    exact = load_encoder(tiny(kind).folder, CPU)
+    monkeypatch.setattr("tokenmill.models.vision.encoder.tower_dtype", lambda *_: torch.bfloat16)
+    rounded = load_encoder(tiny(kind).folder, CPU)
+    expected, found = (each.encode(each.cut(PICTURES[0])) for each in (exact, rounded))
+    assert found.dtype == torch.bfloat16
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    with serving(tiny(kind).folder, backend="cpu") as service:
+        assert len(about_pictures(service, min_tokens=8).ids) == 8
+
+
 def test_qwen_refuses_a_picture_that_is_too_thin(tiny):
     with serving(tiny("qwen3_vl").folder) as service, refused("E1301", "200 times"):
         about_pictures(service, [noise(1, 201)])
 
 
-@pytest.mark.parametrize("fault", ["image settings", "no tensor"])
+def test_qwen_as_some_releases_of_transformers_saved_it(tiny, tmp_path):
+    def rename(name):
+        name = name.replace("language_model.", "language_model." * 3)
+        return name.replace("model.visual.", "model.language_model.visual.")
+
+    folder = shutil.copytree(tiny("qwen3_5").folder, tmp_path / "copy")
+    edit_tensors(folder, lambda tensors: {rename(name): each for name, each in tensors.items()})
+    with serving(folder, backend="reference") as service:
+        answer = about_pictures(service)
+    scores = oracle_scores(tiny("qwen3_5"), *oracle_inputs("qwen3_5", tiny("qwen3_5")), answer.ids)
+    assert answer.logprobs == pytest.approx(scores.amax(-1).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_inspection_counts_the_tower_that_is_loaded(tiny, kind):
+    parts = load_encoder(tiny(kind).folder, CPU).family.parts.values()
+    loaded = sum(each.nbytes for part in parts for each in part.parameters())
+    assert tower_bytes(tiny(kind).folder, torch.float32, CPU) == loaded
+
+
+@pytest.mark.parametrize("fault", ["image settings", "no tensor", "max_soft_tokens"])
 def test_a_text_fine_tune_without_its_tower_is_served_for_text(tiny, tmp_path, fault):
-    folder = shutil.copytree(tiny("gemma3").folder, tmp_path / "copy")
+    folder = shutil.copytree(tiny("gemma4").folder, tmp_path / "copy")
     if fault == "image settings":
         (folder / "preprocessor_config.json").unlink()
+    elif fault == "max_soft_tokens":
+        (folder / "preprocessor_config.json").write_text('{"max_soft_tokens": 1}')
     else:
         config = json.loads((folder / "config.json").read_text())
         config["vision_config"]["num_hidden_layers"] += 1

@@ -18,7 +18,10 @@ from tokenmill.weights.protocol import Checkpoint
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_OPTIONAL_WRAPPERS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+_OPTIONAL_WRAPPERS = re.compile(
+    r"^model\.(?:(?:language_model\.)+(?=visual\.))?"
+    r"|(?<=vision_tower\.)vision_model\.|(?<=embed_vision\.)multimodal_embedder\."
+)
 """Releases of transformers differ in whether a tensor's name has these."""
 
 _TILES_AT_ONCE = {"cpu": 1, "cuda": 8}
@@ -97,14 +100,14 @@ def _load_weights(
     family: VisionFamily, checkpoint: Checkpoint, device: torch.device
 ) -> torch.dtype:
     """Gives the type that they now have."""
-    stored_names = {_OPTIONAL_WRAPPERS.sub("", name): name for name in checkpoint.tensors}
+    stored_names = {_plain(name): name for name in checkpoint.tensors}
     dtype = None
     for prefix, part in family.parts.items():
         weights = {}
         for key, blank in part.state_dict().items():
-            name = _OPTIONAL_WRAPPERS.sub("", f"{prefix}.{key}")
+            name = _plain(f"{prefix}.{key}")
             stored = checkpoint.read(stored_names.get(name, name), tuple(blank.shape))
-            dtype = dtype or _number_format(stored.dtype, device)
+            dtype = dtype or tower_dtype(stored.dtype, device)
             weights[key] = stored.to(device, dtype, copy=True)
         part.load_state_dict(weights, assign=True)
         part.to(device).eval().requires_grad_(False)
@@ -112,7 +115,11 @@ def _load_weights(
     return dtype
 
 
-def _number_format(stored: torch.dtype, device: torch.device) -> torch.dtype:
+def _plain(name: str) -> str:
+    return _OPTIONAL_WRAPPERS.sub("", name).replace("vision_embedder.", "embed_vision.")
+
+
+def tower_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """The checkpoint's own where the device is fast in it."""
     has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return stored if has_bf16 and stored == torch.bfloat16 else compute_dtype(stored, device)

@@ -12,6 +12,7 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
+from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder
 
 from tokenmill.models.vision.family import AS_BYTES, Tiles, VisionFamily
 
@@ -45,23 +46,20 @@ class Gemma3(VisionFamily):
         return embeddings
 
 
-class Gemma4(VisionFamily):
+class _Gemma4Tiling(VisionFamily):
     """The tile has the picture's own shape, at a fixed area."""
 
     name = "Gemma 4"
 
-    def __init__(self, folder: Path) -> None:
-        config: Any = transformers.Gemma4Config.from_pretrained(folder)
+    def _configure(self, folder: Path) -> Any:
+        """Gives transformers' config."""
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.image_token_id = self.placeholder_id = config.image_token_id
         self.is_bidirectional = config.text_config.use_bidirectional_attention == "vision"
+        # The unified model's own processor has the same settings and sizes, and needs torchvision.
         self.processor: Any = Gemma4ImageProcessorPil.from_pretrained(folder)
-        self._tower = _tower_of(config)
-        self._embedder = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
-        self.parts: dict[str, nn.Module] = {
-            "vision_tower": self._tower,
-            "embed_vision": self._embedder,
-        }
         self._start_id, self._end_id = config.boi_token_id, config.eoi_token_id
+        return config
 
     def cut(self, picture: Image) -> Tiles:
         settings = self.processor
@@ -76,15 +74,44 @@ class Gemma4(VisionFamily):
         inner = (self.image_token_id,) * (pixels[0].size // (patch * pooled) ** 2)
         return Tiles(pixels[None].copy(), (self._start_id, *inner, self._end_id))
 
+
+class Gemma4(_Gemma4Tiling):
+    def __init__(self, folder: Path) -> None:
+        config = self._configure(folder)
+        self._tower = _tower_of(config)
+        self._embedder = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
+        self.parts: dict[str, nn.Module] = {
+            "vision_tower": self._tower,
+            "embed_vision": self._embedder,
+        }
+
     def forward(self, pixels: Tensor) -> Tensor:
-        patch = self.processor.patch_size
-        num_rows, num_columns = (side // patch for side in pixels.shape[2:])
-        grid = pixels.reshape(3, num_rows, patch, num_columns, patch)
-        patches = grid.permute(1, 3, 2, 4, 0).reshape(1, num_rows * num_columns, -1)
-        index = torch.arange(num_rows * num_columns, device=pixels.device)
-        positions = torch.stack([index % num_columns, index // num_columns], dim=-1)[None]
-        embeddings: Tensor = self._embedder(self._tower(patches, positions).last_hidden_state)
+        features = self._tower(*_patches(pixels, self.processor.patch_size)).last_hidden_state
+        embeddings: Tensor = self._embedder(features)
         return embeddings[None]
+
+
+class Gemma4Unified(_Gemma4Tiling):
+    """No tower: each token is a projection of its own pixels."""
+
+    def __init__(self, folder: Path) -> None:
+        config = self._configure(folder)
+        self._embedder = Gemma4UnifiedVisionEmbedder(config.vision_config, config.text_config)
+        self.parts: dict[str, nn.Module] = {"embed_vision": self._embedder}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        side = self.processor.patch_size * self.processor.pooling_kernel_size
+        embeddings: Tensor = self._embedder(*_patches(pixels, side), return_dict=True).pooler_output
+        return embeddings
+
+
+def _patches(pixels: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """One tile's squares, row by row, and the column and row of each."""
+    num_rows, num_columns = (each // side for each in pixels.shape[2:])
+    grid = pixels.reshape(3, num_rows, side, num_columns, side)
+    patches = grid.permute(1, 3, 2, 4, 0).reshape(1, num_rows * num_columns, -1)
+    index = torch.arange(num_rows * num_columns, device=pixels.device)
+    return patches, torch.stack([index % num_columns, index // num_columns], dim=-1)[None]
 
 
 def _tower_of(config: Any) -> nn.Module:

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from tokenmill.errors import SetupError
-from tokenmill.models.architecture import read_architecture
+from tokenmill.models.architecture import Config, read_architecture
 from tokenmill.models.families import UnsupportedError
-from tokenmill.models.vision.encoder import Encoder
+from tokenmill.models.vision.encoder import Encoder, tower_dtype
 from tokenmill.models.vision.family import NoVisionError, VisionFamily
 from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
@@ -21,29 +21,58 @@ _FOR_IMAGES = {
 _ALSO_FOR_TEXT = {
     "gemma3": "gemma.Gemma3",
     "gemma4": "gemma.Gemma4",
+    "gemma4_unified": "gemma.Gemma4Unified",
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3_vl.Qwen3VL"),
 }
 """Text fine-tunes of these often come without the tower or its settings, and are still served."""
+_NOT_FOR_IMAGES = ("language_model", "text_model", "audio_tower", "embed_audio")
 
 
 def load_encoder(folder: Path, device: torch.device) -> Encoder:
     """Raises `NoVisionError` for a model that takes no images here."""
     config = read_config(folder)
+    family_name = _family_name(config)
+    try:
+        return _load(family_name, folder, device)
+    except SetupError as error:
+        if config["model_type"] in _FOR_IMAGES:
+            raise
+        raise NoVisionError(f"its vision tower was not loaded ({error})") from None
+
+
+def tower_bytes(folder: Path, stored: torch.dtype, device: torch.device) -> int:
+    """What `load_encoder` would take, by the config alone: 0 for a model that takes no images."""
+    try:
+        _family_name(read_config(folder))
+    except NoVisionError:
+        return 0
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config)
+    except Exception as error:
+        raise _unreadable(error) from error
+    parts = (part for name, part in model.named_children() if name not in _NOT_FOR_IMAGES)
+    num_weights: int = sum(each.numel() for part in parts for each in part.parameters())
+    return num_weights * tower_dtype(stored, device).itemsize
+
+
+def _family_name(config: Config) -> str:
     if not any(config.get(key) is not None for key in _VISION_KEYS):
         raise NoVisionError("this model reads only text")
     model_type = str(config.get("model_type"))
     if model_type in _FOR_IMAGES:
-        return _load(_FOR_IMAGES[model_type], folder, device)
+        return _FOR_IMAGES[model_type]
     if model_type not in _ALSO_FOR_TEXT:
         raise NoVisionError(f"this model's vision family ({model_type}) is not supported")
     try:
         # Through transformers, image tokens would get the positions and the mask of text.
         read_architecture(config)
-        return _load(_ALSO_FOR_TEXT[model_type], folder, device)
     except UnsupportedError as reason:
         raise NoVisionError(f"its language model is not tuned, since {reason}") from None
-    except SetupError as error:
-        raise NoVisionError(f"its vision tower was not loaded ({error})") from None
+    return _ALSO_FOR_TEXT[model_type]
 
 
 def _load(family_name: str, folder: Path, device: torch.device) -> Encoder:
@@ -59,4 +88,15 @@ def _load(family_name: str, folder: Path, device: torch.device) -> Encoder:
             "The model's image settings (preprocessor_config.json) are missing or damaged. "
             "Download the model again, for example with `tokenmill download`."
         ) from error
+    except NoVisionError:
+        raise
+    except Exception as error:
+        raise _unreadable(error) from error
     return Encoder(family, open_checkpoint(folder), device)
+
+
+def _unreadable(error: Exception) -> SetupError:
+    return SetupError(
+        "transformers cannot make a vision tower from the model's settings "
+        f"({type(error).__name__}: {error}). Correct them, or download the model again."
+    )
