@@ -5,7 +5,13 @@ import shutil
 import pytest
 import torch
 
-from tests.models.checkpoints import FLOAT32_ROUNDING, edit_config, edit_tensors, load
+from tests.models.checkpoints import (
+    FLOAT32_ROUNDING,
+    edit_config,
+    edit_tensors,
+    load,
+    save_tiny_vision_model,
+)
 from tests.support import quantized_checkpoints as write
 from tests.support.scoring import errors_against_transformers
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
@@ -45,6 +51,24 @@ def test_an_untuned_family_is_widened_and_set_up_says_so(case, tmp_path, caplog)
     model = load(edit_config(folder, mlp_bias=True))
     assert model.info.backend == "transformers"
     assert "once widened to float32" in caplog.text
+    assert errors_against_transformers(model, widened).max() < FLOAT32_ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name", "writer"),
+    [
+        ("qwen3_5_moe", "qwen3_5_moe", lambda: write.fp8(block=[32, 32])),
+        ("qwen3_5", "qwen3_5", write.gptq),
+        ("gemma4", "gemma4_small", lambda: write.fp8(block=[16, 16])),
+        ("mistral3", "ministral3", lambda: write.fp8(extra="activation_scale")),
+    ],
+)
+def test_the_language_model_of_a_vision_checkpoint(wrapper, name, writer, tmp_path):
+    """Their rows are regrouped after they are read, and gates and routers stay in floats."""
+    folder = save_tiny_vision_model(tmp_path / "model", wrapper, name)
+    widened = write.quantize_folder(folder, *writer(), rf"(?=.*language_model){write.PROJECTIONS}")
+    model = load(folder)
+    assert len(model.decoder.formats) > 1
     assert errors_against_transformers(model, widened).max() < FLOAT32_ROUNDING
 
 

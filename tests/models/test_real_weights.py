@@ -1,8 +1,10 @@
 """Published checkpoints against transformers, and what loading one costs."""
 
 import json
+import os
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -41,6 +43,23 @@ def test_logprobs_are_as_close_to_fp32_as_their_number_format_allows(name):
         else:
             theirs = (oracle_score(load_oracle(folder, torch.bfloat16), ids) - exact).abs()
             assert errors.mean() <= theirs.mean() and errors.max() <= theirs.max()
+
+
+@pytest.mark.skipif(not os.environ.get("SLOW"), reason="only in `make test-slow`")
+def test_a_mixture_of_experts():
+    """No bound on the largest error, since rounding sends a few tokens to another expert."""
+    folder = model_folder("ibm-granite/granite-3.1-1b-a400m-instruct")
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(topics["objects"]).ids[:384]
+    exact = oracle_score(load_oracle(folder), ids)
+    model = load(folder, "cpu")
+    model.open_cache(pages_for(len(ids)))
+    errors = (score(model, ids, chunk=128, num_single=16) - exact).abs()
+    model.close()
+    if "in int16" in model.info.description:
+        assert errors.mean() < 0.008
+    else:
+        theirs = (oracle_score(load_oracle(folder, torch.bfloat16), ids) - exact).abs()
+        assert errors.median() <= theirs.median()
 
 
 LOAD_AND_REPORT = """
