@@ -77,8 +77,12 @@ def gptq(bits=4, group_size=32, sym=False, desc_act=False, version="gptq"):
         codes, zeros, scales, groups, values = _integers(
             weight.shape, seed, bits, group_size, sym, desc_act
         )
-        stored = (zeros - int(version == "gptq")) % (1 << bits)
-        tensors = {"qweight": to_words(codes, bits).T, "qzeros": to_words(stored.T, bits)}
+        words = to_words(zeros.T, bits)
+        if version == "gptq" and bits == 3:
+            words = to_words((zeros.T - 1) % 8, bits)
+        elif version == "gptq":  # As GPTQModel does it, with a borrow where a zero point is 0.
+            words -= {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits]
+        tensors = {"qweight": to_words(codes, bits).T, "qzeros": words}
         return tensors | {"scales": scales.T, "g_idx": groups.int()}, values
 
     settings = {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}

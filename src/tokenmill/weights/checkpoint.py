@@ -37,13 +37,22 @@ def read_config(path: Path) -> dict[str, Any]:
             "config.json beside safetensors files, or a GGUF file."
         )
     config = read_json(path / "config.json")
-    # ModelOpt's own file is the only one that its early versions write.
-    if (own_file := path / "hf_quant_config.json").is_file():
-        stated = read_json(own_file).get("quantization")
-        if isinstance(stated, dict) and not config.get("quantization_config"):
-            config["quantization_config"] = stated | {"quant_method": "modelopt"}
+    if not config.get("quantization_config") and (stated := _tools_own_config(path)):
+        config["quantization_config"] = stated
     read_scheme(config)
     return config
+
+
+def _tools_own_config(folder: Path) -> dict[str, Any] | None:
+    """Early versions of ModelOpt, AutoGPTQ and AutoAWQ leave config.json as it was."""
+    for name, method, key in (
+        ("hf_quant_config.json", "modelopt", "quantization"),
+        ("quantize_config.json", "gptq", "bits"),
+        ("quant_config.json", "awq", "w_bit"),
+    ):
+        if (folder / name).is_file() and key in (stated := read_json(folder / name)):
+            return {"quant_method": method} | stated
+    return None
 
 
 def open_checkpoint(path: Path) -> BaseCheckpoint:

@@ -88,6 +88,43 @@ def test_compressed_tensors_with_reordered_groups(folder):
     assert_reads_as(folder, write.quantize_folder(folder, reordered, settings))
 
 
+def test_gptqmodel_stores_an_fp8_scale_as_a_divisor(folder):
+    pack, settings = write.fp8(by_row=True)
+
+    def inverted(weight, seed):
+        tensors, values = pack(weight, seed)
+        return tensors | {"weight_scale_inv": 1 / tensors["weight_scale_inv"][:, 0]}, values
+
+    settings |= {"weight_scale_semantics": "inverse", "fmt": "float8_e4m3fn"}
+    assert_reads_as(folder, write.quantize_folder(folder, inverted, settings))
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "content"),
+    [
+        ("GPTQ", "quantize_config.json", {"bits": 4, "group_size": 32, "sym": False}),
+        ("AWQ", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        ("W8A8", "config.json", None),
+    ],
+)
+def test_settings_where_early_tools_left_them(folder, kind, file, content):
+    pack, settings = WRITERS[kind]()
+    widened = write.quantize_folder(folder, pack, None)
+    (folder / file).write_text(json.dumps(content or {"compression_config": settings}), "utf-8-sig")
+    assert_reads_as(folder, widened)
+
+
+@pytest.mark.parametrize(
+    ("kind", "packing"),
+    [("GPTQ", "auto_round:gptq"), ("GPTQ v2", "auto_round"), ("AWQ", "auto_round:auto_awq")],
+)
+def test_auto_round_names_its_packing(folder, kind, packing):
+    settings = {"quant_method": "auto-round", "packing_format": packing, "sym": False}
+    settings |= {"bits": 4, "group_size": 128}
+    settings["extra_config"] = {UP: {"group_size": 32}, r".*down_proj": {"group_size": 32}}
+    assert_reads_as(folder, write.quantize_folder(folder, WRITERS[kind]()[0], settings))
+
+
 def mixed(first, second):
     """For `DOWN` and `UP`."""
     return lambda weight, seed: (first if weight.shape[0] == 96 else second)[0](weight, seed)
@@ -126,6 +163,10 @@ def test_modelopt_mixes_formats_in_a_file_of_its_own_and_says_what_is_not_applie
         ("AWQ", {"quant_method": "gptq"}, "is not quantized as config.json says"),
         ("AWQ", {"version": "gemv"}, "packed for gemv"),
         ("AWQ", {"group_size": 0}, "group size of 0"),
+        ("AWQ", {"adapter": {"name": "lora", "rank": 8}}, "the setting 'adapter'"),
+        ("GPTQ", {"rotation": "hadamard"}, "the setting 'rotation'"),
+        ("GPTQ", {"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "spinquant"),
+        ("MXFP4A16", {"rotation_config": {"block_size": 32}}, "the setting 'rotation_config'"),
         ("GPTQ", {"bits": 8}, "its qweight has shape"),
         ("GPTQ", {"sym": True}, "zero points are not in the middle"),
         ("GPTQ", {"checkpoint_format": "marlin"}, "packed as marlin"),

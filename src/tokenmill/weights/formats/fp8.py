@@ -19,16 +19,23 @@ from tokenmill.weights.formats.scheme import (
 from tokenmill.weights.quantized import Factor, FactorFormat, QuantizedFormat, QuantizedWeight
 
 _SCALES = ("weight_scale_inv", "weight_scale")
-"""Both are multipliers."""
+"""Both are multipliers, but in GPTQModel's checkpoints."""
 _EXPONENTS = ("U8", "F8_E8M0")
+_KNOWN = {
+    "fmt": ("e4m3", "float8_e4m3fn"),
+    "expert_dtype": ("fp8",),
+    "weight_scale_semantics": ("inverse",),
+}
 
 
 @dataclass(frozen=True)
 class Fp8(Packing):
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale."""
+    is_divisor: bool = False
 
     def format(self, scale_type: torch.dtype) -> QuantizedFormat:
+        scale_type = torch.float32 if self.is_divisor else scale_type
         scale = FactorFormat(scale_type, self.block[1] if self.block else None)
         return QuantizedFormat("FP8", 8, "fp8", (scale,))
 
@@ -47,6 +54,8 @@ class Fp8(Packing):
         (num_rows, width), values = shape, parts.read(parts.first_of(*_SCALES))
         if values.itemsize == 1:
             values = values.view(torch.float8_e8m0fnu).bfloat16()
+        if self.is_divisor:
+            values = 1 / values.float()
         if self.block:
             grid = values.reshape(count_groups(num_rows, self.block[0]), -1)
             values = grid[torch.arange(num_rows) // self.block[0]]
@@ -66,10 +75,11 @@ def read_block(value: Any) -> tuple[int, int] | None:
 
 
 def read_scheme(settings: Settings) -> Scheme:
-    for key, usual in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
-        if settings.get(key) not in (None, usual):
+    for key, known in _KNOWN.items():
+        if settings.get(key) not in (None, *known):
             raise unsupported(f"FP8 whose {key} is {settings[key]}")
-    packing = Fp8(read_block(settings.get("weight_block_size")))
+    is_divisor = settings.get("weight_scale_semantics") == "inverse"
+    packing = Fp8(read_block(settings.get("weight_block_size")), is_divisor)
     skipped = read_names(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
     return Scheme(
         "FP8",

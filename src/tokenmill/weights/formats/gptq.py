@@ -28,8 +28,8 @@ _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 _AUTO_ROUND_VERSIONS = {
     "auto_round": "gptq_v2",
     "auto_round:gptqmodel": "gptq_v2",
-    "auto_round:auto_gptq": "gptq",
-    "auto_round:auto_awq": "gemm",
+    **dict.fromkeys(("auto", "auto_round:gptq", "auto_round:auto_gptq"), "gptq"),
+    **dict.fromkeys(("auto_round:awq", "auto_round:auto_awq"), "gemm"),
 }
 
 
@@ -61,15 +61,22 @@ class Gptq(Packing):
         codes = unpack(parts.read("qweight").T, self.bits, width)
         values = parts.read("scales").view(-1, num_rows).T
         scales = grouped(parts, "g_idx", values, width, self.group_size)
-        stored = unpack(parts.read("qzeros").view(values.shape[1], -1), self.bits, num_rows).T
+        words = parts.read("qzeros").view(values.shape[1], -1)
         if not self.is_symmetric:
-            zeros = (stored + self.zero_offset) & ((1 << self.bits) - 1)
+            zeros = self._zero_points(words, num_rows).T
             return QuantizedWeight(codes, format, (scales,), (Factor(zeros, scales.groups), scales))
         # Either version's middle will do, since tools have mislabelled them and kernels read none.
-        middle = 1 << (self.bits - 1)
+        stored, middle = unpack(words, self.bits, num_rows), 1 << (self.bits - 1)
         if int(stored[0, 0]) not in (middle - 1, middle) or (stored != stored[0, 0]).any():
             raise parts.mismatch("sym is true, but its zero points are not in the middle")
         return QuantizedWeight(codes, format, (scales,))
+
+    def _zero_points(self, words: Tensor, count: int) -> Tensor:
+        if self.bits == 3:
+            return (unpack(words, 3, count) + self.zero_offset) & 7
+        # GPTQModel subtracts from the whole word, so a zero point of 0 borrows from the next.
+        ones = sum(self.zero_offset << shift for shift in range(0, 32, self.bits))
+        return unpack((words.long() + ones).int(), self.bits, count)
 
 
 def grouped(parts: Parts, key: str, values: Tensor, width: int, group_size: int | None) -> Factor:
@@ -89,8 +96,6 @@ def _read_packing(settings: Settings) -> Gptq:
         version = "marlin"
     if bits not in (2, 3, 4, 8) or version not in _ZERO_OFFSETS:
         raise unsupported(f"GPTQ in {bits} bits, packed as {version}")
-    if settings.get("adapter") or settings.get("rotation"):
-        raise unsupported("GPTQ with an adapter or a rotation")
     group_size = read_group_size(settings.get("group_size", 128))
     return Gptq(int(bits), group_size, bool(settings.get("sym")), _ZERO_OFFSETS[version])
 

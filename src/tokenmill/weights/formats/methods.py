@@ -18,12 +18,15 @@ _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "modelopt": modelopt.read_scheme,
     "mxfp4": fp4.read_mxfp4_scheme,
 }
+_KEYS = ("quantization_config", "compression_config", "quantization")
+_EXTRA_STEPS = ("adapter", "rotation", "rotation_config", "spinquant_config")
+"""GPTQModel and auto-round run these beside the matmul, whatever the packing."""
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """None if the model is not quantized."""
     tables = [each for each in (config, config.get("text_config")) if isinstance(each, Mapping)]
-    stated = (each.get(key) for each in tables for key in ("quantization_config", "quantization"))
+    stated = (each.get(key) for each in tables for key in _KEYS)
     if (settings := next(filter(None, stated), None)) is None:
         return None
     if not isinstance(settings, dict):
@@ -32,6 +35,8 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     read = _METHODS.get(str(method).lower().replace("_", "-"))
     if read is None:
         raise unsupported(method or "in an unnamed format")
+    if step := next(filter(settings.get, _EXTRA_STEPS), None):
+        raise unsupported(f"{method} with the setting {step!r}")
     try:
         return read(settings)
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
