@@ -152,6 +152,25 @@ def test_a_file_that_is_no_whole_model_is_explained(llama, tmp_path, changes, mi
         load(write_gguf(tmp_path / "model.gguf", metadata, tensors))
 
 
+def test_gemma_3_as_ollama_converts_it(tmp_path):
+    metadata, tensors, oracle = convert("gemma3")
+    metadata["gemma3.rope.global.freq_base"] = metadata.pop("gemma3.rope.freq_base")
+    metadata["gemma3.rope.local.freq_base"] = metadata.pop("gemma3.rope.freq_base_swa")
+    metadata["gemma3.final_logit_softcapping"] = 30.0
+    path = write_gguf(tmp_path / "text.gguf", metadata, tensors)
+    assert largest_error(path, oracle) < FLOAT32_ROUNDING
+    with pytest.raises(SetupError, match="only Ollama reads"):
+        load(write_gguf(tmp_path / "m.gguf", metadata, tensors | {"v.post_ln.weight": VECTOR}))
+
+
+def test_gemma_2_has_its_window_and_caps_where_the_file_does_not_say(llama, tmp_path):
+    metadata = {key.replace("llama", "gemma2"): value for key, value in llama[0].items()}
+    metadata["general.architecture"] = "gemma2"
+    config = read_config(write_gguf(tmp_path / "model.gguf", metadata, llama[1]))
+    keys = ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping")
+    assert [config[key] for key in keys] == [4096, 50, 30]
+
+
 def test_a_key_that_is_not_applied_is_named(llama, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", llama[0] | {"llama.attention.clamp_kqv": 8.0}, llama[1])
     assert GgufCheckpoint(path).notes == [

@@ -57,6 +57,8 @@ def _refuse_other_uses(meta: Metadata) -> None:
             f"{meta.header.file} has the architecture {meta.architecture!r}. From GGUF, Tokenmill "
             f"reads {', '.join(sorted(_ARCHITECTURES))}. Use the model's safetensors checkpoint."
         )
+    elif any(name.startswith(("v.", "mm.")) for name in meta.header.tensors):
+        problem = "also holds a vision tower, in a form that only Ollama reads"
     elif any(key.startswith("prism.hadamard.") for key in metadata):
         problem = "holds weights with a Hadamard rotation, which Tokenmill does not undo"
     else:
@@ -111,26 +113,38 @@ def _qwen35_moe(meta: Metadata) -> Config:
     }
 
 
-def _windows(meta: Metadata, period: int) -> Config:
-    if not (window := meta("attention.sliding_window", 0)):
+def _windows(meta: Metadata, period: int, usual_window: int = 0) -> Config:
+    if not (window := meta("attention.sliding_window", usual_window)):
         return {"layer_types": [FULL] * meta.num_layers}
     layer_types = meta.layer_types("attention.sliding_window_pattern", _SLIDING, period)
     return {"sliding_window": window, "layer_types": layer_types}
 
 
 def _gemma(meta: Metadata, model_type: str, period: int, layers_of_27b: int = 0) -> Config:
-    config = decoder_keys(meta, model_type) | _windows(meta, period)
-    config["final_logit_softcapping"] = meta("final_logit_softcapping", None) or None
+    # The first Gemma 2 files have neither key.
+    window, cap = (4096, 30.0) if model_type == "gemma2" else (0, None)
+    config = decoder_keys(meta, model_type) | _windows(meta, period, window)
+    config["final_logit_softcapping"] = meta("final_logit_softcapping", cap) or None
     if model_type == "gemma2":
         config["attn_logit_softcapping"] = meta("attn_logit_softcapping", 50.0)
     else:
-        local = {"rope_type": "default", "rope_theta": meta("rope.freq_base_swa", 10_000.0)}
+        theta = meta("rope.freq_base_swa", meta("rope.local.freq_base", 10_000.0))
+        local = {"rope_type": "default", "rope_theta": theta}
         config["rope_parameters"] = {FULL: config["rope_parameters"], _SLIDING: local}
     if layers_of_27b:
         # No file holds this. Only the 27B models differ from the size of a head.
         per_head = config["hidden_size"] // config["num_attention_heads"]
         is_27b = meta.num_layers == layers_of_27b
         config["query_pre_attn_scalar"] = per_head if is_27b else config["head_dim"]
+    return config
+
+
+def _gemma3(meta: Metadata) -> Config:
+    config = _gemma(meta, "gemma3_text", 6, layers_of_27b=62)
+    # Ollama's files have their own name for this, and a cap that the model was not trained with.
+    if theta := meta("rope.global.freq_base", None):
+        config["rope_parameters"][FULL]["rope_theta"] = theta
+        config["final_logit_softcapping"] = None
     return config
 
 
@@ -231,7 +245,7 @@ _ARCHITECTURES: dict[str, Callable[[Metadata], Config]] = {
     "qwen35": _qwen35,
     "qwen35moe": _qwen35_moe,
     "gemma2": lambda meta: _gemma(meta, "gemma2", 2, layers_of_27b=46),
-    "gemma3": lambda meta: _gemma(meta, "gemma3_text", 6, layers_of_27b=62),
+    "gemma3": _gemma3,
     "gemma4": _gemma4,
     "phi3": _phi3,
     "gpt2": _gpt2,
