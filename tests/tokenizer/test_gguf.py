@@ -6,6 +6,7 @@ import pytest
 import sentencepiece
 import tokenizers
 
+from tests.intake.harness import ids_for
 from tests.support.gguf_files import tokenizer_metadata, write_gguf
 from tests.support.hub import model_folder
 from tests.support.tokenizers import (
@@ -90,6 +91,15 @@ def test_sentencepiece_gives_the_ids_of_its_own_library(write, pieces):
     bare = load_tokenizer(write(metadata, add_space_prefix=False, add_bos_token=False))
     assert (bare.encode(" one"), bare.start_ids) == (model.encode("one"), ())
     assert bare.encode("one") != model.encode("one")
+
+
+@pytest.mark.parametrize(
+    ("written", "add_bos", "count"), [("", True, 1), ("{{ bos_token }}", True, 1), ("", False, 0)]
+)
+def test_a_chat_gets_the_start_token_that_the_file_asks_for(write, pieces, written, add_bos, count):
+    template = {"tokenizer.chat_template": written + "{{ messages[0].content }}"}
+    path = write(pieces[1] | template, add_bos_token=add_bos)
+    assert ids_for(path, prompt="one") == [1] * count + pieces[0].encode("one")
 
 
 def test_added_tokens_keep_their_ids_kinds_and_spelling(write):

@@ -181,6 +181,23 @@ def test_missing_or_damaged_files_fail_set_up_with_a_cure(damaged, tmp_path):
         load_tokenizer(tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("model_type", ["llama", "olmo"], ids=["directly", "through transformers"])
+def test_files_saved_on_windows_give_the_same_tokenizer(tmp_path, model_type, encoding):
+    saved.save_pipeline(tmp_path, saved.byte_level_pipeline(added=["grün"]), model_type)
+    (tmp_path / "chat_template.jinja").write_text(f"ü\n{TURNS}")
+    clean = load_tokenizer(tmp_path)
+    for path in tmp_path.iterdir():
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    marked = load_tokenizer(tmp_path)
+    assert marked.chat_templates == {"default": f"ü\n{TURNS}"}
+    assert (marked.encode("one grün"), marked.end_ids) == (clean.encode("one grün"), clean.end_ids)
+
+    (tmp_path / "chat_template.jinja").write_text("grün", "cp1252")
+    with pytest.raises(SetupError, match=f"{tmp_path}/chat_template.jinja is not in UTF-8"):
+        load_tokenizer(tmp_path)
+
+
 def test_a_broken_chat_template_fails_set_up(tmp_path):
     saved.save_pipeline(tmp_path, saved.byte_level_pipeline(), chat_template="{% for %}")
     with pytest.raises(SetupError, match="line 1"):

@@ -122,7 +122,8 @@ class _Builder:
             {f"{name}_token": self._tokens[i] for name, i in self._named.items() if name in _NAMED},
             end_ids,
             {name: str(metadata[key]) for name, key in keys.items() if metadata.get(key)},
-            has_processor=False,
+            # As in llama.cpp, which Unsloth counts on when it takes the token out of the template.
+            starts_chats=True,
         )
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:

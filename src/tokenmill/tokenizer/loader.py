@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import pre_tokenizers, processors
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.side_files import as_plain_utf8, read_text
 
 Settings = dict[str, Any]
 
@@ -39,10 +40,20 @@ class TokenizerFiles:
     configured_end_ids: list[int]
     chat_templates: dict[str, str]
     """By name: `default`, and sometimes `tool_use`."""
-    has_processor: bool
+    starts_chats: bool
+    """Whether a chat gets the start token even if its template writes none. In transformers,
+    processors add it and text tokenizers never do."""
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    with as_plain_utf8(folder) as plain:
+        try:
+            return _read_files(plain)
+        except SetupError as error:
+            raise SetupError(str(error).replace(str(plain), str(folder))) from error
+
+
+def _read_files(folder: Path) -> TokenizerFiles:
     config = _read_json(folder / "config.json")
     settings = _read_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
@@ -72,7 +83,7 @@ def _read_json(path: Path) -> Settings:
     if not path.is_file():
         return {}
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(read_text(path)))
     except (ValueError, TypeError) as error:
         raise SetupError(f"{path} is damaged ({error}). Download the model again.") from error
 
@@ -169,6 +180,4 @@ def _chat_templates(folder: Path, settings: Settings) -> dict[str, str]:
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
-    return {
-        name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()
-    } or inline
+    return {name: read_text(path) for name, path in paths.items() if path.is_file()} or inline

@@ -16,8 +16,7 @@ class Tokenizer:
         self._pipeline = pipeline = files.pipeline
         self.named_tokens = files.named_tokens
         self.chat_templates = files.chat_templates
-        self.starts_chats = files.has_processor
-        """Whether a chat gets `start_ids` too. Processors add them; text tokenizers never do."""
+        self.starts_chats = files.starts_chats
         self.token_bytes = TokenBytes(pipeline)
         self.vocab_size: int = pipeline.get_vocab_size()
         """May be less than the model's, whose embedding table is often padded."""
