@@ -14,6 +14,7 @@ from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
 SPLIT = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "m.f16.gguf", "m-BF16.gguf"]
 NAMES += ["mmproj-F16.gguf", "a-Q4_0.gguf", "b-Q4_0.gguf", "m-Q6_K-00001-of-00002.gguf", *SPLIT]
+NAMES += ["m-iq4_xs-imat.gguf", "m-Q4_K_M-imat.gguf", "m-Imatrix-Q5_K_M.gguf", "m-imatrix.gguf"]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,9 @@ def hub(hub, files):
         ("UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
         ("Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
         ("F16", ["m.f16.gguf"]),
+        ("IQ4_XS", ["m-iq4_xs-imat.gguf"]),
+        ("Q5_K_M", ["m-Imatrix-Q5_K_M.gguf"]),
+        ("m-imatrix.gguf", "no GGUF file"),
         ("Q8_0", SPLIT),
         (SPLIT[1], SPLIT),
         ("b-Q4_0.gguf", ["b-Q4_0.gguf"]),

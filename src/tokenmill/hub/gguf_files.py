@@ -9,8 +9,12 @@ from tokenmill.weights.gguf.header import part_names
 DEFAULT_TAG = "Q4_K_M"
 """As in llama.cpp."""
 
-_COMPANION = re.compile(r"(^|[-._/])(mmproj|imatrix)[-._]|(^|/)(mtp-|\.)|^loras/", re.IGNORECASE)
-"""A vision tower, a quantizer's statistics, a draft model, a hidden file, or an adapter."""
+_COMPANION = re.compile(
+    r"(^|[-._/])mmproj[-._]|(^|/)(mtp-|\.)|^loras/|^(?!.*[-._/]i?q\d)(.*[-._/])?imatrix[-._]",
+    re.IGNORECASE,
+)
+"""A vision tower, a draft model, a hidden file, an adapter, or a quantizer's statistics. A model
+that was made with those may be named after them too, but has a type in its name."""
 _ENDING = r"(-\d{5}-of-\d{5})?\.gguf"
 
 
@@ -32,7 +36,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def choose_gguf(names: list[str], tag: str | None, place: object) -> list[str]:
-    """All the parts of the one model whose name ends in `tag`, or is `tag`."""
+    """All the parts of the one model whose name has `tag`, best at its end, or is `tag`."""
     models = gguf_models(names)
     if not models:
         raise SetupError(f"{place} has no GGUF file, so leave out `:{tag}`.")
@@ -53,8 +57,12 @@ def _tagged(models: list[str], tag: str) -> list[str]:
     if tag.endswith(".gguf"):
         first = part_names(tag)[0]
         return [name for name in models if first in (name, name.rpartition("/")[2])]
-    pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}{_ENDING}$", re.IGNORECASE)
-    found = [name for name in models if pattern.search(name)]
+
+    def followed_by(rest: str) -> list[str]:
+        pattern = re.compile(rf"(^|[-._/]){re.escape(tag)}{rest}$", re.IGNORECASE)
+        return [name for name in models if pattern.search(name)]
+
+    found = followed_by(_ENDING) or followed_by("[-.][^/]*")
     # Unsloth offers UD-Q4_K_M beside Q4_K_M, and Qwen some models both whole and split.
     found = [name for name in found if f"ud-{tag.lower()}" not in name.lower()] or found
     if len({re.sub(_ENDING, "", name) for name in found}) == 1:
