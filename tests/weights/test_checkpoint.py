@@ -91,9 +91,10 @@ def test_a_file_larger_than_memory_opens(tmp_path):
     (tmp_path / "model.safetensors").unlink()
 
 
-def test_a_shape_that_disagrees_with_its_bytes(tmp_path):
-    write_by_hand(tmp_path, "F32", [2, 4], b"", 24)
-    assert_refused(tmp_path, "model.safetensors is damaged", "Download")
+@pytest.mark.parametrize("shape", [[2, 4], [-2, -3]])
+def test_a_shape_that_disagrees_with_its_bytes(tmp_path, shape):
+    write_by_hand(tmp_path, "F32", shape, b"", 24)
+    assert_refused(tmp_path, "model.safetensors is damaged: the shape of x", "Download")
 
 
 def second_shard(folder):
@@ -123,7 +124,7 @@ def test_a_truncated_shard(sharded, kept):
     ("content", "phrase"),
     [
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"<html>Please sign in</html>", "damaged"),
+        (b"<html>Please sign in</html>", "does not begin with a table of tensors"),
         (bytes(4096), "damaged"),
     ],
 )

@@ -67,7 +67,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise SetupError(f"{path} is not valid JSON ({error}). {DOWNLOAD_AGAIN}") from error
     if not isinstance(content, dict):
-        raise _damaged(path)
+        raise _damaged(path, "it holds no JSON object")
     return content
 
 
@@ -79,7 +79,7 @@ def _shards(folder: Path) -> list[Path]:
         raise _no_weights(folder)
     weight_map = read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
-        raise _damaged(index)
+        raise _damaged(index, "it has no weight_map")
     names = sorted({str(name) for name in weight_map.values()})
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise SetupError(
@@ -131,11 +131,18 @@ def _header(path: Path) -> dict[str, StoredTensor]:
             dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
             start, end = (data_start + int(offset) for offset in entry["data_offsets"])
             expected = math.prod(shape) * DTYPES[dtype].itemsize if dtype in DTYPES else None
-            if start < data_start or expected not in (None, end - start):
-                raise _damaged(path)
+            if min([start - data_start, *shape]) < 0 or expected not in (None, end - start):
+                raise _damaged(path, f"the shape of {name[:200]} does not fit its bytes")
             tensors[name] = StoredTensor(path, dtype, shape, start, end)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(path) from error
+    except (
+        AttributeError,
+        KeyError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise _damaged(path, "it does not begin with a table of tensors") from error
     if size < (needed := max((stored.end for stored in tensors.values()), default=0)):
         raise _truncated(path, size, needed)
     return tensors
@@ -148,8 +155,8 @@ def _truncated(path: Path, size: int, needed: int) -> SetupError:
     )
 
 
-def _damaged(path: Path) -> SetupError:
-    return SetupError(f"{path} is damaged. {DOWNLOAD_AGAIN}")
+def _damaged(path: Path, how: str) -> SetupError:
+    return SetupError(f"{path} is damaged: {how}. {DOWNLOAD_AGAIN}")
 
 
 def _unreadable(path: Path, error: OSError) -> SetupError:
