@@ -58,6 +58,7 @@ def _read_files(folder: Path) -> TokenizerFiles:
     settings = _read_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
         settings |= _read_json(folder / "special_tokens_map.json")
+    templates = _chat_templates(folder, settings)  # First, since transformers would name no file.
     try:
         direct = _read_directly(folder, config.get("model_type", ""), settings)
         pipeline, named_tokens = direct or _read_through_transformers(folder)
@@ -74,7 +75,7 @@ def _read_files(folder: Path) -> TokenizerFiles:
         pipeline,
         named_tokens,
         _end_ids(_read_json(folder / "generation_config.json"), config),
-        _chat_templates(folder, settings),
+        templates,
         any((folder / f"{kind}_config.json").is_file() for kind in ("processor", "preprocessor")),
     )
 
