@@ -40,7 +40,13 @@ _SIZES = {key: value for value, keys in _SIZES_BY_VALUE.items() for key in keys.
 _NEVER_NONE = ("num_key_value_heads", "head_dim", "num_experts_per_tok", "n_routed_experts")
 _INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _HYBRID = ["linear_attention", "hybrid"] * 2
+_MIXED = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _OWN: dict[str, dict[str, Any]] = {
+    # By their defaults, so few layers would have no attention.
+    "bailing_hybrid": _MIXED,
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": _MIXED,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 96},
@@ -48,7 +54,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "inkling2_loop_text": {"unpadded_vocab_size": VOCAB_SIZE},
     "inkling2_text": {"unpadded_vocab_size": VOCAB_SIZE},
-    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 4, "num_local_experts": 4},
+    "kimi_linear": _MIXED | {"linear_head_dim": 16, "linear_num_heads": 4, "num_local_experts": 4},
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},

@@ -16,6 +16,7 @@ from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.loader import ModelOptions, check_config
 from tokenmill.models.memory import check_room
+from tokenmill.models.tuned import load_tuned
 from tokenmill.weights.checkpoint import SafetensorsCheckpoint, open_checkpoint
 
 
@@ -172,3 +173,12 @@ def test_more_ranks_than_gpus(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert_refused(tmp_path, "a GPU for each rank", "finds 1", tensor_parallel=2)
+
+
+def test_room_is_checked_again_on_the_back_end_that_takes_over(tmp_path, monkeypatch, caplog):
+    checkpoint, faulty = open_checkpoint(save_tiny_model(tmp_path)), ReferenceBackend()
+    faulty.free_bytes, faulty.check = lambda: 10**9, lambda vocab_size: "A kernel is wrong."
+    monkeypatch.setattr(ReferenceBackend, "free_bytes", lambda self: 1000)
+    with pytest.raises(SetupError, match="too large"):
+        load_tuned(read_architecture(checkpoint.config), checkpoint, faulty, ModelOptions())
+    assert "A kernel is wrong." in caplog.text

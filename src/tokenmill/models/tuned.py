@@ -120,6 +120,7 @@ def load_tuned(
         del model
         backend.close()
         backend = fall_back(options.backend, backend.name, SetupError(fault))
+        check_room(architecture, checkpoint, backend, options)  # Packed weights are widened there.
         return TunedModel(
             architecture, read, backend, options.context_length, peers, options.backend
         )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.tiny_families import save_tiny_family
 from tests.models.checkpoints import FLOAT32_ROUNDING, load, save_tiny_vision_model
 from tests.models.fallback.serving import ask, assert_is_transformers_answer, serving
 from tests.support.generations import drain
@@ -99,6 +100,13 @@ def test_a_feature_that_the_decoder_lacks_is_served_and_set_up_says_so(tmp_path,
         assert "slower" in said
         assert "mlp_bias" in said
     assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING
+
+
+def test_a_model_that_pads_a_long_text_itself(tmp_path):
+    oracle, prompt = save_tiny_family("reformer", tmp_path), random_tokens(70)
+    with serving(tmp_path) as engine:
+        tokens, _ = drain(ask(engine, prompt, 1))
+    assert_is_transformers_answer(oracle, prompt, tokens)
 
 
 def test_a_model_that_keeps_its_state_in_itself_is_run_without_it(tmp_path):

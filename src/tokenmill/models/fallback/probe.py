@@ -68,6 +68,8 @@ def probe(network: Network, num_ids: int) -> Traits:
 
     singly = _error_in_parts(network, ids, _SINGLE_CUTS, whole)
     if not singly <= allowed:
+        # Every run then starts at 0, and Reformer cannot pad a text whose positions are given.
+        network.pass_positions(False)
         return Traits(Resumes.NONE, is_causal, counts_from_zero, whole.shape[1], 0, 0)
     # Going on token by token is what `generate` does, so its error shows what rounding costs.
     in_pieces = _error_in_parts(network, ids, _PIECE_CUTS, whole)
