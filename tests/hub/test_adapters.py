@@ -6,7 +6,7 @@ import pytest
 
 from tests.hub.repositories import SHARDED, SINGLE, contents
 from tokenmill.errors import SetupError
-from tokenmill.hub.adapters import find_base, text_files
+from tokenmill.hub.adapters import find_base, is_adapter, text_files
 from tokenmill.hub.download import download
 from tokenmill.hub.locate import find_model
 
@@ -71,6 +71,36 @@ def test_a_base_that_cannot_be_had_is_explained(hub, tmp_path, files, complaint)
     assert not (tmp_path / "weights").exists() and "adapter_model.safetensors" not in hub.sent
     with pytest.raises(SetupError, match=complaint):
         find_base(write(tmp_path / "adapter", files), None)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        adapter_on("unsloth/single-bnb-4bit", revision="of-the-4-bit-copy"),
+        adapter_on("unsloth/single-unsloth-bnb-4bit"),
+        adapter_on("unsloth/single", revision="unsloth"),
+    ],
+)
+def test_the_base_as_unsloth_names_it(hub, tmp_path, files, caplog):
+    hub.models |= {"unsloth/single": SINGLE, "test/adapter": files}
+    download("test/adapter", None, tmp_path / "weights")
+    assert contents(tmp_path / "weights" / "base") == SINGLE
+    assert contents(find_base(write(tmp_path / "adapter", files), None)) == SINGLE
+    assert caplog.text.count("bitsandbytes") == (b"bnb" in files["adapter_config.json"])
+
+
+@pytest.mark.parametrize(
+    ("others", "is_bare"),
+    [
+        (["config.json", "pytorch_model_fsdp.bin"], True),  # Axolotl with FSDP
+        (["pytorch_model.bin"], True),  # TRL's value head
+        (["config.json", "pytorch_model.bin"], False),
+        (["config.json", "model.safetensors.index.json"], False),
+    ],
+)
+def test_a_trainers_other_files_make_no_whole_model(tmp_path, others, is_bare):
+    folder = write(tmp_path / "a", adapter_on("test/single") | dict.fromkeys(others, b"{}"))
+    assert is_adapter(folder) == is_bare
 
 
 def test_a_cut_off_base_is_no_model(hub, tmp_path):

@@ -1,8 +1,11 @@
 """A LoRA adapter as the served model: the base model under it, and the files that it overrides."""
 
 import json
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +19,7 @@ from tokenmill.hub.files import (
     is_bare_adapter,
     matching,
 )
-from tokenmill.hub.locate import choose_model, find_model
+from tokenmill.hub.locate import find_model, folder_or_hub_id
 
 _TEMPLATES = ["chat_template.*", "additional_chat_templates"]
 _TOKENIZER = [
@@ -26,6 +29,9 @@ _TOKENIZER = [
     "added_tokens.json",
     "merges.txt",
 ]
+_UNSLOTH_4_BITS = re.compile(r"(unsloth/.+?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
 
 
 def is_adapter(folder: Path) -> bool:
@@ -47,8 +53,12 @@ def named_base(config: bytes, adapter: object) -> tuple[str, str | None]:
             f"The {ADAPTER_CONFIG} of {adapter} has no base_model_name_or_path. Name the model "
             "that it adapts in TOKENMILL_BASE_MODEL, or for a download in --base-model."
         )
+    if match := _UNSLOTH_4_BITS.fullmatch(name):
+        _warn_of_other_copy(name, match[1])
+        return match[1], None
     revision = given.get("revision")
-    return name, revision if isinstance(revision, str) and revision else None
+    # Older releases of Unsloth sign their name there, and no repository has that branch.
+    return name, revision if isinstance(revision, str) and revision not in ("", "unsloth") else None
 
 
 def choose_base(adapter: Path, setting: str | None) -> Path | str:
@@ -57,7 +67,7 @@ def choose_base(adapter: Path, setting: str | None) -> Path | str:
         setting = str(adapter / BASE)
     name = setting or _named_in(adapter)[0]
     with explaining_base(adapter):
-        return choose_model(name)
+        return folder_or_hub_id(name, "TOKENMILL_BASE_MODEL" if setting else ADAPTER_CONFIG)
 
 
 def find_base(adapter: Path, setting: str | None) -> Path:
@@ -99,6 +109,16 @@ def text_files(adapter: Path, base: Path) -> Iterator[Path]:
         for name, target in (links | own).items():
             Path(scratch, name).symlink_to(target.absolute())
         yield Path(scratch)
+
+
+@cache
+def _warn_of_other_copy(named: str, served: str) -> None:
+    log.warning(
+        "The adapter was trained on %s, and bitsandbytes weights are not read. "
+        "Using %s, the model that they were made from.",
+        named,
+        served,
+    )
 
 
 def _named_in(adapter: Path) -> tuple[str, str | None]:

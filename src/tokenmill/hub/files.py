@@ -32,6 +32,8 @@ SMALL_FILES = [
 ]
 _LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 """An image that holds the weights passes them on, so it should hold their terms too."""
+_WHOLE_WEIGHTS = ["model*.safetensors*", "pytorch_model.bin*", "pytorch_model-*"]
+"""Not pytorch_model_fsdp*, which is a trainer's state."""
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
@@ -52,10 +54,9 @@ def shards_in(index: bytes, model: object) -> list[str]:
 
 
 def is_bare_adapter(names: list[str]) -> bool:
-    """Not if whole weights are there too, since some trainers have merged it into them."""
-    return ADAPTER_CONFIG in names and not matching(
-        names, ["model*.safetensors*", "pytorch_model*"]
-    )
+    """Not if a whole model is there too, since some trainers have merged it into that."""
+    is_whole = CONFIG in names and matching(names, _WHOLE_WEIGHTS)
+    return ADAPTER_CONFIG in names and not is_whole
 
 
 def adapter_files(names: list[str], model: object) -> list[str]:

@@ -30,11 +30,9 @@ def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | 
     """Gives an absolute path or a hub id, without using the network."""
     if setting:
         is_variable = setting == os.environ.get("TOKENMILL_MODEL")
-        return _folder_or_hub_id(
-            setting, "TOKENMILL_MODEL" if is_variable else "The model argument"
-        )
+        return folder_or_hub_id(setting, "TOKENMILL_MODEL" if is_variable else "The model argument")
     if cog_weights:
-        return _folder_or_hub_id(cog_weights, "Cog's weights argument (COG_WEIGHTS)")
+        return folder_or_hub_id(cog_weights, "Cog's weights argument (COG_WEIGHTS)")
     # Serving the default model in place of a broken weights/ would hide the fault.
     has_weights = any(WEIGHTS.glob("[!.]*.safetensors")) or gguf_models(files_in(WEIGHTS))
     if has_weights or any((WEIGHTS / name).exists() for name in (CONFIG, ADAPTER_CONFIG, STAGING)):
@@ -68,7 +66,8 @@ def model_without_weights(setting: str | None) -> Iterator[Path]:
         yield path
 
 
-def _folder_or_hub_id(name: str, source: str) -> Path | str:
+def folder_or_hub_id(name: str, source: str) -> Path | str:
+    """`source` is where the name was given, as a sentence's subject."""
     if "://" in name:
         # The URL stays out of the message: it may be signed.
         raise SetupError(

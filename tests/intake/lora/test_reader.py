@@ -107,8 +107,12 @@ def test_no_tensor_is_skipped_or_misread(tmp_path, changes, complaint):
         read(tmp_path)
 
 
-def test_an_untrained_part_for_the_vision_tower_changes_nothing(tmp_path):
-    tower = {key: value * ("lora_A" in key) for key, value in random_factors(TOWER).items()}
+@pytest.mark.parametrize(
+    "module", [*TOWER, "audio_tower.layers.0.self_attn.q_proj", "layers.1.self_attn.k_proj"]
+)
+def test_a_part_that_training_never_reached_changes_nothing(tmp_path, module):
+    factors = random_factors({module: (8, 8)})
+    tower = {key: value * ("lora_A" in key) for key, value in factors.items()}
     assert read(write_adapter(tmp_path, random_factors(SHAPES) | tower)).modules.keys() == {Q, V}
 
 

@@ -33,7 +33,6 @@ _WRAPPERS = re.compile(
 """What peft, DDP, torch.compile and FSDP add to the names of the model that they train."""
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
 _BODY = re.compile(r"^(?:(?:model|transformer|language_model|text_model)\.)*")
-_VISION = re.compile(r"(?:^|\.)(?:vision_\w+|visual|connector|multi_modal_projector)\.")
 
 
 def read_adapter(
@@ -101,21 +100,21 @@ def _keys_by_module(keys: list[str]) -> dict[str, dict[str, str]]:
 def _names_in_model(
     file: Any, keys: dict[str, dict[str, str]], shapes: Shapes, config: LoraConfig
 ) -> dict[str, str]:
-    names, strangers = {}, []
+    names, stranger = {}, None
     for module in keys:
         if (name := _BODY.sub("", module)) in shapes:
             names[module] = name
-        # Targets such as q_proj match a vision tower too, where training on text leaves B at zero.
-        elif not _VISION.search(module) or file.get_tensor(keys[module]["B"]).float().any():
-            strangers.append(module)
-    if strangers:
+        # Targets such as q_proj match towers and unused layers too, where B stays at zero.
+        elif stranger is None and _read_finite(file, keys[module]["B"]).any():
+            stranger = module
+    if stranger:
         # For another model's adapter, shapes tell more than a missing layer does.
         for module, name in names.items():
             _check_shapes(file, module, keys[module], shapes[name], config)
         kinds = ", ".join(dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in shapes))
         num_layers = len({match[0] for name in shapes if (match := re.search(r"\d+", name))})
         raise LoraError(
-            f"targets {quoted(strangers[0])}, but only {kinds} in this model's {num_layers} "
+            f"targets {quoted(stranger)}, but only {kinds} in this model's {num_layers} "
             f"layers can be adapted.{_trained_on(config)} If that is this model: {MERGE}"
         )
     if not names:
