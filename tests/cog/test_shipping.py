@@ -128,6 +128,7 @@ def test_the_requirements_pin_every_dependency_and_need_no_source():
         "weights/.git/config",
         "weights/.cache/huggingface/token",
         "weights/.partial/model.safetensors",
+        "weights/draft/.partial/model.safetensors",
     ],
 )
 def test_secrets_and_clutter_stay_out_of_the_image(path):

@@ -19,8 +19,8 @@ from tokenmill.cog import lifeline
 from tokenmill.cog.schema import CLASS_NAME, openapi_schema, predictor_file, read_signature
 from tokenmill.cog.server_log import Ready, ServerLog
 from tokenmill.errors import SetupError
-from tokenmill.hub.adapters import find_base, is_adapter
 from tokenmill.hub.locate import choose_model, find_model
+from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.paths import absolute_paths
 from tokenmill.runtime.settings import PREFIX, Settings
 
@@ -49,8 +49,8 @@ def serve(
     choice = (settings.model, os.environ.get("COG_WEIGHTS"))
     model = choose_model(*choice)
     # The worker has no terminal on which to show a download.
-    if sys.stderr.isatty() and is_adapter(folder := find_model(*choice)):
-        find_base(folder, settings.base_model)
+    if sys.stderr.isatty():
+        ModelFiles.find(find_model(*choice), settings)
 
     cog_host = f"[{address}]" if ":" in address else address
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as scratch:

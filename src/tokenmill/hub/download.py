@@ -9,6 +9,7 @@ file, moves last, so a folder that has one holds a whole model.
 import hashlib
 import json
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -28,6 +29,8 @@ from tokenmill.hub.files import (
     ADAPTER_WEIGHTS,
     BASE,
     CONFIG,
+    DRAFT,
+    RECEIPT,
     matching,
     needed_files,
 )
@@ -35,17 +38,24 @@ from tokenmill.hub.gguf_files import files_in, gguf_models, split_tag
 from tokenmill.hub.locate import STAGING
 from tokenmill.hub.repository import ProgressBar, list_model
 
-RECEIPT = ".download.json"
-"""Names the model, its commit and its files: only these may be replaced by a later download."""
-
 _PARALLEL_FILES = 8
 
 # What has not filled a chunk is lost with the connection, and the library's chunk is 10 MiB.
 constants.DOWNLOAD_CHUNK_SIZE = 2**16
 
 
-def download(model: str, revision: str | None, folder: Path, base_model: str | None = None) -> None:
-    """An adapter's base goes into a subfolder. `base_model` replaces the one that it names."""
+def download(
+    model: str,
+    revision: str | None,
+    folder: Path,
+    base_model: str | None = None,
+    draft_model: str | None = None,
+    check_adapter: Callable[[Path, str], None] = lambda config, name: None,
+) -> None:
+    """An adapter's base and a draft model go into subfolders.
+
+    `base_model` replaces the one that an adapter names. `check_adapter` may refuse its config.
+    """
     staging = folder / STAGING
     repository = split_tag(model)[0]
     with explaining_failures(repository), TemporaryDirectory() as scratch:
@@ -64,11 +74,14 @@ def download(model: str, revision: str | None, folder: Path, base_model: str | N
         base: tuple[str, str | None] | None = None
         if files[0].path == ADAPTER_CONFIG:
             config = fetch_aside(files[0], commit)
+            check_adapter(config, model)
             base = (base_model, None) if base_model else named_base(config.read_bytes(), model)
             with explaining_base(model, "Give --base-model"):
-                _check_servable(*base)
+                _check_servable(*base, "is an adapter too.")
         elif base_model:
             raise SetupError(f"{model} is a whole model, so it takes no --base-model.")
+        if draft_model:
+            _check_servable(draft_model, None, "is a LoRA adapter, so it cannot be a draft model.")
         urls = [hf_hub_url(repository, file.path, revision=commit) for file in files]
         # A mirror may serve a model's small files, and refuse its weights.
         get_hf_file_metadata(urls[-1])
@@ -89,10 +102,11 @@ def download(model: str, revision: str | None, folder: Path, base_model: str | N
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.starmap(_fetch, [(file, url, staging / file.path) for file, url in wanted], 1)
 
-        if base:
-            download(*base, folder / BASE)
-        else:
-            _remove_download(folder / BASE)
+        for name, other in ((BASE, base), (DRAFT, (draft_model, None) if draft_model else None)):
+            if other:
+                download(*other, folder / name)
+            else:
+                _remove_download(folder / name)
 
         last = CONFIG if CONFIG in names else names[0]
         if last in kept:
@@ -111,7 +125,7 @@ def download(model: str, revision: str | None, folder: Path, base_model: str | N
         shutil.rmtree(staging)
 
 
-def _check_servable(model: str, revision: str | None) -> None:
+def _check_servable(model: str, revision: str | None, if_adapter: str) -> None:
     repository = split_tag(model)[0]
     with explaining_failures(repository), TemporaryDirectory() as scratch:
 
@@ -122,7 +136,7 @@ def _check_servable(model: str, revision: str | None) -> None:
             return Path(scratch, file.path)
 
         if list_model(model, revision, fetch)[1][0].path == ADAPTER_CONFIG:
-            raise SetupError(f"{model} is an adapter too.")
+            raise SetupError(f"{model} {if_adapter}")
 
 
 def _remove_download(folder: Path) -> None:

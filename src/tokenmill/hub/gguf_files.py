@@ -10,7 +10,8 @@ DEFAULT_TAG = "Q4_K_M"
 """As in llama.cpp."""
 
 _COMPANION = re.compile(
-    r"(^|[-._/])mmproj[-._]|(^|/)(mtp-|\.)|^loras/|^(?!.*[-._/]i?q\d)(.*[-._/])?imatrix[-._]",
+    r"(^|[-._/])mmproj[-._]|(^|/)(mtp-|\.)|^(loras|draft)/"
+    r"|^(?!.*[-._/]i?q\d)(.*[-._/])?imatrix[-._]",
     re.IGNORECASE,
 )
 """A vision tower, a draft model, a hidden file, an adapter, or a quantizer's statistics. A model

@@ -4,24 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.locate import find_model
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.families import UnsupportedError
 from tokenmill.models.loader import ModelOptions, load_model
 from tokenmill.models.protocol import Model
-from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 
-def load_draft(settings: Settings, tokenizer: Tokenizer, options: ModelOptions) -> Model | None:
+def load_draft(path: Path, tokenizer: Tokenizer, options: ModelOptions) -> Model:
     """`tokenizer` and `options` are the served model's. Raises `SetupError`."""
-    if not settings.draft_model:
-        return None
     try:
-        if not settings.speculation:
-            raise SetupError("TOKENMILL_SPECULATION is off. Unset one of the two.")
-        path = find_model(settings.draft_model)
         _check_tokens(tokenizer, load_tokenizer(path))
         backend = replace(options.backend, max_loras=0)
         own = replace(options, backend=backend, tensor_parallel=1)
@@ -30,7 +23,7 @@ def load_draft(settings: Settings, tokenizer: Tokenizer, options: ModelOptions) 
             own = replace(own, quantize="int8")
         return load_model(path, own)
     except SetupError as error:
-        raise SetupError(f"TOKENMILL_DRAFT_MODEL cannot be used. {error}") from error
+        raise SetupError(f"TOKENMILL_DRAFT_MODEL ({path}) cannot be used. {error}") from error
 
 
 def _can_be_int8(path: Path) -> bool:

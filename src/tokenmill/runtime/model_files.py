@@ -1,4 +1,4 @@
-"""Where the served model's weights, adapter and tokenizer come from."""
+"""Where the served model's weights, adapter, draft model and tokenizer come from."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +6,9 @@ from typing import Self
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, has_tokenizer, is_adapter, text_files
+from tokenmill.hub.drafts import find_draft
+from tokenmill.hub.files import ADAPTER_CONFIG
+from tokenmill.intake.lora.config import LoraError, read_config
 from tokenmill.runtime.sampling_defaults import read_sampling_defaults
 from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -18,18 +21,21 @@ class ModelFiles:
     weights: Path
     """A model's folder, or a GGUF file."""
     adapter: Path | None = None
+    draft: Path | None = None
 
     @classmethod
     def find(cls, model: Path, settings: Settings) -> Self:
-        """May download the base model of an adapter."""
+        """May download the base model of an adapter, and the draft model."""
         if is_adapter(model):
-            return cls(find_base(model, settings.base_model), model)
+            check_adapter(model / ADAPTER_CONFIG, f"The adapter in {model}")
+            draft = _find_draft(model, settings)
+            return cls(find_base(model, settings.base_model), model, draft)
         if settings.base_model:
             raise SetupError(
                 f"TOKENMILL_BASE_MODEL is set, but {model} is a whole model and not an adapter "
                 "alone. Unset it, or give a folder that holds only the adapter."
             )
-        return cls(model)
+        return cls(model, draft=_find_draft(model, settings))
 
     def tokenizer(self) -> Tokenizer:
         if self.adapter is None:
@@ -48,3 +54,22 @@ class ModelFiles:
     def sampling_defaults(self) -> dict[str, object]:
         own = read_sampling_defaults(self.adapter) if self.adapter else {}
         return own or read_sampling_defaults(self.weights)
+
+
+def check_adapter(config: Path, name: str) -> None:
+    """Refuses what its config alone rules out, before a base model is fetched and loaded."""
+    try:
+        read_config(config.read_bytes())
+    except LoraError as error:
+        raise SetupError(f"{name} {error}") from None
+    except OSError as error:
+        raise SetupError(f"{config} cannot be read ({error.strerror}).") from None
+
+
+def _find_draft(model: Path, settings: Settings) -> Path | None:
+    try:
+        if settings.draft_model and not settings.speculation:
+            raise SetupError("TOKENMILL_SPECULATION is off. Unset one of the two.")
+        return find_draft(model, settings.draft_model or None) if settings.speculation else None
+    except SetupError as error:
+        raise SetupError(f"TOKENMILL_DRAFT_MODEL cannot be used. {error}") from None

@@ -67,7 +67,8 @@ class Service:
             )
             self.loras = Loras(model, lora, files.adapter)
             on_failure.callback(self.loras.close)
-            if draft := load_draft(settings, self.tokenizer, options):
+            draft = load_draft(files.draft, self.tokenizer, options) if files.draft else None
+            if draft:
                 on_failure.callback(draft.close)
             self._draft_description = f"Draft model: {draft.info.description}" if draft else ""
             self.engine = Engine(
