@@ -33,3 +33,13 @@ def test_a_draft_model_may_have_fewer_or_more_ids(tmp_path, vocab_size, caplog):
     assert drafted == answers(REQUESTS, load(folder, "cpu"))[0]
     assert stats.drafted_tokens > 100
     assert not caplog.records
+
+
+def test_a_draft_model_through_transformers_may_have_fewer_ids(tmp_path, caplog):
+    folder = save_tiny_model(tmp_path / "served")
+    draft = load(save_tiny_model(tmp_path / "draft", "olmoe", vocab_size=200), "cpu")
+    caplog.clear()
+    requests = [Request((5, VOCAB_SIZE - 1, 7), 6)]
+    drafted, stats = answers(requests, load(folder, "cpu"), draft)
+    assert drafted == answers(requests, load(folder, "cpu"))[0]
+    assert stats.drafted_tokens and not caplog.records

@@ -107,7 +107,10 @@ class DraftRunner:
             self.cache.free(shadow)
 
     def _run(self, plan: StepPlan, samples: list[SamplingMetadata]) -> list[Token]:
-        tokens = self._model.launch(self.cache.add_to(pack(plan), plan), samples)()
+        batch = self.cache.add_to(pack(plan), plan)
+        # The served model may have ids that this one lacks. On a GPU, looking one up can be fatal.
+        batch = replace(batch, token_ids=batch.token_ids.clip(0, self.info.vocab_size - 1))
+        tokens = self._model.launch(batch, samples)()
         for chunk in plan.chunks:
             chunk.sequence.num_launched = chunk.end
         return tokens
