@@ -1,9 +1,13 @@
+from contextlib import closing
+from fractions import Fraction
+
 import pytest
 
 from tokenmill import SetupError
-from tokenmill.ray import build_openai_app
+from tokenmill.backends import machine
+from tokenmill.ray import build_openai_app, placement
 from tokenmill.ray.affinity import session_of
-from tokenmill.ray.placement import Share, settings_to_send, share_out
+from tokenmill.ray.placement import Share, load_replica, settings_to_send, share_out
 from tokenmill.runtime.settings import Settings
 
 CARDS = {"CPU": 32, "GPU": 4}
@@ -35,6 +39,32 @@ def test_replicas_get_what_was_set_here_and_a_folder_by_its_whole_path(tiny_mode
     assert (given["model"], given["quantize"]) == (str(tiny_model), "int8")
     assert "kv_cache_tokens" not in given
     assert settings_to_send(Settings(model="/on/the/workers"))["model"] == "/on/the/workers"
+
+
+def test_replicas_find_the_adapters_and_the_draft_that_are_here(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "lora_dir" not in settings_to_send(Settings())
+    for name in ("weights/loras", "ggufs"):
+        (tmp_path / name).mkdir(parents=True)
+    given = settings_to_send(Settings(model=str(tiny_model), draft_model="ggufs:Q8_0"))
+    assert given["lora_dir"] == str(tmp_path / "weights" / "loras")
+    assert given["draft_model"] == f"{tmp_path / 'ggufs'}:Q8_0"
+
+
+def test_replicas_on_one_machine_divide_its_memory(tiny_model, monkeypatch):
+    monkeypatch.setattr(machine, "_HOST_CACHE_SHARE", 2**-12)
+    monkeypatch.setattr(machine, "free_host_bytes", lambda: 2**34)
+    monkeypatch.setattr(placement, "_cpu_share", lambda: Fraction(1, 4))
+    monkeypatch.setattr(placement, "configure_logging", lambda _: None)
+
+    def num_pages(replicas, **settings):
+        given = {"model": str(tiny_model), "backend": "cpu", **settings}
+        with closing(load_replica(given, replicas)[0]) as service:
+            return service.engine.stats().num_pages
+
+    alone = num_pages(1)
+    assert (num_pages(2), num_pages(8)) == (alone // 2, alone // 4)
+    assert num_pages(8, kv_cache_tokens=16 * alone) == alone
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from tokenmill.backends.step import CacheBudget
 from tokenmill.engine.cache_sizes import share_memory
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.draft_proposer import DraftProposer
@@ -45,6 +46,8 @@ class EngineOptions:
     prefix_cache: bool = True
     prefix_cache_tokens: int | None = None
     """The most that idle pages may hold. None follows the free memory."""
+    memory_share: float = 1.0
+    """Of the host's free memory. Pages there cost nothing until used, so replicas all count it."""
     speculation: bool = True
     max_queue: int = 1024
     stall_seconds: float = 120.0
@@ -68,10 +71,10 @@ class Engine:
             prefix_cache_tokens=options.prefix_cache_tokens,
         )
         proposer: Proposer | None = NgramProposer() if options.speculation else None
-        budget = None
+        budget = _own_budget(model, options)
         if draft:
             _check_draft(model, draft)
-            budget, draft_budget = share_memory(model.cache_budget(), draft.cache_budget())
+            budget, draft_budget = share_memory(budget, draft.cache_budget())
             runner = DraftRunner(draft, open_cache(draft, budget=draft_budget))
             proposer = DraftProposer(runner, model.info.vocab_size)
         self._cache = open_cache(model, budget=budget)
@@ -253,6 +256,13 @@ class Engine:
             deliver_all([(each, RequestError(Code.ENGINE_ERROR, message)) for each in self._live])
             self._changed.notify_all()
         self._inbox.put([])
+
+
+def _own_budget(model: Model, options: EngineOptions) -> CacheBudget:
+    budget = model.cache_budget()
+    if options.kv_cache_tokens or not model.info.limits.has_lazy_pages:
+        return budget
+    return replace(budget, num_bytes=int(budget.num_bytes * options.memory_share))
 
 
 def _check_draft(model: Model, draft: Model) -> None:

@@ -79,7 +79,7 @@ def _pipeline(
     groups = ray.data.from_items([0]).flat_map(read_groups, num_cpus=0, label_selector=here)
     return groups.map(
         BatchReplica,
-        fn_constructor_args=[given],
+        fn_constructor_args=[given, replicas],
         compute=ActorPoolStrategy(
             size=replicas,
             max_concurrent_calls_per_actor=num_groups,
@@ -111,10 +111,10 @@ def _configure(context: DataContext) -> None:
 class BatchReplica:
     """A `SetupError` goes back as an outcome: it keeps its turn, and Ray adds no traceback."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
+    def __init__(self, given: dict[str, Any], replicas: int) -> None:
         self._error: SetupError | None = None
         try:
-            self._service, _ = load_replica(given)
+            self._service, _ = load_replica(given, replicas)
             self._places = asyncio.Semaphore(concurrency_of(self._service))
         except SetupError as error:
             self._error = SetupError(str(error))

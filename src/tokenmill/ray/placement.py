@@ -3,13 +3,14 @@
 import logging
 import sys
 from dataclasses import dataclass
-from pathlib import Path
+from fractions import Fraction
 from typing import Any
 
 import ray
 
 from tokenmill.hub.locate import choose_model, find_model
 from tokenmill.runtime.logs import configure_logging
+from tokenmill.runtime.paths import absolute_paths, is_here
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings, read_settings
 
@@ -55,24 +56,31 @@ def settings_to_send(settings: Settings) -> dict[str, Any]:
     """Those that were set here. They win over the variables of a replica's own machine."""
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     # A replica runs in another directory. Any other name may exist on its machine alone.
-    if settings.model is None or Path(settings.model).exists():
-        given["model"] = str(choose_model(settings.model))
-    return given
+    is_elsewhere = settings.model and not is_here(settings.model)
+    model = str(settings.model) if is_elsewhere else choose_model(settings.model)
+    paths = absolute_paths(settings, model)
+    if not settings.lora_dir.is_dir():
+        del paths["lora_dir"]
+    return given | paths | {"model": str(model)}
 
 
-def load_replica(given: dict[str, Any]) -> tuple[Service, Settings]:
+def load_replica(given: dict[str, Any], replicas: int) -> tuple[Service, Settings]:
     """In a replica's process. Whoever calls it bounds the queue. Raises `SetupError`."""
-    configure_logging(logging.WARNING)
-    settings = read_settings(**given)
-    settings = settings.model_copy(update={"threads": settings.threads or _own_threads()})
-    return Service(find_model(settings.model), settings, max_queue=sys.maxsize), settings
-
-
-def _own_threads() -> int:
-    """Ray counts a core with two hardware threads twice, and the engine wants one on each."""
     from tokenmill.backends.machine import available_threads
 
+    configure_logging(logging.WARNING)
+    settings, cpu_share = read_settings(**given), _cpu_share()
+    # Ray counts a core with two hardware threads twice, and the engine wants one on each.
+    threads = settings.threads or max(1, int(available_threads() * cpu_share))
+    settings = settings.model_copy(update={"threads": threads})
+    # As many replicas as there is room for may be on this machine.
+    memory_share = float(max(cpu_share, Fraction(1, replicas)))
+    return Service(find_model(settings.model), settings, sys.maxsize, memory_share), settings
+
+
+def _cpu_share() -> Fraction:
+    """This replica's, of its machine."""
     context = ray.get_runtime_context()
     (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
     num_cpus = context.get_assigned_resources().get("CPU", 1)
-    return max(1, int(available_threads() * num_cpus / node["Resources"].get("CPU", 1)))
+    return Fraction(num_cpus) / Fraction(node["Resources"].get("CPU", 1))

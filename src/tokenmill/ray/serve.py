@@ -76,7 +76,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_ongoing_requests=2 * (replicas * each + MAX_QUEUE),
         graceful_shutdown_timeout_s=settings.shutdown_seconds,
     )
-    return router.bind(engines.bind(given), given)
+    return router.bind(engines.bind(given, replicas), given)
 
 
 def _this_machine() -> dict[str, float]:
@@ -88,8 +88,8 @@ def _this_machine() -> dict[str, float]:
 
 
 class Replica:
-    def __init__(self, given: dict[str, Any]) -> None:
-        self._service, settings = load_replica(given)
+    def __init__(self, given: dict[str, Any], replicas: int) -> None:
+        self._service, settings = load_replica(given, replicas)
         self._app = create_app(self._service, settings)
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncGenerator[list[Message], None]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tokenmill.hub.adapters import choose_base, is_adapter
+from tokenmill.hub.gguf_files import split_tag
 from tokenmill.runtime.settings import Settings
 
 
@@ -11,6 +12,11 @@ def absolute_paths(settings: Settings, model: Path | str) -> dict[str, str]:
     named = {"base_model": settings.base_model, "draft_model": settings.draft_model}
     if isinstance(model, Path) and is_adapter(model):
         named["base_model"] = str(choose_base(model, settings.base_model))
-    found = {name: Path(value) for name, value in named.items() if value and Path(value).exists()}
+    found = {name: Path(value) for name, value in named.items() if value and is_here(value)}
     paths = found | {"lora_dir": settings.lora_dir}
     return {name: str(path.absolute()) for name, path in paths.items()}
+
+
+def is_here(name: str) -> bool:
+    """Whether a model's name is a path that exists, with or without a GGUF tag."""
+    return Path(name).exists() or Path(split_tag(name)[0]).exists()

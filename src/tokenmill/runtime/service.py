@@ -26,7 +26,14 @@ log = logging.getLogger(__name__)
 class Service:
     """A loaded model that is ready for predictions. Raises `SetupError`."""
 
-    def __init__(self, folder: Path, settings: Settings, max_queue: int = MAX_QUEUE) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        max_queue: int = MAX_QUEUE,
+        memory_share: float = 1.0,
+    ) -> None:
+        """`memory_share` is of the host's free memory, where replicas share a machine."""
         self.model_name = name_of(folder)
         self.model_aliases = {self.model_name, settings.model}
         self.started_at = int(time.time())
@@ -63,7 +70,11 @@ class Service:
             on_failure.callback(self._media.close)
             self.tokenizer = files.tokenizer()
             lora = LoraOptions(
-                settings.lora_dir, settings.max_lora_rank, settings.allow_remote_loras, media
+                settings.lora_dir,
+                settings.max_lora_rank,
+                settings.allow_remote_loras,
+                media,
+                memory_share=memory_share,
             )
             self.loras = Loras(model, lora, files.adapter)
             on_failure.callback(self.loras.close)
@@ -79,6 +90,7 @@ class Service:
                     prefix_cache_tokens=settings.prefix_cache_tokens,
                     speculation=settings.speculation,
                     max_queue=max_queue,
+                    memory_share=memory_share,
                 ),
                 draft,
             )

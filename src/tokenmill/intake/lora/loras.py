@@ -48,7 +48,7 @@ class Loras:
         """`default` is the adapter of requests that name none. Raises `SetupError` for it."""
         self._model = model
         self._options = options
-        self._max_bytes = options.max_bytes or free_host_bytes() // 4
+        self._max_bytes = options.max_bytes or free_host_bytes() * options.memory_share / 4
         self._lock = threading.Lock()
         self._recent: LRUCache[str, LoadedLora] = LRUCache(
             _IDLE_PER_SLOT * model.info.num_adapter_slots

@@ -16,3 +16,5 @@ class LoraOptions:
     """Remote adapters follow the images' rules for addresses and the proxy."""
     max_bytes: int | None = None
     """For all loaded adapters together. None takes a quarter of the free memory."""
+    memory_share: float = 1.0
+    """Of the free memory, where replicas share a machine."""
