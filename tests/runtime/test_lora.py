@@ -138,6 +138,18 @@ def test_bytes_depend_on_no_neighbour_slot_or_cached_page(llm, base, tmp_path):
     assert any(result.metrics.get("cached_token_count") for result in results)
 
 
+def test_a_batch_over_more_adapters_than_memory_holds_waits_for_room(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenmill.runtime.prediction._RETRY_SECONDS", 0.2)
+    llm._service.loras._max_bytes = 1
+    names = [install(llm, tmp_path / "loras" / str(seed), seed=seed).name for seed in range(5)]
+    held = [llm._service.loras.get(name) for name in names[:2]]
+    with pytest.raises(RequestError, match="E2001"):  # Nothing runs that would make room.
+        answer(llm, lora="4")
+    held.clear()
+    requests = [request(lora=name, min_tokens=400, max_tokens=400) for name in names]
+    assert [result.error for result in llm.batch(requests)] == [None] * 5
+
+
 def test_a_running_request_keeps_its_adapter_and_the_cache_follows_content(llm, tmp_path):
     folder = install(llm, tmp_path / "loras" / "a")
     shutil.copytree(folder, folder.with_name("copy"))

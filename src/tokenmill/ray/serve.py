@@ -90,6 +90,7 @@ def _this_machine() -> dict[str, float]:
 class Replica:
     def __init__(self, given: dict[str, Any], replicas: int) -> None:
         self._service, settings = load_replica(given, replicas)
+        self._service.waits_for_room = False
         self._app = create_app(self._service, settings)
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncGenerator[list[Message], None]:

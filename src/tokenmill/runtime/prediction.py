@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tokenmill.errors import RequestError, as_request_error, log_server_fault
+from tokenmill.errors import Code, RequestError, as_request_error, log_server_fault
 from tokenmill.intake.text_files import with_text_files_read
 from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
@@ -28,6 +28,7 @@ Pause = Callable[[], float]
 
 _STOP_CHECK_SECONDS = 0.005
 _UNWATCHED_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
 
 
 def no_pause() -> float:
@@ -56,6 +57,7 @@ class Prediction:
         self._processors: list[OutputProcessor] = []
         self._contents: dict[int, list[str]] = {}
         self._is_cancelled = False
+        self._last_prompt_tokens = -1
         self._uncounted = [service.telemetry] if service.telemetry else []
         self.error: RequestError | None = None
         self.metrics: dict[str, Any] = {
@@ -86,16 +88,43 @@ class Prediction:
         self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
     ) -> ValidatedRequest:
         """Blocks. `defaults` are a front door's own, and give way to the model's."""
+        while not (validated := self._try_to_validate(inputs, defaults)):
+            time.sleep(_RETRY_SECONDS)
+        return validated
+
+    async def avalidate(
+        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
+    ) -> ValidatedRequest:
+        loop = asyncio.get_running_loop()
+        attempt = partial(self._try_to_validate, inputs, defaults)
+        try:
+            # It waits here, since the requests that will make room need those threads too.
+            while not (validated := await loop.run_in_executor(self._service.validators, attempt)):
+                await asyncio.sleep(_RETRY_SECONDS)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        return validated
+
+    def _try_to_validate(
+        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None
+    ) -> ValidatedRequest | None:
+        """None while it waits for room, such as for its adapter."""
         with self._coding_errors("reading the request"):
             given = {k: v for k, v in inputs.items() if v is not None and v != ""}
-            validated = self._service.intake.validate(
-                {
-                    **(defaults or {}),
-                    **self._service.sampling_defaults,
-                    **(with_text_files_read(given) if self._reads_text_files else given),
-                },
-                lambda: self._is_cancelled,
-            )
+            try:
+                validated = self._service.intake.validate(
+                    {
+                        **(defaults or {}),
+                        **self._service.sampling_defaults,
+                        **(with_text_files_read(given) if self._reads_text_files else given),
+                    },
+                    lambda: self._is_cancelled,
+                )
+            except RequestError as error:
+                if error.code is Code.OVERLOADED and self._may_wait():
+                    return None
+                raise
         if isinstance(lora := given.get("lora"), str) and "://" not in lora:  # URLs may be signed.
             self.model_name = lora
         self.metrics |= {
@@ -109,17 +138,12 @@ class Prediction:
             self.metrics["unenforced_keywords"] = paths
         return validated
 
-    async def avalidate(
-        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
-    ) -> ValidatedRequest:
-        loop = asyncio.get_running_loop()
-        try:
-            return await loop.run_in_executor(
-                self._service.validators, self.validate, inputs, defaults
-            )
-        except asyncio.CancelledError:
-            self.close()
-            raise
+    def _may_wait(self) -> bool:
+        """Not if the engine has been idle since the last try: nothing is going to make room."""
+        stats = self._service.engine.stats()
+        before, self._last_prompt_tokens = self._last_prompt_tokens, stats.prompt_tokens
+        is_busy = stats.num_running + stats.num_waiting > 0 or stats.prompt_tokens > before
+        return self._service.waits_for_room and is_busy and not self._is_cancelled
 
     def submit(self, validated: ValidatedRequest) -> None:
         """Reading does this by itself. Call it first to learn of a full queue before then."""

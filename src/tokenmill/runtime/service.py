@@ -1,6 +1,7 @@
 """Assembles the model, tokenizer, media and engine that every front door shares."""
 
 import logging
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -40,6 +41,8 @@ class Service:
         files = ModelFiles.find(folder, settings)
         wants_defaults = settings.sampling_defaults == "model"
         self.sampling_defaults = files.sampling_defaults() if wants_defaults else {}
+        self.waits_for_room = max_queue == sys.maxsize
+        """In place of E2001, for callers that are this program's own and could only retry."""
         self.telemetry: Telemetry | None = None
         """A server sets it, and each prediction from then on is counted."""
         # All on one thread: of two that import transformers at once, one gets an empty module.

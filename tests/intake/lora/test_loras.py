@@ -81,11 +81,13 @@ def test_idle_adapters_give_way(open_loras, tmp_path, max_bytes, num_kept):
 
 
 def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
-    loras = open_loras(max_bytes=3 * NBYTES)
+    read = []
+    loras = open_loras(max_bytes=3 * NBYTES, prepare=read.append)
     names = [save(tmp_path / "loras" / name).name for name in "abcd"]
     held = [loras.get(name) for name in names[:3]]
-    refusal(loras, "d", "E2001")
-    assert loras.get("a") is held[0]
+    for _ in range(3):
+        refusal(loras, "d", "E2001")
+    assert loras.get("a") is held[0] and len(read) == 4
     del held[1]
     assert loras.get("d")
 

@@ -27,6 +27,7 @@ _IDLE_PER_SLOT = 4
 _ARCHIVE_SLACK = 64 * MIB
 """For what else a trainer saves, such as the tokenizer."""
 _MAX_LISTED = 20
+_SIZES_KEPT = 1024
 _READ_ATTEMPTS = 3
 
 CheckWanted = Callable[[], None]
@@ -56,6 +57,8 @@ class Loras:
         """By name, so that a replaced adapter's old weights go with its last request."""
         self._held: WeakValueDictionary[bytes, LoadedLora] = WeakValueDictionary()
         """By name and version."""
+        self._sizes: LRUCache[bytes, int] = LRUCache(_SIZES_KEPT)
+        """So that one that finds no room is not read again at each retry."""
         # Apart, so that slow downloads hold up no installed adapter.
         self._reads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora", 2, max_bytes=0)
         self._downloads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora-fetch", 4, max_bytes=0)
@@ -130,11 +133,14 @@ class Loras:
             loaded = read(check_wanted)
             with self._lock:
                 self._recent.pop(name, None)
+                self._sizes[key] = loaded.nbytes
                 self._make_room(loaded.nbytes)
                 return self._held.setdefault(key, loaded)
 
         with self._lock:
             found = self._held.get(key)
+            if not found and key in self._sizes:
+                self._make_room(self._sizes[key])
         found = found or threads.get(key, load, cancelled)
         with self._lock:
             self._recent[name] = found
