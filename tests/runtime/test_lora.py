@@ -205,3 +205,13 @@ def test_an_adapter_beside_whole_weights_is_not_applied(llm, base, tmp_path, cap
     with serve(both, tmp_path, backend="cpu") as served:
         assert answer(served) == answer(llm)
     assert "the adapter is not applied" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [("a", "itself an adapter"), ("typo", "no such folder"), ("weights/loras", ""), ("", "")],
+)
+def test_a_folder_in_which_no_adapter_can_be_found_is_named(base, tmp_path, caplog, name, warning):
+    write_adapter(tmp_path / "a", {})
+    LLM(base, lora_dir=tmp_path / name, kv_cache_tokens=64, backend="cpu", threads=1).close()
+    assert warning in caplog.text and ("LORA_DIR" in caplog.text) == bool(warning)

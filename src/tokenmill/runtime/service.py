@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.settings import Settings
 
@@ -39,6 +40,7 @@ class Service:
         self.model_aliases = {self.model_name, settings.model}
         self.started_at = int(time.time())
         files = ModelFiles.find(folder, settings)
+        _check_lora_dir(settings.lora_dir)
         wants_defaults = settings.sampling_defaults == "model"
         self.sampling_defaults = files.sampling_defaults() if wants_defaults else {}
         self.waits_for_room = max_queue == sys.maxsize
@@ -78,6 +80,7 @@ class Service:
                 settings.allow_remote_loras,
                 media,
                 memory_share=memory_share,
+                chat_template=self.tokenizer.chat_templates.get("default"),
             )
             self.loras = Loras(model, lora, files.adapter)
             on_failure.callback(self.loras.close)
@@ -166,6 +169,20 @@ def model_options(settings: Settings, is_adapter: bool = False) -> "ModelOptions
         settings.quantize,
         settings.kv_cache_dtype,
     )
+
+
+def _check_lora_dir(folder: Path) -> None:
+    """With no adapter installed, any `model` on the OpenAI API gets the base model."""
+    default = Settings.model_fields["lora_dir"].default
+    if (folder / ADAPTER_CONFIG).exists():
+        log.warning(
+            "TOKENMILL_LORA_DIR is %s, which is itself an adapter. Only its subfolders are served, "
+            "so give the folder above it.",
+            folder,
+        )
+    # By its end, because `serve` hands its worker the default as a whole path.
+    elif not folder.is_dir() and not folder.match(str(default)):
+        log.warning("TOKENMILL_LORA_DIR is %s, but there is no such folder.", folder)
 
 
 def _warn_if_lowered(setting: str, wanted: int | None, served: int) -> None:

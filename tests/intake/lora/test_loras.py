@@ -100,3 +100,21 @@ def test_a_model_without_slots_says_why(open_loras, tmp_path, backend, reason):
     save(tmp_path / "loras" / "a")
     loras = open_loras(slots=0, backend=backend)
     assert reason in refusal(loras, "a", "E1602") and reason in loras.description
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_other"),
+    [
+        ("chat_template.jinja", "\ufeffa\r\nb", False),
+        ("chat_template.jinja", "own", True),
+        ("tokenizer_config.json", '{"chat_template": "own"}', True),
+        ("tokenizer_config.json", "{}", False),
+    ],
+)
+def test_a_chat_template_that_is_not_used_is_named(
+    open_loras, tmp_path, caplog, name, content, is_other
+):
+    (save(tmp_path / "loras" / "a") / name).write_bytes(content.encode())
+    loras = open_loras(chat_template="a\nb")
+    assert loras.get("a") is loras.get("a")
+    assert caplog.text.count("another chat template") == is_other

@@ -1,5 +1,6 @@
 """The operator's folder of adapters. It is read anew for each request, so it may change."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -35,3 +36,13 @@ def version_of(folder: Path) -> bytes:
             stat = (folder / name).stat()
             stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return repr(stamps).encode()
+
+
+def chat_template_in(folder: Path) -> str | None:
+    """The one that its trainer saved, or None."""
+    with suppress(OSError, ValueError):
+        return (folder / "chat_template.jinja").read_text("utf-8-sig")
+    with suppress(OSError, ValueError, AttributeError):
+        inline = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template")
+        return inline if isinstance(inline, str) else None
+    return None

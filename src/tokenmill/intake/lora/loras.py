@@ -1,5 +1,6 @@
 """From a request's `lora` to an adapter that the engine can run, loaded once and kept a while."""
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,13 @@ from cachetools import LRUCache
 from tokenmill.backends.machine import free_host_bytes
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.intake.lora.config import LoraError, quoted
-from tokenmill.intake.lora.directory import installed_names, is_installed, subfolder, version_of
+from tokenmill.intake.lora.directory import (
+    chat_template_in,
+    installed_names,
+    is_installed,
+    subfolder,
+    version_of,
+)
 from tokenmill.intake.lora.options import LoraOptions
 from tokenmill.intake.lora.reader import read_adapter
 from tokenmill.intake.lora.remote import Download, is_remote
@@ -31,6 +38,8 @@ _SIZES_KEPT = 1024
 _READ_ATTEMPTS = 3
 
 CheckWanted = Callable[[], None]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -70,10 +79,10 @@ class Loras:
     @property
     def description(self) -> str:
         names, slots = self.names(), self._model.info.num_adapter_slots
-        if names and (reason := self._refusal()):
-            return f"LoRA: each adapter in {self._options.folder} {reason}"
         if not names and not self._options.allow_remote:
             return ""
+        if reason := self._refusal():
+            return f"LoRA: an adapter {reason}"
         remote = ", and remote ones" if self._options.allow_remote else ""
         return f"LoRA: {len(names)} in {self._options.folder}{remote}; up to {slots} in one step."
 
@@ -111,7 +120,7 @@ class Loras:
             key = folder.name.encode() + b"/" + version
             try:
                 loaded = self._get(
-                    folder.name, key, self._reads, partial(self._read, folder), cancelled
+                    folder.name, key, self._reads, partial(self._read_installed, folder), cancelled
                 )
             except LoraError:
                 if version_of(folder) == version:
@@ -167,6 +176,16 @@ class Loras:
         if reason := self._refusal():
             raise LoraError(reason)
         return self._read(folder, lambda: None)
+
+    def _read_installed(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
+        loaded = self._read(folder, check_wanted)
+        if chat_template_in(folder) not in (None, self._options.chat_template):
+            log.warning(
+                "The adapter in %s was saved with another chat template, and gets the served "
+                "model's. To use its own, serve that folder as the model.",
+                folder,
+            )
+        return loaded
 
     def _read(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
         shapes = self._model.info.adapter_shapes

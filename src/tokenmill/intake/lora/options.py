@@ -18,3 +18,5 @@ class LoraOptions:
     """For all loaded adapters together. None takes a quarter of the free memory."""
     memory_share: float = 1.0
     """Of the free memory, where replicas share a machine."""
+    chat_template: str | None = None
+    """The served model's, which every adapter in `folder` gets."""
