@@ -28,7 +28,8 @@ def test_a_downloaded_draft_is_used_until_a_download_without_one(hub, weights):
     hub.num_requests = 0
     assert draft_of() == draft_of(draft_model="test/single") == weights / "draft"
     assert draft_of(weights / "Q4" / "split.gguf") == weights / "draft"
-    assert (draft_of(speculation=False), hub.num_requests) == (None, 0)
+    assert draft_of(speculation=False) is draft_of(draft_model="none") is None
+    assert hub.num_requests == 0
     assert contents(draft_of(draft_model="test/sharded")) == SHARDED
 
     download("test/single")

@@ -20,10 +20,12 @@ def download(
 ) -> None:
     """Fill weights/ with a model. Run it again to resume."""
     from tokenmill.hub.download import download
+    from tokenmill.hub.drafts import NO_DRAFT
     from tokenmill.hub.locate import WEIGHTS, folder_or_hub_id
     from tokenmill.runtime.model_files import check_adapter
 
-    if not draft_model and (named := os.environ.get("TOKENMILL_DRAFT_MODEL")):
+    named = os.environ.get("TOKENMILL_DRAFT_MODEL")
+    if not draft_model and named and named != NO_DRAFT:
         is_hub_id = isinstance(folder_or_hub_id(named, "TOKENMILL_DRAFT_MODEL"), str)
         draft_model = named if is_hub_id else None
     download(model, revision, WEIGHTS, base_model, draft_model, check_adapter)

@@ -8,6 +8,9 @@ from tokenmill.hub.adapters import is_adapter
 from tokenmill.hub.files import DRAFT, RECEIPT
 from tokenmill.hub.locate import find_model, folder_or_hub_id
 
+NO_DRAFT = "none"
+"""As the setting, it leaves a downloaded one unused."""
+
 
 def find_draft(model: Path, setting: str | None) -> Path | None:
     """The one that was downloaded with `model`, unless the setting names another."""

@@ -6,7 +6,7 @@ from typing import Self
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, has_tokenizer, is_adapter, text_files
-from tokenmill.hub.drafts import find_draft
+from tokenmill.hub.drafts import NO_DRAFT, find_draft
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.intake.lora.config import LoraError, read_config
 from tokenmill.runtime.sampling_defaults import read_sampling_defaults
@@ -67,6 +67,8 @@ def check_adapter(config: Path, name: str) -> None:
 
 
 def _find_draft(model: Path, settings: Settings) -> Path | None:
+    if settings.draft_model == NO_DRAFT:
+        return None
     try:
         if settings.draft_model and not settings.speculation:
             raise SetupError("TOKENMILL_SPECULATION is off. Unset one of the two.")
