@@ -20,7 +20,6 @@ from tokenmill.cog.schema import CLASS_NAME, openapi_schema, predictor_file, rea
 from tokenmill.cog.server_log import Ready, ServerLog
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import choose_model, find_model
-from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.paths import absolute_paths
 from tokenmill.runtime.settings import PREFIX, Settings
 
@@ -50,6 +49,8 @@ def serve(
     model = choose_model(*choice)
     # The worker has no terminal on which to show a download.
     if sys.stderr.isatty():
+        from tokenmill.runtime.model_files import ModelFiles  # slow to import
+
         ModelFiles.find(find_model(*choice), settings)
 
     cog_host = f"[{address}]" if ":" in address else address
