@@ -266,8 +266,9 @@ class CudaBackend:
 
 def no_room_for(what: str) -> SetupError:
     return SetupError(
-        f"The GPU has no room for {what} beside the weights. Lower TOKENMILL_KV_CACHE_TOKENS if it "
-        "is set, or set TOKENMILL_QUANTIZE=int8 or TOKENMILL_TENSOR_PARALLEL."
+        f"The GPU has no room for {what} beside the weights. Lower TOKENMILL_KV_CACHE_TOKENS or "
+        "TOKENMILL_MAX_LORAS if they are set, or set TOKENMILL_QUANTIZE or "
+        "TOKENMILL_TENSOR_PARALLEL."
     )
 
 
