@@ -27,6 +27,41 @@ def mend():
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
         sanitize_overflow=False
     )
+    _remember_types()
+
+
+def _remember_types():
+    """Left alone, the interpreter spends most of its time describing the same few types again."""
+    describe_block, describe_tensor = tl.block_type.__init__, tl.tensor.__init__
+    find_dtype = interpreter._get_np_dtype
+    broadcast = interpreter.interpreter_semantic.broadcast_impl_value
+    blocks, tensors, dtypes = {}, {}, {}
+
+    def new_block(self, element_ty, shape):
+        sizes = tuple([getattr(each, "value", each) for each in shape])
+        if (key := (element_ty.name, sizes)) not in blocks:
+            describe_block(self, element_ty, shape)
+            blocks[key] = vars(self) | {"sizes": sizes}
+        vars(self).update(blocks[key])
+
+    def new_tensor(self, handle, type):
+        if type.name not in tensors:
+            describe_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def numpy_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = find_dtype(type)
+        return dtypes[type.name]
+
+    def broadcast_if_unlike(left, right):
+        is_alike = getattr(left.type, "sizes", ()) == getattr(right.type, "sizes", ())
+        return (left, right) if is_alike else broadcast(left, right)
+
+    tl.block_type.__init__, tl.tensor.__init__ = new_block, new_tensor
+    interpreter._get_np_dtype = numpy_dtype
+    interpreter.interpreter_semantic.broadcast_impl_value = broadcast_if_unlike
 
 
 def _numbers(handle):
