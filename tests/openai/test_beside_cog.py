@@ -1,18 +1,28 @@
-"""One process with both doors, and the examples of docs/openai.md against it."""
+"""One process with both doors, and the docs' examples of calls against it."""
 
 import json
 import re
+import shutil
+import subprocess
 from http.server import BaseHTTPRequestHandler
 
+import httpx2
 import openai
 import pytest
 import replicate
 
 from tests.openai.calls import KEY, QUESTION, WEATHER, chat
-from tests.support.doc_examples import DOCS
+from tests.support.doc_examples import DOCS, PAGES, code_blocks, shell_examples
 from tests.support.server import free_port, loopback_server, running_server
 
-EXAMPLES = re.findall(r"^```python\n(.*?)^```", (DOCS / "openai.md").read_text(), re.M | re.S)
+PYTHON = code_blocks("call.md", "python")
+LOCAL = "http://127.0.0.1:"
+CURLS = [
+    arguments
+    for page in PAGES
+    for _, arguments in shell_examples(page, "curl")
+    if any(each.startswith(LOCAL) for each in arguments)
+]
 
 
 @pytest.fixture(scope="module")
@@ -82,19 +92,53 @@ def test_the_same_seed_gives_the_same_bytes_at_both_doors(server):
     assert KEY not in server.log() and "France" not in server.log()
 
 
-def test_the_example_with_the_openai_client(server, capsys):
-    (code,) = (each for each in EXAMPLES if "import OpenAI" in each)
-    code = code.replace("http://127.0.0.1:8000/v1", server.openai_url).replace("my-key", KEY)
-    exec(code, {})
+def test_the_examples_with_the_openai_client(server, capsys):
+    stream, constrained = (each for each in PYTHON if "client." in each and "replicate" not in each)
+    exec(stream.replace(f"{LOCAL}8000/v1", server.openai_url).replace("my-key", KEY), names := {})
     assert len(capsys.readouterr().out) > 20
+    exec(constrained, names)
+    assert capsys.readouterr().out in ("yes\n", "no\n")
 
 
-def test_the_example_with_the_replicate_client(replicate_api, monkeypatch):
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+@pytest.mark.parametrize("arguments", CURLS, ids=lambda arguments: " ".join(arguments)[17:50])
+def test_an_example_with_curl(arguments, server):
+    (url,) = (each for each in arguments if "://" in each)
+    port, path = url.removeprefix(LOCAL).split("/", 1)
+    ours = {"5000": server.url, "8000": server.openai_url.removesuffix("/v1")}[port]
+    others = [each for each in arguments if each != url]
+    key = ["-H", f"Authorization: Bearer {KEY}"]
+    # A 409 from Cog is no fault of the example.
+    options = ["--fail", "--silent", "--noproxy", "*", "--retry", "3", "--retry-all-errors"]
+    reply = subprocess.check_output(["curl", *options, *key, *others, f"{ours}/{path}"], text=True)
+    if "Accept: text/event-stream" in arguments:
+        events = re.findall(r"^event: ?(\w+)", reply, re.MULTILINE)
+        assert set(events[:-1]) == {"start", "output", "metric"} and events[-1] == "completed"
+    elif port == "5000":
+        assert json.loads(reply)["status"] == ("READY" if path == "health-check" else "succeeded")
+    else:
+        (choice,) = json.loads(reply)["choices"]
+        assert choice.get("text") or choice["message"]["content"]
+
+
+def test_the_examples_with_the_replicate_client(replicate_api, monkeypatch, capsys):
     monkeypatch.setattr(replicate, "run", replicate_api.run)
-    (code,) = (each for each in EXAMPLES if "import replicate" in each)
-    exec(code, names := {})
+    monkeypatch.setattr(replicate, "stream", replicate_api.stream)
+    stream, as_json = (each for each in PYTHON if "replicate." in each)
+    exec(stream, names := {})
+    assert len(capsys.readouterr().out) > 20
+    exec(as_json, names)
     assert names["choice"]["finish_reason"] == "length"
     assert len(names["choice"]["logprobs"]["content"]) == 50
+
+
+def test_the_docs_list_every_prometheus_metric(server):
+    section = (DOCS / "operations.md").read_text().split("\n## Metrics\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \| (\w+) \|", section, re.MULTILINE)
+    listed = {name: kind for names, kind in rows for name in re.findall(r"`(\w+)", names)}
+    scraped = httpx2.get(f"{LOCAL}{server.metrics_port}/metrics", trust_env=False).text
+    served = dict(re.findall(r"^# TYPE tokenmill_(\w+) (\w+)", scraped, re.MULTILINE))
+    assert listed == {name: kind for name, kind in served.items() if not name.endswith("_created")}
 
 
 def test_tool_calls_reach_the_replicate_client_in_a_stream(replicate_api):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.doc_examples import DOCS
+from tests.support.doc_examples import code_blocks
 from tests.support.hub import model_folder
 from tests.support.server import run_tokenmill
 from tests.support.waiting import wait_until
@@ -189,8 +189,7 @@ def test_the_models_sampling_defaults_fill_only_what_is_unset(tiny, tiny_model, 
 
 
 def test_the_examples_in_the_docs(capsys):
-    page = (DOCS / "python.md").read_text()
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    code = "\n".join(code_blocks("python.md", "python"))
     exec(code.replace("HuggingFaceTB/SmolLM2-360M-Instruct", str(model_folder())), {})
     printed = capsys.readouterr().out
     assert "Paris" in printed

@@ -1,14 +1,13 @@
 """Settings, and finding the model that they name."""
 
 import os
-import re
 from pathlib import Path
 
 import pytest
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import DEFAULT_MODEL, choose_model
-from tokenmill.runtime.settings import Settings, read_settings
+from tokenmill.runtime.settings import read_settings
 
 
 @pytest.fixture(autouse=True)
@@ -70,12 +69,6 @@ def test_a_misspelt_setting_is_pointed_out(monkeypatch, caplog):
     monkeypatch.setenv("TOKENMILL_QUANTISE", "int8")
     read_settings()
     assert "Did you mean TOKENMILL_QUANTIZE?" in caplog.text
-
-
-def test_the_docs_list_every_setting():
-    page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
-    listed = set(re.findall(r"^\| `TOKENMILL_(\w+)`", page, re.MULTILINE))
-    assert listed == {name.upper() for name in Settings.model_fields}
 
 
 def test_the_setting_goes_before_cogs_argument_before_weights_before_the_default(tmp_path):

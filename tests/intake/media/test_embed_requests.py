@@ -1,6 +1,5 @@
 """Requests with `prompt_embeds`, from inputs to text."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from tests.intake.media.asking import ask, serving
 from tests.intake.media.payloads import payload_of
 from tests.intake.media.refusals import refused
-from tests.support.doc_examples import DOCS
+from tests.support.doc_examples import code_blocks
 from tests.support.hub import SMALLEST, model_folder, model_name
 from tests.support.tiny_models import load_oracle, save_tiny_model
 from tokenmill.weights.checkpoint import Checkpoint
@@ -33,7 +32,7 @@ def output_of(answer):
 
 
 def test_the_examples_in_the_docs_give_the_prompts_answer(service):
-    blocks = re.findall(r"^```python\n(.*?)^```", (DOCS / "embeddings.md").read_text(), re.M | re.S)
+    blocks = code_blocks("embeddings.md", "python")
     expected, names = ask(service, prompt=PROMPT), {}
     assert len(blocks) == 2
     assert "Paris" in expected.text
