@@ -6,6 +6,7 @@ import shlex
 import sys
 
 import pytest
+import torch
 import typer
 import yaml
 from typer.testing import CliRunner
@@ -101,15 +102,14 @@ def test_the_training_example_saves_an_adapter_that_has_learnt_and_is_served(
 ):
     monkeypatch.setattr(sys, "argv", ["train_lora.py", "weights/loras/pirate"])
     exec(localized((ROOT / "examples" / "train_lora.py").read_text()), names := {})
-    question, answer = next(iter(names["ANSWERS"].items()))
-    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-    scoring = {"messages": messages, "continue_final_message": True, "prompt_logprobs": True}
-    num_tokens = len(names["tokenizer"].encode(answer))
-    with LLM(model) as llm:
-        base, tuned = (
-            sum(result.metrics["prompt_logprobs"][-num_tokens:]) / num_tokens
-            for result in llm.batch(
-                [scoring | {"max_tokens": 0, "lora": lora} for lora in (None, "pirate")]
-            )
-        )
-    assert tuned > base + 1
+    token_ids, reply = names["prompt"] + names["reply"], names["reply"]
+    trained = names["model"](torch.tensor([token_ids]), labels=names["labels"]).loss.item()
+    with LLM(model, backend="reference") as llm:
+
+        def loss(lora):
+            inputs = {"prompt_token_ids": token_ids, "prompt_logprobs": True, "max_tokens": 0}
+            scores = llm.generate(**inputs, lora=lora).metrics["prompt_logprobs"]
+            return -sum(scores[-len(reply) :]) / len(reply)
+
+        assert loss("pirate") == pytest.approx(trained, abs=2e-4)
+        assert trained < loss(None) - 0.01
