@@ -162,7 +162,7 @@ class Intake:
             prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
             spans=tuple(spans),
             new_matcher=new_matcher,
-            adapter=lora and AdapterRequest(lora.prepared, lora.digest, inputs.lora_scale),
+            adapter=AdapterRequest(lora.prepared, lora.digest, inputs.lora_scale) if lora else None,
         )
         others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
         is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)

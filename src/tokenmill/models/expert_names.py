@@ -37,10 +37,10 @@ class ExpertReader:
         layer, index, projection, kind = match.groups()
         for parent in _PARENTS:
             for module in (projection, _MIXTRAL[projection]):
-                if self._has(stored := f"{layer}{parent}{index}.{module}.{kind}"):
-                    return stored, self._checkpoint.read_weight(stored, shape)
-            if self._has(stored := f"{layer}{parent}{projection}.{kind}"):
-                return stored, self._entry(stored, int(index), shape)
+                if self._has(own := f"{layer}{parent}{index}.{module}.{kind}"):
+                    return own, self._checkpoint.read_weight(own, shape)
+            if self._has(stack := f"{layer}{parent}{projection}.{kind}"):
+                return stack, self._entry(stack, int(index), shape)
         stored = self._stack(
             layer, "down_proj" if projection == "down_proj" else "gate_up_proj", kind
         )

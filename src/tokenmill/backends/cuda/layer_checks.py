@@ -88,7 +88,7 @@ class LayerChecks:
         spec, max_tokens = layer.spec, sizes.limits.max_tokens
         num_last = min(sizes.longest_decode + 1, max_tokens)
         length = min(spec.window or 0, _LONGEST_WINDOW) + layer.tiles.keys + num_last
-        for table in (spec.rotary and spec.rotary.cos, spec.query_scales):
+        for table in (spec.rotary.cos if spec.rotary else None, spec.query_scales):
             length = length if table is None else min(length, len(table))
         # Scores get a spread of 2. Real gains can make them so sharp that rounding decides.
         spread = (2 / (spec.scale * spec.head_dim**0.5)) ** 0.5

@@ -82,7 +82,7 @@ class Matrix:
         if self.columns is None:
             return torch.cat([part.multiply_in_float32(x) for part in self.parts], dim=1)
         means, spreads = self.columns
-        return self.parts[0].multiply_in_float32(x * spreads) + (x @ means)[:, None]
+        return torch.add(self.parts[0].multiply_in_float32(x * spreads), (x @ means)[:, None])
 
 
 def _runs_of(weights: Sequence[AnyWeight]) -> list[list[AnyWeight]]:

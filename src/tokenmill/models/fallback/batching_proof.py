@@ -112,8 +112,8 @@ class _LongCache(transformers.DynamicCache):
     def get_seq_length(self, *layer: Any, **named: Any) -> int:
         return self._length
 
-    def update(self, keys: Tensor, values: Tensor, *rest: Any, **named: Any) -> Any:
-        return keys, values
+    def update(self, key_states: Tensor, value_states: Tensor, *rest: Any, **named: Any) -> Any:
+        return key_states, value_states
 
 
 def _batch(texts: list[list[int]], spans: Sequence[tuple[int, int, int]]) -> Batch:
