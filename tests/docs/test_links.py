@@ -53,7 +53,7 @@ def test_the_readme_leads_to_every_page():
 
 @pytest.fixture(scope="module")
 def tree():
-    folders = ("src/tokenmill", "tests", "benchmarks", "examples")
+    folders = ("src", "tests", "benchmarks", "examples")
     paths = [*ROOT.glob("*"), *(path for each in folders for path in (ROOT / each).rglob("*"))]
     return [path.as_posix() for path in paths]
 

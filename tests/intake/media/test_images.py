@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from transformers.models.idefics3.modeling_idefics3 import Idefics3EncoderLayer
 
 from tests.intake.media.pictures import data_url, file_of, never, noise, quarters, turned
 from tests.intake.media.refusals import refused
@@ -126,11 +127,15 @@ def test_a_tower_fault_has_a_code_and_a_retry_works(media, monkeypatch, forward,
     assert len(spans_of(media, data_url(noise()))) == 10
 
 
-def test_a_cancel_stops_the_tower_at_the_next_tile(media, monkeypatch):
+def test_a_cancel_stops_the_tower_at_the_next_layer(media, monkeypatch):
     runs, has_left = [], threading.Event()
-    monkeypatch.setattr(
-        Idefics3, "forward", lambda *_: (runs.append(1), has_left.wait(), torch.zeros(1, 4, 72))[2]
-    )
+
+    def slow_layer(self, hidden, *_, **__):
+        runs.append(1)
+        has_left.wait()
+        return hidden
+
+    monkeypatch.setattr(Idefics3EncoderLayer, "forward", slow_layer)
     with pytest.raises(CancelledError):
         spans_of(media, data_url(noise()), cancelled=lambda: bool(runs))
     has_left.set()
