@@ -11,21 +11,28 @@
 #define EACH_SUM _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++)
 #define TURNS (1 << 21)
 
+static const int STREAMS[] = {1, 2, 3, 4, 6, 8};
+#define KINDS (2 + 2 * (int)(sizeof STREAMS / sizeof *STREAMS))
+
 static double now(void) {
     struct timespec clock;
     clock_gettime(CLOCK_MONOTONIC, &clock);
     return clock.tv_sec + clock.tv_nsec * 1e-9;
 }
 
-static double read_bytes(const char *memory, int num_streams) {
+// Which number of streams reads quickest, and whether a prefetch helps, differs by processor.
+INLINE double read_bytes(const char *memory, int num_streams, bool prefetches) {
+    // An odd number of lines apart, or the streams would compete for the same sets of the cache.
+    const int length = (BYTES / num_streams / 128 * 2 - 33) * 64;
     Words total = {0};
-    for (int at = 0; at < BYTES / num_streams; at += 64)
-        for (const char *line = memory + at; line < memory + BYTES; line += BYTES / num_streams) {
-            prefetch((uintptr_t)line + 4096);
-            total += (Words)load(line);
+    for (int at = 0; at < length; at += 64)
+        _Pragma("GCC unroll 8") for (int stream = 0; stream < num_streams; stream++) {
+            const char *line = memory + stream * length + at;
+            if (prefetches) prefetch((uintptr_t)line + 4096);
+            for (int part = 0; part < 64; part += sizeof total) total += (Words)load(line + part);
         }
     __asm__ volatile("" : : "r"(total[0]));
-    return BYTES;
+    return (double)length * num_streams;
 }
 
 INLINE double multiply(int format, const char *memory) {
@@ -51,7 +58,10 @@ static double multiply_bf16(const char *memory) {
 
 static double work(int kind, const char *memory) {
     if (kind == 0) return HAS_BF16 ? multiply_bf16(memory) : multiply(FORMAT_INT16, memory);
-    return kind == 1 ? multiply(FORMAT_INT8, memory) : read_bytes(memory, 1 << (kind - 2));
+    if (kind == 1) return multiply(FORMAT_INT8, memory);
+    UNROLL for (int each = 2; each < KINDS; each++)
+        if (each == kind) return read_bytes(memory, STREAMS[each / 2 - 1], each % 2);
+    return 0;
 }
 
 int main(void) {
@@ -61,7 +71,7 @@ int main(void) {
     puts("ready");
     fflush(stdout);
     getchar();
-    for (int kind = 0; kind < 5; kind++) {
+    for (int kind = 0; kind < KINDS; kind++) {
         double done = 0, start = now();
         while (now() - start < 0.3) done += work(kind, memory);
         printf("%g\n", done / (now() - start));
