@@ -41,7 +41,7 @@ def test_products_agree_and_a_row_never_depends_on_its_batch(path, kind):
 
 @pytest.mark.parametrize("is_table", [False, True])
 def test_so_do_those_of_floats_quantized_at_load(path, is_table):
-    weight, x = quantize_int4(randn(40, 544), is_table), randn(29, 544, seed=1)
+    weight, x = quantize_int4(randn(200, 544), is_table), randn(29, 544, seed=1)
     ours = linear(cpu_backend(path, threads=1), weight)
     whole = ours(x)
     assert relative_error(whole, x @ weight.dequantize().T) < TOLERANCE

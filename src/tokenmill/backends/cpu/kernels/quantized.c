@@ -152,6 +152,39 @@ INLINE void sum_run(Shape shape, Run *run) {
     run->ahead = ahead;
 }
 
+// One row, and whole panels whose factors are of a known kind. They take turns block by block,
+// since the bus is busiest with several streams at once.
+INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
+    const uint32_t *block = band->weights, *x = band->rows;
+    const int64_t apart = band->panel_stride;
+    const int gap = factor_words(codes);
+    Floats totals[MAX_ABREAST][1][2] = {0};
+    for (int left = codes->width / BLOCK_COLUMNS; left > 0; left -= CHUNK_BLOCKS) {
+        const uint32_t *chunk = block;
+        Affine shared[MAX_ABREAST];
+        UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++)
+            shared[panel] = chunk_factors(shape.kind, codes, (uint8_t *)(chunk + panel * apart));
+        block += gap;
+        for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
+            UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++) {
+                const uint8_t *factors = (const uint8_t *)(chunk + panel * apart);
+                prefetch_block(shape.bits, (uintptr_t)(block + panel * apart) + AHEAD_BYTES, 0);
+                Words sums[1][2][2];
+                sum_block(shape, block + panel * apart, x, (Words){0}, sums);
+                Affine known[2];
+                UNROLL for (int group = 0; group <= shape.is_split; group++)
+                    known[group] = group_factors(shape.kind, shared + panel, factors,
+                                                 (at << shape.is_split) + group);
+                add_block(shape, sums, known, x, totals[panel]);
+                // Or the compiler keeps the row's words for the next panel, and spills.
+                __asm__("" : "+r"(x));
+            }
+            block += shape.bits * PANEL, x += block_words(shape.format);
+        }
+    }
+    memcpy(band->sums, totals, sizeof totals);
+}
+
 // Each has a name, the most rows that it is built for, and a shape. The first four serve any
 // matrix, once unpacked. The others unpack in registers, which is quicker for a few rows.
 #define LOOPS(X)                                                                                   \
@@ -184,13 +217,21 @@ INLINE void sum_run(Shape shape, Run *run) {
 #define EACH_HEIGHT(X, ...)                                                                        \
     X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__)                                          \
     X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
-#define DEFINE_LOOPS(...) EACH_HEIGHT(DEFINE_LOOP, __VA_ARGS__)
+#define IS_ABREAST(format, bits, kind, ...) (MAX_ABREAST > 1 && kind != ANY_FACTORS)
+#define DEFINE_LOOPS(name, most, ...)                                                              \
+    EACH_HEIGHT(DEFINE_LOOP, name, most, __VA_ARGS__)                                              \
+    static void name##_abreast(const Codes *codes, const Band *band) {                             \
+        if (IS_ABREAST(__VA_ARGS__)) sum_abreast((Shape){__VA_ARGS__, 1}, codes, band);            \
+    }
 #define LIST_LOOPS(name, most, ...)                                                                \
-    {{__VA_ARGS__}, {EACH_HEIGHT(NAME_LOOP, name, most, __VA_ARGS__)}},
+    {{__VA_ARGS__},                                                                                \
+     {EACH_HEIGHT(NAME_LOOP, name, most, __VA_ARGS__)},                                            \
+     IS_ABREAST(__VA_ARGS__) ? name##_abreast : NULL},
 
 typedef struct {
     Shape shape;
     Loop *by_height[MAX_BLOCK_ROWS];
+    void (*abreast)(const Codes *codes, const Band *band);
 } Loops;
 
 LOOPS(DEFINE_LOOPS)
@@ -219,6 +260,8 @@ void sum_band(const Matrix *matrix, const Band *band) {
     const Loops *loops = is_few || codes->bits == 8 ? find_loops(matrix, true, height) : NULL;
     const bool unpacks = !loops;
     if (unpacks) loops = find_loops(matrix, false, height);
+    if (loops->abreast && band->num_rows == 1 && band->abreast == MAX_ABREAST)
+        return loops->abreast(codes, band);
 
     const int slab_blocks = (is_few ? 1 : SLAB_CHUNKS) * CHUNK_BLOCKS, size = chunk_words(codes);
     Affine groups[SLAB_CHUNKS * 2 * CHUNK_BLOCKS];
