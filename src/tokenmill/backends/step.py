@@ -44,6 +44,8 @@ class StepLimits:
     """Whether a step may be launched before the last one's result is read: see `Batch.carried`."""
     has_lazy_pages: bool = False
     """Whether a page takes memory only once it has been used."""
+    min_prefill_tokens: int = 16
+    """A smaller chunk would hardly shorten a step."""
 
 
 @dataclass(frozen=True, slots=True)

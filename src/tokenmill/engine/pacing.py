@@ -15,7 +15,6 @@ _EFFICIENT_STEP = 8
 """In `free_rows`. A smaller step spends a noticeable share of its time on reading the weights."""
 _LONGEST_STEP_SECONDS = 2.0
 """On a slow machine, a step of prefills alone may take up to this to be efficient."""
-_MIN_PREFILL_TOKENS = 16
 _FIRST_PREFILL_TOKENS = 128
 
 
@@ -27,6 +26,7 @@ class Budget:
     logit_rows: int
     work: float
     attention_break_even: int
+    min_prefill_tokens: int
     work_spent: float = 0.0
 
     def affordable(self, position: int) -> int:
@@ -37,7 +37,7 @@ class Budget:
         # Solves n * (1 + (position + n / 2) / attention_break_even) = work.
         reach = self.attention_break_even + position
         tokens = math.sqrt(reach * reach + 2 * work * self.attention_break_even) - reach
-        return min(self.rows, max(int(tokens), _MIN_PREFILL_TOKENS))
+        return min(self.rows, max(int(tokens), self.min_prefill_tokens))
 
     def spend(self, position: int, rows: int, logit_rows: int) -> None:
         self.rows -= rows
@@ -80,8 +80,10 @@ class Pacer:
             efficient = _EFFICIENT_STEP * self._info.limits.free_rows * self._seconds_per_work
             seconds = min(max(_PREFILL_STEP_SECONDS, efficient), _LONGEST_STEP_SECONDS)
             work = (_MIXED_STEP_SECONDS if has_decodes else seconds) / self._seconds_per_work
-        break_even = max(1, self._info.attention_break_even)
-        return Budget(self._max_rows, self._info.limits.max_logit_rows, work, break_even)
+        limits, break_even = self._info.limits, max(1, self._info.attention_break_even)
+        return Budget(
+            self._max_rows, limits.max_logit_rows, work, break_even, limits.min_prefill_tokens
+        )
 
     def record(self, work: float, has_prefills: bool, seconds: float) -> None:
         limits = self._info.limits

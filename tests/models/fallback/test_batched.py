@@ -9,6 +9,7 @@ from tests.models.fallback.serving import ask, assert_is_transformers_answer, se
 from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers
 from tests.support.tiny_models import WINDOW, load_oracle, random_tokens, save_tiny_model
+from tokenmill.engine import pacing
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
 from tokenmill.errors import Code, RequestError
 from tokenmill.models.fallback import paged_attention
@@ -64,6 +65,13 @@ def test_requests_share_steps_and_get_transformers_answers(feature, tmp_path, st
     oracle = load_oracle(tmp_path)
     for prompt, tokens in zip(prompts, answers, strict=True):
         assert_is_transformers_answer(oracle, prompt, tokens)
+
+
+def test_a_prompt_does_not_crawl_where_every_step_overruns_its_time(olmo, steps, monkeypatch):
+    monkeypatch.setattr(pacing, "_MIXED_STEP_SECONDS", 1e-9)
+    with serving(olmo) as engine:
+        answer_together(engine, [random_tokens(3), *(random_tokens(90, s) for s in range(3))], 12)
+    assert len([batch for batch in steps if len(batch.token_ids) > 4]) <= 5
 
 
 def test_preemption_and_the_prefix_cache(olmo, steps):

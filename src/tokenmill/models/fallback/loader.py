@@ -28,6 +28,8 @@ from tokenmill.weights.protocol import Checkpoint
 logger = logging.getLogger(__name__)
 
 _MAX_SEQUENCES = 64
+_MIN_PREFILL_TOKENS = 64
+"""A step through transformers' layers costs about as much as this many rows before it has any."""
 
 
 def open_fallback(
@@ -85,7 +87,10 @@ def _batched(module: Any, cache: PagedCache, info: ModelInfo) -> BatchedModel:
         info,
         description=f"{info.description}; batched on the paged cache",
         limits=replace(
-            info.limits, max_sequences=_MAX_SEQUENCES, has_lazy_pages=module.device.type == "cpu"
+            info.limits,
+            max_sequences=_MAX_SEQUENCES,
+            has_lazy_pages=module.device.type == "cpu",
+            min_prefill_tokens=_MIN_PREFILL_TOKENS,
         ),
         kv_cache_specs=(KVCacheSpec.FULL_ATTENTION,) * len(cache),
     )
