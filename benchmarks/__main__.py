@@ -24,11 +24,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     workloads = {f"{each.count}x{each.prompt_tokens}": each for each in WORKLOADS}
     parser.add_argument("--workloads", nargs="+", choices=list(workloads), default=list(workloads))
+    parser.add_argument("--only", nargs="+", help='the peers to compare, as "llama.cpp, q8_0"')
     options = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     for part in options.parts:
         if part == "compare":
-            _compare(options.models, [*map(workloads.get, options.workloads)], options.rounds)
+            chosen = [workloads[name] for name in options.workloads]
+            _compare(options.models, chosen, options.rounds, options.only)
             continue
         # Of the other parts only accuracy fits GPT-2, with its short context and no chat.
         for model in (each for each in options.models if each != "gpt2" or part == "accuracy"):
@@ -36,10 +38,12 @@ def main() -> None:
                 print(f"| {model} | {name} | {value} |", flush=True)
 
 
-def _compare(models: list[str], workloads: list[Workload], rounds: int) -> None:
+def _compare(
+    models: list[str], workloads: list[Workload], rounds: int, only: list[str] | None
+) -> None:
     threads = available_threads()
     limits = measure_limits(threads)
-    rows = list(compare(models, workloads, limits, threads, rounds))
+    rows = list(compare(models, workloads, limits, threads, rounds, only))
     text = f"{limits.describe(threads)}\n\n{report.table(rows)}\n"
     (RESULTS / "comparison.json").write_text(json.dumps(rows, indent=1))
     (RESULTS / "comparison.md").write_text(text)

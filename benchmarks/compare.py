@@ -38,16 +38,23 @@ Runs = dict[Worker, list[dict[str, Any]]]
 
 
 def compare(
-    models: list[str], workloads: list[Workload], limits: Limits, threads: int, rounds: int
+    models: list[str],
+    workloads: list[Workload],
+    limits: Limits,
+    threads: int,
+    rounds: int,
+    only: list[str] | None = None,
 ) -> Iterator[Row]:
     """One row for each model, workload, engine and weight width: that of its best settings.
 
     Those are found on the first Llama. A larger one's would not all fit in memory at once.
+    `only` names the peers to run, each by the start of "engine, settings".
     """
     for_llamas: dict[tuple[Workload, Entry], str] = {}
     for model in models:
         chosen = {} if model == "gpt2" else for_llamas
-        field = list(contestants(model))
+        starts = ("Tokenmill", *(only or [""]))
+        field = [each for each in contestants(model) if str(each).startswith(starts)]
         for workload in WORKLOADS[:1] if model == "gpt2" else workloads:
             entered = [
                 each
@@ -82,10 +89,7 @@ def _interleave(
                 if run:
                     runs.setdefault(worker, []).append(run)
                 outcome = f"{_seconds(run):.2f} s" if run else "cut off"
-                entry = worker.contestant
-                print(
-                    f"{model}, {workload}: {entry.engine}, {entry.variant}: {outcome}", flush=True
-                )
+                print(f"{model}, {workload}: {worker.contestant}: {outcome}", flush=True)
             workers = [each for each in workers if each in runs and _stays_in(each, runs)]
     return runs
 

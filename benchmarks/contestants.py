@@ -36,6 +36,9 @@ class Contestant:
     def entry(self) -> Entry:
         return self.engine, self.bits
 
+    def __str__(self) -> str:
+        return f"{self.engine}, {self.variant}"
+
 
 class Worker:
     def __init__(self, contestant: Contestant, threads: int) -> None:
