@@ -43,7 +43,7 @@ def least_seconds(
     """Prompts at the multiply limit; each later step at that or the bandwidth, whichever binds."""
     shape = _shape(model)
     head = shape.vocab_size * shape.hidden_size
-    body = shape.num_active_weights - head
+    body = shape.num_active_weights
     flops = limits.flops_8 if bits == 8 else limits.flops_16
     flops_per_key = 2 * shape.attention_cost
     bytes_per_key = cache_bytes_per_token(model)
