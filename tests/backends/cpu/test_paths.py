@@ -5,6 +5,7 @@ Those need Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 
 import io
 import os
+import platform
 import subprocess
 from pathlib import Path
 
@@ -39,6 +40,14 @@ def test_the_best_path_is_first_and_portable_last(monkeypatch, machine, line, be
         patch.setattr(Path, "open", lambda _: io.StringIO(f"processor\t: 0\n{line}\n"))
         found = paths.runnable_paths.__wrapped__()
     assert (found[0].name, found[-1].name) == (best, "portable")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.parametrize(
+    "path", [each for each in paths.PATHS if "avx2" in each.features], ids=lambda path: path.name
+)
+def test_each_x86_path_builds_even_where_it_cannot_run(path):
+    assert hasattr(build.load_library(path), "tokenmill_pack")
 
 
 @pytest.mark.skipif(not os.environ.get("SLOW"), reason="only in `make test-slow`")

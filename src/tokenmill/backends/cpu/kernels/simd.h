@@ -164,7 +164,7 @@ INLINE Floats load_fp16(const void *from) {
     return widen_fp16(x);
 }
 
-#if HAS_BF16
+#if HAS_BF16 && LANES == 16
 // Two vectors as one of bf16, in order: each 32-bit word holds two neighbours.
 INLINE Floats narrow_bf16(Floats first, Floats second) {
     return (Floats)_mm512_cvtne2ps_pbh(second, first);
