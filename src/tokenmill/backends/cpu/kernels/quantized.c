@@ -8,6 +8,9 @@
 // Up to this many tiles unpack for themselves, and prefetch a little ahead in the same panel.
 #define FEW_TILES 2
 #define AHEAD_BYTES (64 * PANEL)
+// Zen 4's own prefetcher beats ours for one or two rows, but only if a chunk's factors are asked
+// for before its blocks.
+#define READS_IN_ORDER (LANES == 16)
 
 // The constants that give a loop its code.
 typedef struct {
@@ -23,7 +26,7 @@ typedef struct {
     const uint32_t *weights, *rows;
     const Affine *groups;
     int num_blocks, gap, stride;
-    // Each block prefetches a few times, this many bytes apart.
+    // Each block prefetches a few times, this many bytes apart. Not at all if that is 0.
     uintptr_t ahead, ahead_step;
     Floats (*totals)[2];
 } Run;
@@ -131,9 +134,10 @@ INLINE void sum_run(Shape shape, Run *run) {
     for (int left = run->num_blocks; left > 0; left -= CHUNK_BLOCKS) {
         const uint8_t *chunk = (const uint8_t *)block;
         const Affine shared = chunk_factors(shape.kind, run->codes, chunk);
+        if (READS_IN_ORDER && !step) prefetch_span(chunk, run->gap * 4);
         block += run->gap;
         for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
-            prefetch_block(shape.bits, ahead, step);
+            if (!READS_IN_ORDER || step) prefetch_block(shape.bits, ahead, step);
             Words sums[MAX_BLOCK_ROWS][2][2];
             sum_block(shape, block, x, table, sums);
             Affine known[2];
@@ -162,13 +166,16 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     for (int left = codes->width / BLOCK_COLUMNS; left > 0; left -= CHUNK_BLOCKS) {
         const uint32_t *chunk = block;
         Affine shared[MAX_ABREAST];
-        UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++)
+        UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++) {
+            if (READS_IN_ORDER) prefetch_span(chunk + panel * apart, gap * 4);
             shared[panel] = chunk_factors(shape.kind, codes, (uint8_t *)(chunk + panel * apart));
+        }
         block += gap;
         for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
             UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++) {
                 const uint8_t *factors = (const uint8_t *)(chunk + panel * apart);
-                prefetch_block(shape.bits, (uintptr_t)(block + panel * apart) + AHEAD_BYTES, 0);
+                uintptr_t ahead = (uintptr_t)(block + panel * apart) + AHEAD_BYTES;
+                if (!READS_IN_ORDER) prefetch_block(shape.bits, ahead, 0);
                 Words sums[1][2][2];
                 sum_block(shape, block + panel * apart, x, (Words){0}, sums);
                 Affine known[2];
@@ -269,6 +276,7 @@ void sum_band(const Matrix *matrix, const Band *band) {
     Run run = {codes, .groups = groups, .gap = unpacks ? 0 : factor_words(codes)};
     run.stride = height * block_words(matrix->format);
     run.ahead_step = ceil_div(size * 4, CHUNK_BLOCKS * num_tiles);
+    if (READS_IN_ORDER && band->num_rows <= 2) run.ahead_step = 0;
     memset(band->sums, 0, band->abreast * band->num_rows * sizeof *band->sums);
     for (int first = 0; first < num_blocks; first += slab_blocks) {
         run.num_blocks = MIN(slab_blocks, num_blocks - first);
