@@ -1,14 +1,17 @@
 import asyncio
+from contextlib import closing
 
 import pytest
 import torch
 import transformers
 from openai.types import Completion
 
-from tests.openai.calls import CHAT, QUESTION, TEXT, chat, complete, send
+from tests.openai.calls import CHAT, QUESTION, TEXT, chat, complete, send, serving
 from tests.support.hub import model_folder
+from tests.support.processors import without_bf16
 from tests.support.tiny_models import load_oracle, oracle_logprobs
 from tokenmill.openai.completion import respond
+from tokenmill.runtime.service import Service
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of the route.
 
@@ -61,9 +64,14 @@ def test_a_stream_of_several_prompts_joins_to_the_whole(client):
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
 
-def test_a_prompt_is_scored_as_transformers_does(client, tokenizer):
+def test_a_prompt_is_scored_as_transformers_does(settings, tokenizer):
     ids = tokenizer.encode(PROMPT + " Paris")
-    completion = complete(client, ids, max_tokens=0, echo=True, logprobs=2)
+    with (
+        without_bf16(),
+        closing(Service(model_folder(), settings)) as service,
+        serving(service, settings) as (client, _),
+    ):
+        completion = complete(client, ids, max_tokens=0, echo=True, logprobs=2)
     (choice,) = completion.choices
     scores = choice.logprobs
     assert choice.text == "".join(scores.tokens) == PROMPT + " Paris"

@@ -11,6 +11,7 @@ from tests.intake.media.pictures import banner, data_url, file_of, noise
 from tests.intake.media.tiny_vision import SMOL_VLM
 from tests.support.doc_examples import doc_examples
 from tests.support.hub import model_folder
+from tests.support.processors import without_bf16
 
 SIGN = banner("OPEN", background=(0, 0, 0, 0))
 QUESTION = "What does the sign say?"
@@ -47,8 +48,13 @@ def test_the_answer_agrees_with_transformers(service, processor):
     expected = oracle_scores(oracle, inputs, answer.ids).max(dim=-1)
     assert "open" in answer.text.lower()
     assert answer.ids == expected.indices.tolist()
-    # Relative, since the likeliest token's is near zero. A tower in bfloat16 needs this much room.
-    torch.testing.assert_close(torch.tensor(answer.logprobs), expected.values, atol=1e-3, rtol=0.1)
+    # transformers' own bfloat16 is up to 0.24 from its float32 on text.
+    torch.testing.assert_close(torch.tensor(answer.logprobs), expected.values, atol=0.24, rtol=0)
+
+    with without_bf16(), serving(model_folder(SMOL_VLM)) as precise:
+        closer = ask(precise, image=data_url(SIGN), prompt=QUESTION, max_tokens=16)
+    # Relative, since the likeliest token's is near zero.
+    torch.testing.assert_close(torch.tensor(closer.logprobs), expected.values, atol=1e-3, rtol=0.1)
 
 
 def test_the_examples_in_the_docs(service, web):
