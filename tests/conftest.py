@@ -1,7 +1,15 @@
+import signal
+
 import pytest
 
 from tests.support.hub import model_folder
 from tests.support.tiny_models import save_tiny_model
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
