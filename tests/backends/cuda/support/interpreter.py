@@ -10,6 +10,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.backends.cuda.support.bounds import check_bounds
+
 _Builder = interpreter.InterpreterBuilder
 
 
@@ -28,6 +30,7 @@ def mend():
         sanitize_overflow=False
     )
     _remember_types()
+    check_bounds()
 
 
 def _remember_types():

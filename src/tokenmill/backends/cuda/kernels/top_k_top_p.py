@@ -35,7 +35,9 @@ def weightless_gap(metadata: tl.tensor) -> tl.tensor:
 @triton.jit
 def bin_of(gaps: tl.tensor, state: tl.tensor) -> tl.tensor:
     places = tl.minimum(gaps * load_float(state + FILTER.bins_per_gap), _OUT_OF_REACH - 1)
-    return tl.where(gaps <= load_float(state + FILTER.reach), places.to(tl.int32), _OUT_OF_REACH)
+    # A wrong best score gives a gap below 0. Set-up must live to report that.
+    bins = tl.maximum(places.to(tl.int32), 0)
+    return tl.where(gaps <= load_float(state + FILTER.reach), bins, _OUT_OF_REACH)
 
 
 @triton.jit
