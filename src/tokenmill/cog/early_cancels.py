@@ -6,7 +6,9 @@ from urllib.parse import quote
 
 import requests
 
-_FIRST_PAUSE_SECONDS = 0.02
+_FIRST_PAUSE_SECONDS = 0.2
+"""Well past the end of a prediction whose cancel was heard. A repeat that meets that end
+cancels the next prediction with the same id."""
 _LONGEST_PAUSE_SECONDS = 1.0
 
 
