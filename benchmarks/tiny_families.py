@@ -63,7 +63,8 @@ _OWN: dict[str, dict[str, Any]] = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": _HYBRID, "use_mamba_kernels": False},
-    "zamba2": {"layers_block_type": _HYBRID, "use_mamba_kernels": False},
+    # transformers clamps its time step in a prompt but not in a lone token, and so has two answers.
+    "zamba2": {"layers_block_type": _HYBRID, "use_mamba_kernels": False, "time_step_min": 1e-9},
     "zaya": {"num_experts_per_tok": 1},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
