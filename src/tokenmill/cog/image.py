@@ -1,4 +1,4 @@
-"""An image starts Cog's server with no `tokenmill serve` around it to repeat early cancels.
+"""An image starts Cog's server with no `tokenmill serve` around it to mend its ids and cancels.
 
 So cog.yaml has Python import this module at its start, if it is to run that server.
 """
@@ -8,7 +8,7 @@ import os
 import sys
 from threading import Thread
 
-from tokenmill.cog import lifeline
+from tokenmill.cog import lifeline, prediction_ids
 from tokenmill.cog.server_log import ServerLog
 
 _LAST_LINES_SECONDS = 1.0
@@ -40,4 +40,5 @@ def _follow_own_log() -> None:
 
 
 if "cog.server.http" in sys.orig_argv and lifeline.VARIABLE not in os.environ:
+    os.environ.update(prediction_ids.SERVER_ENVIRONMENT)
     _follow_own_log()

@@ -15,7 +15,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 
-from tokenmill.cog import lifeline
+from tokenmill.cog import lifeline, prediction_ids
 from tokenmill.cog.schema import CLASS_NAME, openapi_schema, predictor_file, read_signature
 from tokenmill.cog.server_log import Ready, ServerLog
 from tokenmill.errors import SetupError
@@ -168,6 +168,7 @@ def _prepare(
         "COG_MAX_CONCURRENCY": str(signature.concurrency),
         **os.environ,
         **paths,
+        **prediction_ids.SERVER_ENVIRONMENT,
         "COG_PREDICT_TYPE_STUB": f"{predictor_file()}:{CLASS_NAME}",
         "PATH": os.pathsep.join([str(interpreter.parent), *os.get_exec_path()]),
         "PORT": str(port),

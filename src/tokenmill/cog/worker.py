@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import cog  # type: ignore[import-untyped]
 import coglet
 
-from tokenmill.cog import cancellation, long_inputs
+from tokenmill.cog import cancellation, long_inputs, prediction_ids
 from tokenmill.cog.key_order import with_schemas_in_order
 from tokenmill.cog.lifeline import Lifeline
 from tokenmill.errors import RequestError, SetupError
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, cog_weights: object = None) -> None:
         configure_logging(logging.INFO)
+        prediction_ids.spare_other_libraries()
         lifeline = Lifeline()
         started = time.monotonic()
         self._streams: set[Prediction] = set()

@@ -1,0 +1,41 @@
+"""Cog attaches a stream by the prediction's id, so two with one id would share an answer."""
+
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.server import TIMEOUT, as_in_an_image, running_server
+from tests.support.waiting import wait_until
+from tokenmill.cog.schema import predictor_file
+
+CLIENTS, ROUNDS, PIPELINED = 8, 100, 100
+# Cog logs the id with the unknown input, and then refuses the other one at no cost.
+BODY = json.dumps({"input": {"misspelt": 1, "max_tokens": "many"}})
+REQUEST = (
+    "POST /predictions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    f"Content-Length: {len(BODY)}\r\n\r\n{BODY}"
+).encode()
+
+
+def send_many(port):
+    with socket.create_connection(("127.0.0.1", port), TIMEOUT) as connection:
+        for _ in range(ROUNDS):
+            connection.sendall(REQUEST * PIPELINED)
+            answers = b""
+            while answers.count(b"HTTP/1.1 422") < PIPELINED:
+                assert (more := connection.recv(2**20))
+                answers += more
+
+
+@pytest.mark.parametrize("is_image", [False, True], ids=["serve", "image"])
+def test_requests_that_arrive_together_get_different_ids(tiny_model, tmp_path, is_image):
+    start = as_in_an_image(tmp_path, predictor_file()) if is_image else {"env": {}}
+    start["env"]["TOKIO_WORKER_THREADS"] = "8"
+    with running_server(tiny_model, **start) as server, ThreadPoolExecutor(CLIENTS) as clients:
+        list(clients.map(send_many, [server.port] * CLIENTS))
+        total = CLIENTS * ROUNDS * PIPELINED
+        wait_until(lambda: server.log().count("pred_") >= total, "every id in the log")
+        assert len(set(re.findall(r"pred_[0-9a-f]+", server.log()))) == total
