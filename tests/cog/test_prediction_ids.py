@@ -26,7 +26,8 @@ def send_many(port):
             connection.sendall(REQUEST * PIPELINED)
             answers = b""
             while answers.count(b"HTTP/1.1 422") < PIPELINED:
-                assert (more := connection.recv(2**20))
+                more = connection.recv(2**20)
+                assert more, "The server closed the connection."
                 answers += more
 
 

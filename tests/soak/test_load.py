@@ -21,6 +21,8 @@ CLIENTS = 64
 FEW_CLIENTS = 3
 """For a tenth of the requests, since only a small batch gets drafts."""
 STARVED_SECONDS = 60
+SETTLED_REQUESTS = 15_000
+"""Until then, caches and malloc's arenas are still growing to their full size."""
 ACTIONS = {"whole": 34, "stream": 38, "bad": 10, "fault": 3, "cancel": 8, "disconnect": 7}
 OPENAI_SHARE = 0.4
 IN_USE = ("kv_window_pages_in_use", "states_in_use", "lora_slots_in_use")
@@ -137,7 +139,7 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
     total, warm_up, num_compared = 250, 150, 30
     if is_full_size:
         total = -(-int(os.environ.get("SOAK_REQUESTS", 12_000)) // len(SETUPS))
-        warm_up, num_compared = min(2000, total // 2), min(400, total // 10)
+        warm_up, num_compared = total // 2, min(400, total // 10)
     started = time.monotonic()
     preemptions = server.metric("preemptions_total")
     ended = server.metric("predictions_total")
@@ -174,7 +176,7 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
     assert waits[-1] < STARVED_SECONDS
     # The other servers' lazy pools are still filling when the small test ends.
     if is_full_size or setup.family is None:
-        assert final < 1.05 * warm
+        assert final < (1.02 if warm_up >= SETTLED_REQUESTS else 1.05) * warm
     assert server.health() == "READY"
     check_the_log(server, setup)
 
