@@ -1,5 +1,6 @@
 """64 clients on both APIs, too few pages and slots, cancels, disconnects, bad inputs and faults."""
 
+import json
 import os
 import re
 import statistics
@@ -118,7 +119,10 @@ def check(sent, code):
 
 
 def check_against_a_quiet_server(server, sent):
-    alone, result = server.predict(**sent.inputs), sent.result
+    inputs = sent.inputs
+    if sent.is_openai and "tools" in inputs:  # Cog would sort their keys, which are in the prompt.
+        inputs = inputs | {"tools": json.dumps(inputs["tools"])}
+    alone, result = server.predict(**inputs), sent.result
     if result.status != "succeeded":
         assert alone.text.startswith(result.text), sent
     elif sent.is_openai:
