@@ -178,9 +178,6 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
     assert drafted > 0 or setup.family is None
     assert outcomes["canceled"] > 0
     assert waits[-1] < STARVED_SECONDS
-    # The other servers' lazy pools are still filling when the small test ends.
-    if is_full_size or setup.family is None:
-        assert final < (1.02 if warm_up >= SETTLED_REQUESTS else 1.05) * warm
     assert server.health() == "READY"
     check_the_log(server, setup)
 
@@ -193,3 +190,7 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
     repeatable = [one for one in answered if one.inputs.get("lora") != "changing"]
     for one in traffic.rng("compare", 0).sample(repeatable, num_compared):
         check_against_a_quiet_server(server, one)
+
+    # The other servers' lazy pools are still filling when the small test ends.
+    if is_full_size or setup.family is None:
+        assert final < (1.02 if warm_up >= SETTLED_REQUESTS else 1.05) * warm
