@@ -88,7 +88,8 @@ def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
     for _ in range(3):
         refusal(loras, "d", "E2001")
     assert loras.get("a") is held[0] and len(read) == 4
-    del held[1]
+    released = weakref.ref(held.pop(1))
+    wait_until(lambda: released() is None, "the thread that read it to let go")
     assert loras.get("d")
 
 
