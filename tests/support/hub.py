@@ -5,7 +5,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.failures import explaining_failures
@@ -46,4 +46,8 @@ def model_folder(name=SMOL):
     if Path(name).is_dir():
         return Path(name).absolute()
     with explaining_failures(name):
-        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        # A mirror's page for a model can name a commit that it lacks. A file names one it has.
+        commit = Path(hf_hub_download(name, "config.json")).parent.name
+        return Path(
+            snapshot_download(name, revision=commit, allow_patterns=_FILES, ignore_patterns=["*/*"])
+        )
