@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
+
+from tests.support import hub
 
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -20,10 +21,8 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "build" / "benchmarks"
 
 
-@cache
 def model_folder(model: str) -> Path:
-    patterns = ["*.json", "*.txt", "model*.safetensors"]
-    return Path(snapshot_download(MODELS[model], allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return hub.model_folder(MODELS[model])
 
 
 @cache

@@ -11,15 +11,14 @@ import statistics
 import threading
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from PIL import Image
 
 from benchmarks.timing import seconds_of
+from tests.support.hub import model_folder
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.backends.machine import available_threads
 from tokenmill.runtime.prediction import Prediction
@@ -128,10 +127,7 @@ def main():
     parser.add_argument("--only", choices=["requests", "streams"])
     arguments = parser.parse_args()
 
-    folder = Path(arguments.model)
-    if not folder.is_dir():
-        files = ["*.json", "*.txt", "*.jinja", "model*.safetensors"]
-        folder = Path(snapshot_download(arguments.model, allow_patterns=files))
+    folder = model_folder(arguments.model)
     pictures = new_pictures(*map(int, arguments.size.split("x")))
     service = Service(folder, Settings(speculation=False))
     try:
