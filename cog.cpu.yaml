@@ -11,7 +11,7 @@ build:
     # Has the server repeat cancels that come too early for its worker. See docs/cog.md.
     - >-
       printf '%s\n' /src/src
-      'import sys; "cog.server.http" in sys.orig_argv and __import__("tokenmill.cog.image")'
+      'import sys; "cog.server.http" in sys.orig_argv and __import__("tokenmill.entrypoints.cog.image")'
       > "$(python -c 'import site; print(site.getsitepackages()[0])')/tokenmill.pth"
 
 run: predict.py:Predictor

@@ -16,7 +16,7 @@ from cog import BaseRunner, ConcatenateIterator, Input
 # An image holds the source but does not install it.
 sys.path.insert(0, str(Path(__file__).parent / "src"))
 
-from tokenmill.cog.worker import Worker, forget_defaults
+from tokenmill.entrypoints.cog.worker import Worker, forget_defaults
 
 
 class Predictor(BaseRunner):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.inputs import MODELS, model_folder, passages
 from benchmarks.timing import Figures, ratios, seconds_of, spread
-from tokenmill.batch.input_file import InputFile
-from tokenmill.batch.output_file import open_output
-from tokenmill.batch.runner import answer_lines
+from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.output_file import open_output
+from tokenmill.entrypoints.batch.runner import answer_lines
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import read_settings

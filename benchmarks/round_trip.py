@@ -21,14 +21,14 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tokenmill.backends.step import Token
+from tokenmill.chat.template import ChatTemplate
 from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.intake.chat_template import ChatTemplate
-from tokenmill.intake.intake import Intake, Limits, ValidatedRequest
 from tokenmill.output.call_format import common_start
 from tokenmill.output.options import OutputOptions
 from tokenmill.output.processor import OutputProcessor
 from tokenmill.output.reasoning import Phase, ReasoningOptions
+from tokenmill.processing.processor import InputProcessor, Limits, ValidatedRequest
 from tokenmill.tokenizer.loader import TokenizerFiles
 from tokenmill.tokenizer.token_bytes import Decoding
 from tokenmill.tokenizer.tokenizer import Tokenizer
@@ -104,9 +104,9 @@ def tokenizer_for(source: str, has_tag_tokens: bool = True) -> Tokenizer:
     return Tokenizer(TokenizerFiles(pipeline, named, end_ids, {"default": source}, False))
 
 
-def intake_of(tokenizer: Tokenizer) -> Intake:
+def processor_of(tokenizer: Tokenizer) -> InputProcessor:
     no_media: Any = SimpleNamespace(image_token_id=None, image_margin="")
-    return Intake(tokenizer, Limits(32768, 30000, tokenizer.vocab_size), no_media)
+    return InputProcessor(tokenizer, Limits(32768, 30000, tokenizer.vocab_size), no_media)
 
 
 def require_allowed(validated: ValidatedRequest, token_ids: list[int]) -> None:
@@ -195,7 +195,7 @@ def _completion(printed: str, prompt: str, reasoning: ReasoningOptions | None) -
 def round_trip(source: str, has_tag_tokens: bool = True) -> int:
     """Returns how many turns it tried. Raises `MismatchError` for the first that fails."""
     tokenizer = tokenizer_for(source, has_tag_tokens)
-    template, intake = ChatTemplate(source, tokenizer.named_tokens), intake_of(tokenizer)
+    template, processor = ChatTemplate(source, tokenizer.named_tokens), processor_of(tokenizer)
     cases = [([BOOKING], "auto", {}), ([NO_ARGUMENTS, BOOKING], "required", {})]
     if THOUGHT in _printed(template, [BOOKING], enable_thinking=True, thinking=True):
         cases.append(([BOOKING], "required", {"enable_thinking": True, "thinking": True}))
@@ -204,9 +204,9 @@ def round_trip(source: str, has_tag_tokens: bool = True) -> int:
         if not (printed := _printed(template, calls, **variables)):
             continue
         inputs = {"tools": TOOLS, "tool_choice": choice, "chat_template_kwargs": variables}
-        validated = intake.validate({"messages": [QUESTION]} | inputs)
+        validated = processor.validate({"messages": [QUESTION]} | inputs)
         prompt = tokenizer.decode(validated.request.token_ids)
-        free = intake.validate({"messages": [QUESTION], "chat_template_kwargs": variables})
+        free = processor.validate({"messages": [QUESTION], "chat_template_kwargs": variables})
         turn = tokenizer.encode(_completion(printed, prompt, free.output.reasoning))
         token_ids = list(takewhile(lambda token_id: token_id not in tokenizer.end_ids, turn))
         require_allowed(validated, token_ids)

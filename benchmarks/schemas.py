@@ -10,7 +10,7 @@ import random
 from collections import Counter
 from pathlib import Path
 
-from tests.intake.harness import intake_for
+from tests.processing.harness import processor_for
 from tokenmill.errors import RequestError
 
 
@@ -26,7 +26,7 @@ def main():
     for file in sample:
         inputs = {"prompt": "Hi", "json_schema": file.read_text(encoding="utf-8")}
         try:
-            schemas = intake_for().validate(inputs).schemas
+            schemas = processor_for().validate(inputs).schemas
         except RequestError as error:
             counts["refused"] += 1
             print(f"{file.relative_to(options.folder)}: {error}", flush=True)

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tokenmill
 from tests.support.server import free_port
-from tokenmill.cli.main import app
-from tokenmill.cog.schema import read_signature
 from tokenmill.engine.stats import EngineStats
+from tokenmill.entrypoints.cli.main import app
+from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.errors import Code, RequestError
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service

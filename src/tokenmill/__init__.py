@@ -10,13 +10,13 @@ from tokenmill.errors import RequestError, SetupError
 __all__ = ["LLM", "RequestError", "Result", "SetupError"]
 
 if TYPE_CHECKING:
-    from tokenmill.runtime.llm import LLM, Result
+    from tokenmill.entrypoints.python.llm import LLM, Result
 else:
 
     def __getattr__(name: str) -> object:
         """Late, because the engine must be importable where pydantic is not installed."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tokenmill.runtime import llm
+        from tokenmill.entrypoints.python import llm
 
         return getattr(llm, name)

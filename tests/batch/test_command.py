@@ -8,9 +8,9 @@ import pytest
 from tests.support.batches import count_lines, mixed_lines, without_timings, write_lines
 from tests.support.server import TOKENMILL, clean_environment, run_tokenmill
 from tests.support.waiting import wait_until
-from tokenmill.batch.input_file import InputFile
-from tokenmill.batch.runner import answer_lines
-from tokenmill.cli.batch import batch
+from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.runner import answer_lines
+from tokenmill.entrypoints.cli.batch import batch
 from tokenmill.errors import SetupError
 
 

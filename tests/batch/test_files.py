@@ -8,10 +8,10 @@ import tracemalloc
 import pytest
 
 from tests.support.batches import openai_line, write_lines
-from tokenmill.batch import formats, input_file
-from tokenmill.batch.formats import read_request
-from tokenmill.batch.input_file import InputFile
-from tokenmill.batch.output_file import open_output
+from tokenmill.entrypoints.batch import formats, input_file
+from tokenmill.entrypoints.batch.formats import read_request
+from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.output_file import open_output
 from tokenmill.errors import SetupError
 
 TEXT = '{"id": "é", "prompt": "a\u2028b\x85c 鱻 🙂"}\n{"prompt": "x\\r\\ny"}\n'

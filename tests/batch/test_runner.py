@@ -5,13 +5,13 @@ from contextlib import closing
 import pytest
 
 from tests.support.batches import openai_line, without_timings
-from tokenmill.batch import runner
-from tokenmill.batch.input_file import Line
-from tokenmill.batch.runner import answer_lines
+from tokenmill.entrypoints.batch import runner
+from tokenmill.entrypoints.batch.input_file import Line
+from tokenmill.entrypoints.batch.runner import answer_lines
+from tokenmill.entrypoints.openai.completion import respond
+from tokenmill.entrypoints.python.results import Result, result_of
 from tokenmill.errors import Code, RequestError, SetupError
-from tokenmill.openai.completion import respond
 from tokenmill.runtime.prediction import Prediction
-from tokenmill.runtime.results import Result, result_of
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings
 

@@ -6,10 +6,10 @@ import json
 
 import pytest
 
-from tokenmill.cli.arguments import inputs_from_flags, inputs_from_json
-from tokenmill.cog.schema import read_signature
+from tokenmill.entrypoints.cli.arguments import inputs_from_flags, inputs_from_json
+from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.errors import RequestError
-from tokenmill.intake.text_files import with_text_files_read
+from tokenmill.inputs.text_files import with_text_files_read
 
 SCHEMAS = read_signature().inputs
 TEXT = "Grüße, 世界\nمرحبا 🦩\u2028ending\n"

@@ -10,7 +10,7 @@ import torch
 
 from tests.support.hub import model_folder, model_name
 from tests.support.server import free_port, run_tokenmill
-from tokenmill.cog.schema import predictor_file, read_signature
+from tokenmill.entrypoints.cog.schema import predictor_file, read_signature
 
 SLOW_IMPORTS = ("transformers", "torch._dynamo", "triton", "PIL", "cog", "huggingface_hub")
 
@@ -28,7 +28,7 @@ def test_predict_with_json_prints_the_prediction_and_imports_little(tiny_model, 
     result = run_tokenmill(
         *["predict", "--json", "@-"],
         stdin='{"prompt": "鱻", "min_tokens": 3, "max_tokens": 3}',
-        command=[sys.executable, "-X", "importtime", "-m", "tokenmill.cli.main"],
+        command=[sys.executable, "-X", "importtime", "-m", "tokenmill.entrypoints.cli.main"],
         cwd=tmp_path,
         model=tiny_model,
     )

@@ -8,17 +8,17 @@ import time
 from concurrent.futures import CancelledError
 from pathlib import Path
 
-from tokenmill.cog import long_inputs
-from tokenmill.cog.schema import predictor_file
 from tokenmill.engine.core import EngineCore
+from tokenmill.entrypoints.cog import long_inputs
+from tokenmill.entrypoints.cog.schema import predictor_file
 from tokenmill.errors import Code, DeviceLostError, RequestError
-from tokenmill.intake.intake import Intake
 from tokenmill.output import processor
+from tokenmill.processing.processor import InputProcessor
 from tokenmill.runtime import telemetry
 
 Predictor = runpy.run_path(str(predictor_file()))["Predictor"]
 
-validate, logprobs_entry, loads = Intake.validate, processor.logprobs_entry, json.loads
+validate, logprobs_entry, loads = InputProcessor.validate, processor.logprobs_entry, json.loads
 
 
 def slow_loads(text, **options):
@@ -61,6 +61,6 @@ def faulty_logprobs_entry(token, *arguments):
 
 
 long_inputs._loads = slow_loads
-Intake.validate = faulty_validate
+InputProcessor.validate = faulty_validate
 processor.logprobs_entry = faulty_logprobs_entry
 telemetry.STATS_SECONDS = 0.2

@@ -4,8 +4,8 @@ import _thread
 import json
 import queue
 
-from tokenmill.cog import long_inputs
-from tokenmill.intake.json_steps import LONG_TEXT
+from tokenmill.entrypoints.cog import long_inputs
+from tokenmill.inputs.json_steps import LONG_TEXT
 
 
 def test_they_arrive_whole(server):

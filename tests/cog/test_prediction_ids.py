@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.server import TIMEOUT, as_in_an_image, running_server
 from tests.support.waiting import wait_until
-from tokenmill.cog.schema import predictor_file
+from tokenmill.entrypoints.cog.schema import predictor_file
 
 CLIENTS, ROUNDS, PIPELINED = 8, 100, 100
 # Cog logs the id with the unknown input, and then refuses the other one at no cost.

@@ -6,8 +6,8 @@ import json
 import pytest
 from cog.predictor import load_predictor_from_ref
 
-from tokenmill.cog.schema import predictor_file, read_signature
-from tokenmill.intake.inputs import Inputs, read_inputs
+from tokenmill.entrypoints.cog.schema import predictor_file, read_signature
+from tokenmill.inputs.schema import Inputs, read_inputs
 
 SOURCE = predictor_file().read_text()
 TEMPLATE = """

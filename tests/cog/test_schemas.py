@@ -2,8 +2,8 @@
 
 import json
 
-from tests.intake.schemas import BOOLEAN, closed
-from tokenmill.cog.key_order import with_schemas_in_order
+from tests.grammar.schemas import BOOLEAN, closed
+from tokenmill.entrypoints.cog.key_order import with_schemas_in_order
 
 PAIR = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
 

@@ -15,7 +15,7 @@ from tests.support.doc_examples import PAGES, README, ROOT, code_blocks, shell_e
 from tests.support.hub import model_folder
 from tests.support.tiny_models import save_tiny_model
 from tokenmill import LLM
-from tokenmill.cli.main import app
+from tokenmill.entrypoints.cli.main import app
 from tokenmill.runtime.settings import PREFIX, read_settings
 
 

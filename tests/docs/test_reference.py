@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import typer
 
 from tests.support.doc_examples import DOCS, PAGES, ROOT
-from tokenmill.cli.main import app
+from tokenmill.entrypoints.cli.main import app
+from tokenmill.entrypoints.openai.app import create_app
+from tokenmill.entrypoints.openai.translation import IGNORED
 from tokenmill.errors import Code
-from tokenmill.intake.inputs import Inputs
-from tokenmill.openai.app import create_app
-from tokenmill.openai.translation import IGNORED
+from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.settings import PREFIX, Settings
 
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import httpx2
 import openai
 
-from tokenmill.openai.server import OpenAIServer
+from tokenmill.entrypoints.openai.server import OpenAIServer
 
 KEY = "sk-a-test-key"
 CHAT = "/v1/chat/completions"

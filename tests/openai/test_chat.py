@@ -9,8 +9,8 @@ from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
-from tests.intake.media.pictures import data_url, noise
-from tests.intake.media.tiny_vision import SMOL_VLM, save_tiny_vision
+from tests.media.pictures import data_url, noise
+from tests.media.tiny_vision import SMOL_VLM, save_tiny_vision
 from tests.openai.calls import CHAT, QUESTION, TEXT, WEATHER, chat, events_of, send, serving
 from tests.support.hub import model_folder
 from tokenmill.runtime.service import Service

@@ -10,7 +10,7 @@ from tests.openai.calls import CHAT, QUESTION, TEXT, chat, complete, send, servi
 from tests.support.hub import model_folder
 from tests.support.processors import without_bf16
 from tests.support.tiny_models import load_oracle, oracle_logprobs
-from tokenmill.openai.completion import respond
+from tokenmill.entrypoints.openai.completion import respond
 from tokenmill.runtime.service import Service
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of the route.

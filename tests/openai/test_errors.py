@@ -11,11 +11,11 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 
 from tests.openai.calls import CHAT, KEY, QUESTION, TEXT, chat, is_idle, send
 from tests.support.waiting import wait_until
-from tokenmill.intake.inputs import Inputs
-from tokenmill.intake.json_steps import LONG_TEXT
-from tokenmill.openai.body import MAX_MARKS, parse_body
-from tokenmill.openai.errors import ApiError
-from tokenmill.openai.translation import translate
+from tokenmill.entrypoints.openai.body import MAX_MARKS, parse_body
+from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.entrypoints.openai.translation import translate
+from tokenmill.inputs.json_steps import LONG_TEXT
+from tokenmill.inputs.schema import Inputs
 from tokenmill.output.processor import OutputProcessor
 
 LEAST = {CHAT: {"messages": QUESTION}, TEXT: {"prompt": "a"}, "/tokenize": {}, "/detokenize": {}}
@@ -168,7 +168,7 @@ def test_a_fault_ends_a_response_with_an_error_and_no_prompt_is_logged(client, c
             list(chat(client, messages, stream=True))
         assert error_of(send(client, TEXT, {"prompt": [secret, "b"]}), 500).code == "E2000"
     with monkeypatch.context() as patch:
-        patch.setattr("tokenmill.openai.completion.translate", fail)
+        patch.setattr("tokenmill.entrypoints.openai.completion.translate", fail)
         with pytest.raises(openai.InternalServerError) as in_door:
             chat(client, messages)
     assert in_stream.value.code == in_door.value.code == "E2000"

@@ -12,10 +12,10 @@ from openai.types.chat import ChatCompletionChunk
 from tests.openai.calls import KEY, QUESTION, TEXT, WEATHER, chat, complete, send, serving
 from tokenmill import LLM
 from tokenmill.backends.step import Token
-from tokenmill.batch.input_file import Line
-from tokenmill.batch.runner import answer_lines
-from tokenmill.cli.chat import Conversation
 from tokenmill.engine.generation import Generation, Update
+from tokenmill.entrypoints.batch.input_file import Line
+from tokenmill.entrypoints.batch.runner import answer_lines
+from tokenmill.entrypoints.cli.chat import Conversation
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.settings import Settings
 

@@ -9,22 +9,22 @@ import pytest
 
 from tests.openai.calls import ENDLESS, QUESTION, TEXT, begin, chat, is_idle, send, serving
 from tests.support.waiting import wait_until
+from tokenmill.entrypoints.openai.body import MAX_BODY_BYTES
+from tokenmill.entrypoints.openai.server import OpenAIServer, warn_if_open
 from tokenmill.errors import SetupError
-from tokenmill.openai.body import MAX_BODY_BYTES
-from tokenmill.openai.server import OpenAIServer, warn_if_open
 
 
 @pytest.fixture
 def held(service, monkeypatch):
     """Validations wait for `release`. `waiting` has the `cancelled` function of each."""
-    validate, release, waiting = service.intake.validate, threading.Event(), []
+    validate, release, waiting = service.processor.validate, threading.Event(), []
 
     def slow(inputs, cancelled):
         waiting.append(cancelled)
         release.wait()
         return validate(inputs, cancelled)
 
-    monkeypatch.setattr(service.intake, "validate", slow)
+    monkeypatch.setattr(service.processor, "validate", slow)
     yield waiting, release
     release.set()
 
@@ -89,7 +89,7 @@ def test_a_large_body_in_chunks_is_refused(client):
 
 
 def test_bodies_share_a_limit_and_give_their_room_back(client, monkeypatch):
-    monkeypatch.setattr("tokenmill.openai.admission.MAX_HELD_BYTES", 100_000)
+    monkeypatch.setattr("tokenmill.entrypoints.openai.admission.MAX_HELD_BYTES", 100_000)
     body = {"prompt": "a", "dry_run": True, "user": "x" * 60_000}
     with begin(client, body, length=90_000):
         wait_until(lambda: send(client, TEXT, body).status_code == 429)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.intake.harness import intake_for, oracle_for, tokenizer_in, transcribe
+from tests.processing.harness import oracle_for, processor_for, tokenizer_in, transcribe
 from tests.support import tokenizers as saved
 from tests.support.hub import model_folder
 from tokenmill.backends.step import Token
@@ -226,6 +226,6 @@ def test_a_cancel_leaves_a_prefix_of_the_whole_answer(held):
     ],
 )
 def test_a_stop_that_spells_a_control_token(inputs, expected):
-    order = intake_for().validate({"prompt": "Hi"} | inputs)
+    order = processor_for().validate({"prompt": "Hi"} | inputs)
     text, processor = transcribe(order, oracle_for().encode("go en<|im_start|>!<|im_end|>"))
     assert (text, processor.finish_reason, processor.num_output_tokens) == expected

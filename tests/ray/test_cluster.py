@@ -16,11 +16,11 @@ from ray import serve
 from tests.support.batches import count_lines, mixed_lines, without_timings, write_lines
 from tests.support.server import TOKENMILL, clean_environment, free_port
 from tests.support.waiting import wait_until
-from tokenmill.batch.input_file import InputFile
-from tokenmill.batch.runner import answer_lines
+from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.runner import answer_lines
+from tokenmill.entrypoints.ray.cluster import private_cluster
+from tokenmill.entrypoints.ray.serve import Replica, Router
 from tokenmill.ray import build_openai_app
-from tokenmill.ray.cluster import private_cluster
-from tokenmill.ray.serve import Replica, Router
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings
@@ -112,7 +112,7 @@ class TestServe:
         port = free_port()
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         classes = {each.__name__: on_loopback(each) for each in (Replica, Router)}
-        with patch.multiple("tokenmill.ray.serve", **classes):
+        with patch.multiple("tokenmill.entrypoints.ray.serve", **classes):
             app = build_openai_app({"model": str(tiny_model), "replicas": "2", "api_key": KEY})
         serve.run(app, route_prefix="/llm")
         url = f"http://127.0.0.1:{port}/llm/v1"

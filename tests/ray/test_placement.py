@@ -5,9 +5,9 @@ import pytest
 
 from tokenmill import SetupError
 from tokenmill.backends import machine
-from tokenmill.ray import build_openai_app, placement
-from tokenmill.ray.affinity import session_of
-from tokenmill.ray.placement import Share, load_replica, settings_to_send, share_out
+from tokenmill.entrypoints.ray import build_openai_app, placement
+from tokenmill.entrypoints.ray.affinity import session_of
+from tokenmill.entrypoints.ray.placement import Share, load_replica, settings_to_send, share_out
 from tokenmill.runtime.settings import Settings
 
 CARDS = {"CPU": 32, "GPU": 4}

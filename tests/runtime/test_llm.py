@@ -17,8 +17,8 @@ from tests.support.hub import model_folder
 from tests.support.server import run_tokenmill
 from tests.support.waiting import wait_until
 from tokenmill import LLM, RequestError, SetupError
-from tokenmill.intake.inputs import Inputs
-from tokenmill.runtime.keywords import InputKeywords, SettingKeywords
+from tokenmill.entrypoints.python.keywords import InputKeywords, SettingKeywords
+from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.settings import Settings
 
 SEEDED = {"prompt": "Tell me a story.", "seed": 7, "temperature": 1.2, "max_tokens": 12}

@@ -7,7 +7,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.intake.harness import chat_ids, oracle_for
+from tests.processing.harness import chat_ids, oracle_for
 from tokenmill import RequestError
 
 FRANCE = {"prompt": "What is the capital of France?", "temperature": 0, "max_tokens": 16}

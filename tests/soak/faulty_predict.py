@@ -3,8 +3,8 @@
 import itertools
 import runpy
 
-from tokenmill.cog.schema import predictor_file
 from tokenmill.engine.draft_policy import DraftPolicy
+from tokenmill.entrypoints.cog.schema import predictor_file
 from tokenmill.models.tuned import TunedModel
 
 Predictor = runpy.run_path(str(predictor_file()))["Predictor"]

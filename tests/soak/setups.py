@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-from tests.intake.media.tiny_vision import SMOL_VLM, save_tiny_vision
+from tests.media.tiny_vision import SMOL_VLM, save_tiny_vision
 from tests.support.adapters import WEIGHTS, random_factors, write_adapter
 from tests.support.hub import model_folder
 from tests.support.server import as_in_an_image, free_port, running_server

@@ -10,7 +10,7 @@ import pytest
 
 from tests.soak.traffic import CONSTRAINTS
 from tests.soak.witness import witnessed
-from tokenmill.cog.schema import read_signature
+from tokenmill.entrypoints.cog.schema import read_signature
 
 SCHEMAS = read_signature().inputs
 FINISH_REASONS = {"eos", "stop", "length", "context", "time_limit", "tool_call", "dry_run"}

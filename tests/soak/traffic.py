@@ -9,8 +9,8 @@ from functools import cache
 import torch
 from PIL import Image
 
-from tests.intake.media.payloads import payload_of
-from tests.intake.media.tiny_vision import HIDDEN_SIZE
+from tests.media.payloads import payload_of
+from tests.media.tiny_vision import HIDDEN_SIZE
 from tests.soak.setups import RANKS
 
 WORDS = [

@@ -26,10 +26,10 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import wait_until
-from tokenmill.cog.schema import openapi_schema, read_signature
+from tokenmill.entrypoints.cog.schema import openapi_schema, read_signature
 
 TIMEOUT = 180
-TOKENMILL = [sys.executable, "-m", "tokenmill.cli.main"]
+TOKENMILL = [sys.executable, "-m", "tokenmill.entrypoints.cli.main"]
 
 # This process's own, and below those that the system hands out, so none is taken before its use.
 _PORTS = itertools.count(11_000 + os.getpid() % 200 * 100)
@@ -255,7 +255,7 @@ def as_in_an_image(folder, predictor="predict.py", python=None):
 
 def _path_with_image_hook(folder):
     (hook := folder / ".cog" / "site").mkdir()
-    (hook / "sitecustomize.py").write_text("import tokenmill.cog.image")
+    (hook / "sitecustomize.py").write_text("import tokenmill.entrypoints.cog.image")
     return os.pathsep.join(filter(None, [str(hook), os.environ.get("PYTHONPATH")]))
 
 

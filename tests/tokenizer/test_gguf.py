@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from tests.intake.harness import ids_for
+from tests.processing.harness import ids_for
 from tests.support.gguf_files import tokenizer_metadata, write_gguf
 from tests.support.hub import model_folder
 from tests.support.tokenizers import (

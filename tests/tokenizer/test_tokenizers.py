@@ -7,7 +7,15 @@ import sys
 import pytest
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
-from tests.intake.harness import GPT2, ids_for, intake_for, oracle_for, refusal, say, tokenizer_in
+from tests.processing.harness import (
+    GPT2,
+    ids_for,
+    oracle_for,
+    processor_for,
+    refusal,
+    say,
+    tokenizer_in,
+)
 from tests.support import tokenizers as saved
 from tests.support.hub import SMOL, model_folder
 from tokenmill.errors import SetupError
@@ -87,7 +95,7 @@ def test_tokens_are_those_of_transformers(kind, tmp_path, monkeypatch):
 
 def test_the_usual_tokenizer_loads_without_transformers_or_llguidance():
     script = (
-        "import sys, pathlib, tokenmill.intake.intake as i, tokenmill.tokenizer.tokenizer as t;"
+        "import sys, pathlib, tokenmill.processing.processor, tokenmill.tokenizer.tokenizer as t;"
         "t.load_tokenizer(pathlib.Path(sys.argv[1]));"
         "print({'transformers', 'llguidance', 'torch'} & set(sys.modules))"
     )
@@ -100,7 +108,7 @@ def test_end_tokens_come_from_the_generation_config_and_the_tokenizer(tmp_path):
     saved.edit_json(tmp_path / "config.json", eos_token_id=9)
     assert load_tokenizer(tmp_path).end_ids == (9, 2)
     saved.write_json(tmp_path / "generation_config.json", {"eos_token_id": [7, 8, 99999]})
-    assert intake_for(tmp_path).validate({"prompt": "a"}).request.end_token_ids == (7, 8, 2)
+    assert processor_for(tmp_path).validate({"prompt": "a"}).request.end_token_ids == (7, 8, 2)
 
 
 def test_an_end_token_that_the_tokenizer_appends_is_left_off_the_prompt(tmp_path):
@@ -120,8 +128,8 @@ def test_the_template_s_own_file_wins(tmp_path):
 
 def test_a_token_past_the_embedding_table_is_refused(tmp_path):
     saved.save_pipeline(tmp_path, saved.byte_level_pipeline(added=["<late>"]))
-    intake = intake_for(tmp_path, vocab_size=tokenizer_in(tmp_path).vocab_size - 1)
-    assert refusal(intake, prompt="a <late>").startswith("E1100")
+    processor = processor_for(tmp_path, vocab_size=tokenizer_in(tmp_path).vocab_size - 1)
+    assert refusal(processor, prompt="a <late>").startswith("E1100")
 
 
 @pytest.mark.parametrize("look_alike", ["<|end|>", "＜|end|＞"])
@@ -201,7 +209,7 @@ def test_files_saved_on_windows_give_the_same_tokenizer(tmp_path, model_type, en
 def test_a_broken_chat_template_fails_set_up(tmp_path):
     saved.save_pipeline(tmp_path, saved.byte_level_pipeline(), chat_template="{% for %}")
     with pytest.raises(SetupError, match="line 1"):
-        intake_for(tmp_path)
+        processor_for(tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["special", "added"])

@@ -1,1 +1,1 @@
-"""The assembled service, which every front door calls."""
+"""The assembled service, which every entrypoint calls."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tokenmill.output.delta import Delta, ToolCallDelta
 
 if TYPE_CHECKING:
-    from tokenmill.intake.intake import ValidatedRequest
+    from tokenmill.processing.processor import ValidatedRequest
 
 Json = dict[str, Any]
 

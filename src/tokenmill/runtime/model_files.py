@@ -8,7 +8,7 @@ from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, has_tokenizer, is_adapter, text_files
 from tokenmill.hub.drafts import NO_DRAFT, find_draft
 from tokenmill.hub.files import ADAPTER_CONFIG
-from tokenmill.intake.lora.config import LoraError, read_config
+from tokenmill.lora.config import LoraError, read_config
 from tokenmill.runtime.sampling_defaults import read_sampling_defaults
 from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer

@@ -10,7 +10,7 @@ from tokenmill.output.delta import Delta
 from tokenmill.runtime.completions import CompletionWriter
 
 if TYPE_CHECKING:
-    from tokenmill.intake.intake import ValidatedRequest
+    from tokenmill.processing.processor import ValidatedRequest
 
 _PIECE_CHARACTERS = 2**20
 """Cog drops a message over 8 MiB."""

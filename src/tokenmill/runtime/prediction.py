@@ -1,4 +1,4 @@
-"""One prediction, from its inputs to its metrics, whichever front door it came through."""
+"""One prediction, from its inputs to its metrics, whichever entrypoint it came through."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import Code, RequestError, as_request_error, log_server_fault
-from tokenmill.intake.text_files import with_text_files_read
+from tokenmill.inputs.text_files import with_text_files_read
 from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
@@ -20,7 +20,7 @@ from tokenmill.runtime.output_formats import OutputWriter
 
 if TYPE_CHECKING:
     from tokenmill.engine.generation import Generation
-    from tokenmill.intake.intake import ValidatedRequest
+    from tokenmill.processing.processor import ValidatedRequest
     from tokenmill.runtime.service import Service
 
 Pause = Callable[[], float]
@@ -87,7 +87,7 @@ class Prediction:
     def validate(
         self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
     ) -> ValidatedRequest:
-        """Blocks. `defaults` are a front door's own, and give way to the model's."""
+        """Blocks. `defaults` are an entrypoint's own, and give way to the model's."""
         while not (validated := self._try_to_validate(inputs, defaults)):
             time.sleep(_RETRY_SECONDS)
         return validated
@@ -113,7 +113,7 @@ class Prediction:
         with self._coding_errors("reading the request"):
             given = {k: v for k, v in inputs.items() if v is not None and v != ""}
             try:
-                validated = self._service.intake.validate(
+                validated = self._service.processor.validate(
                     {
                         **(defaults or {}),
                         **self._service.sampling_defaults,

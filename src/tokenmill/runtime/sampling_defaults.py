@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.intake.inputs import read_inputs
+from tokenmill.inputs.schema import read_inputs
 from tokenmill.weights.gguf.header import is_gguf, read_header
 
 _FILE = "generation_config.json"

@@ -1,4 +1,4 @@
-"""Assembles the model, tokenizer, media and engine that every front door shares."""
+"""Assembles the model, tokenizer, media and engine that every entrypoint shares."""
 
 import logging
 import sys
@@ -51,10 +51,10 @@ class Service:
         with ExitStack() as on_failure:
             from tokenmill.backends.machine import return_freed_memory
             from tokenmill.engine.engine import Engine, EngineOptions
-            from tokenmill.intake.intake import Intake, Limits
-            from tokenmill.intake.lora.loras import LoraOptions, Loras
-            from tokenmill.intake.media.media import Media, MediaOptions
+            from tokenmill.lora.loras import LoraOptions, Loras
+            from tokenmill.media.media import Media, MediaOptions
             from tokenmill.models.loader import load_model
+            from tokenmill.processing.processor import InputProcessor, Limits
             from tokenmill.runtime.draft import load_draft
 
             options = model_options(settings, files.adapter is not None)
@@ -108,8 +108,8 @@ class Service:
             max_input_tokens=min(settings.max_input_tokens or context_length, context_length - 1),
             vocab_size=model.info.vocab_size,
         )
-        self.validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-intake")
-        self.intake = Intake(self.tokenizer, self.limits, self._media, self.loras)
+        self.validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-validate")
+        self.processor = InputProcessor(self.tokenizer, self.limits, self._media, self.loras)
         _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
         _warn_if_lowered(
             "MAX_INPUT_TOKENS", settings.max_input_tokens, self.limits.max_input_tokens
@@ -132,7 +132,7 @@ class Service:
         self.engine.shutdown(grace_seconds)
         self._media.close()
         self.loras.close()
-        self.intake.close()
+        self.processor.close()
 
 
 def name_of(folder: Path) -> str:

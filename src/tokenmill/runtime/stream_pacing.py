@@ -4,7 +4,7 @@ Each piece costs CPU time that the engine could use, some of it with the GIL hel
 """
 
 _PIECES_PER_SECOND = 250
-"""From all of a front door's streams together."""
+"""From all of an entrypoint's streams together."""
 _LONGEST_PAUSE_SECONDS = 0.1
 
 

@@ -1,0 +1,1 @@
+"""Messages to a prompt: templates, tool formats and reasoning."""

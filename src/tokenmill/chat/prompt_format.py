@@ -1,0 +1,276 @@
+"""Messages to the model's own text and tokens: by a chat template, a caller's, or none."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from tokenmill.chat.conversation import image_urls
+from tokenmill.chat.reasoning import ReasoningModel, Thinking
+from tokenmill.chat.template import PROBE, ChatTemplate, JsonObject, RefusedError
+from tokenmill.chat.tool_format import (
+    PLAIN_CALLS,
+    PLAIN_FORMAT,
+    ToolFormat,
+    call_id,
+    learn_tool_format,
+)
+from tokenmill.chat.tool_turns import (
+    CallFields,
+    describe_tools,
+    readable_part,
+    with_descriptions,
+    with_tool_turns,
+)
+from tokenmill.chat.turns import Call, Turn, content_of, folded, paragraphs
+from tokenmill.inputs.fields import invalid
+from tokenmill.inputs.messages import Message
+from tokenmill.inputs.schema import Inputs
+from tokenmill.inputs.tools import Tool
+from tokenmill.output.call_format import CallFormat
+from tokenmill.output.reasoning import split_text
+from tokenmill.tokenizer.tokenizer import Tokenizer
+
+_SLOT = re.compile(r"\{(prompt|system_prompt)\}")
+_MAX_REASON = 300
+_CONTINUE_HERE = f"{PROBE}continue "
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How one request's messages become tokens."""
+
+    render: Callable[[Sequence[Message]], str]
+    encode: Callable[[str], list[int]]
+    system_prompt: str
+    """The part of the caller's text that `render` adds by itself."""
+    thinking: Thinking
+    raw_template: str = ""
+    call_format: CallFormat = PLAIN_CALLS
+
+
+@dataclass(frozen=True, slots=True)
+class _Chat:
+    """All that a rendering needs besides the messages. The caller's text in it is quoted."""
+
+    template: ChatTemplate
+    tool_format: ToolFormat
+    system: str
+    definitions: list[JsonObject]
+    variables: JsonObject
+    continues: bool
+
+
+class PromptFormat:
+    def __init__(
+        self, tokenizer: Tokenizer, image_token_id: int | None, image_margin: str = ""
+    ) -> None:
+        self._image_margin = image_margin
+        self._tokenizer = tokenizer
+        self._templates = {
+            name: ChatTemplate(source, tokenizer.named_tokens)
+            for name, source in tokenizer.chat_templates.items()
+            if name in ("default", "tool_use")
+        }
+        self.image_spelling = (
+            "" if image_token_id is None else tokenizer.token_bytes[image_token_id].decode()
+        )
+        markers = "".join(template.turn_markers() for template in self._templates.values())
+        self._controls = tokenizer.control_tokens(markers + self.image_spelling)
+        self._reasoning = ReasoningModel(
+            self._templates.get("default"), set(tokenizer.added_tokens.values())
+        )
+
+    def layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
+        is_given_whole = inputs.prompt_token_ids or inputs.prompt_embeds is not None
+        if inputs.prompt_template is None and "default" in self._templates and not is_given_whole:
+            return self._chat_layout(inputs, tools)
+        system, raw = inputs.system_prompt, inputs.prompt_template
+        thinking = self._reasoning.without_template(inputs)
+        definitions = [tool.definition for tool in tools]
+        instructions = describe_tools(definitions, PLAIN_CALLS) if tools else ""
+        if raw is None:
+            if inputs.messages:
+                raise invalid(
+                    "messages needs a chat template, and this model has none. Use prompt."
+                )
+            render = partial(self._join, system, instructions)
+            return Layout(render, self._encode_plain, system, thinking)
+        if "{system_prompt}" not in raw:
+            system = ""
+            if tools:
+                raise invalid("tools are described in {system_prompt}. Add it to prompt_template.")
+        render = partial(_fill, raw, system, instructions)
+        return Layout(render, self._encode_raw, system, thinking, raw)
+
+    def markup_ids(self) -> frozenset[int]:
+        """The special tokens with which the model marks its calls and its thinking."""
+        own = () if self._tool_format is PLAIN_FORMAT else self._tool_format.calls.spellings
+        return self.reasoning_ids | self._special_ids_in(own)
+
+    @cached_property
+    def reasoning_ids(self) -> frozenset[int]:
+        return self._special_ids_in(self._reasoning.format.markers)
+
+    def _special_ids_in(self, texts: Sequence[str]) -> frozenset[int]:
+        spellings, text = self._tokenizer.added_tokens, "\0".join(texts)
+        candidates = self._tokenizer.special_ids - set(self._tokenizer.end_ids)
+        return frozenset(i for i in candidates if spellings[i] in text)
+
+    @property
+    def _tool_template(self) -> ChatTemplate:
+        return self._templates.get("tool_use") or self._templates["default"]
+
+    @cached_property
+    def _tool_format(self) -> ToolFormat:
+        if "default" not in self._templates:
+            return PLAIN_FORMAT
+        added = self._tokenizer.added_tokens
+        end_spellings = [added[i] for i in self._tokenizer.end_ids if i in added]
+        return learn_tool_format(self._tool_template, end_spellings, self._reasoning.format.end)
+
+    def _chat_layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
+        uses_tools = tools or any(m.tool_calls or m.role == "tool" for m in inputs.messages)
+        form = self._tool_format if uses_tools else PLAIN_FORMAT
+        template = self._templates["default"] if form is PLAIN_FORMAT else self._tool_template
+        thinking = self._reasoning.with_template(inputs, template)
+        definitions = [tool.definition for tool in tools]
+        if form.needs_descriptions:
+            definitions = list(map(with_descriptions, definitions))
+        chat = _Chat(
+            template,
+            form,
+            self._controls.quote(inputs.system_prompt),
+            self._quote(definitions),
+            self._quote(thinking.variables),
+            inputs.continue_final_message,
+        )
+        render = partial(self._chat, chat)
+        return Layout(render, self._encode_chat, inputs.system_prompt, thinking, "", form.calls)
+
+    def _encode_raw(self, text: str) -> list[int]:
+        return (
+            self._tokenizer.with_start(self._tokenizer.encode(self._with_margins(text)))
+            if text
+            else []
+        )
+
+    def _encode_plain(self, text: str) -> list[int]:
+        return self._tokenizer.with_start(self._controls.encode(self._with_margins(text)))
+
+    def _encode_chat(self, text: str) -> list[int]:
+        ids = self._controls.encode(self._with_margins(text))
+        return self._tokenizer.with_start(ids) if self._tokenizer.starts_chats else ids
+
+    def _with_margins(self, text: str) -> str:
+        image, margin = self.image_spelling, self._image_margin
+        return text.replace(image, margin + image + margin) if margin else text
+
+    def _join(self, system: str, instructions: str, messages: Sequence[Message]) -> str:
+        images = f"{self.image_spelling}\n" * len(image_urls(messages))
+        return images + self._controls.quote(paragraphs(system, instructions, messages[-1].text))
+
+    def _chat(self, chat: _Chat, messages: Sequence[Message]) -> str:
+        template, form = chat.template, chat.tool_format
+        # The plain format's tags are words, even where the tokenizer has special tokens for them.
+        quote = self._controls.quote if form is PLAIN_FORMAT else str
+        turns = with_tool_turns(self._turns(messages, form), form, bool(chat.definitions), quote)
+        system = chat.system
+        if chat.definitions and not form.prints_tools:
+            system = turns.pop(0).text if turns[0].role == "system" else system
+            system = paragraphs(system, quote(describe_tools(chat.definitions, form.calls)))
+        turns = folded(template, [Turn("system", [system]), *turns] if system else turns)
+        if chat.continues:
+            *parts, last = turns[-1].parts or [""]
+            turns[-1].parts = [*parts, (last or "") + _CONTINUE_HERE]
+        calls = CallFields(form)
+        rendered = self._render(chat, [self._fields(template, t, calls) for t in turns], messages)
+        return calls.fill(_up_to_continuation(rendered) if chat.continues else rendered)
+
+    def _render(self, chat: _Chat, turns: list[JsonObject], messages: Sequence[Message]) -> str:
+        tools = chat.definitions if chat.tool_format.prints_tools else []
+        try:
+            return chat.template.render(turns, tools, not chat.continues, chat.variables)
+        except RefusedError as refusal:
+            reason = self._controls.unquote(str(refusal))[:_MAX_REASON].rstrip(". ")
+            if any(len(text) > 7 and text[:40] in reason for m in messages for text in m.texts):
+                reason = "its reason quotes a message"
+        except MemoryError:
+            raise
+        except Exception as error:  # Such as a field that the template needs and does not check.
+            reason = f"it failed with {type(error).__name__}"
+        given = {"messages": True, "tools": tools, "chat_template_kwargs": chat.variables}
+        raise invalid(
+            f"The model's chat template refuses this conversation: {reason}. "
+            f"Change {' or '.join(name for name in given if given[name])}."
+        )
+
+    def _turns(self, messages: Sequence[Message], form: ToolFormat) -> list[Turn]:
+        """Results that name no call answer the last calls in order."""
+        quote, turns = self._quote, []
+        unanswered: deque[Call] = deque()
+        num_calls = 0
+        for message in messages:
+            turn = Turn(message.role, [], message.has_parts, quote(message.reasoning_content))
+            turn.name, turn.call_id = quote(message.name), quote(message.tool_call_id)
+            for part in message.content:
+                turn.parts.append(None if part.is_image else self._quote_part(part.text, turn))
+            for call in message.tool_calls:
+                arguments = call.arguments
+                if isinstance(arguments, str) and form.calls.notation:
+                    arguments = readable_part(arguments)
+                identity, num_calls = call.id or call_id(num_calls), num_calls + 1
+                turn.calls.append(Call(quote(identity), quote(call.name), quote(arguments)))
+            if turn.calls:
+                unanswered = deque(turn.calls)
+            if turn.role == "tool" and unanswered and not turn.call_id:
+                answered = unanswered.popleft()
+                turn.call_id, turn.name = answered.id, turn.name or answered.name
+            turns.append(turn)
+        return turns
+
+    def _quote_part(self, text: str, turn: Turn) -> str:
+        """An assistant's text may be our plain output, sent back with the thinking in it."""
+        form, quote = self._reasoning.format, self._controls.quote
+        if turn.role != "assistant" or not any(marker in text for marker in form.markers):
+            return quote(text)
+        if form.has_channels and form.header:  # These markers could end a turn too.
+            reasoning, answer = split_text(text, form)
+            turn.reasoning = turn.reasoning or quote(reasoning)
+            return quote(answer)
+        pieces = re.split(f"({re.escape(form.start)}|{re.escape(form.end)})", text)
+        return "".join(piece if index % 2 else quote(piece) for index, piece in enumerate(pieces))
+
+    def _fields(self, template: ChatTemplate, turn: Turn, calls: CallFields) -> JsonObject:
+        optional = {"name": turn.name} | calls.of(turn)
+        optional |= dict.fromkeys(_REASONING_KEYS, turn.reasoning)
+        fields = {"role": turn.role, "content": content_of(template, turn, self.image_spelling)}
+        return fields | {key: value for key, value in optional.items() if value}
+
+    def _quote(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return value and self._controls.quote(value)
+        if isinstance(value, list):
+            return [self._quote(item) for item in value]
+        if isinstance(value, dict):
+            return {self._quote(key): self._quote(item) for key, item in value.items()}
+        return value
+
+
+def _up_to_continuation(rendered: str) -> str:
+    """A template that trims the mark's space would have trimmed the message's too."""
+    before, mark, after = rendered.rpartition(_CONTINUE_HERE.strip())
+    if not mark:
+        raise invalid(
+            "The model's chat template does not print the last message, so it cannot be "
+            "continued. Leave out continue_final_message."
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _fill(template: str, system: str, instructions: str, messages: Sequence[Message]) -> str:
+    values = {"prompt": messages[-1].text, "system_prompt": paragraphs(system, instructions)}
+    return _SLOT.sub(lambda slot: values[slot[1]], template)

@@ -1,0 +1,215 @@
+"""How a model is told of tools, and how it writes a call.
+
+A template that knows tools shows its own format when it prints an earlier call. A few only name
+the format in their instructions. Every other model is told the plain format, in words.
+"""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tokenmill.chat.template import PROBE, PROBE_TOOLS, ChatTemplate, JsonObject
+from tokenmill.output.call_format import ID, TAG, CallFormat, Notation, common_start, trigger_of
+
+_BEFORE_NAME, _BEFORE_ARGUMENTS = '{"name": "', '", "arguments": '
+
+PLAIN_CALLS = CallFormat(
+    openers=(f"<tool_call>\n{_BEFORE_NAME}",),
+    infixes=(_BEFORE_ARGUMENTS,),
+    separators=(f"}}\n</tool_call>\n<tool_call>\n{_BEFORE_NAME}",),
+    closers=("}\n</tool_call>",),
+)
+_GRANITE_CALLS = CallFormat(
+    openers=tuple(f"{tag}[{_BEFORE_NAME}" for tag in ("<|tool_call|>", "<tool_call>")),
+    infixes=(_BEFORE_ARGUMENTS,),
+    separators=(f"}}, {_BEFORE_NAME}",),
+    closers=("}]",),
+)
+_NAMED_FORMATS = {"<|tool_call|>": _GRANITE_CALLS, "<tool_call>": PLAIN_CALLS}
+"""For templates that print tools but no calls, by a tag in their instructions."""
+
+_CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
+_HARMONY_OPENERS = tuple(f"{head} to=functions." for head in ("", *_CHANNELS, "<|start|>assistant"))
+_HARMONY_INFIXES = tuple(
+    f"{channel}{kind}<|message|>"
+    for channel in (*_CHANNELS, "")
+    for kind in (" json", " <|constrain|>json", "<|constrain|>json", " code", "")
+)
+
+_NAME, _KEY, _OTHER_KEY, _VALUE = (f"{PROBE}{word}" for word in ("name", "ka", "kb", "value"))
+_NUMBER = 7654321
+_OPTIONAL_ID = re.compile(rf', "id": "{ID}"|\[CALL_ID\]{ID}')
+_LEAST_TRIGGER = 5
+"""Characters. Ordinary answers would begin with a shorter one."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFormat:
+    """What the template does not print is written into its messages."""
+
+    calls: CallFormat
+    prints_tools: bool = False
+    prints_calls: bool = False
+    prints_results: bool = False
+    takes_arguments_as_text: bool = False
+    needs_short_ids: bool = False
+    needs_descriptions: bool = False
+    """The template fails on a tool or an argument that has none."""
+    takes_reasoning_with_words: bool = True
+    """In a turn with calls."""
+
+
+PLAIN_FORMAT = ToolFormat(PLAIN_CALLS)
+
+
+def call_id(number: int) -> str:
+    """Nine letters and digits, as Mistral's templates demand."""
+    return f"call{number:05d}"
+
+
+def learn_tool_format(
+    template: ChatTemplate, end_spellings: Collection[str], thinking_end: str
+) -> ToolFormat:
+    question = template.say("user", "a")
+    instructions = template.probe([question], PROBE_TOOLS)
+    prints_tools = PROBE in instructions
+    bare_tool = {"type": "function", "function": {"name": "f"}}
+    found = ToolFormat(
+        PLAIN_CALLS, prints_tools, needs_descriptions=not template.probe([question], [bare_tool])
+    )
+    for as_text in (False, True):
+        probe = _CallProbe(template, end_spellings, thinking_end, as_text)
+        calls = probe.call_format()
+        if calls and probe.prints_results() and (prints_tools or not calls.notation):
+            thinking = probe.calling({}) | {"content": "a", "thinking": "b"}
+            return replace(
+                found,
+                calls=_with_other_spellings(calls),
+                prints_calls=True,
+                prints_results=True,
+                takes_arguments_as_text=as_text,
+                needs_short_ids=not probe.prints_results("a longer id"),
+                takes_reasoning_with_words=bool(template.probe([question, thinking], PROBE_TOOLS)),
+            )
+    for tag, calls in _NAMED_FORMATS.items():
+        if prints_tools and tag in instructions and not probe.written({}):
+            return replace(found, calls=calls, prints_results=probe.prints_results())
+    return PLAIN_FORMAT
+
+
+def _with_other_spellings(form: CallFormat) -> CallFormat:
+    """What models are known to write, besides what their templates print."""
+    opener, closer = form.openers[0], form.closers[0]
+    if opener == "to=functions.":
+        return replace(form, openers=_HARMONY_OPENERS, infixes=_HARMONY_INFIXES, lead="")
+    if form.infixes == ('", "parameters": ',) and opener.endswith(_BEFORE_NAME):  # Llama
+        is_llama_4 = "<|python_start|>" in opener
+        tags = ("", "<|python_start|>" if is_llama_4 else "<|python_tag|>")
+        starts = (_BEFORE_NAME, '{"type": "function", "name": "')
+        openers = dict.fromkeys([opener, *(tag + start for tag in tags for start in starts)])
+        closers = (closer, closer + "<|python_end|>") if is_llama_4 else form.closers
+        return replace(form, openers=tuple(openers), closers=closers)
+    return form
+
+
+class _CallProbe:
+    """Has a template print calls, and reads their format from what stands around known words."""
+
+    def __init__(
+        self, template: ChatTemplate, ends: Collection[str], thinking_end: str, as_text: bool
+    ) -> None:
+        self._template, self._ends, self._thinking_end = template, ends, thinking_end
+        self._as_text = as_text
+        self._question = template.say("user", "a")
+        self._in_words = self._after_question(template.say("assistant", _VALUE))
+
+    def calling(self, *arguments: JsonObject, identity: str = "") -> JsonObject:
+        calls = [
+            {
+                "id": identity or call_id(number),
+                "type": "function",
+                "function": {"name": _NAME, "arguments": json.dumps(a) if self._as_text else a},
+            }
+            for number, a in enumerate(arguments)
+        ]
+        return self._template.say("assistant", "") | {"tool_calls": calls}
+
+    def prints_results(self, identity: str = call_id(0)) -> bool:
+        result = self._template.say("tool", _VALUE) | {"tool_call_id": identity, "name": _NAME}
+        return _VALUE in self._after_question(self.calling({}, identity=identity), result)
+
+    def written(self, *arguments: JsonObject) -> list[str]:
+        """What the model would write for these calls, cut at their names."""
+        text = self._after_question(self.calling(*arguments))
+        before, *rest = text.removesuffix(self._in_words.rpartition(_VALUE)[2]).split(_NAME)
+        if len(rest) != len(arguments):
+            return []
+        for spelling in self._ends:
+            rest[-1] = rest[-1].partition(spelling)[0]
+        start = common_start(before, self._in_words)[0].rstrip()
+        opener = before.removeprefix(start).rpartition(self._thinking_end)[2]
+        return [re.sub(r'call0000\d|(?<=[":])[01](?=["<])', ID, part) for part in (opener, *rest)]
+
+    def call_format(self) -> CallFormat | None:
+        if not (one := self.written({_KEY: _NUMBER})):
+            return None
+        opener, after_name = one
+        two = self.written({_KEY: _NUMBER}, {_KEY: _NUMBER})
+        arguments = re.compile(rf'\{{\s*"{_KEY}":\s*{_NUMBER}\s*\}}')
+        if as_json := arguments.search(after_name):
+            notation, infix, written = None, after_name[: as_json.start()], as_json[0]
+        elif found := self._notation(after_name):
+            notation, infix = found
+            written = f"{notation.key_open}{_KEY}{notation.value_open}{_NUMBER}"
+            written += notation.value_close
+        else:
+            return None
+        closer, *others = (part.removeprefix(infix + written) for part in (after_name, *two[1:]))
+        separators = others[:1] if not any(end in "".join(others) for end in self._ends) else []
+        prompt = self._template.probe([self._question], PROBE_TOOLS, opens_turn=True)
+        lead = opener.removesuffix(opener.lstrip())
+        if self._after_question(self.calling({})).startswith(prompt):
+            lead = lead.removeprefix(prompt[len(prompt.rstrip()) :])
+        closers = [closer, *others[1:]]
+        form = CallFormat(
+            _spellings([opener.lstrip()]),
+            _spellings([infix]),
+            _spellings(separators),
+            _spellings([*map(str.rstrip, closers), *closers]),
+            notation,
+            lead,
+        )
+        is_garbled = any(text in "".join(form.spellings) for text in (PROBE, *self._ends))
+        is_vague = len(trigger_of(opener)) < _LEAST_TRIGGER and not TAG.match(opener.lstrip())
+        return None if is_garbled or is_vague else form
+
+    def _notation(self, with_number: str) -> tuple[Notation, str] | None:
+        """And the infix. `with_number` is what follows the name in a call with one number."""
+        empty = "".join(self.written({})[1:])
+        with_strings = "".join(self.written({_KEY: _VALUE, _OTHER_KEY: _VALUE})[1:])
+        number = re.fullmatch(f"(.*){_KEY}(.*){_NUMBER}(.*)", with_number, re.DOTALL)
+        strings = re.search(f"{_KEY}(.*?){_VALUE}(.*){_OTHER_KEY}", with_strings, re.DOTALL)
+        if not number or not strings:
+            return None
+        infix = common_start(empty, number[1])[0]
+        key_open, closer = number[1].removeprefix(infix), empty.removeprefix(infix)
+        if not closer.strip() or not number[3].endswith(closer):
+            return None
+        value_close = number[3].removesuffix(closer)
+        quote = with_strings.rpartition(_VALUE)[2].removesuffix(number[3])
+        if not quote and not TAG.match(value_close.lstrip()):
+            return None
+        separator = strings[2].removeprefix(quote + value_close).removesuffix(key_open)
+        string_open = strings[1].removesuffix(quote)
+        # Python's calls take JSON's strings too.
+        quote = '"' if quote == "'" else quote
+        return Notation(key_open, number[2], value_close, separator, string_open, quote), infix
+
+    def _after_question(self, *turns: JsonObject) -> str:
+        return self._template.probe([self._question, *turns], PROBE_TOOLS)
+
+
+def _spellings(printed: Sequence[str]) -> tuple[str, ...]:
+    """Mistral's models mostly leave out the ids that their templates print."""
+    return tuple(dict.fromkeys([*(_OPTIONAL_ID.sub("", text) for text in printed), *printed]))

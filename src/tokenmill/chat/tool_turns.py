@@ -1,0 +1,172 @@
+"""Tools, earlier calls and their results, as the model's template takes them or else in words."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from pydantic_core import from_json
+
+from tokenmill.chat.template import JsonObject
+from tokenmill.chat.tool_format import ToolFormat, call_id
+from tokenmill.chat.turns import Call, Turn, paragraphs
+from tokenmill.output.call_format import ID, CallFormat
+
+_AFTER_RESULTS = "If this is enough, answer in words."
+"""A model that was trained on calls, but not on results, would otherwise call again."""
+_STAND_IN = f"k{secrets.token_hex(12)}"
+_PRINTED_STAND_IN = re.compile(rf"""\{{\s*["']{_STAND_IN}["']:\s*(\d+)\s*\}}""")
+
+
+def describe_tools(definitions: Sequence[JsonObject], form: CallFormat) -> str:
+    example = Call("", "the function's name", {"parameter": "value"})
+    return "\n".join(
+        [
+            "You can call these functions:",
+            *(_json(definition["function"]) for definition in definitions),
+            "To call one, reply in this form:",
+            _written([example], form),
+            "If no function helps, answer in words.",
+        ]
+    )
+
+
+def with_descriptions(definition: JsonObject) -> JsonObject:
+    """Keeps the order of the keys that are there, since templates print them."""
+    function = _described(definition["function"])
+    schema = dict(function.get("parameters") or {"type": "object"})
+    if isinstance(properties := schema.get("properties", {}), dict):
+        schema["properties"] = {key: _described(node) for key, node in properties.items()}
+    return definition | {"function": function | {"parameters": schema}}
+
+
+def _described(node: Any) -> JsonObject:
+    fields = node if isinstance(node, dict) else {}
+    return fields | {"description": fields.get("description") or ""}
+
+
+def with_tool_turns(
+    turns: list[Turn], form: ToolFormat, has_tools: bool, quote: Callable[[str], str]
+) -> list[Turn]:
+    """`quote` is for the text that we add."""
+    if form.prints_calls and not form.calls.separators:
+        turns = _one_call_each(turns)
+    rewritten: list[Turn] = []
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results and not form.prints_results:
+            rewritten.append(_results_as_text(list(run), has_tools, quote))
+            continue
+        for turn in run:
+            if turn.calls and not form.prints_calls:
+                text = "\n".join(filter(None, [turn.text, quote(_written(turn.calls, form.calls))]))
+                turn = replace(turn, parts=[*_images([turn]), text], calls=[])
+            elif turn.calls and turn.reasoning and not form.takes_reasoning_with_words:
+                turn = replace(turn, parts=[], reasoning=paragraphs(turn.reasoning, turn.text))
+            rewritten.append(turn)
+    return rewritten
+
+
+def _one_call_each(turns: list[Turn]) -> list[Turn]:
+    """Llama 3's template refuses a second call in a turn, and gpt-oss's drops it."""
+    split: list[Turn] = []
+    waiting: list[Call] = []
+    opening = Turn("assistant", [])
+
+    def add(calls: list[Call]) -> None:
+        """The first one gets the turn's words and thinking."""
+        nonlocal opening
+        for call in calls:
+            waiting.remove(call)
+            split.append(replace(opening, calls=[call]))
+            opening = Turn("assistant", [])
+
+    for turn in turns:
+        if turn.role == "tool":
+            add([*(call for call in waiting if call.id == turn.call_id), *waiting][:1])
+        else:
+            add(list(waiting))
+        if len(turn.calls) > 1:
+            opening, waiting = turn, list(turn.calls)
+        else:
+            split.append(turn)
+    add(list(waiting))
+    return split
+
+
+def _results_as_text(results: list[Turn], has_tools: bool, quote: Callable[[str], str]) -> Turn:
+    lines = [quote("<tool_response>\n") + r.text + quote("\n</tool_response>") for r in results]
+    text = "\n".join([*lines, _AFTER_RESULTS] if has_tools else lines)
+    return Turn("user", [*_images(results), text])
+
+
+def _images(turns: list[Turn]) -> list[str | None]:
+    return [None for turn in turns for part in turn.parts if part is None]
+
+
+def _written(calls: Sequence[Call], form: CallFormat) -> str:
+    bodies = (
+        call.name
+        + form.infixes[0]
+        + (call.arguments if isinstance(call.arguments, str) else _json(call.arguments))
+        for call in calls
+    )
+    text = form.openers[0] + "".join(form.separators[:1]).join(bodies) + form.closers[0]
+    return text.replace(ID, "0") if ID in "".join(form.spellings) else text
+
+
+class CallFields:
+    """A turn's calls and ids as a template reads them. One serves one rendering."""
+
+    def __init__(self, form: ToolFormat) -> None:
+        self._format = form
+        self._texts: list[str] = []
+
+    def of(self, turn: Turn) -> JsonObject:
+        calls = [
+            {
+                "id": self._id(call.id),
+                "type": "function",
+                "function": {"name": call.name, "arguments": self._arguments(call.arguments)},
+            }
+            for call in turn.calls
+        ]
+        return {"tool_call_id": turn.call_id and self._id(turn.call_id), "tool_calls": calls}
+
+    def fill(self, rendered: str) -> str:
+        """Puts back the arguments that are no JSON, as they were said."""
+        if not self._texts:
+            return rendered
+        return _PRINTED_STAND_IN.sub(lambda match: self._texts[int(match[1])], rendered)
+
+    def _id(self, given: str) -> str:
+        is_short = len(given) == len(call_id(0)) and given.isalnum()
+        if is_short or not self._format.needs_short_ids:
+            return given
+        return hashlib.sha256(given.encode()).hexdigest()[: len(call_id(0))]
+
+    def _arguments(self, arguments: dict[str, Any] | str) -> Any:
+        if self._format.takes_arguments_as_text:
+            return arguments if isinstance(arguments, str) else _json(arguments)
+        if not isinstance(arguments, str):
+            return arguments
+        if not self._format.calls.notation:
+            self._texts.append(arguments)
+            return {_STAND_IN: len(self._texts) - 1}
+        return {"arguments": arguments}
+
+
+def readable_part(arguments: str) -> dict[str, Any] | str:
+    """What a model had said in its own notation, before the JSON made of it was cut short."""
+    with suppress(ValueError):
+        if isinstance(parsed := from_json(arguments, allow_partial="trailing-strings"), dict):
+            return parsed
+    return arguments
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""The ways to call Tokenmill. Each turns its caller's request into the same inputs."""

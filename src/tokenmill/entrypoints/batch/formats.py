@@ -1,0 +1,137 @@
+"""What a line asks for, and its line of the output, in our format or in OpenAI's."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenmill.entrypoints.batch.input_file import MAX_LINE_CHARACTERS, OPENAI_FIELDS, Line
+from tokenmill.entrypoints.openai.body import parse_body
+from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.errors import RequestError
+from tokenmill.inputs.fields import invalid
+
+Json = dict[str, Any]
+
+_OPENAI_ID = "batch_req_"
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    """A line of the output, in ASCII, so that no reader takes U+2028 for its end."""
+    is_error: bool
+
+
+@dataclass(slots=True)
+class LineRequest:
+    line: Line
+    is_openai: bool
+    id: object = None
+    fields: Json = field(default_factory=dict)
+    """The inputs, or OpenAI's `url` and `body`."""
+    error: RequestError | None = None
+    """Why the line cannot be run."""
+
+    @property
+    def head(self) -> Json:
+        """How its line of the output begins."""
+        if self.is_openai:
+            return {"id": _OPENAI_ID + self.line.hash, "custom_id": self.id}
+        return {"id": self.line.number if self.id is None else self.id} | {
+            "input_hash": self.line.hash
+        }
+
+    def answer(self, fields: Json, is_error: bool = False) -> Answer:
+        return Answer(json.dumps(self.head | fields) + "\n", is_error)
+
+    def response(self, status: int, body: Json) -> Answer:
+        response = {"status_code": status, "request_id": f"req_{self.line.hash}", "body": body}
+        return self.answer({"response": response, "error": None}, status != 200)
+
+    def refusal(self, error: RequestError) -> Answer:
+        if self.is_openai:
+            reason = {"code": error.code.value, "message": error.detail}
+            return self.answer({"response": None, "error": reason}, is_error=True)
+        return self.answer({"error": str(error)}, is_error=True)
+
+
+def read_request(line: Line) -> LineRequest:
+    request = LineRequest(line, line.is_in_openai_file)
+    try:
+        request.fields = fields = _parse(line)
+        request.is_openai = bool(fields.keys() & OPENAI_FIELDS)
+        request.id = _take_id(fields, "custom_id" if request.is_openai else "id")
+        _check_encoding(line)
+        if request.is_openai:
+            _check_openai_fields(fields)
+    except RequestError as error:
+        request.error = error.with_traceback(None)
+    return request
+
+
+def read_answer(content: bytes, line: Line) -> Answer | None:
+    """None unless this line of an output was written for that line of the input."""
+    try:
+        text = content.decode()
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    match record:
+        case {"input_hash": line.hash}:
+            return Answer(text, "error" in record)
+        case {"id": given, "response": response} if given == _OPENAI_ID + line.hash:
+            return Answer(text, not response or response["status_code"] != 200)
+    return None
+
+
+def is_cut_off_answer(content: bytes, line: Line) -> bool:
+    head = json.dumps(read_request(line).head).removesuffix("}").encode()
+    # After a power cut, a file may end in zeros.
+    return head.startswith(content.rstrip(b"\0")[: len(head)])
+
+
+def _parse(line: Line) -> Json:
+    if len(line.text) > MAX_LINE_CHARACTERS:
+        raise invalid(
+            f"Line {line.number} has more than {MAX_LINE_CHARACTERS} characters. "
+            "Give images by URL."
+        )
+    try:
+        fields = parse_body(line.text.encode(errors="replace"))
+    except ApiError as error:
+        reason = error.body["error"]["message"].replace("The body", f"Line {line.number}")
+        raise invalid(reason.replace(": line 1 column", ": column")) from None
+    if not isinstance(fields, dict):
+        raise invalid(f'Line {line.number} should be a JSON object, such as {{"prompt": "Hi"}}.')
+    return fields
+
+
+def _take_id(fields: Json, name: str) -> object:
+    given = fields.pop(name, None)
+    if isinstance(given, str | int | None) or (isinstance(given, float) and math.isfinite(given)):
+        return given
+    raise invalid(f"{name} should be a string or a number.")
+
+
+def _check_encoding(line: Line) -> None:
+    try:
+        line.text.encode()
+    except UnicodeEncodeError as error:
+        # Older encodings cannot be told apart, and a wrong guess would garble the text silently.
+        raise invalid(
+            f"Line {line.number} is not valid UTF-8 at column {error.start + 1}. "
+            "Save the file as UTF-8."
+        ) from None
+
+
+def _check_openai_fields(fields: Json) -> None:
+    if unknown := fields.keys() - OPENAI_FIELDS:
+        raise invalid(
+            "A line in OpenAI's format has only custom_id, method, url and body, "
+            f"but this one has {min(unknown)[:40]!a}. Put inputs in body, or use id beside them."
+        )
+    if missing := {"url", "body"} - fields.keys():
+        raise invalid(f"{min(missing)} is missing. A line in OpenAI's format needs it.")
+    if fields.get("method", "POST") != "POST":
+        raise invalid("method should be POST.")

@@ -1,0 +1,135 @@
+"""`tokenmill batch`."""
+
+import os
+import sys
+import time
+from collections.abc import Generator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenmill.entrypoints.cli.model import ModelOption
+from tokenmill.entrypoints.cli.progress import loading
+from tokenmill.errors import SetupError
+
+if TYPE_CHECKING:
+    from tokenmill.entrypoints.batch.formats import Answer
+    from tokenmill.entrypoints.batch.input_file import InputFile
+    from tokenmill.entrypoints.batch.output_file import OutputFile
+
+_LOG_SECONDS = 30.0
+_GO_ON = "Run the same command again to go on."
+
+
+def batch(
+    input_path: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A request on each line.")],
+    output_path: Annotated[
+        Path, typer.Argument(metavar="OUT.jsonl", help="Lines that it has are not run again.")
+    ],
+    model: ModelOption = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Run this many copies of the model, on Ray.")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(
+            help="The Ray cluster to use. Wins over RAY_ADDRESS. "
+            "Without either, --replicas starts one on this machine."
+        ),
+    ] = None,
+) -> None:
+    """Answer a file of requests. After an interruption, run it again to do what is missing."""
+    from tokenmill.entrypoints.batch.input_file import InputFile
+    from tokenmill.entrypoints.batch.output_file import open_output
+
+    source = InputFile.scan(input_path)
+    with open_output(output_path, source) as output:
+        if num_kept := output.num_lines:
+            _say(f"{output_path} has {num_kept} of the answers already.")
+        if replicas or ray_address:
+            address = ray_address or os.environ.get("RAY_ADDRESS") or None
+            answers = _on_ray(source, num_kept, model, replicas or 1, address)
+        else:
+            answers = _in_process(source, num_kept, model)
+        try:
+            with closing(answers):
+                if num_kept < source.num_lines:
+                    _write(answers, source, output)
+        except KeyboardInterrupt:
+            _say(f"Interrupted. {_status(source, output)} {_GO_ON}")
+            raise typer.Exit(130) from None
+        except SetupError as error:
+            if not output.num_lines:
+                raise
+            raise SetupError(f"{error}\n{_status(source, output)} {_GO_ON}") from None
+    _say(_status(source, output))
+
+
+def _in_process(
+    source: "InputFile", start: int, model: str | None
+) -> Generator["Answer", None, None]:
+    from tokenmill.entrypoints.batch.runner import answer_lines
+    from tokenmill.hub.locate import find_model
+    from tokenmill.runtime.service import Service, name_of
+    from tokenmill.runtime.settings import read_settings
+
+    settings = read_settings(model=model)
+    folder = find_model(settings.model)
+    with loading(name_of(folder)):
+        # The window bounds the queue, and a line with many prompts must not find it full.
+        service = Service(folder, settings, max_queue=sys.maxsize)
+    with closing(service):
+        yield from answer_lines(service, islice(source, start, None))
+
+
+def _on_ray(
+    source: "InputFile", start: int, model: str | None, replicas: int, address: str | None
+) -> Generator["Answer", None, None]:
+    from tokenmill.entrypoints.ray import require_ray
+    from tokenmill.runtime.settings import read_settings
+
+    require_ray()
+    from tokenmill.entrypoints.ray.data import answer_on_ray
+
+    yield from answer_on_ray(source, start, read_settings(model=model), replicas, address)
+
+
+def _write(
+    answers: Generator["Answer", None, None], source: "InputFile", output: "OutputFile"
+) -> None:
+    """A terminal gets a bar, and a log gets a line now and then."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    is_terminal = sys.stderr.isatty()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
+    task = bar.add_task("Answering", total=source.num_lines, completed=output.num_lines)
+    logged_at = time.monotonic()
+    if is_terminal:
+        bar.start()
+    try:
+        for answer in answers:
+            output.write(answer)
+            if is_terminal:
+                bar.advance(task)
+            elif time.monotonic() - logged_at > _LOG_SECONDS:
+                logged_at = time.monotonic()
+                _say(_status(source, output))
+    finally:
+        if is_terminal:
+            bar.stop()
+
+
+def _status(source: "InputFile", output: "OutputFile") -> str:
+    return (
+        f"{output.num_lines} of {source.num_lines} lines are done, "
+        f"{output.num_errors} with an error."
+    )
+
+
+def _say(sentence: str) -> None:
+    print(sentence, file=sys.stderr)

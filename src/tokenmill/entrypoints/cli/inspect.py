@@ -1,0 +1,58 @@
+"""`tokenmill inspect`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenmill.entrypoints.cli.model import ModelArgument
+
+if TYPE_CHECKING:
+    from tokenmill.models.inspection import Inspection
+
+
+def inspect(
+    model: ModelArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say how a model would be served and what it needs, without fetching its weights."""
+    from tokenmill.hub.adapters import choose_base, is_adapter
+    from tokenmill.hub.locate import model_without_weights
+    from tokenmill.models.inspection import inspect_model
+    from tokenmill.runtime.service import model_options
+    from tokenmill.runtime.settings import read_settings
+
+    settings, notes = read_settings(model=model), []
+    with ExitStack() as stack:
+        path = stack.enter_context(model_without_weights(settings.model))
+        if is_adapter(path):
+            base = str(choose_base(path, settings.base_model))
+            path = stack.enter_context(model_without_weights(base))
+            notes.append(f"The model is a LoRA adapter, and this describes its base, {base}.")
+        found = inspect_model(path, model_options(settings))
+    if notes and found.served in ("batched", "single"):
+        found = type(found)("refused", f"LoRA adapters need a tuned family. {found.reason}")
+    found = replace(found, notes=(*notes, *found.notes))
+    print(json.dumps(asdict(found)) if as_json else "\n".join(_lines(found)))
+
+
+def _lines(found: "Inspection") -> Iterator[str]:
+    from tokenmill.models.memory import size_text
+
+    yield f"Served    {found.served}: {found.reason}"
+    if found.served != "refused":
+        weights, per_sequence, free = (
+            size_text(each or 0)
+            for each in (found.weight_bytes, found.kv_bytes_per_sequence, found.free_bytes)
+        )
+        yield f"Weights   {found.weight_format}, which take {weights}"
+        yield f"Context   {found.context_length:,} tokens"
+        yield (
+            f"Cache     {(found.kv_bytes_per_token or 0) / 1e3:,.1f} kB for a token, "
+            f"and {per_sequence} for a full context"
+        )
+        yield f"Fits      {'yes' if found.fits else 'no'}: {free} is free on {found.device}"
+    yield from (f"Note      {note}" for note in found.notes)

@@ -1,0 +1,189 @@
+"""Tokenmill inside Cog's worker process. docs/cog.md says why it has this shape."""
+
+import atexit
+import contextvars
+import gc
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any
+
+import cog  # type: ignore[import-untyped]
+import coglet
+
+from tokenmill.entrypoints.cog import cancellation, long_inputs, prediction_ids
+from tokenmill.entrypoints.cog.key_order import with_schemas_in_order
+from tokenmill.entrypoints.cog.lifeline import Lifeline
+from tokenmill.errors import RequestError, SetupError
+from tokenmill.hub.locate import find_model
+from tokenmill.runtime.logs import configure_logging
+from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service
+from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.stream_pacing import pause_among
+from tokenmill.runtime.telemetry import Telemetry
+
+if TYPE_CHECKING:
+    from tokenmill.entrypoints.openai.server import OpenAIServer
+    from tokenmill.processing.processor import ValidatedRequest
+
+# Cog drops a message over 8 MiB, and with it every later one of that prediction.
+_METRIC_BYTES = 7 * 2**20
+_LAST_REPORT_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, cog_weights: object = None) -> None:
+        configure_logging(logging.INFO)
+        prediction_ids.spare_other_libraries()
+        lifeline = Lifeline()
+        started = time.monotonic()
+        self._streams: set[Prediction] = set()
+        self._openai: OpenAIServer | None = None
+        self._hears_cancels = True
+        self._is_shutting_down = False
+        try:
+            settings = read_settings()
+            folder = find_model(settings.model, str(cog_weights) if cog_weights else None)
+            log.info("Loading %s", folder)
+            self._service = Service(folder, settings)
+            atexit.register(self._service.close)
+            telemetry = Telemetry(self._service.engine.stats, settings)
+            atexit.register(telemetry.close)
+            log.info("\n".join(self._service.describe()))
+            self._warm_up()
+            self._service.telemetry = telemetry
+            if settings.openai_port:
+                from tokenmill.entrypoints.openai import server  # FastAPI is slow to import
+
+                self._openai = server.OpenAIServer(self._service, settings)
+                # Cog's server waits only for its own callers before it ends the worker.
+                atexit.register(self._shut_down, settings.shutdown_seconds)
+        except SetupError:
+            raise
+        except Exception as error:
+            log.exception("Set-up failed.")  # Cog shows the message alone
+            raise SetupError(f"{type(error).__name__}: {error}") from error
+        cancellation.install()
+        long_inputs.install()
+        lifeline.end_predictions = lambda: self._shut_down(settings.shutdown_seconds)
+        # The engine's thread needs the GIL back soon after each kernel, and no pause in which the
+        # collector walks all that torch has imported.
+        sys.setswitchinterval(0.001)
+        gc.freeze()
+        log.info("Set-up took %.1f s.", time.monotonic() - started)
+        time.sleep(0.05)  # Cog's set-up log lacks the lines that are still on their way
+
+    def is_healthy(self) -> bool:
+        return not self._is_shutting_down and self._service.engine.fault() is None
+
+    async def predict(self, inputs: Mapping[str, object]) -> Iterator[str]:
+        """Validates, then gives a plain generator, which Cog iterates on a thread of its own."""
+        prediction = Prediction(self._service, reads_text_files=True)
+        if not cancellation.on_cancel(prediction.cancel):
+            self._report_lost_cancels()
+        try:
+            validated = await prediction.avalidate(with_schemas_in_order(inputs))
+        except BaseException as error:
+            self._report(prediction)
+            if isinstance(error, RequestError) and "cancelled" in str(error).lower():
+                # Raised from here, Cog would take it for a cancel and drop the message.
+                return _failing(error)
+            raise
+        return _in_context(contextvars.copy_context(), self._stream(prediction, validated))
+
+    def _stream(
+        self, prediction: Prediction, validated: "ValidatedRequest"
+    ) -> Generator[str, None, None]:
+        self._streams.add(prediction)
+        try:
+            yield from prediction.stream(validated, self._pause)
+        except CancelledError:
+            raise cog.CancelationException from None
+        finally:
+            self._streams.discard(prediction)
+            self._report(prediction)
+
+    def _pause(self) -> float:
+        return pause_among(len(self._streams))
+
+    def _report(self, prediction: Prediction) -> None:
+        prediction.close()
+        scope: Any = cog.current_scope()
+        # A copy, because a cancelled validation may still be adding to them.
+        for name, value in prediction.metrics.copy().items():
+            if isinstance(value, list):
+                _record_list(scope, name, value)
+            else:
+                scope.record_metric(name, value)
+
+    def _warm_up(self) -> None:
+        """Takes both ways through the code once. Too short to enter the prefix cache."""
+        self._service.processor.index_vocabulary()
+        for inputs in (
+            {"prompt": "a", "dry_run": True},
+            {"prompt": "a", "prompt_template": "{prompt}", "max_tokens": 2},
+        ):
+            prediction = Prediction(self._service)
+            try:
+                list(prediction.stream(prediction.validate(inputs)))
+            except RequestError as error:
+                # A caller's error only means that a tiny limit has no room for this request.
+                if error.code.is_server_fault:
+                    raise SetupError(f"The model failed its first prediction. {error}") from None
+
+    def _shut_down(self, grace_seconds: float) -> None:
+        if self._is_shutting_down:
+            return
+        self._is_shutting_down = True
+        log.info("Shutting down. Running predictions have %g s to finish.", grace_seconds)
+        if self._openai:
+            self._openai.stop_listening()
+        self._service.close(grace_seconds)
+        if self._openai:
+            self._openai.close()
+        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        while self._streams and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _report_lost_cancels(self) -> None:
+        if self._hears_cancels and coglet.server.active:
+            self._hears_cancels = False
+            log.error(
+                "Cancels will not stop a stream: coglet %s starts predictions in a way that "
+                "Tokenmill does not know. Install the release that requirements.txt names.",
+                coglet.__version__,
+            )
+
+
+def forget_defaults(run: Callable[..., object]) -> None:
+    """Once Cog has read them. An omitted input then arrives as None, and can take the model's."""
+    run.__defaults__ = (None,) * len(run.__defaults__ or ())
+
+
+def _record_list(scope: Any, name: str, items: list[Any]) -> None:
+    if len(json.dumps(items)) < _METRIC_BYTES:
+        scope.record_metric(name, items)
+        return
+    for item in items:
+        scope.record_metric(name, item, mode="append")
+        time.sleep(0.0005)  # Cog cuts off an SSE reader that falls 1024 events behind
+
+
+def _in_context(context: contextvars.Context, pieces: Generator[str, None, None]) -> Iterator[str]:
+    """Cog finds the prediction that a metric or a log line belongs to in the context."""
+    try:
+        while (piece := context.run(next, pieces, None)) is not None:
+            yield piece
+    finally:
+        context.run(pieces.close)
+
+
+def _failing(error: RequestError) -> Iterator[str]:
+    yield from ()
+    raise error

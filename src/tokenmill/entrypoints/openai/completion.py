@@ -1,0 +1,155 @@
+"""One request for completions, run as a prediction for each of its prompts."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any
+
+from tokenmill.entrypoints.openai.errors import ApiError, as_api_error, bad_field
+from tokenmill.entrypoints.openai.models import lora_input
+from tokenmill.entrypoints.openai.translation import CHAT_PATH, DEFAULTS, TEXT_PATH, translate
+from tokenmill.errors import RequestError
+from tokenmill.output.delta import Delta
+from tokenmill.runtime.completions import CompletionWriter, Json
+from tokenmill.runtime.prediction import Pause, Prediction, pause_when_unwatched
+
+if TYPE_CHECKING:
+    from tokenmill.processing.processor import ValidatedRequest
+    from tokenmill.runtime.service import Service
+
+_COUNTS = ("input_token_count", "output_token_count", "cached_token_count", "reasoning_token_count")
+
+
+async def respond(service: Service, path: str, body: object) -> tuple[int, Json]:
+    """The status and the body of the whole response, whatever `stream` says."""
+    try:
+        if path not in (CHAT_PATH, TEXT_PATH):
+            raise ApiError(404, f"The URL should be {CHAT_PATH} or {TEXT_PATH}.", "url")
+        with closing(Completion(service, path, body)) as completion:
+            await completion.start()
+            return 200, await completion.whole()
+    except Exception as error:
+        refusal = as_api_error(error)
+        return refusal.status, refusal.body
+
+
+class Completion:
+    """`start` it, read `whole` or `chunks` once, and `close` it. Raises `ApiError`."""
+
+    def __init__(self, service: Service, path: str, body: object) -> None:
+        self.request = translate(path, body, service.limits.context_length)
+        if chosen := lora_input(service, body):
+            self.request.field_names["lora"] = "model"
+            for inputs in self.request.prompts:
+                inputs |= chosen
+        self._service = service
+        self._predictions: list[tuple[Prediction, ValidatedRequest]] = []
+        self._texts = [inputs.get("prompt") for inputs in self.request.prompts]
+
+    async def start(self) -> None:
+        """Validates every prompt before it queues any."""
+        prompts = self.request.prompts
+        for number, inputs in enumerate(prompts):
+            await self._validate(inputs, f"prompt[{number}]" if len(prompts) > 1 else None)
+        prompts.clear()  # Their images need not stay in memory while the answers are written.
+        try:
+            for prediction, validated in self._predictions:
+                prediction.submit(validated)
+        except RequestError as error:
+            raise as_api_error(error) from None
+
+    def close(self) -> None:
+        for prediction, _ in self._predictions:
+            prediction.close()
+
+    async def whole(self) -> Json:
+        prediction, first = self._predictions[0]
+        writer = CompletionWriter(first, prediction.model_name)
+        deltas = [each async for each in self._deltas(writer, pause_when_unwatched(first))]
+        return writer.whole(deltas, self._metrics())
+
+    async def chunks(self, pause: Pause) -> AsyncGenerator[Json, None]:
+        prediction, first = self._predictions[0]
+        writer = CompletionWriter(first, prediction.model_name)
+        async with aclosing(self._deltas(writer, pause)) as deltas:
+            async for index, delta in deltas:
+                for chunk in writer.chunks(index, delta):
+                    yield chunk
+        if self.request.wants_last_chunk:
+            yield writer.last_chunk(self._metrics())
+
+    async def _validate(self, inputs: Json, place: str | None) -> None:
+        prediction = Prediction(self._service)
+        try:
+            validated = await prediction.avalidate(inputs, DEFAULTS)
+        except RequestError as error:
+            in_list = {"prompt": place, "prompt_token_ids": place} if place else {}
+            raise as_api_error(error, self.request.field_names | in_list) from None
+        self._predictions.append((prediction, validated))
+        if self.request.echo and validated.request.spans:
+            raise bad_field("echo", "echo cannot repeat an image or prompt_embeds. Leave it out.")
+
+    async def _deltas(
+        self, writer: CompletionWriter, pause: Pause
+    ) -> AsyncGenerator[tuple[int, Delta], None]:
+        """Each with the index of its choice."""
+        readers = [self._read(number, writer, pause) for number in range(len(self._predictions))]
+        try:
+            async with aclosing(readers[0] if len(readers) == 1 else _merged(readers)) as deltas:
+                async for each in deltas:
+                    yield each
+        except RequestError as error:
+            raise as_api_error(error, self.request.field_names) from None
+
+    async def _read(
+        self, number: int, writer: CompletionWriter, pause: Pause
+    ) -> AsyncGenerator[tuple[int, Delta], None]:
+        prediction, validated = self._predictions[number]
+        choices = range(number * len(validated.requests), (number + 1) * len(validated.requests))
+        is_first = True
+        async with aclosing(prediction.adeltas(validated, pause)) as deltas:
+            async for index, delta in deltas:
+                if is_first and self.request.echo:
+                    await asyncio.to_thread(self._echo, number, choices, writer)
+                is_first = False
+                yield choices[index], delta
+
+    def _echo(self, number: int, choices: range, writer: CompletionWriter) -> None:
+        prediction, validated = self._predictions[number]
+        token_ids = list(validated.request.token_ids)
+        text = self._texts[number] or self._service.tokenizer.decode(token_ids)
+        writer.echo(choices, text, token_ids[0], prediction.prompt_logprobs())
+
+    def _metrics(self) -> dict[str, Any]:
+        every = [prediction.metrics for prediction, _ in self._predictions]
+        if len(every) > 1:
+            shared = {name: every[0][name] for name in every[0].keys() & {"unenforced_keywords"}}
+            return shared | {name: sum(metrics[name] for metrics in every) for name in _COUNTS}
+        hidden = None if self.request.wants_prompt_logprobs else "prompt_logprobs"
+        return {name: value for name, value in every[0].items() if name != hidden}
+
+
+async def _merged(
+    readers: list[AsyncGenerator[tuple[int, Delta], None]],
+) -> AsyncGenerator[tuple[int, Delta], None]:
+    """All are read at once, since only its reader can end an answer at a stop string."""
+    ready: asyncio.Queue[tuple[int, Delta] | asyncio.Task[None]] = asyncio.Queue()
+
+    async def forward(reader: AsyncGenerator[tuple[int, Delta], None]) -> None:
+        async for each in reader:
+            ready.put_nowait(each)
+
+    tasks = [asyncio.create_task(forward(reader)) for reader in readers]
+    for task in tasks:
+        task.add_done_callback(ready.put_nowait)
+    try:
+        for _ in tasks:
+            while not isinstance(each := await ready.get(), asyncio.Task):
+                yield each
+            each.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,83 @@
+"""`/tokenize` and `/detokenize`, with vLLM's fields. Both block, and raise `ApiError`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from tokenmill.entrypoints.openai.errors import as_api_error, bad_field
+from tokenmill.entrypoints.openai.models import lora_input
+from tokenmill.entrypoints.openai.translation import (
+    CHAT_PATH,
+    fields_of,
+    refuse_others,
+    take_flag,
+    translate,
+)
+from tokenmill.errors import RequestError
+from tokenmill.inputs.combinations import check_token_ids
+from tokenmill.inputs.schema import read_inputs
+from tokenmill.runtime.completions import Json
+from tokenmill.runtime.prediction import Prediction
+
+if TYPE_CHECKING:
+    from tokenmill.runtime.service import Service
+
+MAX_CHARACTERS = 1_000_000
+
+
+def tokenize(service: Service, body: object) -> Json:
+    fields = _fields_of(service, body)
+    wants_strings = take_flag(fields, "return_token_strs")
+    token_ids, count = (_of_chat if "messages" in fields else _of_text)(service, fields)
+    reply = {"count": count, "max_model_len": service.limits.context_length, "tokens": token_ids}
+    if wants_strings:
+        spellings = service.tokenizer.token_bytes
+        reply["token_strs"] = [spellings[i].decode(errors="backslashreplace") for i in token_ids]
+    return reply
+
+
+def detokenize(service: Service, body: object) -> Json:
+    fields = _fields_of(service, body)
+    refuse_others(fields, {"tokens"})
+    if "tokens" not in fields:
+        raise bad_field("tokens", "tokens is missing. Add it.")
+    try:
+        token_ids = read_inputs({"prompt_token_ids": fields["tokens"]}).prompt_token_ids
+        check_token_ids("prompt_token_ids", token_ids, service.limits.vocab_size)
+    except RequestError as error:
+        raise as_api_error(error, {"prompt_token_ids": "tokens"}) from None
+    return {"prompt": service.tokenizer.decode(token_ids)}
+
+
+def _fields_of(service: Service, body: object) -> Json:
+    """`model` is only checked, since all adapters share the served tokenizer."""
+    lora_input(service, body)
+    return fields_of(body)
+
+
+def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:
+    """Unvalidated, because a caller may want to count a text that the model cannot take."""
+    wants_start = take_flag(fields, "add_special_tokens", default=True)
+    refuse_others(fields, {"prompt"})
+    text = fields.get("prompt")
+    if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
+        raise bad_field(
+            "prompt", f"prompt should be a string of at most {MAX_CHARACTERS} characters."
+        )
+    token_ids = service.tokenizer.encode(text)
+    if wants_start:
+        token_ids = service.tokenizer.with_start(token_ids)
+    return token_ids, len(token_ids)
+
+
+def _of_chat(service: Service, fields: Json) -> tuple[list[int], int]:
+    if fields.get("add_special_tokens") is False:  # The template decides, as in vLLM by default.
+        del fields["add_special_tokens"]
+    request = translate(CHAT_PATH, fields | {"dry_run": True}, service.limits.context_length)
+    try:
+        with closing(Prediction(service)) as prediction:
+            list(prediction.deltas(prediction.validate(request.prompts[0])))
+    except RequestError as error:
+        raise as_api_error(error, request.field_names) from None
+    return prediction.metrics["prompt_token_ids"], prediction.metrics["input_token_count"]

@@ -1,0 +1,186 @@
+"""A request's body as the predictor's inputs. Their values are for the input processor to judge."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenmill.entrypoints.openai.errors import bad_field
+from tokenmill.inputs.schema import MAX_ANSWERS, Inputs
+from tokenmill.runtime.completions import Json
+
+CHAT_PATH = "/v1/chat/completions"
+TEXT_PATH = "/v1/completions"
+
+DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
+_DEFAULT_TEXT_TOKENS = 16
+MAX_CHOICES = 1024
+"""Prompts times `n`."""
+
+IGNORED = frozenset(
+    {
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+"""None of these changes the answer."""
+_WITHOUT_EFFECT: Json = {
+    "add_generation_prompt": True,
+    "best_of": 1,
+    "echo": False,
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "stop_token_ids": [],
+    "suffix": "",
+    "use_beam_search": False,
+    "verbosity": "medium",
+}
+"""Fields that are not supported, each with the value at which it asks for nothing."""
+_ADVICE = {
+    "best_of": "Use n.",
+    "function_call": "Use tool_choice.",
+    "functions": "Use tools.",
+    "messages": f"Send it to {CHAT_PATH}.",
+    "output_format": "Use stream.",
+    "prompt": f"Use messages, or send it to {TEXT_PATH}.",
+    "stop_token_ids": "Spell the tokens out in stop.",
+}
+_OWN_INPUTS = Inputs.model_fields.keys() - {"output_format", "prompt_template"}
+_CHAT_INPUTS = _OWN_INPUTS - {"prompt", "prompt_embeds", "prompt_token_ids"}
+_TEXT_INPUTS = _OWN_INPUTS - {"messages", "system_prompt", "tools"}
+_MAXIMUMS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
+_MAX_QUOTED_NAME = 40
+
+
+@dataclass(frozen=True, slots=True)
+class CompletionRequest:
+    prompts: list[Json]
+    """The inputs of one prediction for each prompt."""
+    field_names: dict[str, str]
+    """The body's name for each input that it calls otherwise."""
+    stream: bool
+    wants_last_chunk: bool
+    echo: bool
+    wants_prompt_logprobs: bool
+    """As a field of the response. `echo` has them computed too."""
+
+
+def translate(path: str, body: object, context_length: int) -> CompletionRequest:
+    """For `CHAT_PATH` or `TEXT_PATH`. Raises `ApiError`."""
+    is_chat = path == CHAT_PATH
+    fields = fields_of(body)
+    stream = take_flag(fields, "stream")
+    stream_options = fields.pop("stream_options", {})
+    if not isinstance(stream_options, dict):
+        raise bad_field("stream_options", "stream_options should be an object.")
+    include_usage = take_flag(stream_options.copy(), "include_usage")
+    wants_prompt_logprobs = fields.get("prompt_logprobs") is True
+    wants_last_chunk = include_usage or wants_prompt_logprobs or fields.get("dry_run") is True
+
+    names = {"json_schema": "response_format"} if "response_format" in fields else {}
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    _read_vllm_names(fields)
+    _set_length(fields, None if is_chat else _DEFAULT_TEXT_TOKENS, context_length)
+    echo = not is_chat and take_flag(fields, "echo")
+    if echo and (fields.get("logprobs") is not None or fields.get("max_tokens") == 0):
+        fields["prompt_logprobs"] = True
+    prompts = [_chat_inputs(fields, names)] if is_chat else _prompt_inputs(fields, names)
+    if wants_prompt_logprobs and len(prompts) > 1:
+        raise bad_field(
+            "prompt_logprobs", "prompt_logprobs is for one prompt. Use echo with logprobs."
+        )
+    refuse_others(fields, _CHAT_INPUTS if is_chat else _TEXT_INPUTS)
+    inputs = [fields | prompt | {"output_format": "json"} for prompt in prompts]
+    return CompletionRequest(inputs, names, stream, wants_last_chunk, echo, wants_prompt_logprobs)
+
+
+def fields_of(body: object) -> Json:
+    """Without those that are null or change nothing, and without `model`."""
+    if not isinstance(body, dict):
+        raise bad_field(None, "The body should be a JSON object.")
+    fields = {k: v for k, v in body.items() if v is not None and k not in IGNORED}
+    if not isinstance(fields.pop("model", ""), str):
+        raise bad_field("model", "model should be a string.")
+    return fields
+
+
+def take_flag(fields: Json, name: str, default: bool = False) -> bool:
+    value = fields.pop(name, None)
+    if not isinstance(value, bool | None):
+        raise bad_field(name, f"{name} should be true or false.")
+    return default if value is None else value
+
+
+def refuse_others(fields: Json, supported: set[str]) -> None:
+    for name in [name for name in fields if name not in supported]:
+        if fields.pop(name) != _WITHOUT_EFFECT.get(name):
+            shown = name[:_MAX_QUOTED_NAME]
+            advice = _ADVICE.get(name, "Leave it out, or check its spelling.")
+            raise bad_field(shown, f"The field {shown!a} is not supported here. {advice}")
+
+
+def _read_vllm_names(fields: Json) -> None:
+    if take_flag(fields, "include_stop_str_in_output"):
+        fields["include_stop_sequence"] = True
+    if not take_flag(fields, "skip_special_tokens", default=True):
+        fields["output_special_tokens"] = True
+    if fields.get("continue_final_message") and fields.get("add_generation_prompt") is False:
+        del fields["add_generation_prompt"]
+    if fields.get("best_of") == fields.get("n", 1):
+        del fields["best_of"]
+
+
+def _set_length(fields: Json, default: int | None, context_length: int) -> None:
+    maximum = next((fields[name] for name in _MAXIMUMS if name in fields), None)
+    if maximum is None:
+        maximum, fields["max_tokens"] = default, default or context_length
+    if take_flag(fields, "ignore_eos"):
+        if maximum is None:
+            raise bad_field("ignore_eos", "ignore_eos needs max_completion_tokens. Set it.")
+        fields["min_tokens"] = maximum
+
+
+def _chat_inputs(fields: Json, names: dict[str, str]) -> Json:
+    if "messages" not in fields:
+        raise bad_field(
+            "messages", f"messages is missing. Add it, or send a prompt to {TEXT_PATH}."
+        )
+    names |= {"logprobs": "top_logprobs", "prompt": "messages"}
+    if "image" not in fields:
+        names["image"] = "messages"
+    num_top = fields.pop("top_logprobs", 0)
+    if take_flag(fields, "logprobs"):
+        return {"logprobs": num_top}
+    if num_top:
+        raise bad_field("top_logprobs", "top_logprobs needs logprobs to be true. Set it.")
+    return {}
+
+
+def _prompt_inputs(fields: Json, names: dict[str, str]) -> list[Json]:
+    prompt = fields.pop("prompt", "")
+    if prompt == "":
+        if fields.keys() & {"prompt_embeds", "prompt_token_ids"}:
+            return [{}]
+    elif "prompt_token_ids" in fields:
+        raise bad_field("prompt", "prompt and prompt_token_ids cannot be used together.")
+    names["prompt_token_ids"] = "prompt"
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+        return [_one_prompt(prompt)]
+    n = fields.get("n", 1)
+    if len(prompt) * (n if n in range(1, MAX_ANSWERS + 1) else 1) > MAX_CHOICES:
+        raise bad_field(
+            "prompt", f"prompt and n ask for more than {MAX_CHOICES} choices. Split the request."
+        )
+    return [_one_prompt(each) for each in prompt]
+
+
+def _one_prompt(prompt: Any) -> Json:
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    return {"prompt": prompt, "prompt_template": "{prompt}"}

@@ -1,0 +1,205 @@
+"""The Ray Serve application: a router that picks a replica, and replicas that run the API."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Message, Scope
+
+from tokenmill.entrypoints.openai.admission import MAX_HELD_BYTES, check_size
+from tokenmill.entrypoints.openai.app import check_key, create_app
+from tokenmill.entrypoints.openai.body import parse_body
+from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.entrypoints.openai.responses import error_response
+from tokenmill.entrypoints.ray.affinity import session_of
+from tokenmill.entrypoints.ray.placement import (
+    cluster_nodes,
+    load_replica,
+    settings_to_send,
+    share_out,
+)
+from tokenmill.errors import Code, SetupError
+from tokenmill.runtime.service import MAX_QUEUE
+from tokenmill.runtime.settings import read_settings
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+# What an engine runs at once. A request that would wait goes to another replica instead.
+_REQUESTS_ON_CPUS = 64
+_REQUESTS_ON_GPUS = 256
+_ATTEMPTS = 3
+_PARSED_ON_THE_LOOP = 2**15
+_SCOPE_KEYS = ("type", "http_version", "method", "query_string", "headers")
+
+log = logging.getLogger(__name__)
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    overrides = dict(args)
+    # `serve run` gives every value as a string.
+    count = str(overrides.pop("replicas", 1))
+    if not count.isdecimal() or (replicas := int(count)) < 1:
+        raise SetupError(f"replicas should be a whole number from 1, but is {count!r}.")
+    settings = read_settings(**overrides)
+    given = settings_to_send(settings)
+    # `serve run` builds the application before it joins a cluster.
+    share = share_out(
+        cluster_nodes() if ray.is_initialized() else [_this_machine()], replicas, settings
+    )
+    if not ray.is_initialized():
+        given["threads"] = share.num_cpus
+    if share.num_fitting < replicas:
+        log.warning("There is room for %d of %d replicas.", share.num_fitting, replicas)
+    each = _REQUESTS_ON_GPUS if share.num_gpus else _REQUESTS_ON_CPUS
+    engines = serve.deployment(
+        Replica,
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},
+        max_ongoing_requests=each,
+        max_queued_requests=MAX_QUEUE,
+        logging_config={"enable_access_log": False},
+        graceful_shutdown_timeout_s=settings.shutdown_seconds,
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER,  # type: ignore[arg-type]
+            request_router_kwargs={"num_fallback_replicas": max(2, replicas - 1)},
+        ),
+    )
+    router = serve.deployment(
+        Router,
+        ray_actor_options={"num_cpus": 0},
+        # More than it can ever hold, so that the replicas' queue is the only one.
+        max_ongoing_requests=2 * (replicas * each + MAX_QUEUE),
+        graceful_shutdown_timeout_s=settings.shutdown_seconds,
+    )
+    return router.bind(engines.bind(given, replicas), given)
+
+
+def _this_machine() -> dict[str, float]:
+    import torch
+
+    from tokenmill.backends.machine import available_threads
+
+    return {"CPU": available_threads(), "GPU": torch.cuda.device_count()}
+
+
+class Replica:
+    def __init__(self, given: dict[str, Any], replicas: int) -> None:
+        self._service, settings = load_replica(given, replicas)
+        self._service.waits_for_room = False
+        self._app = create_app(self._service, settings)
+
+    async def respond(self, scope: Scope, body: bytes) -> AsyncGenerator[list[Message], None]:
+        """ASGI messages, as many at a time as are ready, since each trip through Ray costs."""
+        received: asyncio.Queue[Message] = asyncio.Queue()
+        received.put_nowait({"type": "http.request", "body": body})
+        sent: asyncio.Queue[Message] = asyncio.Queue()
+        task = asyncio.create_task(self._app(scope, received.get, sent.put))
+        task.add_done_callback(lambda _: sent.put_nowait({}))
+        try:
+            while not (task.done() and sent.empty()):
+                messages = [await sent.get(), *(sent.get_nowait() for _ in range(sent.qsize()))]
+                if any(messages):
+                    yield [message for message in messages if message]
+            task.result()
+        finally:
+            task.cancel()
+
+    def check_health(self) -> None:
+        if fault := self._service.engine.fault():
+            raise RuntimeError(fault)
+
+
+class Router:
+    def __init__(self, replicas: DeploymentHandle[Any], given: dict[str, Any]) -> None:
+        self._settings = read_settings(**given)
+        self._replicas = replicas.options(method_name="respond", stream=True)
+        self._num_bytes = 0
+
+    async def __call__(self, request: Request) -> Response:
+        body = bytearray()
+        try:
+            if _path_of(request) != "/health":
+                check_key(request, self._settings)
+            async for chunk in request.stream():
+                body += chunk
+                self._num_bytes += len(chunk)
+                check_size(len(body))
+                if self._num_bytes > MAX_HELD_BYTES:
+                    raise _overloaded("The server holds too many large requests")
+            return await self._forward(request, bytes(body))
+        except ApiError as error:
+            return error_response(error)
+        finally:
+            self._num_bytes -= len(body)
+
+    async def _forward(self, request: Request, body: bytes) -> Response:
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": _path_of(request)}
+        session = request.headers.get("x-session-id") or await _session_in(body)
+        replicas = self._replicas.options(session_id=session) if session else self._replicas
+        # Until the client has a byte, another replica can take a lost one's place.
+        for _ in range(_ATTEMPTS):
+            messages = _messages_of(replicas.remote(scope, body))
+            try:
+                start = await anext(messages)
+                headers = {name.decode(): value.decode() for name, value in start["headers"]}
+                if headers.get("content-type", "").startswith("text/event-stream"):
+                    return StreamingResponse(_events(messages), start["status"], headers)
+                content = b"".join([message["body"] async for message in messages])
+                return Response(content, start["status"], headers)
+            except BackPressureError:
+                raise _overloaded("The queue is full") from None
+            except (RayActorError, DeploymentUnavailableError):
+                continue
+        raise _replica_lost()
+
+
+def _path_of(request: Request) -> str:
+    """Without the application's route prefix."""
+    return str(request.scope["path"]).removeprefix(request.scope["root_path"])
+
+
+async def _session_in(body: bytes) -> str | None:
+    def read() -> str | None:
+        with suppress(ApiError, RecursionError):  # The replica will say what is wrong.
+            return session_of(parse_body(body))
+        return None
+
+    return read() if len(body) <= _PARSED_ON_THE_LOOP else await asyncio.to_thread(read)
+
+
+async def _messages_of(response: Any) -> AsyncGenerator[Message, None]:
+    try:
+        async for messages in response:
+            for message in messages:
+                yield message
+    except (asyncio.CancelledError, GeneratorExit):
+        response.cancel()
+        raise
+
+
+async def _events(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[bytes, None]:
+    try:
+        async with aclosing(messages):
+            async for message in messages:
+                yield message["body"]
+    except RayActorError:
+        yield f"data: {json.dumps(_replica_lost().body)}\n\ndata: [DONE]\n\n".encode()
+
+
+def _overloaded(reason: str) -> ApiError:
+    return ApiError(429, f"{reason}. A retry in a moment can help.", code=Code.OVERLOADED.value)
+
+
+def _replica_lost() -> ApiError:
+    message = "The replica that had this request was lost. A retry can help."
+    return ApiError(503, message, code=Code.ENGINE_ERROR.value)

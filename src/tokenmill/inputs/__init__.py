@@ -1,0 +1,1 @@
+"""The one schema of a prediction's inputs, with their limits and other spellings."""

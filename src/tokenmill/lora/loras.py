@@ -1,0 +1,239 @@
+"""From a request's `lora` to an adapter that the engine can run, loaded once and kept a while."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from tokenmill.backends.machine import free_host_bytes
+from tokenmill.errors import Code, RequestError, SetupError
+from tokenmill.lora.config import LoraError, quoted
+from tokenmill.lora.directory import (
+    chat_template_in,
+    installed_names,
+    is_installed,
+    subfolder,
+    version_of,
+)
+from tokenmill.lora.options import LoraOptions
+from tokenmill.lora.reader import read_adapter
+from tokenmill.lora.remote import Download, is_remote
+from tokenmill.media.options import MIB
+from tokenmill.media.shared_work import SharedWork
+from tokenmill.models.protocol import Model, PreparedAdapter
+
+__all__ = ["LoadedLora", "LoraOptions", "Loras"]
+
+_IDLE_PER_SLOT = 4
+_ARCHIVE_SLACK = 64 * MIB
+"""For what else a trainer saves, such as the tokenizer."""
+_MAX_LISTED = 20
+_SIZES_KEPT = 1024
+_READ_ATTEMPTS = 3
+
+CheckWanted = Callable[[], None]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class LoadedLora:
+    """Counts towards the memory limit for as long as anyone holds it."""
+
+    prepared: PreparedAdapter
+    digest: bytes
+    nbytes: int
+
+
+class Loras:
+    """Safe on any thread."""
+
+    def __init__(self, model: Model, options: LoraOptions, default: Path | None = None) -> None:
+        """`default` is the adapter of requests that name none. Raises `SetupError` for it."""
+        self._model = model
+        self._options = options
+        self._max_bytes = options.max_bytes or free_host_bytes() * options.memory_share / 4
+        self._lock = threading.Lock()
+        self._recent: LRUCache[str, LoadedLora] = LRUCache(
+            _IDLE_PER_SLOT * model.info.num_adapter_slots
+        )
+        """By name, so that a replaced adapter's old weights go with its last request."""
+        self._held: WeakValueDictionary[bytes, LoadedLora] = WeakValueDictionary()
+        """By name and version."""
+        self._sizes: LRUCache[bytes, int] = LRUCache(_SIZES_KEPT)
+        """So that one that finds no room is not read again at each retry."""
+        # Apart, so that slow downloads hold up no installed adapter.
+        self._reads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora", 2, max_bytes=0)
+        self._downloads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora-fetch", 4, max_bytes=0)
+        try:
+            self.default = self._load_default(default) if default else None
+        except LoraError as error:
+            raise SetupError(f"The adapter in {default} {error}") from None
+
+    @property
+    def description(self) -> str:
+        names, slots = self.names(), self._model.info.num_adapter_slots
+        if not names and not self._options.allow_remote:
+            return ""
+        if reason := self._refusal():
+            return f"LoRA: an adapter {reason}"
+        remote = ", and remote ones" if self._options.allow_remote else ""
+        return f"LoRA: {len(names)} in {self._options.folder}{remote}; up to {slots} in one step."
+
+    def names(self) -> list[str]:
+        return installed_names(self._options.folder)
+
+    def is_installed(self, name: str) -> bool:
+        return is_installed(self._options.folder, name)
+
+    def get(self, name: str, cancelled: Callable[[], bool] = lambda: False) -> LoadedLora:
+        """Blocks. Raises `RequestError`, or `CancelledError` once `cancelled` is true."""
+        folder = subfolder(self._options.folder, name)
+        if folder is None and not (self._options.allow_remote and is_remote(name)):
+            raise self._not_found(name)
+        try:
+            if reason := self._refusal():
+                raise LoraError(reason)
+            if folder is None:
+                key, work = name.encode(), partial(self._download, name)
+                return self._get(name, key, self._downloads, work, cancelled)
+            return self._get_installed(folder, cancelled)
+        except LoraError as error:
+            raise RequestError(Code.BAD_LORA, f"lora {_shown(name)}{error}") from None
+
+    def close(self) -> None:
+        self._reads.close()
+        self._downloads.close()
+        with self._lock:
+            self._recent.clear()
+
+    def _get_installed(self, folder: Path, cancelled: Callable[[], bool]) -> LoadedLora:
+        """Reads again if the files changed meanwhile, as they may then be of two adapters."""
+        for _ in range(_READ_ATTEMPTS):
+            version = version_of(folder)
+            key = folder.name.encode() + b"/" + version
+            try:
+                loaded = self._get(
+                    folder.name, key, self._reads, partial(self._read_installed, folder), cancelled
+                )
+            except LoraError:
+                if version_of(folder) == version:
+                    raise
+            else:
+                if version_of(folder) == version:
+                    return loaded
+        raise LoraError("is still being written. A retry in a moment can help.")
+
+    def _get(
+        self,
+        name: str,
+        key: bytes,
+        threads: SharedWork[LoadedLora],
+        read: Callable[[CheckWanted], LoadedLora],
+        cancelled: Callable[[], bool],
+    ) -> LoadedLora:
+        def load(check_wanted: CheckWanted) -> LoadedLora:
+            loaded = read(check_wanted)
+            with self._lock:
+                self._recent.pop(name, None)
+                self._sizes[key] = loaded.nbytes
+                self._make_room(loaded.nbytes)
+                return self._held.setdefault(key, loaded)
+
+        with self._lock:
+            found = self._held.get(key)
+            if not found and key in self._sizes:
+                self._make_room(self._sizes[key])
+        found = found or threads.get(key, load, cancelled)
+        with self._lock:
+            self._recent[name] = found
+        return found
+
+    def _make_room(self, num_bytes: int) -> None:
+        """Whatever their size, there is room for as many as one step may use."""
+
+        def fits() -> bool:
+            sizes = [each.nbytes for each in self._held.values()]
+            is_few = len(sizes) < self._model.info.num_adapter_slots
+            return is_few or sum(sizes) + num_bytes <= self._max_bytes
+
+        while not fits():
+            if not self._recent:
+                raise RequestError(
+                    Code.OVERLOADED,
+                    "The adapters of waiting requests fill the memory that is kept for them. "
+                    "A retry in a moment can help.",
+                )
+            self._recent.popitem()
+
+    def _load_default(self, folder: Path) -> LoadedLora:
+        if reason := self._refusal():
+            raise LoraError(reason)
+        return self._read(folder, lambda: None)
+
+    def _read_installed(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
+        loaded = self._read(folder, check_wanted)
+        if chat_template_in(folder) not in (None, self._options.chat_template):
+            log.warning(
+                "The adapter in %s was saved with another chat template, and gets the served "
+                "model's. To use its own, serve that folder as the model.",
+                folder,
+            )
+        return loaded
+
+    def _read(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
+        shapes = self._model.info.adapter_shapes
+        adapter = read_adapter(folder, shapes, self._options.max_rank, check_wanted)
+        in_float32 = 4 * sum(w.a.numel() + w.b.numel() for w in adapter.modules.values())
+        return LoadedLora(self._model.prepare_adapter(adapter), adapter.digest, in_float32)
+
+    def _download(self, name: str, check_wanted: CheckWanted) -> LoadedLora:
+        widths = sum(map(sum, self._model.info.adapter_shapes.values()))
+        largest = 4 * self._options.max_rank * widths + _ARCHIVE_SLACK
+        with TemporaryDirectory(prefix="tokenmill-lora-") as scratch:
+            try:
+                Download(Path(scratch), self._options.fetching, largest, check_wanted).run(name)
+            except OSError as error:
+                raise LoraError(f"could not be stored or unpacked ({error.strerror}).") from None
+            return self._read(Path(scratch), check_wanted)
+
+    def _refusal(self) -> str | None:
+        info = self._model.info
+        if info.num_adapter_slots and info.adapter_shapes:
+            return None
+        if info.backend == "transformers":
+            return (
+                "cannot be applied, because this model runs through transformers. "
+                "Merge it into the model with peft's `merge_and_unload`."
+            )
+        return (
+            "cannot be applied, because the server kept no room for adapters. On a GPU it does "
+            "so only if TOKENMILL_LORA_DIR exists at its start. Restart it."
+        )
+
+    def _not_found(self, name: str) -> RequestError:
+        if is_remote(name):
+            detail = (
+                "lora is a Hub id or a URL, which this server refuses unless "
+                "TOKENMILL_ALLOW_REMOTE_LORAS is on."
+            )
+        elif names := self.names():
+            listed = ", ".join(names[:_MAX_LISTED]) + ", ..." * (len(names) > _MAX_LISTED)
+            detail = f"lora {_shown(name)}is not installed. This server has {listed}."
+        else:
+            detail = (
+                f"lora {_shown(name)}is not installed, nor is any other. "
+                "Each goes in a subfolder of TOKENMILL_LORA_DIR."
+            )
+        return RequestError(Code.LORA_NOT_FOUND, detail)
+
+
+def _shown(name: str) -> str:
+    """A URL may be signed, and is never quoted."""
+    return "" if "://" in name or "?" in name else f"{quoted(name)} "

@@ -1,0 +1,187 @@
+"""From an image file to the upright RGB picture that a viewer would show."""
+
+import io
+import math
+import re
+import subprocess
+import threading
+from contextlib import nullcontext
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+
+from tokenmill.errors import Code, RequestError
+from tokenmill.media.heic import TooLargeError, heic_to_tiff
+from tokenmill.media.repair import is_mostly_there, repaired
+
+MAX_PIXELS = 2**26
+"""A 64-megapixel photo fits."""
+
+MAX_SIDE = 65_535
+
+KEPT_PIXELS = 2**24
+"""Larger pictures are reduced at once, by a whole factor. No tower looks at that many."""
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."
+
+_MAX_JPEG_SCANS = 100
+"""Each scan is a pass over the whole picture. Encoders write about ten."""
+_JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
+
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+
+_SIGNATURES = {
+    rb"\Z": "is empty",
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM|....ftypavi[fs]": (
+        "has a damaged header, or is a variant of its format that cannot be read"
+    ),
+    rb"....ftyp|\x1a\x45\xdf\xa3": "is a video",
+    rb"\xff\x0a|\0\0\0\x0cJXL": "is a JPEG XL file",
+    rb"\0\0\0\x0cjP": "is a JPEG 2000 file",
+    rb"\0\0\x01\0": "is an icon file",
+    rb"8BPS": "is a Photoshop file",
+    rb"%PDF": "is a PDF file",
+    rb"%!PS": "is a PostScript file",
+    rb"PK\x03\x04|\x1f\x8b": "is an archive",
+    rb"\W*(?i:<!doctype html|<html)": "is a web page, not the picture on it",
+    rb".*<svg": "is an SVG drawing",
+    rb"\s*[\[{<]": "is JSON or XML text",
+    rb"data:|/9j/|iVBOR|R0lGOD|UklGR": "is still base64 text after decoding",
+}
+"""Words for errors only. Half are text, which libraries of file signatures do not tell apart."""
+
+_one_huge_picture = threading.Lock()
+
+
+def decode_image(content: bytes) -> Image.Image:
+    """Of an animation or a document, the first frame."""
+    try:
+        try:
+            return _decode(content)
+        except (OSError, ValueError):
+            if _HEIC.match(content):
+                return _decode(_from_heic(content))
+            if (mended := repaired(content)) is None:
+                raise
+        return _decode(mended, is_repaired=True)
+    except (RequestError, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large("declares too many pixels") from None
+    except UnidentifiedImageError:
+        raise _unreadable(_describe(content)) from None
+    except Exception:
+        # Pillow's decoders report damage with many kinds of exception.
+        raise _unreadable("is damaged or cut short") from None
+
+
+def _decode(content: bytes, is_repaired: bool = False) -> Image.Image:
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    _check_cost(image, content)
+    with _one_huge_picture if _reduction(image) > 1 else nullcontext():
+        if (factor := _reduction(image)) > 1:
+            # JPEG can decode straight to the smaller size.
+            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+        image.load()
+        if is_repaired and image.format != "PNG" and not is_mostly_there(image):
+            raise _unreadable("is damaged or cut short")
+        return _render(image)
+
+
+def _from_heic(content: bytes) -> bytes:
+    try:
+        # Its size is not known here, so it may be a huge one.
+        with _one_huge_picture:
+            return heic_to_tiff(content, MAX_PIXELS, MAX_SIDE)
+    except TooLargeError as size:
+        raise _too_large(f"declares {size} pixels") from None
+    except subprocess.SubprocessError:
+        raise _unreadable("is a damaged or unusual HEIC file") from None
+
+
+def _check_cost(image: Image.Image, content: bytes) -> None:
+    """Reads the header alone."""
+    sizes = [image.size]
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        tags = (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
+        sizes.append((image.tag_v2.get(tags[0], 0), image.tag_v2.get(tags[1], 0)))
+    for width, height in sizes:
+        if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+            raise _too_large(f"declares {width} x {height} pixels")
+    if image.format in ("JPEG", "MPO"):
+        for count, _ in enumerate(_JPEG_SCAN.finditer(content), start=1):
+            if count > _MAX_JPEG_SCANS:
+                raise _unreadable(f"is a JPEG file of more than {_MAX_JPEG_SCANS} scans")
+
+
+def _reduction(image: Image.Image) -> int:
+    return math.ceil(math.sqrt(image.width * image.height / KEPT_PIXELS))
+
+
+def _render(image: Image.Image) -> Image.Image:
+    orientation = _orientation(image)
+    picture = _on_white(_in_8_bits(image))
+    if (factor := _reduction(picture)) > 1:
+        picture = picture.reduce(factor)
+    # Or an image processor would apply the orientation and transparency again.
+    picture.info = {}
+    picture.getexif().clear()
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(picture, in_place=True)
+    return picture
+
+
+def _orientation(image: Image.Image) -> object:
+    """Called after `load`, which turns a TIFF by itself and drops its tag."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:
+        # Viewers show a picture whose metadata is damaged.
+        return 1
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scales deep greys, which Pillow's `convert` would clip to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    samples = np.asarray(image)
+    levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
+    if image.mode.startswith("I;16"):
+        black, white = 0.0, 65535.0
+    else:
+        # 32-bit files declare no range, so take the smallest usual one that fits.
+        black, peak = min(0.0, float(levels.min())), float(levels.max())
+        white = next((top for top in (1.0, 255.0, 65535.0) if peak <= top), peak)
+    levels -= black
+    levels *= 255 / (white - black)
+    if "transparency" in image.info:
+        levels[samples == image.info["transparency"]] = 255
+    return Image.fromarray(np.rint(levels, out=levels).astype(np.uint8))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    picture = Image.new("RGB", image.size, "white")
+    picture.paste(layer, mask=layer)
+    return picture
+
+
+def _describe(content: bytes) -> str:
+    for signature, description in _SIGNATURES.items():
+        if re.match(signature, content[:1024], re.DOTALL):
+            return description
+    return "is in no known image format"
+
+
+def _unreadable(problem: str) -> RequestError:
+    return RequestError(Code.IMAGE_UNREADABLE, f"{problem}. {_ADVICE}")
+
+
+def _too_large(problem: str) -> RequestError:
+    return RequestError(
+        Code.IMAGE_TOO_LARGE,
+        f"{problem}, and the limit is {MAX_PIXELS} in all and {MAX_SIDE} a side. Scale it down.",
+    )

@@ -1,0 +1,100 @@
+"""How a request's output is read, and what holds the model to that."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tokenmill.chat.prompt_format import Layout, PromptFormat
+from tokenmill.engine.request import EMBEDDED, Matcher
+from tokenmill.grammar.budget import ThinkingBudget
+from tokenmill.grammar.checks import SchemaChecks, Validators
+from tokenmill.grammar.compiler import Compiler
+from tokenmill.grammar.fitting import fit_grammar
+from tokenmill.grammar.grammar import answer_constraint
+from tokenmill.inputs.combinations import token_limits
+from tokenmill.inputs.schema import Inputs
+from tokenmill.output.options import OutputOptions
+from tokenmill.output.reasoning import ReasoningOptions
+from tokenmill.tokenizer.tokenizer import Tokenizer
+
+
+class OutputPlanner:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_format: PromptFormat,
+        compiler: Compiler,
+        validators: Validators,
+        vocab_size: int,
+    ) -> None:
+        self._tokenizer, self._format, self._vocab_size = tokenizer, prompt_format, vocab_size
+        self._compiler, self._validators = compiler, validators
+        self._end_ids = frozenset(i for i in tokenizer.end_ids if i < vocab_size)
+        self._special_ids = tokenizer.special_ids | self._end_ids
+        self._control_ids = {
+            tokenizer.added_tokens[i]: i for i in tokenizer.special_ids - self._end_ids
+        }
+
+    def plan(
+        self,
+        inputs: Inputs,
+        layout: Layout,
+        token_ids: list[int],
+        min_tokens: int,
+        cancelled: Callable[[], bool],
+    ) -> tuple[OutputOptions, Callable[[], Matcher] | None, SchemaChecks | None]:
+        reasoning = self._reasoning(inputs, layout, token_ids)
+        grammar, new_matcher = fit_grammar(
+            inputs, layout.call_format, reasoning, self._compiler, cancelled
+        )
+        schemas = None
+        if grammar and grammar.subjects:
+            schemas = SchemaChecks.of(grammar, self._validators, cancelled)
+        hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
+        output = OutputOptions(
+            token_bytes=self._tokenizer.token_bytes,
+            hidden_ids=hidden_ids,
+            stops=tuple(dict.fromkeys(inputs.stop_sequences)),
+            stop_ids=hidden_ids & self._ids_spelled(inputs.stop_sequences),
+            include_stop=inputs.include_stop_sequence,
+            min_tokens=min_tokens,
+            logprobs=inputs.logprobs is not None,
+            calls=grammar.calls if grammar else None,
+            reasoning=reasoning,
+        )
+        budget = layout.thinking.max_tokens
+        if reasoning and reasoning.is_constrained and inputs.max_reasoning_tokens is None:
+            # Output that ends inside the thinking would not obey the constraint.
+            half = token_limits(inputs)[1] // 2
+            budget = half if budget is None else min(budget, half)
+        if reasoning is None or budget is None or not reasoning.may_think:
+            return output, new_matcher, schemas
+        # Left to itself, gpt-oss could begin to think again.
+        closing = reasoning.format.end + ("" if grammar else reasoning.format.header)
+        closing_ids = self._tokenizer.encode(closing)
+        new_budget = partial(
+            ThinkingBudget, new_matcher, output, budget, closing_ids, self._vocab_size
+        )
+        return output, new_budget, schemas
+
+    def _reasoning(
+        self, inputs: Inputs, layout: Layout, token_ids: list[int]
+    ) -> ReasoningOptions | None:
+        continued = inputs.messages[-1].text if inputs.continue_final_message else ""
+        size = len(continued.encode()) + layout.thinking.num_telling_bytes
+        last_ids = (i for i in token_ids[-size:] if i != EMBEDDED)
+        spelled = b"".join(self._tokenizer.token_bytes[i] for i in last_ids)
+        is_free = answer_constraint(inputs) is None and inputs.tool_choice in ("auto", "none")
+        return layout.thinking.options(spelled[-size:].decode(errors="ignore"), continued, is_free)
+
+    def _hidden_ids(self, inputs: Inputs, is_constrained: bool) -> frozenset[int]:
+        """A constraint sees the text of every token that it allows, but for an end token's."""
+        if is_constrained:
+            return self._end_ids
+        if inputs.output_special_tokens:
+            return frozenset()
+        # Without its markers, the thinking would run into the answer.
+        return self._special_ids - self._format.reasoning_ids
+
+    def _ids_spelled(self, stops: Sequence[str]) -> set[int]:
+        """Without end tokens, which end the output anyway."""
+        return {self._control_ids[stop] for stop in stops if stop in self._control_ids}

@@ -1,0 +1,275 @@
+"""A caller's raw inputs to a request that the engine can serve, or to a coded error."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from tokenmill.chat.conversation import conversation_of, image_urls, prompt_required
+from tokenmill.chat.end_of_turn import with_end_of_turn
+from tokenmill.chat.prompt_format import Layout, PromptFormat
+from tokenmill.engine.request import EMBEDDED, AdapterRequest, Request
+from tokenmill.errors import Code, RequestError, as_request_error
+from tokenmill.grammar.calls import offered_tools
+from tokenmill.grammar.checks import SchemaChecks, Validators
+from tokenmill.grammar.compiler import Compiler
+from tokenmill.inputs.aliases import resolve_aliases
+from tokenmill.inputs.combinations import (
+    check_combinations,
+    check_token_ids,
+    sampling_of,
+    seed_of,
+    token_limits,
+)
+from tokenmill.inputs.fields import invalid
+from tokenmill.inputs.messages import Message
+from tokenmill.inputs.schema import Inputs, read_inputs
+from tokenmill.output.options import OutputOptions
+from tokenmill.processing.length import PromptCounter
+from tokenmill.processing.output_plan import OutputPlanner
+from tokenmill.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.lora.loras import LoadedLora, Loras
+    from tokenmill.media.media import Media, Picture
+
+Cancelled = Callable[[], bool]
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    context_length: int
+    """What the engine really serves."""
+    max_input_tokens: int
+    vocab_size: int
+    """The model's, which may differ from the tokenizer's."""
+
+
+@dataclass(frozen=True, slots=True)
+class ValidatedRequest:
+    requests: tuple[Request, ...]
+    """One for each answer. They differ in their seeds."""
+    output: OutputOptions
+    output_format: Literal["text", "json", "jsonl"]
+    is_raw: bool
+    """Whether the caller wrote the model's prompt itself, in place of a chat."""
+    dry_run: bool
+    """A dry run's request is only to be counted: its images have no embeddings."""
+    schemas: SchemaChecks | None = None
+    lora: LoadedLora | None = None
+    """Held here, so that it counts towards the adapters' memory until the request is gone."""
+
+    @property
+    def request(self) -> Request:
+        return self.requests[0]
+
+
+class InputProcessor:
+    def __init__(
+        self, tokenizer: Tokenizer, limits: Limits, media: Media, loras: Loras | None = None
+    ) -> None:
+        self._loras = loras
+        self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
+        self._limits = limits
+        self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
+        self._media = media
+        self._format = PromptFormat(tokenizer, media.image_token_id, media.image_margin)
+        self._end_ids = tuple(i for i in tokenizer.end_ids if i < limits.vocab_size)
+        self._validators = Validators()
+        self._compiler = Compiler(
+            tokenizer, limits.vocab_size, self._end_ids, self._format.markup_ids
+        )
+        self._planner = OutputPlanner(
+            tokenizer, self._format, self._compiler, self._validators, limits.vocab_size
+        )
+
+    def index_vocabulary(self) -> None:
+        """Otherwise the first constraint does, and pauses every other thread for it."""
+        self._compiler.vocabulary()
+
+    def close(self) -> None:
+        self._validators.close()
+
+    def validate(
+        self, raw: Mapping[str, object], cancelled: Cancelled = lambda: False
+    ) -> ValidatedRequest:
+        """Blocks, and is safe on any thread. A missing key or None takes the default.
+
+        Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
+        """
+        try:
+            return self._validate(raw, cancelled)
+        except (RequestError, CancelledError):
+            raise
+        except Exception as error:
+            raise as_request_error(error, "reading the inputs") from error
+
+    def _validate(self, raw: Mapping[str, object], cancelled: Cancelled) -> ValidatedRequest:
+        """Cheap checks come first; then the constraint, the adapter, the images, and the tower."""
+        arrival = time.monotonic()
+        inputs = resolve_aliases(read_inputs(raw))
+        check_combinations(inputs)
+        min_tokens, max_tokens = token_limits(inputs)
+        sampling = sampling_of(inputs, self._limits.vocab_size)
+        tools = offered_tools(inputs)
+        layout = self._format.layout(inputs, tools)
+        shorten_to = self._truncation_target(min_tokens, max_tokens, inputs)
+
+        spans, messages = [], list[Message]()
+        if inputs.prompt_embeds is not None:
+            spans.append(self._media.read_embeds(inputs.prompt_embeds, self._max_input_tokens))
+            token_ids = [EMBEDDED] * spans[0].end
+        elif inputs.prompt_token_ids:
+            token_ids = self._given_tokens(inputs.prompt_token_ids, shorten_to)
+        else:
+            messages = conversation_of(inputs)
+            if image_urls(messages):
+                self._media.require_vision()
+            messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
+        self._check_room(len(token_ids), min_tokens)
+
+        output, new_matcher, schemas = self._planner.plan(
+            inputs, layout, token_ids, min_tokens, cancelled
+        )
+
+        deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
+        lora = None
+        with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+            lora = self._lora(inputs, unwanted)
+        if urls := image_urls(messages):
+            with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+                pictures = dict(zip(urls, self._media.read_images(urls, unwanted), strict=True))
+                messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
+                shown = [pictures[url] for url in image_urls(messages)]
+                token_ids, placed = self._place(token_ids, shown)
+                self._check_room(len(token_ids), min_tokens)
+                for picture, start in () if inputs.dry_run else placed:
+                    spans += self._media.embed(picture, start, unwanted)
+
+        request = Request(
+            token_ids=tuple(token_ids),
+            max_tokens=min(max_tokens, self._limits.context_length),
+            min_tokens=min_tokens,
+            end_token_ids=self._end_ids,
+            sampling=sampling,
+            seed=seed_of(inputs),
+            deadline=deadline,
+            logprobs=inputs.logprobs,
+            prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
+            spans=tuple(spans),
+            new_matcher=new_matcher,
+            adapter=AdapterRequest(lora.prepared, lora.digest, inputs.lora_scale) if lora else None,
+        )
+        others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
+        is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
+        return ValidatedRequest(
+            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run, schemas, lora
+        )
+
+    def _lora(self, inputs: Inputs, cancelled: Cancelled) -> LoadedLora | None:
+        if inputs.lora is None:
+            lora = self._loras.default if self._loras else None
+        elif self._loras:
+            lora = self._loras.get(inputs.lora, cancelled)
+        else:
+            raise RequestError(Code.LORA_NOT_FOUND, "lora names an adapter, and there is none.")
+        if lora is None and inputs.lora_scale != 1:
+            raise invalid("lora_scale has no adapter to scale. Set lora, or leave it out.")
+        return lora if inputs.lora_scale else None
+
+    def _given_tokens(self, token_ids: list[int], shorten_to: int | None) -> list[int]:
+        check_token_ids("prompt_token_ids", token_ids, self._limits.vocab_size)
+        length, limit = len(token_ids), self._max_input_tokens
+        if length <= limit:
+            return token_ids
+        if shorten_to is None:
+            raise RequestError(
+                Code.PROMPT_TOO_LONG,
+                f"Prompt length ({length}) exceeds maximum input length ({limit}). Cut at least "
+                f'{length - limit} tokens, or set truncate to "left" to drop the oldest.',
+            )
+        start = list(self._tokenizer.start_ids)
+        kept = start if token_ids[: len(start)] == start and len(start) < shorten_to else []
+        return kept + token_ids[len(kept) - max(shorten_to, 1) :]
+
+    def _truncation_target(self, min_tokens: int, max_tokens: int, inputs: Inputs) -> int | None:
+        """A prompt that is cut anyway leaves room for the answer, up to half of the context."""
+        if inputs.truncate == "off":
+            return None
+        context = self._limits.context_length
+        return min(self._max_input_tokens, context - max(min_tokens, min(max_tokens, context // 2)))
+
+    def _tokenize(
+        self,
+        layout: Layout,
+        messages: Sequence[Message],
+        pictures: Mapping[str, Picture],
+        shorten_to: int | None,
+    ) -> tuple[list[Message], list[int]]:
+        """The messages that fit, and their tokens with one for each image."""
+        lengths = {url: len(picture.token_ids) for url, picture in pictures.items()}
+        counter = PromptCounter(self._tokenizer, layout, self._max_input_tokens, lengths)
+        counted = counter.fit(messages, shorten_to)
+        if not (token_ids := counted.token_ids):
+            raise prompt_required()
+        if max(token_ids) >= self._limits.vocab_size:
+            raise invalid(
+                f"The prompt holds token {max(token_ids)}, but the model has embeddings for only "
+                f"{self._limits.vocab_size} tokens. Leave it out."
+            )
+        image_token_id = self._media.image_token_id
+        num_places = 0 if image_token_id is None else token_ids.count(image_token_id)
+        if num_places != (num_images := len(image_urls(counted.messages))):
+            advice = (
+                f"Write one {self._format.image_spelling} for each image in prompt_template."
+                if layout.raw_template
+                else "Put each image in a user's message."
+            )
+            raise invalid(
+                f"The prompt's places for images ({num_places}) differ from the number of images "
+                f"({num_images}). {advice}"
+            )
+        return list(counted.messages), token_ids
+
+    def _place(
+        self, token_ids: list[int], pictures: list[Picture]
+    ) -> tuple[list[int], list[tuple[Picture, int]]]:
+        """Puts each picture's tokens in the place of its one, and says where they start."""
+        expanded: list[int] = []
+        placed: list[tuple[Picture, int]] = []
+        for token_id in token_ids:
+            if token_id == self._media.image_token_id:
+                picture = pictures[len(placed)]
+                placed.append((picture, len(expanded)))
+                expanded += picture.token_ids
+            else:
+                expanded.append(token_id)
+        return expanded, placed
+
+    def _check_room(self, num_prompt_tokens: int, min_tokens: int) -> None:
+        context = self._limits.context_length
+        if min_tokens > (room := context - num_prompt_tokens):
+            raise RequestError(
+                Code.INVALID_MIN_TOKENS,
+                f"min_tokens ({min_tokens}) is above the {room} tokens that the prompt "
+                f"({num_prompt_tokens}) leaves of the context ({context}). "
+                "Lower it or shorten the prompt.",
+            )
+
+
+@contextmanager
+def _until(deadline: float | None, cancelled: Cancelled) -> Iterator[Cancelled]:
+    """Leaves the block at the deadline. The engine ends an overdue request without reading it."""
+
+    def is_overdue() -> bool:
+        return deadline is not None and time.monotonic() >= deadline
+
+    try:
+        yield lambda: cancelled() or is_overdue()
+    except CancelledError:
+        if cancelled() or not is_overdue():
+            raise

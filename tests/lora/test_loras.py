@@ -1,0 +1,121 @@
+"""Which adapter a name gives, when it is read, and how long it is kept."""
+
+import shutil
+import weakref
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from tests.lora.samples import NBYTES, refusal, save
+from tests.support.adapters import WEIGHTS
+from tests.support.waiting import wait_until
+
+
+def test_an_adapter_is_added_replaced_and_removed_while_serving(open_loras, tmp_path):
+    loras = open_loras()
+    assert "nor is any other" in refusal(loras, "a", "E1601")
+    folder = save(tmp_path / "loras" / "a")
+    first = loras.get("a")
+    assert loras.get("a") is first and loras.names() == ["a"]
+    assert "'b' is not installed. This server has a." in refusal(loras, "b", "E1601")
+
+    other = save(tmp_path / "other", seed=1) / WEIGHTS
+    shutil.copystat(folder / WEIGHTS, other)
+    shutil.copy2(other, folder / WEIGHTS)  # the same size, date and inode
+    assert loras.get("a").digest != first.digest
+    first = weakref.ref(first)
+    wait_until(lambda: first() is None)
+
+    shutil.rmtree(folder)
+    refusal(loras, "a", "E1601")
+
+
+def test_no_name_reaches_outside_the_folder(open_loras, tmp_path):
+    for place in ("", "outside", "loras", "loras/.hidden", "loras/a", "loras/a/inner"):
+        save(tmp_path / place)
+    loras = open_loras()
+    names = [".", "..", "../outside", str(tmp_path / "outside"), "a/inner", "a/", ".hidden"]
+    for name in [*names, "a\0", "a" * 5000]:
+        assert len(refusal(loras, name, "E1601")) < 400
+    assert loras.names() == ["a"]
+
+
+def test_files_that_change_during_a_read_are_read_again(open_loras, tmp_path):
+    read = []
+
+    def replace_once(adapter):
+        if not read:
+            save(tmp_path / "loras" / "a", lora_alpha=16)
+        read.append(adapter.digest)
+
+    save(tmp_path / "loras" / "a")
+    assert open_loras(prepare=replace_once).get("a").digest == read[1] != read[0]
+
+
+def test_callers_share_one_load_and_a_slow_one_holds_up_no_other(open_loras, tmp_path):
+    prepared, go_on = [], Event()
+
+    def prepare(adapter):
+        prepared.append(adapter)
+        assert len(prepared) > 1 or go_on.wait(30)
+
+    for name in "ab":
+        save(tmp_path / "loras" / name)
+    loras = open_loras(prepare=prepare)
+    with ThreadPoolExecutor(3) as pool:
+        waiting = [pool.submit(loras.get, "a") for _ in range(3)]
+        wait_until(lambda: prepared)
+        with pytest.raises(CancelledError):
+            loras.get("a", lambda: True)
+        loras.get("b")
+        go_on.set()
+    assert len({id(each.result()) for each in waiting}) == 1 and len(prepared) == 2
+
+
+@pytest.mark.parametrize(("max_bytes", "num_kept"), [(3 * NBYTES, 3), (1, 2), (None, 8)])
+def test_idle_adapters_give_way(open_loras, tmp_path, max_bytes, num_kept):
+    loras = open_loras(slots=2, max_bytes=max_bytes)
+    loaded = [weakref.ref(loras.get(save(tmp_path / "loras" / str(i)).name)) for i in range(10)]
+    wait_until(lambda: [bool(each()) for each in loaded] == [i >= 10 - num_kept for i in range(10)])
+
+
+def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
+    read = []
+    loras = open_loras(max_bytes=3 * NBYTES, prepare=read.append)
+    names = [save(tmp_path / "loras" / name).name for name in "abcd"]
+    held = [loras.get(name) for name in names[:3]]
+    for _ in range(3):
+        refusal(loras, "d", "E2001")
+    assert loras.get("a") is held[0] and len(read) == 4
+    released = weakref.ref(held.pop(1))
+    wait_until(lambda: released() is None, "the thread that read it to let go")
+    assert loras.get("d")
+
+
+@pytest.mark.parametrize(
+    ("backend", "reason"),
+    [("transformers", "through transformers"), ("cuda", "exists at its start")],
+)
+def test_a_model_without_slots_says_why(open_loras, tmp_path, backend, reason):
+    save(tmp_path / "loras" / "a")
+    loras = open_loras(slots=0, backend=backend)
+    assert reason in refusal(loras, "a", "E1602") and reason in loras.description
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_other"),
+    [
+        ("chat_template.jinja", "\ufeffa\r\nb", False),
+        ("chat_template.jinja", "own", True),
+        ("tokenizer_config.json", '{"chat_template": "own"}', True),
+        ("tokenizer_config.json", "{}", False),
+    ],
+)
+def test_a_chat_template_that_is_not_used_is_named(
+    open_loras, tmp_path, caplog, name, content, is_other
+):
+    (save(tmp_path / "loras" / "a") / name).write_bytes(content.encode())
+    loras = open_loras(chat_template="a\nb")
+    assert loras.get("a") is loras.get("a")
+    assert caplog.text.count("another chat template") == is_other
