@@ -14,7 +14,11 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keeps each folder's tests in one process, since they share servers and models."""
+    # What cannot apply on this machine is deselected, so that a skip always means a gap.
+    applies = {item: all(mark.args[0] for mark in item.iter_markers("only_if")) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not applies[item]])
+    items[:] = filter(applies.get, items)
+    # Each folder's tests stay in one process, since they share servers and models.
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             folders = item.path.parent.relative_to(config.rootpath).parts
