@@ -1,6 +1,7 @@
 """Settings, and finding the model that they name."""
 
 import os
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,13 @@ def make(*files):
         ("quantize", "INT4", "int4"),
         ("kv_cache_dtype", "Int8", "int8"),
         ("context_length", "", None),
-        ("prefix_cache", "off", False),
+        ("prefix_cache", "off", "off"),
+        ("prefix_cache", "0", "off"),
+        ("prefix_cache", "True", "on"),
+        ("prefix_cache", "Shared", "shared"),
+        ("adapter", "Merged", "merged"),
+        ("template_date", "2026-01-31", date(2026, 1, 31)),
+        ("cors_origins", "https://A.test/, http://b.test:3", ("https://a.test", "http://b.test:3")),
         ("batch_invariant", "1", True),
         ("max_image_bytes", "5MiB", 5 * 2**20),
         ("max_image_bytes", "1000", 1000),
@@ -48,6 +55,10 @@ def test_settings_are_read_as_people_write_them(monkeypatch, name, text, value):
     [
         ("BACKEND", "tpu"),
         ("QUANTIZE", "int3"),
+        ("PREFIX_CACHE", "maybe"),
+        ("CHAT_TEMPLATE", "missing.jinja"),
+        ("CORS_ORIGINS", "a.test"),
+        ("API_KEY", " "),
         ("KV_CACHE_DTYPE", "fp8"),
         ("MAX_LORAS", "0"),
         ("CONTEXT_LENGTH", "4k"),
@@ -63,6 +74,14 @@ def test_a_bad_value_names_its_setting(monkeypatch, name, text):
     monkeypatch.setenv(f"TOKENMILL_{name}", text)
     with pytest.raises(SetupError, match=f"^TOKENMILL_{name} has a bad value"):
         read_settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"), [("a,b ", ["a,b"]), ('["a", "b"]', ["a", "b"]), ("None", [])]
+)
+def test_a_variable_holds_one_key_or_a_list(monkeypatch, text, keys):
+    monkeypatch.setenv("TOKENMILL_API_KEY", text)
+    assert read_settings().accepted_keys == keys
 
 
 def test_a_misspelt_setting_is_pointed_out(monkeypatch, caplog):

@@ -1,22 +1,27 @@
 """The operator's settings, read from `TOKENMILL_*` environment variables."""
 
 import difflib
+import json
 import logging
 import os
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     ByteSize,
     Field,
+    FilePath,
     HttpUrl,
     NonNegativeInt,
     PositiveInt,
     SecretStr,
+    StringConstraints,
+    TypeAdapter,
     ValidationError,
     field_validator,
 )
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenmill.errors import SetupError
 
@@ -27,6 +32,16 @@ log = logging.getLogger(__name__)
 TokenCount = Annotated[int, Field(ge=2)]
 """Room for one prompt token and one output token, at the least."""
 Port = Annotated[int, Field(ge=1, le=65535)]
+Origin = Annotated[str, StringConstraints(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s*]+)$")]
+NO_KEY = "none"
+"""The value of `api_key` that opens a server to everyone on purpose."""
+
+
+class _Off(str):
+    """Keeps `prefix_cache` false until its readers ask `caches_prefixes`."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class Settings(BaseSettings):
@@ -35,6 +50,9 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
     model: str | None = None
+    served_model_name: str | None = None
+    chat_template: FilePath | None = None
+    template_date: date | None = None
     backend: Literal["auto", "cuda", "cpu", "reference"] = "auto"
     quantize: Literal["int8", "int4"] | None = None
     batch_invariant: bool = False
@@ -45,13 +63,14 @@ class Settings(BaseSettings):
     max_input_tokens: PositiveInt | None = None
     kv_cache_tokens: TokenCount | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
-    prefix_cache: bool = True
+    prefix_cache: Literal["on", "off", "shared"] = "on"
     prefix_cache_tokens: NonNegativeInt | None = None
     speculation: bool = True
     draft_model: str | None = None
     sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 
     base_model: str | None = None
+    adapter: Literal["apply", "merged"] | None = None
     lora_dir: Path = Field(Path("weights/loras"), validate_default=True)
     max_loras: Annotated[int, Field(ge=1, le=256)] = 8
     max_lora_rank: Annotated[int, Field(ge=1, le=1024)] = 128
@@ -64,12 +83,61 @@ class Settings(BaseSettings):
 
     openai_port: Port | None = None
     openai_host: str = "0.0.0.0"
-    api_key: SecretStr | None = None
+    api_key: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    cors_origins: Annotated[tuple[Origin, ...], NoDecode] = ()
     metrics_port: Port | None = None
     metrics_host: str = "0.0.0.0"
     shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 20.0
 
-    @field_validator("backend", "quantize", "kv_cache_dtype", "sampling_defaults", mode="before")
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.prefix_cache != "off"
+
+    @property
+    def accepted_keys(self) -> list[str]:
+        """A caller must send one of these, unless there are none."""
+        return [key for each in self.api_key if (key := each.get_secret_value()) != NO_KEY]
+
+    @field_validator("prefix_cache", mode="before")
+    @classmethod
+    def _read_switch(cls, value: object) -> str:
+        if str(value).strip().lower() == "shared":
+            return "shared"
+        try:
+            return "on" if TypeAdapter(bool).validate_python(value) else "off"
+        except ValidationError:
+            raise ValueError("it should be on, off or shared") from None
+
+    @field_validator("prefix_cache")
+    @classmethod
+    def _off_is_false(cls, value: str) -> str:
+        return _Off(value) if value == "off" else value
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _read_keys(cls, value: Any) -> list[str]:
+        """A key may hold a comma, so several are written as a JSON list."""
+        if isinstance(value, str) and value.startswith('["'):
+            value = json.loads(value)
+        given = value if isinstance(value, list | tuple) else [value] if value else []
+        keys = [
+            (each.get_secret_value() if isinstance(each, SecretStr) else str(each)).strip()
+            for each in given
+        ]
+        if not all(keys):
+            raise ValueError("a key is blank")
+        return [NO_KEY if key.lower() == NO_KEY else key for key in keys]
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _read_origins(cls, value: Any) -> list[str]:
+        listed = ",".join(value) if isinstance(value, list | tuple) else str(value)
+        origins = [each.strip().lower().removesuffix("/") for each in listed.split(",")]
+        return [each for each in origins if each not in ("", "none")]
+
+    @field_validator(
+        "backend", "quantize", "kv_cache_dtype", "sampling_defaults", "adapter", mode="before"
+    )
     @classmethod
     def _read_choice(cls, value: object) -> object:
         if not isinstance(value, str):
@@ -82,10 +150,12 @@ class Settings(BaseSettings):
     def _path_as_text(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("lora_dir")
+    @field_validator("lora_dir", "chat_template", mode="before")
     @classmethod
-    def _from_here(cls, value: Path) -> Path:
+    def _from_here(cls, value: object) -> object:
         """The process may change its directory later, and a worker starts in another."""
+        if not isinstance(value, str | Path):
+            return value
         return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (pathlib may raise)
 
 

@@ -112,9 +112,9 @@ def _guarded(handler: _Handler, settings: Settings | None) -> _Handler:
 
 def check_key(request: Request, settings: Settings) -> None:
     """Raises `ApiError`, unless no key is set."""
-    if not settings.api_key:
+    if not settings.api_key or not settings.accepted_keys:
         return
-    key = settings.api_key.get_secret_value().strip().encode()
+    key = settings.accepted_keys[0].encode()
     scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
     if not (secrets.compare_digest(given.strip(), key) and given and scheme.lower() == b"bearer"):
         message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."

@@ -1,7 +1,8 @@
 """The keyword arguments of `LLM`, for type checkers and editors."""
 
-import os
 from typing import Any, Literal, TypedDict
+
+from tokenmill.entrypoints.python.setting_keywords import SettingKeywords as SettingKeywords
 
 _Object = dict[str, Any]
 
@@ -54,31 +55,3 @@ class InputKeywords(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: bool | None
     dry_run: bool | None
-
-
-class SettingKeywords(TypedDict, total=False):
-    """docs/operations.md describes each. Those that only a server has are left out."""
-
-    backend: Literal["auto", "cuda", "cpu", "reference"]
-    quantize: Literal["int8", "int4", "none"] | None
-    batch_invariant: bool
-    threads: int | None
-    tensor_parallel: int
-    context_length: int | None
-    max_input_tokens: int | None
-    kv_cache_tokens: int | None
-    kv_cache_dtype: Literal["auto", "int8"]
-    prefix_cache: bool
-    prefix_cache_tokens: int | None
-    speculation: bool
-    draft_model: str | os.PathLike[str] | None
-    sampling_defaults: Literal["tokenmill", "model"]
-    base_model: str | os.PathLike[str] | None
-    lora_dir: str | os.PathLike[str]
-    max_loras: int
-    max_lora_rank: int
-    allow_remote_loras: bool
-    max_image_bytes: int | str
-    allow_private_urls: bool
-    image_proxy: str | None
-    enable_prompt_embeds: bool
