@@ -5,6 +5,12 @@ INSTALLED := .venv/installed
 IMAGE_PYTHON ?= python3.12
 IMAGE_VENV ?= .venv-image
 COG ?= cog
+STAGE := .cog/push
+CONFIG = $(lastword cog.yaml $(filter %.yaml,$(ARGS)))
+# Replicate has Cog's own base image at hand, with torch in it. Elsewhere plain Python is smallest.
+ON_COGS_BASE = $(and $(filter r8.im/%,$(IMAGE)),$(filter cog.yaml,$(CONFIG)))
+# `cog exec` takes only one of the two flags for the base. With no registry, it finds none of Cog's.
+NO_COGS_BASE := COG_REGISTRY_HOST=NONE
 # Two test processes share the cores, so torch's threads must not spin while they wait.
 PYTEST_ENV := OMP_WAIT_POLICY=PASSIVE
 PYTEST := pytest --numprocesses=2 --dist=loadgroup
@@ -13,7 +19,7 @@ PYTEST := pytest --numprocesses=2 --dist=loadgroup
 export RUN_PROMPT := $(value PROMPT)
 unexport PROMPT
 
-.PHONY: run install test test-slow test-image lint test-cuda soak peers bench push
+.PHONY: run install test test-slow test-cog test-image lint test-cuda soak peers bench push
 
 run: $(INSTALLED)
 	@$(BIN)/tokenmill predict -i "prompt=$$RUN_PROMPT"
@@ -22,6 +28,9 @@ install: $(INSTALLED)
 
 test: lint
 	$(PYTEST_ENV) $(BIN)/$(PYTEST) $(ARGS)
+
+test-cog: $(INSTALLED)
+	TEST_COG=1 $(BIN)/pytest tests/image --capture=no --timeout=3600 $(ARGS)
 
 test-image: $(IMAGE_VENV)/installed
 	$(PYTEST_ENV) $(IMAGE_VENV)/bin/$(PYTEST) $(ARGS)
@@ -48,15 +57,19 @@ bench: $(INSTALLED) peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # `--separate-weights` takes any large file for a weight, even one that .dockerignore keeps from
-# Docker, and then fails. So Cog gets a folder with nothing else, made of hard links.
+# Docker, and then fails. So Cog gets a folder with nothing else, where the kernels are compiled too.
 push:
 	$(if $(IMAGE),,$(error Name the image: make push IMAGE=r8.im/OWNER/NAME))
-	rm -rf .cog/push
-	mkdir -p .cog/push/src
-	cp -Rl .dockerignore LICENSE cog.yaml cog.cpu.yaml predict.py requirements.txt weights .cog/push
-	cp -Rl src/tokenmill .cog/push/src
-	trap 'rm -rf "$(CURDIR)/.cog/push"' EXIT; cd .cog/push && \
-		$(COG) push $(IMAGE) --separate-weights --use-cog-base-image=false $(ARGS)
+	rm -rf $(STAGE)
+	mkdir -p $(STAGE)
+	tar -c --exclude=__pycache__ LICENSE $(CONFIG) predict.py requirements.txt src/tokenmill | tar -x -C $(STAGE)
+	grep -v __pycache__ .dockerignore > $(STAGE)/.dockerignore
+	cp -Rl weights $(STAGE)
+	trap 'rm -rf "$(CURDIR)/$(STAGE)"' EXIT; cd $(STAGE) && \
+		$(if $(ON_COGS_BASE),,$(NO_COGS_BASE)) $(COG) exec -f $(CONFIG) --use-cuda-base-image=false \
+			-e XDG_CACHE_HOME=/tmp python -m tokenmill.entrypoints.cog.prebuild $(CONFIG) && \
+		$(COG) push $(IMAGE) --separate-weights --use-cuda-base-image=false \
+			$(if $(ON_COGS_BASE),,--use-cog-base-image=false) $(ARGS)
 
 # The images' pins hold here too, but for torch.
 $(INSTALLED): pyproject.toml requirements.txt requirements-dev.txt

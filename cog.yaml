@@ -6,16 +6,20 @@ build:
   python_requirements: requirements.txt
   sdk_version: "0.23.1"
   system_packages:
-    # The CPU kernels and Triton's launchers are compiled at set-up.
+    # For the C kernels and Triton's launchers.
     - build-essential
   run:
     # Cog drops coglet from the requirements, and would install its newest release.
     - uv pip install --system --break-system-packages coglet==0.23.1
     # Cog's base images may have Python only as python3.
     - command -v python || ln -s /usr/bin/python3 /usr/local/bin/python
-    # Has the server repeat cancels that come too early for its worker. See docs/cog.md.
+    # Base images and uv leave out bytecode, which every container would compile again.
+    - python -m compileall -qq -j 0 "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" || true
+    # `cog predict` mounts the checkout, so caches there outlast the container. The last line has
+    # the server repeat cancels that come too early for its worker. See docs/cog.md.
     - >-
       printf '%s\n' /src/src
+      'import os; os.path.ismount("/src") and os.environ.setdefault("XDG_CACHE_HOME", "/src/.cache")'
       'import sys; "cog.server.http" in sys.orig_argv and __import__("tokenmill.entrypoints.cog.image")'
       > "$(python -c 'import site; print(site.getsitepackages()[0])')/tokenmill.pth"
 

@@ -62,3 +62,10 @@ def test_version_1_limits_bind_when_only_the_own_group_is_mounted(host):
         }
     )
     assert (machine.available_threads(), machine.free_host_bytes()) == (1, GIB)
+
+
+@pytest.mark.parametrize(("most", "high"), [("max", 3 * GIB), (8 * GIB, 3 * GIB), (3 * GIB, "max")])
+def test_the_lower_of_the_hard_and_the_throttling_limit_binds(host, most, high):
+    files = {"max": most, "high": high, "current": GIB}
+    host({"own_cgroups": "0::/"} | {f"cgroup_root/memory.{k}": v for k, v in files.items()})
+    assert machine.free_host_bytes() == 2 * GIB

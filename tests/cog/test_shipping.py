@@ -190,17 +190,17 @@ def test_make_push_gives_cog_only_what_enters_the_image(tmp_path):
     for name in (".venv/lib/libtorch.so", ".mypy_cache/cache.db", "weights/model.safetensors"):
         (checkout / name).parent.mkdir(parents=True)
         (checkout / name).touch()
-    (cog := tmp_path / "cog").write_text(f'echo "$@" > {tmp_path}/call; cp -R . {tmp_path}/seen')
+    (cog := tmp_path / "cog").write_text(f'echo "$@" >> {tmp_path}/calls; cp -RT . {tmp_path}/seen')
     run("make", "push", "IMAGE=r8.im/owner/name", f"COG=sh {cog}", cwd=checkout)
 
     def files_in(folder):
         return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
-    assert (tmp_path / "call").read_text().startswith("push r8.im/owner/name --separate-weights")
-    assert files_in(tmp_path / "seen") == {
-        ".dockerignore",
-        *filter(enters_image, files_in(checkout)),
-    }
+    prebuild, push = (tmp_path / "calls").read_text().splitlines()
+    assert prebuild.endswith("prebuild cog.yaml")
+    assert push == "push r8.im/owner/name --separate-weights --use-cuda-base-image=false"
+    entering = set(filter(enters_image, files_in(checkout))) - {"cog.cpu.yaml"}
+    assert files_in(tmp_path / "seen") == {".dockerignore", *entering}
     assert not (checkout / ".cog/push").exists()
 
 

@@ -104,16 +104,18 @@ def _cpu_quotas() -> Iterator[float]:
 
 def _memory_headrooms() -> Iterator[int]:
     for folder in _cgroup_folders("memory"):
-        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        # Past `memory.high` the kernel throttles the group almost to a halt.
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [int(text) for name in names if (text := _read(folder / name)).isdigit()]
         used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
-        if limit.isdigit() and used.isdigit():
+        if limits and used.isdigit():
             # Cached files, such as the checkpoint just read, are given back on demand.
             stat = _table(folder / "memory.stat")
             cached = sum(
                 stat.get(f"total_{name}", stat.get(name, 0))
                 for name in ("inactive_file", "active_file")
             )
-            yield int(limit) - int(used) + cached
+            yield min(limits) - int(used) + cached
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,6 +30,7 @@ def cache(tmp_path, monkeypatch):
         '__attribute__((visibility("default"))) int answer() { return 42; }'
     )
     monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(build, "PREBUILT", tmp_path / "prebuilt")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "tokenmill" / "kernels"
 
@@ -58,6 +60,25 @@ def test_a_damaged_library_is_rebuilt(cache, tmp_path, monkeypatch, damage):
     library.write_bytes(damage(library.read_bytes()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(copy))
     assert answer() == 42
+
+
+def test_a_prebuilt_library_needs_no_compiler_until_the_source_changes(cache, monkeypatch):
+    build.prebuild(PORTABLE)
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert answer() == 42
+    assert not cache.exists()
+    (build.SOURCES / "answer.c").write_text("")
+    with pytest.raises(SetupError, match="No C compiler"):
+        answer()
+
+
+def test_libraries_on_a_noexec_mount_run_from_memory(cache, monkeypatch):
+    monkeypatch.setattr("os.statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    assert answer() == 42
+    source = build.SOURCES / "answer.c"
+    source.write_text(source.read_text().replace("42", "43"))
+    assert answer() == 43
+    assert str(cache) not in Path("/proc/self/maps").read_text()
 
 
 def test_an_unwritable_cache_is_done_without(cache, caplog):

@@ -1,4 +1,4 @@
-"""Compiles the kernels, and keeps the result in a cache that only its user can write to."""
+"""Finds the kernels in an image or in a cache that only its user can write to, or compiles them."""
 
 import ctypes
 import hashlib
@@ -18,6 +18,8 @@ from tokenmill.errors import SetupError
 logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("kernels")
+PREBUILT = Path(__file__).with_name("prebuilt")
+"""Inside the package, so whoever can write a library here could change the source too."""
 FLAGS = [
     "-std=gnu11",
     "-O2",
@@ -32,21 +34,29 @@ _COMPILE_SECONDS = 600
 
 
 def load_library(path: KernelPath) -> ctypes.CDLL:
+    if file := _find(PREBUILT, _stem(path)):
+        return _open(file)
     compiler = _find_compiler()
-    command = [*compiler, *FLAGS, *path.compiler_flags]
-    stem = f"{path.name}-{_build_key(command)}"
+    status = Path(compiler[0]).stat()
+    stem = _stem(path, compiler, status.st_size, int(status.st_mtime))
     try:
-        return _load_from(_private_cache(), stem, command)
+        folder = _private_cache()
+        return _open(_find(folder, stem) or _build(folder, stem, compiler, path))
     except (OSError, RuntimeError) as error:
         logger.warning("The kernel cache is not usable, so each start compiles: %s", error)
     try:
-        with tempfile.TemporaryDirectory(prefix="tokenmill-") as folder:
-            return _load_from(Path(folder), stem, command)
+        with tempfile.TemporaryDirectory(prefix="tokenmill-") as scratch:
+            return _open(_build(Path(scratch), stem, compiler, path))
     except OSError as error:
         raise SetupError(
             f"The C kernels could not be built and loaded: {error}. "
-            "Point XDG_CACHE_HOME at a writable folder from which programs may run."
+            "Point XDG_CACHE_HOME at a writable folder."
         ) from error
+
+
+def prebuild(path: KernelPath) -> None:
+    PREBUILT.mkdir(exist_ok=True)
+    _build(PREBUILT, _stem(path), _find_compiler(), path)
 
 
 def _find_compiler() -> list[str]:
@@ -61,11 +71,11 @@ def _find_compiler() -> list[str]:
     )
 
 
-def _build_key(command: list[str]) -> str:
-    compiler = Path(command[0]).stat()
-    facts = [command, compiler.st_size, int(compiler.st_mtime), platform.machine()]
+def _stem(path: KernelPath, *compiler_facts: object) -> str:
+    facts = [FLAGS, path.compiler_flags, platform.machine(), *compiler_facts]
     sources = [file.read_bytes() for file in sorted(SOURCES.glob("*.[ch]"))]
-    return _digest(b"\0".join([repr(facts).encode(), *sources]))
+    key = _digest(b"\0".join([repr(facts).encode(), *sources]))
+    return f"{path.name}-{key}"
 
 
 def _private_cache() -> Path:
@@ -78,16 +88,28 @@ def _private_cache() -> Path:
     return root / "kernels"
 
 
-def _load_from(folder: Path, stem: str, command: list[str]) -> ctypes.CDLL:
+def _find(folder: Path, stem: str) -> Path | None:
     """A file's name ends in its own digest, since loading a damaged library can crash."""
-    for file in folder.glob(f"{stem}-*.so"):
-        if file.is_file() and file.stem.endswith(_digest(file.read_bytes())):
-            return ctypes.CDLL(str(file))
+    files = filter(Path.is_file, folder.glob(f"{stem}-*.so"))
+    return next((file for file in files if file.stem.endswith(_digest(file.read_bytes()))), None)
+
+
+def _build(folder: Path, stem: str, compiler: list[str], path: KernelPath) -> Path:
+    logger.info("Compiling the C kernels for %s.", path.name)
     with tempfile.TemporaryDirectory(dir=folder) as work:
-        built = _compile(command, Path(work))
+        built = _compile([*compiler, *FLAGS, *path.compiler_flags], Path(work))
         # A rename is atomic, so processes that start together need no lock.
-        file = built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")
-    return ctypes.CDLL(str(file))
+        return built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")
+
+
+def _open(file: Path) -> ctypes.CDLL:
+    if not os.statvfs(file).f_flag & os.ST_NOEXEC:
+        return ctypes.CDLL(str(file))
+    # A hardened container can write only to mounts that cannot be mapped as code. The copy in
+    # memory stays open, because the loader would take a reused path for the same library.
+    copy = Path(f"/proc/self/fd/{os.memfd_create(file.name)}")
+    copy.write_bytes(file.read_bytes())
+    return ctypes.CDLL(str(copy))
 
 
 def _compile(command: list[str], folder: Path) -> Path:
@@ -96,7 +118,6 @@ def _compile(command: list[str], folder: Path) -> Path:
         _run([*command, "-c", source, "-o", result])
         return result
 
-    logger.info("Compiling the C kernels for this machine, once.")
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         objects = list(threads.map(compile_file, sorted(SOURCES.glob("*.c"))))
     library = folder / "kernels.so"
