@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import tomllib
@@ -68,7 +67,7 @@ def python(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     libraries = tmp_path / "libraries"
     libraries.mkdir()
-    for folder in site.getsitepackages():
+    for folder in (entry for entry in sys.path if entry.endswith("site-packages")):
         for entry in Path(folder).glob("*"):
             if "tokenmill" not in entry.name and not (libraries / entry.name).exists():
                 (libraries / entry.name).symlink_to(entry)
