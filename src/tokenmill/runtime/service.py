@@ -36,8 +36,9 @@ class Service:
         memory_share: float = 1.0,
     ) -> None:
         """`memory_share` is of the host's free memory, where replicas share a machine."""
-        self.model_name = name_of(folder)
-        self.model_aliases = {self.model_name, settings.model}
+        self.model_name = settings.served_model_name or name_of(folder)
+        self.model_aliases = {self.model_name, name_of(folder), settings.model}
+        self.prefix_cache = settings.prefix_cache
         self.started_at = int(time.time())
         files = ModelFiles.find(folder, settings)
         _check_lora_dir(settings.lora_dir)
@@ -66,7 +67,7 @@ class Service:
                 allow_private_urls=settings.allow_private_urls,
                 proxy=str(settings.image_proxy) if settings.image_proxy else None,
                 enable_prompt_embeds=settings.enable_prompt_embeds,
-                share_images=settings.prefix_cache and settings.prefix_cache_tokens != 0,
+                share_images=settings.caches_prefixes and settings.prefix_cache_tokens != 0,
                 threads=settings.threads,
             )
             # Before the engine, which gives the cache the memory that the vision tower has left.
@@ -92,7 +93,7 @@ class Service:
                 model,
                 EngineOptions(
                     kv_cache_tokens=settings.kv_cache_tokens,
-                    prefix_cache=settings.prefix_cache,
+                    prefix_cache=settings.caches_prefixes,
                     prefix_cache_tokens=settings.prefix_cache_tokens,
                     speculation=settings.speculation,
                     max_queue=max_queue,
