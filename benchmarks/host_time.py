@@ -20,13 +20,13 @@ from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.planning import planner_for
 from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import CacheBudget, SamplingParams
+from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.kv_cache import KVCacheManager
-from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 
 _H100 = Card("H100", 90, 132, 227 * 1024, 80 << 30)

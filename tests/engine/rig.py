@@ -6,15 +6,15 @@ from unittest.mock import patch
 from tests.support.generations import drain
 from tests.support.toy_model import VOCAB, ToyModel
 from tokenmill.backends.step import PAGE_SIZE
-from tokenmill.engine import kv_cache
-from tokenmill.engine.cache_sizes import cache_sizes
+from tokenmill.engine.cache import manager
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.cache.sizes import cache_sizes
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.kv_cache import KVCacheManager
-from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.request import AdapterRequest, EmbeddedSpan
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 
 STEM = tuple(index * index % VOCAB for index in range(70))
 
@@ -41,7 +41,7 @@ def small_cache(model, num_pages, prefix_cache=True, num_window_pages=None, num_
             num_states=chosen.num_states and (num_states or chosen.num_states),
         )
 
-    with patch.object(kv_cache, "cache_sizes", sizes):
+    with patch.object(manager, "cache_sizes", sizes):
         return KVCacheManager(model, num_pages * PAGE_SIZE, prefix_cache=prefix_cache)
 
 

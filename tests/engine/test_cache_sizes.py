@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.toy_model import ToyModel
 from tokenmill.backends.step import CacheBudget
-from tokenmill.engine.cache_sizes import cache_sizes
+from tokenmill.engine.cache.sizes import cache_sizes
 from tokenmill.errors import SetupError
 
 GB = 10**9

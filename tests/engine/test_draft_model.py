@@ -13,11 +13,12 @@ from tests.engine.test_scheduling import requests, rigs
 from tests.support.generations import drain
 from tests.support.toy_model import VOCAB, ToyModel
 from tokenmill.backends.step import SamplingParams, Token
-from tokenmill.engine import core, draft_proposer, draft_runner
-from tokenmill.engine.draft_proposer import DraftProposer
-from tokenmill.engine.draft_runner import DraftRunner
+from tokenmill.engine import core
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.request import Request
+from tokenmill.engine.speculation import draft_proposer, draft_runner
+from tokenmill.engine.speculation.draft_proposer import DraftProposer
+from tokenmill.engine.speculation.draft_runner import DraftRunner
 from tokenmill.errors import SetupError
 from tokenmill.models.protocol import KVCacheSpec
 

@@ -3,7 +3,7 @@
 import itertools
 import runpy
 
-from tokenmill.engine.draft_policy import DraftPolicy
+from tokenmill.engine.speculation.draft_policy import DraftPolicy
 from tokenmill.entrypoints.cog.schema import predictor_file
 from tokenmill.models.tuned import TunedModel
 

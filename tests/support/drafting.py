@@ -3,9 +3,9 @@
 from unittest.mock import patch
 
 from tests.support.generations import drain
-from tokenmill.engine.draft_policy import DraftPolicy
 from tokenmill.engine.engine import Engine, EngineOptions
-from tokenmill.engine.ngram_proposer import NgramProposer
+from tokenmill.engine.speculation.draft_policy import DraftPolicy
+from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 
 
 def answers(requests, model, draft=None):

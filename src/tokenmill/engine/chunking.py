@@ -1,6 +1,6 @@
 """Cuts the prefills of one step to its budget."""
 
-from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.pacing import Budget
 from tokenmill.engine.plan import Chunk
 from tokenmill.engine.sequence import Sequence

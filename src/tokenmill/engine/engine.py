@@ -10,18 +10,18 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from tokenmill.backends.step import CacheBudget
-from tokenmill.engine.cache_sizes import share_memory
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.cache.sizes import share_memory
 from tokenmill.engine.core import EngineCore
-from tokenmill.engine.draft_proposer import DraftProposer
-from tokenmill.engine.draft_runner import DraftRunner
 from tokenmill.engine.generation import Generation, deliver_all
-from tokenmill.engine.kv_cache import KVCacheManager
-from tokenmill.engine.ngram_proposer import NgramProposer
-from tokenmill.engine.proposer import Proposer
 from tokenmill.engine.request import Request
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.spans import check_spans
+from tokenmill.engine.speculation.draft_proposer import DraftProposer
+from tokenmill.engine.speculation.draft_runner import DraftRunner
+from tokenmill.engine.speculation.ngram_proposer import NgramProposer
+from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.stats import EngineStats
 from tokenmill.errors import (
     Code,

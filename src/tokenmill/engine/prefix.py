@@ -12,8 +12,8 @@ class PageKeys:
     """A chain of cryptographic hashes: no caller can make a prompt that gets another's pages."""
 
     def __init__(self, tokens: Sequence[int], request: Request, salt: int = 0) -> None:
-        """`tokens` may grow. Keys with different salts never match."""
-        self._root = salt.to_bytes(20)
+        """`tokens` may grow. Keys with different salts or cache scopes never match."""
+        self._root = blake2b(salt.to_bytes(20) + request.cache_scope, digest_size=20).digest()
         if adapter := request.adapter:
             named = self._root + float(adapter.scale).hex().encode() + b":" + adapter.digest
             self._root = blake2b(named, digest_size=20, person=b"adapter").digest()

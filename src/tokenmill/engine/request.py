@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -89,3 +89,8 @@ class Request:
     new_matcher: Callable[[], Matcher] | None = None
     """Called once, on the thread that submits the request."""
     adapter: AdapterRequest | None = None
+    cache_scope: bytes = b""
+    """Requests share cached prompts only if their scopes are equal."""
+    group: Hashable | None = None
+    """Equal on all that one caller's request brings, which then get one share of the engine.
+    With None, those that are submitted together are a group."""

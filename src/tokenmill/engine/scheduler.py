@@ -4,14 +4,14 @@ from itertools import count, filterfalse
 from operator import attrgetter
 
 from tokenmill.backends.step import PAGE_SIZE, pages_for
+from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.chunking import Chunker
-from tokenmill.engine.kv_cache import KVCacheManager
 from tokenmill.engine.pacing import Pacer
 from tokenmill.engine.plan import Chunk, StepPlan
-from tokenmill.engine.proposer import Proposer
 from tokenmill.engine.request_queue import RequestQueue
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculator import Speculator
+from tokenmill.engine.speculation.proposer import Proposer
+from tokenmill.engine.speculation.speculator import Speculator
 from tokenmill.engine.stats import EngineStats
 from tokenmill.models.protocol import ModelInfo
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tokenmill.backends.step import PAGE_SIZE, Batch, CacheBudget, pages_for
-from tokenmill.engine.cache_sizes import cache_sizes
-from tokenmill.engine.pages import PagePool
+from tokenmill.engine.cache.pages import PagePool
+from tokenmill.engine.cache.sizes import cache_sizes
+from tokenmill.engine.cache.states import StateSlots, prompt_snapshot
+from tokenmill.engine.cache.windows import WindowPages
 from tokenmill.engine.plan import StepPlan, page_table
 from tokenmill.engine.prefix import PageKeys
 from tokenmill.engine.sequence import Sequence, SharedPrompt
-from tokenmill.engine.states import StateSlots, prompt_snapshot
-from tokenmill.engine.windows import WindowPages
 from tokenmill.models.protocol import KVCacheSpec, Model
 
 _MIN_IDLE_STATES = 4
@@ -67,7 +67,7 @@ class KVCacheManager:
             request = sequence.request
             spans = tuple((span.start, span.end, span.digest) for span in request.spans)
             adapter = request.adapter and (request.adapter.digest, request.adapter.scale)
-            key = (request.token_ids, spans, adapter, request.prompt_logprobs)
+            key = (request.token_ids, spans, adapter, request.prompt_logprobs, request.cache_scope)
             groups.setdefault(key, []).append(sequence)
         for first, *others in groups.values():
             if not others:

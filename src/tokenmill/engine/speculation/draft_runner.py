@@ -5,9 +5,9 @@ import time
 from dataclasses import replace
 
 from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, Token
+from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.chunking import Chunker
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.kv_cache import KVCacheManager
 from tokenmill.engine.pacing import Pacer
 from tokenmill.engine.plan import Chunk, StepPlan, pack
 from tokenmill.engine.sequence import Sequence
@@ -17,7 +17,7 @@ MAX_LAG = 16
 """So many tokens that the draft model has not seen go into a draft's first step."""
 
 
-class Shadow(Sequence):
+class DraftSequence(Sequence):
     """A sequence as the draft model has it: without images or an adapter, and with its draft.
 
     It draws with the sequence's own random numbers, so like scores give the same sampled token.
@@ -50,33 +50,33 @@ class DraftRunner:
         self._model = model
         self._pacer = Pacer(model.info)
 
-    def follow(self, shadow: Shadow) -> bool:
+    def follow(self, copy: DraftSequence) -> bool:
         """Takes back a rejected draft, and adds the sequence's new tokens. False without room."""
-        tokens, known = shadow.source.tokens, shadow.num_known
-        if len(tokens) == known <= shadow.num_launched:
-            self.free(shadow)  # The step that was to verify its draft has failed.
-        agreed, most = known, min(len(tokens) - 1, len(shadow.tokens))
-        while agreed < most and tokens[agreed] == shadow.tokens[agreed]:
+        tokens, known = copy.source.tokens, copy.num_known
+        if len(tokens) == known <= copy.num_launched:
+            self.free(copy)  # The step that was to verify its draft has failed.
+        agreed, most = known, min(len(tokens) - 1, len(copy.tokens))
+        while agreed < most and tokens[agreed] == copy.tokens[agreed]:
             agreed += 1
-        del shadow.tokens[agreed:]
+        del copy.tokens[agreed:]
         for token_id in tokens[agreed:]:
-            shadow.append(Token(token_id))
-        shadow.num_known = len(tokens)
-        if not shadow.pages:
-            return self.cache.admit(shadow, spare_pages=0)
-        shadow.num_launched = min(shadow.num_launched, agreed)
-        self.cache.commit(shadow, shadow.num_launched)
-        return self.cache.make_room(shadow)
+            copy.append(Token(token_id))
+        copy.num_known = len(tokens)
+        if not copy.pages:
+            return self.cache.admit(copy, spare_pages=0)
+        copy.num_launched = min(copy.num_launched, agreed)
+        self.cache.commit(copy, copy.num_launched)
+        return self.cache.make_room(copy)
 
     def seconds_to_prefill(self, start: int, end: int) -> float:
         return self._pacer.seconds_for(start, end - start)
 
-    def prefill(self, shadows: list[Shadow]) -> None:
+    def prefill(self, copies: list[DraftSequence]) -> None:
         """One step that is short enough for the readers who wait for it."""
         chunker = Chunker(self.cache, self._pacer.budget(has_decodes=True))
         chunker.budget.logit_rows = 0  # Each stops before its last token.
-        for shadow in shadows:
-            chunker.extend(shadow)
+        for copy in copies:
+            chunker.extend(copy)
         if chunks := list(chunker.chunks.values()):
             started = time.perf_counter()
             self._run(StepPlan([], chunks), [])
@@ -84,27 +84,27 @@ class DraftRunner:
             for chunk in chunks:
                 self.cache.commit(chunk.sequence, chunk.end)
 
-    def draft(self, shadows: list[Shadow]) -> list[tuple[Shadow, int, float]]:
+    def draft(self, copies: list[DraftSequence]) -> list[tuple[DraftSequence, int, float]]:
         """One more token, and its probability, for each that has room and can go on."""
         chunks, rows = [], self.info.limits.max_tokens
-        for shadow in shadows[: self.info.limits.max_sequences]:
-            if shadow.num_pending <= rows and self.cache.reserve_draft(shadow, 1):
-                chunks.append(Chunk(shadow, shadow.num_launched, shadow.length, 1))
-                rows -= shadow.num_pending
+        for copy in copies[: self.info.limits.max_sequences]:
+            if copy.num_pending <= rows and self.cache.reserve_draft(copy, 1):
+                chunks.append(Chunk(copy, copy.num_launched, copy.length, 1))
+                rows -= copy.num_pending
         if not chunks:
             return []
         tokens = self._run(StepPlan([], chunks), [c.sequence.output_sample() for c in chunks])
         ran = {chunk.sequence: token for chunk, token in zip(chunks, tokens, strict=True)}
         drafted = []
-        for shadow in shadows:
-            if (token := ran.get(shadow)) and token.id != NO_TOKEN:
-                shadow.append(token)
-                drafted.append((shadow, token.id, math.exp(token.logprob or 0.0)))
+        for copy in copies:
+            if (token := ran.get(copy)) and token.id != NO_TOKEN:
+                copy.append(token)
+                drafted.append((copy, token.id, math.exp(token.logprob or 0.0)))
         return drafted
 
-    def free(self, shadow: Shadow) -> None:
-        if shadow.pages:
-            self.cache.free(shadow)
+    def free(self, copy: DraftSequence) -> None:
+        if copy.pages:
+            self.cache.free(copy)
 
     def _run(self, plan: StepPlan, samples: list[SamplingMetadata]) -> list[Token]:
         batch = self.cache.add_to(pack(plan), plan)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenmill.backends.step import NO_SLOT, PAGE_SIZE, Ints
-from tokenmill.engine.pages import PagePool
+from tokenmill.engine.cache.pages import PagePool
 from tokenmill.engine.plan import StepPlan
 from tokenmill.engine.sequence import Sequence
 

@@ -1,11 +1,11 @@
 """Decides when drafts are worth their rows, and adds them to a step."""
 
 from tokenmill.backends.step import StepLimits
-from tokenmill.engine.kv_cache import KVCacheManager
+from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.pacing import Budget
 from tokenmill.engine.plan import Chunk, StepPlan
-from tokenmill.engine.proposer import Proposer
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.proposer import Proposer
 
 _MAX_COUNTED = 4
 """Later tokens of a draft are too seldom accepted to count towards its worth."""

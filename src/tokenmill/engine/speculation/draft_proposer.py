@@ -4,10 +4,10 @@ import logging
 import time
 from dataclasses import dataclass, field
 
-from tokenmill.engine.draft_policy import DraftPolicy, Outcomes
-from tokenmill.engine.draft_runner import MAX_LAG, DraftRunner, Shadow
-from tokenmill.engine.ngram_proposer import NgramProposer
 from tokenmill.engine.sequence import Sequence
+from tokenmill.engine.speculation.draft_policy import DraftPolicy, Outcomes
+from tokenmill.engine.speculation.draft_runner import MAX_LAG, DraftRunner, DraftSequence
+from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 from tokenmill.errors import DeviceLostError
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class DraftProposer:
         self._vocab_size = vocab_size
         self._ngrams = NgramProposer()
         self._policy = DraftPolicy()
-        self._shadows: dict[Sequence, Shadow] = {}
+        self._copies: dict[Sequence, DraftSequence] = {}
         self._round: _Round | None = None
 
     def estimate(self, sequences: list[Sequence], num_decodes: int) -> list[int]:
@@ -72,8 +72,8 @@ class DraftProposer:
         except Exception as error:
             logger.warning("The draft model hit %s, and rests for a while.", type(error).__name__)
             outcomes.balance = -_COST_OF_A_FAULT
-            for shadow in self._shadows.values():
-                self._runner.free(shadow)
+            for copy in self._copies.values():
+                self._runner.free(copy)
             return ngrams
         self._round = made if made.num_steps else None
         return [made.drafts.get(each, ngram) for each, ngram in zip(sequences, ngrams, strict=True)]
@@ -101,9 +101,9 @@ class DraftProposer:
 
     def forget(self, sequence: Sequence) -> None:
         self._ngrams.forget(sequence)
-        if shadow := self._shadows.pop(sequence, None):
+        if copy := self._copies.pop(sequence, None):
             self._policy.record_output(len(sequence.tokens) - sequence.num_prompt_tokens)
-            self._runner.free(shadow)
+            self._runner.free(copy)
 
     def _outcomes(self, sequences: list[Sequence]) -> Outcomes:
         is_sampled = any(each.request.sampling.temperature for each in sequences)
@@ -114,49 +114,51 @@ class DraftProposer:
         num_left = min(sequence.max_length, runner.cache.context_length) - length
         if num_left < 2:
             return False
-        if not (shadow := self._shadows.get(sequence)):
+        if not (copy := self._copies.get(sequence)):
             has_all_ids = runner.info.vocab_size >= self._vocab_size
-            shadow = Shadow(sequence, runner.cache.context_length, has_all_ids)
-            shadow.num_launched = runner.cache.num_cached_tokens(shadow)
-            self._shadows[sequence] = shadow
-        if length - shadow.num_launched <= MAX_LAG:
+            copy = DraftSequence(sequence, runner.cache.context_length, has_all_ids)
+            copy.num_launched = runner.cache.num_cached_tokens(copy)
+            self._copies[sequence] = copy
+        if length - copy.num_launched <= MAX_LAG:
             return True
-        seconds = runner.seconds_to_prefill(shadow.num_launched, length)
+        seconds = runner.seconds_to_prefill(copy.num_launched, length)
         num_made = length - sequence.num_prompt_tokens
         return self._policy.may_prefill(outcomes, seconds, num_made, num_left)
 
-    def _catch_up(self, sequences: list[Sequence]) -> list[Shadow]:
+    def _catch_up(self, sequences: list[Sequence]) -> list[DraftSequence]:
         """Gives those that are ready to draft."""
-        shadows = []
-        for shadow in map(self._shadows.__getitem__, sequences):
-            if self._runner.follow(shadow):
-                shadows.append(shadow)
+        copies = []
+        for copy in map(self._copies.__getitem__, sequences):
+            if self._runner.follow(copy):
+                copies.append(copy)
             else:
-                self._runner.free(shadow)
-        if behind := [each for each in shadows if each.num_pending > MAX_LAG]:
+                self._runner.free(copy)
+        if behind := [each for each in copies if each.num_pending > MAX_LAG]:
             started = time.perf_counter()
             self._runner.prefill(behind)
             self._policy.spend_on_prefill(time.perf_counter() - started)
-        return [each for each in shadows if each.num_pending <= MAX_LAG]
+        return [each for each in copies if each.num_pending <= MAX_LAG]
 
-    def _draft(self, made: _Round, shadows: list[Shadow], share: int, num_decodes: int) -> None:
+    def _draft(
+        self, made: _Round, copies: list[DraftSequence], share: int, num_decodes: int
+    ) -> None:
         """Goes on while the drafts so far are likely enough to be accepted whole."""
         policy, outcomes, started = self._policy, made.outcomes, time.perf_counter()
-        chances = dict.fromkeys(shadows, 1.0)
+        chances = dict.fromkeys(copies, 1.0)
         while chances and made.num_steps < share:
             before, chances = chances, {}
             made.num_steps += 1
-            for shadow, token_id, confidence in self._runner.draft(list(before)):
-                chance = before[shadow] * outcomes.chance(confidence).value
+            for copy, token_id, confidence in self._runner.draft(list(before)):
+                chance = before[copy] * outcomes.chance(confidence).value
                 if token_id >= self._vocab_size:
                     continue
                 if not policy.is_worth_a_row(outcomes, chance, num_decodes):
                     continue
-                made.drafts.setdefault(shadow.source, []).append(token_id)
-                made.confidences.setdefault(shadow.source, []).append(confidence)
-                is_last = token_id in shadow.request.end_token_ids
-                if not is_last and shadow.length < shadow.max_length - 1:
-                    chances[shadow] = chance
+                made.drafts.setdefault(copy.source, []).append(token_id)
+                made.confidences.setdefault(copy.source, []).append(confidence)
+                is_last = token_id in copy.request.end_token_ids
+                if not is_last and copy.length < copy.max_length - 1:
+                    chances[copy] = chance
             if not policy.is_worth_a_step(outcomes, list(chances.values()), num_decodes):
                 break
         made.seconds = time.perf_counter() - started

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenmill.backends.step import PAGE_SIZE, pages_for
-from tokenmill.engine.cache_sizes import pages_in_window
-from tokenmill.engine.pages import PagePool
+from tokenmill.engine.cache.pages import PagePool
+from tokenmill.engine.cache.sizes import pages_in_window
 from tokenmill.engine.sequence import Sequence
 
 _PROMPT_TAIL_PAGES = 16

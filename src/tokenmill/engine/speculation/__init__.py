@@ -1,0 +1,1 @@
+"""Speculative decoding: tokens are drafted cheaply, and the model verifies them."""
