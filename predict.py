@@ -186,6 +186,13 @@ class Predictor(BaseRunner):
         lora_scale: float = Input(
             default=1.0, description="Multiplies the adapter's effect. 0 is the base model."
         ),
+        stop_token_ids: str | list[int] | None = Input(
+            default=None, description="Ends the output before any of these tokens."
+        ),
+        cache_salt: str | None = Input(
+            default=None,
+            description="A secret. Requests share cached prompts and pictures only if it is equal.",
+        ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}
         # No `yield` here: Cog holds back an async generator's items until the end.

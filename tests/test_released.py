@@ -104,7 +104,7 @@ SETTINGS = {
     "context_length": None,
     "max_input_tokens": None,
     "kv_cache_tokens": None,
-    "prefix_cache": True,
+    "prefix_cache": "on",
     "speculation": True,
     "max_image_bytes": 20 * 2**20,
     "allow_private_urls": False,

@@ -17,7 +17,8 @@ from tests.support.hub import model_folder
 from tests.support.server import run_tokenmill
 from tests.support.waiting import wait_until
 from tokenmill import LLM, RequestError, SetupError
-from tokenmill.entrypoints.python.keywords import InputKeywords, SettingKeywords
+from tokenmill.entrypoints.python.keywords import InputKeywords
+from tokenmill.entrypoints.python.setting_keywords import SettingKeywords
 from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.settings import Settings
 
@@ -144,7 +145,7 @@ def test_a_bad_setting_is_named(settings, complaint):
 
 def test_the_typed_keywords_are_the_inputs_and_the_settings():
     assert InputKeywords.__annotations__.keys() == Inputs.model_fields.keys()
-    of_servers = re.compile("model|openai_.*|api_key|metrics_.*|shutdown_seconds")
+    of_servers = re.compile("model|openai_.*|api_key|cors_origins|metrics_.*|shutdown_seconds")
     expected = {name for name in Settings.model_fields if not of_servers.fullmatch(name)}
     assert SettingKeywords.__annotations__.keys() == expected
 

@@ -31,12 +31,14 @@ MAX_TIME_LIMIT = 1_000_000
 MAX_ANSWERS = 16
 MAX_BIASES = 1024
 MAX_LORA_CHARACTERS = 16_384
+MAX_SALT_CHARACTERS = 1024
 
 ToolMode = Literal["auto", "none", "required"]
 
 _Schema = BeforeValidator(lambda value: read_json(value, MAX_SCHEMA_CHARACTERS))
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 _TokenId = Annotated[Integer, Field(ge=0)]
+_TokenIds = Annotated[list[_TokenId], BeforeValidator(lambda value: read_json(value))]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _LIST_OF_STRINGS = re.compile(r'\ufeff?\s{0,100}\[\s{0,100}"')
 
@@ -52,9 +54,7 @@ class Inputs(Strict):
     )
     image: list[str] = Field(default_factory=list, max_length=MAX_IMAGE_URLS, fail_fast=True)
     prompt_embeds: str | None = None
-    prompt_token_ids: Annotated[list[_TokenId], BeforeValidator(lambda value: read_json(value))] = (
-        Field(default_factory=list, fail_fast=True)
-    )
+    prompt_token_ids: _TokenIds = Field(default_factory=list, fail_fast=True)
     continue_final_message: bool = False
     chat_template_kwargs: Annotated[dict[str, Any], _Schema] = Field(default_factory=dict)
     reasoning_effort: Literal["none", "low", "medium", "high"] | None = None
@@ -84,6 +84,7 @@ class Inputs(Strict):
     stop_sequences: list[_Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
     stop: list[_Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
     include_stop_sequence: bool = False
+    stop_token_ids: _TokenIds = Field(default_factory=list, max_length=MAX_BIASES, fail_fast=True)
     output_special_tokens: bool = False
     truncate: Literal["off", "left"] = "off"
     time_limit: float | None = Field(None, gt=0, le=MAX_TIME_LIMIT)
@@ -105,6 +106,7 @@ class Inputs(Strict):
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     prompt_logprobs: bool = False
     dry_run: bool = False
+    cache_salt: Text | None = Field(None, max_length=MAX_SALT_CHARACTERS)
 
     @model_validator(mode="before")
     @classmethod

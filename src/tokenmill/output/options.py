@@ -15,6 +15,8 @@ class OutputOptions:
     stops: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
     """Hidden tokens whose spelling is one of the stops."""
+    stop_token_ids: frozenset[int] = frozenset()
+    """The caller's own end tokens, at which the engine ends the output, even in its thinking."""
     include_stop: bool = False
     min_tokens: int = 0
     """A stop string that ends within this many tokens is ordinary text."""

@@ -78,7 +78,8 @@ class OutputProcessor:
             self.num_output_tokens += 1
             if self.logprobs is not None:
                 self.logprobs.append(logprobs_entry(token, options.token_bytes))
-            if token.id in options.stop_ids and self._may_stop():
+            is_stop = token.id in options.stop_ids and self._may_stop()
+            if is_stop or token.id in options.stop_token_ids:
                 self._stop_at(token.id)
                 return
             piece = "" if token.id in options.hidden_ids else detokenizer.add(token.id)
@@ -88,10 +89,10 @@ class OutputProcessor:
             if self.finish_reason:
                 return
 
-    def _stop_at(self, hidden_id: int) -> None:
+    def _stop_at(self, token_id: int) -> None:
         self._finish("stop")
-        if self._options.include_stop and self._stops and not self._stops.has_stopped:
-            self._add_content(self._options.token_bytes[hidden_id].decode(errors="replace"))
+        if self._options.include_stop and not (self._stops and self._stops.has_stopped):
+            self._add_content(self._options.token_bytes[token_id].decode(errors="replace"))
 
     def _held_text_stops(self, stops: StopScanner) -> bool:
         """Llama 2 spells a line break as a byte token, and a stop on it must not come late."""

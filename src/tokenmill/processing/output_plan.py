@@ -55,6 +55,7 @@ class OutputPlanner:
             hidden_ids=hidden_ids,
             stops=tuple(dict.fromkeys(inputs.stop_sequences)),
             stop_ids=hidden_ids & self._ids_spelled(inputs.stop_sequences),
+            stop_token_ids=frozenset(inputs.stop_token_ids) - self._end_ids,
             include_stop=inputs.include_stop_sequence,
             min_tokens=min_tokens,
             logprobs=inputs.logprobs is not None,

@@ -29,6 +29,7 @@ from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.messages import Message
 from tokenmill.inputs.schema import Inputs, read_inputs
 from tokenmill.output.options import OutputOptions
+from tokenmill.processing.caller import Caller
 from tokenmill.processing.length import PromptCounter
 from tokenmill.processing.output_plan import OutputPlanner
 from tokenmill.tokenizer.tokenizer import Tokenizer
@@ -95,26 +96,33 @@ class InputProcessor:
         self._validators.close()
 
     def validate(
-        self, raw: Mapping[str, object], cancelled: Cancelled = lambda: False
+        self,
+        raw: Mapping[str, object],
+        cancelled: Cancelled = lambda: False,
+        caller: Caller = Caller(),  # noqa: B008 (it is frozen)
     ) -> ValidatedRequest:
         """Blocks, and is safe on any thread. A missing key or None takes the default.
 
         Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
         """
         try:
-            return self._validate(raw, cancelled)
+            return self._validate(raw, cancelled, caller)
         except (RequestError, CancelledError):
             raise
         except Exception as error:
             raise as_request_error(error, "reading the inputs") from error
 
-    def _validate(self, raw: Mapping[str, object], cancelled: Cancelled) -> ValidatedRequest:
+    def _validate(
+        self, raw: Mapping[str, object], cancelled: Cancelled, caller: Caller
+    ) -> ValidatedRequest:
         """Cheap checks come first; then the constraint, the adapter, the images, and the tower."""
         arrival = time.monotonic()
         inputs = resolve_aliases(read_inputs(raw))
         check_combinations(inputs)
         min_tokens, max_tokens = token_limits(inputs)
         sampling = sampling_of(inputs, self._limits.vocab_size)
+        check_token_ids("stop_token_ids", inputs.stop_token_ids, self._limits.vocab_size)
+        cache_scope = caller.cache_scope(inputs.cache_salt)
         tools = offered_tools(inputs)
         layout = self._format.layout(inputs, tools)
         shorten_to = self._truncation_target(min_tokens, max_tokens, inputs)
@@ -154,7 +162,7 @@ class InputProcessor:
             token_ids=tuple(token_ids),
             max_tokens=min(max_tokens, self._limits.context_length),
             min_tokens=min_tokens,
-            end_token_ids=self._end_ids,
+            end_token_ids=(*self._end_ids, *sorted(output.stop_token_ids)),
             sampling=sampling,
             seed=seed_of(inputs),
             deadline=deadline,
@@ -163,6 +171,8 @@ class InputProcessor:
             spans=tuple(spans),
             new_matcher=new_matcher,
             adapter=AdapterRequest(lora.prepared, lora.digest, inputs.lora_scale) if lora else None,
+            cache_scope=cache_scope,
+            group=caller.group,
         )
         others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
         is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)

@@ -16,6 +16,8 @@ from tokenmill.inputs.text_files import with_text_files_read
 from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
+from tokenmill.processing.caller import ONLY_CALLER, Caller
+from tokenmill.runtime.lanes import kind_of, lane
 from tokenmill.runtime.output_formats import OutputWriter
 
 if TYPE_CHECKING:
@@ -47,8 +49,18 @@ class Prediction:
     that may leave before the end calls `close`. That and `cancel` are safe on any thread.
     """
 
-    def __init__(self, service: Service, reads_text_files: bool = False) -> None:
-        """With `reads_text_files`, an input that is a `data:` URL stands for that file's text."""
+    def __init__(
+        self,
+        service: Service,
+        reads_text_files: bool = False,
+        caller: str | None = ONLY_CALLER,
+        group: bytes | None = None,
+    ) -> None:
+        """With `reads_text_files`, an input that is a `data:` URL stands for that file's text.
+
+        `caller` and `group` are as in `Caller`.
+        """
+        self._caller = Caller(caller, group, service.prefix_cache == "shared")
         self._service = service
         self._reads_text_files = reads_text_files
         self.model_name = service.model_name
@@ -96,10 +108,11 @@ class Prediction:
         self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
     ) -> ValidatedRequest:
         loop = asyncio.get_running_loop()
+        threads = lane(kind_of(inputs))
         attempt = partial(self._try_to_validate, inputs, defaults)
         try:
             # It waits here, since the requests that will make room need those threads too.
-            while not (validated := await loop.run_in_executor(self._service.validators, attempt)):
+            while not (validated := await loop.run_in_executor(threads, attempt)):
                 await asyncio.sleep(_RETRY_SECONDS)
         except asyncio.CancelledError:
             self.close()
@@ -120,6 +133,7 @@ class Prediction:
                         **(with_text_files_read(given) if self._reads_text_files else given),
                     },
                     lambda: self._is_cancelled,
+                    self._caller,
                 )
             except RequestError as error:
                 if error.code is Code.OVERLOADED and self._may_wait():
@@ -236,7 +250,7 @@ class Prediction:
 
     async def _on_a_thread(self, work: Callable[[], None]) -> None:
         try:
-            future = self._service.validators.submit(work)
+            future = lane("constraint").submit(work)
         except RuntimeError:  # The interpreter is exiting, and running predictions may finish.
             work()
         else:

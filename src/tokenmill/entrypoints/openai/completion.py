@@ -12,6 +12,7 @@ from tokenmill.entrypoints.openai.models import lora_input
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, DEFAULTS, TEXT_PATH, translate
 from tokenmill.errors import RequestError
 from tokenmill.output.delta import Delta
+from tokenmill.processing.caller import ONLY_CALLER, new_group
 from tokenmill.runtime.completions import CompletionWriter, Json
 from tokenmill.runtime.prediction import Pause, Prediction, pause_when_unwatched
 
@@ -38,13 +39,15 @@ async def respond(service: Service, path: str, body: object) -> tuple[int, Json]
 class Completion:
     """`start` it, read `whole` or `chunks` once, and `close` it. Raises `ApiError`."""
 
-    def __init__(self, service: Service, path: str, body: object) -> None:
+    def __init__(
+        self, service: Service, path: str, body: object, caller: str | None = ONLY_CALLER
+    ) -> None:
         self.request = translate(path, body, service.limits.context_length)
         if chosen := lora_input(service, body):
             self.request.field_names["lora"] = "model"
             for inputs in self.request.prompts:
                 inputs |= chosen
-        self._service = service
+        self._service, self._caller, self._group = service, caller, new_group()
         self._predictions: list[tuple[Prediction, ValidatedRequest]] = []
         self._texts = [inputs.get("prompt") for inputs in self.request.prompts]
 
@@ -81,7 +84,7 @@ class Completion:
             yield writer.last_chunk(self._metrics())
 
     async def _validate(self, inputs: Json, place: str | None) -> None:
-        prediction = Prediction(self._service)
+        prediction = Prediction(self._service, caller=self._caller, group=self._group)
         try:
             validated = await prediction.avalidate(inputs, DEFAULTS)
         except RequestError as error:

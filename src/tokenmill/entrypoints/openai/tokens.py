@@ -17,6 +17,7 @@ from tokenmill.entrypoints.openai.translation import (
 from tokenmill.errors import RequestError
 from tokenmill.inputs.combinations import check_token_ids
 from tokenmill.inputs.schema import read_inputs
+from tokenmill.processing.caller import ONLY_CALLER
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.prediction import Prediction
 
@@ -26,10 +27,11 @@ if TYPE_CHECKING:
 MAX_CHARACTERS = 1_000_000
 
 
-def tokenize(service: Service, body: object) -> Json:
+def tokenize(service: Service, body: object, caller: str | None = ONLY_CALLER) -> Json:
     fields = _fields_of(service, body)
     wants_strings = take_flag(fields, "return_token_strs")
-    token_ids, count = (_of_chat if "messages" in fields else _of_text)(service, fields)
+    is_chat = "messages" in fields
+    token_ids, count = _of_chat(service, fields, caller) if is_chat else _of_text(service, fields)
     reply = {"count": count, "max_model_len": service.limits.context_length, "tokens": token_ids}
     if wants_strings:
         spellings = service.tokenizer.token_bytes
@@ -71,12 +73,12 @@ def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:
     return token_ids, len(token_ids)
 
 
-def _of_chat(service: Service, fields: Json) -> tuple[list[int], int]:
+def _of_chat(service: Service, fields: Json, caller: str | None) -> tuple[list[int], int]:
     if fields.get("add_special_tokens") is False:  # The template decides, as in vLLM by default.
         del fields["add_special_tokens"]
     request = translate(CHAT_PATH, fields | {"dry_run": True}, service.limits.context_length)
     try:
-        with closing(Prediction(service)) as prediction:
+        with closing(Prediction(service, caller=caller)) as prediction:
             list(prediction.deltas(prediction.validate(request.prompts[0])))
     except RequestError as error:
         raise as_api_error(error, request.field_names) from None

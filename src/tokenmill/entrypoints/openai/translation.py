@@ -35,7 +35,6 @@ _WITHOUT_EFFECT: Json = {
     "echo": False,
     "length_penalty": 1,
     "modalities": ["text"],
-    "stop_token_ids": [],
     "suffix": "",
     "use_beam_search": False,
     "verbosity": "medium",
@@ -48,7 +47,6 @@ _ADVICE = {
     "messages": f"Send it to {CHAT_PATH}.",
     "output_format": "Use stream.",
     "prompt": f"Use messages, or send it to {TEXT_PATH}.",
-    "stop_token_ids": "Spell the tokens out in stop.",
 }
 _OWN_INPUTS = Inputs.model_fields.keys() - {"output_format", "prompt_template"}
 _CHAT_INPUTS = _OWN_INPUTS - {"prompt", "prompt_embeds", "prompt_token_ids"}

@@ -2,8 +2,6 @@
 
 from typing import Any, Literal, TypedDict
 
-from tokenmill.entrypoints.python.setting_keywords import SettingKeywords as SettingKeywords
-
 _Object = dict[str, Any]
 
 
@@ -55,3 +53,5 @@ class InputKeywords(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: bool | None
     dry_run: bool | None
+    stop_token_ids: str | list[int] | None
+    cache_salt: str | None
