@@ -8,7 +8,6 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.failures import explaining_failures
 
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FALLBACK = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -45,6 +44,9 @@ def model_folder(name=SMOL):
     name = model_name() if name == SMOL else name
     if Path(name).is_dir():
         return Path(name).absolute()
+    # Every test loads this module, and the GPU tests run where the downloader's needs are missing.
+    from tokenmill.hub.failures import explaining_failures
+
     with explaining_failures(name):
         # A mirror's page for a model can name a commit that it lacks. A file names one it has.
         commit = Path(hf_hub_download(name, "config.json")).parent.name

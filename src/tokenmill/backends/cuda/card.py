@@ -40,6 +40,17 @@ class Card:
         return max(_GIB, self.total_bytes // 12)
 
 
+REPLICATE_CARDS = {
+    card.name: card
+    for card in (
+        Card("H100", 90, 132, 227 * 1024, 80 * _GIB),
+        Card("A100", 80, 108, 163 * 1024, 80 * _GIB),
+        Card("L40S", 89, 142, 99 * 1024, 45 * _GIB),
+        Card("T4", 75, 40, 64 * 1024, 15 * _GIB),
+    )
+}
+
+
 @dataclass(frozen=True, slots=True)
 class Sizes:
     limits: StepLimits

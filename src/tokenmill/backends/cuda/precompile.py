@@ -2,8 +2,9 @@
 """Compiles a model's kernels on all cores while its weights load."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
@@ -34,13 +35,29 @@ if sys.version_info < (3, 12):
     JITCallable.parse = _parse_in_turn
 
 
-class _DryDevice(Device):
+class DryDevice(Device):
     """Has no memory and runs nothing. It notes each launch, and starts its build."""
 
     def __init__(self, card: Card) -> None:
         self.card = card
         self.where = torch.device("meta")
         self.builds: list[Any] = []
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        yield
+
+    def pinned(self, num_words: int) -> Tensor:
+        return torch.empty(num_words, dtype=torch.int32)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None
+
+    def drop_graphs(self) -> None:
+        """It has none."""
+
+    def settle(self) -> None:
+        """No work is ever queued."""
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
         types = tuple(getattr(each, "dtype", type(each)) for each in arguments)
@@ -51,11 +68,11 @@ class _DryDevice(Device):
         return self.empty(len(x), len(weight), dtype=dtype)
 
 
-def _start_builds(card: Card, sizes: Sizes, trial: Trial) -> list[Size]:
+def start_builds(card: Card, sizes: Sizes, trial: Trial) -> list[Size]:
     """Gives a small step for each set of builds that any step would launch."""
     smallest: dict[Hashable, Size] = {}
     for size in sorted(dict(bucket_sizes(sizes.limits)).items(), key=_several_rows_first):
-        device, bucket = _DryDevice(card), Bucket(size, sizes.limits.max_sequences, 1, trial.needs)
+        device, bucket = DryDevice(card), Bucket(size, sizes.limits.max_sequences, 1, trial.needs)
         words = device.empty(len(bucket.padding), dtype=torch.int32)
         step = bucket.step(words, words, trial.needs.has_adapters)
         trial.launch(device, device.empty(size[0], trial.width), step)
@@ -78,6 +95,13 @@ class _Builders(ThreadPoolExecutor):
             return kernel
 
         return super().submit(build_with_launcher)
+
+
+@contextmanager
+def building(num_threads: int) -> Iterator[None]:
+    """This thread's dry launches only start their builds. Leaving waits for all of them."""
+    with _Builders(num_threads) as pool, triton.AsyncCompileMode(pool):
+        yield
 
 
 class Precompiler:
@@ -111,8 +135,8 @@ class Precompiler:
         device = self._device
         try:
             # Triton builds for the calling thread's current device.
-            with device.active(), _Builders(num_threads) as pool, triton.AsyncCompileMode(pool):
+            with device.active(), building(num_threads):
                 for trial in iter(self._waiting.get, None):
-                    self._steps[trial.key] = _start_builds(device.card, self._sizes, trial)
+                    self._steps[trial.key] = start_builds(device.card, self._sizes, trial)
         except Exception as error:
             self._error = error

@@ -38,8 +38,7 @@ class CheckedBackend(CudaBackend):
         self._precompiler = Precompiler(device, sizes, options.threads or available_threads())
         self._trials: dict[Hashable, trials.Trial] = {}
         super().__init__(device, options, sizes, self._note)
-        small = CudaBackend(spare, options, _shrunk(sizes), self._precompiler.add)
-        self._self_check = SelfCheck(small, quantize, long_prompt=sizes.split_keys + 24)
+        self._self_check = made_up_model(spare, options, sizes, quantize, self._precompiler.add)
 
     def check(self, vocab_size: int) -> str | None:
         # Under tensor parallelism, the sampler's rows are wider than this rank's output layer.
@@ -107,11 +106,19 @@ class CheckedBackend(CudaBackend):
         )
 
 
-def _shrunk(sizes: Sizes) -> Sizes:
+def made_up_model(
+    device: Device,
+    options: BackendOptions,
+    sizes: Sizes,
+    quantize: Quantization | None,
+    on_layer: Callable[[trials.Trial], None],
+) -> SelfCheck:
     max_tokens = min(sizes.limits.max_tokens, _CHECK_TOKENS)
-    return replace(
+    shrunk = replace(
         sizes,
         limits=replace(sizes.limits, max_tokens=max_tokens),
         longest_decode=min(sizes.longest_decode, max_tokens // 2),
         spare_words=1 << 14,
     )
+    backend = CudaBackend(device, options, shrunk, on_layer)
+    return SelfCheck(backend, quantize, long_prompt=sizes.split_keys + 24)

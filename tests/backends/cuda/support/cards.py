@@ -2,18 +2,14 @@
 
 import os
 
-from tokenmill.backends.cuda.card import Card, Sizes
+from tokenmill.backends.cuda.card import REPLICATE_CARDS, Card, Sizes
 from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import StepLimits
 
 IS_INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 _GIB = 1 << 30
-CARDS = {
-    75: Card("T4", 75, 40, 64 * 1024, 15 * _GIB),
-    80: Card("A100", 80, 108, 163 * 1024, 80 * _GIB),
-    89: Card("L40S", 89, 142, 99 * 1024, 45 * _GIB),
-    90: Card("H100", 90, 132, 227 * 1024, 80 * _GIB),
+CARDS = {card.capability: card for card in REPLICATE_CARDS.values()} | {
     100: Card("B200", 100, 148, 227 * 1024, 179 * _GIB),
     120: Card("RTX 5090", 120, 170, 99 * 1024, 31 * _GIB),
 }
