@@ -10,6 +10,7 @@ import pytest
 from tests.lora.samples import NBYTES, refusal, save
 from tests.support.adapters import WEIGHTS
 from tests.support.waiting import wait_until
+from tokenmill.errors import RequestError
 
 
 def test_an_adapter_is_added_replaced_and_removed_while_serving(open_loras, tmp_path):
@@ -104,18 +105,29 @@ def test_a_model_without_slots_says_why(open_loras, tmp_path, backend, reason):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "is_other"),
+    ("name", "content", "expected"),
     [
-        ("chat_template.jinja", "\ufeffa\r\nb", False),
-        ("chat_template.jinja", "own", True),
-        ("tokenizer_config.json", '{"chat_template": "own"}', True),
-        ("tokenizer_config.json", "{}", False),
+        ("chat_template.jinja", "\ufeffa\r\nb", {"default": "a\nb"}),
+        ("chat_template.json", '{"chat_template": "own"}', {"default": "own"}),
+        ("tokenizer_config.json", '{"chat_template": "own"}', {"default": "own"}),
+        (
+            "tokenizer_config.json",
+            '{"chat_template": [{"name": "tool_use", "template": "t"}]}',
+            {"tool_use": "t"},
+        ),
+        ("tokenizer_config.json", "{}", {}),
     ],
 )
-def test_a_chat_template_that_is_not_used_is_named(
-    open_loras, tmp_path, caplog, name, content, is_other
-):
-    (save(tmp_path / "loras" / "a") / name).write_bytes(content.encode())
-    loras = open_loras(chat_template="a\nb")
-    assert loras.get("a") is loras.get("a")
-    assert caplog.text.count("another chat template") == is_other
+def test_an_adapter_brings_its_chat_template(open_loras, tmp_path, name, content, expected):
+    folder, loras = save(tmp_path / "loras" / "a"), open_loras()
+    assert loras.get("a").chat_templates == {}
+    (folder / name).write_bytes(content.encode())
+    assert loras.get("a").chat_templates == expected
+    assert open_loras(own_templates=False).get("a").chat_templates == {}
+
+
+@pytest.mark.parametrize("content", ["{", '{"chat_template": 3}', '{"chat_template": [{}]}'])
+def test_an_adapter_with_a_damaged_template_is_refused(open_loras, tmp_path, content):
+    (save(tmp_path / "loras" / "a") / "tokenizer_config.json").write_text(content)
+    with pytest.raises(RequestError, match="chat template that cannot be read"):
+        open_loras().get("a")

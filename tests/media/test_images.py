@@ -88,6 +88,17 @@ def test_requests_share_nothing_when_told_not_to(tiny_vision, open_media, tower_
     assert all(torch.equal(a.embeddings, b.embeddings) for a, b in zip(first, second, strict=True))
 
 
+def test_callers_share_a_picture_only_within_a_scope(media, tower_runs):
+    def digests(scope):
+        (picture,) = media.read_images([data_url(noise())], never, scope)
+        return {span.digest for span in media.embed(picture, 0, never)}
+
+    first, again, other = map(digests, (b"a", b"a", b"b"))
+    assert first == again
+    assert not first & other
+    assert len(tower_runs) == len(first) + len(other)
+
+
 def test_a_crowd_encodes_each_picture_once_and_gets_the_bytes_of_a_lone_caller(
     media, tower_runs, tiny_vision, open_media, monkeypatch
 ):

@@ -244,3 +244,31 @@ def test_tekken_json_alone_is_a_tokenizer(tmp_path):
     assert tokenizer.with_start(tokenizer.encode("hi a")) == [1, 259, 3 + ord(" "), 3 + ord("a")]
     assert tokenizer.end_ids == (2,)
     assert tokenizer.named_tokens["bos_token"] == "<s>"
+
+
+THREADS_SCRIPT = """
+import random, sys, threading, psutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tokenmill.tokenizer.tokenizer import load_tokenizer
+
+tokenizer, letters = load_tokenizer(Path(sys.argv[1])), random.Random(0)
+texts = [" ".join("".join(letters.choices("abcdefgh", k=20)) for _ in range(99)) for _ in range(60)]
+all_alive = threading.Barrier(16)
+
+def encode(_):
+    for text in texts:
+        tokenizer.encode(text)
+    all_alive.wait()
+
+before = psutil.Process().memory_info().rss
+with ThreadPoolExecutor(16) as threads:
+    list(threads.map(encode, range(16)))
+    print((psutil.Process().memory_info().rss - before) / 16 / 2**20)
+"""
+
+
+def test_a_thread_keeps_no_memory_of_the_words_that_it_saw(tmp_path):
+    folder = saved.save_pipeline(tmp_path, saved.byte_level_pipeline())
+    mib_per_thread = subprocess.check_output([sys.executable, "-c", THREADS_SCRIPT, folder])
+    assert float(mib_per_thread) < 1.5

@@ -1,11 +1,11 @@
 """The operator's folder of adapters. It is read anew for each request, so it may change."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.lora.config import CONFIG, WEIGHTS
+from tokenmill.tokenizer.loader import TEMPLATE_FILES
 
 
 def installed_names(directory: Path) -> list[str]:
@@ -29,20 +29,10 @@ def subfolder(directory: Path, name: str) -> Path | None:
 
 
 def version_of(folder: Path) -> bytes:
-    """Changes when either file does, even by a copy that keeps its size and date."""
+    """Changes when a file does, even by a copy that keeps its size and date."""
     stamps = []
-    for name in (CONFIG, WEIGHTS):
+    for name in (CONFIG, WEIGHTS, *TEMPLATE_FILES):
         with suppress(OSError):
             stat = (folder / name).stat()
             stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return repr(stamps).encode()
-
-
-def chat_template_in(folder: Path) -> str | None:
-    """The one that its trainer saved, or None."""
-    with suppress(OSError, ValueError):
-        return (folder / "chat_template.jinja").read_text("utf-8-sig")
-    with suppress(OSError, ValueError, AttributeError):
-        inline = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template")
-        return inline if isinstance(inline, str) else None
-    return None

@@ -1,9 +1,8 @@
 """From a request's `lora` to an adapter that the engine can run, loaded once and kept a while."""
 
-import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +14,6 @@ from tokenmill.backends.machine import free_host_bytes
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.lora.config import LoraError, quoted
 from tokenmill.lora.directory import (
-    chat_template_in,
     installed_names,
     is_installed,
     subfolder,
@@ -27,6 +25,7 @@ from tokenmill.lora.remote import Download, is_remote
 from tokenmill.media.options import MIB
 from tokenmill.media.shared_work import SharedWork
 from tokenmill.models.protocol import Model, PreparedAdapter
+from tokenmill.tokenizer.loader import read_chat_templates
 
 __all__ = ["LoadedLora", "LoraOptions", "Loras"]
 
@@ -39,8 +38,6 @@ _READ_ATTEMPTS = 3
 
 CheckWanted = Callable[[], None]
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class LoadedLora:
@@ -49,6 +46,8 @@ class LoadedLora:
     prepared: PreparedAdapter
     digest: bytes
     nbytes: int
+    chat_templates: dict[str, str] = field(default_factory=dict, compare=False)
+    """Those that an installed adapter was saved with. A remote one's are never run."""
 
 
 class Loras:
@@ -92,8 +91,13 @@ class Loras:
     def is_installed(self, name: str) -> bool:
         return is_installed(self._options.folder, name)
 
-    def get(self, name: str, cancelled: Callable[[], bool] = lambda: False) -> LoadedLora:
-        """Blocks. Raises `RequestError`, or `CancelledError` once `cancelled` is true."""
+    def get(
+        self, name: str, cancelled: Callable[[], bool] = lambda: False, scope: bytes = b""
+    ) -> LoadedLora:
+        """Blocks. Raises `RequestError`, or `CancelledError` once `cancelled` is true.
+
+        Requests share the download of a remote adapter only if their `scope` is equal.
+        """
         folder = subfolder(self._options.folder, name)
         if folder is None and not (self._options.allow_remote and is_remote(name)):
             raise self._not_found(name)
@@ -101,8 +105,8 @@ class Loras:
             if reason := self._refusal():
                 raise LoraError(reason)
             if folder is None:
-                key, work = name.encode(), partial(self._download, name)
-                return self._get(name, key, self._downloads, work, cancelled)
+                scoped, work = f"{scope.hex()}/{name}", partial(self._download, name)
+                return self._get(scoped, scoped.encode(), self._downloads, work, cancelled)
             return self._get_installed(folder, cancelled)
         except LoraError as error:
             raise RequestError(Code.BAD_LORA, f"lora {_shown(name)}{error}") from None
@@ -178,14 +182,11 @@ class Loras:
         return self._read(folder, lambda: None)
 
     def _read_installed(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
-        loaded = self._read(folder, check_wanted)
-        if chat_template_in(folder) not in (None, self._options.chat_template):
-            log.warning(
-                "The adapter in %s was saved with another chat template, and gets the served "
-                "model's. To use its own, serve that folder as the model.",
-                folder,
-            )
-        return loaded
+        try:
+            templates = read_chat_templates(folder) if self._options.own_templates else {}
+        except SetupError:
+            raise LoraError("has a chat template that cannot be read. Save it again.") from None
+        return replace(self._read(folder, check_wanted), chat_templates=templates)
 
     def _read(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
         shapes = self._model.info.adapter_shapes

@@ -19,4 +19,5 @@ class LoraOptions:
     memory_share: float = 1.0
     """Of the free memory, where replicas share a machine."""
     chat_template: str | None = None
-    """The served model's, which every adapter in `folder` gets."""
+    own_templates: bool = True
+    """Whether an adapter in `folder` gets the chat template that it was saved with."""

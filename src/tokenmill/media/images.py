@@ -53,14 +53,16 @@ class Images:
         self._tiles = SharedWork[Tiles]("tokenmill-decode", num_decoders, _TILE_CACHE_BYTES)
         self._encoded = SharedWork[_Encoded]("tokenmill-tower", 1, _EMBEDDING_CACHE_BYTES)
 
-    def read(self, urls: Sequence[str], cancelled: Callable[[], bool]) -> list[Picture]:
+    def read(
+        self, urls: Sequence[str], cancelled: Callable[[], bool], scope: bytes
+    ) -> list[Picture]:
         if len(urls) > MAX_IMAGES:
             raise RequestError(
                 Code.IMAGE_TOO_LARGE,
                 f"The request has {len(urls)} images, and the limit is {MAX_IMAGES}. Send fewer.",
             )
         # All are fetched first, so that a wait for a decoder does not count against the deadline.
-        sources = Sources(self._options, cancelled)
+        sources = Sources(self._options, cancelled, scope)
         files = []
         for index, url in enumerate(urls):
             with _naming_image(index, len(urls)):

@@ -63,9 +63,14 @@ class Media:
             )
         return self._images
 
-    def read_images(self, urls: Sequence[str], cancelled: Callable[[], bool]) -> list[Picture]:
-        """Fetches and decodes all the images of one request. The tower does not run."""
-        return self.require_vision().read(urls, cancelled) if urls else []
+    def read_images(
+        self, urls: Sequence[str], cancelled: Callable[[], bool], scope: bytes = b""
+    ) -> list[Picture]:
+        """Fetches and decodes all the images of one request. The tower does not run.
+
+        Requests share the work on a picture only if their `scope` is equal.
+        """
+        return self.require_vision().read(urls, cancelled, scope) if urls else []
 
     def embed(
         self, picture: Picture, start: int, cancelled: Callable[[], bool]

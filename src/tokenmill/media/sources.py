@@ -1,5 +1,6 @@
 """From an image's URL to its bytes. Nothing here can name a file on the server."""
 
+import hashlib
 import re
 import secrets
 import time
@@ -19,13 +20,16 @@ _HTTP_URL = re.compile(r"[\s\ufeff]{0,64}(?=https?://)", re.IGNORECASE)
 class Sources:
     """Reads the images of one request, which share a spool and a deadline."""
 
-    def __init__(self, options: MediaOptions, cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, options: MediaOptions, cancelled: Callable[[], bool], scope: bytes = b""
+    ) -> None:
         self._options = options
         self._cancelled = cancelled
         self._deadline = time.monotonic() + options.fetch_seconds
         self._spool = Spool()
-        # Every cache goes by a file's digest, so a salt keeps this request's entries its own.
-        self._salt = b"" if options.share_images else secrets.token_bytes(16)
+        # Every cache goes by a file's digest, so a salt keeps a scope's entries its own.
+        scope = scope if options.share_images else secrets.token_bytes(16)
+        self._salt = hashlib.sha256(scope).digest()
 
     def read(self, url: str) -> ImageFile:
         writer = ImageWriter(self._spool, self._options, self._salt)

@@ -29,6 +29,12 @@ _CLASSES_READ_DIRECTLY = {
 }
 """By model type. For SmolLM2, `AutoTokenizer` adds 3.4 s of CPU time and 105 MB to a start."""
 
+_JINJA_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+TEMPLATE_FILES = [*_JINJA_FILES.values(), "chat_template.json", "tokenizer_config.json"]
+
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 
 
@@ -58,7 +64,7 @@ def _read_files(folder: Path) -> TokenizerFiles:
     settings = _read_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
         settings |= _read_json(folder / "special_tokens_map.json")
-    templates = _chat_templates(folder, settings)  # First, since transformers would name no file.
+    templates = read_chat_templates(folder)  # First, since transformers would name no file.
     try:
         direct = _read_directly(folder, config.get("model_type", ""), settings)
         pipeline, named_tokens = direct or _read_through_transformers(folder)
@@ -171,14 +177,18 @@ def _end_ids(generation_config: Settings, config: Settings) -> list[int]:
     return []
 
 
-def _chat_templates(folder: Path, settings: Settings) -> dict[str, str]:
-    inline = (_read_json(folder / "chat_template.json") or settings).get("chat_template") or {}
-    if isinstance(inline, str):
-        inline = {"default": inline}
-    elif isinstance(inline, list):
-        inline = {entry["name"]: entry["template"] for entry in inline}
-    paths = {
-        "default": folder / "chat_template.jinja",
-        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
-    }
+def read_chat_templates(folder: Path) -> dict[str, str]:
+    """By name. Raises `SetupError`."""
+    settings = _read_json(folder / "chat_template.json") or _read_json(
+        folder / "tokenizer_config.json"
+    )
+    inline = settings.get("chat_template") or {}
+    try:
+        if isinstance(inline, list):
+            inline = {entry["name"]: entry["template"] for entry in inline}
+        inline = {"default": inline} if isinstance(inline, str) else inline
+        "".join(inline.values())  # Fails unless each is a text.
+    except (LookupError, TypeError, AttributeError):
+        raise SetupError(f"The chat_template of the tokenizer in {folder} is no text.") from None
+    paths = {name: folder / file for name, file in _JINJA_FILES.items()}
     return {name: read_text(path) for name, path in paths.items() if path.is_file()} or inline

@@ -1,6 +1,9 @@
 """A checkpoint's tokenizer: text to token ids, token ids to bytes, and the tokens with a role."""
 
+from copy import copy
+from datetime import date
 from pathlib import Path
+from typing import Self
 
 from tokenmill.tokenizer.control_tokens import ControlTokens, encode_off_the_gil
 from tokenmill.tokenizer.gguf import read_gguf_tokenizer
@@ -14,8 +17,13 @@ class Tokenizer:
 
     def __init__(self, files: TokenizerFiles) -> None:
         self._pipeline = pipeline = files.pipeline
+        # The cache of words takes up to 4.6 MiB on each thread, to save a tenth of the time.
+        if resize_cache := getattr(pipeline.model, "_resize_cache", None):
+            resize_cache(0)
         self.named_tokens = files.named_tokens
         self.chat_templates = files.chat_templates
+        self.template_date: date | None = None
+        """What a chat template gets as today's date, if the operator has fixed it."""
         self.starts_chats = files.starts_chats
         self.token_bytes = TokenBytes(pipeline)
         self.vocab_size: int = pipeline.get_vocab_size()
@@ -32,6 +40,12 @@ class Tokenizer:
         sample = pipeline.encode("a")
         self.start_ids = tuple(sample.ids[: sample.special_tokens_mask.index(0)])
         """What the tokenizer puts before a text. What it puts after is no part of a prompt."""
+
+    def with_templates(self, chat_templates: dict[str, str]) -> Self:
+        """A copy that shares the vocabulary."""
+        other = copy(self)
+        other.chat_templates = chat_templates
+        return other
 
     def encode(self, text: str) -> list[int]:
         """Control tokens are real, and none is added."""

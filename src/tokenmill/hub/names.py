@@ -1,0 +1,50 @@
+"""A model's id, as in `org/repo:Q4_K_M@main`, and the name under which it is served."""
+
+import json
+from pathlib import Path
+from typing import TypedDict
+
+from tokenmill.errors import SetupError
+from tokenmill.hub.files import RECEIPT
+
+
+class Receipt(TypedDict):
+    """What `tokenmill download` put into a folder."""
+
+    model: str
+    commit: str
+    files: list[str]
+
+
+def split_revision(model: str) -> tuple[str, str | None]:
+    name, _, revision = model.partition("@")
+    return name, revision or None
+
+
+def read_receipt(folder: Path) -> Receipt | None:
+    if not (path := folder / RECEIPT).exists():
+        return None
+    try:
+        given = json.loads(path.read_bytes())
+        names = [str(name) for name in given["files"]]
+        if any(name.startswith("/") or ".." in name.split("/") for name in names):
+            raise ValueError("A later download would delete a file outside the folder.")
+        return {"model": str(given["model"]), "commit": str(given["commit"]), "files": names}
+    except (OSError, ValueError, LookupError, TypeError):
+        raise SetupError(f"{path} is damaged or cannot be read. Delete it.") from None
+
+
+def served_name(model: Path) -> str:
+    """The model's id on the Hub, or its folder's name. A path would tell callers too much."""
+    is_file = model.is_file()
+    # A GGUF file lies in the download's folder, or in a subfolder if it is split.
+    for folder in model.parents[:2] if is_file else [model]:
+        if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
+            repository = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+            return f"{repository}:{model.stem}" if is_file else repository
+        if receipt := read_receipt(folder):
+            paths = [folder / name for name in receipt["files"]]
+            # A receipt can outlive its model, if another was copied in by hand.
+            if all(path.exists() for path in paths) and (model in paths or not is_file):
+                return split_revision(receipt["model"])[0]
+    return model.stem if is_file else model.name
