@@ -2,10 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download
+from huggingface_hub.utils import _http
 
 from tests.hub.fake_hub import FakeHub
 from tests.hub.repositories import CONFIG, SHARDED, SINGLE, UNNEEDED
 from tests.support.server import run_tokenmill
+from tokenmill.hub import failures
 
 
 @pytest.fixture
@@ -24,7 +26,8 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
+        for module in (file_download, _http, failures):
+            monkeypatch.setattr(module, "time", SimpleNamespace(sleep=lambda _: None))
         yield hub
 
 

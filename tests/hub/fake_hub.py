@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
@@ -18,11 +19,15 @@ class FakeHub:
         self.serve_bytes = None
         """No byte of a file past this position is sent."""
         self.honours_ranges = True
-        self.damages = False
+        self.damages = None
+        """Files whose names end in this arrive backwards."""
         self.refusal = None
         """A status, and a test of the method and path that get it, with no code that says why."""
+        self.num_refusals = math.inf
         self.cdn = None
         """Another hub, to which a request for the weights' bytes is redirected."""
+        self.has_siblings = True
+        self.commit_on_page = COMMIT
         self.tokens = set()
         self.sent = {}
         self.num_requests = 0
@@ -40,25 +45,31 @@ class _Handler(BaseHTTPRequestHandler):
         parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
         model, rest = "/".join(parts[:2]), parts[2:]
         files = self.hub.models.get(model)
-        if self.hub.refusal and self.hub.refusal[1](self.command, self.path):
-            self._answer(self.hub.refusal[0], b"No.")
+        refusal = self.hub.num_refusals > 0 and self.hub.refusal
+        if refusal and refusal[1](self.command, self.path):
+            self.hub.num_refusals -= 1
+            self._answer(refusal[0], b"No.")
         elif files is None:
             self._answer(404, headers={"X-Error-Code": "RepoNotFound"})
-        elif rest[1:] and rest[1] not in ("main", COMMIT):
+        elif rest[1:] and rest[1] not in ("main", "v1", "refs%2Fpr%2F1", COMMIT):
             self._answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif rest[:1] == ["tree"]:
             is_deep = "recursive=true" in self.path.lower()
             entries = [_entry(*file) for file in files.items() if is_deep or "/" not in file[0]]
             self._answer(200, json.dumps(entries).encode())
         elif rest[:1] != ["resolve"]:
-            self._answer(200, json.dumps({"id": model, "sha": COMMIT}).encode())
+            page = {"id": model, "sha": self.hub.commit_on_page}
+            if self.hub.has_siblings:
+                page["siblings"] = [{"rfilename": name} for name in files]
+            self._answer(200, json.dumps(page).encode())
         elif model.startswith("gated/"):
             self._answer(401, headers={"X-Error-Code": "GatedRepo"})
         elif self.hub.cdn and self.command == "GET" and self.path.endswith(".safetensors"):
             self._answer(302, headers={"Location": self.hub.cdn.url + self.path})
-        else:
-            name = "/".join(rest[2:])
+        elif (name := "/".join(rest[2:])) in files:
             self._send_file(name, files[name])
+        else:
+            self._answer(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
 
     do_HEAD = do_GET
 
@@ -67,10 +78,12 @@ class _Handler(BaseHTTPRequestHandler):
         wanted = self.headers.get("Range") if hub.honours_ranges else None
         first, last = (wanted or "0-").removeprefix("bytes=").split("-")
         start, stop = int(first), int(last) + 1 if last else len(content)
-        body = (content[::-1] if hub.damages else content)[:stop][start : hub.serve_bytes]
+        is_damaged = hub.damages is not None and name.endswith(hub.damages)
+        body = (content[::-1] if is_damaged else content)[:stop][start : hub.serve_bytes]
+        entry = _entry(name, content)
         headers = {
             "X-Repo-Commit": COMMIT,
-            "ETag": hashlib.sha256(content).hexdigest(),
+            "ETag": (entry.get("lfs") or entry)["oid"],
             "Content-Length": min(stop, len(content)) - start,
         }
         if self.command == "GET":

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from tests.hub.repositories import SHARDED, SINGLE, contents
+from tests.support.tokenizers import byte_level_pipeline, save_pipeline
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, is_adapter, text_files
 from tokenmill.hub.download import download
 from tokenmill.hub.locate import find_model
+from tokenmill.runtime.model_files import ModelFiles
 
 
 def adapter_on(base, **config):
@@ -121,7 +123,6 @@ BASE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_te
         ({}, BASE_FILES),
         ({"chat_template.jinja": b"own"}, BASE_FILES[:3]),
         ({"tokenizer.model": b"own"}, ("config.json", "chat_template.jinja")),
-        ({"tokenizer_config.json": b'{"chat_template": "own"}'}, BASE_FILES[:2]),
     ],
 )
 def test_the_adapters_text_files_win(tmp_path, own, inherited):
@@ -129,3 +130,26 @@ def test_the_adapters_text_files_win(tmp_path, own, inherited):
     adapter = write(tmp_path / "adapter", own | {"config.json": b"never read"})
     with text_files(adapter, base) as folder:
         assert contents(folder) == dict.fromkeys(inherited, b"base") | own
+
+
+@pytest.mark.parametrize(
+    ("own", "setting", "expected"),
+    [
+        ({}, None, "base"),
+        ({"tokenizer_config.json": '{"chat_template": null}'}, None, "base"),
+        ({"tokenizer_config.json": '{"chat_template": "own"}'}, None, "own"),
+        ({"chat_template.jinja": "own"}, None, "own"),
+        ({"chat_template.jinja": "own"}, "set", "set"),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_settings_template_wins_and_then_the_adapters(
+    tmp_path, own, setting, expected, encoding
+):
+    base = save_pipeline(tmp_path / "base", byte_level_pipeline(), chat_template="base")
+    adapter = write(
+        tmp_path / "adapter", {name: text.encode(encoding) for name, text in own.items()}
+    )
+    (template := tmp_path / "set.jinja").write_text("set", encoding)
+    files = ModelFiles(base, adapter, chat_template=setting and template)
+    assert files.tokenizer().chat_templates == {"default": expected}

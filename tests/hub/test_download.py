@@ -1,19 +1,24 @@
 """`tokenmill download`, and models named by hub id."""
 
-import hashlib
 import io
 import json
-import logging
 import sys
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from tests.hub.fake_hub import FakeHub
 from tests.hub.repositories import CONFIG, SHARDED, SHARDS, SINGLE, WEIGHTS, contents
 from tokenmill.errors import SetupError
 from tokenmill.hub.download import download
-from tokenmill.hub.locate import choose_model, find_model
+from tokenmill.hub.locate import DEFAULT_MODEL, choose_model, find_model
+from tokenmill.hub.names import served_name
+from tokenmill.runtime.model_files import ModelFiles
+from tokenmill.runtime.settings import Settings
+
+RELEASED = json.loads(Path(__file__).with_name("released_downloads.json").read_bytes())
+"""By version of the format: the files of weights/, as that release's own command left them."""
 
 
 @pytest.fixture
@@ -64,7 +69,7 @@ def test_tekken_json_is_fetched_where_it_is_the_only_tokenizer(hub, get):
     hub.models |= {"test/tekken": tekken, "test/both": SINGLE | {"tekken.json": b"[3]"}}
     assert contents(get("test/tekken")) == tekken
     hub.sent = {}
-    assert (contents(get("test/tekken")), hub.sent) == (tekken, {})
+    assert contents(get("test/tekken")) == tekken and set(hub.sent) <= {"config.json"}
     assert contents(get("test/both")) == SINGLE
 
 
@@ -101,8 +106,7 @@ def test_a_folder_with_only_a_pickled_adapter_is_explained(weights, monkeypatch,
             choose_model(setting)
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_cut_off_download_is_no_model_and_resumes(hub, weights, honours_ranges):
+def test_a_cut_off_download_is_no_model_and_resumes_with_the_unfinished_file(hub, weights):
     hub.serve_bytes = 3 * 2**18
     with pytest.raises(SetupError, match="Run the command again, and it resumes"):
         download("test/single", None, weights)
@@ -110,56 +114,50 @@ def test_a_cut_off_download_is_no_model_and_resumes(hub, weights, honours_ranges
     with pytest.raises(SetupError, match="did not finish"):
         choose_model(str(weights))
 
-    hub.serve_bytes, hub.sent, hub.honours_ranges = None, {}, honours_ranges
+    hub.serve_bytes, hub.sent = None, {}
     download("test/single", None, weights)
-    assert hub.sent == {"model.safetensors": 2**18 if honours_ranges else 2**20}
+    assert set(hub.sent) == {"config.json", "model.safetensors"}
     assert contents(weights) == SINGLE
     assert choose_model(str(weights)) == weights
 
 
 def test_another_model_replaces_a_downloaded_one_only_when_whole(hub, weights):
     download("test/sharded", None, weights)
-    hub.damages = True
+    hub.damages = ""
     with pytest.raises(SetupError, match="arrived damaged"):
         download("test/single", None, weights)
     assert contents(weights) == SHARDED
-    hub.damages = False
+    hub.damages = None
     download("test/single", None, weights)
     assert contents(weights) == SINGLE
 
     hub.sent = {}
     download("test/single", None, weights)
-    assert (contents(weights), hub.sent) == (SINGLE, {})
+    assert (contents(weights), set(hub.sent)) == (SINGLE, {"config.json"})
 
 
-def test_damaged_weights_replace_nothing(hub, weights):
-    hub.models["test/other"] = SINGLE | {"model.safetensors": WEIGHTS[1:]}
+def test_damaged_weights_replace_nothing_and_stay_out_of_the_cache(hub, weights):
+    other = hub.models["test/other"] = SINGLE | {"model.safetensors": WEIGHTS[1:]}
     download("test/single", None, weights)
-    hub.damages = True
-    with pytest.raises(SetupError, match=r"model\.safetensors arrived damaged"):
-        download("test/other", None, weights)
+    hub.damages = ".safetensors"
+    for get in (find_model, lambda model: download(model, None, weights)):
+        with pytest.raises(SetupError, match=r"model\.safetensors arrived damaged"):
+            get("test/other")
     assert contents(weights) == SINGLE
+    hub.damages = None
+    assert contents(find_model("test/other")) == other
 
 
-def fill_as_format_1(weights, is_cut_off):
-    """What release 0.1.0 leaves: test/sharded, and perhaps a part of test/single after it."""
-    receipt = {"model": "test/sharded", "commit": "c0" * 20, "files": list(SHARDED)}
-    files = SHARDED | {".download.json": json.dumps(receipt, indent=2).encode()}
-    if is_cut_off:
-        blob = hashlib.sha1(b"blob 1048576\0" + WEIGHTS).hexdigest()
-        files[f".partial/{blob}.model.safetensors"] = WEIGHTS[:1000]
-        files[".partial/tokenizer.json"] = SINGLE["tokenizer.json"]
-    for name, content in files.items():
-        (weights / name).parent.mkdir(parents=True, exist_ok=True)
-        (weights / name).write_bytes(content)
-
-
+@pytest.mark.parametrize("release", sorted(RELEASED))
 @pytest.mark.parametrize("is_cut_off", [False, True])
-def test_the_released_format_opens_resumes_and_is_replaced(hub, weights, is_cut_off):
-    fill_as_format_1(weights, is_cut_off)
-    assert choose_model(str(weights)) == weights
+def test_what_earlier_releases_wrote_opens_and_is_replaced(hub, weights, release, is_cut_off):
+    """Each holds test/sharded, and under .partial/ the start of test/single."""
+    for name, content in RELEASED[release].items():
+        if is_cut_off or not name.startswith(".partial/"):
+            (weights / name).parent.mkdir(parents=True, exist_ok=True)
+            (weights / name).write_bytes(content.encode("latin-1"))
+    assert (choose_model(str(weights)), served_name(weights)) == (weights, "test/sharded")
     download("test/single", None, weights)
-    assert hub.sent["model.safetensors"] == len(WEIGHTS) - 1000 * is_cut_off
     assert ("tokenizer.json" in hub.sent) != is_cut_off
     assert contents(weights) == SINGLE
     assert {path.name for path in weights.iterdir()} == {*SINGLE, ".download.json"}
@@ -194,9 +192,112 @@ def test_a_redirect_is_followed_without_the_token(hub, weights, monkeypatch):
     assert (hub.tokens, hub.cdn.tokens) == ({"Bearer made-up"}, {None})
 
 
-def test_an_adapter_beside_the_weights_is_left_out_with_a_warning(hub, get, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
+def test_an_adapter_beside_the_weights_is_refused_at_every_start(hub, get):
     adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}
     hub.models["test/both"] = SINGLE | adapter
-    assert contents(get("test/both")) == SINGLE
-    assert "has an adapter beside its weights" in caplog.text
+    for _ in range(2):
+        folder = get("test/both")
+        assert contents(folder) == SINGLE | adapter
+        with pytest.raises(SetupError, match="TOKENMILL_ADAPTER"):
+            ModelFiles.find(folder, Settings())
+    assert ModelFiles.find(folder, Settings(adapter="merged")) == ModelFiles(folder)
+
+
+@pytest.mark.parametrize("lacks", ["a tree", "a list on the page", "the page's commit"])
+def test_a_mirror_is_served(hub, get, lacks):
+    if lacks == "a tree":
+        hub.refusal = (404, lambda method, path: "/tree/" in path)
+    hub.has_siblings = lacks != "a list on the page"
+    if lacks == "the page's commit":
+        hub.commit_on_page = "d1" * 20
+    assert contents(get("test/sharded")) == SHARDED
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/1", "c0" * 20])
+def test_an_id_may_end_in_a_revision(hub, get, revision):
+    folder = get(f"test/single@{revision}")
+    assert (contents(folder), served_name(folder)) == (SINGLE, "test/single")
+    with pytest.raises(SetupError, match="no such revision"):
+        get("test/single@v9")
+
+
+def test_a_cached_revision_needs_no_hub_and_two_revisions_are_refused(hub, weights):
+    folder = find_model("test/single@v1")
+    hub.num_requests = 0
+    assert (find_model("test/single@v1"), hub.num_requests) == (folder, 0)
+    with pytest.raises(SetupError, match="leave out --revision"):
+        download("test/single@v1", "main", weights)
+
+
+@pytest.mark.parametrize("left_out", SHARDED)
+def test_a_cache_that_was_filled_file_by_file_is_completed(hub, left_out):
+    for name in SHARDED.keys() - {left_out}:
+        hf_hub_download("test/sharded", name)
+    hub.sent = {}
+    assert contents(find_model("test/sharded")) == SHARDED
+    assert set(hub.sent) <= {left_out, "config.json", "model.safetensors.index.json"}
+    hub.num_requests = 0
+    find_model("test/sharded")
+    assert hub.num_requests == 0
+
+
+def test_a_snapshot_of_the_librarys_needs_no_hub(hub):
+    folder = Path(snapshot_download("test/sharded", allow_patterns=list(SHARDED)))
+    hub.num_requests = 0
+    assert (find_model("test/sharded"), hub.num_requests) == (folder, 0)
+
+
+def test_with_no_hub_a_cache_is_served_only_if_nothing_usual_is_missing(hub, monkeypatch):
+    files = SINGLE | {"generation_config.json": b"{}", "tokenizer_config.json": b"{}"}
+    hub.models["test/chat"] = files | {"chat_template.jinja": b"chat"}
+    hub.models["test/plain"] = files
+    for model in ("test/chat", "test/plain"):
+        for name in files:
+            hf_hub_download(model, name)
+    with pytest.raises(Exception, match="Entry Not Found"):  # As transformers would ask.
+        hf_hub_download("test/plain", "chat_template.jinja")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert contents(find_model("test/plain")) == files
+    with pytest.raises(SetupError, match="only a part of that model"):
+        find_model("test/chat")
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ([".gitkeep", "README.md", "loras/a/adapter_config.json"], DEFAULT_MODEL),
+        ([".gitkeep", "my-model/config.json", "loras/a/x"], "weights/my-model"),
+        (["org/model/config.json"], "weights/org/model"),
+        (["mine/adapter_config.json", "mine/adapter_model.safetensors"], "weights/mine"),
+        (["mine/a.gguf"], "weights/mine/a.gguf"),
+        (["a/config.json", "b/config.json"], None),
+        (["a/config.json", "b/b.gguf"], None),
+        (["a/config.json", "model.safetensors"], None),
+        (["pytorch_model.bin"], None),
+        (["model.tar.gz"], None),
+        (["mine/consolidated.00.pth"], None),
+        ([".cache/huggingface/download/x.incomplete"], None),
+        ([".download.json"], None),
+        ([""], None),
+    ],
+)
+def test_what_weights_holds_is_served_or_refused(tmp_path, monkeypatch, names, expected):
+    monkeypatch.chdir(tmp_path)
+    for name in names:
+        (path := tmp_path / "weights" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    if expected is None:
+        with pytest.raises(SetupError, match=r"holds no model|more than one"):
+            choose_model(None)
+    else:
+        assert choose_model(None) in (expected, tmp_path / expected)
+
+
+def test_a_receipt_names_only_the_model_that_it_lists(hub, weights):
+    download("test/sharded", None, weights)
+    (weights / SHARDS[0]).unlink()
+    assert served_name(weights) == "weights"
+    receipt = {"model": "test/sharded", "commit": "", "files": ["../mine"]}
+    (weights / ".download.json").write_text(json.dumps(receipt))
+    with pytest.raises(SetupError, match="is damaged"):
+        download("test/single", None, weights)

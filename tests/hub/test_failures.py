@@ -1,6 +1,7 @@
 """Why a model cannot be had, on every way to one."""
 
 import socket
+import threading
 from functools import cache
 
 import pytest
@@ -9,12 +10,13 @@ from tests.hub.repositories import SINGLE, contents
 from tests.support import hub as support
 from tests.support.server import free_port
 from tokenmill.errors import SetupError
+from tokenmill.hub import failures
 from tokenmill.hub.download import download
 from tokenmill.hub.locate import find_model
 
 REFUSED = {
     "everything": lambda method, path: True,
-    "the list": lambda method, path: "/tree/" in path,
+    "the list": lambda method, path: "/api/" in path,
     "the files": lambda method, path: "/resolve/" in path,
     "the weights": lambda method, path: path.endswith(".safetensors"),
     "their bytes": lambda method, path: method == "GET" and path.endswith(".safetensors"),
@@ -62,6 +64,28 @@ def test_a_fault_of_the_hub_is_not_blamed_on_the_model(hub):
     hub.refusal = (500, REFUSED["everything"])
     with pytest.raises(SetupError, match=r"HTTP 500.*Try again later"):
         find_model("test/single")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("what", REFUSED)
+def test_a_busy_hub_is_asked_again_at_any_step(hub, tmp_path, status, what):
+    hub.refusal, hub.num_refusals = (status, REFUSED[what]), 2
+    download("test/single", None, tmp_path / "weights")
+    assert (contents(tmp_path / "weights"), hub.num_refusals) == (SINGLE, 0)
+    hub.num_refusals = 2
+    assert (contents(find_model("test/single")), hub.num_refusals) == (SINGLE, 0)
+
+
+def test_a_look_up_that_hangs_is_not_waited_for(hub, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(failures, "getproxies", dict)
+    monkeypatch.setattr(failures, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: released.wait())
+    try:
+        with pytest.raises(SetupError, match="Check the network"):
+            find_model("test/single")
+    finally:
+        released.set()
 
 
 def test_an_unreachable_hub_is_explained(hub, tokenmill):

@@ -198,13 +198,18 @@ def test_set_up_says_what_is_wrong_with_an_adapter_as_the_model(base, tmp_path):
         serve(base, tmp_path, base_model=str(base))
 
 
-def test_an_adapter_beside_whole_weights_is_not_applied(llm, base, tmp_path, caplog):
+def test_an_adapter_beside_whole_weights_needs_the_setting(llm, base, tmp_path):
     both = shutil.copytree(base, tmp_path / "both")
     for name in (CONFIG, WEIGHTS):
-        shutil.copy(install(llm, tmp_path / "a") / name, both)
-    with serve(both, tmp_path, backend="cpu") as served:
-        assert answer(served) == answer(llm)
-    assert "the adapter is not applied" in caplog.text
+        shutil.copy(install(llm, tmp_path / "loras" / "a") / name, both)
+    with pytest.raises(SetupError, match="TOKENMILL_ADAPTER to merged"):
+        serve(both, tmp_path)
+    with pytest.raises(SetupError, match="is apply, but"):
+        serve(base, tmp_path, adapter="apply")
+    assert answer(llm) != answer(llm, lora="a")
+    for setting, lora in (("merged", None), ("apply", "a")):
+        with serve(both, tmp_path, backend="cpu", adapter=setting) as served:
+            assert answer(served) == answer(llm, lora=lora)
 
 
 @pytest.mark.parametrize(

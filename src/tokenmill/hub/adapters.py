@@ -15,13 +15,13 @@ from tokenmill.hub.files import (
     BASE,
     CONFIG,
     SMALL_FILES,
+    TEKKEN,
     TOKENIZERS,
     is_bare_adapter,
     matching,
 )
 from tokenmill.hub.locate import find_model, folder_or_hub_id
 
-_TEMPLATES = ["chat_template.*", "additional_chat_templates"]
 _TOKENIZER = [
     *TOKENIZERS,
     "tokenizer_config.json",
@@ -46,7 +46,7 @@ def named_base(config: bytes, adapter: object) -> tuple[str, str | None]:
     """The base model and its revision, as an adapter's config has them."""
     try:
         given = dict(json.loads(config))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         raise SetupError(f"The {ADAPTER_CONFIG} of {adapter} is damaged. Save it again.") from None
     if not (name := given.get("base_model_name_or_path")) or not isinstance(name, str):
         raise SetupError(
@@ -95,15 +95,12 @@ def explaining_base(adapter: object, cure: str = "Set TOKENMILL_BASE_MODEL") -> 
 
 @contextmanager
 def text_files(adapter: Path, base: Path) -> Iterator[Path]:
-    """A folder of links to the base's tokenizer, template and configs, or the adapter's own."""
-    own = _links(adapter, [*SMALL_FILES, *_TEMPLATES])
+    """A folder of links to the base's tokenizer and configs, or the adapter's own."""
+    own = _links(adapter, SMALL_FILES)
     own.pop(CONFIG, None)
-    links = _links(base, [*SMALL_FILES, *_TEMPLATES, "tekken.json"])
-    # Two tokenizers' files must not mix, and a file of the base's would hide an inline template.
-    replaced = _TOKENIZER if has_tokenizer(adapter) else []
-    if _has_template(own):
-        replaced = [*replaced, *_TEMPLATES]
-    for name in matching(list(links), replaced):
+    links = _links(base, [*SMALL_FILES, TEKKEN])
+    # Two tokenizers' files must not mix.
+    for name in matching(list(links), _TOKENIZER if has_tokenizer(adapter) else []):
         del links[name]
     with TemporaryDirectory(prefix="tokenmill-") as scratch:
         for name, target in (links | own).items():
@@ -130,9 +127,3 @@ def _named_in(adapter: Path) -> tuple[str, str | None]:
 
 def _links(folder: Path, patterns: list[str]) -> dict[str, Path]:
     return {name: folder / name for name in matching([p.name for p in folder.glob("*")], patterns)}
-
-
-def _has_template(files: dict[str, Path]) -> bool:
-    settings = files.get("tokenizer_config.json")
-    is_inline = settings is not None and b'"chat_template"' in settings.read_bytes()
-    return is_inline or bool(matching(list(files), _TEMPLATES))

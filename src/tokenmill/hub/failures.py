@@ -1,17 +1,57 @@
-"""Why a model cannot be had. The hub's own messages stay out: they hold signed URLs."""
+"""Retries, and why a model cannot be had. The hub's messages stay out: they hold signed URLs."""
 
 import errno
-from collections.abc import Iterator
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 import httpx2
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from tokenmill.errors import SetupError
 
-REFUSALS = (401, 403, 404)
+CONNECT_SECONDS = 6
+"""A resolver asks again after five, so one lost packet does no harm."""
 
+_REFUSALS = (401, 403, 404)
+_PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+_RETRY_SECONDS = (1, 2, 4, 8, 16)
+_MAX_RETRY_SECONDS = 300
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def require_network() -> None:
+    """Where packets vanish, as in a container with no way out, a look-up takes 20 s to fail."""
+    if constants.is_offline_mode() or getproxies().keys() & {"http", "https", "all"}:
+        return
+    with ThreadPool(1) as pool:
+        host = urlsplit(constants.ENDPOINT).hostname
+        pool.apply_async(socket.getaddrinfo, (host, None)).get(CONNECT_SECONDS)
+
+
+def retried(request: Callable[[], Result]) -> Result:
+    """Asks again while the hub is busy. The library does so for only some of its requests."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            if (status := error.response.status_code) not in _PASSING_FAULTS:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            wait = min(int(asked), _MAX_RETRY_SECONDS) if asked.isdecimal() else seconds
+        log.warning("Hugging Face answered HTTP %d. Trying again in %d s.", status, wait)
+        time.sleep(wait)
+    return request()
 
 
 @contextmanager
@@ -45,7 +85,7 @@ def _explain(error: BaseException, model: str) -> str | None:
             return f"{model} has no such revision. Give a branch, a tag or a commit of it."
         case errors.HFValidationError():
             return f"{model!r} is neither a folder nor a Hugging Face model id (owner/name)."
-        case errors.HfHubHTTPError() if error.response.status_code in REFUSALS:
+        case errors.HfHubHTTPError() if error.response.status_code in _REFUSALS:
             return (
                 f"{model} is not a folder here, and Hugging Face, or a mirror of it, has no such "
                 f"model or keeps it private (HTTP {error.response.status_code}). Check the name; "

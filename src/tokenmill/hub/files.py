@@ -14,6 +14,8 @@ DRAFT = "draft"
 """The folder inside a downloaded model's that holds its draft model."""
 RECEIPT = ".download.json"
 """Names the model, its commit and its files: only these may be replaced by a later download."""
+STAGING = ".partial"
+"""The folder inside `weights/` that holds a download until all of it is there."""
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 

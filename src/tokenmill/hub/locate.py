@@ -9,19 +9,25 @@ from pathlib import Path
 from tokenmill.errors import SetupError
 from tokenmill.hub.files import (
     ADAPTER_CONFIG,
+    BASE,
     CONFIG,
+    DRAFT,
+    RECEIPT,
     SHARD_INDEX,
     SINGLE_FILE,
+    STAGING,
     adapter_files,
     is_bare_adapter,
 )
 from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
+from tokenmill.hub.names import ModelId
 from tokenmill.weights.gguf.header import MAGIC, part_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WEIGHTS = Path("weights")
-STAGING = ".partial"
-"""The folder inside `weights/` that holds a download until all of it is there."""
+_COMPANIONS = {"loras", DRAFT, "lost+found"}
+"""These may be in `weights/` while the default model is served."""
+_SIGNS_OF_A_DOWNLOAD = {STAGING, RECEIPT, ".cache"}
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +39,23 @@ def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | 
         return folder_or_hub_id(setting, "TOKENMILL_MODEL" if is_variable else "The model argument")
     if cog_weights:
         return folder_or_hub_id(cog_weights, "Cog's weights argument (COG_WEIGHTS)")
-    # Serving the default model in place of a broken weights/ would hide the fault.
-    has_weights = any(WEIGHTS.glob("[!.]*.safetensors")) or gguf_models(files_in(WEIGHTS))
-    if has_weights or any((WEIGHTS / name).exists() for name in (CONFIG, ADAPTER_CONFIG, STAGING)):
-        return _model_folder(WEIGHTS)
-    return DEFAULT_MODEL
+    # Serving the default model in place of whatever weights/ holds would hide a fault.
+    if not os.path.lexists(WEIGHTS) or _contents(WEIGHTS) == []:
+        return DEFAULT_MODEL
+    folder = WEIGHTS
+    while len(inside := _contents(folder) or []) == 1 and inside[0].is_dir():
+        if inside[0].name in _SIGNS_OF_A_DOWNLOAD:
+            break
+        folder = inside[0]
+    models = sorted(path.parent.name for path in folder.glob(f"*/{CONFIG}"))
+    if (others := set(models) - _COMPANIONS - {BASE, STAGING}) and not any(
+        (folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG, RECEIPT)
+    ):
+        raise SetupError(
+            f"{folder.absolute()} holds more than one thing, among them the model {min(others)}. "
+            "Name the one to serve in TOKENMILL_MODEL."
+        )
+    return _model_folder(folder)
 
 
 def find_model(
@@ -48,9 +66,9 @@ def find_model(
     if isinstance(model, Path):
         return model
     # Slow to import, and a folder has no use for it.
-    from tokenmill.hub.repository import cached_model
+    from tokenmill.hub.cache import cached_model
 
-    return cached_model(model, revision)
+    return cached_model(ModelId.parse(model, revision))
 
 
 @contextmanager
@@ -60,9 +78,9 @@ def model_without_weights(setting: str | None) -> Iterator[Path]:
     if isinstance(model, Path):
         yield model
         return
-    from tokenmill.hub.repository import without_weights
+    from tokenmill.hub.cache import without_weights
 
-    with without_weights(model) as path:
+    with without_weights(ModelId.parse(model)) as path:
         yield path
 
 
@@ -85,12 +103,26 @@ def folder_or_hub_id(name: str, source: str) -> Path | str:
     place, tag = split_tag(str(path))
     if tag and (folder := Path(place).absolute()).is_dir():
         return folder / choose_gguf(files_in(folder), tag, place)[0]
-    if name.startswith(("/", ".", "~")) or place.count("/") > 1 or place.endswith(".gguf"):
+    repository = ModelId.parse(name).repository
+    if name.startswith(("/", ".", "~")) or repository.count("/") > 1 or place.endswith(".gguf"):
         kind = "file" if place.endswith(".gguf") else "folder"
         raise SetupError(
             f"{source} names the {kind} {Path(place).absolute()}, which does not exist."
         )
     return name
+
+
+def _contents(folder: Path) -> list[Path] | None:
+    """What might be a model, or a part of one. None if `folder` cannot be listed."""
+    try:
+        return [
+            path
+            for path in folder.iterdir()
+            if path.name in _SIGNS_OF_A_DOWNLOAD
+            or not (path.name.startswith((".", "README")) or path.name in _COMPANIONS)
+        ]
+    except OSError:
+        return None
 
 
 def _is_gguf_file(path: Path) -> bool:
@@ -125,7 +157,9 @@ def _model_folder(folder: Path) -> Path:
             f"The download into {folder} did not finish. Run `tokenmill download` again, "
             f"and it resumes; or delete {folder / STAGING}."
         )
+    found = ", ".join(sorted(path.name for path in _contents(folder) or ())[:10])
     raise SetupError(
-        f"{folder} holds no model: it has no {CONFIG} and no GGUF file. "
-        "Give a folder in Hugging Face's format, or fill weights/ with `tokenmill download MODEL`."
+        f"{folder} holds no model: no {CONFIG} and no GGUF file{found and ', only '}{found}. "
+        "Name a folder in Hugging Face's format in TOKENMILL_MODEL, or fill weights/ with "
+        "`tokenmill download MODEL`."
     )

@@ -2,10 +2,29 @@
 
 import json
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, Self, TypedDict
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.files import RECEIPT
+from tokenmill.hub.gguf_files import split_tag
+
+
+class ModelId(NamedTuple):
+    repository: str
+    tag: str | None
+    """Chooses among GGUF files."""
+    revision: str | None
+
+    @classmethod
+    def parse(cls, model: str, revision: str | None = None) -> Self:
+        name, _, own = model.partition("@")
+        if own and revision and own != revision:
+            raise SetupError(f"{model} names a revision, so leave out --revision.")
+        return cls(*split_tag(name), own or revision)
+
+    def __str__(self) -> str:
+        """Without the revision."""
+        return f"{self.repository}:{self.tag}" if self.tag else self.repository
 
 
 class Receipt(TypedDict):
@@ -14,11 +33,6 @@ class Receipt(TypedDict):
     model: str
     commit: str
     files: list[str]
-
-
-def split_revision(model: str) -> tuple[str, str | None]:
-    name, _, revision = model.partition("@")
-    return name, revision or None
 
 
 def read_receipt(folder: Path) -> Receipt | None:
@@ -46,5 +60,5 @@ def served_name(model: Path) -> str:
             paths = [folder / name for name in receipt["files"]]
             # A receipt can outlive its model, if another was copied in by hand.
             if all(path.exists() for path in paths) and (model in paths or not is_file):
-                return split_revision(receipt["model"])[0]
+                return str(ModelId.parse(receipt["model"]))
     return model.stem if is_file else model.name

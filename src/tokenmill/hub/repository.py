@@ -1,196 +1,226 @@
-"""Models on the Hugging Face Hub: what to fetch of one, and its copy in Hugging Face's cache."""
+"""A model's repository on the Hugging Face Hub, or on a mirror of it.
 
-import glob
+`snapshot_download` would need a tree listing, which some mirrors lack, and over plain HTTP it
+checks no sums. So the library fetches one file at a time, and each is checked here.
+"""
+
+import hashlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import HfApi, RepoFile, errors, hf_hub_download, snapshot_download
+import httpx2
+from huggingface_hub import (
+    HfApi,
+    HfFileMetadata,
+    constants,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
-from tokenmill.hub.failures import explaining_failures
-from tokenmill.hub.files import CONFIG, SHARD_INDEX, SINGLE_FILE
-from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
-from tokenmill.hub.gguf_headers import fetch_header
+from tokenmill.hub.failures import CONNECT_SECONDS, require_network, retried
+from tokenmill.hub.files import ADAPTER_CONFIG, CONFIG, SHARD_INDEX, SINGLE_FILE
+from tokenmill.hub.gguf_files import choose_gguf, gguf_models
+from tokenmill.hub.names import ModelId
 from tokenmill.tokenizer.gguf import check_tokenizer
-from tokenmill.weights.gguf.header import is_gguf, read_header
+from tokenmill.weights.gguf.header import IncompleteHeaderError, is_gguf, parse_header, read_header
 
-_CONFIGS = [CONFIG, *files.QUANTIZATION_CONFIGS]
+_PARALLEL_FILES = 8
+_FIRST_HEADER_BYTES = 1 << 16
+_HASH_BY_DIGITS = {40: "sha1", 64: "sha256"}
 
 log = logging.getLogger(__name__)
 
 
-class ProgressBar(tqdm):
-    """Shows on a terminal only. Some of the library's own would fill a log too."""
+class Repository:
+    """One commit. Use it within `explaining_failures`."""
+
+    def __init__(self, model: ModelId) -> None:
+        """Refuses a repository that lacks the files of a model."""
+        self.model = model
+        require_network()
+        api, timeout = (
+            HfApi(),
+            httpx2.Timeout(constants.HF_HUB_ETAG_TIMEOUT, connect=CONNECT_SECONDS),
+        )
+        options: dict[str, Any] = {"repo_id": model.repository, "revision": model.revision}
+        page = retried(partial(api.model_info, timeout=timeout, **options))  # type: ignore[arg-type]
+        names = [file.rfilename for file in page.siblings or ()]
+        names = names or retried(partial(api.list_repo_files, **options))
+        self.names = [name for name in names if not {"", ".."} & set(name.split("/"))]
+        self._metadata, self.read = cache(self._ask_about), cache(self._read)
+        # A mirror's page for a model can name a commit that it lacks. A file names one it has.
+        self.commit = model.revision or "main"
+        first = files_to_fetch(model, self.names, None)[0]
+        self.commit = self._metadata(first).commit_hash or self.commit
+        self.needed = files_to_fetch(model, self.names, self.read)
+        self.is_adapter = first == ADAPTER_CONFIG
+        if ADAPTER_CONFIG in self.needed[1:]:
+            log.warning("%s has an adapter beside its weights: see TOKENMILL_ADAPTER.", model)
+
+    def describe_in(self, folder: Path) -> Path:
+        """Writes the configs, or a GGUF file's header, and gives what stands for the model."""
+        if self.needed[0].endswith(".gguf"):
+            for name in self.needed:
+                retried(partial(self._fetch_header, name, folder / name))
+            return folder / self.needed[0]
+        configs = [ADAPTER_CONFIG] if self.is_adapter else [CONFIG, *files.QUANTIZATION_CONFIGS]
+        for name in files.matching(self.needed, configs):
+            (folder / name).write_bytes(self.read(name))
+        return folder
+
+    def check_servable(self) -> None:
+        from tokenmill.models.loader import check_config  # It imports torch.
+
+        if not self.is_adapter:
+            with TemporaryDirectory() as scratch, self._refusing(scratch):
+                check_config(path := self.describe_in(Path(scratch)))
+                if is_gguf(path):
+                    check_tokenizer(read_header(path))
+        # A mirror may serve a model's small files, and refuse its weights.
+        with ThreadPool(_PARALLEL_FILES) as pool:
+            pool.map(self._metadata, self.needed)
+
+    def size_of(self, name: str) -> int:
+        return self._metadata(name).size or 0
+
+    def is_intact(self, name: str, path: Path) -> bool:
+        """A file's ETag is the hash of its content, or of that with Git's prefix."""
+        if not path.is_file():
+            return False
+        expected, size = self._metadata(name), path.stat().st_size
+        if expected.size not in (None, size):
+            return False
+        if (kind := _HASH_BY_DIGITS.get(len(expected.etag or ""))) is None:
+            return True
+        for prefix in (b"", b"blob %d\0" % size):
+            with path.open("rb") as content:
+                digest = hashlib.file_digest(content, partial(hashlib.new, kind, prefix))
+            if digest.hexdigest() == expected.etag:
+                return True
+        return False
+
+    def fetch(self, names: list[str], folder: Path | None) -> list[Path]:
+        """Into `folder`, or else into Hugging Face's cache."""
+        # Unlike an executor's, these threads do not hold up Ctrl-C.
+        with ThreadPool(_PARALLEL_FILES) as pool:
+            return pool.map(partial(self._fetch, folder=folder), names, 1)
+
+    def _fetch(self, name: str, folder: Path | None) -> Path:
+        options: dict[str, Any] = {"revision": self.commit, "local_dir": folder}
+        get = partial(hf_hub_download, self.model.repository, name, tqdm_class=_Progress, **options)
+        for is_second_try in (False, True):
+            try:
+                path = Path(str(retried(partial(get, force_download=is_second_try))))
+            except httpx2.TransportError as error:
+                raise SetupError(
+                    f"The download of {name} was cut off ({type(error).__name__}). "
+                    "Run the command again, and it resumes with that file."
+                ) from None
+            if self.is_intact(name, path):
+                return path
+            path.resolve().unlink()
+            path.unlink(missing_ok=True)  # In the cache, it was a link.
+        raise SetupError(f"{name} arrived damaged, twice. Run the command again.")
+
+    def _read(self, name: str) -> bytes:
+        with TemporaryDirectory() as scratch:
+            return self._fetch(name, Path(scratch)).read_bytes()
+
+    def _url(self, name: str) -> str:
+        return hf_hub_url(self.model.repository, name, revision=self.commit)
+
+    def _ask_about(self, name: str) -> HfFileMetadata:
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        return retried(partial(get_hf_file_metadata, self._url(name), timeout=timeout))
+
+    def _fetch_header(self, name: str, path: Path) -> None:
+        """Writes a GGUF file of the true size, with a hole where the weights would be."""
+        size, data, wanted = self.size_of(name), bytearray(), _FIRST_HEADER_BYTES
+        get = partial(get_session().stream, "GET", timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        while True:
+            wanted = min(wanted, size)
+            span = {"Range": f"bytes={len(data)}-{wanted - 1}"}
+            with get(self._url(name), headers=headers | span) as response:
+                hf_raise_for_status(response)
+                if response.status_code != 206:  # A mirror that knows no ranges.
+                    data.clear()
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) >= wanted:
+                        break
+            if len(data) < wanted:
+                raise SetupError(f"The start of {name} did not arrive. Run the command again.")
+            with suppress(IncompleteHeaderError):
+                parse_header(bytes(data), path, size)
+                break
+            wanted *= 4
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as output:
+            output.write(data)
+            output.truncate(size)
+
+    @contextmanager
+    def _refusing(self, scratch: str) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            name = self.model.repository
+            reason = str(error).replace(scratch, name)
+            raise SetupError(
+                f"{name} cannot be served, so its weights were not fetched. {reason}"
+            ) from None
+
+
+def files_to_fetch(
+    model: ModelId, names: list[str], read: Callable[[str], bytes] | None
+) -> list[str]:
+    """The first is a GGUF model's first part, a bare adapter's config, or else the model's.
+
+    Without `read`, which gives a file's content, the shards are left out.
+    """
+    place = model.repository
+    has_others = {SINGLE_FILE, SHARD_INDEX, ADAPTER_CONFIG} & set(names)
+    if model.tag or (gguf_models(names) and not has_others):
+        return choose_gguf(names, model.tag, place)
+    if files.is_bare_adapter(names):
+        return files.adapter_files(names, place)
+    needed = sorted(files.needed_files(names), key=lambda name: name != CONFIG)
+    if CONFIG not in needed or not {SINGLE_FILE, SHARD_INDEX} & set(needed):
+        raise SetupError(
+            f"{place} does not have both {CONFIG} and safetensors weights ({SINGLE_FILE}, or "
+            f"{SHARD_INDEX}), or a GGUF file. Choose one that has; transformers' `save_pretrained` "
+            "converts PyTorch .bin checkpoints."
+        )
+    if read and SHARD_INDEX in needed:
+        shards = files.shards_in(read(SHARD_INDEX), place)
+        if missing := [name for name in shards if name not in names]:
+            raise SetupError(
+                f"The {SHARD_INDEX} of {place} names {missing[0]}, which the repository lacks. "
+                "Choose another revision or repository."
+            )
+        needed += [name for name in shards if name not in needed]
+    return needed + files.matching(names, [ADAPTER_CONFIG, files.ADAPTER_WEIGHTS])
+
+
+class _Progress(tqdm):
+    """Shows on a terminal only. Some of the library's own bars would fill a log too."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         # Cog replaces stderr with an object that need not be a whole file.
         if not (hasattr(sys.stderr, "isatty") and sys.stderr.isatty()):
             options["disable"] = True
         super().__init__(*args, **options)  # type: ignore[no-untyped-call]
-
-
-def list_model(
-    model: str, revision: str | None, fetch: Callable[[RepoFile, str], Path]
-) -> tuple[str, list[RepoFile]]:
-    """The commit and the files to fetch. Refuses a model that could not be served.
-
-    `fetch` is called with a small file and the commit, and gives a copy of that file. The first
-    file of a GGUF model is listed first, as is the config of an adapter.
-    """
-    model, tag = split_tag(model)
-    commit, listed = _list_repository(model, revision)
-    if parts := _gguf_parts(model, tag, listed):
-        with TemporaryDirectory() as scratch, _refusing(model, Path(scratch)):
-            _check_config(_fetch_headers(model, commit, parts, Path(scratch)))
-        return commit, parts
-    if files.is_bare_adapter(list(listed)):
-        return commit, [listed[name] for name in files.adapter_files(list(listed), model)]
-    names = files.needed_files(list(listed))
-    if CONFIG not in names or not {SINGLE_FILE, SHARD_INDEX} & set(names):
-        raise SetupError(
-            f"{model} does not have both {CONFIG} and safetensors weights ({SINGLE_FILE}, or "
-            f"{SHARD_INDEX}), or a GGUF file. Choose one that has; transformers' `save_pretrained` "
-            "converts PyTorch .bin checkpoints."
-        )
-    with TemporaryDirectory() as scratch:
-        for name in files.matching(names, _CONFIGS):
-            Path(scratch, name).write_bytes(fetch(listed[name], commit).read_bytes())
-        with _refusing(model, Path(scratch)):
-            _check_config(Path(scratch))
-    if files.ADAPTER_CONFIG in listed:
-        # It is not fetched: with peft installed, transformers would look for its weights too.
-        log.warning(
-            "%s has an adapter beside its weights, which is left out. Unless the weights hold it "
-            "already, save its two files in a folder of their own and serve that, or merge it "
-            "with peft's `merge_and_unload`.",
-            model,
-        )
-    if SHARD_INDEX in names:
-        shards = files.shards_in(fetch(listed[SHARD_INDEX], commit).read_bytes(), model)
-        if missing := [name for name in shards if name not in listed]:
-            raise SetupError(
-                f"The {SHARD_INDEX} of {model} names {missing[0]}, which the repository lacks. "
-                "Choose another revision or repository."
-            )
-        names += [name for name in shards if name not in names]
-    return commit, [listed[name] for name in names]
-
-
-def cached_model(model: str, revision: str | None = None) -> Path:
-    """The model in Hugging Face's cache. A whole one is used without asking the hub."""
-    repository, tag = split_tag(model)
-
-    def fetch(file: RepoFile, commit: str) -> Path:
-        return Path(hf_hub_download(repository, file.path, revision=commit, tqdm_class=ProgressBar))
-
-    with explaining_failures(repository):
-        if cached := _in_the_cache(repository, tag, revision):
-            return cached
-        _, needed = list_model(model, revision, fetch)
-        log.warning("Downloading %s (%.1f GB).", model, sum(file.size for file in needed) / 1e9)
-        folder = _snapshot(
-            repository, [glob.escape(file.path) for file in needed], revision=revision
-        )
-        return folder / needed[0].path if needed[0].path.endswith(".gguf") else folder
-
-
-@contextmanager
-def without_weights(model: str) -> Iterator[Path]:
-    """A folder with the model's configs, or a GGUF file with its header alone."""
-    repository, tag = split_tag(model)
-    with TemporaryDirectory() as scratch:
-        with explaining_failures(repository):
-            if (path := _in_the_cache(repository, tag)) is None:
-                commit, listed = _list_repository(repository, None)
-                if parts := _gguf_parts(repository, tag, listed):
-                    with _refusing(repository, Path(scratch)):
-                        path = _fetch_headers(repository, commit, parts, Path(scratch))
-                else:
-                    path = Path(scratch)
-                    for name in files.matching(list(listed), [*_CONFIGS, files.ADAPTER_CONFIG]):
-                        options: dict[str, Any] = {"revision": commit, "tqdm_class": ProgressBar}
-                        (path / name).symlink_to(hf_hub_download(repository, name, **options))
-        yield path
-
-
-def _list_repository(model: str, revision: str | None) -> tuple[str, dict[str, RepoFile]]:
-    api = HfApi()
-    commit = api.model_info(model, revision=revision).sha or revision or "main"
-    return commit, {
-        entry.path: entry
-        for entry in api.list_repo_tree(model, revision=commit, recursive=True)
-        if isinstance(entry, RepoFile) and ".." not in entry.path.split("/")
-    }
-
-
-def _gguf_parts(model: str, tag: str | None, listed: dict[str, RepoFile]) -> list[RepoFile]:
-    """Empty if another format is to be served."""
-    has_others = {SINGLE_FILE, SHARD_INDEX, files.ADAPTER_CONFIG} & listed.keys()
-    if tag is None and (has_others or not gguf_models(list(listed))):
-        return []
-    return [listed[name] for name in choose_gguf(list(listed), tag, model)]
-
-
-def _fetch_headers(model: str, commit: str, parts: list[RepoFile], folder: Path) -> Path:
-    for part in parts:
-        fetch_header(model, commit, part, folder / part.path)
-    return folder / parts[0].path
-
-
-def _in_the_cache(model: str, tag: str | None, revision: str | None = None) -> Path | None:
-    """Without a tag only the hub knows which GGUF file is meant."""
-    with suppress(errors.LocalEntryNotFoundError):
-        needed = [] if tag else files.SMALL_FILES
-        folder = _snapshot(
-            model, needed, ignore_patterns="*/*", local_files_only=True, revision=revision
-        )
-        if tag is None:
-            return folder if _is_whole(folder) else None
-        with suppress(SetupError):
-            return folder / choose_gguf(files_in(folder), tag, model)[0]
-    return None
-
-
-def _check_config(path: Path) -> None:
-    from tokenmill.models.loader import check_config  # It imports torch.
-
-    check_config(path)
-    if is_gguf(path):
-        check_tokenizer(read_header(path))
-
-
-@contextmanager
-def _refusing(model: str, scratch: Path) -> Iterator[None]:
-    try:
-        yield
-    except SetupError as error:
-        reason = str(error).replace(str(scratch), model)
-        raise SetupError(
-            f"{model} cannot be served, so its weights were not fetched. {reason}"
-        ) from None
-
-
-def _snapshot(model: str, patterns: list[str], **options: Any) -> Path:
-    return Path(
-        snapshot_download(model, allow_patterns=patterns, tqdm_class=ProgressBar, **options)
-    )
-
-
-def _is_whole(folder: Path) -> bool:
-    """The cache names a file only when all of it is there, but it may lack some files."""
-    names = [path.name for path in folder.iterdir()]
-    if files.is_bare_adapter(names):
-        return files.ADAPTER_WEIGHTS in names
-    if CONFIG not in names or not files.matching(names, [*files.TOKENIZERS, files.TEKKEN]):
-        return False
-    if SINGLE_FILE in names or SHARD_INDEX not in names:
-        return SINGLE_FILE in names
-    shards = files.shards_in((folder / SHARD_INDEX).read_bytes(), folder)
-    return all((folder / name).is_file() for name in shards)

@@ -1,17 +1,24 @@
 """Where the served model's weights, adapter, draft model and tokenizer come from."""
 
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Self
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, has_tokenizer, is_adapter, text_files
-from tokenmill.hub.drafts import NO_DRAFT, find_draft
-from tokenmill.hub.files import ADAPTER_CONFIG
+from tokenmill.hub.files import ADAPTER_CONFIG, DRAFT, adapter_files
+from tokenmill.hub.locate import find_model, folder_or_hub_id
+from tokenmill.hub.names import read_receipt
 from tokenmill.lora.config import LoraError, read_config
 from tokenmill.runtime.sampling_defaults import read_sampling_defaults
 from tokenmill.runtime.settings import Settings
+from tokenmill.tokenizer.loader import read_chat_templates
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from tokenmill.weights.side_files import read_text
+
+NO_DRAFT = "none"
+"""As the setting, it leaves a downloaded draft model unused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,33 +29,49 @@ class ModelFiles:
     """A model's folder, or a GGUF file."""
     adapter: Path | None = None
     draft: Path | None = None
+    chat_template: Path | None = None
+    template_date: date | None = None
 
     @classmethod
     def find(cls, model: Path, settings: Settings) -> Self:
         """May download the base model of an adapter, and the draft model."""
+        adapter = adapter_in(model, settings)
+        draft = _find_draft(model, settings)
         if is_adapter(model):
-            check_adapter(model / ADAPTER_CONFIG, f"The adapter in {model}")
-            draft = _find_draft(model, settings)
-            return cls(find_base(model, settings.base_model), model, draft)
-        if settings.base_model:
+            model = find_base(model, settings.base_model)
+            if _has_adapter(model) and settings.adapter != "merged":
+                raise SetupError(
+                    f"The base model, {model}, has an adapter beside its weights, and only one can "
+                    "be applied. Set TOKENMILL_ADAPTER=merged if the weights hold it already."
+                )
+        elif settings.base_model:
             raise SetupError(
                 f"TOKENMILL_BASE_MODEL is set, but {model} is a whole model and not an adapter "
                 "alone. Unset it, or give a folder that holds only the adapter."
             )
-        return cls(model, draft=_find_draft(model, settings))
+        return cls(model, adapter, draft, settings.chat_template, settings.template_date)
 
     def tokenizer(self) -> Tokenizer:
-        if self.adapter is None:
-            return load_tokenizer(self.weights)
-        if self.weights.is_dir() or has_tokenizer(self.adapter):
-            with text_files(self.adapter, self.weights) as folder:
+        """The setting's chat template wins over the adapter's, and that over the model's."""
+        adapter, weights = self.adapter, self.weights
+        if adapter and (weights.is_dir() or has_tokenizer(adapter)):
+            with text_files(adapter, weights) as folder:
                 try:
-                    return load_tokenizer(folder)
+                    tokenizer = load_tokenizer(folder)
                 except SetupError as error:
-                    raise SetupError(str(error).replace(str(folder), str(self.adapter))) from None
-        tokenizer = load_tokenizer(self.weights)
-        if (template := self.adapter / "chat_template.jinja").is_file():
-            tokenizer.chat_templates = {"default": template.read_text("utf-8-sig")}
+                    raise SetupError(str(error).replace(str(folder), str(adapter))) from None
+            tokenizer.chat_templates = (
+                read_chat_templates(weights)
+                if weights.is_dir()
+                else load_tokenizer(weights).chat_templates
+            )
+        else:
+            tokenizer = load_tokenizer(weights)
+        if self.chat_template:
+            tokenizer.chat_templates = {"default": read_text(self.chat_template)}
+        elif adapter:
+            tokenizer.chat_templates = read_chat_templates(adapter) or tokenizer.chat_templates
+        tokenizer.template_date = self.template_date
         return tokenizer
 
     def sampling_defaults(self) -> dict[str, object]:
@@ -56,22 +79,55 @@ class ModelFiles:
         return own or read_sampling_defaults(self.weights)
 
 
-def check_adapter(config: Path, name: str) -> None:
+def adapter_in(model: Path, settings: Settings) -> Path | None:
+    """`model`, if it holds an adapter that is to be applied."""
+    if not _has_adapter(model):
+        if settings.adapter == "apply":
+            raise SetupError(
+                f"TOKENMILL_ADAPTER is apply, but {model} has no {ADAPTER_CONFIG}. "
+                "Unset it, or download the model again."
+            )
+        return None
+    if not is_adapter(model):
+        if settings.adapter is None:
+            raise SetupError(
+                f"{model} has an adapter beside whole weights, and nothing says whether they hold "
+                "it already. Set TOKENMILL_ADAPTER to merged if they do, or else to apply."
+            )
+        if settings.adapter == "merged":
+            return None
+        adapter_files([path.name for path in model.iterdir()], model)
+    check_adapter(read_text(model / ADAPTER_CONFIG).encode(), f"The adapter in {model}")
+    return model
+
+
+def check_adapter(config: bytes, name: str) -> None:
     """Refuses what its config alone rules out, before a base model is fetched and loaded."""
     try:
-        read_config(config.read_bytes())
+        read_config(config)
     except LoraError as error:
         raise SetupError(f"{name} {error}") from None
-    except OSError as error:
-        raise SetupError(f"{config} cannot be read ({error.strerror}).") from None
+
+
+def _has_adapter(model: Path) -> bool:
+    return (model / ADAPTER_CONFIG).exists()
 
 
 def _find_draft(model: Path, settings: Settings) -> Path | None:
-    if settings.draft_model == NO_DRAFT:
+    """The one that was downloaded with `model`, unless the setting names another."""
+    name = settings.draft_model or None
+    if name == NO_DRAFT or not (name or settings.speculation):
         return None
     try:
-        if settings.draft_model and not settings.speculation:
+        if not settings.speculation:
             raise SetupError("TOKENMILL_SPECULATION is off. Unset one of the two.")
-        return find_draft(model, settings.draft_model or None) if settings.speculation else None
+        # A GGUF file lies in the download's folder, or in a subfolder if it is split.
+        for folder in [model] if model.is_dir() else model.parents[:2]:
+            if (receipt := read_receipt(folder / DRAFT)) and name in (None, receipt["model"]):
+                name = str(folder / DRAFT)
+        draft = find_model(str(folder_or_hub_id(name, "It"))) if name else None
+        if draft and is_adapter(draft):
+            raise SetupError(f"{name} is a LoRA adapter. Give a whole model.")
     except SetupError as error:
         raise SetupError(f"TOKENMILL_DRAFT_MODEL cannot be used. {error}") from None
+    return draft

@@ -7,7 +7,7 @@ import typer
 
 
 def download(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or org/repo:Q4_K_M.")],
+    model: Annotated[str, typer.Argument(help="As org/repo, or org/repo:Q4_K_M@main.")],
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
     base_model: Annotated[
         str | None,
@@ -20,9 +20,8 @@ def download(
 ) -> None:
     """Fill weights/ with a model. Run it again to resume."""
     from tokenmill.hub.download import download
-    from tokenmill.hub.drafts import NO_DRAFT
     from tokenmill.hub.locate import WEIGHTS, folder_or_hub_id
-    from tokenmill.runtime.model_files import check_adapter
+    from tokenmill.runtime.model_files import NO_DRAFT, check_adapter
 
     named = os.environ.get("TOKENMILL_DRAFT_MODEL")
     if not draft_model and named and named != NO_DRAFT:

@@ -19,22 +19,31 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say how a model would be served and what it needs, without fetching its weights."""
+    from tokenmill.errors import SetupError
     from tokenmill.hub.adapters import choose_base, is_adapter
+    from tokenmill.hub.files import ADAPTER_CONFIG
     from tokenmill.hub.locate import model_without_weights
-    from tokenmill.models.inspection import inspect_model
+    from tokenmill.models.inspection import Inspection, inspect_model
+    from tokenmill.runtime.model_files import adapter_in
     from tokenmill.runtime.service import model_options
     from tokenmill.runtime.settings import read_settings
 
     settings, notes = read_settings(model=model), []
     with ExitStack() as stack:
         path = stack.enter_context(model_without_weights(settings.model))
-        if is_adapter(path):
-            base = str(choose_base(path, settings.base_model))
-            path = stack.enter_context(model_without_weights(base))
-            notes.append(f"The model is a LoRA adapter, and this describes its base, {base}.")
-        found = inspect_model(path, model_options(settings))
-    if notes and found.served in ("batched", "single"):
-        found = type(found)("refused", f"LoRA adapters need a tuned family. {found.reason}")
+        try:
+            # The adapter beside a Hub model's weights is not fetched for this.
+            adapter = adapter_in(path, settings) if (path / ADAPTER_CONFIG).exists() else None
+        except SetupError as error:
+            adapter, found = None, Inspection("refused", str(error))
+        else:
+            if is_adapter(path):
+                base = str(choose_base(path, settings.base_model))
+                path = stack.enter_context(model_without_weights(base))
+                notes.append(f"The model is a LoRA adapter, and this describes its base, {base}.")
+            found = inspect_model(path, model_options(settings))
+    if adapter and found.served in ("batched", "single"):
+        found = Inspection("refused", f"LoRA adapters need a tuned family. {found.reason}")
     found = replace(found, notes=(*notes, *found.notes))
     print(json.dumps(asdict(found)) if as_json else "\n".join(_lines(found)))
 

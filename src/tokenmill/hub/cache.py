@@ -1,0 +1,128 @@
+"""Models in Hugging Face's cache.
+
+Other programs fill it file by file, so only the repository's list of files can tell whether a
+model is whole. That list is kept, and from then on the model starts without the network.
+"""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+
+from tokenmill.errors import SetupError
+from tokenmill.hub import files
+from tokenmill.hub.failures import explaining_failures, retried
+from tokenmill.hub.gguf_files import files_in
+from tokenmill.hub.names import ModelId
+from tokenmill.hub.repository import Repository, files_to_fetch
+from tokenmill.tokenizer.loader import read_chat_templates
+
+log = logging.getLogger(__name__)
+
+
+def cached_model(model: ModelId) -> Path:
+    """Downloads what the cache lacks."""
+    snapshot = _snapshot_of(model)
+    if snapshot and (whole := _whole_model(model, snapshot, _listing(model, snapshot))):
+        return whole
+    try:
+        with explaining_failures(model.repository):
+            repository = Repository(model)
+    except SetupError as error:
+        if snapshot is None:
+            raise
+        if whole := _whole_model(model, snapshot, _likely_listing(model, snapshot)):
+            return whole
+        raise SetupError(
+            f"{error} The cache may hold only a part of that model. To serve what is there, "
+            f"give {snapshot} as the model."
+        ) from None
+    with explaining_failures(model.repository):
+        return _complete(repository)
+
+
+@contextmanager
+def without_weights(model: ModelId) -> Iterator[Path]:
+    """A folder with the model's configs, or a GGUF file with its header alone."""
+    if snapshot := _snapshot_of(model):
+        names = _listing(model, snapshot) or _likely_listing(model, snapshot)
+        if whole := _whole_model(model, snapshot, names):
+            yield whole
+            return
+    with TemporaryDirectory() as scratch:
+        with explaining_failures(model.repository):
+            path = Repository(model).describe_in(Path(scratch))
+        yield path
+
+
+def _complete(repository: Repository) -> Path:
+    model, needed = repository.model, repository.needed
+    snapshot = _snapshot_of(model._replace(revision=repository.commit))
+    missing = [name for name in needed if not (snapshot and (snapshot / name).is_file())]
+    if missing:
+        repository.check_servable()
+        log.warning("Downloading %s (%.1f GB).", model, sum(map(repository.size_of, missing)) / 1e9)
+        repository.fetch(missing, None)
+    # Asked for a file by its branch, the library notes which commit the branch is at.
+    retried(partial(hf_hub_download, model.repository, needed[0], revision=model.revision))
+    snapshot = _snapshot_of(model._replace(revision=repository.commit))
+    assert snapshot is not None
+    with suppress(OSError):  # The cache may be read-only.
+        _listing_file(snapshot).parent.mkdir(exist_ok=True)
+        _listing_file(snapshot).write_text(json.dumps(repository.names))
+    return _model_in(snapshot, needed)
+
+
+def _snapshot_of(model: ModelId) -> Path | None:
+    with explaining_failures(model.repository), suppress(errors.LocalEntryNotFoundError):
+        find = partial(snapshot_download, allow_patterns=[], local_files_only=True)
+        return Path(str(find(model.repository, revision=model.revision)))
+    return None
+
+
+def _listing_file(snapshot: Path) -> Path:
+    return snapshot.parents[1] / "listings" / f"{snapshot.name}.json"
+
+
+def _listing(model: ModelId, snapshot: Path) -> list[str]:
+    """The repository's files, as kept here or by `snapshot_download`. Empty if unknown."""
+    with suppress(OSError, ValueError):
+        return list(json.loads(_listing_file(snapshot).read_bytes()))
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        tree = get_cached_repo_tree(model.repository, revision=snapshot.name)
+        return [file.path for file in tree]
+    return files_in(snapshot) if model.tag else []
+
+
+def _likely_listing(model: ModelId, snapshot: Path) -> list[str]:
+    """What is there, and what a model usually has, unless the library saw that this one has not."""
+    names = [path.name for path in snapshot.iterdir()]
+    if model.tag or files.is_bare_adapter(names):
+        return names
+    usual = ["generation_config.json", "tokenizer_config.json"]
+    if not files.matching(names, [*files.TOKENIZERS, files.TEKKEN]):
+        names.append("tokenizer.json")
+    if not read_chat_templates(snapshot):
+        usual.append("chat_template.jinja")
+    absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+    likely = names + [name for name in usual if not (absent / name).exists()]
+    # Without a tag, only the hub knows which GGUF file is meant.
+    return [name for name in likely if not name.endswith(".gguf")]
+
+
+def _whole_model(model: ModelId, snapshot: Path, names: list[str]) -> Path | None:
+    """The cache names a file only when all of it is there."""
+    with suppress(SetupError, OSError):
+        needed = files_to_fetch(model, names, lambda name: (snapshot / name).read_bytes())
+        if all((snapshot / name).is_file() for name in needed):
+            return _model_in(snapshot, needed)
+    return None
+
+
+def _model_in(snapshot: Path, needed: list[str]) -> Path:
+    return snapshot / needed[0] if needed[0].endswith(".gguf") else snapshot
