@@ -1,7 +1,5 @@
 """Tokenizers from GGUF metadata, against the libraries that they were converted from."""
 
-import logging
-
 import pytest
 import sentencepiece
 import tokenizers
@@ -150,7 +148,7 @@ def test_a_tokenizer_that_would_be_wrong_is_refused(write, changes, complaint):
         load_tokenizer(write(tokenizer_metadata(), **changes))
 
 
-def test_a_file_from_before_pre_tokenizers_were_named_gets_a_warning(write, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
-    load_tokenizer(write(tokenizer_metadata(pre="default")))
-    assert "names no pre-tokenizer" in caplog.text
+@pytest.mark.parametrize("name", ["default", ""])
+def test_a_file_from_before_pre_tokenizers_were_named_is_refused(write, name):
+    with pytest.raises(SetupError, match="no named pre-tokenizer"):
+        load_tokenizer(write(tokenizer_metadata(pre=name)))

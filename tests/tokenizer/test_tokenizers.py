@@ -1,11 +1,20 @@
 """Tokenizers as they really come, against transformers."""
 
 import base64
+import json
 import subprocess
 import sys
 
 import pytest
-from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from tests.processing.harness import (
     GPT2,
@@ -21,6 +30,7 @@ from tests.support.hub import SMOL, model_folder
 from tokenmill.errors import SetupError
 from tokenmill.output.detokenizer import new_detokenizer
 from tokenmill.tokenizer import loader
+from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.tokenizer.tokenizer import load_tokenizer
 
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
@@ -91,6 +101,36 @@ def test_tokens_are_those_of_transformers(kind, tmp_path, monkeypatch):
     for text in [*saved.AWKWARD_TEXTS, f"a{theirs.eos_token}b {theirs.eos_token} c <|pad|>"]:
         assert ours.with_start(ours.encode(text)) == theirs.encode(text)
     assert theirs.eos_token_id in ours.end_ids
+
+
+@pytest.mark.parametrize(
+    ("model_type", "version", "size", "is_mended"),
+    [
+        ("mistral", "4.50.0.dev0", 100_500, True),
+        ("mistral3", None, 100_500, True),
+        ("mistral", "5.0.0", 100_500, False),
+        ("llama", "4.50.0", 100_500, False),
+        ("mistral", "4.50.0", 128_000, False),  # Llama 3's vocabulary keeps its own pattern.
+    ],
+)
+def test_mistrals_wrong_regex_is_mended(tmp_path, model_type, version, size, is_mended):
+    from transformers import AutoTokenizer
+
+    described = json.loads(saved.byte_level_pipeline().to_str()) | {"added_tokens": []}
+    vocab = described["model"]["vocab"]
+    vocab |= {f"unused{i}": i for i in range(len(vocab), size)}
+    pipeline = Tokenizer.from_str(json.dumps(described))
+    pipeline.add_special_tokens(["<|end|>"])
+    words = pre_tokenizers.Split(Regex(*PRE_TOKENIZERS["llama3"].patterns), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    saved.save_pipeline(tmp_path, pipeline, model_type)
+    saved.edit_json(tmp_path / "config.json", transformers_version=version)
+
+    text = "'The' 12345 ENDone/\n" + "".join(saved.AWKWARD_TEXTS)
+    expected = AutoTokenizer.from_pretrained(tmp_path, fix_mistral_regex=is_mended).encode(text)
+    assert load_tokenizer(tmp_path).encode(text) == expected
+    assert (expected != pipeline.encode(text).ids) == is_mended
 
 
 def test_the_usual_tokenizer_loads_without_transformers_or_llguidance():

@@ -157,9 +157,8 @@ def _model_folder(folder: Path) -> Path:
             f"The download into {folder} did not finish. Run `tokenmill download` again, "
             f"and it resumes; or delete {folder / STAGING}."
         )
-    found = ", ".join(sorted(path.name for path in _contents(folder) or ())[:10])
+    found = ", ".join(sorted(path.name for path in _contents(folder) or ())[:10]) or "nothing"
     raise SetupError(
-        f"{folder} holds no model: no {CONFIG} and no GGUF file{found and ', only '}{found}. "
-        "Name a folder in Hugging Face's format in TOKENMILL_MODEL, or fill weights/ with "
-        "`tokenmill download MODEL`."
+        f"{folder} holds no model: it has no {CONFIG} and no GGUF file, but {found}. Name a folder "
+        "in Hugging Face's format in TOKENMILL_MODEL, or fill weights/ with `tokenmill download`."
     )

@@ -1,6 +1,8 @@
 """Takes an adapter's two files out of an archive. No name in it is ever used as a path."""
 
 import gzip
+import io
+import math
 import tarfile
 import zipfile
 import zlib
@@ -15,10 +17,32 @@ Copy = Callable[[IO[bytes] | gzip.GzipFile, str], Path]
 """Writes a stream to a file of the given name, within the download's limits."""
 
 _MAX_MEMBERS = 10_000
+_MAX_LISTING_BYTES = 8 * 2**20
+_MAX_TAR_HEADER_BYTES = 8192
+"""Some versions of Python take quadratic time over a PAX header, and hold the GIL."""
 _BOUNDED_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 """Python unpacks the others without a limit on memory."""
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
 _UNREADABLE = (EOFError, ValueError, RuntimeError, OverflowError)
+
+
+class _MeteredFile(io.FileIO):
+    """Limits what is read to list an archive. Python would make an object of every entry."""
+
+    def __init__(self, path: Path, largest_read: int) -> None:
+        super().__init__(path)
+        self._left: float = _MAX_LISTING_BYTES
+        self._largest_read: float = largest_read
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        size = -1 if size is None else size
+        self._left -= max(size, 0)
+        if self._left < 0 or size > self._largest_read:
+            raise LoraError("is an archive whose list of files is too long.")
+        return super().read(size)
+
+    def lift_limits(self) -> None:
+        self._left = self._largest_read = math.inf
 
 
 def unpack(archive: Path, copy: Copy) -> None:
@@ -40,7 +64,8 @@ def unpack(archive: Path, copy: Copy) -> None:
 
 
 def _unpack_zip(path: Path, copy: Copy) -> None:
-    with zipfile.ZipFile(path) as archive:
+    with _MeteredFile(path, _MAX_LISTING_BYTES) as file, zipfile.ZipFile(file) as archive:
+        file.lift_limits()
         for name, member in _wanted(archive.namelist()).items():
             if archive.getinfo(member).compress_type not in _BOUNDED_METHODS:
                 raise LoraError("is a .zip file that is not compressed with deflate.")
@@ -49,8 +74,12 @@ def _unpack_zip(path: Path, copy: Copy) -> None:
 
 
 def _unpack_tar(path: Path, copy: Copy) -> None:
-    with tarfile.open(path, "r:") as archive:
+    with (
+        _MeteredFile(path, _MAX_TAR_HEADER_BYTES) as file,
+        tarfile.TarFile(fileobj=file) as archive,
+    ):
         members = {each.name: each for each in islice(archive, _MAX_MEMBERS + 1)}
+        file.lift_limits()
         for name, member in _wanted(members).items():
             if not (members[member].isfile() and (stream := archive.extractfile(members[member]))):
                 raise LoraError(f"has a link in place of {name}. Put the file itself in it.")

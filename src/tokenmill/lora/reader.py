@@ -26,6 +26,8 @@ Shapes = Mapping[str, tuple[int, int]]
 """`(out, in)` of each projection that the model can adapt."""
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_MAX_HEADER_BYTES = 8 * 2**20
+"""The library parses up to 100 MB of it, and holds the GIL meanwhile."""
 _WRAPPERS = re.compile(
     r"^(?:module\.|_orig_mod\.)*(?:base_model\.model\.)?"
     r"|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -76,6 +78,10 @@ def _weights_in(folder: Path) -> Path:
             f"has no {WEIGHTS}, and only safetensors are read. "
             "Load it with peft, and write it out with `save_pretrained`."
         )
+    with (folder / WEIGHTS).open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+    if _MAX_HEADER_BYTES < header_bytes < (folder / WEIGHTS).stat().st_size:
+        raise LoraError(f"lists far more tensors in its {WEIGHTS} than a model has projections.")
     return folder / WEIGHTS
 
 

@@ -5,9 +5,11 @@ import math
 import re
 import subprocess
 import threading
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from tokenmill.errors import Code, RequestError
@@ -21,6 +23,8 @@ MAX_SIDE = 65_535
 
 KEPT_PIXELS = 2**24
 """Larger pictures are reduced at once, by a whole factor. No tower looks at that many."""
+
+_STRIP_PIXELS = 2**20
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."
@@ -121,9 +125,17 @@ def _reduction(image: Image.Image) -> int:
 
 def _render(image: Image.Image) -> Image.Image:
     orientation = _orientation(image)
-    picture = _on_white(_in_8_bits(image))
-    if (factor := _reduction(picture)) > 1:
-        picture = picture.reduce(factor)
+    factor = _reduction(image)
+    if factor == 1 and image.mode == "RGB" and not image.has_transparency_data:
+        picture = image
+    else:
+        # Strip by strip, since each step would copy the whole of a huge picture.
+        picture = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+        levels = _black_and_white(image)
+        for top, strip in _strips(image, factor):
+            flat = _on_white(_in_8_bits(strip, *levels) if levels else strip)
+            picture.paste(flat.reduce(factor), (0, top // factor))
+        image.close()
     # Or an image processor would apply the orientation and transparency again.
     picture.info = {}
     picture.getexif().clear()
@@ -141,22 +153,37 @@ def _orientation(image: Image.Image) -> object:
         return 1
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Scales deep greys, which Pillow's `convert` would clip to white."""
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Each with its first row, which is a multiple of `multiple`."""
+    rows = max(1, _STRIP_PIXELS // image.width // multiple) * multiple
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _black_and_white(image: Image.Image) -> tuple[float, float] | None:
+    """The range of a deep grey, which Pillow's `convert` would clip to white. None for others."""
     if not image.mode.startswith(("I", "F")):
-        return image
-    samples = np.asarray(image)
-    levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
+        return None
     if image.mode.startswith("I;16"):
-        black, white = 0.0, 65535.0
-    else:
-        # 32-bit files declare no range, so take the smallest usual one that fits.
-        black, peak = min(0.0, float(levels.min())), float(levels.max())
-        white = next((top for top in (1.0, 255.0, 65535.0) if peak <= top), peak)
+        return 0.0, 65535.0
+    # 32-bit files declare no range, so take the smallest usual one that fits.
+    black = peak = 0.0
+    for _, strip in _strips(image):
+        levels = _finite(strip)
+        black, peak = min(black, float(levels.min())), max(peak, float(levels.max()))
+    return black, next((top for top in (1.0, 255.0, 65535.0) if peak <= top), peak)
+
+
+def _finite(image: Image.Image) -> NDArray[np.float32]:
+    return np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
+
+
+def _in_8_bits(image: Image.Image, black: float, white: float) -> Image.Image:
+    levels = _finite(image)
     levels -= black
     levels *= 255 / (white - black)
     if "transparency" in image.info:
-        levels[samples == image.info["transparency"]] = 255
+        levels[np.asarray(image) == image.info["transparency"]] = 255
     return Image.fromarray(np.rint(levels, out=levels).astype(np.uint8))
 
 

@@ -19,7 +19,7 @@ _FLOATS = ("float32", "bfloat16", "float16", "float64")
 _MAX_MAGNITUDE = torch.finfo(torch.float16).max
 """Every back end's number format holds this much."""
 _FREE_VALUES = 2**22
-"""A sparse or broadcast tensor may stand for this many values, or for one a byte of its file."""
+"""A sparse or broadcast tensor may stand for this many values, or for its file's size."""
 _MAX_SAFETENSORS_HEADER_BYTES = MIB
 
 
@@ -29,11 +29,13 @@ def read_embeds(payload: str, hidden_size: int, max_input_tokens: int) -> Embedd
         content = _decode(payload)
         declared = _declared_tensor(content)
         num_tokens = _check_declaration(declared, hidden_size, max_input_tokens)
-        if num_tokens * hidden_size > max(_FREE_VALUES, len(content)):
+        if num_tokens * hidden_size > max(_FREE_VALUES, len(content) // declared.dtype.itemsize):
             raise PayloadError(
                 f"declares {num_tokens * hidden_size} values in only {len(content)} bytes"
             )
+        del content
         given = declared.load().reshape(num_tokens, hidden_size)
+        del declared
         _check_values(given)
     except (EncodingError, PayloadError) as problem:
         raise RequestError(

@@ -21,6 +21,8 @@ _MAX_PICKLE_BYTES = 4096
 """A tensor's description takes a few hundred."""
 _MAX_DIMENSIONS = 16
 """A pickle can use one shape hundreds of times, and each use costs time for every dimension."""
+_MAX_SPARSE_ENTRIES = 2**22
+"""More than the largest payload holds in COO. Each takes up to 60 bytes on its way to dense."""
 _ZIP_ENTRY_SIGNATURE = b"PK\x01\x02"
 _OPCODES = (
     (pickle.PROTO + pickle.FRAME + pickle.MARK + pickle.STOP)
@@ -146,6 +148,9 @@ class _Unpickler(pickle._Unpickler):
             # With zero strides, a few stored values could declare any number of entries.
             if math.prod(part.shape) > self._num_bytes:
                 raise PayloadError("is a sparse tensor that declares more entries than it stores")
+        sizes = [math.prod(values.shape), *(math.prod(part.shape) // 2 for part in index_parts)]
+        if max(sizes) > _MAX_SPARSE_ENTRIES:
+            raise PayloadError(f"is a sparse tensor of more than {_MAX_SPARSE_ENTRIES} entries")
         if any(part.dtype not in (torch.int32, torch.int64) for part in index_parts):
             raise PayloadError(_BAD_SPARSE)
 

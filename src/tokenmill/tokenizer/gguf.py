@@ -1,6 +1,5 @@
 """Builds the tokenizer that a GGUF file's metadata describes."""
 
-import logging
 from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
@@ -29,8 +28,6 @@ _END_SPELLINGS = {
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|end|>", "<|return|>", "<|call|>"),
 }
 """A file has room for three end tokens, and most name one. llama.cpp too goes by spelling."""
-
-log = logging.getLogger(__name__)
 
 
 class _Kind(IntEnum):
@@ -61,12 +58,13 @@ def check_tokenizer(header: Header) -> None:
     if model not in ("gpt2", "llama", "gemma4"):
         unknown = f"a tokenizer of the kind {model!r}" if model else "no tokenizer"
     elif model == "gpt2" and str(splitting) not in PRE_TOKENIZERS:
-        unknown = f"the pre-tokenizer {splitting!r}"
+        is_named = splitting != "default"
+        unknown = f"the pre-tokenizer {splitting!r}" if is_named else "no named pre-tokenizer"
     else:
         return
     raise SetupError(
         f"{header.file} has {unknown}, so Tokenmill cannot split text as the model expects. "
-        "Use the model's safetensors checkpoint."
+        "Convert the model again, or use its safetensors checkpoint."
     )
 
 
@@ -127,14 +125,7 @@ class _Builder:
         )
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:
-        name = self._get("pre") or "default"
-        if name == "default":
-            log.warning(
-                "%s names no pre-tokenizer, so text may be split otherwise than the model was "
-                "trained on, and answers may suffer. Convert the model again.",
-                self._header.file,
-            )
-        rule = PRE_TOKENIZERS[name]
+        rule = PRE_TOKENIZERS[self._get("pre")]
         pipeline = Tokenizer(
             models.BPE(self._vocab, self._listed_merges(), ignore_merges=rule.ignore_merges)
         )

@@ -1,15 +1,15 @@
 """Reads a checkpoint's tokenizer files into the pipeline that transformers would build."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers, processors
+from tokenizers import Regex, pre_tokenizers, processors
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.side_files import as_plain_utf8, read_text
+from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from tokenmill.weights.side_files import as_plain_utf8, read_json, read_text
 
 Settings = dict[str, Any]
 
@@ -28,6 +28,10 @@ _CLASSES_READ_DIRECTLY = {
     "qwen3": {"Qwen2Tokenizer"},
 }
 """By model type. For SmolLM2, `AutoTokenizer` adds 3.4 s of CPU time and 105 MB to a start."""
+
+_MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
+_OTHERS_VOCABULARIES = (128_000, 151_643)
+"""The sizes of Llama 3's and Qwen's, which some models put on Mistral's layers."""
 
 _JINJA_FILES = {
     "default": "chat_template.jinja",
@@ -75,6 +79,7 @@ def _read_files(folder: Path) -> TokenizerFiles:
             else "The folder needs a whole tokenizer.json or tokenizer.model; download it again."
         )
         raise SetupError(f"The tokenizer in {folder} cannot be read ({error}). {cure}") from error
+    _mend_mistral_regex(pipeline, config)
     pipeline.no_padding()
     pipeline.no_truncation()
     return TokenizerFiles(
@@ -86,13 +91,26 @@ def _read_files(folder: Path) -> TokenizerFiles:
     )
 
 
+def _mend_mistral_regex(pipeline: tokenizers.Tokenizer, config: Settings) -> None:
+    """Before version 5, transformers gave Mistral's Tekken vocabulary another model's pattern.
+
+    This is its `fix_mistral_regex`, which the direct reading would miss.
+    """
+    size, steps = pipeline.get_vocab_size(with_added_tokens=False), pipeline.pre_tokenizer
+    if (
+        config.get("model_type") in _MISTRAL_TYPES
+        and str(config.get("transformers_version") or "4.").startswith("4.")
+        and size > 100_000
+        and size not in _OTHERS_VOCABULARIES
+        and isinstance(steps, pre_tokenizers.Sequence)
+        and isinstance(steps[0], pre_tokenizers.Split)
+    ):
+        (pattern,) = PRE_TOKENIZERS["tekken"].patterns
+        steps[0] = pre_tokenizers.Split(Regex(pattern), "isolated")
+
+
 def _read_json(path: Path) -> Settings:
-    if not path.is_file():
-        return {}
-    try:
-        return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"{path} is damaged ({error}). Download the model again.") from error
+    return read_json(path) if path.is_file() else {}
 
 
 def _read_directly(
@@ -152,7 +170,11 @@ def _read_through_transformers(folder: Path) -> tuple[tokenizers.Tokenizer, dict
     from transformers import AutoTokenizer
 
     loaded: Any = AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False, local_files_only=True, mistral_format=False
+        folder,
+        trust_remote_code=False,
+        local_files_only=True,
+        mistral_format=False,
+        fix_mistral_regex=False,
     )
     pipeline = getattr(loaded, "backend_tokenizer", None)
     if pipeline is None:

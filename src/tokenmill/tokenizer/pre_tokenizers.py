@@ -54,7 +54,6 @@ _BY_NAMES = {
     ),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "bloom poro-chat gpt3-finnish": PreTokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
-    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 
 PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}

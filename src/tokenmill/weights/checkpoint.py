@@ -13,7 +13,8 @@ from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.gguf.header import is_gguf
 from tokenmill.weights.protocol import FLOATS, TensorInfo
 from tokenmill.weights.protocol import Checkpoint as BaseCheckpoint
-from tokenmill.weights.safetensors import list_tensors, read_json
+from tokenmill.weights.safetensors import list_tensors
+from tokenmill.weights.side_files import read_json
 from tokenmill.weights.weight import AnyWeight, Weight
 
 _WRAPPERS = re.compile(

@@ -10,13 +10,13 @@ import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.protocol import DOWNLOAD_AGAIN, FLOATS
+from tokenmill.weights.side_files import read_json
 
 DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
@@ -57,18 +57,6 @@ class StoredTensor:
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Finds every shard, and checks that each is whole."""
     return {name: stored for file in _shards(folder) for name, stored in _header(file).items()}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise _unreadable(path, error) from error
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON ({error}). {DOWNLOAD_AGAIN}") from error
-    if not isinstance(content, dict):
-        raise _damaged(path, "it holds no JSON object")
-    return content
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -1,32 +1,46 @@
 """The text files beside a model's weights, as editors and shells on Windows save them."""
 
-import codecs
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from tokenmill.errors import SetupError
 
 _TEXT_FILES = ("*.json", "*.txt", "*.jinja")
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_text(path: Path) -> str:
     """Without a byte-order mark, and with plain line ends."""
     try:
-        return path.read_text(json.detect_encoding(_start(path)))
+        return path.read_text(_encoding_of(path))
     except OSError as error:
-        raise SetupError(f"{path} cannot be read ({error.strerror}).") from error
+        raise SetupError(
+            f"{path} cannot be read ({error.strerror}). Check its permissions."
+        ) from error
     except UnicodeError as error:
         raise SetupError(f"{path} is not in UTF-8 ({error}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    cure = "Mend it, or download the model again."
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is damaged: it is not valid JSON ({error}). {cure}") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} is damaged: it holds no JSON object. {cure}")
+    return content
 
 
 @contextmanager
 def as_plain_utf8(folder: Path) -> Iterator[Path]:
     """The folder, or a stand-in for it, for libraries that fail on a byte-order mark."""
-    marked = [path for kind in _TEXT_FILES for path in folder.glob(kind) if _has_mark(path)]
+    texts = (path for kind in _TEXT_FILES for path in folder.glob(kind) if os.access(path, os.R_OK))
+    marked = [path for path in texts if path.is_file() and _encoding_of(path) != "utf-8"]
     if not marked:
         yield folder
         return
@@ -39,13 +53,6 @@ def as_plain_utf8(folder: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _has_mark(path: Path) -> bool:
-    try:
-        return _start(path).startswith(_MARKS)
-    except OSError:  # Whatever needs the file will say so.
-        return False
-
-
-def _start(path: Path) -> bytes:
+def _encoding_of(path: Path) -> str:
     with path.open("rb") as file:
-        return file.read(4)
+        return json.detect_encoding(file.read(4))

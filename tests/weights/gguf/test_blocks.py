@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tokenmill.weights.gguf.blocks import FORMATS, unpack
-from tokenmill.weights.gguf.header import TYPES
+from tokenmill.weights.gguf.header import tensor_types
 
 LISTED = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
 
@@ -30,7 +30,7 @@ def test_any_bytes_unpack_to_the_same_values_in_the_same_bits(name):
 
 
 def test_the_table_of_types_is_the_formats_own():
-    for number, (name, *sizes) in TYPES.items():
+    for number, (name, *sizes) in tensor_types().items():
         kind = gguf.GGMLQuantizationType(number)
         assert (name, tuple(sizes)) == (kind.name, gguf.GGML_QUANT_SIZES[kind])
         assert gguf.dequantize(np.zeros((1, sizes[1]), np.uint8), kind).shape == (1, sizes[0])

@@ -10,7 +10,7 @@ import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,36 +33,16 @@ class TensorType(NamedTuple):
     block_bytes: int
 
 
-TYPES = {
-    number: TensorType(*rest)  # type: ignore[arg-type]
-    for number, *rest in (
-        (0, "F32", 1, 4),
-        (1, "F16", 1, 2),
-        (2, "Q4_0", 32, 18),
-        (3, "Q4_1", 32, 20),
-        (6, "Q5_0", 32, 22),
-        (7, "Q5_1", 32, 24),
-        (8, "Q8_0", 32, 34),
-        (10, "Q2_K", 256, 84),
-        (11, "Q3_K", 256, 110),
-        (12, "Q4_K", 256, 144),
-        (13, "Q5_K", 256, 176),
-        (14, "Q6_K", 256, 210),
-        (16, "IQ2_XXS", 256, 66),
-        (17, "IQ2_XS", 256, 74),
-        (18, "IQ3_XXS", 256, 98),
-        (19, "IQ1_S", 256, 50),
-        (20, "IQ4_NL", 32, 18),
-        (21, "IQ3_S", 256, 110),
-        (22, "IQ2_S", 256, 82),
-        (23, "IQ4_XS", 256, 136),
-        (29, "IQ1_M", 256, 56),
-        (30, "BF16", 1, 2),
-        (34, "TQ1_0", 256, 54),
-        (35, "TQ2_0", 256, 66),
-        (39, "MXFP4", 32, 17),
-    )
-}
+@cache
+def tensor_types() -> dict[int, TensorType]:
+    """By number: those that hold weights and can be read."""
+    import gguf  # Slow to import, and a model in safetensors has no use for it.
+
+    return {
+        kind.value: TensorType(kind.name, *sizes)
+        for kind, sizes in gguf.GGML_QUANT_SIZES.items()
+        if not re.fullmatch(r"I\d+|F64|Q8_[1K]|Q1_0|NVFP4", kind.name)
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,7 +217,7 @@ class _Reader:
         if not 1 <= rank <= 4:
             raise self.damaged(f"{name!r} has {rank} dimensions")
         *sizes, number, offset = self.numbers(f"{rank}QIQ")
-        if (kind := TYPES.get(number)) is None:
+        if (kind := tensor_types().get(number)) is None:
             raise SetupError(
                 f"{name} in {self._path} has the tensor type {number}, which Tokenmill does not "
                 "know. Choose a file of another type, such as Q4_K_M or Q8_0."
