@@ -113,7 +113,6 @@ def rope(kind, **options):
         ("llama", rope("yarn", factor=4.0, beta_fast=8, beta_slow=2, truncate=False)),
         ("llama", rope("yarn", factor=4.0, mscale=2.0, mscale_all_dim=0.5)),
         ("qwen2", rope("yarn", factor=4.0, attention_factor=0.8)),
-        ("qwen3", rope("yarn", factor=4.0, attn_factor=0.8782488562869419)),
         ("llama", rope("yarn", factor=4.0, finetuned=True)),
         ("qwen2", {"use_sliding_window": False}),
         ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),

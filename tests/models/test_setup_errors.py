@@ -122,6 +122,20 @@ def test_a_sound_config_passes_without_weights_or_memory(whole, monkeypatch):
     assert check_config(whole) is None
 
 
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma3_text"])
+def test_gemma3_is_refused_by_its_config_on_a_gpu_with_no_bf16(model_type, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    with pytest.raises(SetupError, match="overflow float16") as early:
+        check_config(tmp_path, ModelOptions())
+    assert_refused(tmp_path, str(early.value), backend="auto")
+    check_config(tmp_path)
+    check_config(tmp_path, ModelOptions(BackendOptions("cpu")))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    check_config(tmp_path, ModelOptions())
+
+
 def test_a_decoder_made_bidirectional(tmp_path):
     assert_refused(save_tiny_model(tmp_path, "gemma3", use_bidirectional_attention=True), "encoder")
 

@@ -260,7 +260,12 @@ def load_oracle(folder, dtype=torch.float32):
     auto = (
         transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     )
-    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    oracle = auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    for module in oracle.modules():
+        if type(module).__name__ == "GptOssExperts":  # transformers 5.17 reads neither key.
+            module.limit = config.swiglu_limit
+            module.alpha = getattr(config, "swiglu_alpha", module.alpha)
+    return oracle
 
 
 def oracle_logprobs(oracle, token_ids):

@@ -6,10 +6,11 @@ import torch
 
 from tokenmill.backends.protocol import Activation
 from tokenmill.errors import SetupError
-from tokenmill.models.families import Family, UnsupportedError
+from tokenmill.models.families import VISION_WRAPPERS, Family, UnsupportedError
 from tokenmill.models.family_config import Config, FamilyConfig, remote_class
 from tokenmill.models.layer_config import read_layers
 from tokenmill.models.layer_shapes import AttentionShape, GatedDeltaShape, LayerShape
+from tokenmill.models.loading.rope_keys import settle_rope
 
 __all__ = ["Architecture", "Config", "read_architecture", "remote_class"]
 
@@ -109,7 +110,11 @@ class Architecture:
 def read_architecture(config: Config) -> Architecture:
     """Raises `UnsupportedError` for a config that the decoder would not follow in full."""
     try:
-        return _read(FamilyConfig(config))
+        return _read(
+            FamilyConfig(
+                settle_rope(config, reads_outer=config.get("model_type") not in VISION_WRAPPERS)
+            )
+        )
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise SetupError(
             f"config.json does not describe a working model ({type(error).__name__}: {error}). "

@@ -15,7 +15,7 @@ from tokenmill.backends.selection import open_backend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture, Config
 from tokenmill.models.expert_names import EXPERT_NAME
-from tokenmill.models.loader import plan_model
+from tokenmill.models.loader import check_device, plan_model
 from tokenmill.models.memory import size_text, tuned_bytes
 from tokenmill.models.naming import HEAD, LanguageModel, format_at_load
 from tokenmill.models.options import ModelOptions
@@ -58,6 +58,7 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
     """`path` needs no weights: a folder with the configs will do, or a GGUF file's header."""
     try:
         config = read_config(path)
+        check_device(config, options)
         plan = plan_model(path, config, options)
         notes = _notes(path, config)
         if isinstance(plan, Architecture):

@@ -1,13 +1,17 @@
 """Chooses how a model is served, and loads it."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
+from tokenmill.backends.machine import compute_dtype
 from tokenmill.backends.protocol import Backend
 from tokenmill.backends.selection import open_backend
+from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture, Config, read_architecture
-from tokenmill.models.config_warnings import log_notes, warn_of_adapter, warn_of_rope_settings
-from tokenmill.models.families import UnsupportedError
+from tokenmill.models.families import OVERFLOWS_FLOAT16, UnsupportedError
 from tokenmill.models.naming import WeightSource
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import Model
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
     from tokenmill.models.fallback.plan import Plan
 
 __all__ = ["ModelOptions", "build_model", "check_config", "load_model", "plan_model"]
+
+logger = logging.getLogger(__name__)
 
 
 def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architecture | Plan":
@@ -35,26 +41,45 @@ def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architectu
     return architecture
 
 
-def check_config(path: Path) -> None:
-    """Raises the `SetupError` that loading would, as far as the config alone decides that.
+def check_config(path: Path, options: ModelOptions | None = None) -> None:
+    """Raises the `SetupError` that loading would, as far as that needs no weights.
 
-    No setting or device has a say, because a model may be downloaded for another machine.
+    Without `options` no setting or device has a say, as for a download for another machine.
     """
-    plan_model(path, read_config(path), ModelOptions())
+    config = read_config(path)
+    if options:
+        check_device(config, options)
+    plan_model(path, config, options or ModelOptions())
+
+
+def check_device(config: Config, options: ModelOptions) -> None:
+    if config.get("model_type") not in OVERFLOWS_FLOAT16:
+        return
+    if compute_dtype(torch.bfloat16, options.backend.device) == torch.float16:
+        raise SetupError(
+            "This model's activations overflow float16, and this GPU has no bfloat16. Use a GPU "
+            "of compute capability 8.0 or later, such as an L4 or A100, or TOKENMILL_BACKEND=cpu."
+        )
 
 
 def load_model(path: Path, options: ModelOptions) -> Model:
     """From a folder or a GGUF file. Of a vision checkpoint, loads the language model."""
     config = read_config(path)
-    warn_of_rope_settings(config)
+    check_device(config, options)
     plan = plan_model(path, config, options)
     checkpoint = open_checkpoint(path)
-    log_notes(checkpoint, options)
+    for note in checkpoint.notes:
+        logger.warning("%s", note)
+    if options.quantize and any(info.format for info in checkpoint.tensors.values()):
+        logger.warning(
+            "The checkpoint is quantized already. TOKENMILL_QUANTIZE=%s applies only to the "
+            "matrices that it left in floats.",
+            options.quantize,
+        )
     if not isinstance(plan, Architecture):
         from tokenmill.models.fallback.loader import open_fallback
 
         return open_fallback(path, plan, checkpoint, options)
-    warn_of_adapter(path)
     if options.tensor_parallel == 1:
         backend = open_backend(options.backend, options.quantize)
         return load_tuned(plan, checkpoint, backend, options)

@@ -39,8 +39,8 @@ _BODY_PREFIXES = (
 _HEAD_NAMES = (HEAD, f"language_model.{HEAD}")
 _NEVER_INT4 = ("in_proj_a.weight", "in_proj_b.weight", "shared_expert_gate.weight")
 """Gates, which are tiny and sensitive."""
-_NOT_WEIGHTS = re.compile(r"\.(?:inv_freq|attn\.bias|attn\.masked_bias)$")
-"""Tables and masks that older releases of transformers saved."""
+_NOT_WEIGHTS = re.compile(r"\.(?:inv_freq|(?:cos|sin)_cached|attn\.(?:masked_)?bias|_extra_state)$")
+"""Tables, masks and notes that older releases of transformers and some trainers saved."""
 
 
 def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -65,6 +65,16 @@ def find_language_model(
         tied=architecture.tied and source.has_one_table(),
         kv_cache_dtype=torch.int8 if kv_cache_dtype == "int8" else dtype,
     ), source
+
+
+def refuse_unread(names: list[str]) -> None:
+    """Layers' weights that are left out, as by a wrong config, would change the answers."""
+    if names:
+        raise SetupError(
+            f"config.json has no place for {len(names)} of the checkpoint's tensors, such as "
+            f"{names[0]}. Use the config.json that was saved with these weights, merge any "
+            "adapter first, or delete tensors that are meant to be left out."
+        )
 
 
 def format_at_load(quantize: Quantization | None, is_table: bool) -> WeightFormat:

@@ -156,8 +156,7 @@ _SCALINGS: Mapping[str, tuple[Callable[[Rope, Tensor, int], Scaled], set[str]]] 
         _yarn,
         {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate"}
         | {"mscale", "mscale_all_dim"}
-        # Published configs have these, and transformers reads neither.
-        | {"attn_factor", "finetuned"},
+        | {"finetuned"},  # Published configs have this, and it only matters to dynamic YaRN.
     ),
     "longrope": (_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
 }

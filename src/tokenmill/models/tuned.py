@@ -9,12 +9,11 @@ from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.config_warnings import warn_of_unread
 from tokenmill.models.decoder import Decoder
 from tokenmill.models.layer_shapes import GatedDeltaShape, LayerShape
 from tokenmill.models.lora import lora_shapes, shard_adapter
 from tokenmill.models.memory import check_room
-from tokenmill.models.naming import WeightSource, find_language_model
+from tokenmill.models.naming import WeightSource, find_language_model, refuse_unread
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo, PreparedAdapter
 from tokenmill.models.shard import Peers, Shard
@@ -113,7 +112,7 @@ def load_tuned(
         )
         if not peers or peers.rank == 0:  # The others skip what counts once.
             checkpoint.check_all_read()
-            warn_of_unread(read.unread())
+            refuse_unread(read.unread())
         if (fault := backend.check(architecture.vocab_size)) is None:
             return model
         # The card may have no room for the weights twice.

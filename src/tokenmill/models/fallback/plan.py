@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Config, remote_class
 from tokenmill.models.fallback.batching_proof import why_not_batched
+from tokenmill.models.loading.rope_keys import settle_rope
 from tokenmill.models.options import ModelOptions
 from tokenmill.weights.gguf.header import is_gguf
 
@@ -72,8 +73,8 @@ def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
     """transformers' config, and the class that loads the model."""
     model_type, own_class = raw_config.get("model_type"), remote_class(raw_config)
     is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
-    shipped = {name.lower() for name in dir(transformers)}
-    if (own_class and own_class.lower() not in shipped) or (
+    shipped = {_plain(name) for name in dir(transformers)}
+    if (own_class and _plain(own_class) not in shipped) or (
         raw_config.get("auto_map") and not is_known
     ):
         raise SetupError(
@@ -86,9 +87,11 @@ def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
             f"transformers {transformers.__version__} does not know the model_type "
             f"{model_type!r} in config.json. Correct it, or upgrade transformers if it is new."
         )
+    config_class = transformers.CONFIG_MAPPING[str(model_type)]
+    settled = settle_rope(raw_config, reads_outer=hasattr(config_class, "rope_parameters"))
     try:
-        if is_gguf(folder):
-            config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(raw_config)))
+        if is_gguf(folder) or settled != raw_config:
+            config = config_class.from_dict(copy.deepcopy(settled))
         else:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
@@ -108,6 +111,11 @@ def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
     if model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return config, transformers.AutoModelForImageTextToText
     raise SetupError(f"A {model_type} model does not generate text. {_USE_A_DECODER}")
+
+
+def _plain(class_name: str) -> str:
+    """transformers respells some names as it takes their code in."""
+    return class_name.lower().replace("_", "")
 
 
 def _refuse_tuned_settings(options: ModelOptions, reason: str) -> None:

@@ -1,10 +1,9 @@
 """Loads a checkpoint into transformers' own model. Quantized weights are widened to floats."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,13 @@ import transformers
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.models.config_warnings import warn_of_adapter
+from tokenmill.models.naming import refuse_unread
 from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 from tokenmill.weights.protocol import Checkpoint
 
 _GGUF_EXPERTS = re.compile(r"(.*\.experts)\.(\w+_proj\.weight)")
+_IN_LAYER = re.compile(r"(.*?)\.(\d+)\..*(?:weight|proj\.bias)$")
+_DRAFT_LAYERS = re.compile("nextn|mtp")
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt")
 
 
@@ -25,9 +26,11 @@ def load_stock(
     auto_class: Any, path: Path, config: Any, checkpoint: Checkpoint, dtype: torch.dtype
 ) -> Any:
     source: dict[str, Any] = {}
+    # Given the folder, transformers would apply an adapter there that may be merged already.
+    is_plain = not is_widened(checkpoint) and not (path / "adapter_config.json").exists()
     if getattr(checkpoint, "has_own_names", False):
         path, source = path.parent, {"gguf_file": path.name}
-    elif isinstance(checkpoint, SafetensorsCheckpoint) and not is_widened(checkpoint):
+    elif isinstance(checkpoint, SafetensorsCheckpoint) and is_plain:
         # They are tried in turn, so a prefix must come before the shorter ones that it starts with.
         prefixes = sorted(checkpoint.wrapped_prefixes.items(), reverse=True)
         renamings = {f"^{re.escape(old)}": new for old, new in prefixes}
@@ -37,7 +40,6 @@ def load_stock(
         auto_class = auto_class._model_mapping[type(config)]
         if auto_class.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()
-    warn_of_adapter(path, is_applied="key_mapping" in source and bool(find_spec("peft")))
     with _no_progress_bars():
         module, report = auto_class.from_pretrained(
             None if "state_dict" in source else path,
@@ -54,7 +56,20 @@ def load_stock(
             f"The checkpoint lacks {len(missing)} of the tensors that its config.json calls for, "
             f"such as {missing[0]}. Download it again, and check that it is made to generate text."
         )
+    refuse_unread(_left_out(module, report["unexpected_keys"]))
     return module.eval()
+
+
+def _left_out(module: Any, unexpected: Iterable[str]) -> list[str]:
+    """The weights that are stored for the model's own list of layers, and not for drafting."""
+    lists = {match[1] for name in module.state_dict() if (match := _IN_LAYER.match(name))}
+    config = module.config.get_text_config(decoder=True)
+    has_drafts = any(_DRAFT_LAYERS.search(key) and value for key, value in vars(config).items())
+    return sorted(
+        match[0]
+        for match in filter(None, map(_IN_LAYER.match, unexpected))
+        if match[1] in lists and not (has_drafts and int(match[2]) >= config.num_hidden_layers)
+    )
 
 
 @contextmanager

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from tokenmill.models.families import gemma, gpt, llama, qwen
 from tokenmill.models.families.family import NEUTRAL, Family, UnsupportedError
 
-__all__ = ["FAMILIES", "NEUTRAL", "VISION_WRAPPERS", "Family", "UnsupportedError"]
+__all__ = [
+    "FAMILIES",
+    "NEUTRAL",
+    "OVERFLOWS_FLOAT16",
+    "VISION_WRAPPERS",
+    "Family",
+    "UnsupportedError",
+]
 
 FAMILIES: Mapping[str, Family] = {
     "llama": llama.LLAMA,
@@ -31,6 +38,8 @@ FAMILIES: Mapping[str, Family] = {
     "gpt_oss": gpt.GPT_OSS,
 }
 """By `model_type`."""
+
+OVERFLOWS_FLOAT16 = ("gemma3", "gemma3_text")
 
 VISION_WRAPPERS: Mapping[str, str] = {
     "gemma3": "gemma3_text",
