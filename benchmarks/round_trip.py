@@ -40,6 +40,7 @@ ENDS = (
 )
 """A template does not say which of its tokens end a turn. These do in the known models."""
 _SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]")
+_LEAST_TRAILER = 100
 _ADDED = re.compile(r"</?(?:seed:)?(?:think|tool_call|arg_key|arg_value)>")
 
 
@@ -207,6 +208,12 @@ def round_trip(source: str, has_tag_tokens: bool = True) -> int:
         validated = processor.validate({"messages": [QUESTION]} | inputs)
         prompt = tokenizer.decode(validated.request.token_ids)
         free = processor.validate({"messages": [QUESTION], "chat_template_kwargs": variables})
+        asked = template.probe([QUESTION], TOOLS, variables=variables)
+        if not printed.startswith(asked):  # Command R+ puts instructions after the last turn.
+            asked = asked.rpartition(QUESTION["content"])[2]
+            trailer = "".join(common_start(printed[::-1], asked[::-1]))[::-1]
+            if len(trailer) > _LEAST_TRAILER:
+                printed, prompt = printed.removesuffix(trailer), prompt.replace(trailer, "")
         turn = tokenizer.encode(_completion(printed, prompt, free.output.reasoning))
         token_ids = list(takewhile(lambda token_id: token_id not in tokenizer.end_ids, turn))
         require_allowed(validated, token_ids)

@@ -24,7 +24,7 @@ def conversation_of(inputs: Inputs) -> list[Message]:
     if inputs.continue_final_message:
         _check_continuation(messages[-1])
     if inputs.prompt_template is not None:
-        _check_raw_template(inputs.prompt_template, inputs.prompt)
+        _check_raw_template(inputs.prompt_template, inputs)
     elif not any(m.tool_calls or m.image_urls or any(m.texts) for m in messages):
         raise prompt_required()
     return messages
@@ -45,15 +45,16 @@ def _check_continuation(last: Message) -> None:
         )
 
 
-def _check_raw_template(template: str, prompt: str) -> None:
-    num_prompt_slots = template.count("{prompt}")
-    if prompt and not num_prompt_slots:
-        raise RequestError(
-            Code.BAD_PROMPT_TEMPLATE,
-            "prompt_template has no {prompt}, so the prompt would be lost. "
-            "Put {prompt} where it belongs.",
-        )
-    if (num_slots := num_prompt_slots + template.count("{system_prompt}")) > MAX_SLOTS:
+def _check_raw_template(template: str, inputs: Inputs) -> None:
+    texts = {"prompt": inputs.prompt, "system_prompt": inputs.system_prompt}
+    for name, text in texts.items():
+        if text and f"{{{name}}}" not in template:
+            raise RequestError(
+                Code.BAD_PROMPT_TEMPLATE,
+                f"prompt_template has no {{{name}}}, so the {name} would be lost. "
+                f"Put {{{name}}} where it belongs.",
+            )
+    if (num_slots := sum(template.count(f"{{{name}}}") for name in texts)) > MAX_SLOTS:
         raise invalid(f"prompt_template has {num_slots} slots. Use at most {MAX_SLOTS}.")
 
 

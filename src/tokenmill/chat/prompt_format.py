@@ -3,13 +3,22 @@
 import re
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from tokenmill.chat.conversation import image_urls
 from tokenmill.chat.reasoning import ReasoningModel, Thinking
-from tokenmill.chat.template import PROBE, ChatTemplate, JsonObject, RefusedError
+from tokenmill.chat.reshaping import reshaped
+from tokenmill.chat.template import (
+    PROBE,
+    PROBE_TOOLS,
+    ChatTemplate,
+    JsonObject,
+    RefusedError,
+    TimeBudget,
+    to_json,
+)
 from tokenmill.chat.tool_format import (
     PLAIN_CALLS,
     PLAIN_FORMAT,
@@ -17,14 +26,10 @@ from tokenmill.chat.tool_format import (
     call_id,
     learn_tool_format,
 )
-from tokenmill.chat.tool_turns import (
-    CallFields,
-    describe_tools,
-    readable_part,
-    with_descriptions,
-    with_tool_turns,
-)
-from tokenmill.chat.turns import Call, Turn, content_of, folded, paragraphs
+from tokenmill.chat.tool_schemas import shown_whole, with_descriptions
+from tokenmill.chat.tool_turns import CallFields, ToolTurns, describe_tools, readable_part
+from tokenmill.chat.turns import Call, Turn, content_of, paragraphs
+from tokenmill.errors import RequestError
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.messages import Message
 from tokenmill.inputs.schema import Inputs
@@ -36,6 +41,8 @@ from tokenmill.tokenizer.tokenizer import Tokenizer
 _SLOT = re.compile(r"\{(prompt|system_prompt)\}")
 _MAX_REASON = 300
 _CONTINUE_HERE = f"{PROBE}continue "
+_LEAK = f"{PROBE}leak"
+"""A key of the parts in a sample. It shows where a template prints a part in place of its text."""
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -59,9 +66,14 @@ class _Chat:
     template: ChatTemplate
     tool_format: ToolFormat
     system: str
+    instructions: str
+    """What we add to the system's text: the answer's schema, and tools that are not printed."""
+    tool_turns: ToolTurns
     definitions: list[JsonObject]
+    """The tools that the template prints."""
     variables: JsonObject
     continues: bool
+    budget: TimeBudget
 
 
 class PromptFormat:
@@ -71,7 +83,7 @@ class PromptFormat:
         self._image_margin = image_margin
         self._tokenizer = tokenizer
         self._templates = {
-            name: ChatTemplate(source, tokenizer.named_tokens)
+            name: ChatTemplate(source, tokenizer.named_tokens, tokenizer.template_date)
             for name, source in tokenizer.chat_templates.items()
             if name in ("default", "tool_use")
         }
@@ -99,10 +111,8 @@ class PromptFormat:
                 )
             render = partial(self._join, system, instructions)
             return Layout(render, self._encode_plain, system, thinking)
-        if "{system_prompt}" not in raw:
-            system = ""
-            if tools:
-                raise invalid("tools are described in {system_prompt}. Add it to prompt_template.")
+        if tools and "{system_prompt}" not in raw:
+            raise invalid("tools are described in {system_prompt}. Add it to prompt_template.")
         render = partial(_fill, raw, system, instructions)
         return Layout(render, self._encode_raw, system, thinking, raw)
 
@@ -137,16 +147,32 @@ class PromptFormat:
         form = self._tool_format if uses_tools else PLAIN_FORMAT
         template = self._templates["default"] if form is PLAIN_FORMAT else self._tool_template
         thinking = self._reasoning.with_template(inputs, template)
-        definitions = [tool.definition for tool in tools]
+        variables, budget = self._quote(thinking.variables), TimeBudget()
+        # The plain format's tags are words, even where the tokenizer has special tokens for them.
+        quote = self._controls.quote if form is PLAIN_FORMAT else str
+        definitions, instructions = [tool.definition for tool in tools], ""
+        if form.prints_tools and not form.prints_schemas:
+            question = [template.say("user", "a")]
+
+            def with_tool(tool: JsonObject) -> str:
+                return template.probe(question, [tool], True, variables, budget)
+
+            definitions = [shown_whole(each, template, with_tool) for each in definitions]
+        if tools and not form.prints_tools:
+            instructions = quote(describe_tools(self._quote(definitions), form.calls))
+            definitions = []
         if form.needs_descriptions:
             definitions = list(map(with_descriptions, definitions))
         chat = _Chat(
             template,
             form,
             self._controls.quote(inputs.system_prompt),
+            paragraphs(instructions, self._quote(_describe_answer(inputs))),
+            ToolTurns(form, bool(tools), quote),
             self._quote(definitions),
-            self._quote(thinking.variables),
+            variables,
             inputs.continue_final_message,
+            budget,
         )
         render = partial(self._chat, chat)
         return Layout(render, self._encode_chat, inputs.system_prompt, thinking, "", form.calls)
@@ -174,31 +200,43 @@ class PromptFormat:
         return images + self._controls.quote(paragraphs(system, instructions, messages[-1].text))
 
     def _chat(self, chat: _Chat, messages: Sequence[Message]) -> str:
-        template, form = chat.template, chat.tool_format
-        # The plain format's tags are words, even where the tokenizer has special tokens for them.
-        quote = self._controls.quote if form is PLAIN_FORMAT else str
-        turns = with_tool_turns(self._turns(messages, form), form, bool(chat.definitions), quote)
-        system = chat.system
-        if chat.definitions and not form.prints_tools:
-            system = turns.pop(0).text if turns[0].role == "system" else system
-            system = paragraphs(system, quote(describe_tools(chat.definitions, form.calls)))
-        turns = folded(template, [Turn("system", [system]), *turns] if system else turns)
+        turns, tools = self._turns(messages, chat.tool_format), chat.tool_turns
+        if chat.system:
+            turns.insert(0, Turn("system", [chat.system], source="system_prompt"))
+        if chat.instructions:
+            first = turns.pop(0) if turns[0].role == "system" else Turn("system", [])
+            parts = [part for part in first.parts if part is None]
+            text = paragraphs(first.text, chat.instructions)
+            turns.insert(0, replace(first, parts=[*parts, text], has_parts=False))
+        in_words = (tools.stray_results_in_words, tools.results_in_words, tools.calls_in_words)
+        turns = reshaped(tools.for_template(turns), partial(self._sample, chat), in_words)
         if chat.continues:
             *parts, last = turns[-1].parts or [""]
             turns[-1].parts = [*parts, (last or "") + _CONTINUE_HERE]
-        calls = CallFields(form)
-        rendered = self._render(chat, [self._fields(template, t, calls) for t in turns], messages)
+        calls = CallFields(chat.tool_format)
+        rendered = self._render(chat, [self._fields(chat, t, calls) for t in turns], messages)
         return calls.fill(_up_to_continuation(rendered) if chat.continues else rendered)
 
+    def _sample(self, chat: _Chat, turns: list[Turn]) -> str:
+        """The rendering, or "" if the template fails, prints a part whole or loses the tools."""
+        fields = [self._fields(chat, turn, CallFields(chat.tool_format)) for turn in turns]
+        for each in fields:
+            if isinstance(each["content"], list):
+                each["content"] = [part | {_LEAK: 0} for part in each["content"]]
+        tools = PROBE_TOOLS if chat.definitions else None
+        text = chat.template.probe(fields, tools, not chat.continues, chat.variables, chat.budget)
+        loses_tools = tools and tools[0]["function"]["description"] not in text
+        return "" if loses_tools or _LEAK in text else text
+
     def _render(self, chat: _Chat, turns: list[JsonObject], messages: Sequence[Message]) -> str:
-        tools = chat.definitions if chat.tool_format.prints_tools else []
+        tools, opens_turn = chat.definitions, not chat.continues
         try:
-            return chat.template.render(turns, tools, not chat.continues, chat.variables)
+            return chat.template.render(turns, tools, opens_turn, chat.variables, chat.budget)
         except RefusedError as refusal:
             reason = self._controls.unquote(str(refusal))[:_MAX_REASON].rstrip(". ")
             if any(len(text) > 7 and text[:40] in reason for m in messages for text in m.texts):
                 reason = "its reason quotes a message"
-        except MemoryError:
+        except (MemoryError, RequestError):
             raise
         except Exception as error:  # Such as a field that the template needs and does not check.
             reason = f"it failed with {type(error).__name__}"
@@ -213,8 +251,9 @@ class PromptFormat:
         quote, turns = self._quote, []
         unanswered: deque[Call] = deque()
         num_calls = 0
-        for message in messages:
+        for index, message in enumerate(messages):
             turn = Turn(message.role, [], message.has_parts, quote(message.reasoning_content))
+            turn.source = f"messages[{index}]"
             turn.name, turn.call_id = quote(message.name), quote(message.tool_call_id)
             for part in message.content:
                 turn.parts.append(None if part.is_image else self._quote_part(part.text, turn))
@@ -244,10 +283,15 @@ class PromptFormat:
         pieces = re.split(f"({re.escape(form.start)}|{re.escape(form.end)})", text)
         return "".join(piece if index % 2 else quote(piece) for index, piece in enumerate(pieces))
 
-    def _fields(self, template: ChatTemplate, turn: Turn, calls: CallFields) -> JsonObject:
+    def _fields(self, chat: _Chat, turn: Turn, calls: CallFields) -> JsonObject:
+        if turn.calls and turn.reasoning and not chat.tool_format.takes_reasoning_with_words:
+            turn = replace(turn, parts=[], reasoning=paragraphs(turn.reasoning, turn.text))
         optional = {"name": turn.name} | calls.of(turn)
         optional |= dict.fromkeys(_REASONING_KEYS, turn.reasoning)
-        fields = {"role": turn.role, "content": content_of(template, turn, self.image_spelling)}
+        fields = {
+            "role": turn.role,
+            "content": content_of(chat.template, turn, self.image_spelling),
+        }
         return fields | {key: value for key, value in optional.items() if value}
 
     def _quote(self, value: Any) -> Any:
@@ -258,6 +302,17 @@ class PromptFormat:
         if isinstance(value, dict):
             return {self._quote(key): self._quote(item) for key, item in value.items()}
         return value
+
+
+def _describe_answer(inputs: Inputs) -> str:
+    """The grammar makes an answer fit its schema, but only this tells what the fields mean."""
+    if inputs.json_schema is None or inputs.tool_choice not in ("auto", "none"):
+        return ""
+    schema = to_json(inputs.json_schema)
+    is_openai_s = inputs.response_format not in (None, {"type": "object"})
+    if is_openai_s or '"description": "' in schema:
+        return f"Give your answer as JSON that fits this schema:\n{schema}"
+    return ""
 
 
 def _up_to_continuation(rendered: str) -> str:

@@ -2,30 +2,41 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from datetime import datetime
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokenmill.errors import SetupError
+from tokenmill.errors import RequestError, SetupError
 from tokenmill.inputs.fields import invalid
 
 PROBE = "Xq7probe"
 """Text to look for in a rendering, to learn what a template does."""
 
 _MAX_CHARACTERS = 32_000_000
-"""A template can multiply its input: Mistral's prints the tools at each copy of the last turn."""
+"""A template can multiply its input."""
+MAX_SECONDS = 10
+"""Of one core, for all of a request's renderings. Gemma 4's time is quadratic in the messages."""
+_BUDGET = "time budget"
+"""The name under which a rendering's loops find it. No template can spell it."""
 
 JsonObject = dict[str, Any]
 
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "a"}}}
-_FUNCTION = {"name": "f", "description": f"{PROBE}described", "parameters": _PARAMETERS}
-PROBE_TOOLS: list[JsonObject] = [{"type": "function", "function": _FUNCTION}]
+
+def probe_tool(**properties: JsonObject) -> JsonObject:
+    parameters = {"type": "object", "properties": properties}
+    function = {"name": "f", "description": f"{PROBE}described", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+PROBE_TOOLS = [probe_tool(a={"type": "integer", "description": "a"})]
 
 
 class RefusedError(Exception):
@@ -46,27 +57,90 @@ def _refuse(reason: str) -> NoReturn:
     raise RefusedError(reason)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
+class _Object(dict[str, Any]):
+    """Prints as JSON where a template has no filter, which would give Python's `repr`."""
+
+    def __repr__(self) -> str:
+        return to_json(self)
+
+
+class _List(list[Any]):
+    def __repr__(self) -> str:
+        return to_json(self)
+
+
+class _Message(_Object):
+    """Equal only to itself. Mistral's templates print the tools at each copy of the last turn."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _Object({key: _printable(item) for key, item in value.items()})
+    return _List(map(_printable, value)) if isinstance(value, list) else value
+
+
+class TimeBudget:
+    """The CPU time that a request's renderings have left."""
+
+    def __init__(self) -> None:
+        self._seconds: float = MAX_SECONDS
+        self._started = self._next_look = 0.0
+
+    def __enter__(self) -> None:
+        self._started = time.thread_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._seconds -= time.thread_time() - self._started
+
+    def watch(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            # The wall clock is much cheaper to read than the thread's.
+            if (now := time.monotonic()) > self._next_look:
+                self._next_look = now + 0.01
+                if time.thread_time() - self._started > self._seconds:
+                    raise invalid(
+                        f"The model's chat template needs more than {MAX_SECONDS} s for this "
+                        "conversation. Send fewer messages or tools."
+                    )
+            yield item
+
+
+@jinja2.pass_context
+def _watched(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    budget: TimeBudget = context[_BUDGET]
+    return budget.watch(items)
+
+
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: dict[str, str], day: date | None = None) -> None:
+        """`day` is what the template takes for today."""
         self.source = source
+        self._printed_names: dict[str, bool] = {}
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = _to_json
+        # Jinja's own `safe` would escape HTML in whatever is added to its result.
+        environment.filters |= {"tojson": to_json, "safe": lambda value: value, "watched": _watched}
         helpers = {
             "raise_exception": _refuse,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+            "strftime_now": lambda pattern: (day or datetime.now()).strftime(pattern),
         }
         self._reserved = {"messages", "tools", "add_generation_prompt"}
         self._reserved |= {*named_tokens, *helpers, *environment.globals}
         try:
+            tree = environment.parse(source)
+            for loop in list(tree.find_all(jinja2.nodes.For)):
+                loop.iter = jinja2.nodes.Filter(loop.iter, "watched", [], [], None, None)
             self._template = environment.from_string(
-                source, named_tokens | helpers | {"documents": None}
+                tree.set_environment(environment), named_tokens | helpers | {"documents": None}
             )
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
@@ -80,15 +154,20 @@ class ChatTemplate:
         tools: list[JsonObject] | None,
         opens_turn: bool,
         variables: Mapping[str, object],
+        budget: TimeBudget,
     ) -> str:
-        tools = tools or ([] if self._needs_tools else None)
+        given = {
+            "messages": [_Message(_printable(message)) for message in messages],
+            "tools": _printable(tools or ([] if self._needs_tools else None)),
+            "add_generation_prompt": opens_turn,
+            _BUDGET: budget,
+        }
         pieces, length = [], 0
-        for piece in self._template.generate(
-            variables, messages=messages, tools=tools, add_generation_prompt=opens_turn
-        ):
-            pieces.append(piece)
-            if (length := length + len(piece)) > _MAX_CHARACTERS:
-                raise RefusedError(f"it would make more than {_MAX_CHARACTERS} characters")
+        with budget:
+            for piece in self._template.generate({**variables, **given}):
+                pieces.append(piece)
+                if (length := length + len(piece)) > _MAX_CHARACTERS:
+                    raise RefusedError(f"it would make more than {_MAX_CHARACTERS} characters")
         return "".join(pieces)
 
     def probe(
@@ -97,10 +176,13 @@ class ChatTemplate:
         tools: list[JsonObject] | None = None,
         opens_turn: bool = False,
         variables: Mapping[str, object] | None = None,
+        budget: TimeBudget | None = None,
     ) -> str:
         """The rendering, or "" if the template fails."""
         try:
-            return self.render(messages, tools, opens_turn, variables or {})
+            return self.render(messages, tools, opens_turn, variables or {}, budget or TimeBudget())
+        except RequestError:
+            raise
         except Exception:  # A template can fail in any way that Python can.
             return ""
 
@@ -124,7 +206,8 @@ class ChatTemplate:
     def _needs_tools(self) -> bool:
         """A template meant for tools alone may fail on None."""
         try:
-            self._template.render(messages=[{"role": "user", "content": "a"}], tools=None)
+            messages = [{"role": "user", "content": "a"}]
+            self._template.render({_BUDGET: TimeBudget()}, messages=messages, tools=None)
         except Exception as error:
             return isinstance(error, TypeError) and "NoneType" in str(error)
         return False
@@ -136,7 +219,7 @@ class ChatTemplate:
     @cached_property
     def takes_parts(self) -> bool:
         text = self.probe([{"role": "user", "content": [{"type": "text", "text": PROBE}]}])
-        prints_the_list = f"{PROBE}'}}" in text or f'{PROBE}"}}' in text
+        prints_the_list = f'{PROBE}"}}' in text
         return PROBE in text and not prints_the_list
 
     @cached_property
@@ -147,37 +230,13 @@ class ChatTemplate:
         prints_the_part = re.search(rf"""["']{PROBE}["']""", text)
         return self.takes_parts and PROBE in text and not prints_the_part
 
-    def takes_system(self, is_before_user: bool) -> bool:
-        """Mistral's older templates print it only if the last turn is the user's."""
-        return self._takes_first_system if is_before_user else self._takes_system_before_any
-
-    @cached_property
-    def _takes_first_system(self) -> bool:
-        return self._prints_all("system", "user")
-
-    @cached_property
-    def _takes_system_before_any(self) -> bool:
-        return self._prints_all("system", "user", "assistant")
-
-    @cached_property
-    def takes_later_system(self) -> bool:
-        return self._prints_all("system", "system", "user", "assistant", "system", "user")
-
-    @cached_property
-    def demands_alternation(self) -> bool:
-        alternates = self._prints_all("user", "assistant", "user")
-        return alternates and not self._prints_all("user", "user", "assistant", "assistant", "user")
-
-    @cached_property
-    def empty_answer(self) -> str:
-        """The least that the template takes as an assistant's text."""
-        turns = [self.say("user", "a"), self.say("assistant", ""), self.say("user", "a")]
-        return "" if self.probe(turns) else " "
-
-    def _prints_all(self, *roles: str) -> bool:
-        texts = [f"{PROBE}{index}" for index in range(len(roles))]
-        rendered = self.probe(list(map(self.say, roles, texts)))
-        return all(text in rendered for text in texts)
+    def prints_name(self, name: str) -> bool:
+        """Gemma 4's template skips a parameter that is named like one of a schema's keywords."""
+        if self.mentions(name) and name not in self._printed_names:
+            tool = probe_tool(**{name: {"type": "string", "description": f"{PROBE}named"}})
+            text = self.probe([self.say("user", "a")], [tool])
+            self._printed_names[name] = f"{PROBE}named" in text
+        return self._printed_names.get(name, True)
 
     def say(self, role: str, text: str) -> JsonObject:
         as_string = self.takes_strings or not self.takes_parts

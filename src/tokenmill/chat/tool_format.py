@@ -9,8 +9,16 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tokenmill.chat.template import PROBE, PROBE_TOOLS, ChatTemplate, JsonObject
-from tokenmill.output.call_format import ID, TAG, CallFormat, Notation, common_start, trigger_of
+from tokenmill.chat.template import PROBE, PROBE_TOOLS, ChatTemplate, JsonObject, probe_tool
+from tokenmill.output.call_format import (
+    ID,
+    TAG,
+    CallFormat,
+    Notation,
+    common_start,
+    first_mark,
+    trigger_of,
+)
 
 _BEFORE_NAME, _BEFORE_ARGUMENTS = '{"name": "', '", "arguments": '
 
@@ -50,6 +58,8 @@ class ToolFormat:
 
     calls: CallFormat
     prints_tools: bool = False
+    prints_schemas: bool = False
+    """Whole, with any keyword. Other templates rewrite them in a notation of their own."""
     prints_calls: bool = False
     prints_results: bool = False
     takes_arguments_as_text: bool = False
@@ -75,8 +85,9 @@ def learn_tool_format(
     instructions = template.probe([question], PROBE_TOOLS)
     prints_tools = PROBE in instructions
     bare_tool = {"type": "function", "function": {"name": "f"}}
+    needs_descriptions = not template.probe([question], [bare_tool])
     found = ToolFormat(
-        PLAIN_CALLS, prints_tools, needs_descriptions=not template.probe([question], [bare_tool])
+        PLAIN_CALLS, prints_tools, _prints_schemas(template), needs_descriptions=needs_descriptions
     )
     for as_text in (False, True):
         probe = _CallProbe(template, end_spellings, thinking_end, as_text)
@@ -85,7 +96,7 @@ def learn_tool_format(
             thinking = probe.calling({}) | {"content": "a", "thinking": "b"}
             return replace(
                 found,
-                calls=_with_other_spellings(calls),
+                calls=_with_other_spellings(_with_space_before_tags(calls)),
                 prints_calls=True,
                 prints_results=True,
                 takes_arguments_as_text=as_text,
@@ -96,6 +107,34 @@ def learn_tool_format(
         if prints_tools and tag in instructions and not probe.written({}):
             return replace(found, calls=calls, prints_results=probe.prints_results())
     return PLAIN_FORMAT
+
+
+def _prints_schemas(template: ChatTemplate) -> bool:
+    inner = {"type": "object", "description": "a", "properties": {"b": {"x": _KEY}}, "x": _VALUE}
+    tool = probe_tool(a=inner)
+    tool["function"]["parameters"]["$defs"] = {"A": {"x": _OTHER_KEY}}
+    text = template.probe([template.say("user", "a")], [tool])
+    return all(word in text for word in (_KEY, _VALUE, _OTHER_KEY))
+
+
+def _with_space_before_tags(form: CallFormat) -> CallFormat:
+    """Moves the line break after each value's closing tag to the start of what comes next.
+
+    A grammar can then choose, right after that tag, between what comes next and more of a string.
+    """
+    if not (notation := form.notation) or notation.quote or notation.separator:
+        return form
+    closing = first_mark(notation.value_close)
+    space = notation.value_close.removeprefix(closing)
+    if not all(infix.endswith(space) for infix in form.infixes):
+        return form
+    return replace(
+        form,
+        infixes=tuple(infix.removesuffix(space) for infix in form.infixes),
+        separators=tuple(space + separator for separator in form.separators),
+        closers=tuple(space + closer for closer in form.closers),
+        notation=replace(notation, key_open=space + notation.key_open, value_close=closing),
+    )
 
 
 def _with_other_spellings(form: CallFormat) -> CallFormat:
@@ -110,6 +149,13 @@ def _with_other_spellings(form: CallFormat) -> CallFormat:
         openers = dict.fromkeys([opener, *(tag + start for tag in tags for start in starts)])
         closers = (closer, closer + "<|python_end|>") if is_llama_4 else form.closers
         return replace(form, openers=tuple(openers), closers=closers)
+    wrapper = first_mark(opener)
+    if form.notation and (inner := opener.removeprefix(wrapper).lstrip()) == "<function=":
+        # Qwen3-Coder often leaves out the tag around a call, or only its first half.
+        closers = (*form.closers, first_mark(closer))
+        gaps = [end + "\n" + start for end in (closer, closers[-1]) for start in (opener, inner)]
+        separators = tuple(dict.fromkeys([*form.separators, *gaps])) if form.separators else ()
+        return replace(form, openers=(opener, inner), separators=separators, closers=closers)
     return form
 
 
@@ -142,7 +188,10 @@ class _CallProbe:
     def written(self, *arguments: JsonObject) -> list[str]:
         """What the model would write for these calls, cut at their names."""
         text = self._after_question(self.calling(*arguments))
-        before, *rest = text.removesuffix(self._in_words.rpartition(_VALUE)[2]).split(_NAME)
+        tail = self._in_words.rpartition(_VALUE)[2]
+        # Command R+ closes no turn with calls, and prints instructions after the last turn.
+        tails = [tail, *(tail.removeprefix(spelling) for spelling in self._ends)]
+        before, *rest = text.removesuffix(next(filter(text.endswith, tails), "")).split(_NAME)
         if len(rest) != len(arguments):
             return []
         for spelling in self._ends:
@@ -179,13 +228,14 @@ class _CallProbe:
             _spellings([*map(str.rstrip, closers), *closers]),
             notation,
             lead,
+            is_indented=notation is None and "\n" in written,
         )
         is_garbled = any(text in "".join(form.spellings) for text in (PROBE, *self._ends))
         is_vague = len(trigger_of(opener)) < _LEAST_TRIGGER and not TAG.match(opener.lstrip())
         return None if is_garbled or is_vague else form
 
     def _notation(self, with_number: str) -> tuple[Notation, str] | None:
-        """And the infix. `with_number` is what follows the name in a call with one number."""
+        """The notation and the infix, from what follows the name in a call with one number."""
         empty = "".join(self.written({})[1:])
         with_strings = "".join(self.written({_KEY: _VALUE, _OTHER_KEY: _VALUE})[1:])
         number = re.fullmatch(f"(.*){_KEY}(.*){_NUMBER}(.*)", with_number, re.DOTALL)
@@ -202,9 +252,9 @@ class _CallProbe:
             return None
         separator = strings[2].removeprefix(quote + value_close).removesuffix(key_open)
         string_open = strings[1].removesuffix(quote)
-        # Python's calls take JSON's strings too.
-        quote = '"' if quote == "'" else quote
-        return Notation(key_open, number[2], value_close, separator, string_open, quote), infix
+        is_python = quote == "'"  # Python's calls take JSON's strings too.
+        parts = (key_open, number[2], value_close, separator, string_open)
+        return Notation(*parts, '"' if is_python else quote, is_python), infix
 
     def _after_question(self, *turns: JsonObject) -> str:
         return self._template.probe([self._question, *turns], PROBE_TOOLS)

@@ -1,26 +1,25 @@
 """Tools, earlier calls and their results, as the model's template takes them or else in words."""
 
 import hashlib
-import json
 import re
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
 
-from tokenmill.chat.template import JsonObject
-from tokenmill.chat.tool_format import ToolFormat, call_id
-from tokenmill.chat.turns import Call, Turn, paragraphs
+from tokenmill.chat.template import JsonObject, to_json
+from tokenmill.chat.tool_format import PLAIN_CALLS, ToolFormat, call_id
+from tokenmill.chat.turns import Call, Turn
 from tokenmill.output.call_format import ID, CallFormat
 
 _AFTER_RESULTS = "If this is enough, answer in words."
 """A model that was trained on calls, but not on results, would otherwise call again."""
 _STAND_IN = f"k{secrets.token_hex(12)}"
-_PRINTED_STAND_IN = re.compile(rf"""\{{\s*["']{_STAND_IN}["']:\s*(\d+)\s*\}}""")
+_PRINTED_STAND_IN = re.compile(rf'\{{\s*"{_STAND_IN}":\s*(\d+)\s*\}}')
 
 
 def describe_tools(definitions: Sequence[JsonObject], form: CallFormat) -> str:
@@ -28,7 +27,7 @@ def describe_tools(definitions: Sequence[JsonObject], form: CallFormat) -> str:
     return "\n".join(
         [
             "You can call these functions:",
-            *(_json(definition["function"]) for definition in definitions),
+            *(to_json(definition["function"]) for definition in definitions),
             "To call one, reply in this form:",
             _written([example], form),
             "If no function helps, answer in words.",
@@ -36,39 +35,46 @@ def describe_tools(definitions: Sequence[JsonObject], form: CallFormat) -> str:
     )
 
 
-def with_descriptions(definition: JsonObject) -> JsonObject:
-    """Keeps the order of the keys that are there, since templates print them."""
-    function = _described(definition["function"])
-    schema = dict(function.get("parameters") or {"type": "object"})
-    if isinstance(properties := schema.get("properties", {}), dict):
-        schema["properties"] = {key: _described(node) for key, node in properties.items()}
-    return definition | {"function": function | {"parameters": schema}}
+@dataclass(frozen=True, slots=True)
+class ToolTurns:
+    form: ToolFormat
+    has_tools: bool
+    quote: Callable[[str], str]
+    """For the text that we add."""
 
+    def for_template(self, turns: list[Turn]) -> list[Turn]:
+        if not self.form.prints_calls:
+            turns = self.calls_in_words(turns)
+        elif not self.form.calls.separators:
+            turns = _one_call_each(turns)
+        return turns if self.form.prints_results else self.results_in_words(turns)
 
-def _described(node: Any) -> JsonObject:
-    fields = node if isinstance(node, dict) else {}
-    return fields | {"description": fields.get("description") or ""}
+    def calls_in_words(self, turns: list[Turn]) -> list[Turn]:
+        form = PLAIN_CALLS if self.form.calls.notation else self.form.calls
 
+        def in_words(turn: Turn) -> Turn:
+            text = "\n".join(filter(None, [turn.text, self.quote(_written(turn.calls, form))]))
+            return replace(turn, parts=[*_images([turn]), text], calls=[])
 
-def with_tool_turns(
-    turns: list[Turn], form: ToolFormat, has_tools: bool, quote: Callable[[str], str]
-) -> list[Turn]:
-    """`quote` is for the text that we add."""
-    if form.prints_calls and not form.calls.separators:
-        turns = _one_call_each(turns)
-    rewritten: list[Turn] = []
-    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
-        if are_results and not form.prints_results:
-            rewritten.append(_results_as_text(list(run), has_tools, quote))
-            continue
-        for turn in run:
-            if turn.calls and not form.prints_calls:
-                text = "\n".join(filter(None, [turn.text, quote(_written(turn.calls, form.calls))]))
-                turn = replace(turn, parts=[*_images([turn]), text], calls=[])
-            elif turn.calls and turn.reasoning and not form.takes_reasoning_with_words:
-                turn = replace(turn, parts=[], reasoning=paragraphs(turn.reasoning, turn.text))
-            rewritten.append(turn)
-    return rewritten
+        return [in_words(turn) if turn.calls else turn for turn in turns]
+
+    def stray_results_in_words(self, turns: list[Turn]) -> list[Turn]:
+        """For the results that do not follow a call."""
+        return self.results_in_words(turns, only_stray=True)
+
+    def results_in_words(self, turns: list[Turn], only_stray: bool = False) -> list[Turn]:
+        rewritten: list[Turn] = []
+        for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+            if not are_results or (only_stray and rewritten and rewritten[-1].calls):
+                rewritten += run
+                continue
+            results, quote = list(run), self.quote
+            lines = [
+                quote("<tool_response>\n") + r.text + quote("\n</tool_response>") for r in results
+            ]
+            text = "\n".join([*lines, _AFTER_RESULTS] if self.has_tools else lines)
+            rewritten.append(Turn("user", [*_images(results), text]))
+        return rewritten
 
 
 def _one_call_each(turns: list[Turn]) -> list[Turn]:
@@ -98,12 +104,6 @@ def _one_call_each(turns: list[Turn]) -> list[Turn]:
     return split
 
 
-def _results_as_text(results: list[Turn], has_tools: bool, quote: Callable[[str], str]) -> Turn:
-    lines = [quote("<tool_response>\n") + r.text + quote("\n</tool_response>") for r in results]
-    text = "\n".join([*lines, _AFTER_RESULTS] if has_tools else lines)
-    return Turn("user", [*_images(results), text])
-
-
 def _images(turns: list[Turn]) -> list[str | None]:
     return [None for turn in turns for part in turn.parts if part is None]
 
@@ -112,7 +112,7 @@ def _written(calls: Sequence[Call], form: CallFormat) -> str:
     bodies = (
         call.name
         + form.infixes[0]
-        + (call.arguments if isinstance(call.arguments, str) else _json(call.arguments))
+        + (call.arguments if isinstance(call.arguments, str) else to_json(call.arguments))
         for call in calls
     )
     text = form.openers[0] + "".join(form.separators[:1]).join(bodies) + form.closers[0]
@@ -151,7 +151,7 @@ class CallFields:
 
     def _arguments(self, arguments: dict[str, Any] | str) -> Any:
         if self._format.takes_arguments_as_text:
-            return arguments if isinstance(arguments, str) else _json(arguments)
+            return arguments if isinstance(arguments, str) else to_json(arguments)
         if not isinstance(arguments, str):
             return arguments
         if not self._format.calls.notation:
@@ -166,7 +166,3 @@ def readable_part(arguments: str) -> dict[str, Any] | str:
         if isinstance(parsed := from_json(arguments, allow_partial="trailing-strings"), dict):
             return parsed
     return arguments
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -11,12 +11,17 @@ from typing import Any
 from tokenmill.grammar.branches import SchemaReader
 from tokenmill.grammar.dialects import Schema, UnenforceableError
 from tokenmill.grammar.lark import ANY_TEXT, Rules, either, literal
-from tokenmill.output.call_format import Notation, first_mark
+from tokenmill.output.call_format import CallFormat, Notation, first_mark
 
 _MAX_TRACKED = 64
 """A rule's parameter has a bit for each key that has been written."""
 _JSON_KEY = r'/"[^"\\\x00-\x1f]*"/'
 _BARE_KEY = r'/[^"\\\x00-\x1f<>=:,(){}\[\]]+/'
+_PYTHON_STRING = r"/(?s:([^'\\]|\\.|'+[^',)\\])*'*)/"
+"""Between its quotes. Templates escape nothing, so a quote ends it only before `,` or `)`."""
+_NO_ESCAPES = r"/[^\\]*/"
+_BREAK = "( ?|\\n {0,64})"
+_INDENTED = {"whitespace_flexible": True, "whitespace_pattern": "\\n {0,64}"}
 _PYTHON_WORDS: dict[str, dict[bool | None, str]] = {
     "boolean": {True: "True", False: "False"},
     "null": {None: "None"},
@@ -41,8 +46,10 @@ _FORMATS = {
 
 
 class ArgumentRules:
-    def __init__(self, rules: Rules, schema: Schema, notation: Notation | None) -> None:
-        self._rules, self._schema, self._notation = rules, schema, notation
+    def __init__(self, rules: Rules, schema: Schema, form: CallFormat) -> None:
+        if form.is_indented:
+            schema = schema | {"x-guidance": schema["x-guidance"] | _INDENTED}
+        self._rules, self._schema, self._format, self._notation = rules, schema, form, form.notation
         self._reader = SchemaReader(schema)
         self._nested: dict[str, str] = {}
 
@@ -79,8 +86,10 @@ class ArgumentRules:
             lambda key: literal(json.dumps(key, ensure_ascii=False)),
             _JSON_KEY,
             lambda node: f"/: ?/ {self._json(node)}",
-            "/, ?/",
+            f"/,{_BREAK}/" if self._format.is_indented else "/, ?/",
         )
+        if self._format.is_indented:
+            return self._rules.rule(rf"/\{{{_BREAK}/ {members} /{_BREAK}\}}/")
         return self._rules.rule(f'"{{" {members} "}}"')
 
     def _in_notation(self, notation: Notation) -> str:
@@ -140,9 +149,10 @@ class ArgumentRules:
             return f"{opening} {self._quoted(node, notation)} {closing}"
         branches = self._reader.branches(node)
         strings = [] if notation.quote else [b for b in branches if b["type"] == "string"]
-        mark = first_mark(notation.value_close)
-        rest = literal(notation.value_close.removeprefix(mark))
-        ways = [f"{literal(notation.string_open)} {self._string(b, mark)} {rest}" for b in strings]
+        ways = [f"{literal(notation.string_open)} {self._bare(b, notation)}" for b in strings]
+        if notation.has_python_strings:
+            quoted = (self._python_string(b) for b in branches if b["type"] == "string")
+            ways += [f"{opening} {string}" for string in quoted]
         if others := [branch for branch in branches if branch not in strings]:
             kinds = sorted({branch["type"] for branch in others})
             written = self._json({"allOf": [node, {"type": kinds}]} if strings else node)
@@ -175,8 +185,44 @@ class ArgumentRules:
         more = "" if most == 1 else f"({literal(notation.separator)} {item}){{{counts}}}"
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
+    def _bare(self, branch: Schema, notation: Notation) -> str:
+        """A string with no quotes, and its closing tag, which it may also hold as text.
+
+        After that tag, the string goes on unless the next key or the end of the call follows. But
+        a model that then writes another tag most likely means a key that it may not use, and has
+        to be steered. So another tag is allowed only in a string that is plainly markup.
+        """
+        rules, mark = self._rules, first_mark(notation.value_close)
+        if self._limits(branch) or mark != notation.value_close:
+            return (
+                f"{self._string(branch, mark)} {literal(notation.value_close.removeprefix(mark))}"
+            )
+        tag = mark.lstrip()
+        piece = f"({ANY_TEXT} {literal(tag)})"
+        is_markup = f"({ANY_TEXT} {literal(tag.replace('/', '').removesuffix('>'))} {ANY_TEXT})"
+        if mark != tag:
+            is_markup = f"({is_markup} | ~({ANY_TEXT} {literal(mark)}))"
+        follower = either(map(literal, self._format.after_value))
+        text = rules.lazy(rf"{piece} & ~(/\s*</ {ANY_TEXT})")
+        markup = rules.lazy(f"{piece} & ~({follower} {ANY_TEXT})")
+        opens_markup = rules.lazy(f"{piece} & {is_markup}")
+        return rules.rule(f"{rules.lazy(piece)} {text}* | {opens_markup} {markup}+")
+
+    def _python_string(self, branch: Schema) -> str:
+        limits = self._limits(branch)
+        body = " & ".join([_PYTHON_STRING, *limits, *([_NO_ESCAPES] if limits else [])])
+        return self._rules.terminal(f""""'" ({body}) "'" """)
+
     def _string(self, branch: Schema, end: str) -> str:
         """A string with no escapes, and the text that ends it."""
+        through_end = f"{ANY_TEXT} {literal(end.lstrip())}"
+        if not (limits := self._limits(branch)):
+            return self._rules.lazy(through_end)
+        body = " & ".join([*limits, f"~({through_end} {ANY_TEXT})"])
+        return self._rules.terminal(f"({body}) {literal(end)}")
+
+    def _limits(self, branch: Schema) -> list[str]:
+        """The expressions that a string's text has to match."""
         self._leave_out(branch)
         limits = [either(map(literal, branch["enum"])) or '""'] if "enum" in branch else []
         if "minLength" in branch or "maxLength" in branch:
@@ -187,11 +233,7 @@ class ArgumentRules:
                 limits.append(f"/{regex}/")
             elif keyword in branch:
                 self._rules.unenforced.add(keyword)
-        through_end = f"{ANY_TEXT} {literal(end.lstrip())}"
-        if not limits:
-            return self._rules.lazy(through_end)
-        body = " & ".join([*limits, f"~({through_end} {ANY_TEXT})"])
-        return self._rules.terminal(f"({body}) {literal(end)}")
+        return limits
 
     def _json(self, node: Any) -> str:
         return self._rules.json(self._reader.standalone(node))

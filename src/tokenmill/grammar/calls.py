@@ -12,7 +12,7 @@ from tokenmill.grammar.matcher import bad_constraint
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.schema import Inputs
 from tokenmill.inputs.tools import NamedChoice, Tool
-from tokenmill.output.call_format import TAG, CallFormat, common_start, trigger_of
+from tokenmill.output.call_format import CallFormat, common_start, counts_anywhere, trigger_of
 from tokenmill.output.tool_calls import MAX_LEAD, CallOptions
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -41,7 +41,7 @@ class CallRules:
     def __init__(self, rules: Rules, inputs: Inputs, form: CallFormat) -> None:
         self._rules, self._format = rules, form
         self._arguments: dict[str, str] = {}
-        self._types = {}
+        self._types: dict[str, dict[str | None, frozenset[str]]] = {}
         choice = inputs.tool_choice
         for position, tool in enumerate(inputs.tools):
             if isinstance(choice, NamedChoice) and tool.name != choice.name:
@@ -49,10 +49,10 @@ class CallRules:
             place = f"tools[{position}].parameters (of {tool.name})"
             try:
                 schema = rules.begin_subject(tool.name, place, _arguments_schema(tool, place))
-                arguments = ArgumentRules(rules, schema, form.notation)
+                arguments = ArgumentRules(rules, schema, form)
                 self._arguments[tool.name] = arguments.build()
-                if form.notation and not form.notation.quote:
-                    self._types[tool.name] = arguments.types()
+                has_bare_strings = form.notation and not form.notation.quote
+                self._types[tool.name] = arguments.types() if has_bare_strings else {}
             except UnenforceableError as reason:
                 raise bad_constraint(place, str(reason)) from None
 
@@ -60,8 +60,8 @@ class CallRules:
         self._call = rules.rule(
             either(f"{literal(name)} {infix} {rule}" for name, rule in self._arguments.items())
         )
-        may_repeat = inputs.parallel_tool_calls and not isinstance(choice, NamedChoice)
-        separator = rules.terminal(spelled(form.separators if may_repeat else ()))
+        self._may_repeat = inputs.parallel_tool_calls and not isinstance(choice, NamedChoice)
+        separator = rules.terminal(spelled(form.separators if self._may_repeat else ()))
         # llguidance would spell out what two long tags begin with, and so rule out their tokens.
         if separator and len(common_start(form.separators[0], form.closers[0])[1]) > _SHORT_TAG:
             rules.force_no_tokens()
@@ -76,7 +76,7 @@ class CallRules:
         """Any text, and from a trigger on, calls."""
         ways = [self._rules.terminal(ANY_TEXT)]
         for trigger in self._triggers():
-            before = ANY_TEXT if TAG.match(trigger) else rf"/\s{{0,{MAX_LEAD}}}/"
+            before = ANY_TEXT if counts_anywhere(trigger) else rf"/\s{{0,{MAX_LEAD}}}/"
             openers = [opener.lstrip() for opener in self._format.openers]
             rests = [o.removeprefix(trigger) for o in openers if trigger_of(o) == trigger]
             ways.append(
@@ -84,6 +84,13 @@ class CallRules:
                 f"{self._rules.terminal(spelled(rests))} {self._call} {self._ending}"
             )
         return self._rules.rule(either(ways)), self._options(self._triggers())
+
+    def ending_in_a_call(self) -> str:
+        """Thinking that is never closed, since the model has ended its turn with a call in it."""
+        form = self._format
+        closers = spelled(closer.rstrip() for closer in form.closers)
+        opener = spelled(form.openers[:1])
+        return self._rules.terminal(rf"{ANY_TEXT} {opener} {ANY_TEXT} {closers} /\s*/")
 
     def beside_json(self, gap: str) -> tuple[str, CallOptions]:
         """Calls, as the alternative to an answer in JSON.
@@ -110,7 +117,9 @@ class CallRules:
         return list(dict.fromkeys(map(trigger_of, self._format.openers)))
 
     def _options(self, triggers: Sequence[str], is_only_at_start: bool = False) -> CallOptions:
-        return CallOptions(self._format, tuple(triggers), is_only_at_start, self._types)
+        return CallOptions(
+            self._format, tuple(triggers), is_only_at_start, self._types, self._may_repeat
+        )
 
 
 def _arguments_schema(tool: Tool, place: str) -> dict[str, Any]:

@@ -22,6 +22,8 @@ class Notation:
     quote: str = ""
     """Without one, a string is bare, and only the schema tells "7" from 7. With `"`, values are
     JSON. With any other, strings have no escapes, and the keys of objects no quotes."""
+    has_python_strings: bool = False
+    """Whether an argument may also be a string in single quotes."""
 
     @property
     def has_bare_keys(self) -> bool:
@@ -44,6 +46,14 @@ class CallFormat:
     """Unset where the arguments are a JSON object."""
     lead: str = ""
     """White space that the template puts before the opener."""
+    is_indented: bool = False
+    """Whether the arguments' JSON has line breaks."""
+
+    @property
+    def after_value(self) -> tuple[str, str]:
+        """How the next key begins, and how the arguments end. Only these can follow a value."""
+        assert self.notation
+        return self.notation.separator + self.notation.key_open, first_mark(self.closers[0])
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -54,16 +64,18 @@ class CallFormat:
 
 
 def trigger_of(opener: str) -> str:
-    """The start of an opener, from which on the output is calls.
-
-    One that begins with a tag counts anywhere in an answer, and any other only at its start.
-    """
+    """The start of an opener, from which on the output is calls."""
     opener = opener.lstrip()
     if not (tag := TAG.match(opener)):
         return opener.partition(ID)[0].removesuffix(' "')
     # gpt-oss's tags also begin its other messages. A call is known by its recipient.
     before, recipient, _ = opener.partition(" to=")
     return before + recipient if recipient else tag[0]
+
+
+def counts_anywhere(trigger: str) -> bool:
+    """A trigger that begins with a tag does. Any other counts only at the start of an answer."""
+    return trigger.startswith("<") or bool(TAG.match(trigger))
 
 
 def first_mark(text: str) -> str:

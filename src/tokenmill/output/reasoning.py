@@ -49,6 +49,8 @@ class Kind(Enum):
 Segment = tuple[Kind, str]
 
 _MAX_LEAD = 2
+_STEP = 256
+"""Characters that are scanned at once. The scan begins anew after each marker."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,8 @@ class ReasoningSplitter:
         """Those that may turn out to be the end marker's."""
         self._options, self._format = options, options.format
         self._undecided = ""
-        self._space = ""
+        self._space: list[str] = []
+        """White space that is thinking only if more of that follows."""
         self._is_at_start = self.phase is Phase.THINKING
         self._prefix = self._format.header
         self._scanner = self._new_scanner()
@@ -92,13 +95,15 @@ class ReasoningSplitter:
         was_thinking = self.phase is Phase.THINKING
         held = self._scanner.held + piece if self._scanner else piece
         segments: list[Segment] = []
-        while piece:
-            if self.phase is Phase.UNDECIDED:
-                piece = self._decide(piece, segments)
-            elif self.phase is Phase.THINKING:
-                piece = self._think(piece, segments)
-            else:
-                piece = self._answer(piece, segments)
+        for start in range(0, len(piece), _STEP):
+            rest = piece[start : start + _STEP]
+            while rest:
+                if self.phase is Phase.UNDECIDED:
+                    rest = self._decide(rest, segments)
+                elif self.phase is Phase.THINKING:
+                    rest = self._think(rest, segments)
+                else:
+                    rest = self._answer(rest, segments)
         if was_thinking and self.phase is not Phase.THINKING:
             self.num_held_tokens = 0
         elif was_thinking and held and self._format.end.startswith(held):
@@ -113,13 +118,17 @@ class ReasoningSplitter:
         held = self._undecided + (self._scanner.flush() if self._scanner else "")
         if self.phase is Phase.THINKING:
             self.num_tokens += self.num_held_tokens
-            segments = [(Kind.REASONING if held else Kind.MARKUP, self._space + held)]
+            segments = [(Kind.REASONING if held else Kind.MARKUP, self._take_space() + held)]
         else:
             segments = [(Kind.ANSWER, held)]
         self.phase, self._scanner, self._is_at_start = Phase.ANSWER, None, False
-        self._undecided = self._space = ""
+        self._undecided = ""
         self.num_held_tokens = 0
         return segments
+
+    def _take_space(self) -> str:
+        space, self._space = "".join(self._space), []
+        return space
 
     def _new_scanner(self) -> StopScanner | None:
         form = self._format
@@ -152,16 +161,16 @@ class ReasoningSplitter:
     def _think(self, piece: str, segments: list[Segment]) -> str:
         scanner = self._scanner
         assert scanner
-        text = self._space + scanner.feed(piece)
+        text = scanner.feed(piece)
         if self._is_at_start:
             text = self._past_space(text, segments)
         if thought := text.rstrip():
-            segments.append((Kind.REASONING, thought))
-        self._space = text[len(thought) :]
+            segments.append((Kind.REASONING, self._take_space() + thought))
+        self._space.append(text[len(thought) :])
         if not scanner.has_stopped:
             return ""
-        segments += [(Kind.MARKUP, self._space), (Kind.END, self._format.end)]
-        self._space, self._prefix = "", self._format.gap + self._format.header
+        segments += [(Kind.MARKUP, self._take_space()), (Kind.END, self._format.end)]
+        self._prefix = self._format.gap + self._format.header
         self._enter(Phase.ANSWER)
         return scanner.rest
 
