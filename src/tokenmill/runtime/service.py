@@ -3,13 +3,15 @@
 import logging
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenmill.hub.files import ADAPTER_CONFIG
+from tokenmill.hub.names import served_name
+from tokenmill.hub.names import served_name as name_of  # noqa: F401
+from tokenmill.runtime.lanes import lane
 from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.settings import Settings
 
@@ -19,8 +21,6 @@ if TYPE_CHECKING:
     from tokenmill.runtime.telemetry import Telemetry
 
 MAX_QUEUE = 1024
-# Twice Cog's slots, because a cancelled validation frees its slot before its thread.
-_VALIDATION_THREADS = 128
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class Service:
         memory_share: float = 1.0,
     ) -> None:
         """`memory_share` is of the host's free memory, where replicas share a machine."""
-        self.model_name = settings.served_model_name or name_of(folder)
-        self.model_aliases = {self.model_name, name_of(folder), settings.model}
+        self.model_name = settings.served_model_name or served_name(folder)
+        self.model_aliases = {self.model_name, served_name(folder), settings.model}
         self.prefix_cache = settings.prefix_cache
         self.started_at = int(time.time())
         files = ModelFiles.find(folder, settings)
@@ -81,7 +81,7 @@ class Service:
                 settings.allow_remote_loras,
                 media,
                 memory_share=memory_share,
-                chat_template=self.tokenizer.chat_templates.get("default"),
+                own_templates=settings.chat_template is None,
             )
             self.loras = Loras(model, lora, files.adapter)
             on_failure.callback(self.loras.close)
@@ -109,7 +109,7 @@ class Service:
             max_input_tokens=min(settings.max_input_tokens or context_length, context_length - 1),
             vocab_size=model.info.vocab_size,
         )
-        self.validators = ThreadPoolExecutor(_VALIDATION_THREADS, "tokenmill-validate")
+        self.validators = lane("long")
         self.processor = InputProcessor(self.tokenizer, self.limits, self._media, self.loras)
         _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
         _warn_if_lowered(
@@ -134,16 +134,6 @@ class Service:
         self._media.close()
         self.loras.close()
         self.processor.close()
-
-
-def name_of(folder: Path) -> str:
-    """The model's id on the Hub, or its folder's name. A path would tell callers too much."""
-    is_file = folder.is_file()
-    for snapshot in folder.parents if is_file else [folder]:
-        if snapshot.parent.name == "snapshots" and snapshot.parents[1].name.startswith("models--"):
-            repository = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
-            return f"{repository}:{folder.stem}" if is_file else repository
-    return folder.stem if is_file else folder.name
 
 
 def backend_options(settings: Settings) -> "BackendOptions":
