@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -291,3 +292,18 @@ def test_idle_pages_hold_no_more_than_the_setting(start, limit, cached):
     touched = 1 + max(batch.page_table.max() for batch in model.batches)
     assert 0 < touched - cached // 16 <= 7
     assert sum(engine._cache.num_cached_tokens(engine._new_sequence(r)) for r in requests) == cached
+
+
+def test_one_group_cannot_fill_the_queue_for_others(start):
+    model, go_on = ToyModel(), threading.Event()
+    model.before_launch = lambda _: go_on.wait()
+    engine = start(model, max_queue=64)
+    try:
+        for _ in range(4):
+            engine.submit_all([replace(PLAIN, group="one")] * 16)
+        for _ in range(32):
+            engine.submit(PLAIN)
+        with pytest.raises(RequestError, match="E2001"):
+            engine.submit_all([PLAIN] * 16)
+    finally:
+        go_on.set()

@@ -207,3 +207,56 @@ def test_short_requests_that_outgrow_the_pool_do_not_starve_long_ones(timed_rig,
         rig.step()
     assert all(each.is_finished for each in sequences)
     assert rig.scheduler.stats.preemptions
+
+
+def add_group(rig, num_prompts, n, length, max_tokens):
+    """As one request to /v1/completions brings them."""
+    requests = (Request(prompt(i, length), max_tokens, group="one") for i in range(num_prompts))
+    return [sequence for request in requests for sequence in rig.add_all([request] * n)]
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "group"),
+    [
+        pytest.param({}, (64, 16, 4, 500), id="places"),
+        pytest.param({}, (64, 16, 2000, 100), id="long prompts"),
+        pytest.param({}, (1024, 1, 100, 1), id="prompts alone"),
+        pytest.param({"num_pages": 100}, (64, 16, 35, 500), id="pages"),
+        pytest.param({"max_sequences": 4}, (1, 16, 35, 2000), id="one prompt"),
+        pytest.param({"max_sequences": 256}, (64, 16, 35, 500), id="large steps"),
+    ],
+)
+def test_a_short_request_starts_at_once_beside_a_large_group(timed_rig, shape, group, runs_ahead):
+    rig = timed_rig(runs_ahead=runs_ahead, **shape)
+    sequences = add_group(rig, *group)
+    waits = [seconds_to_first_token(rig, prompt(2000 + i, 35)) for i in range(40)]
+    assert max(waits) <= (1.0 if runs_ahead else 0.5)
+    assert not sequences[-1].is_finished
+
+
+def test_a_stream_keeps_its_pace_beside_a_large_group_whose_sequences_take_turns(timed_rig):
+    rig = timed_rig(max_sequences=256)
+    sequences = add_group(rig, 16, 16, 200, 500)
+    rig.step(100)
+    stream = rig.add(Request(prompt(99, 35), 500))
+    rig.step(2)
+    running = [each for each in sequences if each in rig.scheduler.running]
+    started, before = rig.model.now, [len(each.tokens) for each in [stream, *running]]
+    rig.step(100)
+    own, *others = (len(s.tokens) - n for s, n in zip([stream, *running], before, strict=True))
+    assert own == 100
+    assert rig.model.now - started < 100 * 0.06
+    assert min(others) >= max(others) - 1 > 0
+
+
+@pytest.mark.parametrize("shape", [{}, {"max_sequences": 4}, {"num_pages": 30}], ids=str)
+def test_a_group_ends_in_an_endless_flow_of_others(timed_rig, shape):
+    rig, number = timed_rig(**shape), 100
+    sequences = add_group(rig, 8, 4, 35, 20)
+    while not all(each.is_finished for each in sequences):
+        while len(rig.scheduler.waiting) < 20:
+            rig.add(Request(prompt(number := number + 1, 35), 20))
+        rig.step()
+        assert number < 2000
+    rig.finish()

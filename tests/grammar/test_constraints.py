@@ -3,7 +3,7 @@
 import json
 import pathlib
 import re
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pydantic
@@ -22,7 +22,7 @@ from tests.processing.harness import (
 )
 from tests.support import tokenizers as saved
 from tokenmill.errors import RequestError
-from tokenmill.grammar import compiler, trial
+from tokenmill.grammar import compiler
 
 
 def order_for(processor=None, /, **inputs):
@@ -45,8 +45,8 @@ def padded_llama_2(tmp_path_factory):
 
 @pytest.fixture
 def trials(monkeypatch):
-    grammars, run = [], compiler._run_trial
-    monkeypatch.setattr(compiler, "_run_trial", lambda *a: grammars.append(a[0]) or run(*a))
+    grammars, run = [], compiler._try_out
+    monkeypatch.setattr(compiler, "_try_out", lambda *a: grammars.append(a[1]) or run(*a))
     return grammars
 
 
@@ -158,25 +158,11 @@ def test_a_grammar_is_compiled_once_and_each_output_has_its_own_progress(trials)
     assert allowed_ids(second).tolist() == before != allowed_ids(first).tolist()
 
 
-@pytest.mark.parametrize("limit", ["_MAX_CACHED", "_MAX_CACHED_BYTES"])
-def test_the_cache_is_bounded(limit, trials, monkeypatch):
-    monkeypatch.setattr(compiler, limit, 1)
-    for pattern in ("first", "second", "first"):
-        order_for(regex=pattern + limit)
-    assert len(trials) == 3
-
-
-def test_a_cancel_ends_the_wait_for_a_grammar(monkeypatch, tmp_path):
-    (tmp_path / "slow.py").write_text("import time; time.sleep(60)")
-    monkeypatch.setattr(trial, "__file__", str(tmp_path / "slow.py"))
-    with pytest.raises(CancelledError):
-        processor_for().validate({"prompt": "Hi", "regex": "never compiled"}, lambda: True)
-
-
 def test_a_matcher_that_fails_on_the_way_says_so_and_quotes_no_output():
     matcher = order_for(regex="[ab]c").request.new_matcher()
+    matcher.accept(oracle_for().encode(" private")[0])
     with pytest.raises(RequestError, match="E1501") as caught:
-        matcher.accept(oracle_for().encode(" private")[0])
+        matcher.allowed()
     assert "private" not in str(caught.value)
 
 

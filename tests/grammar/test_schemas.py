@@ -17,7 +17,8 @@ import pytest
 from pydantic import Field
 
 from tests.grammar.schemas import BOOLEAN, INTEGER, MADE, STRING, Cat, Colour, Dog, closed
-from tests.processing.harness import processor_for, refusal
+from tests.processing.harness import allowed_ids, processor_for, refusal, tokenizer_in
+from tests.support.hub import model_folder
 from tokenmill.errors import RequestError
 from tokenmill.grammar import compiler
 from tokenmill.grammar.dialects import standard_schema
@@ -31,10 +32,13 @@ def validated(schema=None, **inputs):
 
 def allows(request, value):
     """Whether the grammar lets a model write the value, and end there."""
-    matcher = request.request.new_matcher()._matcher
-    vocabulary = processor_for()._compiler.vocabulary()
-    text = json.dumps(value, ensure_ascii=False)
-    return matcher.consume_tokens(vocabulary.tokenize_str(text)) and matcher.is_accepting()
+    matcher = request.request.new_matcher()
+    for token_id in tokenizer_in(model_folder()).encode(json.dumps(value, ensure_ascii=False)):
+        matcher.accept(token_id)
+    try:
+        return request.request.end_token_ids[0] in allowed_ids(matcher)
+    except RequestError:
+        return False
 
 
 def violation(request, value=None, calls=()):
@@ -237,7 +241,7 @@ def test_a_refusal_names_the_tool_and_the_path(bad, words):
 def test_a_schema_that_was_loosened_is_not_tried_again(monkeypatch):
     schema = TWO | {"minProperties": 1}
     first = validated(schema).schemas.unenforced
-    monkeypatch.delattr(compiler, "_run_trial")
+    monkeypatch.delattr(compiler, "_try_out")
     assert validated(schema).schemas.unenforced == first == ["#/minProperties"]
 
 

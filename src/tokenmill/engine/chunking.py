@@ -18,7 +18,8 @@ class Chunker:
         chunk = self.chunks.get(sequence) or Chunk(sequence, launched, launched, 0)
         start, unscored, had_samples = chunk.end, sequence.unscored, chunk.num_samples
         first_logit = max(start, unscored.start) if unscored else sequence.length - 1
-        most = min(sequence.length, start + budget.rows, first_logit + budget.logit_rows)
+        last = sequence.length - bool(sequence.awaited_mask)
+        most = min(last, start + budget.rows, first_logit + budget.logit_rows)
         end = self._fit(sequence, start, min(most, start + budget.affordable(start)), most)
         if end > start:
             chunk.end = end
@@ -26,7 +27,7 @@ class Chunker:
             chunk.num_outputs = int(end == sequence.length < sequence.max_length)
             budget.spend(start, end - start, chunk.num_samples - had_samples)
             self.chunks[sequence] = chunk
-        return chunk.end == sequence.length
+        return chunk.end == last
 
     def _fit(self, sequence: Sequence, start: int, end: int, most: int) -> int:
         """A span that cannot be cut may overdraw the step's time, but not its rows or pages."""

@@ -4,6 +4,8 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass
 
 from tokenmill.backends.step import (
@@ -26,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 _UNREAD = SamplingMetadata(SamplingParams())
 """For a row whose token will not be used."""
+_MASK_SECONDS = 0.005
+_MASK_SHARE_OF_STEP = 0.2
+"""A step waits for masks for the longer of these two, and then goes on without those sequences."""
+_SYNCHRONOUS_TOKENS = 16
 
 
 @dataclass(slots=True)
@@ -38,7 +44,13 @@ class _PendingStep:
 class EngineCore:
     """Used from the engine's thread alone. Only `DeviceLostError` and its own bugs escape it."""
 
-    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+    def __init__(
+        self, model: Model, scheduler: Scheduler, wake: Callable[[], None] = lambda: None
+    ) -> None:
+        """`wake` is called, on any thread, when a late mask has come."""
+        self._wake = wake
+        self._held: dict[Sequence, list[Token]] = {}
+        """The last token of each that awaits its mask, which will tell whether it has ended."""
         self._model = model
         self._scheduler = scheduler
         self.adapters = AdapterSlots(model)
@@ -53,6 +65,10 @@ class EngineCore:
     def is_idle(self) -> bool:
         return not (self._pending or self._scheduler.running or self._scheduler.waiting)
 
+    @property
+    def awaits_masks(self) -> bool:
+        return bool(self._held)
+
     def add(self, sequence: Sequence) -> None:
         for each in self.adapters.add(sequence):
             self._scheduler.add(each)
@@ -65,6 +81,7 @@ class EngineCore:
         """Its pages are free at once: a step that still writes to them precedes any reuse."""
         sequence.is_finished = True
         self._timed.pop(sequence, None)
+        self._held.pop(sequence, None)
         self._scheduler.remove(sequence)
         for each in self.adapters.remove(sequence):
             self._scheduler.add(each)
@@ -72,6 +89,7 @@ class EngineCore:
     def step(self) -> bool:
         """False if there was nothing to run or to read."""
         self._end_overdue()
+        self._release_held()
         scheduler, is_ahead = self._scheduler, bool(self._pending)
         may_launch = not is_ahead or scheduler.can_plan_ahead(self._pending[0].plan)
         plan = scheduler.plan(is_ahead) if may_launch else None
@@ -126,8 +144,11 @@ class EngineCore:
     def _samples(self, plan: StepPlan) -> list[SamplingMetadata]:
         samples: list[SamplingMetadata] = []
         for sequence in plan.decodes:
+            if sequence.awaited_mask:
+                plan.unmasked.add(sequence)
             try:
-                samples.append(_UNREAD if sequence.is_finished else sequence.output_sample())
+                is_unread = sequence.is_finished or sequence.awaited_mask
+                samples.append(_UNREAD if is_unread else sequence.output_sample())
             except Exception as error:
                 self._fail(sequence, error, "applying the constraint")
                 samples.append(_UNREAD)
@@ -156,7 +177,8 @@ class EngineCore:
             return False
         # A step that was launched ahead began when the one before it ended.
         started, self._last_result_at = max(step.started, self._last_result_at), time.perf_counter()
-        self._apply_decodes(plan.decodes, tokens)
+        held_before = set(self._held)
+        self._apply_decodes(plan, tokens)
         first = len(plan.decodes)
         for chunk in plan.chunks:
             last = first + chunk.num_samples
@@ -166,14 +188,36 @@ class EngineCore:
                 except Exception as error:
                     self._fail(chunk.sequence, error, "choosing a token")
             first = last
-        self._scheduler.record(plan, self._last_result_at - started)
+        seconds = self._last_result_at - started
+        self._scheduler.record(plan, seconds)
+        if self._held:
+            patience = max(_MASK_SECONDS, _MASK_SHARE_OF_STEP * seconds)
+            self._await_masks(self._held.keys() - held_before, patience)
         return True
 
-    def _apply_decodes(self, decodes: list[Sequence], tokens: list[Token]) -> None:
+    def _await_masks(self, sequences: set[Sequence], seconds: float) -> None:
+        masks = {each.awaited_mask: each for each in sequences if each.awaited_mask}
+        for late in futures.wait(masks, seconds).not_done:
+            masks[late].synchronous_until = len(masks[late].tokens) + _SYNCHRONOUS_TOKENS
+            late.add_done_callback(lambda _: self._wake())
+        self._release_held()
+
+    def _release_held(self) -> None:
+        for sequence in [s for s in self._held if s.awaited_mask and s.awaited_mask.done()]:
+            tokens, sequence.awaited_mask = self._held.pop(sequence), None
+            try:
+                self._send(sequence, tokens, sequence.finish_reason())
+            except Exception as error:
+                self._fail(sequence, error, "applying the constraint")
+
+    def _apply_decodes(self, plan: StepPlan, tokens: list[Token]) -> None:
         """What `_apply` does, for the case that sets the host's time for a step."""
         outbox, stats = self._outbox, self._scheduler.stats
-        for sequence, token in zip(decodes, tokens, strict=False):
+        for sequence, token in zip(plan.decodes, tokens, strict=False):
             if sequence.is_finished:
+                continue
+            if sequence in plan.unmasked:
+                self._scheduler.rewind(sequence, suspect=False)
                 continue
             try:
                 reason = sequence.append(token)
@@ -187,9 +231,10 @@ class EngineCore:
             if sequence.num_launched == end:
                 sequence.awaited_sample = None
             stats.output_tokens += 1
-            if reason:
-                self.drop(sequence)
-            outbox.append((sequence.generation, Update([token], reason)))
+            if reason or sequence.awaited_mask:
+                self._send(sequence, [token], reason)
+            else:
+                outbox.append((sequence.generation, Update([token])))
 
     def _apply(self, chunk: Chunk, sampled: list[Token]) -> None:
         sequence, stats = chunk.sequence, self._scheduler.stats
@@ -261,6 +306,9 @@ class EngineCore:
     def _send(self, sequence: Sequence, tokens: list[Token], reason: FinishReason | None) -> None:
         if reason:
             self.drop(sequence)
+        elif sequence.awaited_mask:
+            self._held[sequence] = tokens
+            return
         self._outbox.append((sequence.generation, Update(tokens, reason)))
 
     def _fail(self, sequence: Sequence, error: Exception, doing: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from tokenmill.engine.cache.sizes import share_memory
 from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation, deliver_all
 from tokenmill.engine.request import Request
+from tokenmill.engine.request_queue import LARGE_GROUP
 from tokenmill.engine.scheduler import Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.spans import check_spans
@@ -80,7 +82,7 @@ class Engine:
         self._cache = open_cache(model, budget=budget)
         self.context_length = self._cache.context_length
         self._scheduler = Scheduler(model.info, self._cache, proposer)
-        self._core = EngineCore(model, self._scheduler)
+        self._core = EngineCore(model, self._scheduler, lambda: self._inbox.put([]))
         self._inbox: SimpleQueue[list[Sequence] | Sequence] = SimpleQueue()
         """Sequences that arrive together, or one that is cancelled."""
         self._changed = threading.Condition()
@@ -102,6 +104,9 @@ class Engine:
     def submit_all(self, requests: Iterable[Request]) -> list[Generation]:
         """Admits all or none. Those with the same prompt compute its full pages once."""
         sequences = [self._new_sequence(request) for request in requests]
+        for sequence in sequences:
+            if sequence.request.group is None:
+                sequence.group = sequences[0].group
         limit = self._options.max_queue
         if len(sequences) > limit:
             raise RequestError(
@@ -113,7 +118,8 @@ class Engine:
         with self._changed:
             if self._refusal:
                 raise RequestError(Code.ENGINE_ERROR, self._refusal)
-            if (num_waiting := self._num_waiting()) + len(sequences) > limit:
+            excess = (num_waiting := self._num_waiting()) + len(sequences) - limit
+            if excess > 0 and excess > self._num_uncounted(sequences):
                 raise RequestError(
                     Code.OVERLOADED,
                     f"The queue is full, with {num_waiting} requests waiting. "
@@ -172,6 +178,12 @@ class Engine:
     def _num_waiting(self) -> int:
         return max(0, len(self._live) - len(self._scheduler.running))
 
+    def _num_uncounted(self, newcomers: list[Sequence]) -> int:
+        """Against others, the largest group counts as at most half of the queue."""
+        own = {each.group for each in newcomers}
+        sizes = Counter(each.group for each in self._live.values() if each.group not in own)
+        return max(sizes.values(), default=0) - max(LARGE_GROUP, self._options.max_queue // 2)
+
     def _cancel(self, generation: Generation) -> None:
         if sequence := self._live.get(generation):
             self._inbox.put(sequence)
@@ -189,7 +201,8 @@ class Engine:
                 if self._core.step():
                     self._num_turns += 1
                 elif not self._core.is_idle:
-                    # Nothing can run. If that lasts, the watchdog reports it.
+                    # Nothing can run. If that lasts, and no mask is the cause, it is a stall.
+                    self._num_turns += self._core.awaits_masks
                     with suppress(Empty):
                         self._handle(self._inbox.get(timeout=_EMPTY_STEP_SECONDS))
         except DeviceLostError as error:

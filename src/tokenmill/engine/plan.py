@@ -42,6 +42,8 @@ class StepPlan:
     """Prefills, and decodes with a draft."""
     work: float = 0.0
     has_prefills: bool = False
+    unmasked: set[Sequence] = field(default_factory=set)
+    """Decodes whose masks came too late, so that their rows have to be computed again."""
 
     def __len__(self) -> int:
         return len(self.decodes) + len(self.chunks)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenmill.backends.step import Ints, SamplingParams
 from tokenmill.models.protocol import PreparedAdapter
@@ -25,8 +26,8 @@ class Matcher(Protocol):
         None allows every token, and costs no mask.
         """
 
-    def accept(self, token_id: int) -> None:
-        """Never called with an end token."""
+    def accept(self, token_id: int) -> Future[Any] | None:
+        """Never called with an end token. If it gives a future, the other methods wait for that."""
 
     def is_complete(self) -> bool:
         """True when nothing but an end token may follow."""
@@ -88,6 +89,10 @@ class Request:
     """Ascending and disjoint."""
     new_matcher: Callable[[], Matcher] | None = None
     """Called once, on the thread that submits the request."""
+    free_tokens: int = 0
+    """A promise that the matcher allows anything for so many tokens, which can then be drafted."""
+    new_sampling: Callable[[], Callable[[list[int]], SamplingParams]] | None = None
+    """For rules that depend on the tokens so far. Only `logit_bias` differs from `sampling`'s."""
     adapter: AdapterRequest | None = None
     cache_scope: bytes = b""
     """Requests share cached prompts only if their scopes are equal."""

@@ -1,14 +1,16 @@
 """Decides which tokens each step computes."""
 
+from collections import Counter
+from collections.abc import Hashable
 from itertools import count, filterfalse
 from operator import attrgetter
 
 from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.chunking import Chunker
-from tokenmill.engine.pacing import Pacer
+from tokenmill.engine.pacing import Budget, Pacer
 from tokenmill.engine.plan import Chunk, StepPlan
-from tokenmill.engine.request_queue import RequestQueue
+from tokenmill.engine.request_queue import LARGE_GROUP, RequestQueue
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.proposer import Proposer
 from tokenmill.engine.speculation.speculator import Speculator
@@ -20,21 +22,26 @@ _LONG_PROMPT_TOKENS = 512
 _SEQUENCES_PER_SHORT = 8
 """One sequence in this many is always open to short prompts, whatever the long ones hold."""
 
-_ARRIVAL = attrgetter("id")
+_ARRIVAL = attrgetter("arrival")
 
 
 class Scheduler:
     """Decodes come first in a step. Of the rest, up to half goes to prompts that are much shorter
     than the oldest, and all else is first come, first served. The running sequence that arrived
     first is never preempted. So short requests start at once, and none starves.
+
+    A group that holds much of the engine gives places, pages and rows to those that hold less.
     """
 
     def __init__(self, info: ModelInfo, cache: KVCacheManager, proposer: Proposer | None) -> None:
         self.cache = cache
         self.pacer = Pacer(info)
         self.stats = EngineStats(num_pages=cache.pool.num_pages)
-        self.waiting = RequestQueue()
+        self.waiting = RequestQueue(lambda each: each.length - cache.num_cached_tokens(each))
         self.running: dict[Sequence, None] = {}
+        self._group_sizes: Counter[Hashable] = Counter()
+        """How many sequences of each group run."""
+        self._free_rows = info.limits.free_rows
         self._alone: dict[Sequence, int] = {}
         """Each runs alone until that many of its positions are computed: it is suspected of a
         fault, or its image finds no room beside others."""
@@ -51,7 +58,7 @@ class Scheduler:
         self._turns = count(1)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.add(sequence, sequence.length - self.cache.num_cached_tokens(sequence))
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.discard(sequence)
@@ -64,10 +71,14 @@ class Scheduler:
 
     def plan(self, is_ahead: bool) -> StepPlan:
         """`is_ahead`: the last step's tokens are not read yet, which `can_plan_ahead` allowed."""
-        if self._alone:
-            return self._plan_alone(next(iter(self._alone)))
+        if alone := self._next_alone():
+            return self._plan_alone(alone)
         decodes, prefills = self._runnable(is_ahead)
         budget = self.pacer.budget(has_decodes=bool(decodes))
+        if not decodes and self._is_short_among_others(prefills):
+            budget.work /= 2  # It has waited for one step, and its first token waits for this one.
+        if 1 < len(self._group_sizes) < len(decodes):
+            decodes = self._share_rows(decodes, budget)
         del decodes[budget.rows :]
         budget.spend_on_decodes([each.num_launched for each in decodes])
         chunks: list[Chunk] = []
@@ -78,7 +89,7 @@ class Scheduler:
             self._prefill_oldest(chunker, prefills)
             chunks = list(chunker.chunks.values())
         plan = StepPlan(decodes, chunks, budget.work_spent, bool(chunks))
-        if self._alone and not plan and not is_ahead:
+        if not plan and not is_ahead and self._next_alone():
             return self.plan(is_ahead)
         if self._speculator and not chunks and not is_ahead:
             self._speculator.add_drafts(plan, budget)
@@ -123,6 +134,9 @@ class Scheduler:
         if self.cache.states and sequence in self.running:
             self._preempt(sequence)  # The step may have changed its state in place.
 
+    def _next_alone(self) -> Sequence | None:
+        return next((each for each in self._alone if each.can_be_sampled), None)
+
     def _plan_alone(self, sequence: Sequence) -> StepPlan:
         while not (
             (sequence in self.running or self._admit(sequence, spare_pages=0))
@@ -141,7 +155,9 @@ class Scheduler:
             start = sequence.num_launched
             length = len(sequence.tokens) + (sequence.awaited_sample is not None)
             if start == length - 1 and start >= sequence.num_prompt_tokens:
-                if length < sequence.max_length:
+                if length < sequence.max_length and (
+                    not sequence.matcher or sequence.can_be_sampled
+                ):
                     decodes.append(sequence)
             elif start < length:
                 prefills.append(sequence)
@@ -152,6 +168,7 @@ class Scheduler:
         self._must_preempt = False
         for sequence in prefills:
             self._make_room(sequence, may_preempt=not is_ahead)
+        prefills += self._admit_beside_hog(may_preempt=not is_ahead)
         prefills += self._admit_short(may_preempt=not is_ahead)
         excess = len(decodes) + len(prefills) - self._max_running
         if excess <= 0 and self.stats.preemptions == preemptions:
@@ -177,7 +194,49 @@ class Scheduler:
             if not may_preempt:
                 self._must_preempt = True
                 return
-            self._preempt(max(self.running, key=_ARRIVAL))
+            self._preempt(self._youngest_of_hog() or max(self.running, key=_ARRIVAL))
+
+    def _youngest_of_hog(self) -> Sequence | None:
+        """A hog is a large group, or one with several sequences and most of those that run."""
+        if len(self._group_sizes) == len(self.running):
+            return None
+        [(hog, size)] = self._group_sizes.most_common(1)
+        if size <= min(LARGE_GROUP, len(self.running) // 2):
+            return None
+        return max((each for each in self.running if each.group == hog), key=_ARRIVAL)
+
+    def _admit_beside_hog(self, may_preempt: bool) -> list[Sequence]:
+        """Lets in those whose groups run fewer sequences than a hog, at its cost if need be."""
+        admitted: list[Sequence] = []
+        sizes = self._group_sizes
+        while self.waiting and (youngest := self._youngest_of_hog()):
+            poorer = (s for s in self.waiting if sizes[s.group] + 1 < sizes[youngest.group])
+            if not (sequence := next(filterfalse(self.cache.awaits_prefix, poorer), None)):
+                break
+            if self._admit_in_turn(sequence, sequence):
+                admitted.append(sequence)
+            elif may_preempt:
+                self._preempt(youngest)
+            else:
+                self._must_preempt = True
+                break
+            self.waiting.send_back(youngest.group)
+        return admitted
+
+    def _share_rows(self, decodes: list[Sequence], budget: Budget) -> list[Sequence]:
+        """Keeps a step short for the others: a group's sequences take turns in its share of it."""
+        num_groups, position = len(self._group_sizes), max(s.num_launched for s in decodes)
+        share = max(self._free_rows, budget.affordable(position) // 2 // num_groups)
+        if max(self._group_sizes.values()) <= share:
+            return decodes
+        counts: Counter[Hashable] = Counter()
+        kept = []
+        for sequence in sorted(decodes, key=attrgetter("last_left_out"), reverse=True):
+            counts[sequence.group] += 1
+            if counts[sequence.group] <= share:
+                kept.append(sequence)
+                sequence.last_left_out = -next(self._turns)  # It is the next to be left out.
+        return kept
 
     def _admit_short(self, may_preempt: bool) -> list[Sequence]:
         """Lets short prompts in beside long ones, even if those hold every place or every page."""
@@ -203,11 +262,18 @@ class Scheduler:
             self._preempt(long)
         return admitted
 
+    def _is_short_among_others(self, prefills: list[Sequence]) -> bool:
+        if any(each.num_prompt_tokens <= _SHORT_PROMPT_TOKENS for each in prefills) or (
+            self._shortest_waiting(_SHORT_PROMPT_TOKENS + 1)
+        ):
+            return len(self._group_sizes.keys() | self.waiting.groups) > 1
+        return False
+
     def _is_long(self, sequence: Sequence) -> bool:
         return sequence.num_prompt_tokens > _LONG_PROMPT_TOKENS and sequence not in self._short
 
     def _runs_older_than(self, sequence: Sequence) -> bool:
-        return any(each.id < sequence.id for each in self.running)
+        return any(each.arrival < sequence.arrival for each in self.running)
 
     def _shortest_waiting(self, below: int, but: Sequence | None = None) -> Sequence | None:
         for size, sequence in self.waiting.shortest_first():
@@ -237,7 +303,8 @@ class Scheduler:
         queue = sorted(prefills, key=_ARRIVAL, reverse=True)
         while chunker.budget.affordable(0):
             head = next(filterfalse(self.cache.awaits_prefix, self.waiting), None)
-            if head and not (queue and queue[-1].id < head.id) and self._admit_in_turn(head, head):
+            is_next = head and not (queue and queue[-1].arrival < head.arrival)
+            if head and is_next and self._admit_in_turn(head, head):
                 queue.append(head)
                 prefills.append(head)
             if not queue or not chunker.extend(queue.pop()):
@@ -262,6 +329,7 @@ class Scheduler:
             return False
         self.waiting.discard(sequence)
         self.running[sequence] = None
+        self._group_sizes[sequence.group] += 1
         if not sequence.has_started:
             sequence.has_started = True
             sequence.generation.num_cached_tokens = sequence.num_computed
@@ -276,5 +344,8 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        self._group_sizes[sequence.group] -= 1
+        if not self._group_sizes[sequence.group]:
+            del self._group_sizes[sequence.group]
         self._short.discard(sequence)
         self.cache.free(sequence)

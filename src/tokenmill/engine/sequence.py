@@ -1,8 +1,11 @@
 """A request's changing state. Once submitted, it belongs to the engine's thread."""
 
 from array import array
+from collections.abc import Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +42,9 @@ class Sequence:
 
     def __init__(self, request: Request, generation: Generation, context_length: int) -> None:
         self.id = next(_ids)
+        self.arrival = 0
+        """Counts up as sequences join the back of the queue."""
+        self.group: Hashable = object() if request.group is None else request.group
         self.request = request
         self.generation = generation
         self.tokens = list(request.token_ids)
@@ -61,6 +67,10 @@ class Sequence:
         self.is_finished = False
 
         self.matcher = request.new_matcher() if request.new_matcher else None
+        self.awaited_mask: Future[Any] | None = None
+        """While another process computes the next token's mask, that token cannot be sampled."""
+        self.synchronous_until = 0
+        """Up to this length it joins no step before its mask is known, since one has been late."""
         self._uniforms: list[float] = []
         self._first_uniform = 0
         """The index in the output that `_uniforms` starts at."""
@@ -70,13 +80,31 @@ class Sequence:
             self._history = np.empty(self.max_length, np.int32)
             self._history[: self.num_prompt_tokens] = self.tokens
             self._sample.num_prompt_tokens = self.num_prompt_tokens
-        self.needs_last_token = self.matcher is not None or self._history is not None
+        self._next_sampling = request.new_sampling() if request.new_sampling else None
+        self._free_until = self.max_length + 1
+        if self.matcher or self._next_sampling:
+            num_free = 0 if self._next_sampling else request.free_tokens
+            self._free_until = self.num_prompt_tokens + num_free
+
+    @property
+    def max_draft(self) -> int:
+        """A matcher cannot take a token back, so drafts end where its masks begin."""
+        return max(0, min(self.max_length, self._free_until) - self.length - 1)
+
+    @property
+    def needs_last_token(self) -> bool:
         """Whether a sample can be described only once the token before it is known."""
+        return self._history is not None or self.length >= self._free_until
 
     @property
     def length(self) -> int:
         """Counts a token that is still being sampled."""
         return len(self.tokens) + (self.awaited_sample is not None)
+
+    @property
+    def can_be_sampled(self) -> bool:
+        is_ahead = self.awaited_sample is not None and len(self.tokens) < self.synchronous_until
+        return not (self.awaited_mask or is_ahead)
 
     @property
     def num_pending(self) -> int:
@@ -114,10 +142,15 @@ class Sequence:
         self.tokens.append(token.id)
         if token.id in self.request.end_token_ids:
             return "eos"
-        if self.matcher:
-            self.matcher.accept(token.id)
-            if self.matcher.is_complete():
-                return "eos"
+        if self.matcher and (future := self.matcher.accept(token.id)):
+            self.awaited_mask = future
+            return None
+        return self.finish_reason()
+
+    def finish_reason(self) -> FinishReason | None:
+        """Whether the output ends with the last token, which was no end token."""
+        if self.matcher and self.matcher.is_complete():
+            return "eos"
         if len(self.tokens) < self.max_length:
             return None
         is_capped = len(self.tokens) - self.num_prompt_tokens == self.request.max_tokens
@@ -134,6 +167,8 @@ class Sequence:
             sample.uniform = self._uniforms[index - self._first_uniform]
         if self._history is not None:
             sample.history = self._history[:position]
+        if self._next_sampling:
+            sample.sampling = self._next_sampling(self.tokens)
         if self.matcher:
             sample.allowed = self.matcher.allowed()
         is_early = index < request.min_tokens and not (self.matcher and self.matcher.is_complete())

@@ -1,6 +1,8 @@
 """Closes a model's thinking once it has used its tokens."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
@@ -43,11 +45,12 @@ class ThinkingBudget:
         only[word] = 1 << bit
         return only.view(np.int32)
 
-    def accept(self, token_id: int) -> None:
-        if self._inner:
-            self._inner.accept(token_id)
-        if self._splitter.is_done and not self._forced:
-            return
+    def accept(self, token_id: int) -> Future[Any] | None:
+        if self._forced or not self._splitter.is_done:
+            self._count(token_id)
+        return self._inner.accept(token_id) if self._inner else None
+
+    def _count(self, token_id: int) -> None:
         spelling = (
             b"" if token_id in self._output.hidden_ids else self._output.token_bytes[token_id]
         )

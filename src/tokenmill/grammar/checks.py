@@ -4,33 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import queue
-import select
-import subprocess
-import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
+from tokenmill.children import Cancelled, Child, ChildEndedError
 from tokenmill.errors import Code, RequestError
-from tokenmill.grammar.compiler import POLL_SECONDS, wait_until
+from tokenmill.grammar.compiler import Turns
 from tokenmill.grammar.dialects import caller_s_path
 from tokenmill.grammar.grammar import Grammar
 from tokenmill.grammar.lark import Subject
 from tokenmill.grammar.matcher import bad_constraint
+from tokenmill.grammar.validator import Fault, serve
 
-Cancelled = Callable[[], bool]
-Fault = tuple[str, list[str | int]]
-
-_SCRIPT = Path(__file__).with_name("validator.py")
-_MAX_IDLE = 2
-_PATIENCE_SECONDS = 0.05
-"""How long a check waits for a busy process, before it starts another."""
-_SLOW_SECONDS = 0.5
 _MAX_LISTED = 100
 
 
@@ -38,7 +26,8 @@ class Validators:
     """The processes that run validator.py. Safe on any thread. The first check starts one."""
 
     def __init__(self) -> None:
-        self._idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue(_MAX_IDLE)
+        self._turns = Turns()
+        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
         weakref.finalize(self, _end_all, self._idle)
 
     def close(self) -> None:
@@ -46,66 +35,37 @@ class Validators:
 
     def fault(self, schema: bytes, text: str | None, cancelled: Cancelled) -> Fault | None:
         """With no text, only the schema is tried."""
-        process, is_reusable = self._take(), False
+        with self._turns.take(cancelled):
+            with contextlib.suppress(queue.Empty, ChildEndedError):  # It may have been killed.
+                return self._ask(self._idle.get_nowait(), schema, text, cancelled)
+            return self._ask(Child.start(serve), schema, text, cancelled)
+
+    def _ask(
+        self, child: Child, schema: bytes, text: str | None, cancelled: Cancelled
+    ) -> Fault | None:
+        is_reusable = False
         try:
-            assert process.stdin and process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(b"%s\n%s\n" % (schema, json.dumps(text).encode()))
-                process.stdin.flush()
-            answer = select.poll()
-            answer.register(process.stdout)
-            if not (is_quick := bool(answer.poll(_SLOW_SECONDS * 1000))):
-                os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + 10)  # The engine first.
-                wait_until(lambda: bool(answer.poll(POLL_SECONDS * 1000)), cancelled)
-            if not (line := process.stdout.readline()):
-                if process.wait() > 0:
-                    raise RuntimeError(f"The validator ended with status {process.returncode}.")
+            child.send((schema, text))
+            fault: Fault | None = child.receive(cancelled)
+            is_reusable = not child.was_slow
+            return fault
+        except ChildEndedError as error:
+            if error.is_over_limit:
                 return "costly", []
-            is_reusable = is_quick
-            fault = json.loads(line)
-            return fault and (fault[0], fault[1])
+            raise
         finally:
-            self._put_back(process) if is_reusable else _end(process)
-
-    def _take(self) -> subprocess.Popen[bytes]:
-        with contextlib.suppress(queue.Empty):
-            process = self._idle.get(timeout=_PATIENCE_SECONDS)
-            if process.poll() is None:
-                return process
-            _end(process)
-        # The interpreter may not find the library by itself, if this process was given its path.
-        library = find_spec("jsonschema_rs")
-        assert library and library.origin
-        return subprocess.Popen(
-            [sys.executable, "-P", _SCRIPT],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": str(Path(library.origin).parents[1])},
-            process_group=0,  # Ctrl-C is not for it. It ends when its stdin closes.
-        )
-
-    def _put_back(self, process: subprocess.Popen[bytes]) -> None:
-        try:
-            self._idle.put_nowait(process)
-        except queue.Full:
-            _end(process)
+            self._idle.put(child) if is_reusable else child.close()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
-
-
-def _end_all(idle: queue.LifoQueue[subprocess.Popen[bytes]]) -> None:
+def _end_all(idle: queue.LifoQueue[Child]) -> None:
     with contextlib.suppress(queue.Empty):
         while True:
-            _end(idle.get_nowait())
+            idle.get_nowait().close()
 
 
 @dataclass(frozen=True, slots=True)
 class SchemaChecks:
-    """One request's."""
+    """The schemas that one request's finished outputs are validated against."""
 
     validators: Validators
     subjects: Mapping[str, Subject]

@@ -8,7 +8,7 @@ from tokenmill.engine.request import Matcher
 from tokenmill.errors import Code, RequestError
 from tokenmill.grammar.compiler import Compiler
 from tokenmill.grammar.dialects import quoted
-from tokenmill.grammar.grammar import Grammar, grammar_of
+from tokenmill.grammar.grammar import Grammar, constraint_name, grammar_of
 from tokenmill.grammar.schema import Omit
 from tokenmill.inputs.schema import Inputs
 from tokenmill.output.call_format import CallFormat
@@ -37,7 +37,10 @@ def fit_grammar(
     cancelled: Callable[[], bool],
 ) -> tuple[Grammar, Callable[[], Matcher]] | tuple[None, None]:
     omit = Omit.NOTHING
-    while grammar := grammar_of(inputs, call_format, reasoning, omit):
+    while constraint_name(inputs):
+        with compiler.writing.take(cancelled):
+            grammar = grammar_of(inputs, call_format, reasoning, omit)
+        assert grammar
         try:
             return grammar, compiler.compile(grammar, cancelled)
         except RequestError as error:

@@ -31,8 +31,7 @@ def grammar_of(
     omit: Omit = Omit.NOTHING,
 ) -> Grammar | None:
     """With `reasoning`, the thinking is free and the constraint begins after it."""
-    name = "tools" if inputs.tools and inputs.tool_choice != "none" else answer_constraint(inputs)
-    if name is None:
+    if (name := constraint_name(inputs)) is None:
         return None
     rules, calls = Rules(omit), None
     gap = reasoning.format.gap if reasoning else ""
@@ -52,6 +51,10 @@ def grammar_of(
         raise bad_constraint(name, str(reason)) from None
     source = json.dumps({"grammars": rules.grammars(start)})
     return Grammar(name, source, calls, rules.subjects)
+
+
+def constraint_name(inputs: Inputs) -> str | None:
+    return "tools" if inputs.tools and inputs.tool_choice != "none" else answer_constraint(inputs)
 
 
 def answer_constraint(inputs: Inputs) -> str | None:

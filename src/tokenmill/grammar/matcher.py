@@ -1,19 +1,33 @@
-"""One output's progress through a grammar."""
+"""An output's progress through a grammar, and the workers that compute its masks."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import count
+from queue import SimpleQueue
 
 import numpy as np
 
 from tokenmill.backends.step import Ints
+from tokenmill.children import Cancelled, Child, ChildEndedError, ForkServer
 from tokenmill.errors import Code, RequestError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
+from tokenmill.grammar.masks import MAX_BYTES, TOKEN_SECONDS, Mask, Step
 
 _MAX_REASON = 200
+_OUTPUTS_PER_WORKER = 16
+_WORKERS_PER_GRAMMAR = 3
+"""So that one request, however many outputs it has, takes a bounded share of the machine."""
+_SHARE_BYTES = MAX_BYTES // _OUTPUTS_PER_WORKER
+_MAX_IDLE = 16
+_MAX_IDLE_BYTES = 64 << 20
+_MAX_BUSY_BYTES = 2 << 30
+_numbers = count()
 
 
 def bad_constraint(input_name: str, reason: str) -> RequestError:
@@ -32,38 +46,211 @@ def reason_in(report: str) -> str:
     return line[:_MAX_REASON].rstrip(". ")
 
 
-class GrammarMatcher:
-    """Implements `engine.request.Matcher`."""
+@dataclass(slots=True, eq=False)
+class _Output:
+    """All that a new process needs to take an output over."""
 
-    def __init__(self, compiled: LLMatcher, input_name: str, num_end_ids: int) -> None:
-        self._matcher = compiled.deep_copy()
-        self._input_name = input_name
-        self._mask: Ints | None = None
-        first_mask = self.allowed()  # Here, so that it costs the engine's thread nothing.
-        # llguidance stops only after a token, even where the one match is the empty text.
-        self._is_only_empty = self._matcher.is_accepting() and (
-            np.count_nonzero(np.unpackbits(first_mask.view(np.uint8))) <= num_end_ids
-        )
+    input_name: str
+    number: int = field(default_factory=_numbers.__next__)
+    token_ids: list[int] = field(default_factory=list)
+    num_bytes: int = 0
+    """How much the present process has grown by for it."""
+    has_lost_a_process: bool = False
+    failure: Exception | None = None
+
+
+_Job = tuple[_Output, int, "Future[Mask] | None"]
+"""Asks for the mask after so many tokens. Without a future, it says that the output has ended."""
+
+
+class GrammarMatcher:
+    """Implements `engine.request.Matcher`. Until its first token it needs no worker."""
+
+    def __init__(self, workers: Workers, source: str, first: Mask, input_name: str) -> None:
+        self._workers, self._source = workers, source
+        self._output = _Output(input_name)
+        self._jobs: SimpleQueue[_Job | None] | None = None
+        self._mask: Future[Mask] = Future()
+        self._mask.set_result(first)
 
     def allowed(self) -> Ints:
-        if self._mask is None:
-            self._mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.int32)
-            self._check()
+        return np.frombuffer(bytearray(self._mask.result().bits), np.int32)
+
+    def accept(self, token_id: int) -> Future[Mask]:
+        if self._jobs is None:
+            self._jobs = self._workers.assign(self._source).jobs
+            weakref.finalize(self, self._jobs.put, (self._output, 0, None))
+        self._output.token_ids.append(token_id)
+        self._mask = Future()
+        self._jobs.put((self._output, len(self._output.token_ids), self._mask))
         return self._mask
 
-    def accept(self, token_id: int) -> None:
-        self._mask = None
-        self._matcher.consume_token(token_id)
-        self._check()
-
     def is_complete(self) -> bool:
-        if not self._matcher.is_stopped() and self._matcher.is_accepting():
-            self.allowed()  # Only the mask shows that no token can follow.
-        return bool(self._is_only_empty or self._matcher.is_stopped())
+        return self._mask.result().is_complete
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            # llguidance's own words may quote the output.
-            raise bad_constraint(
-                self._input_name, "it is too complex to follow, or no token can continue the output"
+
+class Workers:
+    """The workers of all grammars, of which some idle ones are kept. Safe on any thread."""
+
+    def __init__(self, forks: ForkServer, encode: Callable[[str], list[int]]) -> None:
+        self.forks, self.encode = forks, encode
+        self._lock = threading.Lock()
+        self._all: list[Worker] = []
+        """The one that was used last comes last."""
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(each.num_bytes for each in self._all)
+
+    def try_out(self, source: str, cancelled: Cancelled) -> Mask:
+        """Compiles a new grammar, and gives its first mask. Raises `ChildEndedError`."""
+        worker = Worker(self, source)
+        first = worker.compile(cancelled, is_new=True)
+        if not first.objection:
+            with self._lock:
+                self._start(worker)
+            self.release(worker, 0)
+        return first
+
+    def assign(self, source: str) -> Worker:
+        with self._lock:
+            own = [each for each in self._all if each.source == source]
+            worker = min(own, key=lambda each: each.num_outputs, default=None)
+            may_add = len(own) < _WORKERS_PER_GRAMMAR
+            if not worker or (worker.num_outputs >= _OUTPUTS_PER_WORKER and may_add):
+                self._start(worker := Worker(self, source))
+            worker.num_outputs += 1
+            return worker
+
+    def release(self, worker: Worker, num_outputs: int) -> None:
+        with self._lock:
+            worker.num_outputs -= num_outputs
+            self._all.sort(key=lambda each: each is worker)
+            idle = deque(each for each in self._all if not each.num_outputs)
+            while len(idle) > _MAX_IDLE or sum(each.num_bytes for each in idle) > _MAX_IDLE_BYTES:
+                self._all.remove(idle[0])
+                idle.popleft().jobs.put(None)
+
+    def close(self) -> None:
+        with self._lock:
+            for worker in self._all:
+                worker.jobs.put(None)
+            self._all = []
+        self.forks.close()
+
+    def _start(self, worker: Worker) -> None:
+        threading.Thread(target=worker.serve, name="tokenmill-masks", daemon=True).start()
+        self._all.append(worker)
+
+
+class Worker:
+    """A thread that keeps a process of masks.py, and starts another if that one ends."""
+
+    def __init__(self, workers: Workers, source: str) -> None:
+        self.source = source
+        self.jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self.num_outputs = self.num_bytes = 0
+        self._workers = workers
+        self._child: Child | None = None
+        self._num_sent: dict[_Output, int] = {}
+        """How many tokens of each output the process has."""
+
+    def compile(self, cancelled: Cancelled = lambda: False, is_new: bool = False) -> Mask:
+        try:
+            self._child = self._workers.forks.fork()
+            self._child.send((self.source, is_new))
+            first = self._receive(cancelled)
+        except BaseException:
+            self._end_process()
+            raise
+        if first.objection:
+            self._end_process()
+        return first
+
+    def serve(self) -> None:
+        while job := self.jobs.get():
+            jobs = deque([job])
+            while not self.jobs.empty() and (job := self.jobs.get()):
+                jobs.append(job)
+            if num_ended := sum(future is None for _, _, future in jobs):
+                self._workers.release(self, num_ended)
+            while jobs:
+                try:
+                    self._run(jobs)
+                except Exception as error:
+                    self._blame(jobs[0][0], error)
+                    self._end_process()
+            if not job:
+                break
+        self._end_process()
+
+    def _run(self, jobs: deque[_Job]) -> None:
+        """Takes each job off `jobs` once it is done."""
+        steps: list[Step] = []
+        for job in list(jobs):
+            output, num_tokens, future = job
+            if future and not output.failure:
+                sent, self._num_sent[output] = self._num_sent.get(output, 0), num_tokens
+                steps.append((output.number, output.token_ids[sent:num_tokens]))
+                continue
+            jobs.remove(job)
+            if future:
+                future.set_exception(output.failure)
+            if self._num_sent.pop(output, None):
+                steps.append((output.number, None))
+        if jobs and not self._child and (objection := self.compile().objection):
+            raise RuntimeError(f"A grammar no longer compiles: {reason_in(objection)}.")
+        if self._child and steps:
+            self._child.send(steps)
+        while jobs:
+            (output, _, future), before = jobs[0], self.num_bytes
+            mask = self._receive()
+            output.num_bytes += self.num_bytes - before
+            has_grown = self.num_bytes > max(before, _SHARE_BYTES)
+            if has_grown and self._workers.num_bytes > _MAX_BUSY_BYTES:
+                raise _no_room()
+            assert future
+            jobs.popleft()
+            if mask.objection:  # llguidance's own words may quote the output.
+                reason = "it is too complex to follow, or no token can continue the output"
+                future.set_exception(bad_constraint(output.input_name, reason))
+            else:
+                future.set_result(mask)
+
+    def _receive(self, cancelled: Cancelled = lambda: False) -> Mask:
+        assert self._child
+        while not isinstance(message := self._child.receive(cancelled), Mask):
+            self._child.send(self._workers.encode(message))
+        self.num_bytes = message.process_bytes
+        return message
+
+    def _blame(self, output: _Output, error: Exception) -> None:
+        """Fails at most one output, since the others can go on in the next process."""
+        if not isinstance(error, ChildEndedError):
+            output.failure = error.with_traceback(None)
+        elif not error.is_over_limit:
+            output.failure = error.with_traceback(None) if output.has_lost_a_process else None
+            output.has_lost_a_process = True
+        else:
+            is_own_fault = True
+            if error.is_out_of_memory:
+                output.num_bytes += MAX_BYTES - self.num_bytes
+                output = max(self._num_sent, key=lambda each: each.num_bytes, default=output)
+                is_own_fault = output.num_bytes >= _SHARE_BYTES or len(self._num_sent) == 1
+            reason = f"following it takes more than {TOKEN_SECONDS} s a token, or too much memory"
+            output.failure = (
+                bad_constraint(output.input_name, reason) if is_own_fault else _no_room()
             )
+
+    def _end_process(self) -> None:
+        if self._child:
+            self._child.close()
+        for output in self._num_sent:
+            output.num_bytes = 0
+        self._child, self._num_sent, self.num_bytes = None, {}, 0
+
+
+def _no_room() -> RequestError:
+    return RequestError(
+        Code.OVERLOADED, "The constraints that are running use too much memory. A retry can help."
+    )

@@ -1,20 +1,19 @@
 """Validates JSON against schemas, in a process of its own.
 
 The work holds the GIL, and a pattern or a nest of `$ref`s can make it last for ever or overflow the
-stack. Here that costs one request alone. It imports nothing of Tokenmill's, to start quickly.
-
-Stdin gets a line with a schema, and a line with a JSON string that holds the text to validate.
-Stdout answers with a line: null, or the fault's kind and its place in the schema.
+stack. Here that costs one request alone.
 """
 
-import contextlib
 import json
-import resource
-import signal
-import sys
 from functools import lru_cache
+from multiprocessing.connection import Connection
 
 from jsonschema_rs import FancyRegexOptions, JsonTextValidator, ValidationError, ValidationErrorKind
+
+from tokenmill.children import limit_memory, limit_time
+
+Fault = tuple[str, list[str | int]]
+"""Its kind, and its place in the schema."""
 
 MAX_SECONDS = 2
 """Of processor time, for each text."""
@@ -29,7 +28,7 @@ def _compiled(schema: bytes) -> JsonTextValidator:
     )
 
 
-def _fault(schema: bytes, text: str | None) -> tuple[str, list[str | int]] | None:
+def _fault(schema: bytes, text: str | None) -> Fault | None:
     try:
         validator = _compiled(schema)
     except ValidationError as error:
@@ -45,14 +44,10 @@ def _fault(schema: bytes, text: str | None) -> tuple[str, list[str | int]] | Non
     return None
 
 
-def _main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
-    for schema, text in zip(sys.stdin.buffer, sys.stdin.buffer, strict=False):
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # Its signal ends the process.
-        print(json.dumps(_fault(schema, json.loads(text))), flush=True)
-
-
-if __name__ == "__main__":
-    _main()
+def serve(parent: Connection) -> None:
+    """Answers each schema and text with a `Fault`, or None."""
+    limit_memory(_MAX_MEMORY)
+    while True:
+        schema, text = parent.recv()
+        limit_time(MAX_SECONDS)
+        parent.send(_fault(schema, text))

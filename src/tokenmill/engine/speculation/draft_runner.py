@@ -25,7 +25,12 @@ class DraftSequence(Sequence):
 
     def __init__(self, sequence: Sequence, context_length: int, has_all_ids: bool) -> None:
         request = replace(
-            sequence.request, spans=(), adapter=None, prompt_logprobs=None, logprobs=0
+            sequence.request,
+            spans=(),
+            adapter=None,
+            prompt_logprobs=None,
+            logprobs=0,
+            new_matcher=None,
         )
         if not has_all_ids:
             # These name tokens by id, and one may be beyond the draft model's logits.

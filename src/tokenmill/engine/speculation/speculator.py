@@ -35,7 +35,7 @@ class Speculator:
             return False
         first = self._turn % len(decodes)
         self._turn += _ASKED_PER_STEP
-        asked = _unconstrained((decodes[first:] + decodes[:first])[:_ASKED_PER_STEP])
+        asked = _draftable((decodes[first:] + decodes[:first])[:_ASKED_PER_STEP])
         self._note(asked, self.proposer.estimate(asked, len(decodes)))
         return self._is_worth_a_wait(decodes)
 
@@ -44,7 +44,7 @@ class Speculator:
         spare = min(self._free_rows - len(decodes), budget.rows, budget.logit_rows)
         if not 0 < len(decodes) <= self._max_decodes or spare <= 0:
             return
-        asked = _unconstrained(decodes)
+        asked = _draftable(decodes)
         drafts = dict(zip(asked, self.proposer.propose(asked, spare, len(decodes)), strict=True))
         self._note(asked, list(map(len, drafts.values())))
         if self._runs_ahead and not self._is_worth_a_wait(decodes):
@@ -53,7 +53,7 @@ class Speculator:
         for index, sequence in enumerate(decodes):
             length = sequence.length
             share = -(-spare // (len(decodes) - index))
-            draft = drafts.get(sequence, [])[: min(share, sequence.max_length - length - 1)]
+            draft = drafts.get(sequence, [])[: min(share, sequence.max_draft)]
             if draft := draft and draft[: self._cache.reserve_draft(sequence, len(draft))]:
                 plan.chunks.append(Chunk(sequence, length - 1, length, 1 + len(draft), draft=draft))
                 spare -= len(draft)
@@ -72,6 +72,5 @@ class Speculator:
         return sum([self._worth.get(each, 0) for each in decodes]) >= len(decodes)
 
 
-def _unconstrained(sequences: list[Sequence]) -> list[Sequence]:
-    """A matcher cannot take a token back."""
-    return [each for each in sequences if not each.matcher]
+def _draftable(sequences: list[Sequence]) -> list[Sequence]:
+    return [each for each in sequences if each.max_draft]

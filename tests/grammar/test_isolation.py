@@ -1,0 +1,119 @@
+"""A grammar's cost is paid in processes of its own, at every token, and by no other output."""
+
+import os
+import resource
+import signal
+import threading
+from concurrent.futures import CancelledError
+from contextlib import closing
+from functools import partial
+
+import psutil
+import pytest
+
+from tests.grammar.tight_limits import index_vocabulary
+from tests.processing.harness import allowed_ids, tokenizer_in
+from tests.support.hub import model_folder
+from tests.support.waiting import wait_until
+from tokenmill.children import ChildEndedError
+from tokenmill.errors import RequestError
+from tokenmill.grammar import compiler as compilers
+from tokenmill.grammar import matcher as matchers
+from tokenmill.grammar.compiler import Compiler
+from tokenmill.grammar.grammar import Grammar
+
+EXPLOSION = "a?" * 45_000
+
+
+@pytest.fixture
+def compiler():
+    tokenizer = tokenizer_in(model_folder())
+    with closing(Compiler(tokenizer, tokenizer.vocab_size, tokenizer.end_ids, frozenset)) as each:
+        yield each
+
+
+def matcher_for(compiler, regex, cancelled=lambda: False):
+    return compiler.compile(Grammar("regex", f"start: /{regex}/"), cancelled)()
+
+
+def write(matcher, text):
+    for letter in text:
+        matcher.accept(*tokenizer_in(model_folder()).encode(letter))
+        matcher.allowed()
+
+
+def fork_server(compiler):
+    return psutil.Process(compiler._workers.forks._server.pid)
+
+
+@pytest.mark.parametrize(("letter", "before"), [("x", 0), ("x", 70), ("[xy]", 70), ("[xy]", 300)])
+def test_a_costly_regex_is_refused_wherever_its_cost_comes(compiler, letter, before):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with pytest.raises(RequestError, match="E1501"):
+        write(matcher_for(compiler, letter * before + EXPLOSION), "x" * before + "aaa")
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 100_000
+
+
+@pytest.mark.parametrize("limit", [{"TOKEN_SECONDS": 0.02}, {"MAX_BYTES": 24 << 20}], ids=str)
+def test_an_output_that_ends_their_process_costs_the_others_nothing(compiler, monkeypatch, limit):
+    monkeypatch.setattr(compilers, "index_vocabulary", partial(index_vocabulary, limit))
+    regex = "z[0-9]{3}|" + "x" * 70 + EXPLOSION
+    costly, cheap = matcher_for(compiler, regex), matcher_for(compiler, regex)
+    write(cheap, "z1")
+    with pytest.raises(RequestError, match=r"E1501 .* 1 s a token, or too much memory"):
+        write(costly, "x" * 70 + "aaa")
+    write(cheap, "2")
+    assert not cheap.is_complete()
+    write(cheap, "3")
+    assert cheap.is_complete()
+
+
+@pytest.mark.parametrize("with_server", [False, True])
+def test_an_output_goes_on_when_its_process_is_killed(compiler, with_server):
+    disturbed, calm = (matcher_for(compiler, "[ab]{2}[0-9]+") for _ in range(2))
+    write(calm, "ab")
+    write(disturbed, "a")
+    server = fork_server(compiler)
+    for process in server.children() + [server] * with_server:
+        process.kill()
+    write(disturbed, "b")
+    assert allowed_ids(disturbed).tolist() == allowed_ids(calm).tolist()
+
+
+def signal_each_new_process(patch, compiler, number):
+    forks = compiler._started().forks
+    fork = forks.fork
+    patch.setattr(forks, "fork", lambda: os.kill((child := fork()).pid, number) or child)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_a_process_that_is_killed_gives_no_verdict(compiler, monkeypatch, number):
+    with monkeypatch.context() as patch:
+        signal_each_new_process(patch, compiler, number)
+        with pytest.raises(ChildEndedError):
+            matcher_for(compiler, "valid")
+    assert not matcher_for(compiler, "valid").is_complete()
+
+
+def test_a_cancel_ends_the_wait_for_a_grammar_and_its_process(compiler, monkeypatch):
+    signal_each_new_process(monkeypatch, compiler, signal.SIGSTOP)
+    with pytest.raises(CancelledError):
+        matcher_for(compiler, "never compiled", lambda: True)
+    assert fork_server(compiler).children() == []
+
+
+def test_processes_and_threads_are_bounded_and_end(compiler, monkeypatch):
+    monkeypatch.setattr(matchers, "_MAX_IDLE", 2)
+    threads = set(threading.enumerate())
+    outputs = [matcher_for(compiler, "[ab]+") for _ in range(100)]
+    for each in outputs:
+        write(each, "a")
+    server = fork_server(compiler)
+    assert len(server.children()) == 3
+    del outputs, each
+    for number in range(5):
+        write(matcher_for(compiler, f"[ab]{number}"), "a")
+    wait_until(lambda: len(server.children()) == 2)
+    write(matcher_for(compiler, "[ab]+"), "ab")  # Its verdict has outlived its processes.
+    compiler.close()
+    wait_until(lambda: not server.is_running() and set(threading.enumerate()) <= threads)
