@@ -131,3 +131,11 @@ def test_an_adapter_with_a_damaged_template_is_refused(open_loras, tmp_path, con
     (save(tmp_path / "loras" / "a") / "tokenizer_config.json").write_text(content)
     with pytest.raises(RequestError, match="chat template that cannot be read"):
         open_loras().get("a")
+
+
+def test_a_huge_table_of_tensors_is_not_parsed(open_loras, tmp_path):
+    header = b"{" + b" " * 9 * 2**20 + b"}"
+    (save(tmp_path / "loras" / "a") / WEIGHTS).write_bytes(
+        len(header).to_bytes(8, "little") + header
+    )
+    assert "far more tensors" in refusal(open_loras(), "a", "E1602")

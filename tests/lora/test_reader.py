@@ -7,7 +7,7 @@ import torch
 
 from tests.lora.samples import PREFIX, SHAPES, Q, V, save
 from tests.support.adapters import CONFIG, WEIGHTS, random_factors, write_adapter
-from tokenmill.lora.config import LoraError
+from tokenmill.lora.config import LoraConfig, LoraError, read_config
 from tokenmill.lora.reader import read_adapter
 
 A, B = (f"{PREFIX}{Q}.lora_{factor}.weight" for factor in "AB")
@@ -142,3 +142,18 @@ def test_a_damaged_folder(tmp_path, name, change, complaint):
         file.rename(file.with_suffix(".bin"))
     with pytest.raises(LoraError, match=complaint):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "patterns", [[r"\pL" * 100_000], [rf"\w{{200}}{i}" for i in range(2000)]], ids=["long", "slow"]
+)
+def test_costly_patterns_are_refused(patterns, monkeypatch):
+    monkeypatch.setattr("tokenmill.lora.config._MAX_PATTERN_SECONDS", 0.2)
+    config = LoraConfig(alpha_pattern=dict.fromkeys(patterns, 1))
+    with pytest.raises(LoraError, match="too long or too slow"):
+        config.ranks_and_scales(["layers.0.self_attn.q_proj"], lambda: None)
+
+
+def test_a_null_alpha_is_not_guessed():
+    with pytest.raises(LoraError, match="bad value for lora_alpha"):
+        read_config(b'{"peft_type": "LORA", "lora_alpha": null}')

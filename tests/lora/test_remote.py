@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from tests.lora.samples import SHAPES, refusal, save
 from tests.media.web import Web, drip, redirect, reply
 from tests.support.adapters import CONFIG, WEIGHTS
+from tokenmill.lora import archives
 from tokenmill.lora import loras as loras_module
 from tokenmill.lora.reader import read_adapter
 from tokenmill.media.options import MediaOptions
@@ -173,6 +174,24 @@ def test_the_size_is_limited_before_and_after_unpacking(site, loras, files):
         as_tar_gz({"padding": large} | files),
     ):
         assert "is too large" in refusal(loras, site.url(respond, HOST), "E1602")
+
+
+def test_an_archives_list_of_files_is_limited(site, loras, files, monkeypatch):
+    monkeypatch.setattr(archives, "_MAX_LISTING_BYTES", 20_000)
+    many = {f"{index:050}": b"" for index in range(220)}
+    for archive in (
+        as_zip(files | many),
+        as_tar(files | dict.fromkeys(map(str, range(45)), b"")),
+        as_tar(files | {"1" * 9000: b""}),
+    ):
+        assert "list of files is too long" in refusal(loras, site.url(archive, HOST), "E1602")
+
+
+def test_a_download_is_shared_only_within_a_scope(site, loras, files):
+    url = site.url(as_zip(files), HOST)
+    for scope in (b"a", b"a", b"b"):
+        loras.get(url, scope=scope)
+    assert len(site.requests) == 2
 
 
 def test_no_archive_reaches_outside_its_folder(site, loras, files, tmp_path):

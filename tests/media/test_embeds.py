@@ -15,7 +15,7 @@ from tests.media.payloads import payload_of, saved
 from tests.media.refusals import refused
 from tests.media.tiny_vision import HIDDEN_SIZE as H
 from tokenmill.errors import RequestError
-from tokenmill.media import embeds
+from tokenmill.media import embeds, torch_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -267,6 +267,20 @@ BAD_FILES = {
 def test_a_bad_file_is_named(read, cause):
     with refused("E1401", cause):
         read(BAD_FILES[cause]())
+
+
+def test_a_sparse_tensor_has_a_limit_on_entries(read, monkeypatch):
+    monkeypatch.setattr(torch_file, "_MAX_SPARSE_ENTRIES", 10)
+    with refused("E1401", "more than 10 entries"):
+        read(VALUES.to_sparse())
+
+
+def test_a_broadcast_tensor_may_not_outgrow_its_file(read, monkeypatch):
+    monkeypatch.setattr(embeds, "_FREE_VALUES", 0)
+    stored = torch.zeros(20 * H, dtype=torch.float64)
+    assert read(stored[:H].expand(20, H)).end == 20
+    with refused("E1401", "values in only"):
+        read(stored[:H].expand(80, H))
 
 
 def test_the_payload_has_a_limit(read, monkeypatch):

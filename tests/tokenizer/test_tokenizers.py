@@ -156,6 +156,13 @@ def test_an_end_token_that_the_tokenizer_appends_is_left_off_the_prompt(tmp_path
     assert [*ids_for(tmp_path, prompt="one"), 2] == oracle_for(tmp_path).encode("one")
 
 
+def test_an_empty_template_is_refused(tmp_path):
+    saved.save_pipeline(tmp_path, saved.byte_level_pipeline())
+    (tmp_path / "chat_template.jinja").write_text("\n")
+    with pytest.raises(SetupError, match="jinja is empty"):
+        load_tokenizer(tmp_path)
+
+
 def test_the_template_s_own_file_wins(tmp_path):
     named = [{"name": "default", "template": "listed"}, {"name": "tool_use", "template": "tools"}]
     saved.save_pipeline(tmp_path, saved.byte_level_pipeline(), chat_template=named)

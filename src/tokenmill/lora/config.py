@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,9 @@ MAX_CONFIG_BYTES = 2**20
 MERGE = "Merge it into its base model with peft's `merge_and_unload`, and serve the result."
 
 _MAX_PATTERNS = 2048
+_MAX_PATTERN_CHARS = 400
+_MAX_PATTERN_SECONDS = 2
+"""A class of Unicode takes tens of kilobytes to compile, and the GIL is held meanwhile."""
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole trained modules",
@@ -66,7 +70,9 @@ class LoraConfig(BaseModel):
 
 def read_config(content: bytes) -> LoraConfig:
     try:
-        given = {key: value for key, value in json.loads(content).items() if value is not None}
+        # A null stands for the default, but a scale that was guessed would change every answer.
+        listed = json.loads(content).items()
+        given = {key: value for key, value in listed if value is not None or key == "lora_alpha"}
     except (ValueError, AttributeError, RecursionError) as error:
         cause = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
         raise LoraError(f"has an {CONFIG} that is not a JSON object{cause}.") from None
@@ -107,8 +113,14 @@ def _apply(
     patterns: dict[str, Any], values: dict[str, Any], check_wanted: Callable[[], None]
 ) -> None:
     """As in peft, a pattern matches a name's end from a dot on, and the first that does wins."""
+    deadline = time.thread_time() + _MAX_PATTERN_SECONDS
     for pattern, value in reversed(patterns.items()):
         check_wanted()
+        if len(pattern) > _MAX_PATTERN_CHARS or time.thread_time() > deadline:
+            raise LoraError(
+                f"has patterns in its {CONFIG} that are too long or too slow to match. "
+                "List the modules by name."
+            )
         try:
             # Rust's engine takes linear time, whatever pattern a caller's adapter brings.
             matcher = SchemaValidator(core_schema.str_schema(pattern=rf"^(.*\.)?({pattern})$"))

@@ -13,7 +13,7 @@ from tokenmill.hub.names import read_receipt
 from tokenmill.lora.config import LoraError, read_config
 from tokenmill.runtime.sampling_defaults import read_sampling_defaults
 from tokenmill.runtime.settings import Settings
-from tokenmill.tokenizer.loader import read_chat_templates
+from tokenmill.tokenizer.loader import read_chat_templates, read_template
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.weights.side_files import read_text
 
@@ -68,7 +68,7 @@ class ModelFiles:
         else:
             tokenizer = load_tokenizer(weights)
         if self.chat_template:
-            tokenizer.chat_templates = {"default": read_text(self.chat_template)}
+            tokenizer.chat_templates = {"default": read_template(self.chat_template)}
         elif adapter:
             tokenizer.chat_templates = read_chat_templates(adapter) or tokenizer.chat_templates
         tokenizer.template_date = self.template_date

@@ -199,6 +199,12 @@ def _end_ids(generation_config: Settings, config: Settings) -> list[int]:
     return []
 
 
+def read_template(path: Path) -> str:
+    if not (template := read_text(path)).strip():
+        raise SetupError(f"{path} is empty. Put a chat template in it.")
+    return template
+
+
 def read_chat_templates(folder: Path) -> dict[str, str]:
     """By name. Raises `SetupError`."""
     settings = _read_json(folder / "chat_template.json") or _read_json(
@@ -213,4 +219,4 @@ def read_chat_templates(folder: Path) -> dict[str, str]:
     except (LookupError, TypeError, AttributeError):
         raise SetupError(f"The chat_template of the tokenizer in {folder} is no text.") from None
     paths = {name: folder / file for name, file in _JINJA_FILES.items()}
-    return {name: read_text(path) for name, path in paths.items() if path.is_file()} or inline
+    return {name: read_template(path) for name, path in paths.items() if path.is_file()} or inline

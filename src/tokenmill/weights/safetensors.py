@@ -9,7 +9,9 @@ import json
 import math
 import mmap
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +30,7 @@ DTYPES = FLOATS | {
     "BOOL": torch.bool,
 }
 _MAX_HEADER_BYTES = 100_000_000
+_MAX_DIMENSIONS = 16
 _OTHER_FORMATS = ("*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx")
 
 
@@ -116,24 +119,29 @@ def _header(path: Path) -> dict[str, StoredTensor]:
         for name, entry in json.loads(text).items():
             if name == "__metadata__":
                 continue
-            dtype, shape = str(entry["dtype"]), tuple(map(int, entry["shape"]))
-            start, end = (data_start + int(offset) for offset in entry["data_offsets"])
+            dtype, shape = str(entry["dtype"]), _sizes(entry["shape"])
+            start, end = (data_start + offset for offset in _sizes(entry["data_offsets"]))
             expected = math.prod(shape) * DTYPES[dtype].itemsize if dtype in DTYPES else None
-            if min([start - data_start, *shape]) < 0 or expected not in (None, end - start):
+            # Even an empty tensor has strides, which must fit 64 bits.
+            is_huge = math.prod(filter(None, shape)) >= 2**60
+            is_negative = min([start - data_start, end - start, *shape]) < 0
+            if is_huge or is_negative or expected not in (None, end - start):
                 raise _damaged(path, f"the shape of {name[:200]} does not fit its bytes")
             tensors[name] = StoredTensor(path, dtype, shape, start, end)
-    except (
-        AttributeError,
-        KeyError,
-        OverflowError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise _damaged(path, "it does not begin with a table of tensors") from error
     if size < (needed := max((stored.end for stored in tensors.values()), default=0)):
         raise _truncated(path, size, needed)
+    spans = sorted((stored.start, stored.end) for stored in tensors.values())
+    if any(start < end for (_, end), (start, _) in pairwise(spans)):
+        raise _damaged(path, "two tensors share their bytes")
     return tensors
+
+
+def _sizes(listed: Any) -> tuple[int, ...]:
+    if len(listed) > _MAX_DIMENSIONS or not all(type(n) is int for n in listed):
+        raise ValueError("These are no whole numbers.")
+    return tuple(listed)
 
 
 def _truncated(path: Path, size: int, needed: int) -> SetupError:

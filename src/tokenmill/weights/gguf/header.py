@@ -77,8 +77,10 @@ class Header:
     def array(self, key: str) -> list[Any]:
         """Empty if the key is missing."""
         value = self.metadata.get(key, [])
-        if not isinstance(value, LongArray):
+        if isinstance(value, list):
             return list(value)
+        if not isinstance(value, LongArray):
+            raise SetupError(f"{self.file} is damaged: {key} is no list. {DOWNLOAD_AGAIN}")
         with self.file.open("rb") as file:
             file.seek(value.start)
             data = file.read(value.end - value.start)
