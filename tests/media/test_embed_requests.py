@@ -32,7 +32,7 @@ def output_of(answer):
 
 
 def test_the_examples_in_the_docs_give_the_prompts_answer(service):
-    blocks = code_blocks("embeddings.md", "python")
+    blocks = code_blocks("images.md", "python")
     expected, names = ask(service, prompt=PROMPT), {}
     assert len(blocks) == 2
     assert "Paris" in expected.text
