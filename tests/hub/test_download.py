@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from tests.hub.fake_hub import FakeHub
@@ -291,6 +292,15 @@ def test_what_weights_holds_is_served_or_refused(tmp_path, monkeypatch, names, e
             choose_model(None)
     else:
         assert choose_model(None) in (expected, tmp_path / expected)
+
+
+def test_a_model_that_the_device_cannot_run_is_refused_before_its_weights(hub, monkeypatch):
+    monkeypatch.setattr("tokenmill.models.loader.OVERFLOWS_FLOAT16", {"llama"})
+    monkeypatch.setattr("tokenmill.models.loader.compute_dtype", lambda *_: torch.float16)
+    with pytest.raises(SetupError, match=r"not fetched.*overflow float16"):
+        find_model("test/single", backend="cpu")
+    assert "model.safetensors" not in hub.sent
+    assert contents(find_model("test/single")) == SINGLE
 
 
 def test_a_receipt_names_only_the_model_that_it_lists(hub, weights):

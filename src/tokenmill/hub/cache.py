@@ -25,7 +25,7 @@ from tokenmill.tokenizer.loader import read_chat_templates
 log = logging.getLogger(__name__)
 
 
-def cached_model(model: ModelId) -> Path:
+def cached_model(model: ModelId, backend: str | None) -> Path:
     """Downloads what the cache lacks."""
     snapshot = _snapshot_of(model)
     if snapshot and (whole := _whole_model(model, snapshot, _listing(model, snapshot))):
@@ -43,7 +43,7 @@ def cached_model(model: ModelId) -> Path:
             f"give {snapshot} as the model."
         ) from None
     with explaining_failures(model.repository):
-        return _complete(repository)
+        return _complete(repository, backend)
 
 
 @contextmanager
@@ -60,12 +60,12 @@ def without_weights(model: ModelId) -> Iterator[Path]:
         yield path
 
 
-def _complete(repository: Repository) -> Path:
+def _complete(repository: Repository, backend: str | None) -> Path:
     model, needed = repository.model, repository.needed
     snapshot = _snapshot_of(model._replace(revision=repository.commit))
     missing = [name for name in needed if not (snapshot and (snapshot / name).is_file())]
     if missing:
-        repository.check_servable()
+        repository.check_servable(backend)
         log.warning("Downloading %s (%.1f GB).", model, sum(map(repository.size_of, missing)) / 1e9)
         repository.fetch(missing, None)
     # Asked for a file by its branch, the library notes which commit the branch is at.

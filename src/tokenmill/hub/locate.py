@@ -59,16 +59,22 @@ def choose_model(setting: str | None, cog_weights: str | None = None) -> Path | 
 
 
 def find_model(
-    setting: str | None, cog_weights: str | None = None, revision: str | None = None
+    setting: str | None,
+    cog_weights: str | None = None,
+    revision: str | None = None,
+    backend: str | None = None,
 ) -> Path:
-    """Gives a model's or an adapter's folder, or a GGUF file. Downloads what is not cached yet."""
+    """Gives a model's or an adapter's folder, or a GGUF file. Downloads what is not cached yet.
+
+    With the name of a `backend`, a model that its device cannot run is refused before that.
+    """
     model = choose_model(setting, cog_weights)
     if isinstance(model, Path):
         return model
     # Slow to import, and a folder has no use for it.
     from tokenmill.hub.cache import cached_model
 
-    return cached_model(ModelId.parse(model, revision))
+    return cached_model(ModelId.parse(model, revision), backend)
 
 
 @contextmanager

@@ -81,12 +81,16 @@ class Repository:
             (folder / name).write_bytes(self.read(name))
         return folder
 
-    def check_servable(self) -> None:
+    def check_servable(self, backend: Any = None) -> None:
+        """`backend` names this machine's. Without it, the model may be for another machine."""
+        from tokenmill.backends.protocol import BackendOptions
         from tokenmill.models.loader import check_config  # It imports torch.
+        from tokenmill.models.options import ModelOptions
 
+        options = ModelOptions(BackendOptions(name=backend)) if backend else None
         if not self.is_adapter:
             with TemporaryDirectory() as scratch, self._refusing(scratch):
-                check_config(path := self.describe_in(Path(scratch)))
+                check_config(path := self.describe_in(Path(scratch)), options)
                 if is_gguf(path):
                     check_tokenizer(read_header(path))
         # A mirror may serve a model's small files, and refuse its weights.

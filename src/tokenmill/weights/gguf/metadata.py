@@ -139,6 +139,7 @@ def _rope(meta: Metadata) -> Config:
     rope |= {"original_max_position_embeddings": original} | meta.given(
         beta_fast="rope.scaling.yarn_beta_fast",
         beta_slow="rope.scaling.yarn_beta_slow",
+        attn_factor="rope.scaling.yarn_attn_factor",
         truncate="rope.scaling.yarn_truncate",
     )
     if strength := meta("rope.scaling.yarn_log_multiplier", 0):
