@@ -67,7 +67,10 @@ def without_ngrams(rig):
 
 def gain(rig, requests):
     """Over plain steps, for requests that come one after another."""
-    plain = Rig(speculation=False, model=Timed(0.01, runs_ahead=rig.model.info.limits.runs_ahead))
+    plain = Rig(
+        speculation=False,
+        model=Timed(0.01, async_scheduling=rig.model.info.limits.async_scheduling),
+    )
     times = []
     for each in (plain, without_ngrams(rig)):
         started = CLOCK.now
@@ -128,12 +131,12 @@ def test_a_draft_model_with_the_same_scores_is_always_right_even_when_sampling(s
     assert rig.scheduler.stats.accepted_tokens == rig.scheduler.stats.drafted_tokens > 110
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize(
     ("seconds", "right", "least"), [(0.001, 0.7, 1.7), (0.001, 0.0, 0.97), (0.012, 0.9, 0.97)]
 )
-def test_it_gains_where_it_can_and_backs_off_elsewhere(runs_ahead, seconds, right, least):
-    rig, _ = drafting(Timed(seconds, right), runs_ahead=runs_ahead)
+def test_it_gains_where_it_can_and_backs_off_elsewhere(async_scheduling, seconds, right, least):
+    rig, _ = drafting(Timed(seconds, right), async_scheduling=async_scheduling)
     assert gain(rig, [Request((first, *STEM[:20]), 120) for first in range(5)]) > least
 
 

@@ -137,11 +137,13 @@ def test_a_time_limit_keeps_the_output_so_far_and_ends_a_wait_too(start, monkeyp
     assert (len(tokens), reason) == (50, "time_limit")
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("hook", ["before_launch", "before_result"])
 @pytest.mark.parametrize(("fault", "code"), [(KeyError, "E2000"), (MemoryError, "E2002")])
-def test_a_fault_in_one_requests_step_fails_it_alone(start, caplog, runs_ahead, hook, fault, code):
-    model = ToyModel(runs_ahead=runs_ahead)
+def test_a_fault_in_one_requests_step_fails_it_alone(
+    start, caplog, async_scheduling, hook, fault, code
+):
+    model = ToyModel(async_scheduling=async_scheduling)
     engine = start(model)
     expected = ids_of(engine.submit(PLAIN))
 

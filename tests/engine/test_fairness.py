@@ -83,12 +83,12 @@ def seconds_to_first_token(rig, token_ids):
         pytest.param({"believed_break_even": 6000}, {}, id="attention is dearer than thought"),
         pytest.param({}, {"max_tokens": 300}, id="prefills and decodes"),
         pytest.param({}, {"prompt_logprobs": 0, "length": 1000}, id="scored prompts"),
-        pytest.param({"runs_ahead": True}, {"max_tokens": 100}, id="running ahead"),
+        pytest.param({"async_scheduling": True}, {"max_tokens": 100}, id="async scheduling"),
         pytest.param({"max_sequences": 4, "spare_logit_rows": 0}, {"max_tokens": 100}, id="places"),
         pytest.param({"max_sequences": 1}, {"max_tokens": 20}, id="one place"),
         pytest.param({"num_pages": 770}, {"max_tokens": 200}, id="pages"),
         pytest.param(
-            {"num_pages": 770, "runs_ahead": True}, {"max_tokens": 200}, id="pages, ahead"
+            {"num_pages": 770, "async_scheduling": True}, {"max_tokens": 200}, id="pages, ahead"
         ),
         pytest.param(
             {"kv_cache_spec": KVCacheSpec.STATE, "max_sequences": 4},
@@ -171,9 +171,11 @@ def test_sequences_that_outnumber_a_step_miss_steps_in_turn(timed_rig):
     assert [len(s.tokens) - count for s, count in zip(sequences, before, strict=True)] == [40] * 5
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_short_request_preempts_the_youngest_long_one_when_no_page_is_left(timed_rig, runs_ahead):
-    rig = timed_rig(num_pages=100, runs_ahead=runs_ahead)
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_a_short_request_preempts_the_youngest_long_one_when_no_page_is_left(
+    timed_rig, async_scheduling
+):
+    rig = timed_rig(num_pages=100, async_scheduling=async_scheduling)
     oldest, youngest = add_long(rig, 2, max_tokens=200, length=640)
     while rig.pool.num_available > 3:
         rig.step()
@@ -193,10 +195,15 @@ def test_a_short_request_gets_the_pages_of_the_only_long_one(timed_rig):
     rig.finish()
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_short_requests_that_outgrow_the_pool_do_not_starve_long_ones(timed_rig, seed, runs_ahead):
-    rig, rng = timed_rig(100, prefix_cache=False, runs_ahead=runs_ahead), random.Random(seed)
+def test_short_requests_that_outgrow_the_pool_do_not_starve_long_ones(
+    timed_rig, seed, async_scheduling
+):
+    rig, rng = (
+        timed_rig(100, prefix_cache=False, async_scheduling=async_scheduling),
+        random.Random(seed),
+    )
     rig.add(Request(prompt(99, 35), 200))
     rig.step(3)
     sequences = add_long(rig, 2, max_tokens=250, length=640)
@@ -215,7 +222,7 @@ def add_group(rig, num_prompts, n, length, max_tokens):
     return [sequence for request in requests for sequence in rig.add_all([request] * n)]
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize(
     ("shape", "group"),
     [
@@ -227,11 +234,13 @@ def add_group(rig, num_prompts, n, length, max_tokens):
         pytest.param({"max_sequences": 256}, (64, 16, 35, 500), id="large steps"),
     ],
 )
-def test_a_short_request_starts_at_once_beside_a_large_group(timed_rig, shape, group, runs_ahead):
-    rig = timed_rig(runs_ahead=runs_ahead, **shape)
+def test_a_short_request_starts_at_once_beside_a_large_group(
+    timed_rig, shape, group, async_scheduling
+):
+    rig = timed_rig(async_scheduling=async_scheduling, **shape)
     sequences = add_group(rig, *group)
     waits = [seconds_to_first_token(rig, prompt(2000 + i, 35)) for i in range(40)]
-    assert max(waits) <= (1.0 if runs_ahead else 0.5)
+    assert max(waits) <= (1.0 if async_scheduling else 0.5)
     assert not sequences[-1].is_finished
 
 

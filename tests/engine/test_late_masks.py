@@ -39,9 +39,9 @@ class LateMatcher(ToyMatcher):
         return super().allowed()
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_others_go_on_while_a_mask_does_not_come(runs_ahead):
-    rig = Rig(runs_ahead=runs_ahead)
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_others_go_on_while_a_mask_does_not_come(async_scheduling):
+    rig = Rig(async_scheduling=async_scheduling)
     stuck, plain = rig.add(replace(PLAIN, new_matcher=LateMatcher)), rig.add(PLAIN)
     for _ in range(60):
         rig.core.step()
@@ -49,12 +49,12 @@ def test_others_go_on_while_a_mask_does_not_come(runs_ahead):
     assert len(stuck.tokens) == len(PLAIN.token_ids) + 1
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("seed", range(5))
-def test_the_output_is_the_same_whenever_masks_come(monkeypatch, runs_ahead, shape, seed):
+def test_the_output_is_the_same_whenever_masks_come(monkeypatch, async_scheduling, shape, seed):
     monkeypatch.setattr(core, "_MASK_SECONDS", 0)
-    rng, rig = random.Random(seed), Rig(runs_ahead=runs_ahead, **shape)
+    rng, rig = random.Random(seed), Rig(async_scheduling=async_scheduling, **shape)
     requests = [
         replace(CONSTRAINED, token_ids=STEM[i : i + 20], max_tokens=29 + i) for i in range(3)
     ]
@@ -72,14 +72,14 @@ def test_the_output_is_the_same_whenever_masks_come(monkeypatch, runs_ahead, sha
         assert drain(sequence.generation) == alone(request, rig.context)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_tokens_are_drafted_until_the_masks_begin(runs_ahead):
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_tokens_are_drafted_until_the_masks_begin(async_scheduling):
     class Budget(ToyMatcher):
         def allowed(self):
             return super().allowed() if len(self.tokens) >= 24 else None
 
     request = Request((0, 1, 2, 3, 4) * 8, max_tokens=40, new_matcher=Budget)
-    rig = Rig(runs_ahead=runs_ahead)
+    rig = Rig(async_scheduling=async_scheduling)
     output = drain(rig.run(replace(request, free_tokens=24)).generation)
     assert output == alone(request, rig.context)
     assert rig.scheduler.stats.drafted_tokens

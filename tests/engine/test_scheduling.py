@@ -46,7 +46,7 @@ rigs = st.fixed_dictionaries(
         "speculation": st.booleans(),
         "max_tokens": st.sampled_from([3, 17, 64]),
         "max_sequences": st.sampled_from([1, 3, 8]),
-        "runs_ahead": st.booleans(),
+        "async_scheduling": st.booleans(),
         "spare_logit_rows": st.sampled_from([0, 3]),
         "kv_cache_spec": st.sampled_from([*KVCacheSpec, KVCacheSpec.RECURRENT]),
         "window": st.sampled_from([None, 5, 20]),
@@ -124,11 +124,11 @@ def scores_of(request):
     ]
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("length", [1, 17, 64])
-def test_a_request_for_no_tokens_scores_a_prompt_as_long_as_the_context(runs_ahead, length):
+def test_a_request_for_no_tokens_scores_a_prompt_as_long_as_the_context(async_scheduling, length):
     request = Request(STEM[:length], 0, prompt_logprobs=2)
-    generation = Rig(num_pages=4, runs_ahead=runs_ahead).run(request).generation
+    generation = Rig(num_pages=4, async_scheduling=async_scheduling).run(request).generation
     assert drain(generation) == ([], "length")
     assert generation.prompt_logprobs == scores_of(request)
 
@@ -142,7 +142,9 @@ def test_a_request_for_no_tokens_fills_the_prefix_cache_and_samples_nothing():
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 @pytest.mark.parametrize("prompt_logprobs", [None, 1])
-@pytest.mark.parametrize("shape", [{"max_tokens": 256}, {"max_sequences": 1}, {"runs_ahead": True}])
+@pytest.mark.parametrize(
+    "shape", [{"max_tokens": 256}, {"max_sequences": 1}, {"async_scheduling": True}]
+)
 def test_answers_to_one_prompt_compute_its_full_pages_once(prefix_cache, prompt_logprobs, shape):
     rig = Rig(prefix_cache=prefix_cache, **shape)
     request = Request(STEM, 1, sampling=SamplingParams(1.0), prompt_logprobs=prompt_logprobs)

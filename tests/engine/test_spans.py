@@ -14,7 +14,7 @@ def grid(start, height, width):
     return EmbeddedSpan(start, [1] * len(positions), b"grid", rotary_positions=positions)
 
 
-@pytest.mark.parametrize("shape", [{}, {"max_tokens": 3}, {"runs_ahead": True}])
+@pytest.mark.parametrize("shape", [{}, {"max_tokens": 3}, {"async_scheduling": True}])
 def test_text_after_an_image_goes_on_from_its_largest_rotary_position(shape):
     rig = Rig(**shape)
     plain = rig.add(Request((1, 2), 30))

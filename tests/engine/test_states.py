@@ -19,10 +19,10 @@ def cached(rig, token_ids, max_tokens=1):
     return rig.run(Request(tuple(token_ids), max_tokens)).generation.num_cached_tokens
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize("speculation", [False, True])
-def test_the_next_turn_goes_on_from_the_last_page_of_the_answer(runs_ahead, speculation):
-    rig = hybrid(runs_ahead=runs_ahead, speculation=speculation)
+def test_the_next_turn_goes_on_from_the_last_page_of_the_answer(async_scheduling, speculation):
+    rig = hybrid(async_scheduling=async_scheduling, speculation=speculation)
     history = rig.run(Request(STEM, 100)).tokens
     assert rig.cache.states.pool.count_idle(range(32)) == 2
     assert cached(rig, [*history, 4, 4]) == 160

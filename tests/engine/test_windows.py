@@ -10,9 +10,9 @@ def cached(rig, token_ids):
     return rig.run(Request(tuple(token_ids), 1)).generation.num_cached_tokens
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_sequence_holds_only_its_window(runs_ahead):
-    rig = Rig(window=32, runs_ahead=runs_ahead, speculation=False)
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_a_sequence_holds_only_its_window(async_scheduling):
+    rig = Rig(window=32, async_scheduling=async_scheduling, speculation=False)
     sequence, held = rig.add(Request(STEM * 2, 110)), []
     while not sequence.is_finished:
         rig.step()

@@ -60,7 +60,7 @@ class ToyModel:
         *,
         max_tokens=32,
         max_sequences=8,
-        runs_ahead=False,
+        async_scheduling=False,
         kv_cache_spec=KVCacheSpec.FULL_ATTENTION,
         context=256,
         has_lazy_pages=False,
@@ -72,7 +72,7 @@ class ToyModel:
             max_sequences,
             max_sequences + spare_logit_rows,
             8,
-            runs_ahead,
+            async_scheduling,
             has_lazy_pages,
         )
         specs = (KVCacheSpec.FULL_ATTENTION, kv_cache_spec)
@@ -111,7 +111,7 @@ class ToyModel:
         assert len(batch.token_ids) <= limits.max_tokens
         assert len(batch.page_table) <= limits.max_sequences
         assert len(batch.logit_rows) <= limits.max_logit_rows
-        assert limits.runs_ahead or not callable(samples)
+        assert limits.async_scheduling or not callable(samples)
         self.before_launch(batch)
         self.batches.append(batch)
         ids = batch.token_ids.tolist()

@@ -187,7 +187,7 @@ def _made_up_steps(
         counts = np.diff(np.minimum(left.cumsum(), limits.max_tokens), prepend=0)
         yield step(counts, every_row=False, carries=False)
     for last_count, count in zip((0, *_LATER_STEPS), _LATER_STEPS, strict=False):
-        carries = limits.runs_ahead and last_count == count == 1
+        carries = limits.async_scheduling and last_count == count == 1
         yield step(np.full(len(prompts), count), every_row=True, carries=carries)
 
 

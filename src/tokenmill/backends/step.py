@@ -40,7 +40,7 @@ class StepLimits:
     max_logit_rows: int
     free_rows: int
     """About how many rows a step holds before arithmetic outweighs reading the weights."""
-    runs_ahead: bool = False
+    async_scheduling: bool = False
     """Whether a step may be launched before the last one's result is read: see `Batch.carried`."""
     has_lazy_pages: bool = False
     """Whether a page takes memory only once it has been used."""
@@ -188,7 +188,7 @@ class SamplingMetadata:
 Samples = Sequence[SamplingMetadata] | Callable[[], Sequence[SamplingMetadata]]
 """One for each logit row, or a function that gives them.
 
-A model that `runs_ahead` queues the forward pass, calls the function once and then queues the
+A model with `async_scheduling` queues the forward pass, calls the function once and then queues the
 sampling. So the function may wait for the previous step's tokens, to build histories and masks from
 them, while the device works. If it raises, `launch` does: the step may have written its keys and
 values, but has sampled nothing, and `Batch.carried` still means the step before it.

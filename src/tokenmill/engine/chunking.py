@@ -31,8 +31,8 @@ class Chunker:
 
     def _fit(self, sequence: Sequence, start: int, end: int, most: int) -> int:
         """A span that cannot be cut may overdraw the step's time, but not its rows or pages."""
-        layout = sequence.layout
-        if not layout:
+        spans = sequence.span_map
+        if not spans:
             return self._cache.cover(sequence, end)
-        end = self._cache.cover(sequence, layout.cut(start, end, most))
-        return layout.cut(start, end, end)
+        end = self._cache.cover(sequence, spans.cut(start, end, most))
+        return spans.cut(start, end, end)

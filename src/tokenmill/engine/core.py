@@ -54,7 +54,7 @@ class EngineCore:
         self._model = model
         self._scheduler = scheduler
         self.adapters = AdapterSlots(model)
-        self._runs_ahead = model.info.limits.runs_ahead
+        self._async_scheduling = model.info.limits.async_scheduling
         self._pending: deque[_PendingStep] = deque()
         self._outbox: list[tuple[Generation, Update | RequestError]] = []
         self._timed: dict[Sequence, float] = {}
@@ -94,7 +94,7 @@ class EngineCore:
         may_launch = not is_ahead or scheduler.can_plan_ahead(self._pending[0].plan)
         plan = scheduler.plan(is_ahead) if may_launch else None
         has_launched = plan and self._launch(plan)
-        stays_ahead = has_launched and self._runs_ahead and len(self._pending) == 1
+        stays_ahead = has_launched and self._async_scheduling and len(self._pending) == 1
         self.deliver()
         if self._pending and not stays_ahead:
             self._finish_step()
@@ -125,7 +125,7 @@ class EngineCore:
         started = time.perf_counter()
         try:
             batch = self.adapters.add_to(self._scheduler.cache.add_to(pack(plan), plan), plan)
-            if not self._runs_ahead:
+            if not self._async_scheduling:
                 self.deliver()
             result = self._model.launch(batch, samples)
         except DeviceLostError:

@@ -23,7 +23,7 @@ from tokenmill.engine.spans import check_spans
 from tokenmill.engine.speculation.draft_proposer import DraftProposer
 from tokenmill.engine.speculation.draft_runner import DraftRunner
 from tokenmill.engine.speculation.ngram_proposer import NgramProposer
-from tokenmill.engine.speculation.proposer import Proposer
+from tokenmill.engine.speculation.speculator import Proposer
 from tokenmill.engine.stats import EngineStats
 from tokenmill.errors import (
     Code,

@@ -9,7 +9,7 @@ import numpy as np
 from tokenmill.backends.step import PAGE_SIZE, Batch, Ints
 from tokenmill.engine.sequence import Sequence
 
-_LAYOUT = attrgetter("layout")
+_SPAN_MAP = attrgetter("span_map")
 
 
 @dataclass(slots=True)
@@ -59,9 +59,9 @@ class StepPlan:
     @property
     def is_indivisible(self) -> bool:
         """Whether no smaller step would get anywhere."""
-        if len(self) == 1 and self.chunks and (layout := self.chunks[0].sequence.layout):
+        if len(self) == 1 and self.chunks and (spans := self.chunks[0].sequence.span_map):
             start = self.chunks[0].start
-            return layout.cut(start, start + 1, start + self.num_rows) == start + self.num_rows
+            return spans.cut(start, start + 1, start + self.num_rows) == start + self.num_rows
         return self.num_rows == 1
 
     def without_finished(self) -> "StepPlan":
@@ -123,22 +123,22 @@ def pack(plan: StepPlan) -> Batch:
         carried=carried,
         deepstack=deepstack,
     )
-    return _with_layouts(batch, plan) if any(map(_LAYOUT, sequences)) else batch
+    return _with_spans(batch, plan) if any(map(_SPAN_MAP, sequences)) else batch
 
 
-def _with_layouts(batch: Batch, plan: StepPlan) -> Batch:
+def _with_spans(batch: Batch, plan: StepPlan) -> Batch:
     rotary, visible = None, None
-    if any(each.layout and each.layout.has_rotary_positions for each in plan.sequences):
+    if any(each.span_map and each.span_map.has_rotary_positions for each in plan.sequences):
         rotary = batch.positions[:, None].repeat(3, axis=1)
-        shifts = [each.layout.rotary_shift if each.layout else 0 for each in plan.decodes]
+        shifts = [each.span_map.rotary_shift if each.span_map else 0 for each in plan.decodes]
         rotary[: len(shifts)] += np.array(shifts, np.int32)[:, None]
     for chunk, row in zip(plan.chunks, batch.row_starts[len(plan.decodes) :], strict=False):
-        layout, start, num_rows = chunk.sequence.layout, chunk.start, chunk.num_rows
-        if not layout:
+        spans, start, num_rows = chunk.sequence.span_map, chunk.start, chunk.num_rows
+        if not spans:
             continue
         if rotary is not None:
-            rotary[row : row + num_rows] = layout.rotary_positions(start, start + num_rows)
-        for span in layout.bidirectional(start, chunk.end):
+            rotary[row : row + num_rows] = spans.rotary_positions(start, start + num_rows)
+        for span in spans.bidirectional(start, chunk.end):
             visible = batch.positions.copy() if visible is None else visible
             visible[row + max(0, span.start - start) : row + span.stop - start] = span.stop - 1
     return replace(batch, rotary_positions=rotary, last_visible=visible)

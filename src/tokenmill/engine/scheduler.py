@@ -12,8 +12,7 @@ from tokenmill.engine.pacing import Budget, Pacer
 from tokenmill.engine.plan import Chunk, StepPlan
 from tokenmill.engine.request_queue import LARGE_GROUP, RequestQueue
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.proposer import Proposer
-from tokenmill.engine.speculation.speculator import Speculator
+from tokenmill.engine.speculation.speculator import Proposer, Speculator
 from tokenmill.engine.stats import EngineStats
 from tokenmill.models.protocol import ModelInfo
 

@@ -14,7 +14,7 @@ from tokenmill.backends.step import NO_TOKEN, Ints, SamplingMetadata, SamplingPa
 from tokenmill.engine.generation import FinishReason, Generation
 from tokenmill.engine.prefix import PageKeys
 from tokenmill.engine.request import Request
-from tokenmill.engine.spans import SpanLayout
+from tokenmill.engine.spans import SpanMap
 from tokenmill.errors import Code, RequestError
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
@@ -53,7 +53,7 @@ class Sequence:
 
         self.pages = array("i")
         self.page_keys = PageKeys(self.tokens, request)
-        self.layout = SpanLayout(request.spans) if request.spans else None
+        self.span_map = SpanMap(request.spans) if request.spans else None
         self.shared_prompt: SharedPrompt | None = None
         self.num_computed = 0
         """Positions whose keys and values are known to be in the cache."""
@@ -114,7 +114,7 @@ class Sequence:
     def min_rows(self) -> int:
         """The fewest rows with which it can go on: an image may have to be in one step."""
         start = self.num_launched
-        return self.layout.cut(start, start + 1, self.length) - start if self.layout else 1
+        return self.span_map.cut(start, start + 1, self.length) - start if self.span_map else 1
 
     @property
     def unscored(self) -> range:

@@ -24,7 +24,9 @@ def check_spans(request: Request, max_rows: int) -> None:
         )
 
 
-class SpanLayout:
+class SpanMap:
+    """Where a prompt's spans lie, and the rotary positions that follow from them."""
+
     def __init__(self, spans: tuple[EmbeddedSpan, ...]) -> None:
         self._bidirectional = [range(s.start, s.end) for s in spans if s.is_bidirectional]
         self._rotary = np.empty((0, 3), np.int32)

@@ -26,7 +26,7 @@ _REMEDIES = (
     ("", Omit.LENGTHS | Omit.MULTIPLES),
     ("", Omit.DEPTH | Omit.RECURSION | Omit.PATTERNS | Omit.KEY_COUNTS),
 )
-"""For words in llguidance's objection, what to leave to the validator, in order of trial."""
+"""For words in llguidance's objection, what to leave to the validator, the least first."""
 
 
 def fit_grammar(

@@ -38,7 +38,7 @@ def with_sampling(**changes):
 
 def ignoring_carried_tokens():
     backend = with_spoiled_steps(spoil_batch=lambda batch: replace(batch, carried=()))
-    backend.limits = replace(backend.limits, runs_ahead=True)
+    backend.limits = replace(backend.limits, async_scheduling=True)
     return backend
 
 

@@ -73,6 +73,6 @@ def sizes_for(card: Card) -> Sizes:
             max_sequences=256,
             max_logit_rows=512 if is_large else 256,
             free_rows=128 if is_large else 64,
-            runs_ahead=True,
+            async_scheduling=True,
         )
     )

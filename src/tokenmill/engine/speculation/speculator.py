@@ -1,30 +1,52 @@
 """Decides when drafts are worth their rows, and adds them to a step."""
 
+from typing import Protocol
+
 from tokenmill.backends.step import StepLimits
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.pacing import Budget
 from tokenmill.engine.plan import Chunk, StepPlan
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.proposer import Proposer
 
 _MAX_COUNTED = 4
 """Later tokens of a draft are too seldom accepted to count towards its worth."""
 _ASKED_PER_STEP = 4
 
 
+class Proposer(Protocol):
+    """The model verifies every draft token, so a proposer changes speed and never output."""
+
+    def estimate(self, sequences: list[Sequence], num_decodes: int) -> list[int]:
+        """About how long their drafts would be, in a step of so many. Quick, and a token behind."""
+
+    def propose(self, sequences: list[Sequence], limit: int, num_decodes: int) -> list[list[int]]:
+        """For each sequence, tokens that may come next. The step has `limit` rows for them all."""
+
+    def observe(self, sequence: Sequence, num_accepted: int) -> None:
+        """The model has accepted this many tokens of the sequence's last draft."""
+
+    def record(self, num_decodes: int, num_rows: int, seconds: float) -> None:
+        """A step without prefills has ended, and its drafts have been observed."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has ended."""
+
+
 class Speculator:
     """Fills only the rows that cost next to nothing, so a large batch drafts none.
 
     A step with drafts cannot overlap its neighbours, and every sequence pays for that. So a model
-    that runs ahead gets drafts only when there is a token to try for each sequence.
+    with async scheduling gets drafts only when there is a token to try for each sequence.
     """
 
     def __init__(self, proposer: Proposer, limits: StepLimits, cache: KVCacheManager) -> None:
         self.proposer = proposer
         self._cache = cache
-        self._runs_ahead = limits.runs_ahead
+        self._async_scheduling = limits.async_scheduling
         self._free_rows = limits.free_rows
-        self._max_decodes = limits.free_rows // 2 if limits.runs_ahead else limits.free_rows - 1
+        self._max_decodes = (
+            limits.free_rows // 2 if limits.async_scheduling else limits.free_rows - 1
+        )
         self._worth: dict[Sequence, int] = {}
         """The counted tokens of each sequence's latest proposal."""
         self._turn = 0
@@ -47,7 +69,7 @@ class Speculator:
         asked = _draftable(decodes)
         drafts = dict(zip(asked, self.proposer.propose(asked, spare, len(decodes)), strict=True))
         self._note(asked, list(map(len, drafts.values())))
-        if self._runs_ahead and not self._is_worth_a_wait(decodes):
+        if self._async_scheduling and not self._is_worth_a_wait(decodes):
             return
         plan.decodes = []
         for index, sequence in enumerate(decodes):

@@ -70,13 +70,15 @@ class ParallelModel:
                     "The log says why; set TOKENMILL_BACKEND to one that works on every device."
                 )
         link = "NCCL" if self._on_gpus else "gloo"
-        # A step that runs ahead takes each rank's own sample, and only like cards give the same.
+        # Async scheduling takes each rank's own sample, and only like cards give the same.
         are_alike = len({info.description for info in infos}) == 1
         self._numbers = itertools.count()
         self.info: ModelInfo = replace(
             infos[0],
             description=f"{infos[0].description}; split over {self._size} ranks with {link}",
-            limits=replace(infos[0].limits, runs_ahead=infos[0].limits.runs_ahead and are_alike),
+            limits=replace(
+                infos[0].limits, async_scheduling=infos[0].limits.async_scheduling and are_alike
+            ),
         )
 
     def cache_budget(self) -> CacheBudget:
@@ -107,10 +109,10 @@ class ParallelModel:
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         """All ranks sample, from the same logits. Only the first adds the given embeddings.
 
-        When it runs ahead, this waits for no rank, and their errors come with the result.
+        With async scheduling this waits for no rank, and their errors come with the result.
         """
-        runs_ahead, number = self.info.limits.runs_ahead, next(self._numbers)
-        known = None if runs_ahead and callable(samples) else resolve_samples(batch, samples)
+        async_scheduling, number = self.info.limits.async_scheduling, next(self._numbers)
+        known = None if async_scheduling and callable(samples) else resolve_samples(batch, samples)
         other_ids = batch.token_ids.copy()
         for row, given in batch.embeddings:
             other_ids[row : row + len(given)] = _NO_TOKEN_ID
@@ -131,7 +133,7 @@ class ParallelModel:
                 pending.wait()
                 raise
             self._send_samples(known)
-        if not runs_ahead:
+        if not async_scheduling:
             pending()
         return pending
 

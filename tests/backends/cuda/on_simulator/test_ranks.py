@@ -56,7 +56,7 @@ def one_at_a_time(model):
 
 
 def test_steps_that_run_ahead_give_the_same_tokens(model, one_at_a_time):
-    assert model.info.limits.runs_ahead
+    assert model.info.limits.async_scheduling
 
     def deferred(index):
         return samples(index, pending[-1]())

@@ -19,7 +19,9 @@ MATRICES_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256
 """Llama 3.1 8B's, as (width, depth)."""
 
 TOY_SIZES = Sizes(
-    StepLimits(max_tokens=48, max_sequences=6, max_logit_rows=16, free_rows=8, runs_ahead=True),
+    StepLimits(
+        max_tokens=48, max_sequences=6, max_logit_rows=16, free_rows=8, async_scheduling=True
+    ),
     split_keys=32,
     longest_decode=20,
     max_partials=64,

@@ -17,7 +17,7 @@ CONSTRAINED = replace(PLAIN, max_tokens=50, new_matcher=ToyMatcher)
 
 
 def rig_with(*requests):
-    rig = Rig(runs_ahead=True, speculation=False, max_tokens=64)
+    rig = Rig(async_scheduling=True, speculation=False, max_tokens=64)
     return rig, [rig.add(request) for request in requests]
 
 
@@ -93,13 +93,13 @@ def test_a_device_that_is_lost_under_a_queued_forward_pass_is_not_retried():
 
 
 def test_drafts_are_tried_where_there_is_one_for_each_sequence():
-    rig = Rig(runs_ahead=True)
+    rig = Rig(async_scheduling=True)
     assert is_unharmed(rig.run(Request(STEM, 150)))
     assert rig.scheduler.stats.accepted_tokens > 20
 
 
 def test_one_sequences_draft_neither_holds_up_the_others_nor_is_proposed_twice_a_step():
-    rig, calls = Rig(runs_ahead=True), []
+    rig, calls = Rig(async_scheduling=True), []
     sequences = [rig.add(Request((first,), 40)) for first in range(4)]
 
     def propose(asked, *_):
