@@ -19,7 +19,7 @@ PYTEST := pytest --numprocesses=2 --dist=loadgroup
 export RUN_PROMPT := $(value PROMPT)
 unexport PROMPT
 
-.PHONY: run install test test-slow test-cog test-image lint test-cuda soak peers bench push
+.PHONY: run install test test-sanitized test-slow test-cog test-image lint test-cuda soak peers bench push
 
 run: $(INSTALLED)
 	@$(BIN)/tokenmill predict -i "prompt=$$RUN_PROMPT"
@@ -28,6 +28,13 @@ install: $(INSTALLED)
 
 test: lint
 	$(PYTEST_ENV) $(BIN)/$(PYTEST) $(ARGS)
+	$(if $(ARGS),,BEST_PATH=1 $(MAKE) test-sanitized)
+
+test-sanitized: $(INSTALLED)
+	CC="gcc -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" $(PYTEST_ENV) \
+		$(BIN)/pytest tests/backends/cpu tests/backends/test_sampling.py --capture=no \
+		--ignore=tests/backends/cpu/test_build.py --ignore=tests/backends/cpu/test_paths.py -k "not transformers"
 
 test-cog: $(INSTALLED)
 	TEST_COG=1 $(BIN)/pytest tests/image --capture=no --timeout=3600 $(ARGS)
@@ -43,6 +50,7 @@ lint: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	SLOW=1 $(PYTEST_ENV) $(BIN)/$(PYTEST) --timeout=1800 $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-sanitized)
 
 test-cuda: $(INSTALLED)
 	SLOW=1 $(BIN)/pytest tests/backends/cuda --timeout=3600 $(ARGS)

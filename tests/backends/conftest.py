@@ -1,10 +1,13 @@
+import os
+
 import pytest
 
-from tokenmill.backends.cpu.paths import PATHS, runnable_paths
+from tokenmill.backends.cpu.paths import runnable_paths
+
+# Sanitized kernels are slow to build and to run, so `make test` takes only the best path.
+PATHS = runnable_paths()[: 1 if os.environ.get("BEST_PATH") else None]
 
 
 @pytest.fixture(params=PATHS, ids=lambda path: path.name)
 def path(request):
-    if request.param not in runnable_paths():
-        pytest.skip("this processor cannot run it")
     return request.param

@@ -88,8 +88,6 @@ def test_attention_agrees_and_does_not_depend_on_chunks_pages_or_threads(
     path, name, dtype, tolerance
 ):
     spec = SPECS[name]
-    if dtype == torch.bfloat16 and not path.has_bf16:
-        pytest.skip("this path keeps it as it keeps float32")
     whole = attend(cpu_backend(path, threads=1), spec, dtype, [512], together=1)
     expected = exact(name)
     assert (whole - expected).abs().max() < tolerance

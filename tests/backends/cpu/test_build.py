@@ -141,26 +141,3 @@ def test_idle_threads_sleep_and_closing_ends_them():
     wait_until(lambda: not workers & set(tasks.iterdir()))
     with pytest.raises(RuntimeError, match="closed"):
         sample(logits)
-
-
-def test_the_kernels_pass_their_tests_under_the_sanitizers():
-    runtimes = [
-        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so.6")
-    ]
-    environment = os.environ | {
-        "CC": "gcc -g1 -fsanitize=address,undefined -fno-sanitize-recover=all",
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
-    }
-    here = Path(__file__)
-    files = [
-        *sorted(set(here.parent.glob("test_*.py")) - {here}),
-        here.parents[1] / "test_sampling.py",
-    ]
-    chosen = "not transformers"
-    if not os.environ.get("SLOW"):
-        chosen += f" and {runnable_paths()[0].name}"
-    command = [sys.executable, "-m", "pytest", "-qx", "--capture=no", "-k", chosen]
-    result = subprocess.run([*command, *files], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, (result.stdout + result.stderr)[-4000:]

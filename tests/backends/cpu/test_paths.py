@@ -42,7 +42,7 @@ def test_the_best_path_is_first_and_portable_last(monkeypatch, machine, line, be
     assert (found[0].name, found[-1].name) == (best, "portable")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.only_if(platform.machine() == "x86_64")
 @pytest.mark.parametrize(
     "path", [each for each in paths.PATHS if "avx2" in each.features], ids=lambda path: path.name
 )
@@ -50,7 +50,7 @@ def test_each_x86_path_builds_even_where_it_cannot_run(path):
     assert hasattr(build.load_library(path), "tokenmill_pack")
 
 
-@pytest.mark.skipif(not os.environ.get("SLOW"), reason="only in `make test-slow`")
+@pytest.mark.only_if(os.environ.get("SLOW"))
 def test_arm_paths_are_right_and_give_the_same_bits(tmp_path):
     sources = [Path(__file__).with_name("products.c"), *build.SOURCES.glob("*.c")]
     outputs = set()
