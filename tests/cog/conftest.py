@@ -6,5 +6,6 @@ from tests.support.server import running_server
 
 @pytest.fixture(scope="package")
 def server():
-    with running_server(model_folder(), max_input_tokens=1024, kv_cache_tokens=8192) as server:
+    settings = {"max_input_tokens": 1024, "kv_cache_tokens": 8192, "allow_private_urls": True}
+    with running_server(model_folder(), **settings) as server:
         yield server

@@ -5,8 +5,6 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support.server import TIMEOUT, as_in_an_image, running_server
 from tests.support.waiting import wait_until
 from tokenmill.entrypoints.cog.schema import predictor_file
@@ -31,9 +29,8 @@ def send_many(port):
                 answers += more
 
 
-@pytest.mark.parametrize("is_image", [False, True], ids=["serve", "image"])
-def test_requests_that_arrive_together_get_different_ids(tiny_model, tmp_path, is_image):
-    start = as_in_an_image(tmp_path, predictor_file()) if is_image else {"env": {}}
+def test_requests_that_arrive_together_in_an_image_get_different_ids(tiny_model, tmp_path):
+    start = as_in_an_image(tmp_path, predictor_file())
     start["env"]["TOKIO_WORKER_THREADS"] = "8"
     with running_server(tiny_model, **start) as server, ThreadPoolExecutor(CLIENTS) as clients:
         list(clients.map(send_many, [server.port] * CLIENTS))

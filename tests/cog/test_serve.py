@@ -38,9 +38,11 @@ def test_the_log_is_plain_and_has_no_warning(server):
     assert not re.search("deprecat|warn|source=|coglet", log, re.IGNORECASE)
 
 
-def test_cogs_own_warnings_reach_the_log(server):
-    server.predict(prompt="Hi", dry_run=True, stray_input=1)
-    wait_until(lambda: re.search("WARN: Stripped unknown .*stray_input", server.log()))
+def test_a_misspelt_input_is_an_error(server):
+    inputs = {"prompt": "Hi", "max_token": 1}
+    for result in (server.predict(**inputs), server.stream(**inputs).finish()):
+        assert (result.status, result.code) == ("failed", "E1100")
+        assert "max_token" in result.error
 
 
 @pytest.mark.parametrize("how", ["cancel", "disconnect"])
@@ -81,8 +83,9 @@ def test_an_input_that_is_sent_wins_over_the_models_default(tiny_model, tmp_path
 
 def test_on_a_signal_predictions_finish_or_get_a_code_and_no_process_stays(tiny_model):
     endless, port = ENDLESS | {"min_tokens": 60000, "max_tokens": 60000}, free_port()
+    flags = ["--openai-port", port, "--shutdown-seconds", 3, "--allow-private-urls"]
     with (
-        running_server(tiny_model, arguments=["--openai-port", port], shutdown_seconds=3) as server,
+        running_server(tiny_model, arguments=flags) as server,
         webhook_receiver() as (start, results),
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none") as client,
     ):
@@ -121,13 +124,16 @@ def test_a_killed_command_lets_predictions_end_and_leaves_no_process(tiny_model)
     ("victim", "reason"), [("worker", "worker process died"), ("server", "ended with status -9")]
 )
 def test_the_death_of_a_process_ends_the_command_with_an_error(tiny_model, victim, reason):
-    with running_server(tiny_model) as server:
+    with (
+        running_server(tiny_model, allow_private_urls=True) as server,
+        webhook_receiver() as (start, results),
+    ):
         processes, worker = server.processes(), server.worker()
-        stream = server.stream(**ENDLESS)
-        next(stream)
+        start(server, **ENDLESS)
+        wait_until(lambda: server.metric("requests_running"))
         (worker if victim == "worker" else worker.parent()).kill()
         if victim == "worker":
-            assert stream.finish().status == "failed"
+            assert results.get(timeout=TIMEOUT).status == "failed"
         assert server.process.wait(TIMEOUT) == 1
         assert reason in server.log().splitlines()[-1]
         wait_for_the_end_of(processes)

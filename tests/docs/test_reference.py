@@ -8,7 +8,7 @@ import typer
 
 from tests.support.doc_examples import DOCS, PAGES, ROOT
 from tokenmill.entrypoints.cli.main import app
-from tokenmill.entrypoints.openai.app import create_app
+from tokenmill.entrypoints.http.app import create_app
 from tokenmill.entrypoints.openai.translation import IGNORED
 from tokenmill.errors import Code
 from tokenmill.inputs.schema import Inputs

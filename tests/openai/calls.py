@@ -7,7 +7,9 @@ from contextlib import closing, contextmanager
 import httpx2
 import openai
 
-from tokenmill.entrypoints.openai.server import OpenAIServer
+from tokenmill.entrypoints.http.app import create_app
+from tokenmill.entrypoints.http.server import HttpServer
+from tokenmill.entrypoints.http.sockets import listen
 
 KEY = "sk-a-test-key"
 CHAT = "/v1/chat/completions"
@@ -32,9 +34,10 @@ WEATHER = {
 @contextmanager
 def serving(service, settings, **options):
     """Gives a client and its server."""
+    app = create_app(service, settings, **options)
     with (
-        closing(OpenAIServer(service, settings, **options)) as server,
-        openai.OpenAI(base_url=server.url, api_key=KEY, max_retries=0) as client,
+        closing(HttpServer(listen("127.0.0.1", 0, "the test"), app)) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client,
     ):
         yield client, server
 

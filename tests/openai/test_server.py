@@ -1,4 +1,3 @@
-import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,6 @@ import pytest
 from tests.openai.calls import ENDLESS, QUESTION, TEXT, begin, chat, is_idle, send, serving
 from tests.support.waiting import wait_until
 from tokenmill.entrypoints.openai.body import MAX_BODY_BYTES
-from tokenmill.entrypoints.openai.server import OpenAIServer, warn_if_open
-from tokenmill.errors import SetupError
 
 
 @pytest.fixture
@@ -19,10 +16,10 @@ def held(service, monkeypatch):
     """Validations wait for `release`. `waiting` has the `cancelled` function of each."""
     validate, release, waiting = service.processor.validate, threading.Event(), []
 
-    def slow(inputs, cancelled):
+    def slow(inputs, cancelled, *others, **options):
         waiting.append(cancelled)
         release.wait()
-        return validate(inputs, cancelled)
+        return validate(inputs, cancelled, *others, **options)
 
     monkeypatch.setattr(service.processor, "validate", slow)
     yield waiting, release
@@ -88,12 +85,14 @@ def test_a_large_body_in_chunks_is_refused(client):
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
-def test_bodies_share_a_limit_and_give_their_room_back(client, monkeypatch):
-    monkeypatch.setattr("tokenmill.entrypoints.openai.admission.MAX_HELD_BYTES", 100_000)
+def test_a_stalled_upload_gives_way_to_others(client, monkeypatch):
+    monkeypatch.setattr("tokenmill.entrypoints.http.admission.MAX_HELD_BYTES", 100_000)
     body = {"prompt": "a", "dry_run": True, "user": "x" * 60_000}
-    with begin(client, body, length=90_000):
-        wait_until(lambda: send(client, TEXT, body).status_code == 429)
-    wait_until(lambda: send(client, TEXT, body).status_code == 200)
+    with begin(client, body, length=90_000) as stalled:
+        assert send(client, TEXT, {"prompt": "a", "dry_run": True}).status_code == 200
+        assert [send(client, TEXT, body).status_code for _ in range(3)] == [200] * 3
+        assert stalled.recv(100).startswith(b"HTTP/1.1 429")
+    assert send(client, TEXT, body | {"user": "x" * 100_000}).status_code == 429
 
 
 def test_closing_lets_an_open_response_end(service, settings):
@@ -111,20 +110,3 @@ def test_closing_cuts_off_what_outlasts_the_grace_period(service, settings):
         wait_until(lambda: not is_idle(service))
         server.close(0)
         wait_until(lambda: is_idle(service))
-
-
-def test_a_busy_port_fails_set_up(client, service, settings):
-    port = client.base_url.port
-    with pytest.raises(SetupError, match=f"TOKENMILL_OPENAI_PORT: .* port {port}: Address already"):
-        OpenAIServer(service, settings.model_copy(update={"openai_port": port}))
-
-
-def test_only_an_open_address_without_a_key_gets_a_warning(service, settings, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
-    keyless = settings.model_copy(update={"openai_host": "localhost", "api_key": None})
-    with serving(service, keyless) as (client, _):
-        assert send(client, "/v1/models", None, "GET", {}).status_code == 200
-    warn_if_open("0.0.0.0", settings)
-    assert "TOKENMILL_API_KEY" not in caplog.text
-    warn_if_open("0.0.0.0", keyless)
-    assert "TOKENMILL_API_KEY" in caplog.text

@@ -109,6 +109,8 @@ class Server:
     def __init__(self, process, port, metrics_port, log_file):
         self.process, self.port, self.metrics_port = process, port, metrics_port
         self.url = f"http://127.0.0.1:{port}"
+        self.headers = {}
+        """Sent with each request on `port`."""
         self._log_file = log_file
 
     def predict(self, **inputs):
@@ -133,10 +135,10 @@ class Server:
 
     def cancel(self, id):
         """True if the server knew the prediction."""
-        return _fetch(self.port, f"/predictions/{id}/cancel", "POST")[0] == 200
+        return _fetch(self.port, f"/predictions/{id}/cancel", "POST", self.headers)[0] == 200
 
     def get(self, path):
-        return json.loads(_fetch(self.port, path)[1])
+        return json.loads(_fetch(self.port, path, "GET", self.headers)[1])
 
     def health(self):
         """`READY`, `UNHEALTHY` and so on, or None if nothing answers."""
@@ -173,7 +175,7 @@ class Server:
 
     def _request(self, body, headers):
         connection = _connect(self.port)
-        headers = {"Content-Type": "application/json"} | headers
+        headers = {"Content-Type": "application/json"} | self.headers | headers
         connection.request("POST", "/predictions", json.dumps(body), headers)
         return connection
 
@@ -223,6 +225,8 @@ def starting_server(model, *, arguments=(), env=None, command=None, cwd=None, **
                 stderr=log,
             )
         server = Server(process, port, metrics_port, log_file)
+        if key := settings.get("api_key"):
+            server.headers = {"Authorization": f"Bearer {key}"}
         try:
             yield server
         finally:
@@ -296,7 +300,10 @@ def loopback_server(handler):
 
 @contextmanager
 def webhook_receiver():
-    """Gives a function that starts a prediction by webhook, and a queue of their results."""
+    """Gives a function that starts a prediction by webhook, and a queue of their results.
+
+    `tokenmill serve` needs `allow_private_urls` to reach it.
+    """
     results = Queue()
 
     class Handler(BaseHTTPRequestHandler):
@@ -330,9 +337,9 @@ def _connect(port):
     return http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT)
 
 
-def _fetch(port, path, method="GET"):
+def _fetch(port, path, method="GET", headers=()):
     with closing(_connect(port)) as connection:
-        connection.request(method, path)
+        connection.request(method, path, headers=dict(headers))
         response = connection.getresponse()
         return response.status, response.read()
 

@@ -13,8 +13,8 @@ def absolute_paths(settings: Settings, model: Path | str) -> dict[str, str]:
     if isinstance(model, Path) and is_adapter(model):
         named["base_model"] = str(choose_base(model, settings.base_model))
     found = {name: Path(value) for name, value in named.items() if value and is_here(value)}
-    paths = found | {"lora_dir": settings.lora_dir}
-    return {name: str(path.absolute()) for name, path in paths.items()}
+    paths = found | {"lora_dir": settings.lora_dir, "chat_template": settings.chat_template}
+    return {name: str(path.absolute()) for name, path in paths.items() if path}
 
 
 def is_here(name: str) -> bool:

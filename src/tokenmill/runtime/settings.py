@@ -33,15 +33,20 @@ TokenCount = Annotated[int, Field(ge=2)]
 """Room for one prompt token and one output token, at the least."""
 Port = Annotated[int, Field(ge=1, le=65535)]
 Origin = Annotated[str, StringConstraints(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/\s*]+)$")]
+SERVER_SETTINGS = frozenset(
+    [
+        "api_key",
+        "cors_origins",
+        "openai_port",
+        "openai_host",
+        "metrics_port",
+        "metrics_host",
+        "shutdown_seconds",
+    ]
+)
+"""These mean nothing to `LLM` and the other commands."""
 NO_KEY = "none"
 """The value of `api_key` that opens a server to everyone on purpose."""
-
-
-class _Off(str):
-    """Keeps `prefix_cache` false until its readers ask `caches_prefixes`."""
-
-    def __bool__(self) -> bool:
-        return False
 
 
 class Settings(BaseSettings):
@@ -107,11 +112,6 @@ class Settings(BaseSettings):
             return "on" if TypeAdapter(bool).validate_python(value) else "off"
         except ValidationError:
             raise ValueError("it should be on, off or shared") from None
-
-    @field_validator("prefix_cache")
-    @classmethod
-    def _off_is_false(cls, value: str) -> str:
-        return _Off(value) if value == "off" else value
 
     @field_validator("api_key", mode="before")
     @classmethod

@@ -5,14 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from threading import Event, Thread
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
 from tokenmill.engine.stats import EngineStats
-from tokenmill.errors import Code, SetupError
-from tokenmill.runtime.settings import Settings
+from tokenmill.errors import Code
 
 STATS_SECONDS = 10.0
 
@@ -39,31 +38,13 @@ _LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 12
 log = logging.getLogger(__name__)
 
 
-class Telemetry:
-    def __init__(self, stats: Callable[[], EngineStats], settings: Settings) -> None:
-        port = settings.metrics_port
-        self._exporter = Exporter(stats, settings.metrics_host, port) if port else None
-        self._stats_line = StatsLine(stats)
+class Telemetry(Collector):
+    """The engine's figures are read when scraped, and cost it nothing."""
 
-    def note_work(self) -> None:
-        self._stats_line.wake()
-
-    def count(self, outcome: str, code: Code | None, first_token_seconds: float | None) -> None:
-        if self._exporter:
-            self._exporter.count(outcome, code, first_token_seconds)
-
-    def close(self) -> None:
-        self._stats_line.close()
-        if self._exporter:
-            self._exporter.close()
-
-
-class Exporter(Collector):
-    """Serves `/metrics`. The engine's figures are read when scraped, and cost it nothing."""
-
-    def __init__(self, stats: Callable[[], EngineStats], host: str, port: int) -> None:
+    def __init__(self, stats: Callable[[], EngineStats]) -> None:
         self._stats = stats
-        registry = CollectorRegistry()
+        self._stats_line = StatsLine(stats)
+        self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
         self._outcomes = Counter(
@@ -83,12 +64,13 @@ class Exporter(Collector):
             self._errors.labels(code)
         for outcome in ("canceled", "failed"):
             self._outcomes.labels(outcome)
-        try:
-            self._server, self._thread = start_http_server(port, host, registry)
-        except OSError as error:
-            raise SetupError(
-                f"TOKENMILL_METRICS_PORT: cannot listen on {host} port {port}: {error.strerror}."
-            ) from None
+
+    def page(self) -> bytes:
+        """The metrics, in Prometheus's text format."""
+        return generate_latest(self._registry)
+
+    def note_work(self) -> None:
+        self._stats_line.wake()
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
@@ -105,9 +87,7 @@ class Exporter(Collector):
             self._first_token.observe(first_token_seconds)
 
     def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
-        self._thread.join()
+        self._stats_line.close()
 
 
 class StatsLine:

@@ -10,6 +10,7 @@ from tokenmill.entrypoints.cli.batch import batch
 from tokenmill.entrypoints.cli.chat import chat
 from tokenmill.entrypoints.cli.check import check
 from tokenmill.entrypoints.cli.download import download
+from tokenmill.entrypoints.cli.flags import with_settings
 from tokenmill.entrypoints.cli.inspect import inspect
 from tokenmill.entrypoints.cli.predict import PredictCommand, predict
 from tokenmill.entrypoints.cli.serve import serve
@@ -17,14 +18,14 @@ from tokenmill.errors import RequestError, SetupError
 from tokenmill.runtime.logs import configure_logging
 
 app = typer.Typer(
-    help="Run and serve language models. Settings are TOKENMILL_* environment variables.",
+    help="Run and serve language models. Each setting is a flag, or a TOKENMILL_* variable.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command(cls=PredictCommand)(predict)
+app.command(cls=PredictCommand)(with_settings(predict))
 for command in (chat, serve, batch, download, inspect, check):
-    app.command()(command)
+    app.command()(with_settings(command, is_server=command is serve))
 
 
 def _show_version(is_wanted: bool) -> None:

@@ -20,12 +20,13 @@ ModelOption = Annotated[str | None, typer.Option("--model", metavar="MODEL", hel
 @contextmanager
 def loaded(model: str | None) -> Iterator["Service"]:
     from tokenmill.hub.locate import find_model
-    from tokenmill.runtime.service import Service, name_of
+    from tokenmill.hub.names import served_name
+    from tokenmill.runtime.service import Service
     from tokenmill.runtime.settings import read_settings
 
     settings = read_settings(model=model)
     folder = find_model(settings.model)
-    with loading(name_of(folder)):
+    with loading(served_name(folder)):
         service = Service(folder, settings)
     with closing(service):
         yield service

@@ -10,14 +10,11 @@ from tokenmill.entrypoints.cli.progress import loading
 
 def serve(
     model: ModelArgument = None,
-    host: Annotated[str, typer.Option(help="Cog's API has no authentication.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, help="Of Cog's API.")] = 5000,
-    openai_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="Also serve the OpenAI API, on this port.")
-    ] = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port of every API.")] = 5000,
 ) -> None:
-    """Run Cog's HTTP server, without Docker."""
+    """Serve OpenAI's API and Cog's on one port, without Docker."""
     from tokenmill.entrypoints.cog import launcher
     from tokenmill.runtime.settings import read_settings
 
-    launcher.serve(read_settings(model=model, openai_port=openai_port), host, port, loading)
+    launcher.serve(read_settings(model=model), host, port, loading)

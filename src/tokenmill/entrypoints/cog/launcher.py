@@ -1,7 +1,8 @@
-"""`tokenmill serve`: runs Cog's own server as an image would, and sees that it ends cleanly."""
+"""`tokenmill serve`: runs Cog's own server behind the one port, and sees that it ends cleanly."""
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 
-from tokenmill.entrypoints.cog import lifeline, prediction_ids
+from tokenmill.entrypoints.cog import lifeline
 from tokenmill.entrypoints.cog.schema import (
     CLASS_NAME,
     openapi_schema,
@@ -23,6 +24,8 @@ from tokenmill.entrypoints.cog.schema import (
     read_signature,
 )
 from tokenmill.entrypoints.cog.server_log import Ready, ServerLog
+from tokenmill.entrypoints.cog.webhooks import Relay
+from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback, url_of
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import choose_model, find_model
 from tokenmill.runtime.paths import absolute_paths
@@ -34,6 +37,7 @@ _PATH_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
 
 class _Stop(Enum):
     SIGNAL = auto()
+    REQUEST = auto()
     SERVER_ENDED = auto()
 
 
@@ -44,12 +48,16 @@ def serve(
 
     `loading(model)` is open during set-up.
     """
-    address = _bindable_address(host, port, "--host or --port")
+    require_key_beyond_loopback(host, settings)
+    listener = listen(host, port, "--host or --port")
+    url, address = url_of(listener), listener.getsockname()[0]
     if settings.openai_port:
-        openai_host = os.environ.get("TOKENMILL_OPENAI_HOST") or address
-        _bindable_address(openai_host, settings.openai_port, "--host or --openai-port")
         if settings.openai_port == port:
             raise SetupError("--port and --openai-port must differ.")
+        openai_host = os.environ.get("TOKENMILL_OPENAI_HOST") or address
+        require_key_beyond_loopback(openai_host, settings)
+        # A busy port should not wait for the model to load.
+        listen(openai_host, settings.openai_port, "--host or --openai-port").close()
     choice = (settings.model, os.environ.get("COG_WEIGHTS"))
     model = choose_model(*choice)
     # The worker has no terminal on which to show a download.
@@ -58,15 +66,15 @@ def serve(
 
         ModelFiles.find(find_model(*choice), settings)
 
-    cog_host = f"[{address}]" if ":" in address else address
     with tempfile.TemporaryDirectory(prefix="tokenmill-") as scratch:
-        environment = _prepare(Path(scratch), settings, model, address, port)
-        server = _Server(cog_host, port, scratch, environment)
+        environment = _prepare(Path(scratch), settings, model, address)
+        with listener:
+            server = _Server(listener, settings, scratch, environment)
         try:
             with loading(str(model)):
                 event = server.next_event()
             if isinstance(event, Ready):
-                print(f"Tokenmill is ready at {server.url}", file=sys.stderr)
+                print(f"Tokenmill is ready at {url}", file=sys.stderr)
                 event = server.next_event()
             server.stop(event, settings.shutdown_seconds)
         finally:
@@ -76,27 +84,35 @@ def serve(
 class _Server:
     """Cog's server and all that it starts, in a process group of their own."""
 
-    def __init__(self, host: str, port: int, folder: str, environment: dict[str, str]) -> None:
-        self.url = f"http://{host}:{port}"
+    def __init__(
+        self, listener: socket.socket, settings: Settings, folder: str, environment: dict[str, str]
+    ) -> None:
         # Unlike an `Event` or a `Queue`, this is safe in a signal handler.
         self._events: SimpleQueue[Ready | _Stop | SetupError] = SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda *_: self._events.put(_Stop.SIGNAL))
-        log = ServerLog(self.url, self._events.put)
-        worker_end, self._lifeline = os.pipe()
+        host, port = _private_address()
+        log = ServerLog(f"http://{host}:{port}", self._events.put)
+        worker_end, self._lifeline = socket.socketpair()
+        relay = Relay(host, settings)
+        links = lifeline.Links(worker_end.fileno(), listener.fileno(), f"{host}:{port}", relay.url)
+        no_proxy = environment.get("NO_PROXY") or environment.get("no_proxy")
+        environment |= log.environment | {lifeline.VARIABLE: json.dumps(links), "PORT": str(port)}
+        environment["NO_PROXY"] = ",".join(filter(None, [no_proxy, host]))  # for the relay
         log_reader, log_writer = os.pipe()
         self._process = subprocess.Popen(
             [sys.executable, "-m", "cog.server.http", "--host", host],
             cwd=folder,
-            env=environment | log.environment | {lifeline.VARIABLE: str(worker_end)},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stderr=log_writer,
-            pass_fds=[worker_end],
+            pass_fds=[links.lifeline, links.listener],
             start_new_session=True,  # so that Ctrl-C reaches us alone
         )
-        os.close(worker_end)
+        worker_end.close()
         os.close(log_writer)
+        Thread(target=self._hear_worker, daemon=True).start()
         self._log_thread = Thread(target=log.follow, args=[log_reader], daemon=True)
         self._log_thread.start()
         Thread(target=self._report_end, daemon=True).start()
@@ -108,11 +124,13 @@ class _Server:
 
     def stop(self, event: Ready | _Stop | SetupError | None, grace_seconds: float) -> None:
         """After a signal, running predictions may end. A second signal cuts the wait short."""
-        is_asked, seconds = event is _Stop.SIGNAL, grace_seconds + lifeline.EXIT_SECONDS
+        is_asked = event in (_Stop.SIGNAL, _Stop.REQUEST)
+        seconds = grace_seconds + lifeline.EXIT_SECONDS
         if is_asked:
-            os.close(self._lifeline)
+            with suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_WR)
             # The server may have become ready just before the signal.
-            while isinstance(event := self.next_event(seconds), Ready):
+            while (event := self.next_event(seconds)) in (Ready(), _Stop.REQUEST):
                 pass
         elif isinstance(event, SetupError):
             self._process.terminate()
@@ -131,27 +149,32 @@ class _Server:
         self._process.wait()
         self._log_thread.join(lifeline.EXIT_SECONDS)
 
+    def _hear_worker(self) -> None:
+        with suppress(ConnectionError):
+            if self._lifeline.recv(1):
+                self._events.put(_Stop.REQUEST)
+
     def _report_end(self) -> None:
         self._process.wait()
         self._events.put(_Stop.SERVER_ENDED)
 
 
-def _bindable_address(host: str, port: int, options: str) -> str:
-    """Cog takes no host names, and a busy port should not wait for the model to load."""
+def _private_address() -> tuple[str, int]:
+    """One of 16 million loopback hosts, so that no web page finds Cog's server by trying ports."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        socket.create_server(address, family=family).close()
-    except OSError as error:
-        raise SetupError(
-            f"Cannot listen on {host} port {port}: {error.strerror}. Change {options}."
-        ) from None
-    return str(address[0])
+        probe = socket.create_server((f"127.{'.'.join(_octet() for _ in range(3))}", 0))
+    except OSError:  # macOS has only the one.
+        probe = socket.create_server(("127.0.0.1", 0))
+    with probe:
+        host, port = probe.getsockname()
+    return host, port
 
 
-def _prepare(
-    folder: Path, settings: Settings, model: Path | str, address: str, port: int
-) -> dict[str, str]:
+def _octet() -> str:
+    return str(secrets.choice(range(1, 255)))
+
+
+def _prepare(folder: Path, settings: Settings, model: Path | str, address: str) -> dict[str, str]:
     """Puts into `folder` what `cog build` would, and gives the server's environment."""
     signature = read_signature()
     (folder / ".cog").mkdir()
@@ -173,13 +196,10 @@ def _prepare(
         "COG_MAX_CONCURRENCY": str(signature.concurrency),
         **os.environ,
         **paths,
-        **prediction_ids.SERVER_ENVIRONMENT,
         "COG_PREDICT_TYPE_STUB": f"{predictor_file()}:{CLASS_NAME}",
         "PATH": os.pathsep.join([str(interpreter.parent), *os.get_exec_path()]),
-        "PORT": str(port),
         "TOKENMILL_MODEL": str(model),
         **{PREFIX + name.upper(): path for name, path in absolute_paths(settings, model).items()},
         "TOKENMILL_METRICS_HOST": os.environ.get("TOKENMILL_METRICS_HOST") or address,
         "TOKENMILL_OPENAI_HOST": os.environ.get("TOKENMILL_OPENAI_HOST") or address,
-        "TOKENMILL_OPENAI_PORT": str(settings.openai_port or ""),
     }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import sys
 from collections.abc import Callable
@@ -15,9 +16,12 @@ from tokenmill.errors import SetupError
 _LEVELS = ("TRACE", "DEBUG", "INFO", "WARN", "ERROR")
 _WORKERS_OUTPUT = ("coglet::setup", "coglet::user")
 _PREDICTIONS = "coglet::prediction"
+_WEBHOOKS = "coglet::webhook"
+_QUOTING = {"error", "url"}
 _CANCELS = ("Cancelling prediction", "Applying pending cancellation")
 _TOLD = ("Setup failed", "Worker initialization failed")
 _REPEATED = "PyThreadState_SetAsyncExc"  # the warning of a cancel that came too early
+_URL = re.compile(r"(?<=for url \().*(?=\))|\w+://.*", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +70,13 @@ class ServerLog:
         try:
             event = json.loads(line)
             level, target, fields = event["level"], event["target"], event["fields"]
+            if target == _WEBHOOKS or "url" in fields:
+                # Any part of a webhook's URL may be its secret.
+                fields |= {
+                    name: _URL.sub("[redacted]", str(fields[name]))
+                    for name in _QUOTING & fields.keys()
+                }
+                line = json.dumps(event, separators=(",", ":"))
             message = fields.pop("message")
         except (ValueError, KeyError, TypeError):
             _show(line)  # such as a traceback of the server's own
@@ -93,6 +104,8 @@ class ServerLog:
             # Cog wraps our message in several prefixes of its own.
             _, is_ours, reason = fields["error"].rpartition(f"{SetupError.__name__}: ")
             self._tell(SetupError(reason.strip() if is_ours else f"Set-up failed: {reason}."))
+        elif message == "Shutdown requested via HTTP":
+            self._tell(SetupError("A process on this machine stopped Cog's private server."))
         elif message == "Server shutdown complete":
             self._expects_worker = False
         elif message == "Event loop exiting" and self._expects_worker:

@@ -5,10 +5,16 @@ import contextvars
 import gc
 import json
 import logging
+import socket
 import sys
+import tempfile
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cog  # type: ignore[import-untyped]
@@ -16,18 +22,21 @@ import coglet
 
 from tokenmill.entrypoints.cog import cancellation, long_inputs, prediction_ids
 from tokenmill.entrypoints.cog.key_order import with_schemas_in_order
-from tokenmill.entrypoints.cog.lifeline import Lifeline
-from tokenmill.errors import RequestError, SetupError
+from tokenmill.entrypoints.cog.lifeline import PREDICTIONS_FOLDER, Lifeline
+from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
+from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback
+from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.locate import find_model
 from tokenmill.runtime.logs import configure_logging
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
-from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.settings import Settings, read_settings
 from tokenmill.runtime.stream_pacing import pause_among
 from tokenmill.runtime.telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from tokenmill.entrypoints.openai.server import OpenAIServer
+    from tokenmill.entrypoints.cog.front import Front
+    from tokenmill.entrypoints.http.server import HttpServer
     from tokenmill.processing.processor import ValidatedRequest
 
 # Cog drops a message over 8 MiB, and with it every later one of that prediction.
@@ -40,38 +49,40 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, cog_weights: object = None) -> None:
         configure_logging(logging.INFO)
-        prediction_ids.spare_other_libraries()
-        lifeline = Lifeline()
+        lifeline = Lifeline.find()
         started = time.monotonic()
         self._streams: set[Prediction] = set()
-        self._openai: OpenAIServer | None = None
+        self._tickets = Tickets() if lifeline else None
+        self._openai: HttpServer | None = None
         self._hears_cancels = True
         self._is_shutting_down = False
+        if not lifeline:
+            prediction_ids.spare_other_libraries()
+            long_inputs.install()
         try:
             settings = read_settings()
+            _check_temporary_folder()
+            if settings.openai_port:
+                require_key_beyond_loopback(settings.openai_host, settings)
+            front = self._open_front(settings, lifeline) if lifeline else None
             folder = find_model(settings.model, str(cog_weights) if cog_weights else None)
             log.info("Loading %s", folder)
             self._service = Service(folder, settings)
             atexit.register(self._service.close)
-            telemetry = Telemetry(self._service.engine.stats, settings)
-            atexit.register(telemetry.close)
             log.info("\n".join(self._service.describe()))
             self._warm_up()
-            self._service.telemetry = telemetry
-            if settings.openai_port:
-                from tokenmill.entrypoints.openai import server  # FastAPI is slow to import
-
-                self._openai = server.OpenAIServer(self._service, settings)
-                # Cog's server waits only for its own callers before it ends the worker.
-                atexit.register(self._shut_down, settings.shutdown_seconds)
+            self._service.telemetry = Telemetry(self._service.engine.stats)
+            atexit.register(self._service.telemetry.close)
+            if front or settings.openai_port or settings.metrics_port:
+                self._open_ports(settings, front)
         except SetupError:
             raise
         except Exception as error:
             log.exception("Set-up failed.")  # Cog shows the message alone
             raise SetupError(f"{type(error).__name__}: {error}") from error
         cancellation.install()
-        long_inputs.install()
-        lifeline.end_predictions = lambda: self._shut_down(settings.shutdown_seconds)
+        if lifeline:
+            lifeline.end_predictions = lambda: self._shut_down(settings.shutdown_seconds)
         # The engine's thread needs the GIL back soon after each kernel, and no pause in which the
         # collector walks all that torch has imported.
         sys.setswitchinterval(0.001)
@@ -79,35 +90,88 @@ class Worker:
         log.info("Set-up took %.1f s.", time.monotonic() - started)
         time.sleep(0.05)  # Cog's set-up log lacks the lines that are still on their way
 
+    def _open_front(self, settings: Settings, lifeline: Lifeline) -> "Front":
+        """Before the model loads, so that the health check answers meanwhile."""
+        from tokenmill.entrypoints.cog.front import Front
+        from tokenmill.entrypoints.http.server import HttpServer
+
+        assert self._tickets
+        front = Front(settings, lifeline, self._tickets)
+        atexit.register(HttpServer(socket.socket(fileno=lifeline.links.listener), front).close)
+        return front
+
+    def _open_ports(self, settings: Settings, front: "Front | None") -> None:
+        # An image with no port of ours starts sooner without these.
+        from tokenmill.entrypoints.http.app import create_app, create_metrics_app
+        from tokenmill.entrypoints.http.server import HttpServer
+
+        app = create_app(
+            self._service,
+            settings,
+            uploads=front.uploads if front else None,
+            is_stopping=lambda: self._is_shutting_down,
+        )
+        if port := settings.metrics_port:
+            listener = listen(settings.metrics_host, port, "TOKENMILL_METRICS_PORT")
+            self._metrics = HttpServer(listener, create_metrics_app(self._service, settings))
+        if port := settings.openai_port:
+            listener = listen(settings.openai_host, port, "TOKENMILL_OPENAI_PORT")
+            self._openai = HttpServer(listener, app)
+            log.info("The OpenAI API is at %s/v1", self._openai.url)
+            # Cog's server waits only for its own callers before it ends the worker.
+            atexit.register(self._shut_down, settings.shutdown_seconds)
+        if front:
+            front.add_routes(app)
+
     def is_healthy(self) -> bool:
         return not self._is_shutting_down and self._service.engine.fault() is None
 
     async def predict(self, inputs: Mapping[str, object]) -> Iterator[str]:
         """Validates, then gives a plain generator, which Cog iterates on a thread of its own."""
-        prediction = Prediction(self._service, reads_text_files=True)
-        if not cancellation.on_cancel(prediction.cancel):
-            self._report_lost_cancels()
-        try:
-            validated = await prediction.avalidate(with_schemas_in_order(inputs))
-        except BaseException as error:
-            self._report(prediction)
-            if isinstance(error, RequestError) and "cancelled" in str(error).lower():
-                # Raised from here, Cog would take it for a cancel and drop the message.
-                return _failing(error)
-            raise
-        return _in_context(contextvars.copy_context(), self._stream(prediction, validated))
+        with ExitStack() as stack:
+            if self._tickets:
+                ticket = self._take_ticket(self._tickets)
+                end_ticket = partial(self._tickets.end, ticket)
+                stack.callback(end_ticket)
+                caller, inputs = ticket.caller, {**inputs, **ticket.inputs}
+                ticket.inputs.clear()
+            else:
+                caller, inputs = None, with_schemas_in_order(inputs)
+            prediction = Prediction(self._service, reads_text_files=True, caller=caller)
+            stack.callback(self._report, prediction)
+            if not cancellation.on_cancel(prediction.cancel):
+                self._report_lost_cancels()
+            try:
+                validated = await prediction.avalidate(inputs)
+            except RequestError as error:
+                if "cancelled" in str(error).lower():
+                    # Raised from here, Cog would take it for a cancel and drop the message.
+                    return _failing(error)
+                raise
+            pieces = self._stream(prediction, validated, stack.pop_all())
+        if self._tickets:
+            weakref.finalize(pieces, end_ticket)  # Cog may drop it unstarted, after a cancel.
+        return _in_context(contextvars.copy_context(), pieces)
+
+    def _take_ticket(self, tickets: Tickets) -> Ticket:
+        scope: Any = cog.current_scope()
+        if ticket := tickets.take(scope.context.get(CONTEXT_KEY, "")):
+            return ticket
+        raise RequestError(
+            Code.INVALID_ARGUMENT, "This is Cog's private address. Call the server's own port."
+        )
 
     def _stream(
-        self, prediction: Prediction, validated: "ValidatedRequest"
+        self, prediction: Prediction, validated: "ValidatedRequest", on_end: ExitStack
     ) -> Generator[str, None, None]:
-        self._streams.add(prediction)
-        try:
-            yield from prediction.stream(validated, self._pause)
-        except CancelledError:
-            raise cog.CancelationException from None
-        finally:
-            self._streams.discard(prediction)
-            self._report(prediction)
+        with on_end:
+            self._streams.add(prediction)
+            try:
+                yield from prediction.stream(validated, self._pause)
+            except CancelledError:
+                raise cog.CancelationException from None
+            finally:
+                self._streams.discard(prediction)
 
     def _pause(self) -> float:
         return pause_among(len(self._streams))
@@ -164,6 +228,18 @@ class Worker:
 def forget_defaults(run: Callable[..., object]) -> None:
     """Once Cog has read them. An omitted input then arrives as None, and can take the model's."""
     run.__defaults__ = (None,) * len(run.__defaults__ or ())
+
+
+def _check_temporary_folder() -> None:
+    """Cog would report READY, and then fail every prediction."""
+    try:
+        PREDICTIONS_FOLDER.mkdir(parents=True, exist_ok=True)
+        Path(tempfile.mkdtemp(dir=PREDICTIONS_FOLDER)).rmdir()
+    except OSError as error:
+        raise SetupError(
+            f"Cog keeps temporary files in {PREDICTIONS_FOLDER}, which cannot be written: "
+            f"{error.strerror}. With a read-only root, mount a writable /tmp, as by --tmpfs /tmp."
+        ) from None
 
 
 def _record_list(scope: Any, name: str, items: list[Any]) -> None:

@@ -17,11 +17,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
-from tokenmill.entrypoints.openai.admission import MAX_HELD_BYTES, check_size
-from tokenmill.entrypoints.openai.app import check_key, create_app
+from tokenmill.entrypoints.http.admission import Uploads, overloaded
+from tokenmill.entrypoints.http.app import create_app
+from tokenmill.entrypoints.http.guard import Guard, path_of
 from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.errors import ApiError
-from tokenmill.entrypoints.openai.responses import error_response
 from tokenmill.entrypoints.ray.affinity import session_of
 from tokenmill.entrypoints.ray.placement import (
     cluster_nodes,
@@ -29,7 +29,7 @@ from tokenmill.entrypoints.ray.placement import (
     settings_to_send,
     share_out,
 )
-from tokenmill.errors import Code, SetupError
+from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.runtime.service import MAX_QUEUE
 from tokenmill.runtime.settings import read_settings
 
@@ -38,7 +38,6 @@ _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _REQUESTS_ON_CPUS = 64
 _REQUESTS_ON_GPUS = 256
 _ATTEMPTS = 3
-_PARSED_ON_THE_LOOP = 2**15
 _SCOPE_KEYS = ("type", "http_version", "method", "query_string", "headers")
 
 log = logging.getLogger(__name__)
@@ -121,30 +120,20 @@ class Replica:
 
 class Router:
     def __init__(self, replicas: DeploymentHandle[Any], given: dict[str, Any]) -> None:
-        self._settings = read_settings(**given)
+        self._guard, self._uploads = Guard(read_settings(**given)), Uploads()
         self._replicas = replicas.options(method_name="respond", stream=True)
-        self._num_bytes = 0
 
     async def __call__(self, request: Request) -> Response:
-        body = bytearray()
-        try:
-            if _path_of(request) != "/health":
-                check_key(request, self._settings)
-            async for chunk in request.stream():
-                body += chunk
-                self._num_bytes += len(chunk)
-                check_size(len(body))
-                if self._num_bytes > MAX_HELD_BYTES:
-                    raise _overloaded("The server holds too many large requests")
-            return await self._forward(request, bytes(body))
-        except ApiError as error:
-            return error_response(error)
-        finally:
-            self._num_bytes -= len(body)
+        return await self._guard.answer(request, self._read)
 
-    async def _forward(self, request: Request, body: bytes) -> Response:
-        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": _path_of(request)}
-        session = request.headers.get("x-session-id") or await _session_in(body)
+    async def _read(self, request: Request) -> Response:
+        async with self._uploads.body_of(request) as body:
+            session = request.headers.get("x-session-id")
+            session = session or await self._uploads.parsed(_session_in, body)
+            return await self._forward(request, bytes(body), session)
+
+    async def _forward(self, request: Request, body: bytes, session: str | None) -> Response:
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path_of(request)}
         replicas = self._replicas.options(session_id=session) if session else self._replicas
         # Until the client has a byte, another replica can take a lost one's place.
         for _ in range(_ATTEMPTS):
@@ -157,24 +146,16 @@ class Router:
                 content = b"".join([message["body"] async for message in messages])
                 return Response(content, start["status"], headers)
             except BackPressureError:
-                raise _overloaded("The queue is full") from None
+                raise overloaded("The queue is full") from None
             except (RayActorError, DeploymentUnavailableError):
                 continue
         raise _replica_lost()
 
 
-def _path_of(request: Request) -> str:
-    """Without the application's route prefix."""
-    return str(request.scope["path"]).removeprefix(request.scope["root_path"])
-
-
-async def _session_in(body: bytes) -> str | None:
-    def read() -> str | None:
-        with suppress(ApiError, RecursionError):  # The replica will say what is wrong.
-            return session_of(parse_body(body))
-        return None
-
-    return read() if len(body) <= _PARSED_ON_THE_LOOP else await asyncio.to_thread(read)
+def _session_in(body: bytearray) -> str | None:
+    with suppress(ApiError, RequestError, RecursionError):  # The replica will say what is wrong.
+        return session_of(parse_body(body))
+    return None
 
 
 async def _messages_of(response: Any) -> AsyncGenerator[Message, None]:
@@ -194,10 +175,6 @@ async def _events(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[byt
                 yield message["body"]
     except RayActorError:
         yield f"data: {json.dumps(_replica_lost().body)}\n\ndata: [DONE]\n\n".encode()
-
-
-def _overloaded(reason: str) -> ApiError:
-    return ApiError(429, f"{reason}. A retry in a moment can help.", code=Code.OVERLOADED.value)
 
 
 def _replica_lost() -> ApiError:

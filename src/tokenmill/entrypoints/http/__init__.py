@@ -1,0 +1,1 @@
+"""The web server, its guard, and the routes that are not Cog's."""

@@ -1,0 +1,135 @@
+"""Every route but Cog's, as an ASGI application that our server or Ray Serve can run."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import ExitStack, aclosing, asynccontextmanager
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import SecretStr
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tokenmill.entrypoints.http.admission import Uploads, overloaded
+from tokenmill.entrypoints.http.guard import Guard, caller_of
+from tokenmill.entrypoints.openai.body import parse_body
+from tokenmill.entrypoints.openai.completion import Completion
+from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.entrypoints.openai.models import adapter_named, model_list, model_object
+from tokenmill.entrypoints.openai.responses import (
+    EventStream,
+    json_response,
+    while_connected,
+)
+from tokenmill.entrypoints.openai.tokens import detokenize, tokenize
+from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
+from tokenmill.errors import Code
+from tokenmill.runtime.completions import Json
+from tokenmill.runtime.lanes import lane
+from tokenmill.runtime.service import MAX_QUEUE, Service
+from tokenmill.runtime.settings import NO_KEY, Settings
+from tokenmill.runtime.stream_pacing import pause_among
+
+
+def create_app(
+    service: Service,
+    settings: Settings,
+    max_queue: int = MAX_QUEUE,
+    uploads: Uploads | None = None,
+    is_stopping: Callable[[], bool] = lambda: False,
+) -> Starlette:
+    routes = _Routes(service, max_queue, uploads or Uploads())
+    return Guard(settings).application(
+        [
+            ("POST", CHAT_PATH, partial(routes.complete, CHAT_PATH)),
+            ("POST", TEXT_PATH, partial(routes.complete, TEXT_PATH)),
+            ("GET", "/v1/models", routes.models),
+            ("GET", "/v1/models/{name:path}", routes.model),
+            ("POST", "/tokenize", routes.tokenize),
+            ("POST", "/detokenize", routes.detokenize),
+            ("GET", "/health", partial(routes.health, is_stopping)),
+            ("GET", "/metrics", partial(_metrics, service)),
+        ]
+    )
+
+
+def create_metrics_app(service: Service, settings: Settings) -> Starlette:
+    """For `metrics_port`, which is for a scraper that has no key."""
+    guard = Guard(settings.model_copy(update={"api_key": (SecretStr(NO_KEY),)}))
+    return guard.application([("GET", "/metrics", partial(_metrics, service))])
+
+
+async def _metrics(service: Service, request: Request) -> Response:
+    if not service.telemetry:
+        raise ApiError(404, "This server has no metrics of its own.")
+    return Response(service.telemetry.page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class _Routes:
+    def __init__(self, service: Service, max_queue: int, uploads: Uploads) -> None:
+        self._service, self._max_queue, self._uploads = service, max_queue, uploads
+        self._num_validating = self._num_streams = 0
+
+    async def health(self, is_stopping: Callable[[], bool], request: Request) -> Response:
+        if is_stopping() or self._service.engine.fault():
+            message = "The server is shutting down." if is_stopping() else "The engine has failed."
+            raise ApiError(503, message, code=Code.ENGINE_ERROR.value)
+        return json_response({"status": "ok"})
+
+    async def models(self, request: Request) -> Response:
+        return json_response(model_list(self._service))
+
+    async def model(self, request: Request) -> Response:
+        adapter = adapter_named(self._service, request.path_params["name"])
+        return json_response(model_object(self._service, adapter))
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._convert(partial(tokenize, caller=caller_of(request)), request)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._convert(detokenize, request)
+
+    async def _convert(self, work: Callable[[Service, object], Json], request: Request) -> Response:
+        loop = asyncio.get_running_loop()
+        async with self._admitted(request) as body:
+            return json_response(
+                await loop.run_in_executor(lane("long"), work, self._service, body)
+            )
+
+    async def complete(self, path: str, request: Request) -> Response:
+        with ExitStack() as stack:
+            async with self._admitted(request) as body:
+                completion = Completion(self._service, path, body, caller_of(request))
+                del body
+                stack.callback(completion.close)
+                await while_connected(request.receive, completion.start())
+            if completion.request.stream:
+                return EventStream(self._paced(completion), stack.pop_all().close)
+            return json_response(await while_connected(request.receive, completion.whole()))
+
+    async def _paced(self, completion: Completion) -> AsyncGenerator[Json, None]:
+        self._num_streams += 1
+        try:
+            async with aclosing(
+                completion.chunks(lambda: pause_among(self._num_streams))
+            ) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        finally:
+            self._num_streams -= 1
+
+    @asynccontextmanager
+    async def _admitted(self, request: Request) -> AsyncIterator[object]:
+        """Gives the body. Within the block, the request counts as waiting in the queue."""
+        async with self._uploads.body_of(request) as content:
+            num_waiting = self._num_validating + self._service.engine.stats().num_waiting
+            if num_waiting >= self._max_queue:
+                if self._service.telemetry:
+                    self._service.telemetry.count("failed", Code.OVERLOADED, None)
+                raise overloaded(f"The queue is full, with {num_waiting} requests waiting")
+            self._num_validating += 1
+            try:
+                yield await self._uploads.parsed(parse_body, content)
+            finally:
+                self._num_validating -= 1
