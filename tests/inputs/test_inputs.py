@@ -78,11 +78,11 @@ BAD_VALUES = [
     ("stop_sequences", "," * 200_000, "characters"),
     ("image", [1], "string"),
     ("messages", "Hello", "not valid JSON"),
-    ("messages", "[" * 100_000, "not valid JSON"),
+    ("messages", "[" * 100_000, "levels deep"),
     ("messages", "[" + "[]," * 600_000 + "[]]", "200000 of the character"),
     ("messages", [[]] * 200_001, "200000 values"),
     ("messages", [say("user", "a")] * 10_001, "10000"),
-    ("messages", '[{"role": "user", "content": "\\ud800"}]', "not valid JSON"),
+    ("messages", '[{"role": "user", "content": "\\ud800"}]', "half of a surrogate pair"),
     ("messages", say("user", "a"), "list"),
     ("messages", ["a"], "[0] should be an object"),
     ("messages", [say("robot", "a")], "[0].role"),
@@ -100,7 +100,7 @@ BAD_VALUES = [
     ),
     ("json_schema", nested(65), "64 levels"),
     ("json_schema", "[]", "JSON object"),
-    ("json_schema", '{"const": NaN}', "not valid JSON"),
+    ("json_schema", '{"const": NaN}', "not finite"),
     ("json_schema", '{"const": 1e999}', "not finite"),
     ("json_schema", {"const": 10**5000}, "128 bits"),
     ("json_schema", {"title": "a" * 1_000_001}, "1000000 characters"),
@@ -218,7 +218,7 @@ def test_the_extremes_that_pass_still_draw_a_token(temperature, repetition_penal
 
 
 def test_a_fault_of_our_own_gets_a_code_and_quotes_nothing(monkeypatch):
-    monkeypatch.setattr(processor_module, "token_limits", lambda inputs: {}[inputs.prompt])
+    monkeypatch.setattr(processor_module, "check_combinations", lambda inputs: {}[inputs.prompt])
     message = refusal(prompt="private words")
     assert message.startswith("E2000")
     assert "private" not in message

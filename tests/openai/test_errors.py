@@ -11,10 +11,11 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 
 from tests.openai.calls import CHAT, KEY, QUESTION, TEXT, chat, is_idle, send
 from tests.support.waiting import wait_until
-from tokenmill.entrypoints.openai.body import MAX_MARKS, parse_body
+from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.entrypoints.openai.translation import translate
 from tokenmill.inputs.json_steps import LONG_TEXT
+from tokenmill.inputs.json_values import MAX_MARKS
 from tokenmill.inputs.schema import Inputs
 from tokenmill.output.processor import OutputProcessor
 
@@ -112,7 +113,7 @@ def test_a_long_prompt(client):
         (b"", "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b"[]", "should be a JSON object"),
-        (b"[" * 100_000, "nested too deeply"),
+        (b"[" * 100_000, "levels deep"),
         (b"[" + b"0," * MAX_MARKS[","] + b"0,0]", "of the character ','"),
         (b'{"prompt": "a", "top_p": NaN}', "top_p should be a finite number"),
     ],

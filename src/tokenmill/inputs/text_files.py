@@ -19,14 +19,13 @@ _TEXT_FILE_URL = re.compile(r"data:(?:text|application)/[^,]{0,100};base64,")
 def decode_text(content: bytes, name: str, path: str = "") -> str:
     """The value that the input `name` takes from a file. Cog does not pass on a file's path."""
     file = f"The file {path[:200]!r} for {name}" if path else f"The file for {name}"
-    encoding = json.detect_encoding(content)
     try:
-        text = content.decode(encoding)
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         # Older encodings cannot be told apart, and a wrong guess would garble the text silently.
         raise _not_text(file, f"byte {error.start} is not valid {error.encoding.upper()}") from None
-    if "\0" in text or encoding.endswith(("-le", "-be")):
-        raise _not_text(file, "it has NUL bytes, as UTF-16 without a byte-order mark does")
+    if "\0" in text:
+        raise _not_text(file, "it has NUL bytes")
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     # An editor's final newline is no part of a pattern or a stop sequence.
     text = text if name in _PROSE_INPUTS else text.removesuffix("\n")
