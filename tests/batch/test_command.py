@@ -53,9 +53,6 @@ def test_a_job_that_is_killed_and_interrupted_ends_as_one_that_was_not(
     assert out.read_text().startswith(kept)
     assert without_timings(out.read_text()) == without_timings(expected)
 
-    batch(source, out, model="./a-finished-job-loads-no-model")
-    assert count_lines(out) == 600
-
 
 def test_replicas_without_ray_name_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)

@@ -68,7 +68,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     [
         (b'{"prompt": "a"', 2, "Line 2 is not valid JSON: Expecting ',' delimiter: column 15"),
         (b'"Hi"', 2, "Line 2 should be a JSON object"),
-        (b"[" * 5000, 2, "Line 2 is nested too deeply"),
+        (b"[" * 5000, 2, "Line 2 is nested more than 64 levels deep"),
         (b'{"id": NaN}', 2, "id should be a string or a number"),
         (b'{"id": 0, "prompt": "caf\xe9"}', 0, "Line 2 is not valid UTF-8 at column 25"),
         (b'{"prompt": "%s"}' % (b"a" * 30_000), 2, "Line 2 has more than 9999 characters"),

@@ -5,6 +5,7 @@ import json
 # The cache's state is as much a matter of timing as the clock is.
 _VARYING = {"time_to_first_token", "tokens_per_second", "cached_token_count"}
 _VARYING |= {"created", "prompt_tokens_details"}
+_VARYING |= {"made_by"}  # Only the output file adds it.
 
 
 def openai_line(custom_id, url="/v1/chat/completions", **body):

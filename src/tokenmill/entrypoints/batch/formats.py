@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.entrypoints.batch.input_file import MAX_LINE_CHARACTERS, OPENAI_FIELDS, Line
-from tokenmill.entrypoints.openai.body import parse_body
-from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.errors import RequestError
 from tokenmill.inputs.fields import invalid
+from tokenmill.inputs.json_values import parse_document
 
 Json = dict[str, Any]
 
@@ -21,6 +20,12 @@ class Answer:
     text: str
     """A line of the output, in ASCII, so that no reader takes U+2028 for its end."""
     is_error: bool
+    lora: object = None
+    """Whatever the request names as its adapter."""
+
+    def with_field(self, name: str, value: object) -> str:
+        """The text, with one more field at its end."""
+        return f"{self.text.rstrip()[:-1]}, {json.dumps({name: value})[1:]}\n"
 
 
 @dataclass(slots=True)
@@ -43,7 +48,9 @@ class LineRequest:
         }
 
     def answer(self, fields: Json, is_error: bool = False) -> Answer:
-        return Answer(json.dumps(self.head | fields) + "\n", is_error)
+        body = self.fields.get("body") if self.is_openai else self.fields
+        lora = body.get("lora") or body.get("model") if isinstance(body, dict) else None
+        return Answer(json.dumps(self.head | fields) + "\n", is_error, lora)
 
     def response(self, status: int, body: Json) -> Answer:
         response = {"status_code": status, "request_id": f"req_{self.line.hash}", "body": body}
@@ -70,18 +77,20 @@ def read_request(line: Line) -> LineRequest:
     return request
 
 
-def read_answer(content: bytes, line: Line) -> Answer | None:
-    """None unless this line of an output was written for that line of the input."""
+def read_answer(content: bytes, line: Line) -> tuple[bool, Json | None] | None:
+    """Whether it is an error, and what made it, which the first release did not record.
+
+    None unless this line of an output was written for that line of the input.
+    """
     try:
-        text = content.decode()
-        record = json.loads(text)
+        record = json.loads(content.decode())
     except (ValueError, RecursionError):
         return None
     match record:
         case {"input_hash": line.hash}:
-            return Answer(text, "error" in record)
+            return "error" in record, record.get("made_by")
         case {"id": given, "response": response} if given == _OPENAI_ID + line.hash:
-            return Answer(text, not response or response["status_code"] != 200)
+            return not response or response["status_code"] != 200, record.get("made_by")
     return None
 
 
@@ -97,11 +106,7 @@ def _parse(line: Line) -> Json:
             f"Line {line.number} has more than {MAX_LINE_CHARACTERS} characters. "
             "Give images by URL."
         )
-    try:
-        fields = parse_body(line.text.encode(errors="replace"))
-    except ApiError as error:
-        reason = error.body["error"]["message"].replace("The body", f"Line {line.number}")
-        raise invalid(reason.replace(": line 1 column", ": column")) from None
+    fields = parse_document(line.text.encode(errors="replace"), f"Line {line.number}")
     if not isinstance(fields, dict):
         raise invalid(f'Line {line.number} should be a JSON object, such as {{"prompt": "Hi"}}.')
     return fields

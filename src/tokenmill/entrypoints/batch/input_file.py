@@ -1,10 +1,12 @@
 """The lines of a batch's input, however the file was saved."""
 
 import json
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import zip_longest
 from pathlib import Path
 from typing import Self
 
@@ -34,16 +36,18 @@ class InputFile:
     """Iterating reads the file again, and skips blank lines. Raises `SetupError`."""
 
     path: Path
-    num_lines: int
+    hashes: Sequence[int]
+    """Of each line as it was at the scan."""
     is_openai: bool
 
     @classmethod
     def scan(cls, path: Path) -> Self:
         if path.exists() and not path.is_file():
             raise SetupError(f"The input {path} should be a file, not a folder or a pipe.")
-        num_lines, first, is_openai = 0, "", None
-        for _, text in _read(path):
-            num_lines, first = num_lines + 1, first or text
+        hashes, first, is_openai = array("Q"), "", None
+        for number, text in _read(path):
+            hashes.append(int(Line(number, text).hash, 16))
+            first = first or text
             if is_openai is None:
                 with suppress(ValueError, RecursionError, AttributeError):
                     is_openai = bool(json.loads(text).keys() & OPENAI_FIELDS)
@@ -54,10 +58,22 @@ class InputFile:
             )
         if "\0" in first and is_openai is None:
             raise _not_text(path)
-        return cls(path.absolute(), num_lines, bool(is_openai))
+        return cls(path.absolute(), hashes, bool(is_openai))
+
+    @property
+    def num_lines(self) -> int:
+        return len(self.hashes)
 
     def __iter__(self) -> Iterator[Line]:
-        return (Line(number, text, self.is_openai) for number, text in _read(self.path))
+        lines = (Line(number, text, self.is_openai) for number, text in _read(self.path))
+        for line, scanned in zip_longest(lines, self.hashes):
+            if line is None or int(line.hash, 16) != scanned:
+                raise SetupError(f"The input {self.path} has changed during the run.")
+            yield line
+
+    def check_unchanged(self) -> None:
+        for _ in self:
+            pass
 
 
 def _read(path: Path) -> Iterator[tuple[int, str]]:

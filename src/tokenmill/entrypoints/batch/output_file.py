@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from tokenmill.entrypoints.batch.formats import Answer, is_cut_off_answer, read_answer
 from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.provenance import MadeBy, Provenance
 from tokenmill.errors import SetupError
 
 
@@ -19,33 +20,56 @@ class OutputFile:
         self._path, self._file = path, file
         self.num_lines = 0
         self.num_errors = 0
-
-    def write(self, answer: Answer) -> None:
-        with _naming_faults(self._path):
-            self._file.write(answer.text.encode())
-            self._file.flush()
-        self._count(answer)
+        self._makers: dict[str, MadeBy] = {}
+        """Each distinct one of the lines that were there."""
+        self._cut_off_at: int | None = None
+        self._provenance: Provenance | None = None
 
     def resume(self, source: InputFile) -> None:
-        """Drops a last line that was cut off, but only once all before it has proved ours."""
+        """Changes nothing. A last line that was cut off is dropped by the next write."""
         lines = iter(source)
         self._file.seek(0)
         for content in self._file:
             if (line := next(lines, None)) is None:
                 raise self._not_ours(f"it has more lines than {source.path.name}")
             if not content.endswith(b"\n") and is_cut_off_answer(content, line):
-                self._file.truncate(self._file.tell() - len(content))
+                self._cut_off_at = self._file.tell() - len(content)
             elif content.endswith(b"\n") and (answer := read_answer(content, line)):
-                self._count(answer)
+                is_error, made_by = answer
+                self._count(is_error)
+                if made_by:
+                    self._makers[repr(made_by)] = made_by
             else:
                 raise self._not_ours(
                     f"its line {self.num_lines + 1} is not the answer to "
                     f"line {line.number} of {source.path.name} as that is now"
                 )
 
-    def _count(self, answer: Answer) -> None:
+    def go_on_with(self, provenance: Provenance) -> None:
+        """Refuses unless the same made the lines so far. New lines record it."""
+        for made_by in self._makers.values():
+            if difference := provenance.difference(made_by):
+                raise SetupError(
+                    f"The output {self._path} was made with {difference}. Use the same, "
+                    "name another output, or delete this one to start again."
+                )
+        self._provenance = provenance
+
+    def write(self, answer: Answer) -> None:
+        text = answer.text
+        if self._provenance:
+            text = answer.with_field("made_by", self._provenance.of_line(answer.lora))
+        with _naming_faults(self._path):
+            if self._cut_off_at is not None:
+                self._file.truncate(self._cut_off_at)
+                self._cut_off_at = None
+            self._file.write(text.encode())
+            self._file.flush()
+        self._count(answer.is_error)
+
+    def _count(self, is_error: bool) -> None:
         self.num_lines += 1
-        self.num_errors += answer.is_error
+        self.num_errors += is_error
 
     def _not_ours(self, reason: str) -> SetupError:
         return SetupError(

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tokenmill.entrypoints.batch.formats import Answer
     from tokenmill.entrypoints.batch.input_file import InputFile
     from tokenmill.entrypoints.batch.output_file import OutputFile
+    from tokenmill.runtime.settings import Settings
 
 _LOG_SECONDS = 30.0
 _GO_ON = "Run the same command again to go on."
@@ -44,20 +45,31 @@ def batch(
     """Answer a file of requests. After an interruption, run it again to do what is missing."""
     from tokenmill.entrypoints.batch.input_file import InputFile
     from tokenmill.entrypoints.batch.output_file import open_output
+    from tokenmill.entrypoints.batch.provenance import Provenance
+    from tokenmill.entrypoints.ray import require_ray
+    from tokenmill.runtime.settings import read_settings
 
     source = InputFile.scan(input_path)
     with open_output(output_path, source) as output:
-        if num_kept := output.num_lines:
-            _say(f"{output_path} has {num_kept} of the answers already.")
+        settings, num_kept = read_settings(model=model), output.num_lines
+        is_elsewhere = False
         if replicas or ray_address:
+            require_ray()
             address = ray_address or os.environ.get("RAY_ADDRESS") or None
-            answers = _on_ray(source, num_kept, model, replicas or 1, address)
+            is_elsewhere = (
+                address not in (None, "local") and not Path(settings.model or ".").exists()
+            )
+            answers = _on_ray(source, num_kept, settings, replicas or 1, address)
         else:
-            answers = _in_process(source, num_kept, model)
+            answers = _in_process(source, num_kept, settings)
+        output.go_on_with(Provenance(settings, is_elsewhere))
+        if num_kept:
+            _say(f"{output_path} has {num_kept} of the answers already.")
         try:
             with closing(answers):
                 if num_kept < source.num_lines:
                     _write(answers, source, output)
+            source.check_unchanged()
         except KeyboardInterrupt:
             _say(f"Interrupted. {_status(source, output)} {_GO_ON}")
             raise typer.Exit(130) from None
@@ -69,14 +81,12 @@ def batch(
 
 
 def _in_process(
-    source: "InputFile", start: int, model: str | None
+    source: "InputFile", start: int, settings: "Settings"
 ) -> Generator["Answer", None, None]:
     from tokenmill.entrypoints.batch.runner import answer_lines
     from tokenmill.hub.locate import find_model
     from tokenmill.runtime.service import Service, name_of
-    from tokenmill.runtime.settings import read_settings
 
-    settings = read_settings(model=model)
     folder = find_model(settings.model)
     with loading(name_of(folder)):
         # The window bounds the queue, and a line with many prompts must not find it full.
@@ -86,15 +96,11 @@ def _in_process(
 
 
 def _on_ray(
-    source: "InputFile", start: int, model: str | None, replicas: int, address: str | None
+    source: "InputFile", start: int, settings: "Settings", replicas: int, address: str | None
 ) -> Generator["Answer", None, None]:
-    from tokenmill.entrypoints.ray import require_ray
-    from tokenmill.runtime.settings import read_settings
-
-    require_ray()
     from tokenmill.entrypoints.ray.data import answer_on_ray
 
-    yield from answer_on_ray(source, start, read_settings(model=model), replicas, address)
+    yield from answer_on_ray(source, start, settings, replicas, address)
 
 
 def _write(
