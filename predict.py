@@ -31,6 +31,7 @@ class Predictor(BaseRunner):
     @cog.concurrent(max=64)
     async def run(
         self,
+        # Written by `python -m scripts.write_signatures`, from inputs/schema.py.
         prompt: str = Input(default="", description="The text to answer or continue."),
         system_prompt: str = Input(
             default="", description="Instructions that go before the prompt."
@@ -41,7 +42,7 @@ class Predictor(BaseRunner):
         ),
         messages: str | list[dict[str, Any]] | None = Input(
             default=None,
-            description="An OpenAI-style chat, as a list or as JSON text, with text and image_url parts. Use it instead of prompt.",
+            description="An OpenAI-style chat, with text and image_url parts. Use it instead of prompt.",
         ),
         image: str | list[str] | None = Input(
             default=None, description="One or several http(s) or data: URLs, for a vision model."
@@ -52,13 +53,14 @@ class Predictor(BaseRunner):
         ),
         max_tokens: int | None = Input(
             default=None,
-            description="The most tokens to generate: 512 if unset. Shrinks to fit the context.",
+            description="The most tokens to generate. Unset, it is the model's own default or 512, with more room for thinking. Shrinks to fit the context.",
         ),
         min_tokens: int | None = Input(
-            default=None, description="The fewest tokens to generate. 0, -1 or unset is off."
+            default=None, description="The fewest tokens to generate. 0 or -1 is off."
         ),
         temperature: float = Input(
-            default=0.7, description="Higher is more random. 0 always takes the best token."
+            default=0.7,
+            description="Higher is more random. 0 always takes the best token. As with the next six inputs, the model's own value replaces this default.",
         ),
         top_p: float = Input(
             default=0.95,
@@ -103,8 +105,7 @@ class Predictor(BaseRunner):
             default=None, description="Ends the output after this many seconds, and keeps it."
         ),
         json_schema: str | dict[str, Any] | None = Input(
-            default=None,
-            description="A JSON Schema that the output obeys, as an object or as JSON text.",
+            default=None, description="A JSON Schema that the output obeys."
         ),
         regex: str | None = Input(
             default=None, description="A regular expression that the whole output matches."
@@ -114,7 +115,7 @@ class Predictor(BaseRunner):
         ),
         tools: str | list[dict[str, Any]] | None = Input(
             default=None,
-            description="OpenAI-style functions that the model may call, as a list or as JSON text. Calls arrive in the tool_calls metric.",
+            description="OpenAI-style functions that the model may call. As text, calls end the output in one line of JSON.",
         ),
         tool_choice: str | dict[str, Any] = Input(
             default="auto", description="auto, none, required, or the function that must be called."
@@ -129,12 +130,6 @@ class Predictor(BaseRunner):
         dry_run: bool = Input(
             default=False, description="Validates and counts the prompt, and generates nothing."
         ),
-        max_new_tokens: int | None = Input(
-            default=None, description="Another name for max_tokens."
-        ),
-        min_new_tokens: int | None = Input(
-            default=None, description="Another name for min_tokens."
-        ),
         output_format: str = Input(
             default="text",
             description="text is the answer alone. json is one OpenAI completion object, with tool calls, reasoning, logprobs and usage. jsonl is a line for each chunk of its stream.",
@@ -145,11 +140,13 @@ class Predictor(BaseRunner):
         ),
         logit_bias: str | dict[str, Any] | None = Input(
             default=None,
-            description="From token id to a number from -100 to 100 that is added to its logit, as an object or as JSON text.",
+            description="From token id to a number from -100 to 100 that is added to its logit.",
+        ),
+        stop_token_ids: str | list[int] | None = Input(
+            default=None, description="Ends the output before any of these tokens."
         ),
         prompt_token_ids: str | list[int] | None = Input(
-            default=None,
-            description="The prompt's token ids, as a list or as JSON text. Use it instead of prompt.",
+            default=None, description="The prompt's token ids. Use it instead of prompt."
         ),
         continue_final_message: bool = Input(
             default=False, description="Goes on from the last message, which is the assistant's."
@@ -166,18 +163,7 @@ class Predictor(BaseRunner):
             description="Closes the thinking after this many tokens, and the answer follows.",
         ),
         chat_template_kwargs: str | dict[str, Any] | None = Input(
-            default=None,
-            description="Variables for the chat template, such as enable_thinking, as an object or as JSON text.",
-        ),
-        stop: str | list[str] | None = Input(
-            default=None,
-            description="OpenAI's name for stop_sequences: one exact string, or a list of them.",
-        ),
-        response_format: str | dict[str, Any] | None = Input(
-            default=None, description="OpenAI's way to ask for JSON, as an object or as JSON text."
-        ),
-        max_completion_tokens: int | None = Input(
-            default=None, description="OpenAI's name for max_tokens."
+            default=None, description="Variables for the chat template, such as enable_thinking."
         ),
         lora: str | None = Input(
             default=None,
@@ -186,12 +172,25 @@ class Predictor(BaseRunner):
         lora_scale: float = Input(
             default=1.0, description="Multiplies the adapter's effect. 0 is the base model."
         ),
-        stop_token_ids: str | list[int] | None = Input(
-            default=None, description="Ends the output before any of these tokens."
-        ),
         cache_salt: str | None = Input(
             default=None,
-            description="A secret. Requests share cached prompts and pictures only if it is equal.",
+            description="A secret of yours. Requests share cached prompts and pictures only if theirs are equal.",
+        ),
+        max_new_tokens: int | None = Input(
+            default=None, description="Another name for max_tokens."
+        ),
+        max_completion_tokens: int | None = Input(
+            default=None, description="OpenAI's name for max_tokens."
+        ),
+        min_new_tokens: int | None = Input(
+            default=None, description="Another name for min_tokens."
+        ),
+        stop: str | list[str] | None = Input(
+            default=None,
+            description="OpenAI's name for stop_sequences: one exact string, or a list of them.",
+        ),
+        response_format: str | dict[str, Any] | None = Input(
+            default=None, description="OpenAI's way to give json_schema."
         ),
     ) -> ConcatenateIterator[str]:
         inputs = {name: value for name, value in locals().items() if name != "self"}

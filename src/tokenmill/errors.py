@@ -24,6 +24,7 @@ class Code(StrEnum):
     BAD_PROMPT_EMBEDS = "E1401", "BadPromptEmbeds"
     BAD_CONSTRAINT = "E1501", "BadConstraint"
     SCHEMA_VIOLATION = "E1502", "SchemaViolation"
+    INCOMPLETE_ANSWER = "E1503", "IncompleteAnswer"
     LORA_NOT_FOUND = "E1601", "LoraNotFound"
     BAD_LORA = "E1602", "BadLora"
     ENGINE_ERROR = "E2000", "EngineError"

@@ -15,6 +15,7 @@ LISTS = {
     "stop": ["a,b", "\n"],
     "choices": ["a,b", "c"],
     "tools": [{"name": "a"}, {"name": "b"}],
+    "stop_token_ids": [1, 2],
     "prompt_token_ids": [1, 2],
 }
 

@@ -26,7 +26,7 @@ class RecordingMedia:
     def require_vision(self):
         pass
 
-    def read_images(self, urls, cancelled):
+    def read_images(self, urls, cancelled, scope):
         self.read += tuple(urls)
         return [SimpleNamespace(token_ids=(self.image_token_id,) * int(url)) for url in urls]
 

@@ -50,7 +50,7 @@ def test_an_example_in_the_docs(inputs, predict):
         assert text in inputs["choices"]
     elif "tool_choice" in inputs:
         assert metrics["tool_calls"] == [{"name": "get_weather", "arguments": {"city": "Paris"}}]
-        assert (text, reason) == ("", "tool_call")
+        assert (json.loads(text), reason) == ({"tool_calls": metrics["tool_calls"]}, "tool_call")
     elif "dry_run" in inputs:
         assert (text, reason, metrics["input_token_count"]) == ("", "dry_run", 36)
     else:
@@ -59,7 +59,7 @@ def test_an_example_in_the_docs(inputs, predict):
 
 def test_every_input_has_an_example_in_the_docs():
     shown = [*EXAMPLES, *doc_examples("images.md")]
-    # A tensor is no JSON literal, so embeddings.md has its examples in Python.
+    # A tensor is no JSON literal, so images.md has its examples in Python.
     expected = Inputs.model_fields.keys() - {"prompt_embeds"}
     assert {name for inputs in shown for name in inputs} == expected
 
@@ -99,9 +99,8 @@ def test_a_constraint_ends_the_output_before_the_minimum_and_a_limit_says_that_i
     schema = Person.model_json_schema() | {"additionalProperties": False}
     text, metrics = predict(**inputs, json_schema=schema)
     jsonschema.validate(json.loads(text), schema)
-    cut, metrics = predict(**inputs, json_schema=schema, max_tokens=3)
-    assert text.startswith(cut)
-    assert metrics["finish_reason"] == "length"
+    with pytest.raises(AssertionError, match="E1503 IncompleteAnswer"):
+        predict(**inputs, json_schema=schema, max_tokens=3)
 
 
 @pytest.mark.parametrize("constraint", [{}, {"choices": ["Paris", "Rome"]}])

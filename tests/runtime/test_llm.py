@@ -5,7 +5,6 @@ import gc
 import json
 import pickle
 import re
-import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -174,19 +173,30 @@ assert state() == before, [pair for pair in zip(before, state()) if pair[0] != p
     assert (result.returncode, result.stdout) == (0, "length\n"), result.stderr
 
 
-def test_the_models_sampling_defaults_fill_only_what_is_unset(tiny, tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    config = folder / "generation_config.json"
-    config.write_text(json.dumps({"temperature": 3.0, "top_k": 2}))
-    inputs = {"prompt": "Hi", "seed": 1, "max_tokens": 16}
-    with LLM(folder, sampling_defaults="model", kv_cache_tokens=256) as llm:
-        theirs = llm.generate(**inputs, top_k=None).text
-        ours = llm.generate(**inputs, temperature=0.7, top_k=0).text
-    assert theirs == tiny.generate(**inputs, temperature=3.0, top_k=2).text
-    assert theirs != ours == tiny.generate(**inputs).text
-    config.write_text(json.dumps({"top_p": 7}))
-    with pytest.raises(SetupError, match=r"generation_config\.json cannot be used: top_p should"):
-        LLM(folder, sampling_defaults="model")
+def test_after_a_fork_every_call_says_to_use_spawn_and_the_parent_goes_on(tiny_model, tmp_path):
+    script = """
+import asyncio, os, sys
+from tokenmill import LLM, SetupError
+
+llm = LLM(threads=1)
+ask = {"prompt": "Hi", "choices": ["a"]}
+llm.generate(**ask)
+if not os.fork():
+    for call in (
+        lambda: llm.generate(**ask), lambda: list(llm.stream(**ask)), lambda: llm.batch([ask]),
+        lambda: asyncio.run(llm.agenerate(**ask)), LLM,
+    ):
+        try:
+            call()
+        except SetupError as error:
+            print("spawn" in str(error), end=" ", flush=True)
+    llm.close()
+    sys.exit()
+os.wait()
+print(llm.generate(prompt="Hi", choices=["b"]).text)
+"""
+    result = run_tokenmill(command=[sys.executable, "-c", script], cwd=tmp_path, model=tiny_model)
+    assert (result.returncode, result.stdout) == (0, "True " * 5 + "b\n"), result.stderr
 
 
 def test_the_examples_in_the_docs(capsys):

@@ -31,7 +31,8 @@ def test_json_is_one_chat_completion(llm):
     [choice] = completion.choices
     assert choice.message.content == "The capital of France is Paris."
     assert (choice.finish_reason, completion.seed) == ("stop", 3)
-    assert completion.usage.completion_tokens == len(choice.logprobs.content) == 8
+    assert completion.usage.completion_tokens == 8
+    assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
     first = choice.logprobs.content[0]
     assert (first.token, bytes(first.bytes), len(first.top_logprobs)) == ("The", b"The", 2)
 

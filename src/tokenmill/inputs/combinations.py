@@ -1,20 +1,19 @@
-"""What several inputs decide together: token limits, sampling, and which may be combined."""
+"""What several inputs decide together: aliases, defaults, sampling, and which may be combined."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tokenmill.backends.step import SamplingParams
 from tokenmill.errors import Code, RequestError
 from tokenmill.inputs.fields import invalid
-from tokenmill.inputs.schema import Inputs
+from tokenmill.inputs.schema import ALIASES, Inputs
 
-DEFAULT_MAX_TOKENS = 512
 GREEDY_BELOW = 1e-5
 """Dividing logits by a lower temperature could overflow, and would pick the best token anyway."""
 _LEAST_PROBABILITY = 1e-30
 """Float32 rounds much smaller numbers to zero."""
 
-_MAXIMUMS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
+_ALIAS_CODES = {"max_tokens": Code.INVALID_MAX_TOKENS, "min_tokens": Code.INVALID_MIN_TOKENS}
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _EXCLUSIVE = (
     ("prompt", "messages", "prompt_embeds", "prompt_token_ids"),
@@ -23,6 +22,30 @@ _EXCLUSIVE = (
     _CONSTRAINTS,
     *(("prompt_embeds", name) for name in ("system_prompt", "image", "tools", "prompt_logprobs")),
 )
+
+
+def resolve(inputs: Inputs, defaults: Mapping[str, object]) -> Inputs:
+    """Moves each alias's value to its input, and fills those that were not given."""
+    update = {name: v for name, v in defaults.items() if name not in inputs.model_fields_set}
+    spelled: dict[str, str] = {}
+    for spelling in (*ALIASES.values(), *ALIASES):
+        if (value := getattr(inputs, spelling)) in (None, []):
+            continue
+        name = ALIASES.get(spelling, spelling)
+        first = spelled.setdefault(name, spelling)
+        if (other := getattr(inputs, first)) != value:
+            own, its = (f" ({n})" if isinstance(n, int) else "" for n in (other, value))
+            raise RequestError(
+                _ALIAS_CODES.get(name, Code.INVALID_ARGUMENT),
+                f"{first}{own} and its alias {spelling}{its} disagree. Send only one of them.",
+            )
+        update[name] = value
+    if update.get("max_tokens") == 0 and not inputs.prompt_logprobs:
+        raise invalid(
+            f"{spelled['max_tokens']} should be greater than or equal to 1, but is 0. "
+            "Raise it, or set prompt_logprobs to score the prompt alone."
+        )
+    return inputs.model_copy(update=update)
 
 
 def check_combinations(inputs: Inputs) -> None:
@@ -37,35 +60,6 @@ def check_combinations(inputs: Inputs) -> None:
         raise invalid("continue_final_message needs messages that end with the assistant's.")
     if inputs.n > 1 and inputs.output_format == "text":
         raise invalid("n above 1 needs the output_format json or jsonl, to keep the answers apart.")
-
-
-def token_limits(inputs: Inputs) -> tuple[int, int]:
-    """(minimum, maximum), after aliases and defaults."""
-    maximums = {name: n for name in _MAXIMUMS if (n := getattr(inputs, name)) is not None}
-    if len(set(maximums.values())) > 1:
-        named = " and its alias ".join(f"{name} ({n})" for name, n in maximums.items())
-        raise RequestError(Code.INVALID_MAX_TOKENS, f"{named} disagree. Send only one of them.")
-    if 0 in maximums.values() and not inputs.prompt_logprobs:
-        raise invalid(
-            f"{next(iter(maximums))} should be greater than or equal to 1, but is 0. "
-            "Raise it, or set prompt_logprobs to score the prompt alone."
-        )
-    minimums = {max(n, 0) for n in (inputs.min_tokens, inputs.min_new_tokens) if n is not None}
-    if len(minimums) > 1:
-        raise RequestError(
-            Code.INVALID_MIN_TOKENS,
-            f"min_tokens ({inputs.min_tokens}) and its alias min_new_tokens "
-            f"({inputs.min_new_tokens}) disagree. Send only one of them.",
-        )
-    minimum = max(minimums, default=0)
-    maximum = max(maximums.values(), default=DEFAULT_MAX_TOKENS)
-    if minimum > maximum:
-        raise RequestError(
-            Code.INVALID_MIN_TOKENS,
-            f"min_tokens ({minimum}) is above max_tokens ({maximum}"
-            f"{'' if maximums else ', the default'}). Lower the first or raise the second.",
-        )
-    return minimum, maximum
 
 
 def sampling_of(inputs: Inputs, vocab_size: int) -> SamplingParams:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -33,80 +34,146 @@ MAX_BIASES = 1024
 MAX_LORA_CHARACTERS = 16_384
 MAX_SALT_CHARACTERS = 1024
 
+ALIASES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop": "stop_sequences",
+    "response_format": "json_schema",
+}
+
 ToolMode = Literal["auto", "none", "required"]
 
+_Json = BeforeValidator(lambda value: read_json(value))
 _Schema = BeforeValidator(lambda value: read_json(value, MAX_SCHEMA_CHARACTERS))
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 _TokenId = Annotated[Integer, Field(ge=0)]
-_TokenIds = Annotated[list[_TokenId], BeforeValidator(lambda value: read_json(value))]
+_Count = Annotated[Integer, Field(ge=0, lt=2**64)]
+_CountOrOff = Annotated[Integer, Field(ge=-1, lt=2**64), AfterValidator(lambda n: max(n, 0))]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _LIST_OF_STRINGS = re.compile(r'\ufeff?\s{0,100}\[\s{0,100}"')
 
 
+def _list_of_at_most(length: int | None) -> Any:
+    return Field(default_factory=list, max_length=length, fail_fast=True)
+
+
 class Inputs(Strict):
+    """`python -m scripts.write_signatures` makes predict.py's and `LLM`'s from this."""
+
     model_config = ConfigDict(extra="forbid")
 
     prompt: Text = ""
+    """The text to answer or continue."""
     system_prompt: Text = ""
+    """Instructions that go before the prompt."""
     prompt_template: Text | None = None
-    messages: Annotated[list[Message], BeforeValidator(lambda value: read_json(value))] = Field(
-        default_factory=list, max_length=MAX_MESSAGES, fail_fast=True
-    )
-    image: list[str] = Field(default_factory=list, max_length=MAX_IMAGE_URLS, fail_fast=True)
+    """Replaces the model's chat template. {prompt} and {system_prompt} are filled in, and control
+    tokens in the template are real."""
+    messages: Annotated[list[Message], _Json] = _list_of_at_most(MAX_MESSAGES)
+    """An OpenAI-style chat, with text and image_url parts. Use it instead of prompt."""
+    image: list[str] = _list_of_at_most(MAX_IMAGE_URLS)
+    """One or several http(s) or data: URLs, for a vision model."""
     prompt_embeds: str | None = None
-    prompt_token_ids: _TokenIds = Field(default_factory=list, fail_fast=True)
-    continue_final_message: bool = False
-    chat_template_kwargs: Annotated[dict[str, Any], _Schema] = Field(default_factory=dict)
-    reasoning_effort: Literal["none", "low", "medium", "high"] | None = None
-    max_reasoning_tokens: Integer | None = Field(None, ge=0, lt=2**64)
-
-    lora: Text | None = Field(None, max_length=MAX_LORA_CHARACTERS)
-    lora_scale: float = Field(1.0, ge=-100, le=100)
-
-    max_tokens: Integer | None = Field(None, ge=0, lt=2**64)
-    max_new_tokens: Integer | None = Field(None, ge=0, lt=2**64)
-    max_completion_tokens: Integer | None = Field(None, ge=0, lt=2**64)
-    min_tokens: Integer | None = Field(None, ge=-1, lt=2**64)
-    min_new_tokens: Integer | None = Field(None, ge=-1, lt=2**64)
+    """Base64 of one (tokens, hidden_size) tensor, from torch.save or safetensors. Use it instead
+    of prompt, where the server allows it."""
+    max_tokens: _Count | None = None
+    """The most tokens to generate. Unset, it is the model's own default or 512, with more room
+    for thinking. Shrinks to fit the context."""
+    min_tokens: _CountOrOff | None = None
+    """The fewest tokens to generate. 0 or -1 is off."""
 
     # These ranges keep penalised and scaled logits far inside float32.
     temperature: float = Field(0.7, ge=0, le=100)
+    """Higher is more random. 0 always takes the best token. As with the next six inputs, the
+    model's own value replaces this default."""
     top_p: float = Field(0.95, ge=0, le=1)
-    top_k: Integer = Field(0, ge=-1, lt=2**64)
+    """Samples from the best tokens that together have this probability, from 0 to 1."""
+    top_k: _CountOrOff = 0
+    """Samples from this many of the best tokens. 0 or -1 is off."""
     min_p: float = Field(0.0, ge=0, le=1)
+    """Drops tokens less probable than this share of the best token, from 0 to 1."""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Lowers the logit of each token that is already in the output."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Lowers a token's logit for each time it is in the output."""
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[int, _Bias] = Field(default_factory=dict)
-    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
-    n: Integer = Field(1, ge=1, le=MAX_ANSWERS)
+    """Above 1, discourages tokens that are in the prompt or the output. 1 is off."""
 
-    stop_sequences: list[_Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
-    stop: list[_Stop] = Field(default_factory=list, max_length=MAX_STOPS, fail_fast=True)
+    stop_sequences: list[_Stop] = _list_of_at_most(MAX_STOPS)
+    """Ends the output before any of these: comma-separated text, or a list of exact strings."""
     include_stop_sequence: bool = False
-    stop_token_ids: _TokenIds = Field(default_factory=list, max_length=MAX_BIASES, fail_fast=True)
+    """Keeps the stop sequence in the output."""
     output_special_tokens: bool = False
+    """Keeps control tokens in the output."""
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+    """Makes sampling repeatable: exactly so on the CPU kernels and in batch-invariant mode. If
+    unset, one is drawn and reported in the metrics."""
     truncate: Literal["off", "left"] = "off"
+    """off refuses a prompt that is too long. left drops its oldest text, or a chat's oldest
+    turns."""
     time_limit: float | None = Field(None, gt=0, le=MAX_TIME_LIMIT)
+    """Ends the output after this many seconds, and keeps it."""
 
     json_schema: dict[str, Any] | None = None
-    response_format: dict[str, Any] | None = None
-    """The schema that it asks for."""
+    """A JSON Schema that the output obeys."""
     regex: Text | None = Field(None, max_length=MAX_REGEX_CHARACTERS)
+    """A regular expression that the whole output matches."""
     choices: Annotated[list[str] | None, _Schema] = Field(
         None, min_length=1, max_length=MAX_CHOICES
     )
-    tools: Annotated[list[Tool], BeforeValidator(read_tools)] = Field(
-        default_factory=list, max_length=MAX_TOOLS, fail_fast=True
-    )
+    """A list of strings. The output is exactly one of them."""
+    tools: Annotated[list[Tool], BeforeValidator(read_tools)] = _list_of_at_most(MAX_TOOLS)
+    """OpenAI-style functions that the model may call. As text, calls end the output in one line
+    of JSON."""
     tool_choice: ToolMode | NamedChoice = "auto"
-    parallel_tool_calls: bool = True
+    """auto, none, required, or the function that must be called."""
 
-    output_format: Literal["text", "json", "jsonl"] = "text"
     logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    """Reports each output token's log probability in the metrics, with 0 to 20 alternatives."""
     prompt_logprobs: bool = False
+    """Reports each prompt token's log probability in the metrics."""
     dry_run: bool = False
+    """Validates and counts the prompt, and generates nothing."""
+    output_format: Literal["text", "json", "jsonl"] = "text"
+    """text is the answer alone. json is one OpenAI completion object, with tool calls, reasoning,
+    logprobs and usage. jsonl is a line for each chunk of its stream."""
+    n: Integer = Field(1, ge=1, le=MAX_ANSWERS)
+    """How many answers, up to 16. Needs the output_format json or jsonl."""
+    logit_bias: dict[int, _Bias] = Field(default_factory=dict)
+    """From token id to a number from -100 to 100 that is added to its logit."""
+    stop_token_ids: Annotated[list[_TokenId], _Json] = _list_of_at_most(MAX_BIASES)
+    """Ends the output before any of these tokens."""
+    prompt_token_ids: Annotated[list[_TokenId], _Json] = _list_of_at_most(None)
+    """The prompt's token ids. Use it instead of prompt."""
+    continue_final_message: bool = False
+    """Goes on from the last message, which is the assistant's."""
+    parallel_tool_calls: bool = True
+    """Lets the model call several tools in one answer."""
+    reasoning_effort: Literal["none", "low", "medium", "high"] | None = None
+    """How much a reasoning model thinks: none, low, medium or high."""
+    max_reasoning_tokens: _Count | None = None
+    """Closes the thinking after this many tokens, and the answer follows."""
+    chat_template_kwargs: Annotated[dict[str, Any], _Schema] = Field(default_factory=dict)
+    """Variables for the chat template, such as enable_thinking."""
+    lora: Text | None = Field(None, max_length=MAX_LORA_CHARACTERS)
+    """The name of an installed LoRA adapter or, where the server allows it, a Hugging Face id or
+    an https URL."""
+    lora_scale: float = Field(1.0, ge=-100, le=100)
+    """Multiplies the adapter's effect. 0 is the base model."""
     cache_salt: Text | None = Field(None, max_length=MAX_SALT_CHARACTERS)
+    """A secret of yours. Requests share cached prompts and pictures only if theirs are equal."""
+
+    max_new_tokens: _Count | None = None
+    """Another name for max_tokens."""
+    max_completion_tokens: _Count | None = None
+    """OpenAI's name for max_tokens."""
+    min_new_tokens: _CountOrOff | None = None
+    """Another name for min_tokens."""
+    stop: list[_Stop] = _list_of_at_most(MAX_STOPS)
+    """OpenAI's name for stop_sequences: one exact string, or a list of them."""
+    response_format: dict[str, Any] | None = None
+    """OpenAI's way to give json_schema."""
 
     @model_validator(mode="before")
     @classmethod
@@ -203,7 +270,12 @@ def _out_of_response_format(given: dict[str, Any]) -> Any:
             return {"type": "object"}
         return _out_of_response_format(inner) if isinstance(inner, dict) else given
     is_named = "schema" in given and given.keys() <= {"name", "description", "strict", "schema"}
-    return given["schema"] if is_named else given
+    if not is_named:
+        return given
+    schema, about = given["schema"], given.get("description")
+    if isinstance(schema, dict) and about and isinstance(about, str):  # The model is to see it.
+        return schema | {"description": f"{about}\n{schema.get('description', '')}".strip()}
+    return schema
 
 
 def _is_bare_wrapper(given: dict[str, Any]) -> bool:

@@ -25,5 +25,10 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
+    """Of every new token."""
+    content_logprobs: list[tuple[dict[str, Any], bytes]] = field(default_factory=list)
+    """Of the tokens in the content, each with its bytes there. They may come after their text."""
     finish_reason: str | None = None
     """Set in an answer's last delta."""
+    is_cut: bool = False
+    """Whether a limit or a stop ended the answer before its constraint or a call was complete."""

@@ -20,6 +20,8 @@ class OutputOptions:
     include_stop: bool = False
     min_tokens: int = 0
     """A stop string that ends within this many tokens is ordinary text."""
+    is_shaped: bool = False
+    """Whether a constraint or a forced call gives the answer a shape, which a part of it lacks."""
     logprobs: bool = False
     calls: CallOptions | None = None
     """Set when the output may hold tool calls."""

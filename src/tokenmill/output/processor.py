@@ -1,6 +1,6 @@
 """One request's output as the caller gets it: pieces of text, then the facts about them."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.backends.step import Token
@@ -8,7 +8,7 @@ from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import as_request_error
 from tokenmill.output.delta import Delta
 from tokenmill.output.detokenizer import new_detokenizer
-from tokenmill.output.logprobs import logprobs_entry
+from tokenmill.output.logprobs import ContentTokens, logprobs_entry
 from tokenmill.output.options import OutputOptions
 from tokenmill.output.reasoning import Kind, Phase, ReasoningSplitter, Segment
 from tokenmill.output.stops import StopScanner
@@ -16,10 +16,9 @@ from tokenmill.output.tool_calls import CallSplitter
 
 
 class OutputProcessor:
-    """Iterate it once, plainly or with `async for`. The last delta has a finish reason.
+    """Iterate it once, or give it each update. The last delta has a finish reason.
 
-    Tokens that are already waiting come as one delta. A stop string or an error cancels the
-    generation. Only `RequestError` is raised.
+    A stop string or an error cancels the generation. Only `RequestError` is raised.
     """
 
     def __init__(self, options: OutputOptions, generation: Generation) -> None:
@@ -34,6 +33,7 @@ class OutputProcessor:
         self._stops = StopScanner(options.stops, options.include_stop) if options.stops else None
         self._calls = CallSplitter(options.calls) if options.calls else None
         self._reasoning = ReasoningSplitter(options.reasoning) if options.reasoning else None
+        self._content = ContentTokens() if options.logprobs else None
         self._delta = Delta()
 
     @property
@@ -42,12 +42,6 @@ class OutputProcessor:
 
     def __iter__(self) -> Iterator[Delta]:
         for update in self._generation:
-            yield self.process(update)
-            if self.finish_reason:
-                return
-
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        async for update in self._generation:
             yield self.process(update)
             if self.finish_reason:
                 return
@@ -69,7 +63,11 @@ class OutputProcessor:
             delta.tool_calls = self._calls.parser.take_deltas()
         if self.logprobs:
             delta.logprobs = self.logprobs[num_before:]
+        if self._content:
+            delta.content_logprobs = self._content.take(is_last=bool(self.finish_reason))
         delta.finish_reason = self.finish_reason
+        if self.finish_reason not in (None, "eos", "tool_call"):
+            delta.is_cut = self._options.is_shaped or bool(self._calls and self._calls.has_started)
         return delta
 
     def _read(self, tokens: list[Token]) -> None:
@@ -85,6 +83,9 @@ class OutputProcessor:
             piece = "" if token.id in options.hidden_ids else detokenizer.add(token.id)
             if stops and not piece and self._held_text_stops(stops):
                 piece = detokenizer.flush()
+            if self._content and self.logprobs:
+                data = b"" if token.id in options.hidden_ids else options.token_bytes[token.id]
+                self._content.add_token(self.logprobs[-1], data, piece)
             self._split(piece)
             if self.finish_reason:
                 return
@@ -92,7 +93,10 @@ class OutputProcessor:
     def _stop_at(self, token_id: int) -> None:
         self._finish("stop")
         if self._options.include_stop and not (self._stops and self._stops.has_stopped):
-            self._add_content(self._options.token_bytes[token_id].decode(errors="replace"))
+            text = self._options.token_bytes[token_id].decode(errors="replace")
+            if self._content and self.logprobs:
+                self._content.add_token(self.logprobs[-1], b"", text)
+            self._add_content(text)
 
     def _held_text_stops(self, stops: StopScanner) -> bool:
         """Llama 2 spells a line break as a byte token, and a stop on it must not come late."""
@@ -136,6 +140,8 @@ class OutputProcessor:
     def _add_thinking_text(self, text: str) -> None:
         """Programs parse the plain output of a constrained request, so it is the answer alone."""
         assert self._options.reasoning
+        if self._content:
+            self._content.settle(text, is_content=False)
         if not self._options.reasoning.is_constrained:
             self._delta.text += text
 
@@ -159,6 +165,8 @@ class OutputProcessor:
     def _add_content(self, text: str) -> None:
         self._delta.text += text
         self._delta.content += text
+        if self._content:
+            self._content.settle(text, is_content=True)
 
     def _flush_answer(self) -> None:
         if self._calls and not self.finish_reason:
@@ -170,6 +178,8 @@ class OutputProcessor:
         # After a cancel, half a character or stop is text that the whole answer would not have had.
         if reason != "cancelled":
             if rest := self._detokenizer.flush():
+                if self._content:
+                    self._content.add_rest(rest)
                 self._split(rest)
             if self._reasoning:
                 self._add(self._reasoning.flush())

@@ -10,11 +10,12 @@ from tokenmill.grammar.checks import SchemaChecks, Validators
 from tokenmill.grammar.compiler import Compiler
 from tokenmill.grammar.fitting import fit_grammar
 from tokenmill.grammar.grammar import answer_constraint
-from tokenmill.inputs.combinations import token_limits
 from tokenmill.inputs.schema import Inputs
 from tokenmill.output.options import OutputOptions
 from tokenmill.output.reasoning import ReasoningOptions
 from tokenmill.tokenizer.tokenizer import Tokenizer
+
+NewMatcher = Callable[[], Matcher]
 
 
 class OutputPlanner:
@@ -39,9 +40,9 @@ class OutputPlanner:
         inputs: Inputs,
         layout: Layout,
         token_ids: list[int],
-        min_tokens: int,
+        model_stops: Sequence[str],
         cancelled: Callable[[], bool],
-    ) -> tuple[OutputOptions, Callable[[], Matcher] | None, SchemaChecks | None]:
+    ) -> tuple[OutputOptions, NewMatcher | None, SchemaChecks | None]:
         reasoning = self._reasoning(inputs, layout, token_ids)
         grammar, new_matcher = fit_grammar(
             inputs, layout.call_format, reasoning, self._compiler, cancelled
@@ -50,32 +51,35 @@ class OutputPlanner:
         if grammar and grammar.subjects:
             schemas = SchemaChecks.of(grammar, self._validators, cancelled)
         hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
+        is_shaped = answer_constraint(inputs) is not None
+        stops = [*inputs.stop_sequences, *(() if is_shaped else model_stops)]
+        if inputs.json_schema is not None:
+            stops = []  # JSON ends by itself, and a stop could only break it.
         output = OutputOptions(
             token_bytes=self._tokenizer.token_bytes,
             hidden_ids=hidden_ids,
-            stops=tuple(dict.fromkeys(inputs.stop_sequences)),
-            stop_ids=hidden_ids & self._ids_spelled(inputs.stop_sequences),
+            stops=tuple(dict.fromkeys(stops)),
+            stop_ids=hidden_ids & self._ids_spelled(stops),
             stop_token_ids=frozenset(inputs.stop_token_ids) - self._end_ids,
             include_stop=inputs.include_stop_sequence,
-            min_tokens=min_tokens,
+            is_shaped=is_shaped or inputs.tool_choice not in ("auto", "none"),
             logprobs=inputs.logprobs is not None,
             calls=grammar.calls if grammar else None,
             reasoning=reasoning,
         )
-        budget = layout.thinking.max_tokens
-        if reasoning and reasoning.is_constrained and inputs.max_reasoning_tokens is None:
-            # Output that ends inside the thinking would not obey the constraint.
-            half = token_limits(inputs)[1] // 2
-            budget = half if budget is None else min(budget, half)
+        return output, new_matcher, schemas
+
+    def with_budget(
+        self, new_matcher: NewMatcher | None, output: OutputOptions, budget: int | None
+    ) -> NewMatcher | None:
+        """Closes the thinking after `budget` tokens."""
+        reasoning = output.reasoning
         if reasoning is None or budget is None or not reasoning.may_think:
-            return output, new_matcher, schemas
+            return new_matcher
         # Left to itself, gpt-oss could begin to think again.
-        closing = reasoning.format.end + ("" if grammar else reasoning.format.header)
+        closing = reasoning.format.end + ("" if new_matcher else reasoning.format.header)
         closing_ids = self._tokenizer.encode(closing)
-        new_budget = partial(
-            ThinkingBudget, new_matcher, output, budget, closing_ids, self._vocab_size
-        )
-        return output, new_budget, schemas
+        return partial(ThinkingBudget, new_matcher, output, budget, closing_ids, self._vocab_size)
 
     def _reasoning(
         self, inputs: Inputs, layout: Layout, token_ids: list[int]

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from cachetools import LRUCache
 
 from tokenmill.chat.conversation import conversation_of, image_urls, prompt_required
 from tokenmill.chat.end_of_turn import with_end_of_turn
 from tokenmill.chat.prompt_format import Layout, PromptFormat
 from tokenmill.engine.request import EMBEDDED, AdapterRequest, Request
-from tokenmill.errors import Code, RequestError, as_request_error
+from tokenmill.errors import Code, RequestError, SetupError, as_request_error
 from tokenmill.grammar.calls import offered_tools
 from tokenmill.grammar.checks import SchemaChecks, Validators
 from tokenmill.grammar.compiler import Compiler
-from tokenmill.inputs.aliases import resolve_aliases
 from tokenmill.inputs.combinations import (
     check_combinations,
     check_token_ids,
+    resolve,
     sampling_of,
     seed_of,
-    token_limits,
 )
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.messages import Message
 from tokenmill.inputs.schema import Inputs, read_inputs
 from tokenmill.output.options import OutputOptions
+from tokenmill.processing.answer_length import DEFAULT_MAX_TOKENS, AnswerLength
 from tokenmill.processing.caller import Caller
+from tokenmill.processing.generation_config import GenerationConfig
 from tokenmill.processing.length import PromptCounter
 from tokenmill.processing.output_plan import OutputPlanner
+from tokenmill.processing.token_rules import TokenRules
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,6 +45,8 @@ if TYPE_CHECKING:
     from tokenmill.media.media import Media, Picture
 
 Cancelled = Callable[[], bool]
+
+_MAX_TEMPLATES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +68,8 @@ class ValidatedRequest:
     """Whether the caller wrote the model's prompt itself, in place of a chat."""
     dry_run: bool
     """A dry run's request is only to be counted: its images have no embeddings."""
+    num_reported: int = 0
+    """The most tokens and alternatives that its log probabilities can describe."""
     schemas: SchemaChecks | None = None
     lora: LoadedLora | None = None
     """Held here, so that it counts towards the adapters' memory until the request is gone."""
@@ -71,22 +81,52 @@ class ValidatedRequest:
 
 class InputProcessor:
     def __init__(
-        self, tokenizer: Tokenizer, limits: Limits, media: Media, loras: Loras | None = None
+        self,
+        tokenizer: Tokenizer,
+        limits: Limits,
+        media: Media,
+        loras: Loras | None = None,
+        generation: GenerationConfig | None = None,
     ) -> None:
         self._loras = loras
-        self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
         self._limits = limits
         self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
         self._media = media
-        self._format = PromptFormat(tokenizer, media.image_token_id, media.image_margin)
-        self._end_ids = tuple(i for i in tokenizer.end_ids if i < limits.vocab_size)
+        self._generation = generation or GenerationConfig()
         self._validators = Validators()
-        self._compiler = Compiler(
-            tokenizer, limits.vocab_size, self._end_ids, self._format.markup_ids
-        )
+        self._served_tokenizer = tokenizer
+        self._for_templates: LRUCache[frozenset[tuple[str, str]], Self] = LRUCache(_MAX_TEMPLATES)
+        self._lock = threading.Lock()
+        self._adopt(tokenizer)
+
+    def _adopt(self, tokenizer: Tokenizer) -> None:
+        """Sets all that depends on the chat template."""
+        media, vocab_size = self._media, self._limits.vocab_size
+        self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
+        self._format = PromptFormat(tokenizer, media.image_token_id, media.image_margin)
+        self._end_ids = tuple(i for i in tokenizer.end_ids if i < vocab_size)
+        self._rules = TokenRules(self._generation, vocab_size, self._end_ids)
+        self._compiler = Compiler(tokenizer, vocab_size, self._end_ids, self._format.markup_ids)
         self._planner = OutputPlanner(
-            tokenizer, self._format, self._compiler, self._validators, limits.vocab_size
+            tokenizer, self._format, self._compiler, self._validators, vocab_size
         )
+
+    def _for_adapter(self, lora: LoadedLora | None) -> Self:
+        """An adapter gets its prompts from the template that it was trained with."""
+        if not lora or lora.chat_templates in ({}, self._served_tokenizer.chat_templates):
+            return self
+        key = frozenset(lora.chat_templates.items())
+        with self._lock:
+            if other := self._for_templates.get(key):
+                return other
+        other = copy(self)
+        try:
+            other._adopt(self._served_tokenizer.with_templates(lora.chat_templates))
+        except SetupError as error:
+            detail = f"lora has a chat template of its own that cannot be used. {error}"
+            raise RequestError(Code.BAD_LORA, detail) from None
+        with self._lock:
+            return self._for_templates.setdefault(key, other)
 
     def index_vocabulary(self) -> None:
         """Otherwise the first constraint does, and pauses every other thread for it."""
@@ -100,32 +140,52 @@ class InputProcessor:
         raw: Mapping[str, object],
         cancelled: Cancelled = lambda: False,
         caller: Caller = Caller(),  # noqa: B008 (it is frozen)
+        defaults: Mapping[str, Any] | None = None,
     ) -> ValidatedRequest:
         """Blocks, and is safe on any thread. A missing key or None takes the default.
 
+        `defaults` are an entrypoint's own, and give way to the model's.
+
         Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
         """
+        arrival = time.monotonic()
+        filling = {**(defaults or {}), **self._generation.inputs}
+        default_length = filling.pop("max_tokens", DEFAULT_MAX_TOKENS)
         try:
-            return self._validate(raw, cancelled, caller)
+            inputs = resolve(read_inputs(raw), filling)
+            check_combinations(inputs)
+            context = self._limits.context_length
+            length = AnswerLength(inputs, self._generation, context, default_length)
+            deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
+            lora = None
+            if inputs.lora and self._loras and self._loras.is_installed(inputs.lora):
+                with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+                    lora = self._lora(inputs, unwanted)
+            processor = self._for_adapter(lora)
+            return processor._validate(inputs, length, lora, caller, deadline, cancelled)
         except (RequestError, CancelledError):
             raise
         except Exception as error:
             raise as_request_error(error, "reading the inputs") from error
 
     def _validate(
-        self, raw: Mapping[str, object], cancelled: Cancelled, caller: Caller
+        self,
+        inputs: Inputs,
+        length: AnswerLength,
+        lora: LoadedLora | None,
+        caller: Caller,
+        deadline: float | None,
+        cancelled: Cancelled,
     ) -> ValidatedRequest:
-        """Cheap checks come first; then the constraint, the adapter, the images, and the tower."""
-        arrival = time.monotonic()
-        inputs = resolve_aliases(read_inputs(raw))
-        check_combinations(inputs)
-        min_tokens, max_tokens = token_limits(inputs)
+        """Cheap checks come first; then the constraint, a download, the images, and the tower."""
         sampling = sampling_of(inputs, self._limits.vocab_size)
         check_token_ids("stop_token_ids", inputs.stop_token_ids, self._limits.vocab_size)
         cache_scope = caller.cache_scope(inputs.cache_salt)
         tools = offered_tools(inputs)
         layout = self._format.layout(inputs, tools)
-        shorten_to = self._truncation_target(min_tokens, max_tokens, inputs)
+        shorten_to = None
+        if inputs.truncate == "left":
+            shorten_to = min(self._max_input_tokens, length.longest_cut_prompt)
 
         spans, messages = [], list[Message]()
         if inputs.prompt_embeds is not None:
@@ -138,30 +198,33 @@ class InputProcessor:
             if image_urls(messages):
                 self._media.require_vision()
             messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
-        self._check_room(len(token_ids), min_tokens)
+        length.room_after(len(token_ids))
 
         output, new_matcher, schemas = self._planner.plan(
-            inputs, layout, token_ids, min_tokens, cancelled
+            inputs, layout, token_ids, self._generation.stop_strings, cancelled
         )
 
-        deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
-        lora = None
         with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
-            lora = self._lora(inputs, unwanted)
+            lora = lora or self._lora(inputs, unwanted, cache_scope)
         if urls := image_urls(messages):
             with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
-                pictures = dict(zip(urls, self._media.read_images(urls, unwanted), strict=True))
+                read = self._media.read_images(urls, unwanted, cache_scope)
+                pictures = dict(zip(urls, read, strict=True))
                 messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
                 shown = [pictures[url] for url in image_urls(messages)]
                 token_ids, placed = self._place(token_ids, shown)
-                self._check_room(len(token_ids), min_tokens)
+                length.room_after(len(token_ids))
                 for picture, start in () if inputs.dry_run else placed:
                     spans += self._media.embed(picture, start, unwanted)
 
+        lengths = length.settle(len(token_ids), output.reasoning, layout.thinking.max_tokens)
+        output = replace(output, min_tokens=lengths.min_tokens)
+        prompt = tuple(token_ids)
+        sampling, new_sampling = self._rules.apply(sampling, prompt)
         request = Request(
-            token_ids=tuple(token_ids),
-            max_tokens=min(max_tokens, self._limits.context_length),
-            min_tokens=min_tokens,
+            token_ids=prompt,
+            max_tokens=lengths.max_tokens,
+            min_tokens=lengths.min_tokens,
             end_token_ids=(*self._end_ids, *sorted(output.stop_token_ids)),
             sampling=sampling,
             seed=seed_of(inputs),
@@ -169,7 +232,9 @@ class InputProcessor:
             logprobs=inputs.logprobs,
             prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
             spans=tuple(spans),
-            new_matcher=new_matcher,
+            new_matcher=self._planner.with_budget(new_matcher, output, lengths.max_thinking),
+            free_tokens=0 if new_matcher else lengths.max_thinking or 0,
+            new_sampling=new_sampling,
             adapter=AdapterRequest(lora.prepared, lora.digest, inputs.lora_scale) if lora else None,
             cache_scope=cache_scope,
             group=caller.group,
@@ -177,14 +242,21 @@ class InputProcessor:
         others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
         is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
         return ValidatedRequest(
-            (request, *others), output, inputs.output_format, is_raw, inputs.dry_run, schemas, lora
+            (request, *others),
+            output,
+            inputs.output_format,
+            is_raw,
+            inputs.dry_run,
+            lengths.num_reported,
+            schemas,
+            lora,
         )
 
-    def _lora(self, inputs: Inputs, cancelled: Cancelled) -> LoadedLora | None:
+    def _lora(self, inputs: Inputs, cancelled: Cancelled, scope: bytes = b"") -> LoadedLora | None:
         if inputs.lora is None:
             lora = self._loras.default if self._loras else None
         elif self._loras:
-            lora = self._loras.get(inputs.lora, cancelled)
+            lora = self._loras.get(inputs.lora, cancelled, scope)
         else:
             raise RequestError(Code.LORA_NOT_FOUND, "lora names an adapter, and there is none.")
         if lora is None and inputs.lora_scale != 1:
@@ -205,13 +277,6 @@ class InputProcessor:
         start = list(self._tokenizer.start_ids)
         kept = start if token_ids[: len(start)] == start and len(start) < shorten_to else []
         return kept + token_ids[len(kept) - max(shorten_to, 1) :]
-
-    def _truncation_target(self, min_tokens: int, max_tokens: int, inputs: Inputs) -> int | None:
-        """A prompt that is cut anyway leaves room for the answer, up to half of the context."""
-        if inputs.truncate == "off":
-            return None
-        context = self._limits.context_length
-        return min(self._max_input_tokens, context - max(min_tokens, min(max_tokens, context // 2)))
 
     def _tokenize(
         self,
@@ -259,16 +324,6 @@ class InputProcessor:
             else:
                 expanded.append(token_id)
         return expanded, placed
-
-    def _check_room(self, num_prompt_tokens: int, min_tokens: int) -> None:
-        context = self._limits.context_length
-        if min_tokens > (room := context - num_prompt_tokens):
-            raise RequestError(
-                Code.INVALID_MIN_TOKENS,
-                f"min_tokens ({min_tokens}) is above the {room} tokens that the prompt "
-                f"({num_prompt_tokens}) leaves of the context ({context}). "
-                "Lower it or shorten the prompt.",
-            )
 
 
 @contextmanager

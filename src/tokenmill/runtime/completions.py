@@ -7,10 +7,11 @@ import time
 from array import array
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.output.delta import Delta, ToolCallDelta
+from tokenmill.output.logprobs import spelled
 
 if TYPE_CHECKING:
     from tokenmill.processing.processor import ValidatedRequest
@@ -43,12 +44,14 @@ class CompletionWriter:
         }
         self._offsets: dict[int, int] = {}
         """For each answer that has begun, the characters of its tokens so far."""
+        self._byte_lists: dict[bytes, tuple[int, ...]] = {}
+        """Shared tuples save memory, and keep a long reply out of the garbage collector's walk."""
         self._not_empty: set[int] = set()
         self._echoes: dict[int, tuple[str, Json]] = {}
 
     def echo(self, indices: range, text: str, first_id: int, scored: list[Json]) -> None:
         """Has these answers begin with their prompt. `scored` is from its second token on."""
-        token = self._validated.output.token_bytes[first_id].decode(errors="backslashreplace")
+        token = spelled(self._validated.output.token_bytes[first_id])
         entries = [{"token": token, "id": first_id, "logprob": None, "top": []}, *scored]
         lengths = [self._length(entry["id"]) for entry in entries]
         # Counted from the end, because a tokenizer may put a start token or a space before a text.
@@ -106,7 +109,10 @@ class CompletionWriter:
         offset = self._offsets.setdefault(index, len(prompt))
         logprobs: Json | None = None
         if self._validated.output.logprobs and self._is_chat:
-            logprobs = {"content": list(map(self._chat_logprob, delta.logprobs)), "refusal": None}
+            logprobs = {
+                "content": list(starmap(self._chat_logprob, delta.content_logprobs)),
+                "refusal": None,
+            }
         elif self._validated.output.logprobs:
             hidden = self._validated.output.hidden_ids
             lengths = (0 if e["id"] in hidden else self._length(e["id"]) for e in delta.logprobs)
@@ -117,18 +123,22 @@ class CompletionWriter:
         if prompt:
             fields["text"] = prompt + fields["text"]
         reason = delta.finish_reason and _FINISH_REASONS.get(delta.finish_reason, "length")
+        if delta.is_cut:
+            reason = "length"
         return {"index": index} | fields | {"logprobs": logprobs, "finish_reason": reason}
 
     def _length(self, token_id: int) -> int:
         """The characters that begin in a token."""
         return sum(byte & 0xC0 != 0x80 for byte in self._validated.output.token_bytes[token_id])
 
-    def _chat_logprob(self, entry: Json) -> Json:
-        def describe(token: Json) -> Json:
-            spelling = self._validated.output.token_bytes[token["id"]]
-            return {"token": token["token"], "logprob": token["logprob"], "bytes": list(spelling)}
+    def _chat_logprob(self, entry: Json, in_content: bytes) -> Json:
+        token_bytes = self._validated.output.token_bytes
+        top = [self._describe(token_bytes[other["id"]], other) for other in entry["top"]]
+        return self._describe(in_content, entry) | {"top_logprobs": top}
 
-        return describe(entry) | {"top_logprobs": [describe(other) for other in entry["top"]]}
+    def _describe(self, data: bytes, entry: Json) -> Json:
+        numbers = self._byte_lists.get(data) or self._byte_lists.setdefault(data, tuple(data))
+        return {"token": spelled(data), "logprob": entry["logprob"], "bytes": numbers}
 
     def _call(self, index: int, call: ToolCallDelta) -> Json:
         if call.name is None:
@@ -188,5 +198,7 @@ def _joined(deltas: list[Delta]) -> Delta:
             for index, parts in calls.items()
         ],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        content_logprobs=[each for delta in deltas for each in delta.content_logprobs],
         finish_reason=deltas[-1].finish_reason,
+        is_cut=deltas[-1].is_cut,
     )

@@ -1,11 +1,15 @@
-"""Threads for validation, apart for each kind of slow work, so that no kind holds up another."""
+"""Threads for validation and long replies, apart by kind, so that no kind holds up another."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import TypeVar
 
-_THREADS = {"plain": 8, "long": 8, "constraint": 64, "media": 64, "lora": 64}
+T = TypeVar("T")
+
+_THREADS = {"plain": 8, "long": 8, "reply": 2, "constraint": 1024, "media": 64, "lora": 64}
 """The last three mostly wait, for a child process or for the network."""
 _SLOW_INPUTS = {
     "lora": ("lora",),
@@ -21,7 +25,18 @@ _VALUE_CHARACTERS = 25
 
 @cache
 def lane(kind: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS[kind], f"tokenmill-validate-{kind}")
+    return ThreadPoolExecutor(_THREADS[kind], f"tokenmill-{kind}")
+
+
+async def on_a_thread(kind: str | None, work: Callable[[], T]) -> T:
+    """With no kind, on the caller's own."""
+    if kind is None:
+        return work()
+    try:
+        future = lane(kind).submit(work)
+    except RuntimeError:  # The interpreter is exiting, and running predictions may finish.
+        return work()
+    return await asyncio.wrap_future(future)
 
 
 def kind_of(inputs: Mapping[str, object]) -> str:

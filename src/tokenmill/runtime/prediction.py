@@ -17,8 +17,9 @@ from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
 from tokenmill.processing.caller import ONLY_CALLER, Caller
-from tokenmill.runtime.lanes import kind_of, lane
+from tokenmill.runtime.lanes import kind_of, on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
+from tokenmill.runtime.reading import Reader, blocking, finish
 
 if TYPE_CHECKING:
     from tokenmill.engine.generation import Generation
@@ -28,13 +29,27 @@ if TYPE_CHECKING:
 Pause = Callable[[], float]
 """Seconds to wait after a delta, unless the answer ends. New tokens join the next one."""
 
+_PIECES_PER_SECOND = 250
+"""From all of an entrypoint's streams together."""
+_LONGEST_PAUSE_SECONDS = 0.1
 _STOP_CHECK_SECONDS = 0.005
 _UNWATCHED_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
+_CUTS = {
+    "length": ("max_tokens", "Raise it"),
+    "context": ("the end of the context", "Shorten the prompt"),
+    "time_limit": ("time_limit", "Raise it"),
+    "stop": ("a stop", "Leave it out"),
+}
 
 
 def no_pause() -> float:
     return 0.0
+
+
+def pause_among(num_streams: int) -> float:
+    """Under load, a stream sends fewer, larger pieces, since each takes the GIL from the engine."""
+    return min((num_streams - 1) / _PIECES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
 
 
 def pause_when_unwatched(validated: ValidatedRequest) -> Pause:
@@ -69,6 +84,8 @@ class Prediction:
         self._processors: list[OutputProcessor] = []
         self._contents: dict[int, list[str]] = {}
         self._is_cancelled = False
+        self._has_only_text = False
+        """Then only an error can say that an answer is not whole: Replicate drops the metrics."""
         self._last_prompt_tokens = -1
         self._uncounted = [service.telemetry] if service.telemetry else []
         self.error: RequestError | None = None
@@ -100,20 +117,23 @@ class Prediction:
         self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
     ) -> ValidatedRequest:
         """Blocks. `defaults` are an entrypoint's own, and give way to the model's."""
-        while not (validated := self._try_to_validate(inputs, defaults)):
-            time.sleep(_RETRY_SECONDS)
-        return validated
+        return finish(self.avalidate(inputs, defaults, blocks=True))
 
     async def avalidate(
-        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None = None
+        self,
+        inputs: Mapping[str, object],
+        defaults: Mapping[str, object] | None = None,
+        blocks: bool = False,
     ) -> ValidatedRequest:
-        loop = asyncio.get_running_loop()
-        threads = lane(kind_of(inputs))
+        kind = None if blocks else kind_of(inputs)
         attempt = partial(self._try_to_validate, inputs, defaults)
         try:
             # It waits here, since the requests that will make room need those threads too.
-            while not (validated := await loop.run_in_executor(threads, attempt)):
-                await asyncio.sleep(_RETRY_SECONDS)
+            while not (validated := await on_a_thread(kind, attempt)):
+                if blocks:
+                    time.sleep(_RETRY_SECONDS)
+                else:
+                    await asyncio.sleep(_RETRY_SECONDS)
         except asyncio.CancelledError:
             self.close()
             raise
@@ -127,13 +147,10 @@ class Prediction:
             given = {k: v for k, v in inputs.items() if v is not None and v != ""}
             try:
                 validated = self._service.processor.validate(
-                    {
-                        **(defaults or {}),
-                        **self._service.sampling_defaults,
-                        **(with_text_files_read(given) if self._reads_text_files else given),
-                    },
+                    with_text_files_read(given) if self._reads_text_files else given,
                     lambda: self._is_cancelled,
                     self._caller,
+                    defaults,
                 )
             except RequestError as error:
                 if error.code is Code.OVERLOADED and self._may_wait():
@@ -171,53 +188,45 @@ class Prediction:
             if self._service.telemetry:
                 self._service.telemetry.note_work()
 
+    async def adeltas(
+        self, validated: ValidatedRequest, pause: Pause = no_pause, blocks: bool = False
+    ) -> AsyncGenerator[tuple[int, Delta], None]:
+        """Each with the index of its answer. The answers take turns.
+
+        With `blocks` it waits on the caller's thread and needs no event loop: see `blocking`.
+        """
+        with self._generating(validated):
+            readers = {
+                index: Reader(generation, blocks)
+                for index, generation in enumerate(self._generations)
+            }
+            while readers:
+                for index in _turns(readers):
+                    delta = self._processors[index].process(await readers[index].read())
+                    try:
+                        await self._verify(validated, index, delta, blocks)
+                    except RequestError:
+                        yield index, replace(delta, finish_reason=None)
+                        raise
+                    if self._is_news(delta):
+                        yield index, delta
+                    if delta.finish_reason:
+                        del readers[index]
+                if any(reader.backlog for reader in readers.values()):
+                    self._raise_if_cancelled()
+                elif readers and (seconds := pause()):
+                    await readers[min(readers)].wait_for_end(seconds)
+
     def deltas(
         self, validated: ValidatedRequest, pause: Pause = no_pause
     ) -> Generator[tuple[int, Delta], None, None]:
-        """Each with the index of its answer. The answers take turns."""
-        with self._generating(validated):
-            readers = dict(enumerate(map(iter, self._processors)))
-            while readers:
-                for index in self._turns(list(readers)):
-                    delta = next(readers[index])
-                    if verify := self._verification(validated, index, delta):
-                        try:
-                            verify()
-                        except RequestError:
-                            yield index, replace(delta, finish_reason=None)
-                            raise
-                    if self._is_news(delta):
-                        yield index, delta
-                    if delta.finish_reason:
-                        del readers[index]
-                if readers and (seconds := pause()):
-                    self._generations[min(readers)].wait_for_end(seconds)
-
-    async def adeltas(
-        self, validated: ValidatedRequest, pause: Pause = no_pause
-    ) -> AsyncGenerator[tuple[int, Delta], None]:
-        with self._generating(validated):
-            readers = dict(enumerate(map(aiter, self._processors)))
-            while readers:
-                for index in self._turns(list(readers)):
-                    delta = await anext(readers[index])
-                    if verify := self._verification(validated, index, delta):
-                        try:
-                            await self._on_a_thread(verify)
-                        except RequestError:
-                            yield index, replace(delta, finish_reason=None)
-                            raise
-                    if self._is_news(delta):
-                        yield index, delta
-                    if delta.finish_reason:
-                        del readers[index]
-                if readers and (seconds := pause()):
-                    await self._generations[min(readers)].wait_for_end_async(seconds)
+        return blocking(self.adeltas(validated, pause, blocks=True))
 
     def stream(
         self, validated: ValidatedRequest, pause: Pause = no_pause
     ) -> Generator[str, None, None]:
         """The output in its `output_format`, as non-empty strings."""
+        self._has_only_text = validated.output_format == "text"
         writer = OutputWriter(validated, self.model_name)
         with closing(self.deltas(validated, pause)) as deltas:
             for index, delta in deltas:
@@ -229,32 +238,21 @@ class Prediction:
         token_bytes = self._service.tokenizer.token_bytes
         return [logprobs_entry(t, token_bytes) for t in self._generations[0].prompt_logprobs]
 
-    def _turns(self, unfinished: list[int]) -> Iterator[int]:
-        """Only the first is waited for: the engine starts it first, and preempts it last."""
-        yield unfinished[0]
-        yield from (index for index in unfinished[1:] if self._generations[index].has_update)
-
-    def _verification(
-        self, validated: ValidatedRequest, index: int, delta: Delta
-    ) -> Callable[[], None] | None:
-        """Give it every delta. The last may call for a check, before its finish reason is sent."""
-        if validated.schemas is None:
-            return None
-        pieces = self._contents.setdefault(index, [])
-        pieces.append(delta.content)
+    async def _verify(
+        self, validated: ValidatedRequest, index: int, delta: Delta, blocks: bool
+    ) -> None:
+        """Give it every delta. The last is checked before its finish reason is sent."""
+        if validated.schemas:
+            self._contents.setdefault(index, []).append(delta.content)
         if delta.finish_reason in (None, "cancelled"):
-            return None
-        answer = "".join(pieces) if delta.finish_reason == "eos" else None
-        calls = self._processors[index].tool_calls
-        return partial(validated.schemas.verify, answer, calls, lambda: self._is_cancelled)
-
-    async def _on_a_thread(self, work: Callable[[], None]) -> None:
-        try:
-            future = lane("constraint").submit(work)
-        except RuntimeError:  # The interpreter is exiting, and running predictions may finish.
-            work()
-        else:
-            await asyncio.wrap_future(future)
+            return
+        if delta.is_cut and self._has_only_text:
+            raise _incomplete(delta)
+        if validated.schemas:
+            answer = "".join(self._contents[index]) if delta.finish_reason == "eos" else None
+            calls = self._processors[index].tool_calls
+            verify = partial(validated.schemas.verify, answer, calls, lambda: self._is_cancelled)
+            await on_a_thread(None if blocks else "constraint", verify)
 
     def _is_news(self, delta: Delta) -> bool:
         if delta.finish_reason == "cancelled":
@@ -303,7 +301,7 @@ class Prediction:
         }
 
     def _result(self, validated: ValidatedRequest) -> dict[str, Any]:
-        """Of the first answer."""
+        """The metrics that describe the first answer alone."""
         processor = self._processors[0]
         metrics: dict[str, Any] = {"finish_reason": processor.finish_reason}
         if processor.logprobs is not None:
@@ -333,3 +331,19 @@ class Prediction:
             del coded
             self.close()
             raise RequestError(self.error.code, self.error.detail) from None
+
+
+def _turns(readers: dict[int, Reader]) -> Iterator[int]:
+    """Only the first is waited for: the engine starts it first, and preempts it last."""
+    first, *others = readers
+    yield first
+    yield from (index for index in others if readers[index].is_ready)
+
+
+def _incomplete(last: Delta) -> RequestError:
+    cause, cure = _CUTS[str(last.finish_reason)]
+    return RequestError(
+        Code.INCOMPLETE_ANSWER,
+        f"The constrained answer or tool call was cut short by {cause}. {cure}, or set "
+        "output_format to json to get the part with its finish_reason.",
+    )

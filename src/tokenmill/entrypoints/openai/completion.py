@@ -5,21 +5,28 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import lora_input
-from tokenmill.entrypoints.openai.translation import CHAT_PATH, DEFAULTS, TEXT_PATH, translate
+from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH, translate
 from tokenmill.errors import RequestError
+from tokenmill.inputs.fields import invalid
 from tokenmill.output.delta import Delta
+from tokenmill.processing.answer_length import check_reported
 from tokenmill.processing.caller import ONLY_CALLER, new_group
 from tokenmill.runtime.completions import CompletionWriter, Json
+from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.prediction import Pause, Prediction, pause_when_unwatched
 
 if TYPE_CHECKING:
     from tokenmill.processing.processor import ValidatedRequest
     from tokenmill.runtime.service import Service
 
+MAX_PROMPT_TOKENS = 2_000_000
+"""In a list of prompts, since each sequence holds its own while it waits."""
+_SHORT_REPLY_TOKENS = 10_000
 _COUNTS = ("input_token_count", "output_token_count", "cached_token_count", "reasoning_token_count")
 
 
@@ -49,6 +56,7 @@ class Completion:
                 inputs |= chosen
         self._service, self._caller, self._group = service, caller, new_group()
         self._predictions: list[tuple[Prediction, ValidatedRequest]] = []
+        self._num_prompt_tokens = self._num_reported = 0
         self._texts = [inputs.get("prompt") for inputs in self.request.prompts]
 
     async def start(self) -> None:
@@ -71,14 +79,17 @@ class Completion:
         prediction, first = self._predictions[0]
         writer = CompletionWriter(first, prediction.model_name)
         deltas = [each async for each in self._deltas(writer, pause_when_unwatched(first))]
-        return writer.whole(deltas, self._metrics())
+        build = partial(writer.whole, deltas, self._metrics())
+        return await on_a_thread("reply" if self._is_long else None, build)
 
     async def chunks(self, pause: Pause) -> AsyncGenerator[Json, None]:
         prediction, first = self._predictions[0]
         writer = CompletionWriter(first, prediction.model_name)
         async with aclosing(self._deltas(writer, pause)) as deltas:
             async for index, delta in deltas:
-                for chunk in writer.chunks(index, delta):
+                build = partial(writer.chunks, index, delta)
+                is_long = self.request.echo and self._is_long
+                for chunk in await on_a_thread("reply" if is_long else None, build):
                     yield chunk
         if self.request.wants_last_chunk:
             yield writer.last_chunk(self._metrics())
@@ -86,13 +97,36 @@ class Completion:
     async def _validate(self, inputs: Json, place: str | None) -> None:
         prediction = Prediction(self._service, caller=self._caller, group=self._group)
         try:
-            validated = await prediction.avalidate(inputs, DEFAULTS)
+            validated = await prediction.avalidate(inputs, self.request.defaults)
+            self._predictions.append((prediction, validated))
+            self._count(validated)
         except RequestError as error:
             in_list = {"prompt": place, "prompt_token_ids": place} if place else {}
             raise as_api_error(error, self.request.field_names | in_list) from None
-        self._predictions.append((prediction, validated))
         if self.request.echo and validated.request.spans:
             raise bad_field("echo", "echo cannot repeat an image or prompt_embeds. Leave it out.")
+
+    def _count(self, validated: ValidatedRequest) -> None:
+        """Holds the prompts together to the limits, as soon as each is known."""
+        request, n = validated.request, len(validated.requests)
+        length = len(request.token_ids)
+        self._num_prompt_tokens += n * length
+        if len(self._predictions) > 1 and self._num_prompt_tokens > MAX_PROMPT_TOKENS:
+            raise invalid(
+                f"The prompts have more than {MAX_PROMPT_TOKENS} tokens, counting each n times. "
+                "Split the request."
+            )
+        self._num_reported += validated.num_reported
+        if self.request.echo:
+            # The scores of the prompt have been counted once, and each answer repeats them.
+            scores = request.prompt_logprobs
+            self._num_reported += length * (n if scores is None else (n - 1) * (1 + scores))
+        check_reported(self._num_reported)
+
+    @property
+    def _is_long(self) -> bool:
+        """A short reply is built at once, and so never waits behind a long one."""
+        return self._num_reported > _SHORT_REPLY_TOKENS
 
     async def _deltas(
         self, writer: CompletionWriter, pause: Pause
@@ -115,7 +149,8 @@ class Completion:
         async with aclosing(prediction.adeltas(validated, pause)) as deltas:
             async for index, delta in deltas:
                 if is_first and self.request.echo:
-                    await asyncio.to_thread(self._echo, number, choices, writer)
+                    echo = partial(self._echo, number, choices, writer)
+                    await on_a_thread("reply" if self._is_long else None, echo)
                 is_first = False
                 yield choices[index], delta
 

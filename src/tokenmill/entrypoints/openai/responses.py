@@ -1,7 +1,6 @@
 """HTTP responses whose work ends when the client leaves."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
@@ -12,17 +11,46 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error
 from tokenmill.runtime.completions import Json
+from tokenmill.runtime.output_formats import json_steps, to_json
 
 T = TypeVar("T")
 
-# In ASCII, so that no reader takes U+2028 in an answer for the end of a line.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_BYTES_AT_ONCE = 2**16
 
 
 def json_response(
     body: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(_encode(body), status, headers, "application/json")
+    if body.keys() & {"choices", "tokens"}:
+        return _LongJson(body)
+    return Response(to_json(body), status, headers, "application/json")
+
+
+class _LongJson(StreamingResponse):
+    """Is encoded and sent a piece at a time, and the event loop serves others in between."""
+
+    def __init__(self, body: Json) -> None:
+        self._pieces = _encoded(body)
+        super().__init__(self._pieces, media_type="application/json")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pieces = [piece async for piece in self._pieces]
+        self.headers["Content-Length"] = str(sum(map(len, pieces)))
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for number, piece in enumerate(pieces, 1):
+            more = number < len(pieces)
+            await send({"type": "http.response.body", "body": piece, "more_body": more})
+
+
+async def _encoded(value: Json) -> AsyncGenerator[bytes, None]:
+    piece = bytearray()
+    for step in json_steps(value):
+        if len(piece) > _BYTES_AT_ONCE:
+            yield bytes(piece)
+            piece.clear()
+            await asyncio.sleep(0)
+        piece += step.encode()
+    yield bytes(piece)
 
 
 def error_response(error: ApiError) -> Response:
@@ -69,11 +97,16 @@ class EventStream(StreamingResponse):
             self._on_end()
 
 
-async def _events(chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[str, None]:
+async def _events(chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(chunks):
             async for chunk in chunks:
-                yield f"data: {_encode(chunk)}\n\n"
+                if chunk["choices"] and not chunk["choices"][0]["logprobs"]:
+                    yield f"data: {to_json(chunk)}\n\n".encode()
+                else:
+                    yield b"".join([b"data: ", *[each async for each in _encoded(chunk)], b"\n\n"])
+                # Writing to a closed connection never waits, and the watcher needs its turn.
+                await asyncio.sleep(0)
     except Exception as error:
-        yield f"data: {_encode(as_api_error(error).body)}\n\n"
-    yield "data: [DONE]\n\n"
+        yield f"data: {to_json(as_api_error(error).body)}\n\n".encode()
+    yield b"data: [DONE]\n\n"

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.entrypoints.openai.errors import bad_field
-from tokenmill.inputs.schema import MAX_ANSWERS, Inputs
+from tokenmill.inputs.schema import ALIASES, MAX_ANSWERS, Inputs
 from tokenmill.runtime.completions import Json
 
 CHAT_PATH = "/v1/chat/completions"
 TEXT_PATH = "/v1/completions"
 
-DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
 _DEFAULT_TEXT_TOKENS = 16
 MAX_CHOICES = 1024
 """Prompts times `n`."""
@@ -51,7 +51,7 @@ _ADVICE = {
 _OWN_INPUTS = Inputs.model_fields.keys() - {"output_format", "prompt_template"}
 _CHAT_INPUTS = _OWN_INPUTS - {"prompt", "prompt_embeds", "prompt_token_ids"}
 _TEXT_INPUTS = _OWN_INPUTS - {"messages", "system_prompt", "tools"}
-_MAXIMUMS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
+_MAXIMUMS = [name for name in Inputs.model_fields if ALIASES.get(name, name) == "max_tokens"]
 _MAX_QUOTED_NAME = 40
 
 
@@ -59,6 +59,7 @@ _MAX_QUOTED_NAME = 40
 class CompletionRequest:
     prompts: list[Json]
     """The inputs of one prediction for each prompt."""
+    defaults: Json
     field_names: dict[str, str]
     """The body's name for each input that it calls otherwise."""
     stream: bool
@@ -80,11 +81,14 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
     wants_prompt_logprobs = fields.get("prompt_logprobs") is True
     wants_last_chunk = include_usage or wants_prompt_logprobs or fields.get("dry_run") is True
 
-    names = {"json_schema": "response_format"} if "response_format" in fields else {}
+    names = {
+        name: alias for alias, name in ALIASES.items() if alias in fields and name not in fields
+    }
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     _read_vllm_names(fields)
-    _set_length(fields, None if is_chat else _DEFAULT_TEXT_TOKENS, context_length)
+    _read_ignore_eos(fields, None if is_chat else _DEFAULT_TEXT_TOKENS)
+    defaults = _DEFAULTS | {"max_tokens": context_length if is_chat else _DEFAULT_TEXT_TOKENS}
     echo = not is_chat and take_flag(fields, "echo")
     if echo and (fields.get("logprobs") is not None or fields.get("max_tokens") == 0):
         fields["prompt_logprobs"] = True
@@ -95,7 +99,9 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
         )
     refuse_others(fields, _CHAT_INPUTS if is_chat else _TEXT_INPUTS)
     inputs = [fields | prompt | {"output_format": "json"} for prompt in prompts]
-    return CompletionRequest(inputs, names, stream, wants_last_chunk, echo, wants_prompt_logprobs)
+    return CompletionRequest(
+        inputs, defaults, names, stream, wants_last_chunk, echo, wants_prompt_logprobs
+    )
 
 
 def fields_of(body: object) -> Json:
@@ -134,14 +140,15 @@ def _read_vllm_names(fields: Json) -> None:
         del fields["best_of"]
 
 
-def _set_length(fields: Json, default: int | None, context_length: int) -> None:
+def _read_ignore_eos(fields: Json, default: int | None) -> None:
+    if not take_flag(fields, "ignore_eos"):
+        return
     maximum = next((fields[name] for name in _MAXIMUMS if name in fields), None)
     if maximum is None:
-        maximum, fields["max_tokens"] = default, default or context_length
-    if take_flag(fields, "ignore_eos"):
-        if maximum is None:
+        if default is None:
             raise bad_field("ignore_eos", "ignore_eos needs max_completion_tokens. Set it.")
-        fields["min_tokens"] = maximum
+        maximum = fields["max_tokens"] = default
+    fields["min_tokens"] = maximum
 
 
 def _chat_inputs(fields: Json, names: dict[str, str]) -> Json:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Generator, Iterator
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from tokenmill.errors import RequestError
-from tokenmill.output.delta import Delta
+from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
 from tokenmill.runtime.prediction import Pause, Prediction, no_pause, pause_when_unwatched
+from tokenmill.runtime.reading import blocking, finish
 
 if TYPE_CHECKING:
     from tokenmill.processing.processor import ValidatedRequest
@@ -48,57 +50,41 @@ class Piece(str):
         return piece
 
 
-def pieces_of(
-    prediction: Prediction, validated: ValidatedRequest, pause: Pause = no_pause
-) -> Generator[Piece, None, None]:
-    writer = _PieceWriter(validated, prediction.model_name)
-    with closing(prediction.deltas(validated, pause)) as deltas:
-        for index, delta in deltas:
-            yield from writer.add(index, delta)
-    yield writer.end(prediction.metrics)
-
-
 async def apieces_of(
-    prediction: Prediction, validated: ValidatedRequest, pause: Pause = no_pause
+    prediction: Prediction,
+    validated: ValidatedRequest,
+    pause: Pause = no_pause,
+    blocks: bool = False,
 ) -> AsyncGenerator[Piece, None]:
-    writer = _PieceWriter(validated, prediction.model_name)
-    async with aclosing(prediction.adeltas(validated, pause)) as deltas:
+    is_text = validated.output_format == "text"
+    writer = None if is_text else OutputWriter(validated, prediction.model_name)
+    texts, thoughts = [], []
+    async with aclosing(prediction.adeltas(validated, pause, blocks)) as deltas:
         async for index, delta in deltas:
-            for piece in writer.add(index, delta):
-                yield piece
-    yield writer.end(prediction.metrics)
+            text = "".join(writer.add(index, delta)) if writer else delta.content
+            reasoning = delta.reasoning if index == 0 else ""
+            if text or reasoning:
+                texts.append(text)
+                thoughts.append(reasoning)
+                yield Piece(text, reasoning)
+    text = ""
+    if writer:
+        end = partial(writer.end, prediction.metrics)
+        text = "".join(await on_a_thread(None if blocks else "reply", end))
+    yield Piece(text, result=Result("".join([*texts, text]), "".join(thoughts), prediction.metrics))
 
 
-def result_of(prediction: Prediction, validated: ValidatedRequest) -> Result:
-    *_, last = pieces_of(prediction, validated, pause_when_unwatched(validated))
-    return cast(Result, last.result)
-
-
-async def aresult_of(prediction: Prediction, validated: ValidatedRequest) -> Result:
-    pieces = apieces_of(prediction, validated, pause_when_unwatched(validated))
+async def aresult_of(
+    prediction: Prediction, validated: ValidatedRequest, blocks: bool = False
+) -> Result:
+    pieces = apieces_of(prediction, validated, pause_when_unwatched(validated), blocks)
     *_, last = [piece async for piece in pieces]
     return cast(Result, last.result)
 
 
-class _PieceWriter:
-    """Turns one prediction's deltas into pieces, and keeps them for its result."""
+def pieces_of(prediction: Prediction, validated: ValidatedRequest) -> Generator[Piece, None, None]:
+    return blocking(apieces_of(prediction, validated, blocks=True))
 
-    def __init__(self, validated: ValidatedRequest, model: str) -> None:
-        is_text = validated.output_format == "text"
-        self._writer = None if is_text else OutputWriter(validated, model)
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
 
-    def add(self, index: int, delta: Delta) -> Iterator[Piece]:
-        text = "".join(self._writer.add(index, delta)) if self._writer else delta.content
-        reasoning = delta.reasoning if index == 0 else ""
-        if text or reasoning:
-            self._text.append(text)
-            self._reasoning.append(reasoning)
-            yield Piece(text, reasoning)
-
-    def end(self, metrics: dict[str, Any]) -> Piece:
-        text = "".join(self._writer.end(metrics)) if self._writer else ""
-        return Piece(
-            text, result=Result("".join([*self._text, text]), "".join(self._reasoning), metrics)
-        )
+def result_of(prediction: Prediction, validated: ValidatedRequest) -> Result:
+    return finish(aresult_of(prediction, validated, blocks=True))
