@@ -71,7 +71,7 @@ def test_a_repeated_cancel_spares_the_next_prediction_with_that_id(server):
 def test_an_input_that_is_sent_wins_over_the_models_default(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
-    with running_server(None, arguments=[model], sampling_defaults="model") as server:
+    with running_server(None, arguments=[model]) as server:
 
         def answers(**inputs):
             inputs |= {"prompt": "Hello", "min_tokens": 8, "max_tokens": 8, "temperature": 2}

@@ -14,7 +14,7 @@ from tests.support.tokenizers import (
     save_sentencepiece_model,
 )
 from tokenmill.errors import SetupError
-from tokenmill.runtime.sampling_defaults import read_sampling_defaults
+from tokenmill.processing.generation_config import read_generation_config
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.tokenizer.tokenizer import load_tokenizer
 
@@ -131,7 +131,7 @@ def test_templates_and_sampling_defaults_come_from_the_file(write):
     tokenizer = load_tokenizer(path)
     assert tokenizer.chat_templates == {"default": "chat", "tool_use": "tools"}
     assert tokenizer.named_tokens == {"eos_token": "<|end|>"}
-    assert read_sampling_defaults(path) == {"temperature": 0.6, "top_k": 20}
+    assert read_generation_config(path).inputs == {"temperature": 0.6, "top_k": 20}
 
 
 @pytest.mark.parametrize(

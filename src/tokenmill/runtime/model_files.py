@@ -11,7 +11,6 @@ from tokenmill.hub.files import ADAPTER_CONFIG, DRAFT, adapter_files
 from tokenmill.hub.locate import find_model, folder_or_hub_id
 from tokenmill.hub.names import read_receipt
 from tokenmill.lora.config import LoraError, read_config
-from tokenmill.runtime.sampling_defaults import read_sampling_defaults
 from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.loader import read_chat_templates, read_template
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -73,10 +72,6 @@ class ModelFiles:
             tokenizer.chat_templates = read_chat_templates(adapter) or tokenizer.chat_templates
         tokenizer.template_date = self.template_date
         return tokenizer
-
-    def sampling_defaults(self) -> dict[str, object]:
-        own = read_sampling_defaults(self.adapter) if self.adapter else {}
-        return own or read_sampling_defaults(self.weights)
 
 
 def adapter_in(model: Path, settings: Settings) -> Path | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.hub.names import served_name
-from tokenmill.hub.names import served_name as name_of  # noqa: F401
+from tokenmill.processing.generation_config import read_generation_config
 from tokenmill.runtime.lanes import lane
 from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.settings import Settings
@@ -42,8 +42,7 @@ class Service:
         self.started_at = int(time.time())
         files = ModelFiles.find(folder, settings)
         _check_lora_dir(settings.lora_dir)
-        wants_defaults = settings.sampling_defaults == "model"
-        self.sampling_defaults = files.sampling_defaults() if wants_defaults else {}
+        generation = read_generation_config(files.weights, files.adapter)
         self.waits_for_room = max_queue == sys.maxsize
         """In place of E2001, for callers that are this program's own and could only retry."""
         self.telemetry: Telemetry | None = None
@@ -110,7 +109,9 @@ class Service:
             vocab_size=model.info.vocab_size,
         )
         self.validators = lane("long")
-        self.processor = InputProcessor(self.tokenizer, self.limits, self._media, self.loras)
+        self.processor = InputProcessor(
+            self.tokenizer, self.limits, self._media, self.loras, generation
+        )
         _warn_if_lowered("CONTEXT_LENGTH", settings.context_length, context_length)
         _warn_if_lowered(
             "MAX_INPUT_TOKENS", settings.max_input_tokens, self.limits.max_input_tokens

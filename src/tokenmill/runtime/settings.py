@@ -72,7 +72,6 @@ class Settings(BaseSettings):
     prefix_cache_tokens: NonNegativeInt | None = None
     speculation: bool = True
     draft_model: str | None = None
-    sampling_defaults: Literal["tokenmill", "model"] = "tokenmill"
 
     base_model: str | None = None
     adapter: Literal["apply", "merged"] | None = None
@@ -135,9 +134,7 @@ class Settings(BaseSettings):
         origins = [each.strip().lower().removesuffix("/") for each in listed.split(",")]
         return [each for each in origins if each not in ("", "none")]
 
-    @field_validator(
-        "backend", "quantize", "kv_cache_dtype", "sampling_defaults", "adapter", mode="before"
-    )
+    @field_validator("backend", "quantize", "kv_cache_dtype", "adapter", mode="before")
     @classmethod
     def _read_choice(cls, value: object) -> object:
         if not isinstance(value, str):

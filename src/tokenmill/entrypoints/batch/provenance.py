@@ -12,7 +12,7 @@ from tokenmill.hub.files import ADAPTER_CONFIG, SMALL_FILES, TEKKEN, matching
 from tokenmill.hub.locate import find_model
 from tokenmill.lora.directory import is_installed
 from tokenmill.runtime.model_files import ModelFiles
-from tokenmill.runtime.service import name_of
+from tokenmill.hub.names import served_name
 from tokenmill.runtime.settings import PREFIX, Settings
 from tokenmill.weights.gguf.header import part_names
 
@@ -40,7 +40,7 @@ class Provenance:
             folder = find_model(settings.model)
             files = ModelFiles.find(folder, settings)
             paths = filter(None, [files.weights, files.adapter])
-            self._made_by = {"model": name_of(folder), "files": _digest(paths)}
+            self._made_by = {"model": served_name(folder), "files": _digest(paths)}
         self._made_by["settings"] = chosen
         self._lora_dir = settings.lora_dir
         self._loras: dict[str, str] = {}

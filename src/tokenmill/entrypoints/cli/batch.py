@@ -85,10 +85,11 @@ def _in_process(
 ) -> Generator["Answer", None, None]:
     from tokenmill.entrypoints.batch.runner import answer_lines
     from tokenmill.hub.locate import find_model
-    from tokenmill.runtime.service import Service, name_of
+    from tokenmill.hub.names import served_name
+    from tokenmill.runtime.service import Service
 
     folder = find_model(settings.model)
-    with loading(name_of(folder)):
+    with loading(served_name(folder)):
         # The window bounds the queue, and a line with many prompts must not find it full.
         service = Service(folder, settings, max_queue=sys.maxsize)
     with closing(service):

@@ -24,7 +24,6 @@ class SettingKeywords(TypedDict, total=False):
     prefix_cache_tokens: int | None
     speculation: bool
     draft_model: str | os.PathLike[str] | None
-    sampling_defaults: Literal["tokenmill", "model"]
     base_model: str | os.PathLike[str] | None
     adapter: Literal["apply", "merged"] | None
     lora_dir: str | os.PathLike[str]
