@@ -10,9 +10,9 @@ from typing import Any
 from tokenmill.errors import SetupError
 from tokenmill.hub.files import ADAPTER_CONFIG, SMALL_FILES, TEKKEN, matching
 from tokenmill.hub.locate import find_model
+from tokenmill.hub.names import served_name
 from tokenmill.lora.directory import is_installed
 from tokenmill.runtime.model_files import ModelFiles
-from tokenmill.hub.names import served_name
 from tokenmill.runtime.settings import PREFIX, Settings
 from tokenmill.weights.gguf.header import part_names
 
