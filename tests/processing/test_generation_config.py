@@ -177,6 +177,6 @@ def test_every_key_that_transformers_has_is_applied_refused_or_without_effect():
     )
     known = {*GenerationConfig.model_fields, *generation_config._SAME_AS_INPUTS}
     known |= {*generation_config._REFUSED, *generation_config._REFUSED_IN_SAMPLING}
-    known |= {"do_sample", "max_time", "eos_token_id"}
+    known |= {"do_sample", "max_time"}
     keys = vars(transformers.GenerationConfig())
     assert {key for key in keys if not without_effect.fullmatch(key)} <= known

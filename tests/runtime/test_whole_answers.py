@@ -85,3 +85,23 @@ def test_an_adapter_gets_its_own_template(tiny, tiny_model, tmp_path):
         assert llm.generate(prompt="Hi", lora="own", choices=["a"]).text == "a"
         with pytest.raises(RequestError, match="E1602"):
             prompt(lora="bad")
+
+
+def test_an_adapter_gets_its_own_generation_config(tiny, tiny_model, tmp_path):
+    factors = random_factors(tiny._service.model_info.adapter_shapes)
+    own = write_adapter(tmp_path / "own", factors) / "generation_config.json"
+
+    def answer(**inputs):
+        metrics = llm.generate(prompt="Hi", logprobs=0, **inputs).metrics
+        return [entry["id"] for entry in metrics["logprobs"]]
+
+    with LLM(tiny_model, lora_dir=tmp_path, kv_cache_tokens=256, threads=1) as llm:
+        plain = answer(lora="own", temperature=0, max_tokens=6)
+        own.write_text(json.dumps({"do_sample": False, "max_new_tokens": 4}), "utf-16")
+        assert answer(lora="own") == plain[:4]
+        assert len(answer(min_tokens=9, max_tokens=9)) == 9
+        own.write_text(json.dumps({"do_sample": False, "eos_token_id": plain[0]}))
+        assert answer(lora="own") == plain[:1]
+        own.write_text(json.dumps({"num_beams": 2}))
+        with pytest.raises(RequestError, match=r"E1602 .* its num_beams changes"):
+            answer(lora="own")

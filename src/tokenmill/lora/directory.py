@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenmill.lora.config import CONFIG, WEIGHTS
 from tokenmill.tokenizer.loader import TEMPLATE_FILES
+from tokenmill.weights.side_files import GENERATION_CONFIG
 
 
 def installed_names(directory: Path) -> list[str]:
@@ -31,7 +32,7 @@ def subfolder(directory: Path, name: str) -> Path | None:
 def version_of(folder: Path) -> bytes:
     """Changes when a file does, even by a copy that keeps its size and date."""
     stamps = []
-    for name in (CONFIG, WEIGHTS, *TEMPLATE_FILES):
+    for name in (CONFIG, WEIGHTS, GENERATION_CONFIG, *TEMPLATE_FILES):
         with suppress(OSError):
             stat = (folder / name).stat()
             stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))

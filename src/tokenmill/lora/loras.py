@@ -26,6 +26,7 @@ from tokenmill.media.options import MIB
 from tokenmill.media.shared_work import SharedWork
 from tokenmill.models.protocol import Model, PreparedAdapter
 from tokenmill.tokenizer.loader import read_chat_templates
+from tokenmill.weights.side_files import GENERATION_CONFIG, read_text
 
 __all__ = ["LoadedLora", "LoraOptions", "Loras"]
 
@@ -48,6 +49,8 @@ class LoadedLora:
     nbytes: int
     chat_templates: dict[str, str] = field(default_factory=dict, compare=False)
     """Those that an installed adapter was saved with. A remote one's are never run."""
+    generation_config: str = field(default="", compare=False)
+    """The text of an installed adapter's own generation_config.json."""
 
 
 class Loras:
@@ -184,9 +187,13 @@ class Loras:
     def _read_installed(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
         try:
             templates = read_chat_templates(folder) if self._options.own_templates else {}
+            generation = read_text(file) if (file := folder / GENERATION_CONFIG).exists() else ""
         except SetupError:
-            raise LoraError("has a chat template that cannot be read. Save it again.") from None
-        return replace(self._read(folder, check_wanted), chat_templates=templates)
+            raise LoraError(
+                f"has a chat template or a {GENERATION_CONFIG} that cannot be read. Save it again."
+            ) from None
+        loaded = self._read(folder, check_wanted)
+        return replace(loaded, chat_templates=templates, generation_config=generation)
 
     def _read(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
         shapes = self._model.info.adapter_shapes

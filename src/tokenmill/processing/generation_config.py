@@ -5,7 +5,8 @@ The keys and their meanings are those of transformers' `GenerationConfig`.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.inputs.schema import read_inputs
 from tokenmill.weights.gguf.header import is_gguf, read_header
+from tokenmill.weights.side_files import GENERATION_CONFIG, read_json
 
-_FILE = "generation_config.json"
 _SAME_AS_INPUTS = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -58,6 +59,7 @@ class GenerationConfig(BaseModel):
     max_length: PositiveInt | None = None
     """Like `min_length`, it counts the prompt too."""
     min_length: NonNegativeInt = 0
+    eos_token_id: tuple[int, ...] = ()
     stop_strings: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
@@ -75,18 +77,34 @@ class GenerationConfig(BaseModel):
 def read_generation_config(weights: Path, adapter: Path | None = None) -> GenerationConfig:
     """An adapter's own file stands in for its base's. Raises `SetupError`."""
     # Without its own file, transformers reads these keys from config.json.
-    files = [weights] if is_gguf(weights) else [weights / _FILE, weights / "config.json"]
-    file = next(filter(Path.exists, [adapter / _FILE, *files] if adapter else files), None)
-    if file is None:
+    files = (
+        [weights] if is_gguf(weights) else [weights / GENERATION_CONFIG, weights / "config.json"]
+    )
+    if adapter:
+        files.insert(0, adapter / GENERATION_CONFIG)
+    if (file := next(filter(Path.exists, files), None)) is None:
         return GenerationConfig()
+    with _naming_faults(file):
+        return _parse(_from_gguf(file) if file == weights else read_json(file))
+
+
+def parse_generation_config(text: str) -> GenerationConfig:
+    """Raises `SetupError`."""
+    with _naming_faults(GENERATION_CONFIG):
+        return _parse(dict(json.loads(text)))
+
+
+@contextmanager
+def _naming_faults(file: Path | str) -> Iterator[None]:
     try:
-        return _parse(_from_gguf(file) if file == weights else dict(json.loads(file.read_bytes())))
+        yield
+        return
     except ValidationError as error:
         first = error.errors()[0]
         reason = f"{first['loc'][0]} has a bad value. {first['msg']}"
     except RequestError as error:
         reason = error.detail.partition(". ")[0]
-    except (OSError, ValueError, TypeError) as error:
+    except (ValueError, TypeError) as error:
         reason = str(error)
     raise SetupError(f"{file} cannot be used: {reason}. Serve a copy with that changed or removed.")
 
@@ -98,8 +116,9 @@ def _parse(config: dict[str, Any]) -> GenerationConfig:
     given = {name: config.get(name) for name in _SAME_AS_INPUTS}
     given |= {"time_limit": config.get("max_time")} | ({"temperature": 0} if is_greedy else {})
     config["inputs"] = read_inputs(given).model_dump(exclude_unset=True)
-    if isinstance(config.get("stop_strings"), str):
-        config["stop_strings"] = [config["stop_strings"]]
+    for key in ("eos_token_id", "stop_strings"):
+        if not isinstance(config.get(key, []), list):
+            config[key] = [config[key]]
     if config.get("max_length") == _UNSET_MAX_LENGTH or "max_new_tokens" in config:
         config.pop("max_length", None)
     if "min_new_tokens" in config:

@@ -34,7 +34,7 @@ from tokenmill.inputs.schema import Inputs, read_inputs
 from tokenmill.output.options import OutputOptions
 from tokenmill.processing.answer_length import DEFAULT_MAX_TOKENS, AnswerLength
 from tokenmill.processing.caller import Caller
-from tokenmill.processing.generation_config import GenerationConfig
+from tokenmill.processing.generation_config import GenerationConfig, parse_generation_config
 from tokenmill.processing.length import PromptCounter
 from tokenmill.processing.output_plan import OutputPlanner
 from tokenmill.processing.token_rules import TokenRules
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 Cancelled = Callable[[], bool]
 
-_MAX_TEMPLATES = 8
+_MAX_ADAPTED = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,15 +92,15 @@ class InputProcessor:
         self._limits = limits
         self._max_input_tokens = min(limits.max_input_tokens, limits.context_length - 1)
         self._media = media
-        self._generation = generation or GenerationConfig()
         self._validators = Validators()
         self._served_tokenizer = tokenizer
-        self._for_templates: LRUCache[frozenset[tuple[str, str]], Self] = LRUCache(_MAX_TEMPLATES)
+        self._adapted: LRUCache[tuple[object, ...], Self] = LRUCache(_MAX_ADAPTED)
         self._lock = threading.Lock()
-        self._adopt(tokenizer)
+        self._adopt(tokenizer, generation or GenerationConfig())
 
-    def _adopt(self, tokenizer: Tokenizer) -> None:
-        """Sets all that depends on the chat template."""
+    def _adopt(self, tokenizer: Tokenizer, generation: GenerationConfig) -> None:
+        """Sets all that an adapter's own files can change."""
+        self._generation = generation
         media, vocab_size = self._media, self._limits.vocab_size
         self._tokenizer = tokenizer = with_end_of_turn(tokenizer)
         self._format = PromptFormat(tokenizer, media.image_token_id, media.image_margin)
@@ -112,21 +112,30 @@ class InputProcessor:
         )
 
     def _for_adapter(self, lora: LoadedLora | None) -> Self:
-        """An adapter gets its prompts from the template that it was trained with."""
-        if not lora or lora.chat_templates in ({}, self._served_tokenizer.chat_templates):
+        """An adapter gets the template and the generation config that it was saved with."""
+        served = self._served_tokenizer
+        templates = (lora and lora.chat_templates) or served.chat_templates
+        if not lora or (templates == served.chat_templates and not lora.generation_config):
             return self
-        key = frozenset(lora.chat_templates.items())
+        key = (lora.generation_config, *templates.items())
         with self._lock:
-            if other := self._for_templates.get(key):
+            if other := self._adapted.get(key):
                 return other
-        other = copy(self)
+        other, tokenizer, generation = (
+            copy(self),
+            served.with_templates(templates),
+            self._generation,
+        )
         try:
-            other._adopt(self._served_tokenizer.with_templates(lora.chat_templates))
+            if lora.generation_config:
+                generation = parse_generation_config(lora.generation_config)
+                own_ends = (i for i in generation.eos_token_id if i >= 0)
+                tokenizer.end_ids = tuple(dict.fromkeys((*served.end_ids, *own_ends)))
+            other._adopt(tokenizer, generation)
         except SetupError as error:
-            detail = f"lora has a chat template of its own that cannot be used. {error}"
-            raise RequestError(Code.BAD_LORA, detail) from None
+            raise RequestError(Code.BAD_LORA, f"lora cannot be served. {error}") from None
         with self._lock:
-            return self._for_templates.setdefault(key, other)
+            return self._adapted.setdefault(key, other)
 
     def index_vocabulary(self) -> None:
         """Otherwise the first constraint does, and pauses every other thread for it."""
@@ -149,20 +158,13 @@ class InputProcessor:
         Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
         """
         arrival = time.monotonic()
-        filling = {**(defaults or {}), **self._generation.inputs}
-        default_length = filling.pop("max_tokens", DEFAULT_MAX_TOKENS)
         try:
-            inputs = resolve(read_inputs(raw), filling)
-            check_combinations(inputs)
-            context = self._limits.context_length
-            length = AnswerLength(inputs, self._generation, context, default_length)
-            deadline = None if inputs.time_limit is None else arrival + inputs.time_limit
-            lora = None
+            inputs, lora = read_inputs(raw), None
             if inputs.lora and self._loras and self._loras.is_installed(inputs.lora):
-                with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+                with _until_overdue(inputs, arrival, cancelled) as unwanted:
                     lora = self._lora(inputs, unwanted)
             processor = self._for_adapter(lora)
-            return processor._validate(inputs, length, lora, caller, deadline, cancelled)
+            return processor._validate(inputs, defaults or {}, lora, caller, arrival, cancelled)
         except (RequestError, CancelledError):
             raise
         except Exception as error:
@@ -171,13 +173,18 @@ class InputProcessor:
     def _validate(
         self,
         inputs: Inputs,
-        length: AnswerLength,
+        defaults: Mapping[str, Any],
         lora: LoadedLora | None,
         caller: Caller,
-        deadline: float | None,
+        arrival: float,
         cancelled: Cancelled,
     ) -> ValidatedRequest:
         """Cheap checks come first; then the constraint, a download, the images, and the tower."""
+        filling = {**defaults, **self._generation.inputs}
+        default_length = filling.pop("max_tokens", DEFAULT_MAX_TOKENS)
+        inputs = resolve(inputs, filling)
+        check_combinations(inputs)
+        length = AnswerLength(inputs, self._generation, self._limits.context_length, default_length)
         sampling = sampling_of(inputs, self._limits.vocab_size)
         check_token_ids("stop_token_ids", inputs.stop_token_ids, self._limits.vocab_size)
         cache_scope = caller.cache_scope(inputs.cache_salt)
@@ -204,10 +211,10 @@ class InputProcessor:
             inputs, layout, token_ids, self._generation.stop_strings, cancelled
         )
 
-        with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+        with _until_overdue(inputs, arrival, cancelled) as unwanted:
             lora = lora or self._lora(inputs, unwanted, cache_scope)
         if urls := image_urls(messages):
-            with _until(None if inputs.dry_run else deadline, cancelled) as unwanted:
+            with _until_overdue(inputs, arrival, cancelled) as unwanted:
                 read = self._media.read_images(urls, unwanted, cache_scope)
                 pictures = dict(zip(urls, read, strict=True))
                 messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
@@ -228,7 +235,7 @@ class InputProcessor:
             end_token_ids=(*self._end_ids, *sorted(output.stop_token_ids)),
             sampling=sampling,
             seed=seed_of(inputs),
-            deadline=deadline,
+            deadline=None if inputs.time_limit is None else arrival + inputs.time_limit,
             logprobs=inputs.logprobs,
             prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
             spans=tuple(spans),
@@ -327,11 +334,12 @@ class InputProcessor:
 
 
 @contextmanager
-def _until(deadline: float | None, cancelled: Cancelled) -> Iterator[Cancelled]:
+def _until_overdue(inputs: Inputs, arrival: float, cancelled: Cancelled) -> Iterator[Cancelled]:
     """Leaves the block at the deadline. The engine ends an overdue request without reading it."""
 
     def is_overdue() -> bool:
-        return deadline is not None and time.monotonic() >= deadline
+        limit = None if inputs.dry_run else inputs.time_limit
+        return limit is not None and time.monotonic() >= arrival + limit
 
     try:
         yield lambda: cancelled() or is_overdue()

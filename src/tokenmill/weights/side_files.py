@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenmill.errors import SetupError
 
+GENERATION_CONFIG = "generation_config.json"
 _TEXT_FILES = ("*.json", "*.txt", "*.jinja")
 
 
