@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.processing.harness import oracle_for, processor_for, tokenizer_in, transcribe
+from tests.processing.harness import deltas_of, oracle_for, processor_for, tokenizer_in, transcribe
 from tests.support import tokenizers as saved
 from tests.support.hub import model_folder
 from tokenmill.backends.step import Token
@@ -51,7 +51,7 @@ def llama_2(tmp_path_factory):
 
 
 def texts(processor):
-    return [delta.text for delta in processor if delta.text]
+    return [delta.text for delta in deltas_of(processor) if delta.text]
 
 
 def read(tokens, folder=None, finish_reason="length", **options):
@@ -151,7 +151,7 @@ def test_nothing_piles_up_over_a_long_output(token):
     options = OutputOptions(tokenizer_in(model_folder()).token_bytes, stops=("aaab", "\ufffdb"))
     generation = Trickle([oracle_for().convert_tokens_to_ids(token)] * 20_000, "length")
     tracemalloc.start()
-    length = sum(len(delta.text) for delta in OutputProcessor(options, generation))
+    length = sum(len(delta.text) for delta in deltas_of(OutputProcessor(options, generation)))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert length == 20_000
@@ -197,7 +197,7 @@ def test_a_fault_while_detokenizing_gets_a_code_and_cancels_the_generation():
 
 def test_the_engine_s_error_passes_through_after_the_text_so_far():
     error = RequestError(Code.OUT_OF_MEMORY, "No room.")
-    pieces = iter(smol_transcript(Update([Token(oracle_for().encode("a")[0])]), error)[0])
+    pieces = deltas_of(smol_transcript(Update([Token(oracle_for().encode("a")[0])]), error)[0])
     assert next(pieces).text == "a"
     with pytest.raises(RequestError) as caught:
         next(pieces)

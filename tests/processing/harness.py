@@ -66,11 +66,18 @@ def allowed_ids(matcher):
     return np.flatnonzero(np.unpackbits(matcher.allowed().view(np.uint8), bitorder="little"))
 
 
+def deltas_of(processor):
+    for update in processor._generation:
+        yield processor.process(update)
+        if processor.finish_reason:
+            return
+
+
 def transcribe(order, token_ids, finish_reason="eos"):
     generation = Generation(lambda _: None)
     generation.deliver(Update([Token(int(i)) for i in token_ids], finish_reason))
     processor = OutputProcessor(order.output, generation)
-    return "".join(delta.text for delta in processor), processor
+    return "".join(delta.text for delta in deltas_of(processor)), processor
 
 
 def write(order, pick, max_tokens=400):

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import pickle
-import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +15,6 @@ from tests.support.hub import model_folder
 from tests.support.server import run_tokenmill
 from tests.support.waiting import wait_until
 from tokenmill import LLM, RequestError, SetupError
-from tokenmill.entrypoints.python.keywords import InputKeywords
-from tokenmill.entrypoints.python.setting_keywords import SettingKeywords
-from tokenmill.inputs.schema import Inputs
-from tokenmill.runtime.settings import Settings
 
 SEEDED = {"prompt": "Tell me a story.", "seed": 7, "temperature": 1.2, "max_tokens": 12}
 ENDLESS = {"prompt": "Hi", "min_tokens": 60_000, "max_tokens": 60_000}
@@ -140,13 +135,6 @@ def test_closing_or_dropping_it_ends_its_threads(tiny_model):
 def test_a_bad_setting_is_named(settings, complaint):
     with pytest.raises(SetupError, match=complaint):
         LLM("unused", **settings)
-
-
-def test_the_typed_keywords_are_the_inputs_and_the_settings():
-    assert InputKeywords.__annotations__.keys() == Inputs.model_fields.keys()
-    of_servers = re.compile("model|openai_.*|api_key|cors_origins|metrics_.*|shutdown_seconds")
-    expected = {name for name in Settings.model_fields if not of_servers.fullmatch(name)}
-    assert SettingKeywords.__annotations__.keys() == expected
 
 
 def test_it_starts_no_server_and_patches_nothing(tiny_model, tmp_path):

@@ -1,6 +1,5 @@
 """One request's output as the caller gets it: pieces of text, then the facts about them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.backends.step import Token
@@ -16,7 +15,7 @@ from tokenmill.output.tool_calls import CallSplitter
 
 
 class OutputProcessor:
-    """Iterate it once, or give it each update. The last delta has a finish reason.
+    """Give it each update of the generation. The last delta has a finish reason.
 
     A stop string or an error cancels the generation. Only `RequestError` is raised.
     """
@@ -39,12 +38,6 @@ class OutputProcessor:
     @property
     def num_reasoning_tokens(self) -> int:
         return self._reasoning.num_tokens if self._reasoning else 0
-
-    def __iter__(self) -> Iterator[Delta]:
-        for update in self._generation:
-            yield self.process(update)
-            if self.finish_reason:
-                return
 
     def process(self, update: Update) -> Delta:
         delta = self._delta = Delta()

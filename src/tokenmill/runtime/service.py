@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.hub.names import served_name
 from tokenmill.processing.generation_config import read_generation_config
-from tokenmill.runtime.lanes import lane
 from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.settings import Settings
 
@@ -108,7 +107,6 @@ class Service:
             max_input_tokens=min(settings.max_input_tokens or context_length, context_length - 1),
             vocab_size=model.info.vocab_size,
         )
-        self.validators = lane("long")
         self.processor = InputProcessor(
             self.tokenizer, self.limits, self._media, self.loras, generation
         )

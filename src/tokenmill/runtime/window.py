@@ -1,17 +1,14 @@
 """Runs a long series of requests a window at a time, and gives the results in order."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from queue import SimpleQueue
 from threading import Thread
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from tokenmill.runtime.service import Service
+from tokenmill.runtime.service import Service
 
 T = TypeVar("T")
 R = TypeVar("R")

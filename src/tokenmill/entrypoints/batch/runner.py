@@ -1,9 +1,6 @@
 """Answers lines on one engine."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING
 
 from tokenmill.entrypoints.batch.formats import Answer, LineRequest, read_request
 from tokenmill.entrypoints.batch.input_file import Line
@@ -11,10 +8,8 @@ from tokenmill.entrypoints.openai.completion import respond
 from tokenmill.entrypoints.python.results import aresult_of
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service
 from tokenmill.runtime.window import concurrency_of, map_in_order
-
-if TYPE_CHECKING:
-    from tokenmill.runtime.service import Service
 
 _ATTEMPTS = 3
 # What Python needs to hold a line, beside its text.

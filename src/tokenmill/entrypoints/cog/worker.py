@@ -28,10 +28,9 @@ from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopba
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.locate import find_model
 from tokenmill.runtime.logs import configure_logging
-from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.prediction import Prediction, pause_among
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings, read_settings
-from tokenmill.runtime.stream_pacing import pause_among
 from tokenmill.runtime.telemetry import Telemetry
 
 if TYPE_CHECKING:

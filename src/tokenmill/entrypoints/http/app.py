@@ -27,9 +27,9 @@ from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.errors import Code
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.lanes import lane
+from tokenmill.runtime.prediction import pause_among
 from tokenmill.runtime.service import MAX_QUEUE, Service
 from tokenmill.runtime.settings import NO_KEY, Settings
-from tokenmill.runtime.stream_pacing import pause_among
 
 
 def create_app(

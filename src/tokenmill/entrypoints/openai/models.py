@@ -1,14 +1,8 @@
 """What `model` may name: the served model, or an installed LoRA adapter."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from tokenmill.entrypoints.openai.errors import ApiError, bad_field
 from tokenmill.runtime.completions import Json
-
-if TYPE_CHECKING:
-    from tokenmill.runtime.service import Service
+from tokenmill.runtime.service import Service
 
 _MAX_QUOTED_NAME = 100
 

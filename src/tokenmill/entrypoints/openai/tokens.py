@@ -1,9 +1,6 @@
 """`/tokenize` and `/detokenize`, with vLLM's fields. Both block, and raise `ApiError`."""
 
-from __future__ import annotations
-
 from contextlib import closing
-from typing import TYPE_CHECKING
 
 from tokenmill.entrypoints.openai.errors import as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import lora_input
@@ -20,9 +17,7 @@ from tokenmill.inputs.schema import read_inputs
 from tokenmill.processing.caller import ONLY_CALLER
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.prediction import Prediction
-
-if TYPE_CHECKING:
-    from tokenmill.runtime.service import Service
+from tokenmill.runtime.service import Service
 
 MAX_CHARACTERS = 1_000_000
 

@@ -1,5 +1,7 @@
 """The keyword arguments of `LLM`, for type checkers and editors."""
 
+import os
+from datetime import date
 from typing import Any, Literal, TypedDict
 
 
@@ -54,3 +56,35 @@ class InputKeywords(TypedDict, total=False):
     min_new_tokens: int | None
     stop: str | list[str] | None
     response_format: str | dict[Any, Any] | None
+
+
+class SettingKeywords(TypedDict, total=False):
+    """docs/operations.md describes each. Those that only a server has are left out."""
+
+    # Written by `python -m scripts.write_signatures`, from runtime/settings.py.
+    served_model_name: str | None
+    chat_template: str | os.PathLike[str] | None
+    template_date: date | str | None
+    backend: Literal["auto", "cuda", "cpu", "reference"] | None
+    quantize: Literal["int8", "int4"] | Literal["none"] | None
+    batch_invariant: bool | None
+    threads: int | None
+    tensor_parallel: int | None
+    context_length: int | None
+    max_input_tokens: int | None
+    kv_cache_tokens: int | None
+    kv_cache_dtype: Literal["auto", "int8"] | None
+    prefix_cache: Literal["on", "off", "shared"] | bool | None
+    prefix_cache_tokens: int | None
+    speculation: bool | None
+    draft_model: str | os.PathLike[str] | None
+    base_model: str | os.PathLike[str] | None
+    adapter: Literal["apply", "merged"] | None
+    lora_dir: str | os.PathLike[str] | None
+    max_loras: int | None
+    max_lora_rank: int | None
+    allow_remote_loras: bool | None
+    max_image_bytes: int | str | None
+    allow_private_urls: bool | None
+    image_proxy: str | None
+    enable_prompt_embeds: bool | None

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import aclosing, closing
 from typing import Self, Unpack
 
-from tokenmill.entrypoints.python.keywords import InputKeywords
+from tokenmill.entrypoints.python.keywords import InputKeywords, SettingKeywords
 from tokenmill.entrypoints.python.results import (
     Piece,
     Result,
@@ -16,7 +16,6 @@ from tokenmill.entrypoints.python.results import (
     pieces_of,
     result_of,
 )
-from tokenmill.entrypoints.python.setting_keywords import SettingKeywords
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.locate import find_model
 from tokenmill.runtime.prediction import Prediction

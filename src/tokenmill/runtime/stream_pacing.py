@@ -1,1 +1,0 @@
-from tokenmill.runtime.prediction import pause_among as pause_among
