@@ -1,5 +1,6 @@
 """Compiles a model's GPU kernels on a machine without a GPU, for an image to hold."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from tokenmill.weights.protocol import Checkpoint, TensorInfo
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.weight import AnyWeight
 
+logger = logging.getLogger(__name__)
+
 
 def prebuild(
     path: Path,
@@ -37,6 +40,7 @@ def prebuild(
         return  # transformers serves it, with none of our kernels.
     checkpoint, size = _FirstOfEachKind(open_checkpoint(path)), options.tensor_parallel
     for name, rank in product(cards, range(size)):
+        logger.info("Compiling the kernels of %s for the %s.", path, name)
         card, peers = REPLICATE_CARDS[name], _AbsentPeers(rank, size) if size > 1 else None
         with compiling_backend(card, folder, options.backend, options.quantize) as backend:
             load_tuned(plan, checkpoint, backend, options, peers).cache_budget()

@@ -16,14 +16,17 @@ def load_draft(path: Path, tokenizer: Tokenizer, options: ModelOptions) -> Model
     """`tokenizer` and `options` are the served model's. Raises `SetupError`."""
     try:
         _check_tokens(tokenizer, load_tokenizer(path))
-        backend = replace(options.backend, max_loras=0)
-        own = replace(options, backend=backend, tensor_parallel=1)
-        if backend.device.type == "cpu" and _can_be_int8(path):
+        own = draft_options(options)
+        if own.backend.device.type == "cpu" and _can_be_int8(path):
             # That nearly halves a draft's time, and no output depends on it.
             own = replace(own, quantize="int8")
         return load_model(path, own)
     except SetupError as error:
         raise SetupError(f"TOKENMILL_DRAFT_MODEL ({path}) cannot be used. {error}") from error
+
+
+def draft_options(served: ModelOptions) -> ModelOptions:
+    return replace(served, backend=replace(served.backend, max_loras=0), tensor_parallel=1)
 
 
 def _can_be_int8(path: Path) -> bool:

@@ -151,7 +151,8 @@ def model_options(settings: Settings, is_adapter: bool = False) -> "ModelOptions
     backend = backend_options(settings)
     # On a GPU, slots take memory and start-up time, so there are none without a use for them.
     is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
-    num_slots = settings.max_loras if is_many or backend.device.type == "cpu" else int(is_adapter)
+    is_on_gpu = backend.name == "cuda" or backend.device.type == "cuda"
+    num_slots = int(is_adapter) if is_on_gpu and not is_many else settings.max_loras
     return ModelOptions(
         replace(backend, max_loras=num_slots, max_lora_rank=settings.max_lora_rank),
         settings.context_length,
