@@ -1,6 +1,7 @@
 import gzip
 import random
 import struct
+import sys
 import zlib
 from pathlib import Path
 
@@ -231,7 +232,27 @@ def test_heic_is_seen_upright_and_within_the_limits(monkeypatch):
         decode_image(HEIC)
 
 
-def test_a_heic_file_that_crashes_the_decoder_fails_alone():
-    # pi-heif 1.4.0 dies of a metadata type that is not UTF-8.
-    with refused("E1302", "damaged or unusual HEIC"):
-        decode_image(HEIC.replace(b"Exif", b"Exi\xb6", 1))
+@pytest.mark.parametrize("mode", ["RGBA", "P", "I;16", "F", "CMYK"])
+def test_strips_leave_no_seams(mode, monkeypatch):
+    picture = noise(61, 47).convert("L" if mode in ("I;16", "F") else "RGB").convert(mode)
+    content = file_of(picture, "TIFF")
+    expected = decode_image(content).reduce(3)
+    monkeypatch.setattr(decoding, "KEPT_PIXELS", 400)
+    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 61 * 7)
+    assert decode_image(content).tobytes() == expected.tobytes()
+
+
+def test_heic_is_refused_clearly_without_its_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with refused("E1302", "without pi-heif"):
+        decode_image(HEIC)
+
+
+def test_the_notice_names_the_libraries_that_are_installed():
+    import pi_heif
+
+    notice, info = Path(decoding.__file__).with_name("NOTICE").read_text(), pi_heif.libheif_info()
+    assert list(info["decoders"]) == ["libde265"]
+    assert f"libheif/tree/v{info['libheif']}\n" in notice
+    assert f"libde265/tree/v{info['decoders']['libde265'].split()[-1]}\n" in notice
+    assert f"pillow_heif/tree/v{pi_heif.__version__}." in notice

@@ -76,7 +76,7 @@ def test_a_follow_up_neither_decodes_nor_encodes_again(
     monkeypatch.setattr(images, "_EMBEDDING_CACHE_BYTES", cache_bytes)
     media = open_media(tiny_vision("idefics3").folder)
     first = spans_of(media, data_url(noise()))
-    monkeypatch.setattr(images, "decode_image", None)
+    monkeypatch.setattr(images.Decoder, "decode", None)
     assert content_of(spans_of(media, data_url(noise()))) == content_of(first)
     assert len(tower_runs) == len(first)
 

@@ -3,17 +3,13 @@
 import io
 import math
 import re
-import subprocess
-import threading
 from collections.abc import Iterator
-from contextlib import nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from tokenmill.errors import Code, RequestError
-from tokenmill.media.heic import TooLargeError, heic_to_tiff
 from tokenmill.media.repair import is_mostly_there, repaired
 
 MAX_PIXELS = 2**26
@@ -55,17 +51,15 @@ _SIGNATURES = {
 }
 """Words for errors only. Half are text, which libraries of file signatures do not tell apart."""
 
-_one_huge_picture = threading.Lock()
-
 
 def decode_image(content: bytes) -> Image.Image:
-    """Of an animation or a document, the first frame."""
+    """Of an animation or a document, the first frame. A caller's file goes through `Decoder`."""
     try:
         try:
             return _decode(content)
         except (OSError, ValueError):
             if _HEIC.match(content):
-                return _decode(_from_heic(content))
+                return _render(_open_heic(content))
             if (mended := repaired(content)) is None:
                 raise
         return _decode(mended, is_repaired=True)
@@ -76,43 +70,49 @@ def decode_image(content: bytes) -> Image.Image:
     except UnidentifiedImageError:
         raise _unreadable(_describe(content)) from None
     except Exception:
-        # Pillow's decoders report damage with many kinds of exception.
-        raise _unreadable("is damaged or cut short") from None
+        # Pillow's decoders report damage with many kinds of exception, and a lack of memory alike.
+        raise _unreadable("is damaged or cut short, or too large for its format") from None
 
 
 def _decode(content: bytes, is_repaired: bool = False) -> Image.Image:
     image = Image.open(io.BytesIO(content), formats=_FORMATS)
     _check_cost(image, content)
-    with _one_huge_picture if _reduction(image) > 1 else nullcontext():
-        if (factor := _reduction(image)) > 1:
-            # JPEG can decode straight to the smaller size.
-            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-        image.load()
-        if is_repaired and image.format != "PNG" and not is_mostly_there(image):
-            raise _unreadable("is damaged or cut short")
-        return _render(image)
+    if (factor := _reduction(image)) > 1:
+        # JPEG can decode straight to the smaller size.
+        image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+    image.load()
+    if is_repaired and image.format != "PNG" and not is_mostly_there(image):
+        raise _unreadable("is damaged or cut short")
+    return _render(image)
 
 
-def _from_heic(content: bytes) -> bytes:
+def _open_heic(content: bytes) -> Image.Image:
+    """The primary picture, upright."""
     try:
-        # Its size is not known here, so it may be a huge one.
-        with _one_huge_picture:
-            return heic_to_tiff(content, MAX_PIXELS, MAX_SIDE)
-    except TooLargeError as size:
-        raise _too_large(f"declares {size} pixels") from None
-    except subprocess.SubprocessError:
-        raise _unreadable("is a damaged or unusual HEIC file") from None
+        import pi_heif  # type: ignore[import-untyped]
+    except ModuleNotFoundError:  # An operator may leave it out, for its licences.
+        raise _unreadable("is a HEIC file, and this server was built without pi-heif") from None
+    try:
+        heic = pi_heif.open_heif(content)
+        _check_size(*heic.size)
+        picture: Image.Image = heic.to_pillow()
+    except (EOFError, OSError, RuntimeError, SyntaxError, ValueError):
+        raise _unreadable("is a damaged or unusual HEIC file, or too large a one") from None
+    picture.info = {}
+    return picture.convert("RGBA") if picture.mode == "RGBa" else picture
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise _too_large(f"declares {width} x {height} pixels")
 
 
 def _check_cost(image: Image.Image, content: bytes) -> None:
     """Reads the header alone."""
-    sizes = [image.size]
+    _check_size(*image.size)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         tags = (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
-        sizes.append((image.tag_v2.get(tags[0], 0), image.tag_v2.get(tags[1], 0)))
-    for width, height in sizes:
-        if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-            raise _too_large(f"declares {width} x {height} pixels")
+        _check_size(*(image.tag_v2.get(tag, 0) for tag in tags))
     if image.format in ("JPEG", "MPO"):
         for count, _ in enumerate(_JPEG_SCAN.finditer(content), start=1):
             if count > _MAX_JPEG_SCANS:
@@ -132,7 +132,7 @@ def _render(image: Image.Image) -> Image.Image:
         # Strip by strip, since each step would copy the whole of a huge picture.
         picture = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
         levels = _black_and_white(image)
-        for top, strip in _strips(image, factor):
+        for top, strip in strips(image, factor):
             flat = _on_white(_in_8_bits(strip, *levels) if levels else strip)
             picture.paste(flat.reduce(factor), (0, top // factor))
         image.close()
@@ -153,7 +153,7 @@ def _orientation(image: Image.Image) -> object:
         return 1
 
 
-def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
     """Each with its first row, which is a multiple of `multiple`."""
     rows = max(1, _STRIP_PIXELS // image.width // multiple) * multiple
     for top in range(0, image.height, rows):
@@ -168,7 +168,7 @@ def _black_and_white(image: Image.Image) -> tuple[float, float] | None:
         return 0.0, 65535.0
     # 32-bit files declare no range, so take the smallest usual one that fits.
     black = peak = 0.0
-    for _, strip in _strips(image):
+    for _, strip in strips(image):
         levels = _finite(strip)
         black, peak = min(black, float(levels.min())), max(peak, float(levels.max()))
     return black, next((top for top in (1.0, 255.0, 65535.0) if peak <= top), peak)

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -17,7 +18,7 @@ from tokenmill.backends.machine import available_threads
 from tokenmill.backends.step import Ints
 from tokenmill.engine.request import EmbeddedSpan
 from tokenmill.errors import Code, RequestError
-from tokenmill.media.decoding import decode_image
+from tokenmill.media.decoder import Decoder
 from tokenmill.media.options import MAX_IMAGES, MIB, MediaOptions
 from tokenmill.media.picture import Picture
 from tokenmill.media.shared_work import SharedWork, coding_faults
@@ -48,6 +49,7 @@ class Images:
     def __init__(self, encoder: Encoder, options: MediaOptions) -> None:
         self._encoder = encoder
         self._options = options
+        self._decoder = Decoder()
         self._num_threads = options.threads or available_threads()
         num_decoders = min(_MAX_DECODING_THREADS, max(1, self._num_threads // 2))
         self._tiles = SharedWork[Tiles]("tokenmill-decode", num_decoders, _TILE_CACHE_BYTES)
@@ -83,7 +85,7 @@ class Images:
             # The count is each thread's own, and torch's default ignores a container's limit.
             if torch.get_num_threads() != self._num_threads:
                 torch.set_num_threads(self._num_threads)
-            tiles = self._tiles.peek(file.digest) or self._cut(file)
+            tiles = self._tiles.peek(file.digest) or self._cut(file, stop_if_unwanted)
             embeddings = self._encoder.encode(tiles, stop_if_unwanted)
             return _Encoded(tiles.token_ids, embeddings, tiles.rotary_positions)
 
@@ -107,12 +109,14 @@ class Images:
     def close(self) -> None:
         self._encoded.close()
         self._tiles.close()
+        self._decoder.close()
 
     def _tiles_of(self, file: ImageFile, cancelled: Callable[[], bool]) -> Tiles:
-        return self._tiles.get(file.digest, lambda _: self._cut(file), cancelled)
+        return self._tiles.get(file.digest, partial(self._cut, file), cancelled)
 
-    def _cut(self, file: ImageFile) -> Tiles:
-        return self._encoder.cut(decode_image(file.read()))
+    def _cut(self, file: ImageFile, stop_if_unwanted: Callable[[], None]) -> Tiles:
+        picture = self._decoder.decode(file.read(), lambda: bool(stop_if_unwanted()))
+        return self._encoder.cut(picture)
 
 
 def _run_starts(token_ids: Sequence[int], wanted: int) -> Iterator[int]:
