@@ -18,7 +18,7 @@ from tests.support.adapters import CONFIG, WEIGHTS
 from tokenmill.lora import archives
 from tokenmill.lora import loras as loras_module
 from tokenmill.lora.reader import read_adapter
-from tokenmill.media.options import MediaOptions
+from tokenmill.media.limits import MediaOptions
 
 HOST = "lora.test"
 SLACK = 50_000

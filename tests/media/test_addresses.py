@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenmill.media.addresses import is_public
+from tokenmill.media.transport import is_public
 
 INTERNAL = """
     127.0.0.1 127.9.9.9 0.0.0.0 0.1.2.3 10.0.0.1 172.16.0.1 172.31.255.255 192.168.1.1 169.254.1.1

@@ -20,7 +20,7 @@ from tests.media.web import drip, redirect, reply, tunnel
 from tests.support.waiting import wait_until
 from tokenmill.media import transport
 from tokenmill.media.fetching import MAX_REDIRECTS
-from tokenmill.media.options import MIB, MediaOptions
+from tokenmill.media.limits import MIB, MediaOptions
 from tokenmill.media.sources import Sources
 
 CAP = 1000

@@ -13,8 +13,9 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3EncoderLayer
 
 from tests.media.pictures import data_url, file_of, never, noise, quarters, turned
 from tests.media.refusals import refused
-from tokenmill.media import images
-from tokenmill.media.options import MAX_IMAGES, MIB
+from tokenmill.media import media as module
+from tokenmill.media.decoding import Decoder
+from tokenmill.media.limits import MAX_IMAGES, MIB
 from tokenmill.models.vision.idefics3 import Idefics3
 
 
@@ -55,7 +56,7 @@ def test_a_phone_photo_is_upright_by_url_and_inline(media, web):
     fetched, inline = media.read_images([web.site().url(photo), data_url(photo)], never)
     assert fetched.file.digest == inline.file.digest
     # The last tile is the whole picture; its red quarter is the top left one only when upright.
-    whole = media.require_vision()._tiles_of(fetched.file, never).pixels[-1]
+    whole = media._cut(fetched.file, lambda: None).pixels[-1]
     assert whole[0, 4, 4] > 150 > max(whole[1:, 4, 4])
     assert whole[1, 4, -4] > 150 > max(whole[::2, 4, -4])
 
@@ -73,10 +74,10 @@ def test_two_pictures_served_in_turn_from_one_url(media, web):
 def test_a_follow_up_neither_decodes_nor_encodes_again(
     cache_bytes, tiny_vision, open_media, tower_runs, monkeypatch
 ):
-    monkeypatch.setattr(images, "_EMBEDDING_CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(module, "_EMBEDDING_CACHE_BYTES", cache_bytes)
     media = open_media(tiny_vision("idefics3").folder)
     first = spans_of(media, data_url(noise()))
-    monkeypatch.setattr(images.Decoder, "decode", None)
+    monkeypatch.setattr(Decoder, "decode", None)
     assert content_of(spans_of(media, data_url(noise()))) == content_of(first)
     assert len(tower_runs) == len(first)
 
@@ -106,7 +107,7 @@ def test_a_crowd_encodes_each_picture_once_and_gets_the_bytes_of_a_lone_caller(
     with ThreadPoolExecutor(16) as callers:
         crowded = list(callers.map(lambda url: content_of(spans_of(media, url)), urls * 4))
     assert len(tower_runs) == sum(map(len, crowded[:4]))
-    monkeypatch.setattr(images, "_TILE_CACHE_BYTES", 0)
+    monkeypatch.setattr(module, "_TILE_CACHE_BYTES", 0)
     forgetful = open_media(tiny_vision("idefics3").folder)
     assert crowded == [content_of(spans_of(forgetful, url)) for url in urls] * 4
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.media.pictures import data_url, never
 from tests.media.refusals import refused
-from tokenmill.media.options import MIB, MediaOptions
+from tokenmill.media.limits import MIB, MediaOptions
 from tokenmill.media.sources import Sources
 
 # Several pieces long, and in need of padding.

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -199,7 +200,8 @@ def test_a_tower_in_bfloat16_as_published_ones_run_on_a_gpu(tiny, kind, monkeypa
     exact = load_encoder(tiny(kind).folder, CPU)
     monkeypatch.setattr("tokenmill.models.vision.encoder.tower_dtype", lambda *_: torch.bfloat16)
     rounded = load_encoder(tiny(kind).folder, CPU)
-    expected, found = (each.encode(each.cut(PICTURES[0])) for each in (exact, rounded))
+    pixels = np.array(PICTURES[0]).transpose(2, 0, 1)
+    expected, found = (each.encode(each.cut(pixels)) for each in (exact, rounded))
     assert found.dtype == torch.bfloat16
     assert (found - expected).norm() < 0.05 * expected.norm()
     with serving(tiny(kind).folder, backend="cpu") as service:

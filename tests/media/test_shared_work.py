@@ -102,14 +102,14 @@ def test_a_failure_is_not_remembered(shared):
     assert shared.get(b"key", sized(7), never).nbytes == 7
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread have a priority")
+@pytest.mark.only_if(sys.platform == "linux")  # Only there does a thread have a priority.
 def test_work_runs_at_a_lower_priority_and_the_caller_keeps_its_own(shared):
     before = os.nice(0)
     assert shared.get(b"key", lambda _: np.array(os.nice(0)), never) == min(19, before + 2)
     assert os.nice(0) == before
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators need no asking")
+@pytest.mark.only_if(platform.libc_ver()[0] == "glibc")  # Other allocators need no asking.
 def test_freed_memory_goes_back_once_no_work_is_left():
     resident, peaks = lambda: psutil.Process().memory_info().rss, []
 

@@ -53,7 +53,7 @@ def test_tokens_and_embeddings_are_those_of_transformers(tiny_vision, open_media
     tiny = tiny_vision(kind)
     media = open_media(tiny.folder)
     assert media.image_token_id == IMAGE_TOKEN_ID
-    for size in SIZES:
+    for size in [*SIZES, (3, 3)]:  # In the last, any axis could be the colours.
         token_ids, embeddings = expected_of(tiny, noise(*size))
         (picture,) = media.read_images([data_url(noise(*size))], never)
         spans = media.embed(picture, 10, never)
@@ -74,7 +74,7 @@ def test_a_tower_saved_from_inside_training_wrappers(tiny_vision, open_media, ll
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.only_if(torch.cuda.is_available())
 @pytest.mark.parametrize("kind", ["llava", "idefics3"])
 def test_the_tower_runs_on_cuda(tiny_vision, open_media, kind):
     tiny = tiny_vision(kind)

@@ -22,7 +22,7 @@ from tokenmill.lora.directory import (
 from tokenmill.lora.options import LoraOptions
 from tokenmill.lora.reader import read_adapter
 from tokenmill.lora.remote import Download, is_remote
-from tokenmill.media.options import MIB
+from tokenmill.media.limits import MIB
 from tokenmill.media.shared_work import SharedWork
 from tokenmill.models.protocol import Model, PreparedAdapter
 from tokenmill.tokenizer.loader import read_chat_templates

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenmill.media.options import MediaOptions
+from tokenmill.media.limits import MediaOptions
 
 
 @dataclass(frozen=True, slots=True)

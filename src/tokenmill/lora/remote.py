@@ -13,7 +13,7 @@ from tokenmill.errors import Code, RequestError
 from tokenmill.lora.archives import unpack
 from tokenmill.lora.config import CONFIG, MAX_CONFIG_BYTES, WEIGHTS, LoraError
 from tokenmill.media.fetching import FetchError, fetch
-from tokenmill.media.options import MIB, MediaOptions
+from tokenmill.media.limits import MIB, MediaOptions
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@(\w[\w./-]{0,200}))?", re.ASCII)
 _BYTES_PER_SECOND = 10 * MIB

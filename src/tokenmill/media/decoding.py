@@ -1,35 +1,43 @@
-"""From an image file to the upright RGB picture that a viewer would show."""
+"""From an image file to the upright RGB picture that a viewer would show.
+
+Each file is decoded in a process of its own. A few bytes can ask a decoder for gigabytes, or keep
+Pillow's Python busy for seconds with the GIL, and one wrong byte can crash the decoder of HEIC.
+"""
 
 import io
 import math
 import re
 from collections.abc import Iterator
+from contextlib import closing
+from multiprocessing.connection import Connection
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from tokenmill import children
 from tokenmill.errors import Code, RequestError
-from tokenmill.media.repair import is_mostly_there, repaired
 
 MAX_PIXELS = 2**26
 """A 64-megapixel photo fits."""
-
 MAX_SIDE = 65_535
-
+MAX_BYTES = 440 * 2**20
+"""The memory for decoding. A PNG of the most pixels fits, and a phone's HEIC of 48 megapixels."""
+MAX_SECONDS = 20
 KEPT_PIXELS = 2**24
 """Larger pictures are reduced at once, by a whole factor. No tower looks at that many."""
 
 _STRIP_PIXELS = 2**20
-
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."
 
 _MAX_JPEG_SCANS = 100
 """Each scan is a pass over the whole picture. Encoders write about ten."""
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
-
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_MAX_PNG_METADATA_BYTES = 1000
+"""Deflate cannot turn this much into the 1 MiB that Pillow refuses."""
 
 _SIGNATURES = {
     rb"\Z": "is empty",
@@ -52,15 +60,78 @@ _SIGNATURES = {
 """Words for errors only. Half are text, which libraries of file signatures do not tell apart."""
 
 
+class Decoder:
+    """Runs `decode_image` within limits on time and memory. Safe on any thread."""
+
+    def __init__(self) -> None:
+        self._server = children.ForkServer(_prepare)
+
+    def warm_up(self) -> None:
+        """Spares the first picture the start of an interpreter."""
+        self._server.fork().close()
+
+    def decode(self, content: bytes, cancelled: children.Cancelled) -> NDArray[np.uint8]:
+        """Gives `[3, height, width]`."""
+        with closing(self._server.fork()) as child:
+            try:
+                child.send((content, MAX_SECONDS, MAX_BYTES))
+                if refusal := child.receive(cancelled):
+                    raise RequestError(*refusal)
+                return _read_ppm(child)
+            except children.ChildEndedError as end:
+                if end.is_out_of_memory:
+                    detail = f"needs more than {MAX_BYTES >> 20} MiB to decode. Scale it down."
+                    raise RequestError(Code.IMAGE_TOO_LARGE, detail) from None
+                if end.is_over_limit:
+                    detail = f"is damaged, or takes more than {MAX_SECONDS} s to decode."
+                    raise RequestError(Code.IMAGE_UNREADABLE, detail) from None
+                raise
+
+    def close(self) -> None:
+        self._server.close()
+
+
+def _read_ppm(child: children.Child) -> NDArray[np.uint8]:
+    """Reads the pixels straight into their array, since a copy would cost as much as decoding."""
+    with open(child.connection.fileno(), "rb", closefd=False) as stream:
+        _, size, is_whole = stream.readline(), stream.readline().split(), stream.readline()
+        if is_whole:
+            pixels = np.empty((int(size[1]), int(size[0]), 3), np.uint8)
+            if stream.readinto(pixels.data) == pixels.nbytes:
+                return pixels.transpose(2, 0, 1)
+    raise children.ChildEndedError(child.close())
+
+
+# The rest runs in the child.
+
+
+def _prepare() -> children.Main:
+    Image.init()
+    return _decode_for
+
+
+def _decode_for(parent: Connection) -> None:
+    content, seconds, num_bytes = parent.recv()
+    children.limit_time(seconds)
+    children.limit_memory(num_bytes)
+    try:
+        picture = decode_image(content)
+    except RequestError as error:
+        return parent.send((error.code, error.detail))
+    parent.send(None)
+    with open(parent.fileno(), "wb", closefd=False) as stream:
+        return picture.save(stream, "PPM")
+
+
 def decode_image(content: bytes) -> Image.Image:
-    """Of an animation or a document, the first frame. A caller's file goes through `Decoder`."""
+    """Gives the first frame of an animation or a document."""
     try:
         try:
             return _decode(content)
         except (OSError, ValueError):
             if _HEIC.match(content):
                 return _render(_open_heic(content))
-            if (mended := repaired(content)) is None:
+            if (mended := _repaired(content)) == content:
                 raise
         return _decode(mended, is_repaired=True)
     except (RequestError, MemoryError):
@@ -81,9 +152,35 @@ def _decode(content: bytes, is_repaired: bool = False) -> Image.Image:
         # JPEG can decode straight to the smaller size.
         image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
     image.load()
-    if is_repaired and image.format != "PNG" and not is_mostly_there(image):
+    if is_repaired and image.format != "PNG" and not _is_mostly_there(image):
         raise _unreadable("is damaged or cut short")
     return _render(image)
+
+
+def _repaired(content: bytes) -> bytes:
+    """Mends what browsers show and Pillow refuses: a JPEG's lost end, and a PNG's large metadata.
+
+    Pillow's own switch for them, `LOAD_TRUNCATED_IMAGES`, lets any damage through.
+    """
+    if content.startswith(b"\xff\xd8\xff"):
+        return content + b"\xff\xd9"
+    if not content.startswith(_PNG_START):
+        return content
+    kept, start = bytearray(_PNG_START), len(_PNG_START)
+    while start < len(content):
+        # A chunk is its length, its type, its data and a checksum.
+        length, kind = int.from_bytes(content[start : start + 4]), content[start + 4 : start + 8]
+        if kind not in (b"iCCP", b"zTXt", b"iTXt") or length <= _MAX_PNG_METADATA_BYTES:
+            kept += content[start : start + length + 12]
+        start += length + 12
+    return bytes(kept)
+
+
+def _is_mostly_there(jpeg: Image.Image) -> bool:
+    """False if about a tenth is missing. The decoder fills what is missing with middle grey."""
+    bottom = jpeg.crop((0, jpeg.height * 4 // 5, jpeg.width, jpeg.height))
+    num_grey = min(sum(band.histogram()[127:129]) for band in bottom.split())
+    return num_grey <= bottom.width * bottom.height / 2
 
 
 def _open_heic(content: bytes) -> Image.Image:
@@ -108,7 +205,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _check_cost(image: Image.Image, content: bytes) -> None:
-    """Reads the header alone."""
+    """Refuses at once what the header shows to be too costly."""
     _check_size(*image.size)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         tags = (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)
@@ -132,9 +229,9 @@ def _render(image: Image.Image) -> Image.Image:
         # Strip by strip, since each step would copy the whole of a huge picture.
         picture = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
         levels = _black_and_white(image)
-        for top, strip in strips(image, factor):
+        for top, strip in _strips(image, factor):
             flat = _on_white(_in_8_bits(strip, *levels) if levels else strip)
-            picture.paste(flat.reduce(factor), (0, top // factor))
+            picture.paste(flat.reduce(factor) if factor > 1 else flat, (0, top // factor))
         image.close()
     # Or an image processor would apply the orientation and transparency again.
     picture.info = {}
@@ -153,8 +250,8 @@ def _orientation(image: Image.Image) -> object:
         return 1
 
 
-def strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
-    """Each with its first row, which is a multiple of `multiple`."""
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Gives each strip with its first row, which is a multiple of `multiple`."""
     rows = max(1, _STRIP_PIXELS // image.width // multiple) * multiple
     for top in range(0, image.height, rows):
         yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
@@ -168,7 +265,7 @@ def _black_and_white(image: Image.Image) -> tuple[float, float] | None:
         return 0.0, 65535.0
     # 32-bit files declare no range, so take the smallest usual one that fits.
     black = peak = 0.0
-    for _, strip in strips(image):
+    for _, strip in _strips(image):
         levels = _finite(strip)
         black, peak = min(black, float(levels.min())), max(peak, float(levels.max()))
     return black, next((top for top in (1.0, 255.0, 65535.0) if peak <= top), peak)

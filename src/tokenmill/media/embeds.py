@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenmill.engine.request import EmbeddedSpan
 from tokenmill.errors import Code, RequestError
 from tokenmill.media.inline import EncodingError, decode_base64, decode_data_url, is_data_url
-from tokenmill.media.options import MIB
+from tokenmill.media.limits import MIB
 from tokenmill.media.torch_file import DeclaredTensor, PayloadError, read_torch_file
 
 MAX_PAYLOAD_CHARS = 100 * MIB

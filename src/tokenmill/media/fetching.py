@@ -15,7 +15,7 @@ from urllib3 import exceptions as urllib3_errors
 from urllib3.util import parse_url
 
 from tokenmill.errors import Code, RequestError
-from tokenmill.media.options import MediaOptions
+from tokenmill.media.limits import MediaOptions
 from tokenmill.media.shared_work import POLL_SECONDS
 from tokenmill.media.transport import Dialer, DialError, DialingAdapter, refuse_private_host
 

@@ -3,14 +3,19 @@
 import socket
 import threading
 from contextlib import suppress
+from ipaddress import IPv6Address, ip_address, ip_network
 from typing import Any
 
 from requests.adapters import HTTPAdapter
 from urllib3 import HTTPConnectionPool, HTTPSConnectionPool, ProxyManager
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
-from tokenmill.media.addresses import is_public
-
+_GLOBAL_UNICAST = ip_network("2000::/3")
+_NAT64 = ip_network("64:ff9b::/96")
+_ALSO_INTERNAL = (
+    ip_network("192.0.0.0/24"),  # Protocol assignments; older Pythons call most of it global.
+    ip_network("168.63.129.16/32"),  # Azure's link from a machine to its host.
+)
 _CONNECT_SECONDS = 5.0
 """For each of a host's addresses, so that a dead one leaves time for the next."""
 _LOCAL_DOMAINS = (".localhost", ".local", ".internal")
@@ -22,6 +27,22 @@ _PRIVATE = (
 
 class DialError(Exception):
     """Says why there is no connection. No OSError, so that urllib3 lets it through unwrapped."""
+
+
+def is_public(address: str) -> bool:
+    """False for loopback, private, link-local, shared, reserved and multicast addresses."""
+    parsed = ip_address(address)
+    if isinstance(parsed, IPv6Address):
+        # Packets to some IPv6 addresses end up at an IPv4 host, which then decides.
+        carried = parsed.ipv4_mapped or parsed.sixtofour
+        if parsed in _NAT64:
+            parsed = ip_address(parsed.packed[-4:])
+        elif carried:
+            parsed = carried
+        elif parsed not in _GLOBAL_UNICAST:
+            return False
+    is_internal = any(parsed in network for network in _ALSO_INTERNAL)
+    return parsed.is_global and not parsed.is_multicast and not is_internal
 
 
 def refuse_private_host(host: str) -> None:

@@ -1,22 +1,17 @@
 """Runs a family's tower and projector on a device."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tokenmill.backends.machine import compute_dtype, device_errors
 from tokenmill.errors import SetupError
-from tokenmill.models.vision.family import Tiles, VisionFamily
+from tokenmill.models.vision.family import Pixels, Tiles, VisionFamily
 from tokenmill.weights.protocol import Checkpoint
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _OPTIONAL_WRAPPERS = re.compile(
     r"^model\.(?:(?:language_model\.)+(?=visual\.))?"
@@ -50,7 +45,7 @@ class Encoder:
             torch.cuda.synchronize(device)
             self._warm_up()
 
-    def cut(self, picture: Image) -> Tiles:
+    def cut(self, picture: Pixels) -> Tiles:
         """Safe on any thread."""
         return self.family.cut(picture)
 
@@ -85,10 +80,8 @@ class Encoder:
 
     def _warm_up(self) -> None:
         """Loads the GPU's kernels before a caller waits for them. A square has the most tiles."""
-        from PIL import Image
-
         try:
-            self.encode(self.cut(Image.new("RGB", (64, 64), "grey")))
+            self.encode(self.cut(np.full((3, 64, 64), 128, np.uint8)))
         except MemoryError as error:
             raise SetupError(
                 f"The vision tower does not fit on {self._device} beside the language model. "

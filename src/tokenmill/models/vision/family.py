@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
     from torch import Tensor, nn
+
+Pixels = NDArray[np.uint8]
+"""A picture in RGB, as `[3, height, width]`."""
 
 
 class NoVisionError(Exception):
@@ -47,7 +49,7 @@ class VisionFamily(Protocol):
     parts: dict[str, nn.Module]
     """Modules with no weights yet, each under its prefix in the checkpoint."""
 
-    def cut(self, picture: Image) -> Tiles: ...
+    def cut(self, picture: Pixels) -> Tiles: ...
 
     def forward(self, pixels: Tensor) -> Tensor:
         """From normalized tiles to `[tiles, tokens of a tile, width]`.
@@ -56,5 +58,5 @@ class VisionFamily(Protocol):
         """
 
 
-AS_BYTES = {"do_rescale": False, "do_normalize": False}
+AS_BYTES = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
 """Asks an image processor for 8-bit pixels: a quarter of the size to keep and to transfer."""

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL.Image import Image
 from torch import Tensor, nn
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
@@ -14,7 +13,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
 from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder
 
-from tokenmill.models.vision.family import AS_BYTES, Tiles, VisionFamily
+from tokenmill.models.vision.family import AS_BYTES, Pixels, Tiles, VisionFamily
 
 
 class Gemma3(VisionFamily):
@@ -37,7 +36,7 @@ class Gemma3(VisionFamily):
         inner = (self.image_token_id,) * config.mm_tokens_per_image
         self._token_ids = (config.boi_token_id, *inner, config.eoi_token_id)
 
-    def cut(self, picture: Image) -> Tiles:
+    def cut(self, picture: Pixels) -> Tiles:
         pixels = self.processor([picture], do_pan_and_scan=False, **AS_BYTES)["pixel_values"]
         return Tiles(np.stack(pixels), self._token_ids)
 
@@ -61,11 +60,11 @@ class _Gemma4Tiling(VisionFamily):
         self._start_id, self._end_id = config.boi_token_id, config.eoi_token_id
         return config
 
-    def cut(self, picture: Image) -> Tiles:
+    def cut(self, picture: Pixels) -> Tiles:
         settings = self.processor
         patch, pooled = settings.patch_size, settings.pooling_kernel_size
         pixels = settings.aspect_ratio_preserving_resize(
-            np.asarray(picture).transpose(2, 0, 1),
+            picture,
             patch_size=patch,
             max_patches=settings.max_soft_tokens * pooled**2,
             pooling_kernel_size=pooled,

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import AutoConfig
@@ -14,7 +13,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3VisionTransformer,
 )
 
-from tokenmill.models.vision.family import AS_BYTES, Tiles, VisionFamily
+from tokenmill.models.vision.family import AS_BYTES, Pixels, Tiles, VisionFamily
 
 _BORDER = "<fake_token_around_image>"
 
@@ -42,7 +41,7 @@ class Idefics3(VisionFamily):
         side = self.processor.max_image_size["longest_edge"] // vision.patch_size
         self._tile_text = "<image>" * (side // config.scale_factor) ** 2
 
-    def cut(self, picture: Image) -> Tiles:
+    def cut(self, picture: Pixels) -> Tiles:
         cut = self.processor([[picture]], do_pad=False, return_row_col_info=True, **AS_BYTES)
         text = self._layout(cut["rows"][0][0], cut["cols"][0][0])
         token_ids = self._tokenizer.encode(text, add_special_tokens=False).ids

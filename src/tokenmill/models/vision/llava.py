@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor, nn
 from transformers.image_processing_base import ImageProcessingMixin
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-from tokenmill.models.vision.family import AS_BYTES, NoVisionError, Tiles, VisionFamily
+from tokenmill.models.vision.family import AS_BYTES, NoVisionError, Pixels, Tiles, VisionFamily
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 _PROCESSORS = ("CLIP", "Llava", "Siglip")
@@ -49,7 +49,7 @@ class Llava(VisionFamily):
             "multi_modal_projector": self._projector,
         }
 
-    def cut(self, picture: Image) -> Tiles:
+    def cut(self, picture: Pixels) -> Tiles:
         pixels = self.processor([self._tamed(picture)], **AS_BYTES)["pixel_values"]
         return Tiles(np.stack(pixels), (self.image_token_id,) * self._num_tokens)
 
@@ -59,15 +59,18 @@ class Llava(VisionFamily):
         embeddings: Tensor = self._projector(features[:, self._num_dropped :])
         return embeddings
 
-    def _tamed(self, picture: Image) -> Image:
+    def _tamed(self, picture: Pixels) -> Pixels:
         """A thin picture would grow to gigabytes, padded square or scaled by its short side."""
-        width, height = picture.size
+        _, height, width = picture.shape
         if getattr(self.processor, "do_pad", False):
-            return picture.reduce(-(-max(width, height) // _MAX_PADDED_SIDE))
+            if (factor := -(-max(width, height) // _MAX_PADDED_SIDE)) == 1:
+                return picture
+            reduced = Image.fromarray(picture.transpose(1, 2, 0)).reduce(factor)
+            return np.asarray(reduced).transpose(2, 0, 1)
         if self.processor.do_center_crop:
             longest = _MAX_ASPECT * min(width, height)
             left, top = max(0, width - longest) // 2, max(0, height - longest) // 2
-            return picture.crop((left, top, width - left, height - top))
+            return picture[:, top : height - top, left : width - left]
         return picture
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import AutoConfig
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -13,7 +12,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 from tokenmill.errors import Code, RequestError
-from tokenmill.models.vision.family import Tiles, VisionFamily
+from tokenmill.models.vision.family import Pixels, Tiles, VisionFamily
 
 _MAX_ASPECT = 200
 """The image processor's own limit."""
@@ -34,16 +33,16 @@ class Qwen3VL(VisionFamily):
         self.num_deepstack = len(vision.deepstack_visual_indexes) if self._has_deepstack else 0
         self._num_frames = vision.temporal_patch_size
 
-    def cut(self, picture: Image) -> Tiles:
-        if max(picture.size) > _MAX_ASPECT * min(picture.size):
+    def cut(self, picture: Pixels) -> Tiles:
+        _, height, width = picture.shape
+        if max(width, height) > _MAX_ASPECT * min(width, height):
             raise RequestError(
                 Code.IMAGE_TOO_LARGE,
-                f"is {picture.width} × {picture.height} pixels, and this model takes no side over "
+                f"is {width} × {height} pixels, and this model takes no side over "
                 f"{_MAX_ASPECT} times the other. Crop it.",
             )
         settings, side = self.processor, self._patch * self._merge
-        pixels = np.asarray(picture).transpose(2, 0, 1)
-        pixels = settings.resize(pixels, settings.size, settings.resample, factor=side)
+        pixels = settings.resize(picture, settings.size, settings.resample, factor=side)
         grid = (1, pixels.shape[1] // side, pixels.shape[2] // side)
         positions = np.indices(grid, np.int32).reshape(3, -1).T
         return Tiles(pixels[None].copy(), (self.image_token_id,) * len(positions), positions)

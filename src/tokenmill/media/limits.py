@@ -1,11 +1,10 @@
-"""What an operator sets, and the limits that are the same everywhere."""
+"""The limits on a request's pictures and embeddings, and what an operator sets for them."""
 
 from dataclasses import dataclass
 
 MIB = 2**20
-
 MAX_IMAGES = 32
-"""In one request."""
+"""The most pictures in one request."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +17,11 @@ class MediaOptions:
     share_images: bool = True
     """Off with the prefix cache: a quick answer would show that another caller sent the picture."""
     threads: int | None = None
-    """For a tower on the CPU; None follows the container's limit."""
+    """The threads of a vision tower on the CPU. None follows the container's limit."""
     fetch_seconds: float = 30.0
-    """For all the URLs of one request together."""
+    """The time to fetch all the URLs of one request."""
 
     @property
     def max_request_bytes(self) -> int:
-        """For all the images of one request together."""
+        """The most that all the images of one request may hold."""
         return max(100 * MIB, self.max_image_bytes)
