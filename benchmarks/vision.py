@@ -1,6 +1,6 @@
 """A whole request with a picture, beside transformers; and what it costs a running stream.
 
-python -m benchmarks.vision [--size 400x90] [--runs 3] [--only requests|streams]
+python -m benchmarks.vision [--size 400x90] [--runs 3] [--only requests|streams|reading]
 """
 
 import argparse
@@ -119,12 +119,22 @@ def report_gaps(service, pictures):
         )
 
 
+def report_reading(service):
+    """From a request to its tiles, which is all that precedes the tower."""
+    for size in [(400, 90), (1280, 960), (4032, 3024)]:
+        files = itertools.islice(new_pictures(*size), 9)
+        urls = ["data:;base64," + base64.b64encode(file).decode() for file in files]
+        requests = [{"image": url, "prompt": QUESTION, "dry_run": True} for url in urls]
+        seconds = [seconds_of(partial(Prediction(service).validate, each)) for each in requests]
+        print(f"Reading {size[0]} x {size[1]}: {statistics.median(seconds) * 1000:.0f} ms")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--size", default="400x90", help="the picture's width x height")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", choices=["requests", "streams"])
+    parser.add_argument("--only", choices=["requests", "streams", "reading"])
     arguments = parser.parse_args()
 
     folder = model_folder(arguments.model)
@@ -132,11 +142,13 @@ def main():
     service = Service(folder, Settings(speculation=False))
     try:
         print(*service.describe(), sep="\n")
-        if arguments.only != "streams":
+        if arguments.only in (None, "reading"):
+            report_reading(service)
+        if arguments.only in (None, "requests"):
             torch.set_num_threads(available_threads())
             peer = Transformers(folder, "cuda" if torch.cuda.is_available() else "cpu")
             compare_requests(service, peer, pictures, arguments.runs)
-        if arguments.only != "requests":
+        if arguments.only in (None, "streams"):
             report_gaps(service, pictures)
     finally:
         service.close()
