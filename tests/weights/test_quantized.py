@@ -30,7 +30,7 @@ def test_aligned_blocks_lie_inside_groups(kind, superblock):
     formats = (*weight.format.scales, *weight.format.mins)
     for factor, stated in zip((*aligned.scales, *aligned.mins), formats, strict=True):
         size = superblock if superblock and stated.group_size in (None, 256) else 32
-        by_block = factor.per_block(size).float().repeat_interleave(size, dim=1)
+        by_block = factor.values.float()[:, factor.groups[::size]].repeat_interleave(size, dim=1)
         assert by_block.equal(factor.values.float()[:, factor.groups])
 
 

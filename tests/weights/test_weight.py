@@ -23,7 +23,7 @@ def test_slices_copy_nothing_and_join_back_into_the_whole():
 
 
 def test_one_matmul_does_not_mix_formats():
-    with pytest.raises(ValueError, match="float and int8"):
+    with pytest.raises(ValueError, match="cannot mix formats"):
         join([Weight(torch.ones(1, 2)), Weight(torch.ones(1, 2), "int8")])
 
 

@@ -22,9 +22,9 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.models.pieces import matrices
 from tokenmill.models.vision.loader import tower_bytes
 from tokenmill.weights.checkpoint import open_checkpoint, read_config
-from tokenmill.weights.formats.fp8 import Fp8
 from tokenmill.weights.formats.matrices import scheme_notes
 from tokenmill.weights.formats.methods import read_scheme
+from tokenmill.weights.formats.packings import Fp8
 from tokenmill.weights.gguf.header import is_gguf
 from tokenmill.weights.weight import Quantization, WeightFormat
 

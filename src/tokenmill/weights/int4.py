@@ -26,7 +26,7 @@ def int4_format(is_table: bool) -> QuantizedFormat:
 
 
 def quantize_int4(values: Tensor, is_table: bool) -> QuantizedWeight:
-    """For a matrix of `[out, in]`, of any width."""
+    """Rounds a matrix of `[out, in]`, of any width."""
     stated, width = int4_format(is_table), values.shape[1]
     codes = torch.empty(values.shape, dtype=torch.uint8)
     step = max(1, _PIECE // width)

@@ -26,8 +26,4 @@ class Adapter:
     digest: bytes
     """Names the content: equal digests give equal answers."""
     modules: Mapping[str, LoraWeights]
-    """By the weight loader's name for a projection, such as `layers.3.self_attn.q_proj`."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.a.nbytes + each.b.nbytes for each in self.modules.values())
+    """The factors of each projection, by a name such as `layers.3.self_attn.q_proj`."""

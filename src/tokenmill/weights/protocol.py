@@ -22,12 +22,12 @@ _WIDENED_AT_ONCE = 1 << 22
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    """Once unpacked. A quantized matrix is `[out, in]`, and stacked ones `[experts, out, in]`,
+    """The unpacked shape. A quantized matrix is `[out, in]`, and a stack `[experts, out, in]`,
     even in a family whose floats are stored transposed."""
     dtype: str
     """A key of `FLOATS`, or the file's own name for anything else, such as `Q4_K` or `IQ2_XS`."""
     num_bytes: int
-    """In the file, scales included."""
+    """The size in the file, scales included."""
     format: QuantizedFormat | None = None
     """None if it is read as floats, as a type that we only widen is."""
     is_transposed: bool = False
@@ -38,7 +38,7 @@ class Checkpoint(ABC):
     """Opening one checks that its files are whole, and reads no weight. Raises `SetupError`."""
 
     config: dict[str, Any]
-    """As config.json would have it."""
+    """The model's config, as config.json would have it."""
     tensors: Mapping[str, TensorInfo]
     """By the names of the 16-bit checkpoint. Scales and zero points are not listed. Experts may
     be stacked or apart, in any of the spellings of `models/expert_names.py`."""
@@ -77,7 +77,7 @@ class Checkpoint(ABC):
         return self.load(name, expert)
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        """As floats: in their own type if they are stored so, and else widened to `dtype`."""
+        """Gives floats: in their own type if they are stored so, and else widened to `dtype`."""
         info = self.tensors.get(name)
         is_stacked = len(shape) == 3 and info is not None and info.format is not None
         if not is_stacked and isinstance(weight := self.read_weight(name, shape), Weight):

@@ -11,25 +11,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-FP4_LEVELS = (
-    0.0,
-    0.5,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-    6.0,
-    -0.0,
-    -0.5,
-    -1.0,
-    -1.5,
-    -2.0,
-    -3.0,
-    -4.0,
-    -6.0,
-)
-"""E2M1, by code."""
+FP4_LEVELS = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+"""The value of each E2M1 code."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +22,7 @@ class FactorFormat:
     group_size: int | None = None
     """The most columns that share a value. None is the whole row."""
     bits: int | None = None
-    """Of an integer that needs fewer than 8."""
+    """The width of an integer that needs fewer than 8."""
 
     @property
     def bits_per_weight(self) -> float:
@@ -52,7 +35,7 @@ class QuantizedFormat:
 
     name: str
     bits: int
-    """Of a code: 2 to 8."""
+    """The width of a code: 2 to 8."""
     levels: int | tuple[float, ...] | Literal["fp8"]
     """What a code stands for: the code minus this integer, an entry of this table of 16, or the
     code's bits read as `float8_e4m3fn`."""
@@ -63,17 +46,17 @@ class QuantizedFormat:
 
     @property
     def bits_per_weight(self) -> float:
-        """With every factor kept in its own bits."""
+        """The size of a weight, with every factor kept in its own bits."""
         return self.bits + sum(each.bits_per_weight for each in (*self.scales, *self.mins))
 
     @property
     def group_size(self) -> int | None:
-        """The smallest."""
+        """The size of the smallest group of any factor."""
         sizes = [each.group_size for each in (*self.scales, *self.mins) if each.group_size]
         return min(sizes, default=None)
 
     def level_table(self) -> Tensor:
-        """Float32, by code."""
+        """Gives the level of each code, in float32."""
         if isinstance(self.levels, tuple):
             return torch.tensor(self.levels, dtype=torch.float32)
         codes = torch.arange(1 << self.bits)
@@ -91,12 +74,8 @@ class Factor:
 
     @classmethod
     def regular(cls, values: Tensor, width: int, group_size: int | None) -> Self:
-        """For groups of consecutive columns, of which the last may be short."""
+        """Makes a factor for groups of consecutive columns, of which the last may be short."""
         return cls(values, torch.arange(width) // (group_size or max(width, 1)))
-
-    def per_block(self, block: int) -> Tensor:
-        """`[out, in / block]`, for an aligned weight (see `alignment.py`)."""
-        return self.values[:, self.groups[::block]]
 
     def columns(self, index: slice | Tensor) -> "Factor":
         groups = self.groups[index]
@@ -135,7 +114,7 @@ class QuantizedWeight:
         return self._with(self.codes[:, index], lambda each: each.columns(index))
 
     def dequantize(self) -> Tensor:
-        """Float32. Take `rows` first to keep the result small."""
+        """Gives float32. Take `rows` first to keep the result small."""
         levels = self.format.levels
         if isinstance(levels, int):
             result = self.codes.float().sub_(levels)

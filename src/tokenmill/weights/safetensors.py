@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.protocol import DOWNLOAD_AGAIN, FLOATS
-from tokenmill.weights.side_files import read_json
+from tokenmill.weights.side_files import read_json, unreadable
 
 DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
@@ -108,7 +108,7 @@ def _header(path: Path) -> dict[str, StoredTensor]:
             length = int.from_bytes(prefix, "little")
             text = file.read(length) if length <= _MAX_HEADER_BYTES else b""
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     if prefix == b"version ":
         raise SetupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     data_start = 8 + length
@@ -153,7 +153,3 @@ def _truncated(path: Path, size: int, needed: int) -> SetupError:
 
 def _damaged(path: Path, how: str) -> SetupError:
     return SetupError(f"{path} is damaged: {how}. {DOWNLOAD_AGAIN}")
-
-
-def _unreadable(path: Path, error: OSError) -> SetupError:
-    return SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.")

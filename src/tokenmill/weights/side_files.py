@@ -15,15 +15,17 @@ _TEXT_FILES = ("*.json", "*.txt", "*.jinja")
 
 
 def read_text(path: Path) -> str:
-    """Without a byte-order mark, and with plain line ends."""
+    """Reads UTF-8, 16 or 32, and gives the text with no byte-order mark and plain line ends."""
     try:
         return path.read_text(_encoding_of(path))
     except OSError as error:
-        raise SetupError(
-            f"{path} cannot be read ({error.strerror}). Check its permissions."
-        ) from error
+        raise unreadable(path, error) from error
     except UnicodeError as error:
         raise SetupError(f"{path} is not in UTF-8 ({error}). Save it as UTF-8.") from error
+
+
+def unreadable(path: object, error: OSError) -> SetupError:
+    return SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

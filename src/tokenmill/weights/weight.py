@@ -58,18 +58,16 @@ def can_join(first: AnyWeight, second: AnyWeight) -> bool:
 
 
 def join(parts: Sequence[_Part]) -> _Part:
-    """The rows of all parts, as one fused projection. `can_join` must hold for them."""
-    shared_format(parts)
+    """Gives the rows of all parts, as one fused projection."""
+    if not all(can_join(parts[0], part) for part in parts[1:]):
+        raise ValueError("One matmul cannot mix formats, or columns that are grouped differently.")
     if floats := [part for part in parts if isinstance(part, Weight)]:
         return cast(_Part, Weight(torch.cat([part.values for part in floats]), floats[0].format))
-    if not all(can_join(parts[0], part) for part in parts[1:]):
-        raise ValueError("One matmul cannot mix weights whose columns are grouped differently.")
-    quantized = cast(Sequence[QuantizedWeight], parts)
-    return parts[0] if len(parts) == 1 else cast(_Part, join_quantized(quantized))
+    return cast(_Part, join_quantized(cast(Sequence[QuantizedWeight], parts)))
 
 
 def join_runs(parts: Sequence[_Part]) -> list[_Part]:
-    """The same rows in the same order, with neighbours joined where they can be."""
+    """Gives the same rows in the same order, with neighbours joined where they can be."""
     runs: list[list[_Part]] = []
     for part in parts:
         if runs and can_join(runs[-1][0], part):
@@ -77,11 +75,3 @@ def join_runs(parts: Sequence[_Part]) -> list[_Part]:
         else:
             runs.append([part])
     return [run[0] if len(run) == 1 else join(run) for run in runs]
-
-
-def shared_format(parts: Sequence[AnyWeight]) -> WeightFormat:
-    formats: set[WeightFormat] = {part.format for part in parts}
-    if len(formats) > 1:
-        names = sorted(each if isinstance(each, str) else each.name for each in formats)
-        raise ValueError(f"One matmul cannot mix {' and '.join(names)} weights.")
-    return formats.pop()

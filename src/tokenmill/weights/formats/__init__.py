@@ -1,1 +1,1 @@
-"""The quantized formats of safetensors checkpoints, one small reader each."""
+"""The quantized formats of safetensors checkpoints."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.weights.formats.methods import read_scheme
+from tokenmill.weights.formats.methods import Scheme, read_scheme, unsupported
+from tokenmill.weights.formats.packings import Packing
 from tokenmill.weights.formats.parts import Parts
-from tokenmill.weights.formats.scheme import Packing, Scheme, unsupported
 from tokenmill.weights.protocol import FLOATS, TensorInfo
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.safetensors import StoredTensor
@@ -19,7 +19,7 @@ _STACK_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight
 _UNAPPLIED = re.compile(
     r"(?:input|output|activation|q|k|v|kv|prob)_(?:global_)?(?:scale|scale_ub|zero_point)|[kv]_bias"
 )
-"""For rounding the activations and the cache, which we keep in more bits."""
+"""These tensors are for rounding the activations and the cache, which we keep in more bits."""
 
 
 class PackedMatrices:
@@ -45,7 +45,11 @@ class PackedMatrices:
                 self.claimed.update(names.values())
             elif module.endswith((".act", ".gelu_impl")) and "scales" in names:
                 raise unsupported(f"AWQ that scales an activation, in {module}")
-        self.notes = scheme_notes(scheme) if self.tensors else [_only_floats(scheme)]
+        only_floats = (
+            f"config.json says that the model is quantized ({scheme.name}), but every weight is "
+            "stored in floats. They are served as they are, and no scale is applied."
+        )
+        self.notes = scheme_notes(scheme) if self.tensors else [only_floats]
 
     def load(self, name: str, expert: int | None) -> QuantizedWeight:
         (packing, parts), info = self._readers[name], self.tensors[name]
@@ -85,13 +89,6 @@ def scheme_notes(scheme: Scheme) -> list[str]:
             "or 8 with TOKENMILL_KV_CACHE_DTYPE=int8."
         )
     return notes
-
-
-def _only_floats(scheme: Scheme) -> str:
-    return (
-        f"config.json says that the model is quantized ({scheme.name}), but every weight is stored "
-        "in floats. They are served as they are, and no scale is applied."
-    )
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -1,26 +1,33 @@
-"""Chooses the reader that a config calls for."""
+"""Reads `quantization_config`, as each tool writes it, into a packing for each matrix."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.formats import awq, compressed_tensors, fp4, fp8, gptq, modelopt
-from tokenmill.weights.formats.scheme import Scheme, Settings, unsupported
+from tokenmill.weights.formats.packings import Awq, Fp8, Gptq, Integers, Mxfp4, Nvfp4, Packing
 
-_METHODS: dict[str, Callable[[Settings], Scheme]] = {
-    "auto-round": gptq.read_auto_round_scheme,
-    "awq": awq.read_scheme,
-    "compressed-tensors": compressed_tensors.read_scheme,
-    "fbgemm-fp8": fp8.read_scheme,
-    "fp8": fp8.read_scheme,
-    "gptq": gptq.read_scheme,
-    "modelopt": modelopt.read_scheme,
-    "mxfp4": fp4.read_mxfp4_scheme,
-}
+Settings = Mapping[str, Any]
+"""A config's `quantization_config`."""
+
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+_PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _EXTRA_STEPS = ("adapter", "rotation", "rotation_config", "spinquant_config")
 """GPTQModel and auto-round run these beside the matmul, whatever the packing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    name: str
+    packing: Callable[[str], Packing | None]
+    """Gives the packing of a module whose tensors are quantized, by its name."""
+    skips: Callable[[str], bool]
+    """Whether the config leaves a module in floats. Once there are files, those decide."""
+    quantizes_activations: bool = False
+    quantizes_cache: bool = False
 
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
@@ -44,3 +51,312 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
             f"The quantization_config in config.json is not as {method} writes it "
             f"({type(error).__name__}: {error}). Use the one that was saved with these weights."
         ) from error
+
+
+def unsupported(how: str) -> SetupError:
+    return SetupError(
+        f"The checkpoint is quantized ({how}), which Tokenmill does not read. It reads GGUF, AWQ, "
+        "GPTQ, compressed-tensors, FP8, NVFP4 and MXFP4. Use one of those, or the 16-bit "
+        "checkpoint, which TOKENMILL_QUANTIZE=int8 or int4 shrinks at load."
+    )
+
+
+# AWQ, GPTQ and auto-round
+
+_ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+"""The first version stores each zero point less one."""
+_AUTO_ROUND_VERSIONS = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    **dict.fromkeys(("auto", "auto_round:gptq", "auto_round:auto_gptq"), "gptq"),
+    **dict.fromkeys(("auto_round:awq", "auto_round:auto_awq"), "gemm"),
+}
+
+
+def _awq_packing(settings: Settings) -> Awq:
+    bits = settings.get("bits", settings.get("w_bit", 4))
+    version = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    if bits != 4 or version != "gemm" or settings.get("backend") == "llm-awq":
+        raise unsupported(f"AWQ in {bits!r} bits, packed for {settings.get('backend') or version}")
+    return Awq(_read_group_size(settings.get("group_size", settings.get("q_group_size", 128))))
+
+
+def _awq(settings: Settings) -> Scheme:
+    packing = _awq_packing(settings)
+    skipped = [*_read_names(settings.get("modules_to_not_convert")), "lm_head"]
+    return Scheme("AWQ", lambda module: packing, lambda module: _listed(module, skipped))
+
+
+def _gptq_packing(settings: Settings) -> Gptq:
+    bits = settings.get("bits")
+    version = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if settings.get("is_marlin_format"):
+        version = "marlin"
+    if bits not in (2, 3, 4, 8) or version not in _ZERO_OFFSETS:
+        raise unsupported(f"GPTQ in {bits!r} bits, packed as {version}")
+    group_size = _read_group_size(settings.get("group_size", 128))
+    return Gptq(int(bits), group_size, bool(settings.get("sym")), _ZERO_OFFSETS[version])
+
+
+def _gptq(settings: Settings) -> Scheme:
+    """GPTQModel's `dynamic` has other settings for some modules, and `-:` for none."""
+    rules = {
+        re.compile(re.sub(r"^[+-]:", "", key)): (
+            None if key.startswith("-:") else _gptq_packing({**settings, **changes})
+        )
+        for key, changes in (settings.get("dynamic") or {}).items()
+    }
+    packing = _first_match(rules, _gptq_packing(settings), re.Pattern.match)
+    only = [name for group in settings.get("modules_in_block_to_quantize") or () for name in group]
+
+    def skips(module: str) -> bool:
+        if module.endswith("lm_head"):
+            return not settings.get("lm_head")
+        return packing(module) is None or bool(only and not _listed(module, only))
+
+    return Scheme("GPTQ", packing, skips)
+
+
+def _auto_round(settings: Settings) -> Scheme:
+    """auto-round's own label, on GPTQ's or AWQ's packing. `extra_config` is as `dynamic`."""
+    stated = settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq"
+    if stated not in _AUTO_ROUND_VERSIONS or settings.get("data_type", "int") != "int":
+        raise unsupported(f"auto-round's {settings.get('data_type')} in {stated}")
+    version = _AUTO_ROUND_VERSIONS[stated]
+
+    def read(changes: Settings) -> Packing | None:
+        own = {key: changes.get(key, settings.get(key)) for key in ("bits", "group_size", "sym")}
+        if (own["bits"] or 0) >= 16:
+            return None
+        return _awq_packing(own) if version == "gemm" else _gptq_packing(own | {"format": version})
+
+    extra = settings.get("extra_config") or {}
+    exact = {name: read(changes) for name, changes in extra.items()}
+    patterns = {re.compile(name): each for name, each in exact.items() if re.search(r"[*\\]", name)}
+    by_pattern = _first_match(patterns, read({}), re.Pattern.search)
+
+    def packing(module: str) -> Packing | None:
+        named = (exact[name] for name in _spellings(module) if name in exact)
+        return next(named, by_pattern(module))
+
+    def skips(module: str) -> bool:
+        return packing(module) is None or (module.endswith("lm_head") and "lm_head" not in extra)
+
+    return Scheme("auto-round", packing, skips, settings.get("act_bits", 16) < 16)
+
+
+def _first_match(
+    rules: Mapping[re.Pattern[str], Packing | None],
+    default: Packing | None,
+    matches: Callable[[re.Pattern[str], str], object],
+) -> Callable[[str], Packing | None]:
+    def packing(module: str) -> Packing | None:
+        names = _spellings(module)
+        return next((rules[key] for name in names for key in rules if matches(key, name)), default)
+
+    return packing
+
+
+# compressed-tensors, as llm-compressor writes it
+
+_UNREAD_FORMATS = ("marlin-24", "sparse-bitmask", "sparse-24-bitmask", "lut-b")
+_FUSED_TRANSFORMS = ("weight_input", "weight_output")
+"""These are in the weights already. The others would have to run on the activations."""
+
+
+def _compressed_packing(weights: Settings) -> Packing:
+    kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    strategy = weights.get("strategy") or ("group" if weights.get("group_size") else "tensor")
+    group_size = _read_group_size(weights.get("group_size")) if "group" in strategy else None
+    is_symmetric = weights.get("symmetric", True)
+    if kind == "int" and bits in range(2, 9) and strategy in ("tensor", "channel", "group"):
+        return Integers(int(bits), group_size, bool(is_symmetric))
+    if kind == "float" and is_symmetric:
+        if bits == 8 and strategy == "block":
+            return Fp8(_read_block(weights["block_structure"]))
+        if bits == 8 and strategy in ("tensor", "channel", "group"):
+            return Fp8((1, group_size) if group_size else None)
+        if (bits, strategy, group_size) == (4, "tensor_group", 16):
+            return Nvfp4("weight_packed", "weight_global_scale", is_divisor=True)
+        if (bits, strategy, group_size) == (4, "group", 32):
+            return Mxfp4("weight_packed", "weight_scale")
+    raise unsupported(f"compressed-tensors' {bits}-bit {kind} by {strategy}")
+
+
+def _compressed_tensors(settings: Settings) -> Scheme:
+    groups: list[Settings] = list((settings.get("config_groups") or {}).values())
+    _refuse_extras(settings, groups)
+    packings = {
+        target: _compressed_packing(group["weights"])
+        for group in groups
+        if group.get("weights")
+        for target in _read_names(group.get("targets"))
+    }
+    targets, ignored = _Targets(list(packings)), _Targets(_read_names(settings.get("ignore")))
+
+    def packing(module: str) -> Packing | None:
+        kind = "Embedding" if module.endswith(("embed_tokens", "wte")) else "Linear"
+        return packings.get(targets.find(module) or kind)
+
+    return Scheme(
+        "compressed-tensors",
+        packing,
+        lambda module: not packing(module) or bool(ignored.find(module)),
+        quantizes_activations=any(group.get("input_activations") for group in groups),
+        quantizes_cache=bool(settings.get("kv_cache_scheme")),
+    )
+
+
+class _Targets:
+    """Names, which come first, and patterns that begin with `re:`."""
+
+    def __init__(self, targets: list[str]) -> None:
+        self._names = set(targets)
+        self._patterns = {t: re.compile(t[3:]) for t in sorted(targets) if t.startswith("re:")}
+
+    def find(self, module: str) -> str | None:
+        for name in _spellings(module):
+            if name in self._names:
+                return name
+            if found := next((t for t, each in self._patterns.items() if each.match(name)), None):
+                return found
+        return None
+
+
+def _refuse_extras(settings: Settings, groups: list[Settings]) -> None:
+    for part in (settings, settings.get("sparsity_config") or {}, *groups):
+        if part.get("format") in _UNREAD_FORMATS:
+            raise unsupported(f"compressed-tensors' {part['format']}")
+    for group in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
+        if any(each.get("location") not in _FUSED_TRANSFORMS for each in group["apply"]):
+            raise unsupported("compressed-tensors with transforms of the activations")
+
+
+# FP8, gpt-oss's MXFP4, and NVIDIA's ModelOpt
+
+_FP8_SETTINGS = {
+    "fmt": ("e4m3", "float8_e4m3fn"),
+    "expert_dtype": ("fp8",),
+    "weight_scale_semantics": ("inverse",),
+}
+_NVFP4 = Nvfp4("weight", "weight_scale_2", is_divisor=False)
+_MODELOPT_PACKINGS: dict[str, Packing] = {
+    "FP8": Fp8(),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8(),
+    "FP8_PB_WO": Fp8((128, 128)),
+    "MXFP8": Fp8((1, 32)),
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+}
+_WEIGHTS_ONLY = ("FP8_PB_WO", "W4A16_NVFP4", None)
+
+
+def _read_block(value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    num_rows, width = map(_read_group_size, value)
+    if not (num_rows and width):
+        raise unsupported(f"FP8 in blocks of {value}")
+    return num_rows, width
+
+
+def _fp8(settings: Settings) -> Scheme:
+    for key, known in _FP8_SETTINGS.items():
+        if settings.get(key) not in (None, *known):
+            raise unsupported(f"FP8 whose {key} is {settings[key]}")
+    is_divisor = settings.get("weight_scale_semantics") == "inverse"
+    packing = Fp8(_read_block(settings.get("weight_block_size")), is_divisor)
+    skipped = _read_names(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
+    return Scheme(
+        "FP8",
+        lambda module: packing,
+        lambda module: _listed(module, [*skipped, "lm_head"]),
+        quantizes_activations=True,
+        quantizes_cache=bool(settings.get("kv_cache_scheme")),
+    )
+
+
+def _mxfp4(settings: Settings) -> Scheme:
+    """Only the experts are quantized."""
+    packing = Mxfp4("blocks", "scales")
+    skipped = _read_names(settings.get("modules_to_not_convert"))
+    return Scheme(
+        "MXFP4",
+        lambda module: packing,
+        lambda module: ".experts" not in module or _listed(module, skipped),
+    )
+
+
+def _modelopt(settings: Settings) -> Scheme:
+    nested = settings.get("quantization")
+    settings = nested if isinstance(nested, dict) else settings
+    is_mixed = settings.get("quant_algo") == "MIXED_PRECISION"
+    layers: Settings = settings["quantized_layers"] if is_mixed else {"": settings}
+    packings = {name: _modelopt_packing(each) for name, each in layers.items()}
+    skipped = _read_names(settings.get("exclude_modules") or settings.get("ignore"))
+
+    def packing(module: str) -> Packing | None:
+        """A layer's entry also holds for what is inside it, such as its experts."""
+        for steps in (name.split(".") for name in _spellings(module)):
+            for length in range(len(steps), -1, -1):
+                if (parent := ".".join(steps[:length])) in packings:
+                    return packings[parent]
+        return None
+
+    def skips(module: str) -> bool:
+        names = list(_spellings(module))
+        return not packing(module) or any(fnmatchcase(n, each) for each in skipped for n in names)
+
+    rounds_activations = any(e.get("quant_algo") not in _WEIGHTS_ONLY for e in layers.values())
+    rounds_cache = bool(settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"))
+    return Scheme("ModelOpt", packing, skips, rounds_activations, rounds_cache)
+
+
+def _modelopt_packing(settings: Settings) -> Packing | None:
+    """None if only the cache is quantized."""
+    algorithm = settings.get("quant_algo")
+    if algorithm is not None and algorithm not in _MODELOPT_PACKINGS:
+        raise unsupported(f"ModelOpt's {algorithm}")
+    packing = _MODELOPT_PACKINGS[algorithm] if algorithm else None
+    if packing is _NVFP4 and settings.get("group_size") not in (None, 16):
+        raise unsupported(f"NVFP4 in groups of {settings['group_size']}")
+    return packing
+
+
+_METHODS: dict[str, Callable[[Settings], Scheme]] = {
+    "auto-round": _auto_round,
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fbgemm-fp8": _fp8,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}
+
+
+def _spellings(module: str) -> Iterator[str]:
+    """Tools name a module as their transformers did, which need not be how the files do."""
+    yield module
+    tail = _PREFIX.sub("", module)
+    yield from (prefix + tail for prefix in _PREFIXES)
+
+
+def _listed(module: str, patterns: list[str]) -> bool:
+    """Whether a list of whole names, parts of names and wildcards names the module."""
+    parts = "|".join(re.escape(each).replace(r"\*", ".*") for each in patterns)
+    pattern = re.compile(rf"(?:^|\.)(?:{parts})(?:$|\.)")
+    return bool(patterns) and any(map(pattern.search, _spellings(module)))
+
+
+def _read_group_size(value: Any) -> int | None:
+    """-1 and null stand for the whole row."""
+    if value is None or value == -1:
+        return None
+    if not isinstance(value, int) or value < 1:
+        raise unsupported(f"with a group size of {value!r}")
+    return value
+
+
+def _read_names(value: Any) -> list[str]:
+    return [str(each) for each in value or ()]

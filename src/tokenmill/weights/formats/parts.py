@@ -9,8 +9,6 @@ from torch import Tensor
 from tokenmill.errors import SetupError
 from tokenmill.weights.safetensors import DTYPES, StoredTensor
 
-SCALE_TYPES = ("F16", "BF16", "F32")
-
 
 @dataclass(slots=True)
 class Parts:
@@ -18,7 +16,7 @@ class Parts:
 
     module: str
     stored: dict[str, StoredTensor]
-    """By what follows the module's name, such as `qweight`."""
+    """The tensors, by what follows the module's name, such as `qweight`."""
     num_experts: int | None = None
     is_transposed: bool = False
     expert: int | None = None
@@ -31,7 +29,7 @@ class Parts:
         return next((key for key in keys if key in self.stored), keys[0])
 
     def shape(self, key: str, dtypes: Collection[str], rank: int | None = None) -> tuple[int, ...]:
-        """Of a tensor that must be there, in one of these types."""
+        """Gives the shape of a tensor that must be there, in one of these types."""
         if key not in self.stored:
             raise self.mismatch(f"it has no {key}")
         stored = self.stored[key]

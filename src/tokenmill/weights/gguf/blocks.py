@@ -18,10 +18,10 @@ from tokenmill.weights.quantized import (
 )
 
 Bytes = NDArray[Any]
-"""Of uint8, which numpy's annotations lose in a shift."""
+"""An array of uint8, a type which numpy's annotations lose in a shift."""
 
 _BYTES_AT_ONCE = 1 << 18
-"""So that each pass over them finds them in the processor's cache."""
+"""Each pass over this many bytes finds them in the processor's cache."""
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _PER_32, _PER_256 = FactorFormat(float16, 32), FactorFormat(float16, 256)
 
@@ -30,7 +30,7 @@ _PER_32, _PER_256 = FactorFormat(float16, 32), FactorFormat(float16, 256)
 class _BlockType:
     format: QuantizedFormat
     sizes: tuple[int, ...]
-    """In bytes, of a block's fields."""
+    """The bytes of each field of a block."""
     unpack: Callable[..., tuple[Bytes, ...]]
     """From the fields, each `[blocks, size]`, to the bytes of the codes, scales and mins."""
 
@@ -178,4 +178,4 @@ _TYPES = {
 }
 
 FORMATS = {name: each.format for name, each in _TYPES.items()}
-"""Of the types that stay packed."""
+"""The format of each type that stays packed."""

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.side_files import unreadable
 
 MAGIC = b"GGUF"
 DOWNLOAD_AGAIN = "Download it again, for example with `tokenmill download`."
@@ -35,7 +36,7 @@ class TensorType(NamedTuple):
 
 @cache
 def tensor_types() -> dict[int, TensorType]:
-    """By number: those that hold weights and can be read."""
+    """Gives the types that hold weights and can be read, by number."""
     import gguf  # Slow to import, and a model in safetensors has no use for it.
 
     return {
@@ -50,7 +51,7 @@ class TensorInfo:
     file: Path
     type: TensorType
     shape: tuple[int, ...]
-    """In torch's order, which is the reverse of the file's."""
+    """The sizes in torch's order, which is the reverse of the file's."""
     start: int
 
     @property
@@ -75,7 +76,7 @@ class Header:
     tensors: Mapping[str, TensorInfo]
 
     def array(self, key: str) -> list[Any]:
-        """Empty if the key is missing."""
+        """Reads a list of the metadata, which is empty if the key is missing."""
         value = self.metadata.get(key, [])
         if isinstance(value, list):
             return list(value)
@@ -112,7 +113,7 @@ def part_names(name: str) -> list[str]:
 
 
 def read_header(path: Path) -> Header:
-    """Of a whole model, with the tensors of all its parts. Raises `SetupError`."""
+    """Reads a model's header, with the tensors of all its parts. Raises `SetupError`."""
     parts = [path.with_name(name) for name in part_names(path.name)]
     if missing := [part.name for part in parts if not part.is_file()]:
         raise SetupError(f"{missing[0]} is missing from {path.parent}. {DOWNLOAD_AGAIN}")
@@ -121,9 +122,7 @@ def read_header(path: Path) -> Header:
             *((part, part.stat().st_size, part.stat().st_ctime_ns) for part in parts)
         )
     except OSError as error:
-        raise SetupError(
-            f"{error.filename or path} cannot be read ({error.strerror}). Check its permissions."
-        ) from error
+        raise unreadable(error.filename or path, error) from error
 
 
 @lru_cache(maxsize=2)
