@@ -29,7 +29,7 @@ from tokenmill.output.options import OutputOptions
 from tokenmill.output.processor import OutputProcessor
 from tokenmill.output.reasoning import Phase, ReasoningOptions
 from tokenmill.processing.processor import InputProcessor, Limits, ValidatedRequest
-from tokenmill.tokenizer.loader import TokenizerFiles
+from tokenmill.tokenizer.pretrained import TokenizerFiles
 from tokenmill.tokenizer.token_bytes import Decoding
 from tokenmill.tokenizer.tokenizer import Tokenizer
 

@@ -114,6 +114,20 @@ def test_a_cut_off_base_is_no_model(hub, tmp_path):
         find_model(str(tmp_path / "weights"))
 
 
+def test_an_adapter_is_not_served_on_the_base_of_an_unfinished_download(hub, tmp_path):
+    hub.models |= {"test/old": adapter_on("test/single"), "test/new": adapter_on("test/sharded")}
+    download("test/old", None, weights := tmp_path / "weights")
+    hub.refusal = (
+        500,
+        lambda method, path: method == "GET" and "single" in path and "safet" in path,
+    )
+    with pytest.raises(SetupError, match="HTTP 500"):
+        download("test/new", None, weights, draft_model="test/single")
+    assert contents(weights / "base") == SHARDED
+    with pytest.raises(SetupError, match="did not finish"):
+        find_model(str(weights))
+
+
 BASE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -246,6 +247,20 @@ def test_a_snapshot_of_the_librarys_needs_no_hub(hub):
     folder = Path(snapshot_download("test/sharded", allow_patterns=list(SHARDED)))
     hub.num_requests = 0
     assert (find_model("test/sharded"), hub.num_requests) == (folder, 0)
+
+
+def test_a_cache_that_seems_whole_does_not_wait_for_a_hub_that_hangs(hub, monkeypatch):
+    files = SINGLE | {"generation_config.json": b"{}", "tokenizer_config.json": b"{}"}
+    hub.models["test/chat"] = files = files | {"chat_template.jinja": b"chat"}
+    for name in files:
+        hf_hub_download("test/chat", name)
+    released = threading.Event()
+    hub.refusal = (404, lambda *_: released.wait())
+    monkeypatch.setattr("tokenmill.hub.cache._PATIENCE_SECONDS", 0.05)
+    try:
+        assert contents(find_model("test/chat")) == files
+    finally:
+        released.set()
 
 
 def test_with_no_hub_a_cache_is_served_only_if_nothing_usual_is_missing(hub, monkeypatch):

@@ -29,7 +29,7 @@ from tests.support import tokenizers as saved
 from tests.support.hub import SMOL, model_folder
 from tokenmill.errors import SetupError
 from tokenmill.output.detokenizer import new_detokenizer
-from tokenmill.tokenizer import loader
+from tokenmill.tokenizer import pretrained
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.tokenizer.tokenizer import load_tokenizer
 
@@ -56,7 +56,7 @@ def qwen(folder, model_type):
 
 
 def gemma(folder, model_type):
-    pipeline = loader.read_tokenizer_files(saved.save_sentencepiece(folder)).pipeline
+    pipeline = pretrained.read_tokenizer_files(saved.save_sentencepiece(folder)).pipeline
     pipeline.pre_tokenizer = None
     pipeline.normalizer = normalizers.Replace(" ", "▁")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -96,7 +96,7 @@ READ_BY_TRANSFORMERS = {
 def test_tokens_are_those_of_transformers(kind, tmp_path, monkeypatch):
     folder = (READ_DIRECTLY | READ_BY_TRANSFORMERS)[kind](tmp_path)
     if kind in READ_DIRECTLY:
-        monkeypatch.delattr(loader, "_read_through_transformers")
+        monkeypatch.delattr(pretrained, "_read_through_transformers")
     ours, theirs = load_tokenizer(folder), oracle_for(folder)
     for text in [*saved.AWKWARD_TEXTS, f"a{theirs.eos_token}b {theirs.eos_token} c <|pad|>"]:
         assert ours.with_start(ours.encode(text)) == theirs.encode(text)
@@ -319,3 +319,11 @@ def test_a_thread_keeps_no_memory_of_the_words_that_it_saw(tmp_path):
     folder = saved.save_pipeline(tmp_path, saved.byte_level_pipeline())
     mib_per_thread = subprocess.check_output([sys.executable, "-c", THREADS_SCRIPT, folder])
     assert float(mib_per_thread) < 1.5
+
+
+@pytest.mark.parametrize("ids", ["2", [1, "</s>"], 2.5])
+def test_an_end_token_that_is_no_id_is_refused(tmp_path, ids):
+    folder = saved.save_pipeline(tmp_path, saved.byte_level_pipeline())
+    saved.write_json(folder / "generation_config.json", {"eos_token_id": ids})
+    with pytest.raises(SetupError, match="eos_token_id"):
+        load_tokenizer(folder)

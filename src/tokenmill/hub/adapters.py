@@ -10,25 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import (
-    ADAPTER_CONFIG,
-    BASE,
-    CONFIG,
-    SMALL_FILES,
-    TEKKEN,
-    TOKENIZERS,
-    is_bare_adapter,
-    matching,
-)
+from tokenmill.hub import files
+from tokenmill.hub.files import ADAPTER_CONFIG, BASE, is_bare_adapter, matching
 from tokenmill.hub.locate import find_model, folder_or_hub_id
+from tokenmill.weights.side_files import unreadable
 
-_TOKENIZER = [
-    *TOKENIZERS,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-]
 _UNSLOTH_4_BITS = re.compile(r"(unsloth/.+?)(?:-unsloth)?-bnb-4bit", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
@@ -39,7 +25,7 @@ def is_adapter(folder: Path) -> bool:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return bool(_links(folder, TOKENIZERS))
+    return bool(_links(folder, files.TOKENIZERS))
 
 
 def named_base(config: bytes, adapter: object) -> tuple[str, str | None]:
@@ -96,11 +82,11 @@ def explaining_base(adapter: object, cure: str = "Set TOKENMILL_BASE_MODEL") -> 
 @contextmanager
 def text_files(adapter: Path, base: Path) -> Iterator[Path]:
     """A folder of links to the base's tokenizer and configs, or the adapter's own."""
-    own = _links(adapter, SMALL_FILES)
-    own.pop(CONFIG, None)
-    links = _links(base, [*SMALL_FILES, TEKKEN])
+    own = _links(adapter, files.SMALL_FILES)
+    own.pop(files.CONFIG, None)
+    links = _links(base, [*files.SMALL_FILES, files.TEKKEN])
     # Two tokenizers' files must not mix.
-    for name in matching(list(links), _TOKENIZER if has_tokenizer(adapter) else []):
+    for name in matching(list(links), files.TOKENIZER_FILES if has_tokenizer(adapter) else []):
         del links[name]
     with TemporaryDirectory(prefix="tokenmill-") as scratch:
         for name, target in (links | own).items():
@@ -110,19 +96,14 @@ def text_files(adapter: Path, base: Path) -> Iterator[Path]:
 
 @cache
 def _warn_of_other_copy(named: str, served: str) -> None:
-    log.warning(
-        "The adapter was trained on %s, and bitsandbytes weights are not read. "
-        "Using %s, the model that they were made from.",
-        named,
-        served,
-    )
+    log.warning("Using %s, from which the adapter's bitsandbytes base %s was made.", served, named)
 
 
 def _named_in(adapter: Path) -> tuple[str, str | None]:
     try:
         return named_base((adapter / ADAPTER_CONFIG).read_bytes(), adapter)
     except OSError as error:
-        raise SetupError(f"{adapter / ADAPTER_CONFIG} cannot be read ({error.strerror}).") from None
+        raise unreadable(adapter / ADAPTER_CONFIG, error) from None
 
 
 def _links(folder: Path, patterns: list[str]) -> dict[str, Path]:

@@ -16,11 +16,14 @@ from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snaps
 
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
-from tokenmill.hub.failures import explaining_failures, retried
+from tokenmill.hub.failures import explaining_failures, retried, within
 from tokenmill.hub.gguf_files import files_in
 from tokenmill.hub.names import ModelId
 from tokenmill.hub.repository import Repository, files_to_fetch
-from tokenmill.tokenizer.loader import read_chat_templates
+from tokenmill.tokenizer.pretrained import read_chat_templates
+
+_PATIENCE_SECONDS = 3
+"""The wait for the list of files, where the cache seems whole without it."""
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +33,16 @@ def cached_model(model: ModelId, backend: str | None) -> Path:
     snapshot = _snapshot_of(model)
     if snapshot and (whole := _whole_model(model, snapshot, _listing(model, snapshot))):
         return whole
+    likely = snapshot and _whole_model(model, snapshot, _likely_listing(model, snapshot))
     try:
         with explaining_failures(model.repository):
-            repository = Repository(model)
+            ask = partial(Repository, model)
+            repository = within(_PATIENCE_SECONDS, ask) if likely else ask()
     except SetupError as error:
+        if likely:
+            return likely
         if snapshot is None:
             raise
-        if whole := _whole_model(model, snapshot, _likely_listing(model, snapshot)):
-            return whole
         raise SetupError(
             f"{error} The cache may hold only a part of that model. To serve what is there, "
             f"give {snapshot} as the model."
@@ -48,7 +53,7 @@ def cached_model(model: ModelId, backend: str | None) -> Path:
 
 @contextmanager
 def without_weights(model: ModelId) -> Iterator[Path]:
-    """A folder with the model's configs, or a GGUF file with its header alone."""
+    """Gives a folder with the model's configs, or a GGUF file with its header alone."""
     if snapshot := _snapshot_of(model):
         names = _listing(model, snapshot) or _likely_listing(model, snapshot)
         if whole := _whole_model(model, snapshot, names):
@@ -116,7 +121,7 @@ def _likely_listing(model: ModelId, snapshot: Path) -> list[str]:
 
 
 def _whole_model(model: ModelId, snapshot: Path, names: list[str]) -> Path | None:
-    """The cache names a file only when all of it is there."""
+    """Gives the model if its files are all there. The cache names a file only once it is whole."""
     with suppress(SetupError, OSError):
         needed = files_to_fetch(model, names, lambda name: (snapshot / name).read_bytes())
         if all((snapshot / name).is_file() for name in needed):

@@ -12,19 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.errors import SetupError
+from tokenmill.hub import files
 from tokenmill.hub.adapters import explaining_base, named_base
 from tokenmill.hub.failures import explaining_failures
-from tokenmill.hub.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    BASE,
-    CONFIG,
-    DRAFT,
-    RECEIPT,
-    STAGING,
-    matching,
-    needed_files,
-)
+from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, RECEIPT, STAGING
 from tokenmill.hub.gguf_files import files_in, gguf_models
 from tokenmill.hub.names import ModelId, Receipt, read_receipt
 from tokenmill.hub.repository import Repository
@@ -121,9 +112,9 @@ def _outdated_files(folder: Path, kept: set[str], names: list[str]) -> set[str]:
     """Files of an earlier download. Refuses to touch a model that came another way."""
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     downloaded = set(receipt["files"] if (receipt := read_receipt(folder)) else ())
-    shards = matching([name for name in present if "/" not in name], ["model*-of-*.safetensors"])
-    in_the_way = present & {*names, *needed_files(sorted(present)), *shards}
-    in_the_way |= present & {ADAPTER_CONFIG, ADAPTER_WEIGHTS}
+    shards = files.matching([n for n in present if "/" not in n], ["model*-of-*.safetensors"])
+    in_the_way = present & {*names, *files.needed_files(sorted(present)), *shards}
+    in_the_way |= present & {ADAPTER_CONFIG, files.ADAPTER_WEIGHTS}
     if CONFIG not in names:
         ggufs = {name for name in gguf_models(files_in(folder)) if not name.startswith(f"{BASE}/")}
         in_the_way |= present & ggufs

@@ -30,13 +30,17 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+def within(seconds: float, work: Callable[[], Result]) -> Result:
+    """Raises if `work` takes longer, and leaves it to end on its own thread."""
+    with ThreadPool(1) as pool:
+        return pool.apply_async(work).get(seconds)
+
+
 def require_network() -> None:
     """Where packets vanish, as in a container with no way out, a look-up takes 20 s to fail."""
-    if constants.is_offline_mode() or getproxies().keys() & {"http", "https", "all"}:
-        return
-    with ThreadPool(1) as pool:
+    if not constants.is_offline_mode() and not getproxies().keys() & {"http", "https", "all"}:
         host = urlsplit(constants.ENDPOINT).hostname
-        pool.apply_async(socket.getaddrinfo, (host, None)).get(CONNECT_SECONDS)
+        within(CONNECT_SECONDS, lambda: socket.getaddrinfo(host, None))
 
 
 def retried(request: Callable[[], Result]) -> Result:

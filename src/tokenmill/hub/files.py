@@ -23,19 +23,10 @@ QUANTIZATION_CONFIGS = ["hf_quant_config.json", "quantize_config.json", "quant_c
 
 TEKKEN = "tekken.json"
 TOKENIZERS = ["tokenizer.json", "*.model", "vocab.json", "vocab.txt"]
-SMALL_FILES = [
-    CONFIG,
-    *TOKENIZERS,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.*",
-    "preprocessor_config.json",
-    "processor_config.json",
-    *QUANTIZATION_CONFIGS,
-]
+_TOKEN_LISTS = ["special_tokens_map.json", "added_tokens.json", "merges.txt"]
+TOKENIZER_FILES = [*TOKENIZERS, "tokenizer_config.json", *_TOKEN_LISTS]
+_CONFIGS = [CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"]
+SMALL_FILES = [*_CONFIGS, *TOKENIZER_FILES, "chat_template.*", *QUANTIZATION_CONFIGS]
 _LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 """An image that holds the weights passes them on, so it should hold their terms too."""
 _WHOLE_WEIGHTS = ["model*.safetensors*", "pytorch_model.bin*", "pytorch_model-*"]
@@ -44,7 +35,7 @@ _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 def needed_files(names: list[str]) -> list[str]:
-    """All but the shards. Leaves out other formats of the weights, training state and code."""
+    """Gives a model's files but for its shards, without other formats, training state or code."""
     templates = [name for name in matching(names, [_MORE_TEMPLATES]) if name.count("/") == 1]
     names = [name for name in names if "/" not in name]
     extras = [] if "tokenizer.json" in names else [TEKKEN]
@@ -60,13 +51,13 @@ def shards_in(index: bytes, model: object) -> list[str]:
 
 
 def is_bare_adapter(names: list[str]) -> bool:
-    """Not if a whole model is there too, since some trainers have merged it into that."""
+    """Whether these files are an adapter with no whole model, which might hold it already."""
     is_whole = CONFIG in names and matching(names, _WHOLE_WEIGHTS)
     return ADAPTER_CONFIG in names and not is_whole
 
 
 def adapter_files(names: list[str], model: object) -> list[str]:
-    """Its config comes first, and its weights last."""
+    """Gives an adapter's files, with its config first and its weights last."""
     if ADAPTER_WEIGHTS not in names:
         raise SetupError(
             f"{model} holds an adapter, but no {ADAPTER_WEIGHTS}, and only safetensors are read. "

@@ -7,7 +7,7 @@ from tokenmill.errors import SetupError
 from tokenmill.weights.gguf.header import part_names
 
 DEFAULT_TAG = "Q4_K_M"
-"""As in llama.cpp."""
+"""The type that llama.cpp takes when none is named."""
 
 _COMPANION = re.compile(
     r"(^|[-._/])mmproj[-._]|(^|/)(mtp-|\.)|^(loras|draft)/"
@@ -25,7 +25,7 @@ def split_tag(model: str) -> tuple[str, str | None]:
 
 
 def gguf_models(names: list[str]) -> list[str]:
-    """The first file of each."""
+    """Gives the first file of each model among these files."""
     files = [name for name in names if name.endswith(".gguf") and not _COMPANION.search(name)]
     return sorted({part_names(name)[0] for name in files})
 

@@ -7,18 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import (
-    ADAPTER_CONFIG,
-    BASE,
-    CONFIG,
-    DRAFT,
-    RECEIPT,
-    SHARD_INDEX,
-    SINGLE_FILE,
-    STAGING,
-    adapter_files,
-    is_bare_adapter,
-)
+from tokenmill.hub import files
+from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, RECEIPT, STAGING
 from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
 from tokenmill.hub.names import ModelId
 from tokenmill.weights.gguf.header import MAGIC, part_names
@@ -143,21 +133,20 @@ def _is_gguf_file(path: Path) -> bool:
 
 def _model_folder(folder: Path) -> Path:
     folder = folder.absolute()
-    is_cut_off = (folder / STAGING).exists()
-    if is_bare_adapter(names := [path.name for path in folder.glob("*")]):
-        adapter_files(names, folder)
-        if is_cut_off:
-            log.warning("A download into %s did not finish. Serving the earlier adapter.", folder)
+    names, is_cut_off = [path.name for path in folder.glob("*")], (folder / STAGING).exists()
+    if not files.is_bare_adapter(names):
+        has_config = (folder / CONFIG).is_file()
+        # Repositories of GGUF files often keep the original's config.json.
+        has_safetensors = has_config and {files.SINGLE_FILE, files.SHARD_INDEX} & set(names)
+        ggufs = [] if has_safetensors else files_in(folder)
+        first_files = [name for name in gguf_models(ggufs) if name in ggufs or not is_cut_off]
+        if has_config or first_files:
+            if is_cut_off:
+                log.warning("A download into %s did not finish. Serving the earlier model.", folder)
+            return folder / choose_gguf(ggufs, None, folder)[0] if first_files else folder
+    elif not is_cut_off:  # A download replaces an adapter's base first, so the two might not match.
+        files.adapter_files(names, folder)
         return folder
-    has_config = (folder / CONFIG).is_file()
-    # Repositories of GGUF files often keep the original's config.json.
-    has_safetensors = has_config and any((folder / n).exists() for n in (SINGLE_FILE, SHARD_INDEX))
-    ggufs = [] if has_safetensors else files_in(folder)
-    first_files = [name for name in gguf_models(ggufs) if name in ggufs or not is_cut_off]
-    if has_config or first_files:
-        if is_cut_off:
-            log.warning("A download into %s did not finish. Serving the earlier model.", folder)
-        return folder / choose_gguf(ggufs, None, folder)[0] if first_files else folder
     if is_cut_off:
         raise SetupError(
             f"The download into {folder} did not finish. Run `tokenmill download` again, "

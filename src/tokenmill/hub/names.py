@@ -12,7 +12,7 @@ from tokenmill.hub.gguf_files import split_tag
 class ModelId(NamedTuple):
     repository: str
     tag: str | None
-    """Chooses among GGUF files."""
+    """The type or file name that chooses among GGUF files."""
     revision: str | None
 
     @classmethod
@@ -23,7 +23,7 @@ class ModelId(NamedTuple):
         return cls(*split_tag(name), own or revision)
 
     def __str__(self) -> str:
-        """Without the revision."""
+        """Gives the id without its revision."""
         return f"{self.repository}:{self.tag}" if self.tag else self.repository
 
 

@@ -7,8 +7,8 @@ checks no sums. So the library fetches one file at a time, and each is checked h
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -39,22 +39,20 @@ from tokenmill.weights.gguf.header import IncompleteHeaderError, is_gguf, parse_
 
 _PARALLEL_FILES = 8
 _FIRST_HEADER_BYTES = 1 << 16
-_HASH_BY_DIGITS = {40: "sha1", 64: "sha256"}
+_HASH_BY_DIGITS = {40: hashlib.sha1, 64: hashlib.sha256}
 
 log = logging.getLogger(__name__)
 
 
 class Repository:
-    """One commit. Use it within `explaining_failures`."""
+    """One commit of a model. Use it within `explaining_failures`."""
 
     def __init__(self, model: ModelId) -> None:
         """Refuses a repository that lacks the files of a model."""
         self.model = model
         require_network()
-        api, timeout = (
-            HfApi(),
-            httpx2.Timeout(constants.HF_HUB_ETAG_TIMEOUT, connect=CONNECT_SECONDS),
-        )
+        api = HfApi()
+        timeout = httpx2.Timeout(constants.HF_HUB_ETAG_TIMEOUT, connect=CONNECT_SECONDS)
         options: dict[str, Any] = {"repo_id": model.repository, "revision": model.revision}
         page = retried(partial(api.model_info, timeout=timeout, **options))  # type: ignore[arg-type]
         names = [file.rfilename for file in page.siblings or ()]
@@ -82,17 +80,23 @@ class Repository:
         return folder
 
     def check_servable(self, backend: Any = None) -> None:
-        """`backend` names this machine's. Without it, the model may be for another machine."""
+        """Refuses a model by its configs. With a `backend`, also one that its device cannot run."""
         from tokenmill.backends.protocol import BackendOptions
         from tokenmill.models.loader import check_config  # It imports torch.
         from tokenmill.models.options import ModelOptions
 
         options = ModelOptions(BackendOptions(name=backend)) if backend else None
         if not self.is_adapter:
-            with TemporaryDirectory() as scratch, self._refusing(scratch):
-                check_config(path := self.describe_in(Path(scratch)), options)
-                if is_gguf(path):
-                    check_tokenizer(read_header(path))
+            with TemporaryDirectory() as scratch:
+                try:
+                    check_config(path := self.describe_in(Path(scratch)), options)
+                    if is_gguf(path):
+                        check_tokenizer(read_header(path))
+                except SetupError as error:
+                    reason = str(error).replace(scratch, name := self.model.repository)
+                    raise SetupError(
+                        f"{name} cannot be served, so its weights were not fetched. {reason}"
+                    ) from None
         # A mirror may serve a model's small files, and refuse its weights.
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.map(self._metadata, self.needed)
@@ -111,16 +115,15 @@ class Repository:
             return True
         for prefix in (b"", b"blob %d\0" % size):
             with path.open("rb") as content:
-                digest = hashlib.file_digest(content, partial(hashlib.new, kind, prefix))
-            if digest.hexdigest() == expected.etag:
-                return True
+                if hashlib.file_digest(content, kind(prefix).copy).hexdigest() == expected.etag:
+                    return True
         return False
 
-    def fetch(self, names: list[str], folder: Path | None) -> list[Path]:
-        """Into `folder`, or else into Hugging Face's cache."""
+    def fetch(self, names: list[str], folder: Path | None) -> None:
+        """Downloads into `folder`, or else into Hugging Face's cache."""
         # Unlike an executor's, these threads do not hold up Ctrl-C.
         with ThreadPool(_PARALLEL_FILES) as pool:
-            return pool.map(partial(self._fetch, folder=folder), names, 1)
+            pool.map(partial(self._fetch, folder=folder), names, 1)
 
     def _fetch(self, name: str, folder: Path | None) -> Path:
         options: dict[str, Any] = {"revision": self.commit, "local_dir": folder}
@@ -177,22 +180,11 @@ class Repository:
             output.write(data)
             output.truncate(size)
 
-    @contextmanager
-    def _refusing(self, scratch: str) -> Iterator[None]:
-        try:
-            yield
-        except SetupError as error:
-            name = self.model.repository
-            reason = str(error).replace(scratch, name)
-            raise SetupError(
-                f"{name} cannot be served, so its weights were not fetched. {reason}"
-            ) from None
-
 
 def files_to_fetch(
     model: ModelId, names: list[str], read: Callable[[str], bytes] | None
 ) -> list[str]:
-    """The first is a GGUF model's first part, a bare adapter's config, or else the model's.
+    """Chooses among a repository's files. First comes a GGUF's first part, or else a config.
 
     Without `read`, which gives a file's content, the shards are left out.
     """

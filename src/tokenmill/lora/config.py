@@ -43,7 +43,7 @@ class LoraError(Exception):
 
 
 class LoraConfig(BaseModel):
-    """With peft's defaults."""
+    """The keys that decide an adapter's scale, with peft's defaults."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -87,7 +87,7 @@ def read_config(content: bytes) -> LoraConfig:
 
 
 def quoted(text: object) -> str:
-    """A name from a file, short and printable."""
+    """Makes a name from a file short and printable, for a message."""
     return ascii(str(text)[:200])
 
 

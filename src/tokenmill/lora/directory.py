@@ -5,15 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.lora.config import CONFIG, WEIGHTS
-from tokenmill.tokenizer.loader import TEMPLATE_FILES
+from tokenmill.tokenizer.pretrained import TEMPLATE_FILES
 from tokenmill.weights.side_files import GENERATION_CONFIG
 
 
 def installed_names(directory: Path) -> list[str]:
     with suppress(OSError):
-        return sorted(
-            each.name for each in directory.iterdir() if is_installed(directory, each.name)
-        )
+        names = (each.name for each in directory.iterdir())
+        return sorted(name for name in names if is_installed(directory, name))
     return []
 
 
@@ -23,7 +22,7 @@ def is_installed(directory: Path, name: str) -> bool:
 
 
 def subfolder(directory: Path, name: str) -> Path | None:
-    """A hidden one does not count, so that an adapter can be copied there and then renamed."""
+    """A hidden folder does not count, so that an adapter can be copied there and then renamed."""
     is_plain = name.isprintable() and name[:1] not in ("", ".") and "/" not in name
     # Unlike pathlib, os.path raises nothing for a name that is too long.
     return directory / name if is_plain and os.path.isdir(directory / name) else None  # noqa: PTH112

@@ -13,31 +13,37 @@ from cachetools import LRUCache
 from tokenmill.backends.machine import free_host_bytes
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.lora.config import LoraError, quoted
-from tokenmill.lora.directory import (
-    installed_names,
-    is_installed,
-    subfolder,
-    version_of,
-)
-from tokenmill.lora.options import LoraOptions
+from tokenmill.lora.directory import installed_names, is_installed, subfolder, version_of
 from tokenmill.lora.reader import read_adapter
-from tokenmill.lora.remote import Download, is_remote
-from tokenmill.media.limits import MIB
-from tokenmill.media.shared_work import SharedWork
+from tokenmill.lora.remote import download, is_remote
+from tokenmill.media.limits import MIB, MediaOptions
+from tokenmill.media.shared_work import CheckWanted, SharedWork, Work
 from tokenmill.models.protocol import Model, PreparedAdapter
-from tokenmill.tokenizer.loader import read_chat_templates
+from tokenmill.tokenizer.pretrained import read_chat_templates
 from tokenmill.weights.side_files import GENERATION_CONFIG, read_text
-
-__all__ = ["LoadedLora", "LoraOptions", "Loras"]
 
 _IDLE_PER_SLOT = 4
 _ARCHIVE_SLACK = 64 * MIB
-"""For what else a trainer saves, such as the tokenizer."""
+"""Room in an archive for what else a trainer saves, such as the tokenizer."""
 _MAX_LISTED = 20
 _SIZES_KEPT = 1024
 _READ_ATTEMPTS = 3
 
-CheckWanted = Callable[[], None]
+
+@dataclass(frozen=True, slots=True)
+class LoraOptions:
+    folder: Path
+    """The folder has one adapter in each subfolder."""
+    max_rank: int = 128
+    allow_remote: bool = False
+    fetching: MediaOptions = field(default_factory=MediaOptions)
+    """Remote adapters follow the images' rules for addresses and the proxy."""
+    max_bytes: int | None = None
+    """The memory for all loaded adapters. None takes a quarter of what is free."""
+    memory_share: float = 1.0
+    """This server's share of the free memory, where replicas share a machine."""
+    own_templates: bool = True
+    """Whether an adapter in `folder` gets the chat template that it was saved with."""
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -48,7 +54,7 @@ class LoadedLora:
     digest: bytes
     nbytes: int
     chat_templates: dict[str, str] = field(default_factory=dict, compare=False)
-    """Those that an installed adapter was saved with. A remote one's are never run."""
+    """The templates that an installed adapter was saved with. A remote one's are never run."""
     generation_config: str = field(default="", compare=False)
     """The text of an installed adapter's own generation_config.json."""
 
@@ -65,16 +71,18 @@ class Loras:
         self._recent: LRUCache[str, LoadedLora] = LRUCache(
             _IDLE_PER_SLOT * model.info.num_adapter_slots
         )
-        """By name, so that a replaced adapter's old weights go with its last request."""
+        """The last used, by name, so that a replaced adapter's weights go with its last request."""
         self._held: WeakValueDictionary[bytes, LoadedLora] = WeakValueDictionary()
-        """By name and version."""
+        """Every adapter that is in memory, by name and version."""
         self._sizes: LRUCache[bytes, int] = LRUCache(_SIZES_KEPT)
-        """So that one that finds no room is not read again at each retry."""
+        """With its size known, an adapter that finds no room is not read again at each retry."""
         # Apart, so that slow downloads hold up no installed adapter.
         self._reads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora", 2, max_bytes=0)
         self._downloads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora-fetch", 4, max_bytes=0)
         try:
-            self.default = self._load_default(default) if default else None
+            if default and (reason := self._refusal()):
+                raise LoraError(reason)
+            self.default = self._read(default, lambda: None) if default else None
         except LoraError as error:
             raise SetupError(f"The adapter in {default} {error}") from None
 
@@ -122,13 +130,12 @@ class Loras:
 
     def _get_installed(self, folder: Path, cancelled: Callable[[], bool]) -> LoadedLora:
         """Reads again if the files changed meanwhile, as they may then be of two adapters."""
+        read = partial(self._read_installed, folder)
         for _ in range(_READ_ATTEMPTS):
             version = version_of(folder)
             key = folder.name.encode() + b"/" + version
             try:
-                loaded = self._get(
-                    folder.name, key, self._reads, partial(self._read_installed, folder), cancelled
-                )
+                loaded = self._get(folder.name, key, self._reads, read, cancelled)
             except LoraError:
                 if version_of(folder) == version:
                     raise
@@ -142,7 +149,7 @@ class Loras:
         name: str,
         key: bytes,
         threads: SharedWork[LoadedLora],
-        read: Callable[[CheckWanted], LoadedLora],
+        read: Work[LoadedLora],
         cancelled: Callable[[], bool],
     ) -> LoadedLora:
         def load(check_wanted: CheckWanted) -> LoadedLora:
@@ -179,11 +186,6 @@ class Loras:
                 )
             self._recent.popitem()
 
-    def _load_default(self, folder: Path) -> LoadedLora:
-        if reason := self._refusal():
-            raise LoraError(reason)
-        return self._read(folder, lambda: None)
-
     def _read_installed(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
         try:
             templates = read_chat_templates(folder) if self._options.own_templates else {}
@@ -206,7 +208,7 @@ class Loras:
         largest = 4 * self._options.max_rank * widths + _ARCHIVE_SLACK
         with TemporaryDirectory(prefix="tokenmill-lora-") as scratch:
             try:
-                Download(Path(scratch), self._options.fetching, largest, check_wanted).run(name)
+                download(name, Path(scratch), self._options.fetching, largest, check_wanted)
             except OSError as error:
                 raise LoraError(f"could not be stored or unpacked ({error.strerror}).") from None
             return self._read(Path(scratch), check_wanted)

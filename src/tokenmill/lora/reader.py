@@ -158,7 +158,7 @@ def _check_rank(file: Any, module: str, keys: dict[str, str], stated: int, max_r
 
 
 def _trained_on(config: LoraConfig) -> str:
-    """A path would tell callers too much."""
+    """Names the adapter's base model, but not its path, which would tell callers too much."""
     base = config.base_model_name_or_path
     name = base if base.count("/") == 1 and base[0].isalnum() else Path(base).name
     return f" It was trained on {quoted(name)}." if name else ""

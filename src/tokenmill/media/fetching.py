@@ -41,11 +41,11 @@ class Writer(Protocol):
 
     def expect(self, size: int) -> None: ...
 
-    def write(self, piece: bytes) -> None: ...
+    def write(self, piece: bytes, /) -> object: ...
 
 
 class FetchError(RequestError):
-    """Worded for an image. Its fields let a caller word it for another kind of file."""
+    """The message is about an image. The fields let a caller word it for another kind of file."""
 
     def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(

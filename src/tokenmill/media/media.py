@@ -181,7 +181,7 @@ class Media:
         if self._encoder:
             self._decoder.close()
 
-    def _cut(self, file: ImageFile, stop_if_unwanted: Callable[[], None]) -> Tiles:
+    def _cut(self, file: ImageFile, stop_if_unwanted: Callable[[], object]) -> Tiles:
         picture = self._decoder.decode(file.read(), lambda: bool(stop_if_unwanted()))
         return self.require_vision().cut(picture)
 

@@ -29,8 +29,9 @@ class _Sized(Protocol):
 
 Result = TypeVar("Result", bound=_Sized)
 
-Work = Callable[[Callable[[], None]], Result]
-"""Gets a function to call between its parts, which raises once nobody waits for the result."""
+CheckWanted = Callable[[], None]
+"""A job calls this between its parts, and it raises once nobody waits for the result."""
+Work = Callable[[CheckWanted], Result]
 
 
 @dataclass(slots=True)
@@ -112,7 +113,7 @@ class SharedWork(Generic[Result]):
 
 
 def background_threads(name: str, count: int) -> ThreadPoolExecutor:
-    """They start when first needed."""
+    """Gives a pool whose threads start when first needed, and let running streams go first."""
     return ThreadPoolExecutor(count, name, initializer=_give_way_to_streams)
 
 

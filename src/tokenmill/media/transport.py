@@ -17,7 +17,7 @@ _ALSO_INTERNAL = (
     ip_network("168.63.129.16/32"),  # Azure's link from a machine to its host.
 )
 _CONNECT_SECONDS = 5.0
-"""For each of a host's addresses, so that a dead one leaves time for the next."""
+"""The wait for each of a host's addresses, so that a dead one leaves time for the next."""
 _LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 _PRIVATE = (
     "it leads to a loopback, private or link-local address, which this server "
@@ -46,7 +46,7 @@ def is_public(address: str) -> bool:
 
 
 def refuse_private_host(host: str) -> None:
-    """For a host that a proxy connects to. Behind one, many names resolve only at the proxy."""
+    """Checks a host that a proxy will connect to. Many names resolve only at the proxy."""
     name = host.strip("[]").rstrip(".").lower()
     try:
         routes = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)

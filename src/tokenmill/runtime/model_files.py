@@ -12,7 +12,7 @@ from tokenmill.hub.locate import find_model, folder_or_hub_id
 from tokenmill.hub.names import read_receipt
 from tokenmill.lora.config import LoraError, read_config
 from tokenmill.runtime.settings import Settings
-from tokenmill.tokenizer.loader import read_chat_templates, read_template
+from tokenmill.tokenizer.pretrained import read_chat_templates, read_template
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.weights.side_files import read_text
 

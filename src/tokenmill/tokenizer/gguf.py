@@ -17,8 +17,8 @@ from tokenizers import (
 )
 
 from tokenmill.errors import SetupError
-from tokenmill.tokenizer.loader import TokenizerFiles
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from tokenmill.tokenizer.pretrained import TokenizerFiles
 from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, Header, read_header
 
 _PREFIX = "tokenizer.ggml."
@@ -179,7 +179,7 @@ class _Builder:
         return [(a, b) for a, b in merges if a in vocab and b in vocab and a + b in vocab]
 
     def _added_tokens(self) -> dict[int, AddedToken]:
-        """In the order of their ids, which the library then gives them again."""
+        """Gives them in the order of their ids, since the library numbers them as they come."""
         kinds, size = self._kinds, len(self._vocab)
         end = len(kinds)
         while kinds[end - 1] == _Kind.UNUSED:  # Padding, up to the embedding table's size.

@@ -10,7 +10,7 @@ class PreTokenizer:
     ignore_merges: bool = False
     """Whether a word that is in the vocabulary is taken whole."""
     add_bos: bool = False
-    """For a file that does not say."""
+    """Whether a text gets the start token, if its file does not say."""
     nfc: bool = False
 
 
@@ -57,4 +57,4 @@ _BY_NAMES = {
 }
 
 PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
-"""By llama.cpp's names."""
+"""The ways of splitting, by llama.cpp's names for them."""

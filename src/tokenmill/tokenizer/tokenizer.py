@@ -7,7 +7,7 @@ from typing import Self
 
 from tokenmill.tokenizer.control_tokens import ControlTokens, encode_off_the_gil
 from tokenmill.tokenizer.gguf import read_gguf_tokenizer
-from tokenmill.tokenizer.loader import TokenizerFiles, read_tokenizer_files
+from tokenmill.tokenizer.pretrained import TokenizerFiles, read_tokenizer_files
 from tokenmill.tokenizer.token_bytes import Decoding, TokenBytes
 from tokenmill.weights.gguf.header import is_gguf
 

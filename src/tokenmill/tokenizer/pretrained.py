@@ -27,7 +27,7 @@ _CLASSES_READ_DIRECTLY = {
     "qwen2": {"Qwen2Tokenizer"},
     "qwen3": {"Qwen2Tokenizer"},
 }
-"""By model type. For SmolLM2, `AutoTokenizer` adds 3.4 s of CPU time and 105 MB to a start."""
+"""These classes need no `AutoTokenizer`, which adds seconds and 100 MB to a start."""
 
 _MISTRAL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 _OTHERS_VOCABULARIES = (128_000, 151_643)
@@ -49,7 +49,7 @@ class TokenizerFiles:
     """`bos_token`, `eos_token` and the like, which chat templates use as variables."""
     configured_end_ids: list[int]
     chat_templates: dict[str, str]
-    """By name: `default`, and sometimes `tool_use`."""
+    """The template named `default`, and sometimes one named `tool_use`."""
     starts_chats: bool
     """Whether a chat gets the start token even if its template writes none. In transformers,
     processors add it and text tokenizers never do."""
@@ -116,7 +116,7 @@ def _read_json(path: Path) -> Settings:
 def _read_directly(
     folder: Path, model_type: str, settings: Settings
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]] | None:
-    """None unless tokenizer.json says everything."""
+    """Gives the pipeline and its named tokens, or None unless tokenizer.json says everything."""
     default_class = "GPT2Tokenizer" if model_type == "gpt2" else ""
     class_name = (settings.get("tokenizer_class") or default_class).removesuffix("Fast")
     path = folder / "tokenizer.json"
@@ -195,7 +195,10 @@ def _end_ids(generation_config: Settings, config: Settings) -> list[int]:
     """As in transformers, the model's config counts only where the generation config is silent."""
     for source in (generation_config, config, config.get("text_config") or {}):
         if (ids := source.get("eos_token_id")) is not None:
-            return ids if isinstance(ids, list) else [ids]
+            listed = ids if isinstance(ids, list) else [ids]
+            if all(type(each) is int for each in listed):
+                return listed
+            raise SetupError(f"The model's eos_token_id is {ids!r}. Give a whole number or a list.")
     return []
 
 
@@ -206,7 +209,7 @@ def read_template(path: Path) -> str:
 
 
 def read_chat_templates(folder: Path) -> dict[str, str]:
-    """By name. Raises `SetupError`."""
+    """Gives a folder's templates by name. Raises `SetupError`."""
     settings = _read_json(folder / "chat_template.json") or _read_json(
         folder / "tokenizer_config.json"
     )
