@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.engine.rig import Rig
@@ -17,10 +18,11 @@ from tokenmill.models.protocol import KVCacheSpec
 class TimedModel(ToyModel):
     """As slow as a 135M model on two cores: 1000 tokens/s at position 0, and half that at 3000."""
 
-    def __init__(self, believed_break_even=3000, **shape):
+    def __init__(self, believed_break_even=3000, decode_cost=1, **shape):
         super().__init__(**{"context": 8192, "max_tokens": 512, "max_sequences": 64} | shape)
         self.info = replace(self.info, attention_break_even=believed_break_even)
         self.now = self._busy_until = 0.0
+        self._decode_cost = decode_cost
 
     def cache_budget(self):
         return CacheBudget(1 << 16, 1)
@@ -34,6 +36,8 @@ class TimedModel(ToyModel):
         assert len(samples) <= limits.max_logit_rows
         self.batches.append(batch)
         work = max(len(batch.token_ids), limits.free_rows) + batch.positions.sum() / 3000
+        decodes = batch.positions[batch.row_starts[:-1][np.diff(batch.row_starts) == 1]]
+        work += (self._decode_cost - 1) * decodes.sum() / 3000
         self._busy_until = done = max(self.now, self._busy_until) + work / 1000
 
         def result():
@@ -257,6 +261,21 @@ def test_a_stream_keeps_its_pace_beside_a_large_group_whose_sequences_take_turns
     assert own == 100
     assert rig.model.now - started < 100 * 0.06
     assert min(others) >= max(others) - 1 > 0
+
+
+@pytest.mark.parametrize("group", [(1, 16, 7000), (3, 16, 2000), (8, 1, 7000)], ids=str)
+def test_nobody_waits_long_beside_a_group_whose_decodes_are_dearer_than_prefills(timed_rig, group):
+    rig = timed_rig(decode_cost=8)
+    stream = rig.add(Request(prompt(99, 35), 8000))
+    sequences = add_group(rig, *group, 1000)
+    while len(sequences[-1].tokens) < group[-1] + 3:
+        rig.step()
+    for _ in range(20):
+        started, length = rig.model.now, len(stream.tokens)
+        rig.step()
+        assert len(stream.tokens) == length + 1
+        assert rig.model.now - started < 0.25
+        assert seconds_to_first_token(rig, prompt(100 + length, 35)) < 0.5
 
 
 @pytest.mark.parametrize("shape", [{}, {"max_sequences": 4}, {"num_pages": 30}], ids=str)

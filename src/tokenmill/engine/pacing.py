@@ -73,6 +73,8 @@ class Pacer:
         self._info = info
         self._max_rows = info.limits.max_tokens
         self._seconds_per_work: float | None = None
+        self._seconds_per_decode_work = 0.0
+        """Far into a context this is the higher: each decode reads all of its keys and values."""
 
     def budget(self, has_decodes: bool) -> Budget:
         work = float(_FIRST_PREFILL_TOKENS)
@@ -88,10 +90,17 @@ class Pacer:
     def record(self, work: float, has_prefills: bool, seconds: float) -> None:
         limits = self._info.limits
         self._max_rows = min(self._max_rows + self._max_rows // 16 + 1, limits.max_tokens)
+        # A small step takes as long as reading the weights does.
+        measured = seconds / max(work, limits.free_rows)
         if has_prefills:
-            # A small step takes as long as reading the weights does.
-            measured = seconds / max(work, limits.free_rows)
             self._seconds_per_work = (measured + (self._seconds_per_work or measured)) / 2
+        elif work:
+            self._seconds_per_decode_work = (measured + self._seconds_per_decode_work) / 2
+
+    def decode_share(self, num_groups: int) -> float:
+        """The work that each group's decodes may take of a step. Prefills get the other half."""
+        rate = max(self._seconds_per_decode_work, self._seconds_per_work or 0.0) or math.inf
+        return max(self._info.limits.free_rows, _MIXED_STEP_SECONDS / 2 / num_groups / rate)
 
     def seconds_for(self, position: int, num_tokens: int) -> float:
         """How long a prefill would take. 0 until one has been timed."""

@@ -40,7 +40,6 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         self._group_sizes: Counter[Hashable] = Counter()
         """How many sequences of each group run."""
-        self._free_rows = info.limits.free_rows
         self._alone: dict[Sequence, int] = {}
         """Each runs alone until that many of its positions are computed: it is suspected of a
         fault, or its image finds no room beside others."""
@@ -224,15 +223,15 @@ class Scheduler:
 
     def _share_rows(self, decodes: list[Sequence], budget: Budget) -> list[Sequence]:
         """Keeps a step short for the others: a group's sequences take turns in its share of it."""
-        num_groups, position = len(self._group_sizes), max(s.num_launched for s in decodes)
-        share = max(self._free_rows, budget.affordable(position) // 2 // num_groups)
-        if max(self._group_sizes.values()) <= share:
+        share, reach = self.pacer.decode_share(len(self._group_sizes)), budget.attention_break_even
+        most_work = 1 + max(each.num_launched for each in decodes) / reach
+        if max(self._group_sizes.values()) * most_work <= share:
             return decodes
-        counts: Counter[Hashable] = Counter()
+        spent = dict.fromkeys(self._group_sizes, 0.0)
         kept = []
         for sequence in sorted(decodes, key=attrgetter("last_left_out"), reverse=True):
-            counts[sequence.group] += 1
-            if counts[sequence.group] <= share:
+            if spent[sequence.group] < share:
+                spent[sequence.group] += 1 + sequence.num_launched / reach
                 kept.append(sequence)
                 sequence.last_left_out = -next(self._turns)  # It is the next to be left out.
         return kept
