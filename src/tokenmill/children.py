@@ -18,7 +18,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
@@ -188,8 +188,14 @@ def limit_memory(num_bytes: int) -> None:
 def memory_bytes() -> int:
     """What `limit_memory` counts, or 0 where the system does not say."""
     with contextlib.suppress(OSError):
-        return int(Path("/proc/self/statm").read_bytes().split()[5]) * resource.getpagesize()
+        return int(os.pread(_statm(os.getpid()), 200, 0).split()[5]) * resource.getpagesize()
     return 0
+
+
+@cache
+def _statm(pid: int) -> int:
+    """Stays open, since it is read for every mask. A fork needs its own."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def run(descriptor: int, main: Main | None = None) -> NoReturn:

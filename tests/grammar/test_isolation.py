@@ -6,18 +6,15 @@ import signal
 import threading
 from concurrent.futures import CancelledError
 from contextlib import closing
-from functools import partial
 
 import psutil
 import pytest
 
-from tests.grammar.tight_limits import index_vocabulary
 from tests.processing.harness import allowed_ids, tokenizer_in
 from tests.support.hub import model_folder
 from tests.support.waiting import wait_until
 from tokenmill.children import ChildEndedError
 from tokenmill.errors import RequestError
-from tokenmill.grammar import compiler as compilers
 from tokenmill.grammar import matcher as matchers
 from tokenmill.grammar.compiler import Compiler
 from tokenmill.grammar.grammar import Grammar
@@ -54,10 +51,8 @@ def test_a_costly_regex_is_refused_wherever_its_cost_comes(compiler, letter, bef
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 100_000
 
 
-@pytest.mark.parametrize("limit", [{"TOKEN_SECONDS": 0.02}, {"MAX_BYTES": 24 << 20}], ids=str)
-def test_an_output_that_ends_their_process_costs_the_others_nothing(compiler, monkeypatch, limit):
-    monkeypatch.setattr(compilers, "index_vocabulary", partial(index_vocabulary, limit))
-    regex = "z[0-9]{3}|" + "x" * 70 + EXPLOSION
+def test_an_output_that_ends_their_process_costs_the_others_nothing(compiler):
+    regex = "z[0-9]{3}|[xy]{70}" + ".?" * 45_000  # llguidance's own limits do not stop this one.
     costly, cheap = matcher_for(compiler, regex), matcher_for(compiler, regex)
     write(cheap, "z1")
     with pytest.raises(RequestError, match=r"E1501 .* 1 s a token, or too much memory"):
@@ -66,6 +61,27 @@ def test_an_output_that_ends_their_process_costs_the_others_nothing(compiler, mo
     assert not cheap.is_complete()
     write(cheap, "3")
     assert cheap.is_complete()
+
+
+def test_of_outputs_whose_steps_are_sent_together_only_the_costly_one_fails(compiler):
+    regex, encode = "z[0-9]+|[xy]{70}" + ".?" * 45_000, tokenizer_in(model_folder()).encode
+    cheap = [matcher_for(compiler, regex) for _ in range(2)]
+    costly = matcher_for(compiler, regex)
+    for each in cheap:
+        write(each, "z")
+    write(costly, "x" * 60)
+    [process] = fork_server(compiler).children()
+    process.suspend()  # The steps pile up meanwhile.
+    cheap[0].accept(*encode("1"))
+    steps = [(each, "2") for each in cheap]
+    steps.insert(1, (costly, "x" * 10 + "aaa"))
+    for each, text in steps:
+        for letter in text:
+            each.accept(*encode(letter))
+    process.resume()
+    with pytest.raises(RequestError, match="E1501"):
+        costly.allowed()
+    assert all(allowed_ids(each).size for each in cheap)
 
 
 @pytest.mark.parametrize("with_server", [False, True])

@@ -3,8 +3,8 @@
 llguidance counts its fuel only after each derivative of a regex, and one derivative can take
 gigabytes. A long chain of `$ref`s overflows its stack. Either would end the server's process.
 
-The parent sends the grammar, and whether it is new, and then lists of `Step`s. It gets a `Mask` for
-the grammar's start and for each step. Before one it may get a text, which it has to tokenize.
+The parent sends the grammar, and whether it is new, and then lists of `Step`s. It gets a list of
+`Mask`s for the start, and for each list. Before one it may get a text, which it has to tokenize.
 """
 
 import os
@@ -95,40 +95,44 @@ def _serve(
         parent.send(text)
         return list(parent.recv())
 
-    def answer(mask: Mask) -> None:
-        parent.send(mask._replace(process_bytes=memory_bytes() - inherited))
+    def mask_of(matcher: "LLMatcher") -> Mask:
+        bits = matcher.compute_bitmask()  # Only the mask shows that no token can follow.
+        return Mask(bits, matcher.is_stopped(), matcher.get_error(), memory_bytes() - inherited)
 
     vocabulary.encode, inherited = encode, memory_bytes()
     limit_memory(MAX_BYTES)
     source, is_new = parent.recv()
     limit_time(COMPILE_SECONDS)
     if is_new and (objection := _walk(_compile(byte_index, source))):
-        return answer(Mask(objection=objection))
+        return parent.send([Mask(objection=objection)])
     limit_time(COMPILE_SECONDS)
     start = _compile(index, source)
-    first = _mask_of(start)
+    first = mask_of(start)
     # llguidance stops only after a token, even where the one match is the empty text.
     is_only_empty = start.is_accepting() and int.from_bytes(first.bits).bit_count() <= num_end_ids
-    answer(first._replace(is_complete=is_only_empty))
+    parent.send([first._replace(is_complete=is_only_empty)])
 
     outputs: dict[int, LLMatcher] = {}
     overdraft, give_way = 0.0, cache(partial(lower_priority, os.getpid()))
     while True:
-        for number, token_ids in parent.recv():
+        steps, masks = parent.recv(), []
+        started = time.process_time()
+        for number, token_ids in steps:
             if token_ids is None:
                 del outputs[number]
                 continue
-            started = time.process_time()
-            limit_time(TOKEN_SECONDS)
             if number not in outputs:
                 outputs[number] = start.deep_copy()
             for token_id in token_ids:
-                outputs[number].consume_token(token_id)
                 limit_time(TOKEN_SECONDS)
-            answer(_mask_of(outputs[number]))
-            overdraft = max(0.0, overdraft + time.process_time() - started - _USUAL_SECONDS)
-            if overdraft > _MAX_OVERDRAFT_SECONDS:
-                give_way()
+                outputs[number].consume_token(token_id)
+            masks.append(mask_of(outputs[number]))
+        if masks:  # One message for all, since a message costs more than a usual mask.
+            parent.send(masks)
+        spent = time.process_time() - started
+        overdraft = max(0.0, overdraft + spent - len(masks) * _USUAL_SECONDS)
+        if overdraft > _MAX_OVERDRAFT_SECONDS:
+            give_way()
 
 
 def _compile(index: "LLTokenizer", source: str) -> "LLMatcher":
@@ -149,8 +153,3 @@ def _walk(matcher: "LLMatcher") -> str:
         if not allowed or not matcher.consume_token(draw.choice(allowed)):
             break
     return matcher.get_error()
-
-
-def _mask_of(matcher: "LLMatcher") -> Mask:
-    bits = matcher.compute_bitmask()  # Only the mask shows that no token can follow.
-    return Mask(bits, matcher.is_stopped(), matcher.get_error())

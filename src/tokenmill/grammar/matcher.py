@@ -154,12 +154,15 @@ class Worker:
         self._child: Child | None = None
         self._num_sent: dict[_Output, int] = {}
         """How many tokens of each output the process has."""
+        self._goes_singly = False
+        """Once a process has ended amid several steps, each is sent alone, to show the cause."""
 
     def compile(self, cancelled: Cancelled = lambda: False, is_new: bool = False) -> Mask:
         try:
             self._child = self._workers.forks.fork()
             self._child.send((self.source, is_new))
-            first = self._receive(cancelled)
+            [first] = self._receive(cancelled)
+            self.num_bytes = first.process_bytes
         except BaseException:
             self._end_process()
             raise
@@ -175,11 +178,16 @@ class Worker:
             if num_ended := sum(future is None for _, _, future in jobs):
                 self._workers.release(self, num_ended)
             while jobs:
+                batch = deque(jobs.popleft() for _ in range(1 if self._goes_singly else len(jobs)))
                 try:
-                    self._run(jobs)
+                    self._run(batch)
                 except Exception as error:
-                    self._blame(jobs[0][0], error)
+                    if isinstance(error, ChildEndedError) and len(batch) > 1:
+                        self._goes_singly = True
+                    else:
+                        self._blame(batch[0][0], error)
                     self._end_process()
+                    jobs = batch + jobs
             if not job:
                 break
         self._end_process()
@@ -202,9 +210,9 @@ class Worker:
             raise RuntimeError(f"A grammar no longer compiles: {reason_in(objection)}.")
         if self._child and steps:
             self._child.send(steps)
-        while jobs:
+        for mask in self._receive() if jobs else ():
             (output, _, future), before = jobs[0], self.num_bytes
-            mask = self._receive()
+            self.num_bytes = mask.process_bytes
             output.num_bytes += self.num_bytes - before
             has_grown = self.num_bytes > max(before, _SHARE_BYTES)
             if has_grown and self._workers.num_bytes > _MAX_BUSY_BYTES:
@@ -217,12 +225,11 @@ class Worker:
             else:
                 future.set_result(mask)
 
-    def _receive(self, cancelled: Cancelled = lambda: False) -> Mask:
+    def _receive(self, cancelled: Cancelled = lambda: False) -> list[Mask]:
         assert self._child
-        while not isinstance(message := self._child.receive(cancelled), Mask):
+        while isinstance(message := self._child.receive(cancelled), str):
             self._child.send(self._workers.encode(message))
-        self.num_bytes = message.process_bytes
-        return message
+        return list(message)
 
     def _blame(self, output: _Output, error: Exception) -> None:
         """Fails at most one output, since the others can go on in the next process."""
