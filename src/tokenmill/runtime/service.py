@@ -4,9 +4,9 @@ import logging
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.hub.names import served_name
@@ -15,11 +15,14 @@ from tokenmill.runtime.model_files import ModelFiles
 from tokenmill.runtime.settings import Settings
 
 if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
     from tokenmill.backends.protocol import BackendOptions
     from tokenmill.models.options import ModelOptions
     from tokenmill.runtime.telemetry import Telemetry
 
 MAX_QUEUE = 1024
+Options = TypeVar("Options", bound="DataclassInstance")
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +63,11 @@ class Service:
             model = load_model(files.weights, options)
             on_failure.callback(model.close)
             self.model_info = model.info
-            media = MediaOptions(
-                max_image_bytes=int(settings.max_image_bytes),
-                allow_private_urls=settings.allow_private_urls,
+            media = _fill(
+                MediaOptions,
+                settings,
                 proxy=str(settings.image_proxy) if settings.image_proxy else None,
-                enable_prompt_embeds=settings.enable_prompt_embeds,
                 share_images=settings.caches_prefixes and settings.prefix_cache_tokens != 0,
-                threads=settings.threads,
             )
             # Before the engine, which gives the cache the memory that the vision tower has left.
             device = options.backend.device
@@ -87,18 +88,14 @@ class Service:
             if draft:
                 on_failure.callback(draft.close)
             self._draft_description = f"Draft model: {draft.info.description}" if draft else ""
-            self.engine = Engine(
-                model,
-                EngineOptions(
-                    kv_cache_tokens=settings.kv_cache_tokens,
-                    prefix_cache=settings.caches_prefixes,
-                    prefix_cache_tokens=settings.prefix_cache_tokens,
-                    speculation=settings.speculation,
-                    max_queue=max_queue,
-                    memory_share=memory_share,
-                ),
-                draft,
+            engine = _fill(
+                EngineOptions,
+                settings,
+                prefix_cache=settings.caches_prefixes,
+                max_queue=max_queue,
+                memory_share=memory_share,
             )
+            self.engine = Engine(model, engine, draft)
             on_failure.pop_all()
         return_freed_memory()
         context_length = self.engine.context_length
@@ -135,31 +132,26 @@ class Service:
         self.processor.close()
 
 
-def backend_options(settings: Settings) -> "BackendOptions":
+def _fill(options: type[Options], settings: Settings, **others: Any) -> Options:
+    """An option that has a setting's name gets its value. Lower layers do not know `Settings`."""
+    names = {each.name for each in fields(options)} & Settings.model_fields.keys()
+    return options(**{name: getattr(settings, name) for name in names} | others)
+
+
+def backend_options(settings: Settings, max_loras: int = 0) -> "BackendOptions":
     from tokenmill.backends.protocol import BackendOptions
 
-    return BackendOptions(
-        name=settings.backend,
-        batch_invariant=settings.batch_invariant,
-        threads=settings.threads,
-    )
+    return _fill(BackendOptions, settings, name=settings.backend, max_loras=max_loras)
 
 
 def model_options(settings: Settings, is_adapter: bool = False) -> "ModelOptions":
     from tokenmill.models.options import ModelOptions
 
-    backend = backend_options(settings)
     # On a GPU, slots take memory and start-up time, so there are none without a use for them.
     is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
-    is_on_gpu = backend.name == "cuda" or backend.device.type == "cuda"
+    is_on_gpu = settings.backend == "cuda" or backend_options(settings).device.type == "cuda"
     num_slots = int(is_adapter) if is_on_gpu and not is_many else settings.max_loras
-    return ModelOptions(
-        replace(backend, max_loras=num_slots, max_lora_rank=settings.max_lora_rank),
-        settings.context_length,
-        settings.tensor_parallel,
-        settings.quantize,
-        settings.kv_cache_dtype,
-    )
+    return _fill(ModelOptions, settings, backend=backend_options(settings, num_slots))
 
 
 def _check_lora_dir(folder: Path) -> None:
