@@ -303,6 +303,7 @@ def test_one_group_cannot_fill_the_queue_for_others(start):
     try:
         for _ in range(4):
             engine.submit_all([replace(PLAIN, group="one")] * 16)
+        assert engine.num_queued() <= 32
         for _ in range(32):
             engine.submit(PLAIN)
         with pytest.raises(RequestError, match="E2001"):

@@ -1,14 +1,27 @@
+import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import openai
 import pytest
 
-from tests.openai.calls import ENDLESS, QUESTION, TEXT, begin, chat, is_idle, send, serving
+from tests.openai.calls import (
+    ENDLESS,
+    QUESTION,
+    TEXT,
+    begin,
+    chat,
+    complete,
+    is_idle,
+    send,
+    serving,
+)
 from tests.support.waiting import wait_until
 from tokenmill.entrypoints.openai.body import MAX_BODY_BYTES
+from tokenmill.entrypoints.openai.completion import Completion
 
 
 @pytest.fixture
@@ -66,6 +79,25 @@ def test_a_list_that_the_engine_has_no_room_for_leaves_nothing_behind(client, se
     response = send(client, TEXT, body)
     assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
     wait_until(lambda: is_idle(service))
+
+
+def test_a_list_that_is_as_long_as_the_queue_leaves_room_for_others(service, settings):
+    endless = {"stream": True, "max_tokens": 4000, "extra_body": {"min_tokens": 4000}}
+    with serving(service, settings, max_queue=900) as (client, _):
+        with complete(client, ["a"] * 1024, **endless):
+            assert service.engine.stats().num_waiting > 900
+            assert send(client, TEXT, {"prompt": "b", "max_tokens": 1}).status_code == 200
+        wait_until(lambda: is_idle(service))
+
+
+def test_the_prompts_of_a_list_hold_their_schema_and_biases_once(service):
+    body = {"prompt": ["a", "b"], "json_schema": {"type": "array"}, "logit_bias": {"5": 1}}
+    with closing(Completion(service, "/v1/completions", body)) as completion:
+        asyncio.run(completion.start())
+    (_, first), (_, second) = completion._predictions
+    assert first.schemas.subjects and first.schemas is second.schemas
+    assert first.request.sampling is second.request.sampling
+    assert first.request.token_ids != second.request.token_ids
 
 
 def test_more_callers_at_once_than_cog_has_slots(client):

@@ -143,6 +143,13 @@ class Engine:
             num_adapter_slots_in_use=self._core.adapters.num_in_use,
         )
 
+    def num_queued(self) -> int:
+        """The waiting sequences that count against a newcomer."""
+        with self._changed:
+            num_waiting = self._num_waiting()
+            is_roomy = num_waiting <= self._options.max_queue // 2
+            return num_waiting if is_roomy else num_waiting - max(0, self._num_uncounted([]))
+
     def fault(self) -> str | None:
         """Why no request can be served any more, if that is so."""
         if not self._has_stopped:

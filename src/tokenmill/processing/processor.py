@@ -78,6 +78,14 @@ class ValidatedRequest:
     def request(self) -> Request:
         return self.requests[0]
 
+    def sharing(self, other: ValidatedRequest) -> ValidatedRequest:
+        """For another prompt with the same options, so that many hold the large ones once."""
+        requests, sampling = self.requests, other.request.sampling
+        if sampling == self.request.sampling:
+            requests = tuple(replace(each, sampling=sampling) for each in requests)
+        schemas = other.schemas if other.schemas == self.schemas else self.schemas
+        return replace(self, requests=requests, schemas=schemas)
+
 
 class InputProcessor:
     def __init__(

@@ -123,7 +123,7 @@ class _Routes:
     async def _admitted(self, request: Request) -> AsyncIterator[object]:
         """Gives the body. Within the block, the request counts as waiting in the queue."""
         async with self._uploads.body_of(request) as content:
-            num_waiting = self._num_validating + self._service.engine.stats().num_waiting
+            num_waiting = self._num_validating + self._service.engine.num_queued()
             if num_waiting >= self._max_queue:
                 if self._service.telemetry:
                     self._service.telemetry.count("failed", Code.OVERLOADED, None)

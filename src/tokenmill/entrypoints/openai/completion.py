@@ -98,6 +98,8 @@ class Completion:
         prediction = Prediction(self._service, caller=self._caller, group=self._group)
         try:
             validated = await prediction.avalidate(inputs, self.request.defaults)
+            if self._predictions:
+                validated = validated.sharing(self._predictions[0][1])
             self._predictions.append((prediction, validated))
             self._count(validated)
         except RequestError as error:
