@@ -9,11 +9,11 @@ from benchmarks.timing import seconds_of
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.fallback.batched import BatchedModel
 from tokenmill.models.fallback.loader import open_fallback
 from tokenmill.models.fallback.plan import make_plan
 from tokenmill.models.options import ModelOptions
-from tokenmill.weights.checkpoint import open_checkpoint
 
 _PROMPT_TOKENS = 128
 

@@ -8,7 +8,7 @@ from benchmarks.inputs import RESULTS, model_folder
 from tokenmill.backends.cpu import build
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.models.architecture import Architecture, read_architecture
-from tokenmill.weights.checkpoint import read_config
+from tokenmill.models.checkpoint import read_config
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ def least_seconds(
     """Prompts at the multiply limit; each later step at that or the bandwidth, whichever binds."""
     shape = _shape(model)
     head = shape.vocab_size * shape.hidden_size
-    body = shape.num_active_weights
+    body = shape.sizes.num_active_weights
     flops = limits.flops_8 if bits == 8 else limits.flops_16
-    flops_per_key = 2 * shape.attention_cost
+    flops_per_key = 2 * shape.sizes.attention_cost
     bytes_per_key = cache_bytes_per_token(model)
 
     seconds = count * prompt * (2 * body / flops + prompt / 2 * flops_per_key / limits.flops_16)
@@ -58,7 +58,7 @@ def least_seconds(
 
 def cache_bytes_per_token(model: str) -> int:
     shape = _shape(model)
-    return 2 * (shape.cached_per_token + shape.cached_per_window_token)
+    return 2 * shape.sizes.cached_per_token
 
 
 def _shape(model: str) -> Architecture:

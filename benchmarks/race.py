@@ -20,7 +20,7 @@ from benchmarks.inputs import MODELS, RESULTS, model_folder, passages
 from benchmarks.limits import Limits, cache_bytes_per_token, measure_limits
 from benchmarks.timing import spread
 from tokenmill.backends.machine import available_threads
-from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
+from tokenmill.models.checkpoint import open_checkpoint
 
 WORKLOADS = {"1x128": (1, 128, 64), "16x128": (16, 128, 64), "1x2048": (1, 2048, 1)}
 """Requests, prompt tokens and output tokens."""
@@ -141,7 +141,7 @@ def _rows(model: str, workload: str, runs: Runs, limits: Limits) -> Iterator[str
 
 def _bytes_per_step(file: Path) -> float:
     """Of the file: all but the idle experts, and an embedding table that is not the head."""
-    checkpoint = GgufCheckpoint(file)
+    checkpoint = open_checkpoint(file)
     config, total = checkpoint.config, 0.0
     for name, info in checkpoint.tensors.items():
         if ".experts." in name:

@@ -10,7 +10,7 @@ from tokenmill.hub.download import download
 from tokenmill.hub.gguf_files import choose_gguf
 from tokenmill.hub.locate import choose_model, find_model, model_without_weights
 from tokenmill.hub.names import served_name
-from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
+from tokenmill.models.checkpoint import open_checkpoint
 
 SPLIT = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "m.f16.gguf", "m-BF16.gguf"]
@@ -139,7 +139,7 @@ def test_a_model_that_could_not_be_served_is_refused_early(hub, tmp_path, model,
 def test_a_model_is_described_without_its_weights(hub, honours_ranges):
     hub.honours_ranges = honours_ranges
     with model_without_weights("test/gguf:Q8_0") as path:
-        assert GgufCheckpoint(path).tensors["lm_head.weight"].shape == (8000, 64)
+        assert open_checkpoint(path).tensors["lm_head.weight"].shape == (8000, 64)
         assert not path.read_bytes()[2**20 :].strip(b"\0")
     with model_without_weights("test/single") as path:
         assert contents(path) == {"config.json": CONFIG}

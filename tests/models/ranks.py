@@ -48,6 +48,6 @@ def scores_of(model, hidden=slice(0), **extras):
     open_for_one(model, len(TOKEN_IDS))
     batch = one_sequence_batch(TOKEN_IDS, 0, 40, range(40), **extras)
     batch.token_ids[hidden] = -1
-    own = replace(batch, token_ids=batch.token_ids - model.decoder.shard.vocabulary.start)
+    own = replace(batch, token_ids=batch.token_ids - model.vocabulary.start)
     samples = [SamplingMetadata(SamplingParams(), forced=id_, num_top=0) for id_ in TOKEN_IDS[1:]]
     return [token.logprob for token in model.launch(own, samples)()]

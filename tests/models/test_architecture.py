@@ -1,25 +1,34 @@
 """Configs are read as transformers reads them, and nothing in one is ignored."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
 import transformers
 
+from tests.support.operations import ListingBackend
 from tests.support.tiny_models import TUNED, tiny_config
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.families import FAMILIES, NEUTRAL, VISION_WRAPPERS, UnsupportedError
+from tokenmill.models.config import NEUTRAL, UnsupportedError
+from tokenmill.models.families import FAMILIES, VISION_WRAPPERS
 from tokenmill.models.loader import build_model
-from tokenmill.models.pieces import matrices
+from tokenmill.models.loading.builder import Builder
+from tokenmill.models.loading.shard import Shard
 from tokenmill.weights.weight import Weight
 
 
 def plain(config):
-    architecture = read_architecture(config)
-    layers = list(map(dataclasses.astuple, architecture.layers))
-    return dataclasses.replace(architecture, layers=()), layers
+    """All that a config decides: the model's sizes, and every operation with its settings."""
+    architecture, backend = read_architecture(config), ListingBackend()
+    # Query scales only start past the original context, and LongRoPE's long factors too.
+    build = Builder(architecture.config, Shard(), backend=backend, context_length=16_400)
+    family, head = architecture.build(build)
+    head(family.forward("step"))
+    return architecture.family, architecture.tied, architecture.sizes, backend.operations
 
 
 @pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3", "llava"])
@@ -97,7 +106,7 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("gemma4_small", {"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input"),
     ],
 )
-def test_a_feature_that_the_decoder_lacks_is_named(name, changes, reason):
+def test_a_feature_that_the_family_lacks_is_named(name, changes, reason):
     with pytest.raises(UnsupportedError, match=reason):
         read_architecture(TUNED[name] | changes)
 
@@ -165,9 +174,27 @@ def test_a_model_built_without_a_checkpoint_asks_for_each_of_transformers_weight
     assert sum(map(torch.numel, asked.values())) == theirs.num_parameters() + num_scalars
     architecture = read_architecture(TUNED[name])
     in_matrices = sum(tensor.numel() for tensor in asked.values() if tensor.ndim == 2)
-    listed = matrices(architecture)
-    assert sum(out * in_ * count for (out, in_), count in listed.values()) == in_matrices
     assert architecture.num_weights == in_matrices
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_a_model_keeps_no_stored_weight_and_is_freed_at_once(name):
+    """The collector is off, since a back end that takes over needs the card's memory now."""
+
+    def make_weight(name, shape):
+        return Weight(torch.zeros(shape))
+
+    gc.disable()
+    try:
+        source, backend = weakref.ref(make_weight), ReferenceBackend()
+        model = build_model(TUNED[name], make_weight, backend)
+        held = weakref.ref(backend)
+        del make_weight, backend
+        assert source() is None
+        del model
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("early_name", ["su", "yarn"])

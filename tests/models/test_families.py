@@ -27,9 +27,9 @@ from tests.support.tiny_models import (
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.weight import Weight
 
 FLOAT16_CACHE_ROUNDING = 0.01
@@ -75,13 +75,13 @@ def test_a_bf16_checkpoint_is_no_further_off_than_transformers_in_bf16(name, tmp
     [
         ("norm", None, ["bf16"] * 10, torch.bfloat16),
         ("norm", "int8", ["int8"] * 10, torch.bfloat16),
-        ("lm_head", None, ["float"] * 10, torch.float16),
-        ("embed_tokens", None, ["bf16"] + ["float"] * 9, torch.float16),
-        ("1.self_attn.v_proj", None, ["bf16"] * 6 + ["float"] * 4, torch.float16),
+        ("lm_head", None, ["float"] + ["bf16"] * 9, torch.float16),
+        ("embed_tokens", None, ["bf16", "float"] + ["bf16"] * 8, torch.float16),
+        ("1.self_attn.o_proj", None, ["bf16"] * 7 + ["float"] + ["bf16"] * 2, torch.float16),
         ("1.mlp", "int8", ["int8"] * 10, torch.float16),
     ],
 )
-def test_bf16_is_asked_for_up_to_the_first_matrix_that_lacks_it(
+def test_bf16_is_asked_for_where_it_is_stored(
     in_fp32, quantize, formats, kv_cache_dtype, tmp_path
 ):
     """Most processors have no bf16 path, so on them no logprob would show a wrong choice."""
@@ -97,6 +97,18 @@ def test_bf16_is_asked_for_up_to_the_first_matrix_that_lacks_it(
     assert [each.format for each in asked if isinstance(each, Weight)] == formats
     specs = [call.args[0] for call in backend.attention.call_args_list]
     assert [spec.kv_cache_dtype for spec in specs] == [kv_cache_dtype] * 2
+
+
+@pytest.mark.parametrize("in_fp32", ["v_proj", "up_proj"])
+def test_one_part_of_a_fused_layer_may_be_wider_than_the_others(in_fp32, tmp_path):
+    plain = save_tiny_model(tmp_path / "plain", dtype=torch.bfloat16)
+    mixed = edit_tensors(
+        save_tiny_model(tmp_path / "mixed", dtype=torch.bfloat16),
+        lambda old: {k: v.float() if in_fp32 in k else v for k, v in old.items()},
+    )
+    assert_matches(mixed)
+    ours, all_bf16 = (errors_against_transformers(load(e, "cpu"), plain) for e in (mixed, plain))
+    assert ours.mean() < max(1.5 * all_bf16.mean(), 1e-3)
 
 
 def rope(kind, **options):

@@ -11,9 +11,9 @@ from tests.support.probes import randn
 from tests.support.tiny_models import load_oracle
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint
 
 IMAGE = slice(5, 35)
 """Longer than the tiny models' window."""

@@ -11,9 +11,9 @@ from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import PAGE_SIZE
 from tokenmill.errors import SetupError
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.inspection import inspect_model
 from tokenmill.models.loader import ModelOptions, load_model
-from tokenmill.weights.checkpoint import open_checkpoint
 
 REFERENCE = BackendOptions("reference")
 

@@ -16,8 +16,8 @@ from tests.support import quantized_checkpoints as write
 from tests.support.scoring import errors_against_transformers
 from tests.support.tiny_models import VOCAB_SIZE, save_tiny_model
 from tokenmill.errors import SetupError
-from tokenmill.models.expert_names import ExpertReader
-from tokenmill.weights.checkpoint import open_checkpoint
+from tokenmill.models.checkpoint import open_checkpoint
+from tokenmill.models.loading.expert_names import ExpertReader
 from tokenmill.weights.int4 import quantize_int4
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160}
@@ -68,7 +68,7 @@ def test_the_language_model_of_a_vision_checkpoint(wrapper, name, writer, tmp_pa
     folder = save_tiny_vision_model(tmp_path / "model", wrapper, name)
     widened = write.quantize_folder(folder, *writer(), rf"(?=.*language_model){write.PROJECTIONS}")
     model = load(folder)
-    assert len(model.decoder.formats) > 1
+    assert len(model.formats) > 1
     assert errors_against_transformers(model, widened).max() < FLOAT32_ROUNDING
 
 

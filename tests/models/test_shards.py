@@ -9,10 +9,10 @@ from tests.support.scoring import oracle_score
 from tests.support.tiny_models import TUNED, load_oracle, save_tiny_model
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
+from tokenmill.models.loading.shard import Shard
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.shard import Shard, weights_of
 from tokenmill.models.tuned import TunedModel, load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.weight import Weight
 
 
@@ -31,7 +31,7 @@ def test_heads_that_do_not_divide_evenly(num_ranks, tmp_path):
 
 def test_experts_are_split_between_quantized_groups(tmp_path):
     folder = save_tiny_model(tmp_path, "mixtral", intermediate_size=96)
-    assert [len(Shard(9, rank, 2).expert(96)) for rank in range(2)] == [32, 64]
+    assert [len(Shard(rank, 2).span(96, block=32)) for rank in range(2)] == [32, 64]
     assert_split_matches(folder, 2)
 
 
@@ -73,7 +73,7 @@ def test_a_rank_holds_its_shard_of_the_weights_and_the_cache(rank):
     peers = ThreadPeers(rank, [None] * 4, None)
     TunedModel(architecture, lambda name, shape: Weight(torch.zeros(shape)), backend, peers=peers)
     assert backend.num_weights == pytest.approx(architecture.num_weights / 4, rel=0.02)
-    assert backend.num_kv_heads == architecture.attentions[0].num_kv_heads // 4
+    assert backend.num_kv_heads == TUNED["llama2"]["num_key_value_heads"] // 4
 
 
 @pytest.mark.parametrize("rank", range(3))
@@ -81,4 +81,4 @@ def test_the_memory_check_counts_what_a_rank_of_an_uneven_split_holds(rank):
     architecture, backend = read_architecture(TUNED["llama2"]), CountingBackend()
     peers = ThreadPeers(rank, [None] * 3, None)
     TunedModel(architecture, lambda name, shape: Weight(torch.zeros(shape)), backend, peers=peers)
-    assert backend.num_weights == weights_of(architecture, rank, 3)
+    assert backend.num_weights == architecture.sizes_on(Shard(rank, 3)).num_weights

@@ -27,7 +27,7 @@ MODELS = {
 
 def table_row(name):
     model = read_architecture(dict(zip(KEYS, MODELS[name], strict=True)))
-    per_token = 2 * (model.cached_per_token + model.cached_per_window_token)
+    per_token = 2 * model.sizes.cached_per_token
     sizes = [2 * model.num_weights, model.num_weights, 4096 * per_token, 32768 * per_token]
     cells = [name, *(f"{size / 1e9:.1f}" for size in sizes), f"{per_token / 1e3:.0f}"]
     return f"| {' | '.join(cells)} |"

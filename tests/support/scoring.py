@@ -6,10 +6,10 @@ import torch
 from tests.support.tiny_models import load_oracle, oracle_logprobs, random_tokens
 from tokenmill.backends.step import NO_SLOT, Batch, SamplingMetadata, SamplingParams, pages_for
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 
 def one_sequence_batch(token_ids, start, stop, logit_rows, **extras):

@@ -41,7 +41,7 @@ def test_a_model_mixes_formats_by_layer(backend):
         model.open_cache(3)
         logprobs = score(model, random_tokens(40))
         model.close()
-        return logprobs, model.decoder.formats
+        return logprobs, model.formats
 
     (exact, _), (mixed, formats), (rounded, _) = map(run, ["nothing", "layers.1.mlp", ""])
     assert formats == {"float", "int8"}

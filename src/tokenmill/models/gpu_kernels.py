@@ -13,10 +13,10 @@ from tokenmill.backends.cuda.ahead_of_time import compiling_backend
 from tokenmill.backends.cuda.card import REPLICATE_CARDS
 from tokenmill.backends.cuda.kernel_cache import PREBUILT
 from tokenmill.models.architecture import Architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.loader import plan_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.protocol import Checkpoint, TensorInfo
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.weight import AnyWeight

@@ -13,15 +13,14 @@ import torch
 from tokenmill.backends.machine import compute_dtype, free_device_bytes
 from tokenmill.backends.selection import open_backend
 from tokenmill.errors import SetupError
-from tokenmill.models.architecture import Architecture, Config
-from tokenmill.models.expert_names import EXPERT_NAME
+from tokenmill.models.architecture import Architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
+from tokenmill.models.config import Config
 from tokenmill.models.loader import check_device, plan_model
-from tokenmill.models.memory import size_text, tuned_bytes
-from tokenmill.models.naming import HEAD, LanguageModel, format_at_load
+from tokenmill.models.loading.source import HEAD, format_at_load
+from tokenmill.models.memory import size_text, stored_formats, tuned_bytes
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.pieces import matrices
 from tokenmill.models.vision.loader import tower_bytes
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.formats.matrices import scheme_notes
 from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.formats.packings import Fp8
@@ -74,7 +73,7 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
 
 def _tuned(path: Path, config: Config, model: Architecture, options: ModelOptions) -> Inspection:
     if is_gguf(path):
-        formats = LanguageModel(open_checkpoint(path), model, options.quantize).count_formats()
+        formats = stored_formats(model, open_checkpoint(path), options)
     else:
         formats = _count_formats(config, model, options.quantize)
     with closing(open_backend(options.backend, options.quantize)) as backend:
@@ -82,19 +81,19 @@ def _tuned(path: Path, config: Config, model: Architecture, options: ModelOption
         number_bytes, free = round(backend.layout("float").bits / 8), backend.free_bytes()
     length = model.context_length(options.context_length)
     per_token = per_sequence = 0
-    for layer in model.attentions:
-        size = layer.num_cached * number_bytes
-        if options.kv_cache_dtype == "int8":  # Each head's key and value have a float32 scale.
-            size = layer.num_cached + 4 * layer.num_cached // layer.head_dim
+    for cache in model.sizes.caches:
+        size = cache.per_token * number_bytes
+        if options.kv_cache_dtype == "int8":  # Each key and value has a float32 scale.
+            size = cache.per_token + 4 * cache.vectors_per_token
         per_token += size
-        per_sequence += size * min(layer.window or length, length)
+        per_sequence += size * min(cache.window or length, length) + 4 * cache.state_numbers
     return Inspection(
         "tuned",
         f"{model.family.name} is a tuned family, and runs on {backend.description}.",
         weight_format=_name_formats(formats, _float_name(path, config)),
         weight_bytes=weight_bytes,
         kv_bytes_per_token=per_token,
-        kv_bytes_per_sequence=per_sequence + 4 * model.state_numbers,
+        kv_bytes_per_sequence=per_sequence,
         context_length=length,
         device=str(backend.device),
         free_bytes=free,
@@ -150,25 +149,21 @@ def _count_formats(
     config: Config, model: Architecture, quantize: Quantization | None
 ) -> Counter[WeightFormat]:
     """As `LanguageModel.count_formats`, with the config's word for what is quantized."""
-    scheme, names = read_scheme(config), model.family.tensors
-    parent = "" if (first := names.router.partition(".")[0]) == "router" else f"{first}."
+    scheme = read_scheme(config)
     counts: Counter[WeightFormat] = Counter()
-    for name, (shape, count) in matrices(model).items():
-        is_table = name == HEAD or name.startswith(names.embedding)
-        is_linear = name == HEAD or name.startswith(f"{names.layers}.")
-        module = name.replace("experts.", f"{parent}experts.") if EXPERT_NAME.match(name) else name
-        module = ("" if name == HEAD else "model.") + module.removesuffix(".weight")
-        format = format_at_load(quantize, is_table)
-        if module.endswith(f".{names.router}"):
-            format = "float"
-        elif (
+    for each in model.sizes.slices.values():
+        is_head = f"{each.module}.weight" == HEAD
+        module = each.module if is_head else f"model.{each.module}"
+        is_linear = each.role in ("projection", "expert") or (is_head and not model.tied)
+        format = format_at_load(None if each.role == "floats" else quantize, each.role == "table")
+        if (
             scheme
             and is_linear
             and not scheme.skips(module)
             and (packing := scheme.packing(module))
         ):
             format = packing.format(torch.float32 if isinstance(packing, Fp8) else torch.float16)
-        counts[format] += math.prod(shape) * count
+        counts[format] += each.size * each.copies
     return counts
 
 

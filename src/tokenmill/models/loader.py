@@ -10,14 +10,14 @@ from tokenmill.backends.machine import compute_dtype
 from tokenmill.backends.protocol import Backend
 from tokenmill.backends.selection import open_backend
 from tokenmill.errors import SetupError
-from tokenmill.models.architecture import Architecture, Config, read_architecture
-from tokenmill.models.families import OVERFLOWS_FLOAT16, UnsupportedError
-from tokenmill.models.naming import WeightSource
+from tokenmill.models.architecture import Architecture, read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
+from tokenmill.models.config import Config, UnsupportedError
+from tokenmill.models.families import FAMILIES, VISION_WRAPPERS
+from tokenmill.models.loading.source import WeightSource
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import Model
-from tokenmill.models.shard import check_split
 from tokenmill.models.tuned import TunedModel, load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 if TYPE_CHECKING:
     from tokenmill.models.fallback.plan import Plan
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architecture | Plan":
-    """How a model is to be served: by the decoder, or through transformers. Reads no weight."""
+    """How a model is to be served: by a tuned family, or through transformers. Reads no weight."""
     try:
         architecture = read_architecture(config)
     except UnsupportedError as reason:
@@ -37,7 +37,7 @@ def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architectu
 
         return make_plan(path, config, options, str(reason))
     if options.tensor_parallel > 1:
-        check_split(architecture, options.tensor_parallel)
+        architecture.check_split(options.tensor_parallel)
     return architecture
 
 
@@ -53,7 +53,9 @@ def check_config(path: Path, options: ModelOptions | None = None) -> None:
 
 
 def check_device(config: Config, options: ModelOptions) -> None:
-    if config.get("model_type") not in OVERFLOWS_FLOAT16:
+    model_type = str(config.get("model_type"))
+    family = FAMILIES.get(VISION_WRAPPERS.get(model_type, model_type))
+    if not (family and family.overflows_float16):
         return
     if compute_dtype(torch.bfloat16, options.backend.device) == torch.float16:
         raise SetupError(
@@ -91,5 +93,5 @@ def load_model(path: Path, options: ModelOptions) -> Model:
 def build_model(
     config: Config, make_weight: WeightSource, backend: Backend, context_length: int | None = None
 ) -> Model:
-    """The same decoder without a checkpoint, for benchmarks and self-tests on random weights."""
+    """A tuned model without a checkpoint, for benchmarks and self-tests on random weights."""
     return TunedModel(read_architecture(config), make_weight, backend, context_length)

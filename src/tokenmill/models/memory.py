@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from tokenmill.backends.protocol import Backend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.expert_names import EXPERT_NAME
-from tokenmill.models.naming import LanguageModel
+from tokenmill.models.loading.shard import Shard
+from tokenmill.models.loading.source import LanguageModel
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.pieces import matrices
-from tokenmill.models.shard import part_of, weights_of
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import WeightFormat
 
@@ -17,7 +15,7 @@ from tokenmill.weights.weight import WeightFormat
 def check_room(
     architecture: Architecture, checkpoint: Checkpoint, backend: Backend, options: ModelOptions
 ) -> None:
-    formats = LanguageModel(checkpoint, architecture, options.quantize).count_formats()
+    formats = stored_formats(architecture, checkpoint, options)
     needed = tuned_bytes(architecture, formats, backend, options.tensor_parallel)
     cures = []
     if max(formats, key=formats.__getitem__) in ("float", "int8"):
@@ -31,14 +29,17 @@ def check_room(
     check_fits(needed, backend.free_bytes(), backend.device.type, cures, state)
 
 
+def stored_formats(
+    architecture: Architecture, checkpoint: Checkpoint, options: ModelOptions
+) -> Mapping[WeightFormat, int]:
+    naming = architecture.family.naming
+    return LanguageModel(checkpoint, naming, architecture.tied, options.quantize).count_formats()
+
+
 def lora_slot_bytes(architecture: Architecture, options: ModelOptions) -> int:
     """On one GPU, where they are allocated with the weights."""
-    part, names = part_of(architecture, 0, options.tensor_parallel), architecture.family.tensors
-    per_rank = sum(
-        sum(shape)
-        for name, (shape, _) in matrices(part).items()
-        if name.startswith(f"{names.layers}.") and not EXPERT_NAME.match(name)
-    )
+    slices = architecture.sizes_on(Shard(0, options.tensor_parallel)).slices.values()
+    per_rank = sum(len(e.rows) + len(e.columns) for e in slices if e.role == "projection")
     return 2 * options.backend.max_loras * options.backend.max_lora_rank * per_rank
 
 
@@ -50,7 +51,9 @@ def tuned_bytes(
 ) -> int:
     """On one device. `formats` gives each one's share of the weights."""
     bits = sum(backend.layout(each).bits * count for each, count in formats.items())
-    shards = [weights_of(architecture, rank, num_ranks) for rank in range(num_ranks)]
+    shards = [
+        architecture.sizes_on(Shard(rank, num_ranks)).num_weights for rank in range(num_ranks)
+    ]
     # Ranks on the CPU all draw on the same memory.
     num_weights = max(shards) if backend.device.type == "cuda" else sum(shards)
     return round(num_weights * bits / sum(formats.values()) / 8)

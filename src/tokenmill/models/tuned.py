@@ -1,26 +1,25 @@
-"""The decoder on one back end, as the engine sees it."""
+"""A tuned family on one back end, as the engine sees it."""
 
 from dataclasses import replace
 
 import torch
 
-from tokenmill.backends.protocol import Backend, BackendOptions, Launch, LoraFactors
+from tokenmill.backends.protocol import Backend, BackendOptions, Forward, Launch, LoraFactors
 from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
-from tokenmill.models.decoder import Decoder
-from tokenmill.models.layer_shapes import GatedDeltaShape, LayerShape
-from tokenmill.models.lora import lora_shapes, shard_adapter
+from tokenmill.models.loading.builder import Builder
+from tokenmill.models.loading.shard import Peers, Shard
+from tokenmill.models.loading.sizes import Slice
+from tokenmill.models.loading.source import LanguageModel, WeightSource, refuse_unread
 from tokenmill.models.memory import check_room
-from tokenmill.models.naming import WeightSource, find_language_model, refuse_unread
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.protocol import KVCacheSpec, ModelInfo, PreparedAdapter
-from tokenmill.models.shard import Peers, Shard
-from tokenmill.models.weight_loader import WeightLoader
+from tokenmill.models.protocol import ModelInfo, PreparedAdapter
 from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.protocol import Checkpoint
-from tokenmill.weights.weight import WeightFormat
+from tokenmill.weights.quantized import as_index
+from tokenmill.weights.weight import Quantization, WeightFormat
 
 
 class TunedModel:
@@ -36,41 +35,56 @@ class TunedModel:
         options: BackendOptions | None = None,
     ) -> None:
         options, served = options or BackendOptions(), architecture.context_length(context_length)
-        shard = Shard(architecture.vocab_size, *((peers.rank, peers.size) if peers else ()))
-        layers = WeightLoader(architecture, read, backend, shard, served, options).load()
-        self.decoder = Decoder(architecture, layers, backend, shard, peers)
-        self._architecture, self._backend = architecture, backend
-        self._lora_targets = layers.lora_targets
+        shard = Shard(peers.rank, peers.size) if peers else Shard()
+        build = Builder(
+            architecture.config,
+            shard,
+            read,
+            backend,
+            peers=peers,
+            context_length=served,
+            options=options,
+            kv_cache_dtype=architecture.kv_cache_dtype,
+            is_transposed=architecture.family.naming.is_transposed,
+        )
+        family, head = architecture.build(build)
+        self._family = family
+        self._forward: Forward = lambda step: head(family.forward(step))
+        self._backend, self._lora_targets = backend, build.lora_targets
         self._launch: Launch | None = None
-        window = max(layer.window or 0 for layer in architecture.layers)
+        self.formats, self.spare = build.formats, build.spare
+        self.vocabulary = shard.span(architecture.vocab_size)
+        """The tokens whose embeddings this rank holds."""
+        sizes, targets = architecture.sizes, build.lora_targets.values()
         self.info = ModelInfo(
             backend=backend.name,
-            description=_describe(architecture, backend, layers.formats, served),
+            description=_describe(architecture, backend, build.formats, served),
             vocab_size=architecture.vocab_size,
             hidden_size=architecture.hidden_size,
             context_length=served,
-            attention_break_even=architecture.num_active_weights // architecture.attention_cost,
+            attention_break_even=sizes.num_active_weights // sizes.attention_cost,
             limits=backend.limits,
-            kv_cache_specs=tuple(map(_kv_cache_spec, architecture.layers)),
-            window=window or None,
+            kv_cache_specs=tuple(cache.spec for cache in sizes.caches),
+            window=max(cache.window or 0 for cache in sizes.caches) or None,
             num_adapter_slots=options.max_loras,
-            adapter_shapes=lora_shapes(layers.lora_targets),
+            adapter_shapes={each.module: each.shape for slices in targets for each in slices},
         )
 
     def cache_budget(self) -> CacheBudget:
-        return self._backend.cache_budget(self.decoder.forward, self.info.context_length)
+        return self._backend.cache_budget(self._forward, self.info.context_length)
 
     def open_cache(
         self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
     ) -> None:
-        forward, context_length = self.decoder.forward, self.info.context_length
-        pools = num_window_pages, num_states
-        self._launch = self._backend.compile(forward, num_pages, context_length, *pools)
+        sizes = num_pages, self.info.context_length, num_window_pages, num_states
+        self._launch = self._backend.compile(self._forward, *sizes)
 
     def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
+        modules = adapter.modules
         return {
-            layer: layer.prepare(list(map(_factors, parts)))
-            for layer, parts in shard_adapter(adapter, self._lora_targets).items()
+            layer: layer.prepare([_factors(modules.get(each.module), each) for each in slices])
+            for layer, slices in self._lora_targets.items()
+            if any(each.module in modules for each in slices)
         }
 
     def load_adapter(self, slot: int, adapter: PreparedAdapter) -> None:
@@ -80,7 +94,7 @@ class TunedModel:
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
         assert self._launch is not None, "open_cache comes first"
         if batch.embeddings:
-            batch = _for_embedding_layers(batch, self._architecture)
+            batch = self._family.place_embeddings(batch)
         return self._launch(batch, samples)
 
     def forget(self, sequence_id: int) -> None:
@@ -112,7 +126,7 @@ def load_tuned(
         )
         if not peers or peers.rank == 0:  # The others skip what counts once.
             checkpoint.check_all_read()
-            refuse_unread(read.unread())
+            refuse_unread(read.unread(model.spare))
         if (fault := backend.check(architecture.vocab_size)) is None:
             return model
         # The card may have no room for the weights twice.
@@ -128,30 +142,32 @@ def load_tuned(
         raise
 
 
-def _for_embedding_layers(batch: Batch, architecture: Architecture) -> Batch:
-    """Puts all that the model looks up for a given embedding where those layers read it."""
-    if architecture.per_layer_size:
-        batch = replace(batch, token_ids=batch.token_ids.copy())
-        for row, given in batch.embeddings:
-            batch.token_ids[row : row + len(given)] = architecture.placeholder_id
-    if num_parts := architecture.num_deepstack:
-        deepstack, joined = dict(batch.deepstack), []
-        for row, given in batch.embeddings:
-            zeros = given.new_zeros(len(given), num_parts, architecture.hidden_size)
-            parts = deepstack.get(row, zeros)[:, :num_parts].flatten(1)
-            joined.append((row, torch.cat([given, parts], dim=1)))
-        batch = replace(batch, embeddings=joined, deepstack=())
-    return batch
+def find_language_model(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    quantize: Quantization | None,
+    kv_cache_dtype: str = "auto",
+) -> tuple[Architecture, LanguageModel]:
+    """Unties the architecture if the checkpoint has its own output layer, as transformers does."""
+    source = LanguageModel(checkpoint, architecture.family.naming, architecture.tied, quantize)
+    matrices = (e for e in architecture.sizes.slices.values() if e.role in ("table", "projection"))
+    is_bf16 = source.is_all_bf16(f"{each.module}.weight" for each in matrices)
+    dtype = torch.bfloat16 if is_bf16 else torch.float16
+    table_shape = architecture.vocab_size, architecture.hidden_size
+    return replace(
+        architecture,
+        tied=architecture.tied and source.has_one_table(table_shape),
+        kv_cache_dtype=torch.int8 if kv_cache_dtype == "int8" else dtype,
+    ), source
 
 
-def _factors(weights: LoraWeights | None) -> LoraFactors | None:
-    return (weights.a.float(), weights.b.float() * weights.scale) if weights else None
-
-
-def _kv_cache_spec(layer: LayerShape) -> KVCacheSpec:
-    if isinstance(layer.attention, GatedDeltaShape):
-        return KVCacheSpec.RECURRENT
-    return KVCacheSpec.SLIDING_WINDOW if layer.window else KVCacheSpec.FULL_ATTENTION
+def _factors(weights: LoraWeights | None, part: Slice) -> LoraFactors | None:
+    """A rank with some of the columns gives a term of the same sum as the base layer does."""
+    if weights is None:
+        return None
+    rows = part.rows if isinstance(part.rows, range) else torch.tensor(part.rows)
+    a, b = weights.a[:, as_index(part.columns)], weights.b[as_index(rows)]
+    return a.float(), b.float() * weights.scale
 
 
 def _describe(
@@ -161,11 +177,11 @@ def _describe(
     size = f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
     layouts = " and ".join(sorted({backend.layout(each).name for each in formats}))
     text = f"{architecture.family.name} with {size} weights in {layouts} on {backend.description}"
-    if (short := architecture.short_context) is None:
+    if (short := architecture.sizes.short_context) is None:
         return text
     if context_length > short:
         return f"{text}; every request uses LongRoPE's long factors"
     return (
         f"{text}; LongRoPE's short factors reach {short} tokens, and a TOKENMILL_CONTEXT_LENGTH "
-        f"above that, up to {architecture.max_positions}, switches to the long ones"
+        f"above that, up to {architecture.sizes.max_positions}, switches to the long ones"
     )

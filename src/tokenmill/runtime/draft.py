@@ -5,11 +5,11 @@ from pathlib import Path
 
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.families import UnsupportedError
+from tokenmill.models.checkpoint import open_checkpoint, read_config
+from tokenmill.models.config import UnsupportedError
 from tokenmill.models.loader import ModelOptions, load_model
 from tokenmill.models.protocol import Model
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 
 def load_draft(path: Path, tokenizer: Tokenizer, options: ModelOptions) -> Model:

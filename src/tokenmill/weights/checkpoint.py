@@ -1,4 +1,4 @@
-"""Opens a model: a folder of safetensors files with their config.json, or a GGUF file."""
+"""Opens a folder of safetensors files with their config.json."""
 
 import math
 import re
@@ -10,7 +10,6 @@ import torch
 from tokenmill.errors import SetupError
 from tokenmill.weights.formats.matrices import PackedMatrices
 from tokenmill.weights.formats.methods import read_scheme
-from tokenmill.weights.gguf.header import is_gguf
 from tokenmill.weights.protocol import FLOATS, TensorInfo
 from tokenmill.weights.protocol import Checkpoint as BaseCheckpoint
 from tokenmill.weights.safetensors import list_tensors
@@ -27,10 +26,6 @@ anywhere in it."""
 
 def read_config(path: Path) -> dict[str, Any]:
     """With transformers' keys. Refuses a kind of quantization that no reader takes."""
-    if is_gguf(path):
-        from tokenmill.weights.gguf import config as gguf
-
-        return gguf.read_config(path)
     if not (path / "config.json").is_file():
         found = "only an adapter" if (path / "adapter_config.json").exists() else "no config.json"
         raise SetupError(
@@ -57,10 +52,6 @@ def _tools_own_config(folder: Path) -> dict[str, Any] | None:
 
 
 def open_checkpoint(path: Path) -> BaseCheckpoint:
-    if is_gguf(path):
-        from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
-
-        return GgufCheckpoint(path)
     return SafetensorsCheckpoint(path, read_config(path))
 
 

@@ -41,7 +41,7 @@ class Checkpoint(ABC):
     """The model's config, as config.json would have it."""
     tensors: Mapping[str, TensorInfo]
     """By the names of the 16-bit checkpoint. Scales and zero points are not listed. Experts may
-    be stacked or apart, in any of the spellings of `models/expert_names.py`."""
+    be stacked or apart, in any of the spellings of `models/loading/expert_names.py`."""
     notes: Sequence[str] = ()
     """Sentences for the log at set-up: what is widened, and what is stored but not applied."""
 

@@ -26,8 +26,7 @@ from tokenmill.backends.cuda.safety_net import CheckedBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.naming import find_language_model
-from tokenmill.models.tuned import TunedModel
+from tokenmill.models.tuned import TunedModel, find_language_model
 from tokenmill.weights.checkpoint import Checkpoint, read_config
 
 pytestmark = pytest.mark.skipif(IS_INTERPRETING, reason="the interpreter compiles nothing")

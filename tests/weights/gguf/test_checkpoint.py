@@ -10,8 +10,7 @@ from tests.support.gguf_files import convert, largest_error, tokenizer_metadata,
 from tests.support.gguf_models import MODELS
 from tokenmill import LLM
 from tokenmill.errors import SetupError
-from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
-from tokenmill.weights.gguf.config import read_config
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 
 VECTOR = (np.ones(64, np.float32), "F32")
 
@@ -35,7 +34,7 @@ def without(entries, *keys):
 def test_a_family_matches_transformers(name, tmp_path):
     metadata, tensors, oracle = convert(name, by_turns("Q4_0", "Q5_1", "MXFP4", "F16", "Q8_0"))
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
-    assert GgufCheckpoint(path).notes == []
+    assert open_checkpoint(path).notes == []
     assert largest_error(path, oracle) < FLOAT32_ROUNDING
 
 
@@ -173,7 +172,7 @@ def test_gemma_2_has_its_window_and_caps_where_the_file_does_not_say(llama, tmp_
 
 def test_a_key_that_is_not_applied_is_named(llama, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", llama[0] | {"llama.attention.clamp_kqv": 8.0}, llama[1])
-    assert GgufCheckpoint(path).notes == [
+    assert open_checkpoint(path).notes == [
         "m.gguf sets llama.attention.clamp_kqv, which is not applied."
     ]
 

@@ -9,8 +9,8 @@ import torch
 
 from tests.support.gguf_files import tokenizer_metadata, write_gguf
 from tokenmill.errors import SetupError
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.tokenizer.tokenizer import load_tokenizer
-from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
 from tokenmill.weights.gguf.header import read_header
 
 HUGE = struct.pack("<Q", 2**62)
@@ -25,7 +25,7 @@ def whole(llama, tmp_path_factory):
 
 
 def weights_of(path):
-    checkpoint = GgufCheckpoint(path)
+    checkpoint = open_checkpoint(path)
     return torch.cat([checkpoint.load(name).dequantize().flatten() for name in checkpoint.tensors])
 
 

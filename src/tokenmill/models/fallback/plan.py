@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from tokenmill.errors import SetupError
-from tokenmill.models.architecture import Config, remote_class
+from tokenmill.models.config import Config, remote_class
 from tokenmill.models.fallback.batching_proof import why_not_batched
 from tokenmill.models.loading.rope_keys import settle_rope
 from tokenmill.models.options import ModelOptions
@@ -29,7 +29,7 @@ class Plan:
     auto_class: Any
     context_length: int
     reason: str
-    """Why the decoder does not run this model."""
+    """Why no tuned family runs this model."""
     why_single: str | None
     """None if set-up is to try batching."""
 

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.models.naming import refuse_unread
+from tokenmill.models.loading.source import refuse_unread
 from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 from tokenmill.weights.protocol import Checkpoint
 

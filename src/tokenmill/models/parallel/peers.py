@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from tokenmill.models.loading.shard import span
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment
-from tokenmill.models.shard import span
 
 _TIMEOUT = timedelta(hours=1)
 """Long enough for the slowest load. The server notices a dead rank by itself, at once."""

@@ -13,12 +13,12 @@ import torch
 from tokenmill.backends.selection import open_backend
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, SamplingMetadata, Token
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.parallel.adapters import receive_adapters
 from tokenmill.models.parallel.messages import Assignment, Call, Reply, portable, send
 from tokenmill.models.parallel.peers import DistributedPeers
 from tokenmill.models.protocol import PreparedAdapter
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint
 
 
 class _Rank:
@@ -72,7 +72,7 @@ class _Rank:
         """Without `samples`, a call of `take_samples` follows. An error is kept for `tokens`."""
         self._samples = samples
         # Other ranks' tokens fall outside this rank's table, and so embed as zeros.
-        shift = -self.model.decoder.shard.vocabulary.start
+        shift = -self.model.vocabulary.start
         own = replace(batch, token_ids=batch.token_ids + shift, carried_shift=shift)
         try:
             self._steps[number] = self.model.launch(own, self._await_samples)

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 from tokenmill.errors import SetupError
-from tokenmill.models.architecture import Config, read_architecture
-from tokenmill.models.families import UnsupportedError
+from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
+from tokenmill.models.config import Config, UnsupportedError
 from tokenmill.models.vision.encoder import Encoder, tower_dtype
 from tokenmill.models.vision.family import NoVisionError, VisionFamily
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 _VISION_KEYS = ("vision_config", "mm_vision_tower", "visual")
 _FOR_IMAGES = {

@@ -12,22 +12,20 @@ from tokenmill.weights.gguf.blocks import FORMATS, Bytes, unpack
 from tokenmill.weights.gguf.config import config_of
 from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, read_header
 from tokenmill.weights.gguf.metadata import Metadata
-from tokenmill.weights.gguf.names import Source, find_sources, unused_tensor
-from tokenmill.weights.gguf.untuned import UNTUNED
+from tokenmill.weights.gguf.reader import Readers, Source, unused_tensor
 from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
 from tokenmill.weights.weight import AnyWeight, Weight
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, readers: Readers) -> None:
         meta = Metadata(read_header(path))
-        self.config = config_of(meta)
-        self.has_own_names = meta.architecture in UNTUNED
+        self.config = config_of(meta, readers)
+        self.has_own_names = meta.architecture not in readers
         """If so, the tensors keep the file's names, and transformers reads them itself."""
         try:
-            self._sources = (
-                _as_stored(meta) if self.has_own_names else find_sources(meta, self.config)
-            )
+            reader = readers.get(meta.architecture)
+            self._sources = reader(meta).find_sources() if reader else _as_stored(meta)
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise SetupError(
                 f"The tensors of {path} do not fit its metadata ({error}). {DOWNLOAD_AGAIN}"

@@ -3,17 +3,14 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import dropwhile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.models.architecture import Architecture
-from tokenmill.models.expert_names import EXPERT_NAME, ExpertReader
-from tokenmill.models.layer_shapes import AttentionShape
+from tokenmill.models.loading.expert_names import EXPERT_NAME, ExpertReader
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import AnyWeight, Quantization, Weight, WeightFormat
 
@@ -37,10 +34,24 @@ _BODY_PREFIXES = (
     "model.language_model.language_model.language_model.",
 )
 _HEAD_NAMES = (HEAD, f"language_model.{HEAD}")
-_NEVER_INT4 = ("in_proj_a.weight", "in_proj_b.weight", "shared_expert_gate.weight")
-"""Gates, which are tiny and sensitive."""
 _NOT_WEIGHTS = re.compile(r"\.(?:inv_freq|(?:cos|sin)_cached|attn\.(?:masked_)?bias|_extra_state)$")
 """Tables, masks and notes that older releases of transformers and some trainers saved."""
+
+
+@dataclass(frozen=True, slots=True)
+class Naming:
+    """How a family's checkpoints differ from Llama's, beyond the names that its blocks ask for."""
+
+    embedding: str = "embed_tokens"
+    layers: str = "layers"
+    final_norm: str = "norm"
+    respellings: Mapping[str, str] = field(default_factory=dict)
+    """Parts of names, and what transformers 5 may save in their place."""
+    is_transposed: bool = False
+    """Whether the layers' floats are stored as `[in, out]`."""
+    interleaves_experts: bool = False
+    """Whether the rows of a stacked gate and up take turns."""
+    never_int4: tuple[str, ...] = ()
 
 
 def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -49,22 +60,6 @@ def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor
         return read.floats(name, shape)
     weight = read(name, shape)
     return weight.values if isinstance(weight, Weight) else weight.dequantize()
-
-
-def find_language_model(
-    checkpoint: Checkpoint,
-    architecture: Architecture,
-    quantize: Quantization | None,
-    kv_cache_dtype: str = "auto",
-) -> tuple[Architecture, "LanguageModel"]:
-    """Unties the architecture if the checkpoint has its own output layer, as transformers does."""
-    source = LanguageModel(checkpoint, architecture, quantize)
-    dtype = torch.bfloat16 if source.is_all_bf16 else torch.float16
-    return replace(
-        architecture,
-        tied=architecture.tied and source.has_one_table(),
-        kv_cache_dtype=torch.int8 if kv_cache_dtype == "int8" else dtype,
-    ), source
 
 
 def refuse_unread(names: list[str]) -> None:
@@ -90,33 +85,21 @@ class LanguageModel:
     """The `WeightSource` of a checkpoint."""
 
     def __init__(
-        self, checkpoint: Checkpoint, architecture: Architecture, quantize: Quantization | None
+        self, checkpoint: Checkpoint, naming: Naming, tied: bool, quantize: Quantization | None
     ) -> None:
-        self._checkpoint, self._architecture, self._quantize = checkpoint, architecture, quantize
-        self._experts = ExpertReader(checkpoint)
+        self._checkpoint, self._naming, self._quantize = checkpoint, naming, quantize
+        self._experts = ExpertReader(checkpoint, naming.interleaves_experts)
         self._expert_formats: dict[tuple[str, ...], WeightFormat] = {}
         self._read_names: set[str] = set()
-        names, stored = architecture.family.tensors, checkpoint.tensors
-        landmark = f"{names.final_norm}.weight"
-        self._prefix = next(
-            (e for e in _BODY_PREFIXES if e + landmark in stored), _BODY_PREFIXES[0]
-        )
-        self._table = f"{self._prefix}{names.embedding}.weight"
+        landmark, stored = f"{naming.final_norm}.weight", checkpoint.tensors
+        self._prefix = next((e for e in _BODY_PREFIXES if e + landmark in stored), "model.")
+        self._table = f"{self._prefix}{naming.embedding}.weight"
+        self._layers = f"{self._prefix}{naming.layers}."
         own_head = next((name for name in _HEAD_NAMES if name in stored), None)
-        self._head = own_head or (self._table if architecture.tied else HEAD)
-
-        def is_bf16(matmul: list[str]) -> bool:
-            parts = [stored[name] for name in matmul if name in stored]
-            return all(part.dtype == "BF16" for part in parts if part.format is None)
-
-        # The bytes that a seed gives depend on this rule, so it must not change.
-        matmuls = [list(map(self._stored_name, each)) for each in _matmuls(architecture)]
-        self._not_in_bf16 = {name for matmul in dropwhile(is_bf16, matmuls) for name in matmul}
-        self.is_all_bf16 = not self._not_in_bf16 and not any(e.format for e in stored.values())
+        self._head = own_head or (self._table if tied else HEAD)
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> AnyWeight:
-        is_in_layer = name.startswith(f"{self._architecture.family.tensors.layers}.")
-        is_transposed = is_in_layer and self._architecture.family.transposed
+        is_transposed = self._naming.is_transposed and name.startswith(f"{self._naming.layers}.")
         if expert := EXPERT_NAME.fullmatch(name):
             stored_name, weight = self._experts.read(self._prefix + name, shape)
             self._check_like_first(expert.group(1, 3, 4), name, weight.format)
@@ -128,15 +111,14 @@ class LanguageModel:
         self._read_names.add(stored_name)
         if not isinstance(weight, Weight) or len(shape) != 2:
             return weight
-        if self._quantize == "int4" and not name.endswith(_NEVER_INT4):
+        if self._quantize == "int4" and name.split(".")[-2] not in self._naming.never_int4:
             from tokenmill.weights.int4 import quantize_int4
 
             values = weight.values.T if is_transposed else weight.values
             return quantize_int4(values, self._is_table(stored_name))
-        is_bf16 = weight.values.dtype == torch.bfloat16 and stored_name not in self._not_in_bf16
         if self._quantize == "int8":
             return Weight(weight.values, "int8")
-        return Weight(weight.values, "bf16" if is_bf16 else "float")
+        return Weight(weight.values, "bf16" if weight.values.dtype == torch.bfloat16 else "float")
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if EXPERT_NAME.fullmatch(name):
@@ -148,36 +130,33 @@ class LanguageModel:
         self._read_names.add(stored_name)
         return values
 
-    def unread(self) -> list[str]:
-        """The stored tensors of the layers that nothing has asked for."""
-        layers = f"{self._prefix}{self._architecture.family.tensors.layers}."
-        # Gemma 4 stores projections for the layers that use another's keys and values.
-        spare = tuple(
-            f"{layers}{index}.self_attn.{letter}_"
-            for index, layer in enumerate(self._architecture.layers)
-            if isinstance(layer.attention, AttentionShape)
-            and layer.attention.shared_layer is not None
-            for letter in "kv"
+    def unread(self, spare: Iterable[str]) -> list[str]:
+        """The layers' stored tensors that nothing asked for, but those that start as `spare` do."""
+        starts = tuple(self._prefix + each for each in spare)
+        left = (
+            e
+            for e in self._checkpoint.tensors.keys() - self._read_names
+            if e.startswith(self._layers)
         )
-        return sorted(
-            name
-            for name in self._checkpoint.tensors.keys() - self._read_names
-            if name.startswith(layers) and not (name.startswith(spare) or _NOT_WEIGHTS.search(name))
-        )
+        return sorted(e for e in left if not (e.startswith(starts) or _NOT_WEIGHTS.search(e)))
 
-    def has_one_table(self) -> bool:
-        stored, model = self._checkpoint.tensors, self._architecture
+    def is_all_bf16(self, names: Iterable[str]) -> bool:
+        """Whether these matrices are in bf16, and no other is quantized."""
+        stored = self._checkpoint.tensors
+        dtypes = {stored[e].dtype for e in map(self._stored_name, names) if e in stored}
+        return dtypes <= {"BF16"} and not any(info.format for info in stored.values())
+
+    def has_one_table(self, shape: tuple[int, int]) -> bool:
+        stored = self._checkpoint.tensors
         if self._head == self._table or self._table not in stored:
             return True
         if stored[self._head].format or stored[self._table].format:
             return False
-        shape = (model.vocab_size, model.hidden_size)
         return torch.equal(*(self._checkpoint.read(n, shape) for n in (self._head, self._table)))
 
     def count_formats(self) -> Counter[WeightFormat]:
         """How many of the stored matrices' weights a back end gets in each. Reads none."""
-        names = self._architecture.family.tensors
-        starts = (f"{self._prefix}{names.layers}.", f"{self._prefix}{names.embedding}")
+        starts = self._layers, self._table.removesuffix(".weight")
         counts: Counter[WeightFormat] = Counter()
         for name, info in self._checkpoint.tensors.items():
             if len(info.shape) > 1 and (name.startswith(starts) or name == self._head):
@@ -193,13 +172,8 @@ class LanguageModel:
     def _stored_name(self, name: str) -> str:
         if name == HEAD:
             return self._head
-        # transformers may save Mixtral's and Granite's routers under its own names for them.
         name = self._prefix + name
-        names = (
-            name,
-            name.replace(".block_sparse_moe.", ".mlp."),
-            name.replace("router.layer", "router"),
-        )
+        names = (name, *(name.replace(*each) for each in self._naming.respellings.items()))
         return next((each for each in names if each in self._checkpoint.tensors), name)
 
     def _check_like_first(self, key: tuple[str, ...], name: str, format: WeightFormat) -> None:
@@ -208,15 +182,3 @@ class LanguageModel:
                 f"{name} is not in the format of the other experts of its layer, and Tokenmill "
                 "keeps them as one stack. Use a checkpoint that quantizes all of them alike."
             )
-
-
-def _matmuls(architecture: Architecture) -> list[list[str]]:
-    """The names of each one's parts, in the order of loading."""
-    names = architecture.family.tensors
-    block = (names.qkv, [names.attention_out], names.mlp_in, [names.mlp_out])
-    tables = [[HEAD]] if architecture.tied else [[HEAD], [f"{names.embedding}.weight"]]
-    return tables + [
-        [f"{names.layers}.{index}.{module}.weight" for module in modules]
-        for index in range(len(architecture.layers))
-        for modules in block
-    ]

@@ -1,18 +1,18 @@
 """Rotary positions and their scalings. A position's angles never depend on the batch."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.protocol import Rotary
-from tokenmill.models.families import UnsupportedError
+from tokenmill.models.config import Config, FamilyConfig, UnsupportedError
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class Rope:
     """One `rope_parameters` entry of a config."""
 
@@ -22,7 +22,7 @@ class Rope:
     max_positions: int
     original_positions: int
     """The context that the model was trained for, before it was stretched."""
-    options: Mapping[str, Any]
+    options: Config = field(hash=False)
     sections: tuple[int, ...] = ()
     """M-RoPE: how many pairs turn by time, height and width."""
     query_growth: float = 0.0
@@ -49,6 +49,11 @@ class Rope:
         stretched = int(self.factor * self.original_positions) if self.kind == "yarn" else 0
         return max(self.max_positions, stretched)
 
+    @property
+    def short_context(self) -> int | None:
+        is_stretched = self.kind == "longrope" and self.original_positions < self.max_positions
+        return self.original_positions if is_stretched else None
+
     def tables(self, context_length: int) -> Rotary:
         # Float32 throughout, as the models were trained: exact angles would be further off.
         exponents = torch.arange(0, self.num_dims, 2, dtype=torch.float32) / self.num_dims
@@ -58,13 +63,13 @@ class Rope:
         angles = torch.outer(torch.arange(context_length, dtype=torch.float32), frequencies)
         return Rotary(angles.cos().mul_(gain), angles.sin_().mul_(gain), self._axes())
 
-    def head_order(self, head_dim: int) -> Sequence[int]:
-        """The order in which to keep the dimensions of queries and keys, for these tables.
+    def head_order(self, head_dim: int) -> list[int] | None:
+        """The order in which to keep the dimensions of queries and keys, unless it is their own.
 
         Pairs that never turn go last, which changes no score, and need no room in the tables.
         """
         if self.kind != "proportional":
-            return range(head_dim)
+            return None
         num_turning = len(self.tables(1).cos[0])
         return sorted(range(head_dim), key=lambda each: each % (head_dim // 2) >= num_turning)
 
@@ -82,6 +87,53 @@ class Rope:
         axes = torch.zeros(self.num_dims // 2, dtype=torch.int32)
         axes[1 : 3 * height : 3], axes[2 : 3 * width : 3] = 1, 2
         return axes
+
+
+def rope_parameters(config: FamilyConfig, default: Config | None = None) -> dict[str, Any]:
+    """Before transformers 5, theta stood at the top level, and the rest in `rope_scaling`."""
+    stated = config.written.get("rope_scaling") or config.written.get("rope_parameters")
+    return _without_nulls((default or {}) if stated is None else stated)
+
+
+def by_layer_type(parameters: dict[str, Any]) -> dict[str, Any]:
+    if parameters.keys() - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError("its rope_parameters are not given for each kind of layer")
+    return parameters
+
+
+def read_rope(
+    config: FamilyConfig, head_dim: int, parameters: Config, theta: float = 0, **extras: Any
+) -> Rope:
+    """`theta` is for parameters that name none, and `extras` are `Rope`'s last fields."""
+    options, original = _without_nulls(parameters), "original_max_position_embeddings"
+    kind = options.pop("rope_type", options.pop("type", "default"))
+    fraction = options.pop("partial_rotary_factor", config["partial_rotary_factor"])
+    if kind == "proportional":
+        options["partial_rotary_factor"], fraction = fraction, 1
+    elif fraction != 1 and "partial_rotary_factor" not in config.defaults:
+        raise UnsupportedError("its config sets partial_rotary_factor")
+    own_original = options.pop(original, config["max_position_embeddings"])
+    return Rope(
+        kind=kind,
+        theta=options.pop("rope_theta", theta or config["rope_theta"]),
+        num_dims=int(head_dim * fraction),
+        max_positions=config["max_position_embeddings"],
+        original_positions=config.written.get(original) or config.get(original) or own_original,
+        options=options,
+        **extras,
+    )
+
+
+def read_mrope(config: FamilyConfig, head_dim: int, usual_sections: tuple[int, ...]) -> Rope:
+    options = rope_parameters(config)
+    if not options.pop("mrope_interleaved", True):
+        raise UnsupportedError("its mrope_interleaved is off")
+    sections = tuple(options.pop("mrope_section", usual_sections))
+    return read_rope(config, head_dim, options, sections=sections)
+
+
+def _without_nulls(parameters: Config) -> dict[str, Any]:
+    return {key: value for key, value in parameters.items() if value is not None}
 
 
 Scaled = tuple[Tensor, float]

@@ -1,32 +1,24 @@
 """One name for each expert's matrices, however a checkpoint stores them."""
 
 import re
-from typing import Literal
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.protocol import DOWNLOAD_AGAIN, Checkpoint
 from tokenmill.weights.weight import AnyWeight, Weight
 
-Projection = Literal["gate_proj", "up_proj", "down_proj"]
-
-EXPERT_NAME = re.compile(r"(.*\.)experts\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+EXPERT_NAME = re.compile(
+    r"(.*\.\d+\.)(?:\w+\.)?experts\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)"
+)
+"""What blocks ask a `WeightSource` for, as `[out, in]`: a layer, an expert and its tensor."""
 
 _PARENTS = ("mlp.experts.", "block_sparse_moe.experts.", "experts.", "moe.experts.", "moe.")
 _MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _GRANITE = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}
 
 
-def expert_name(
-    layer: str, expert: int, projection: Projection, kind: Literal["weight", "bias"] = "weight"
-) -> str:
-    """What to ask a `WeightSource` for, as `[out, in]`. `layer` is such as `layers.0.`."""
-    return f"{layer}experts.{expert}.{projection}.{kind}"
-
-
 class ExpertReader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._interleaves = checkpoint.config.get("model_type") == "gpt_oss"
+    def __init__(self, checkpoint: Checkpoint, interleaves: bool = False) -> None:
+        self._checkpoint, self._interleaves = checkpoint, interleaves
         self._waiting: dict[tuple[str, int], AnyWeight] = {}
         """A gate and up that were unpacked together, until the second is asked for."""
 

@@ -1,0 +1,82 @@
+"""The tuned families, by the names that checkpoints give them."""
+
+from tokenmill.models import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_vl,
+    smollm3,
+)
+from tokenmill.models.config import Config, UnsupportedError, remote_class
+from tokenmill.models.family import Family
+from tokenmill.weights.gguf.reader import GgufReader
+
+FAMILIES: dict[str, type[Family]] = {
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "mixtral": mistral.Mixtral,
+    "ministral3": mistral.Ministral3,
+    "smollm3": smollm3.SmolLM3,
+    "granite": granite.Granite,
+    "granitemoe": granite.GraniteMoe,
+    "phi3": phi3.Phi3,
+    "qwen2": qwen2.Qwen2,
+    "qwen3": qwen3.Qwen3,
+    "qwen3_moe": qwen3.Qwen3Moe,
+    "qwen3_vl_text": qwen3_vl.Qwen3VL,
+    "qwen3_vl_moe_text": qwen3_vl.Qwen3VLMoe,
+    "qwen3_5_text": qwen3_5.Qwen35,
+    "qwen3_5_moe_text": qwen3_5.Qwen35Moe,
+    "gemma2": gemma2.Gemma2,
+    "gemma3_text": gemma3.Gemma3,
+    "gemma4_text": gemma4.Gemma4,
+    "gemma4_unified_text": gemma4.Gemma4Unified,
+    "gpt2": gpt2.Gpt2,
+    "gpt_oss": gpt_oss.GptOss,
+}
+"""By `model_type`."""
+
+VISION_WRAPPERS = {
+    **{name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")},
+    **dict.fromkeys(("idefics3", "llava", "smolvlm"), "llama"),
+    "mistral3": "mistral",
+}
+"""Models that hold a plain language model, and its type where `text_config` names none."""
+
+GGUF_READERS: dict[str, type[GgufReader]] = {
+    **dict.fromkeys(("llama", "mistral3"), llama.Gguf),
+    "smollm3": smollm3.Gguf,
+    **dict.fromkeys(("granite", "granitemoe"), granite.Gguf),
+    "phi3": phi3.Gguf,
+    **dict.fromkeys(qwen2.GGUF_TYPES, qwen2.Gguf),
+    **dict.fromkeys(("qwen35", "qwen35moe"), qwen3_5.Gguf),
+    "gemma2": gemma2.Gguf,
+    "gemma3": gemma3.Gguf,
+    "gemma4": gemma4.Gguf,
+    "gpt2": gpt2.Gguf,
+    "gpt-oss": gpt_oss.Gguf,
+}
+"""By `general.architecture`."""
+
+
+def find_family(config: Config) -> tuple[type[Family], Config]:
+    """The family of the language model, and the part of `config` that describes it."""
+    model_type = str(config.get("model_type"))
+    family = FAMILIES.get(model_type)
+    if family is None and model_type not in VISION_WRAPPERS:
+        raise UnsupportedError(f"{model_type!r} is not a tuned family")
+    if remote_class(config) not in (None, family and family.class_name):
+        raise UnsupportedError("it brings its own model code")
+    if family:
+        return family, config
+    usual = VISION_WRAPPERS[model_type]
+    return find_family({"model_type": usual} | FAMILIES[usual].text_config(config))

@@ -1,0 +1,1 @@
+"""The blocks that families are made of. Each reads its own config keys and tensors."""

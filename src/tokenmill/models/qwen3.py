@@ -1,0 +1,59 @@
+"""Qwen3: Qwen2 with a norm on each query and key head in place of the biases."""
+
+from typing import ClassVar
+
+from tokenmill.models.config import Config
+from tokenmill.models.layers.attention import Attention, ends_period
+from tokenmill.models.layers.mlp import Experts, Mlp
+from tokenmill.models.layers.norm import RMS_NORM
+from tokenmill.models.llama import LLAMA_LIKE, FeedForward, Llama
+from tokenmill.models.loading.builder import Builder
+from tokenmill.models.qwen2 import Qwen2
+
+QWEN3_LIKE = LLAMA_LIKE | {"vocab_size": 151_936, "attention_bias": False}
+
+
+class Qwen3Attention(Attention):
+    head_norm = RMS_NORM
+
+
+class Qwen3(Qwen2):
+    name, class_name = "Qwen3", "Qwen3ForCausalLM"
+    defaults = Qwen2.defaults | {"head_dim": 128, "attention_bias": False}
+    attention = Qwen3Attention
+
+
+class Qwen3Moe(Llama):
+    name, class_name = "Qwen3 MoE", "Qwen3MoeForCausalLM"
+    defaults = QWEN3_LIKE | {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+        "use_sliding_window": False,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+    }
+    fixed: ClassVar[Config] = {
+        "qkv_bias": False,
+        "use_qk_norm": True,
+        "shared_expert_intermediate_size": 0,
+    }
+    attention = Qwen3Attention
+
+    def feed_forward(self, build: Builder, index: int) -> FeedForward:
+        return experts_or_mlp(build, index)
+
+
+def experts_or_mlp(build: Builder, index: int) -> FeedForward:
+    config, build = build.config, build.at("mlp")
+    is_due = ends_period(index, config.size("decoder_sparse_step"))
+    if is_due and config["num_experts"] and index not in (config["mlp_only_layers"] or ()):
+        return Experts(build, "gate", "moe_intermediate_size")
+    return Mlp(build)
