@@ -19,7 +19,7 @@ PYTEST := pytest --numprocesses=2 --dist=loadgroup
 export RUN_PROMPT := $(value PROMPT)
 unexport PROMPT
 
-.PHONY: run install test test-sanitized test-slow test-cog test-image lint test-cuda soak peers bench push
+.PHONY: run install test test-sanitized test-slow test-cog test-image lint test-cuda test-families soak peers bench push
 
 run: $(INSTALLED)
 	@$(BIN)/tokenmill predict -i "prompt=$$RUN_PROMPT"
@@ -54,6 +54,10 @@ test-slow: $(INSTALLED)
 
 test-cuda: $(INSTALLED)
 	SLOW=1 $(BIN)/pytest tests/backends/cuda --timeout=3600 $(ARGS)
+
+# Without a card, `make test` interprets only enough families to call every operation.
+test-families: $(INSTALLED)
+	ALL_FAMILIES=1 $(BIN)/pytest tests/backends/cuda --timeout=3600 $(ARGS)
 
 soak: $(INSTALLED)
 	SOAK=1 $(BIN)/pytest tests/soak --capture=no --timeout=900 $(ARGS)

@@ -45,7 +45,7 @@ def test_logprobs_are_as_close_to_fp32_as_their_number_format_allows(name):
             assert errors.mean() <= theirs.mean() and errors.max() <= theirs.max()
 
 
-@pytest.mark.skipif(not os.environ.get("SLOW"), reason="only in `make test-slow`")
+@pytest.mark.only_if(os.environ.get("SLOW"))
 def test_a_mixture_of_experts():
     """No bound on the largest error, since rounding sends a few tokens to another expert."""
     folder = model_folder("ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -83,7 +83,7 @@ print(json.dumps({
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.only_if(sys.platform == "linux")  # It reads /proc.
 def test_loading_keeps_one_copy_of_the_weights_and_imports_nothing_slow():
     weights = (model_folder() / "model.safetensors").resolve()
     command = [sys.executable, "-c", LOAD_AND_REPORT, model_folder()]
