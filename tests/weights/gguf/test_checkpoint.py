@@ -170,10 +170,23 @@ def test_gemma_2_has_its_window_and_caps_where_the_file_does_not_say(llama, tmp_
     assert [config[key] for key in keys] == [4096, 50, 30]
 
 
-def test_a_key_that_is_not_applied_is_named(llama, tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", llama[0] | {"llama.attention.clamp_kqv": 8.0}, llama[1])
+@pytest.mark.parametrize(
+    "key",
+    ["attention.clamp_kqv", "logit_scale", "rope.scaling.attn_factor", "attn_logit_softcapping"],
+)
+def test_a_key_that_would_change_the_answers_is_refused_unless_it_is_off(llama, tmp_path, key):
+    metadata, tensors, oracle = llama
+    path = write_gguf(tmp_path / "on.gguf", metadata | {f"llama.{key}": 8.0}, tensors)
+    with pytest.raises(SetupError, match=f"sets llama.{key}, which Tokenmill does not apply"):
+        read_config(path)
+    path = write_gguf(tmp_path / "off.gguf", metadata | {f"llama.{key}": 0.0}, tensors)
+    assert largest_error(path, oracle) < FLOAT32_ROUNDING
+
+
+def test_any_other_key_that_is_not_read_is_named(llama, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", llama[0] | {"llama.image_token_id": 8}, llama[1])
     assert open_checkpoint(path).notes == [
-        "m.gguf sets llama.attention.clamp_kqv, which is not applied."
+        "m.gguf sets llama.image_token_id, which is not applied."
     ]
 
 

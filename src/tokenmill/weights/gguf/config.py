@@ -1,10 +1,15 @@
 """A GGUF file's metadata, as the config.json that it was converted from."""
 
+import re
+
 from tokenmill.errors import SetupError
 from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN
 from tokenmill.weights.gguf.metadata import Config, Metadata
 from tokenmill.weights.gguf.reader import Readers
 from tokenmill.weights.gguf.untuned import UNTUNED
+
+_CHANGES_ANSWERS = re.compile(r"(?:scale|softcapping|clamp_kqv|alibi_bias|window|\.attn_factor)$")
+"""Keys that alter a forward pass, unless they are 0 or 1."""
 
 
 def config_of(meta: Metadata, readers: Readers) -> Config:
@@ -13,7 +18,7 @@ def config_of(meta: Metadata, readers: Readers) -> Config:
     _refuse_other_uses(meta, sorted({*readers, *UNTUNED}))
     try:
         config = readers[name](meta).config if name in readers else UNTUNED[name](meta)
-        return config | {
+        config |= {
             "vocab_size": meta.shape("token_embd.weight")[0],
             "tie_word_embeddings": not meta.has("output.weight"),
             "bos_token_id": meta.header.metadata.get("tokenizer.ggml.bos_token_id"),
@@ -24,6 +29,13 @@ def config_of(meta: Metadata, readers: Readers) -> Config:
         raise SetupError(
             f"The metadata of {path} does not describe a working model ({error}). {DOWNLOAD_AGAIN}"
         ) from error
+    for key in sorted(filter(_CHANGES_ANSWERS.search, meta.unread)):
+        if meta(key) not in (0, 1):
+            raise SetupError(
+                f"{path} sets {name}.{key}, which Tokenmill does not apply in this family, so the "
+                "answers would be wrong. Use the model's safetensors checkpoint."
+            )
+    return config
 
 
 def _refuse_other_uses(meta: Metadata, known: list[str]) -> None:
