@@ -81,9 +81,7 @@ def test_a_bf16_checkpoint_is_no_further_off_than_transformers_in_bf16(name, tmp
         ("1.mlp", "int8", ["int8"] * 10, torch.float16),
     ],
 )
-def test_bf16_is_asked_for_where_it_is_stored(
-    in_fp32, quantize, formats, kv_cache_dtype, tmp_path
-):
+def test_bf16_is_asked_for_where_it_is_stored(in_fp32, quantize, formats, kv_cache_dtype, tmp_path):
     """Most processors have no bf16 path, so on them no logprob would show a wrong choice."""
     save_tiny_model(tmp_path, dtype=torch.bfloat16)
     unread = {"model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(4, 4)}

@@ -3,11 +3,8 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
-from torch.nn.functional import linear, relu, rms_norm, silu
+from torch.nn.functional import linear, silu
 
 from tests.models.checkpoints import FLOAT32_ROUNDING, edit_config, edit_tensors, load
 from tests.models.ranks import TOKEN_IDS, on_ranks, scores_of

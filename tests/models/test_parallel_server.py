@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 
 
 def passes_the_documented_probe(server):
-    page = (Path(__file__).parents[2] / "docs" / "sizing.md").read_text()
+    page = (Path(__file__).parents[2] / "examples" / "kubernetes.yaml").read_text()
     script = textwrap.dedent(re.search(r" +import json.*?sys.exit.*?\n", page, re.DOTALL)[0])
     script = script.replace("http://127.0.0.1:5000", server.url)
     assert server.url in script

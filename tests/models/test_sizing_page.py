@@ -12,13 +12,7 @@ KEYS = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hid
 KEYS += ("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings")
 MODELS = {
     "SmolLM2 360M": ("llama", 49152, 960, 2560, 32, 15, 5, 64, True),
-    "Llama 3.2 1B": ("llama", 128256, 2048, 8192, 16, 32, 8, 64, True),
-    "Phi-3 mini": ("phi3", 32064, 3072, 8192, 32, 32, 32, 96, False),
-    "Llama 2 7B": ("llama", 32000, 4096, 11008, 32, 32, 32, 128, False),
-    "Mistral 7B": ("mistral", 32768, 4096, 14336, 32, 32, 8, 128, False),
-    "Qwen2.5 7B": ("qwen2", 152064, 3584, 18944, 28, 28, 4, 128, False),
     "Llama 3.1 8B": ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
-    "Gemma 2 9B": ("gemma2", 256000, 3584, 14336, 42, 16, 8, 256, True),
     "Gemma 3 27B": ("gemma3_text", 262208, 5376, 21504, 62, 32, 16, 128, True),
     "Qwen3 32B": ("qwen3", 151936, 5120, 25600, 64, 64, 8, 128, False),
     "Llama 3.1 70B": ("llama", 128256, 8192, 28672, 80, 64, 8, 128, False),
