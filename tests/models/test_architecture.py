@@ -62,7 +62,13 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         {field.name for field in dataclasses.fields(config)}
         for config in (transformers.CONFIG_MAPPING[model_type], transformers.PreTrainedConfig)
     )
-    read = {family.spellings.get(key, key) for key in family.defaults} | {"rope_parameters"}
+    # The config remembers each size that a block asks for, so every kind of block is switched on.
+    config = {"model_type": model_type, "mlp_only_layers": [0] * ("qwen3_5" not in model_type)}
+    if model_type == "gemma4_text":
+        config |= {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1}
+        config |= {"moe_intermediate_size": 8}
+    keys = read_architecture(config).config
+    read = {family.spellings.get(key, key) for key in keys} | {"rope_parameters"}
     left = own - common - read - NEUTRAL.keys() - NO_EFFECT_ON_LOGITS
     assert {name for name in left if not name.startswith("summary_")} == set()
 
@@ -184,15 +190,19 @@ def test_a_model_keeps_no_stored_weight_and_is_freed_at_once(name):
     def make_weight(name, shape):
         return Weight(torch.zeros(shape))
 
+    class Watched(ReferenceBackend):
+        def norm(self, weights):
+            layers.add(layer := super().norm(weights))
+            return layer
+
+    source, layers = weakref.ref(make_weight), weakref.WeakSet()
     gc.disable()
     try:
-        source, backend = weakref.ref(make_weight), ReferenceBackend()
-        model = build_model(TUNED[name], make_weight, backend)
-        held = weakref.ref(backend)
-        del make_weight, backend
-        assert source() is None
+        model = build_model(TUNED[name], make_weight, Watched())
+        del make_weight
+        assert source() is None and layers
         del model
-        assert held() is None
+        assert not layers
     finally:
         gc.enable()
 

@@ -86,6 +86,15 @@ def test_tensors_that_the_config_has_no_place_for(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama", "olmoe"])
+def test_a_bias_with_no_place_is_left_out_only_if_it_is_zero(name, tmp_path):
+    """AutoGPTQ stores such zeros."""
+    bias, folder = "model.layers.1.self_attn.q_proj.bias", save_tiny_model(tmp_path, name)
+    assert_matches(edit_tensors(folder, lambda old: old | {bias: torch.zeros(72)}))
+    with pytest.raises(SetupError, match=f"such as {bias}"):
+        load(edit_tensors(folder, lambda old: old | {bias: torch.ones(72)}))
+
+
+@pytest.mark.parametrize("name", ["llama", "olmoe"])
 def test_more_layers_than_the_config_says(name, tmp_path):
     with pytest.raises(SetupError, match=r"no place for .* such as model\.layers\.1\."):
         load(edit_config(save_tiny_model(tmp_path, name), num_hidden_layers=1))

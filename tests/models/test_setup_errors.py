@@ -122,9 +122,17 @@ def test_a_sound_config_passes_without_weights_or_memory(whole, monkeypatch):
     assert check_config(whole) is None
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "gemma3_text"])
-def test_gemma3_is_refused_by_its_config_on_a_gpu_with_no_bf16(model_type, tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gemma3"},
+        {"model_type": "gemma3_text"},
+        {"model_type": "gemma3_text", "hidden_activation": "relu"},
+        {"model_type": "llava", "text_config": {"model_type": "gemma3_text"}},
+    ],
+)
+def test_gemma3_is_refused_by_its_config_on_a_gpu_with_no_bf16(config, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     with pytest.raises(SetupError, match="overflow float16") as early:

@@ -1,7 +1,6 @@
 """A family with its config, and all that follows from those before a weight is read."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 
@@ -27,6 +26,7 @@ class Architecture:
     tied: bool
     """Whether the output layer is the embedding table."""
     kv_cache_dtype: torch.dtype = torch.float16
+    _sizes: dict[tuple[Shard, bool], Sizes] = field(default_factory=dict, repr=False)
 
     def build(self, build: Builder) -> tuple[Family, LogitsHead]:
         # The largest tensors go first, while there is most room for them to be held twice.
@@ -36,10 +36,12 @@ class Architecture:
 
     def sizes_on(self, shard: Shard) -> Sizes:
         """Builds the model with no weights, so that sizes cannot differ from what is loaded."""
-        self.build(build := Builder(self.config, shard))
-        return build.sizes
+        if (shard, self.tied) not in self._sizes:
+            self.build(build := Builder(self.config, shard))
+            self._sizes[shard, self.tied] = build.sizes
+        return self._sizes[shard, self.tied]
 
-    @cached_property
+    @property
     def sizes(self) -> Sizes:
         return self.sizes_on(Shard())
 

@@ -51,12 +51,23 @@ class FamilyConfig(dict[str, Any]):
             if _ACTIVATIONS.get(str(value), value) not in (None, neutral):
                 raise UnsupportedError(f"its config sets {key}")
         self.update(NEUTRAL)
-        for key, default in defaults.items():
-            own = spellings.get(key, key)
-            self[key] = written.get(own, written.get(_SYNONYMS.get(own, own), default))
+        self.update({key: self._stated(key, default) for key, default in defaults.items()})
+
+    def __missing__(self, key: str) -> Any:
+        """A size, which a saved config seldom leaves out. Only then is transformers imported."""
+        if (value := self._stated(key, ...)) is ...:
+            from transformers import CONFIG_MAPPING
+
+            usual = CONFIG_MAPPING[self.written["model_type"]]()
+            value = getattr(usual, self._spellings.get(key, key))
+        return self.setdefault(key, value)
+
+    def _stated(self, key: str, default: Any) -> Any:
+        own: str = self._spellings.get(key, key)
+        return self.written.get(own, self.written.get(_SYNONYMS.get(own, own), default))
 
     def size(self, key: str, when_unset: int | None = None) -> int:
-        value = when_unset if self.get(key) is None else self[key]
+        value = when_unset if when_unset and self.get(key) is None else self[key]
         return positive(self._spellings.get(key, key), value)
 
     @property

@@ -23,7 +23,7 @@ class Family(ABC):
     class_name: ClassVar[str]
     """transformers' class, which a checkpoint's `auto_map` may name too."""
     defaults: ClassVar[dict[str, Any]]
-    """The config keys that the family reads, with transformers' values for those left out."""
+    """The config's switches that the family reads, with transformers' values for those left out."""
     spellings: ClassVar[Config] = {}
     """From Llama's name for a key to the family's own."""
     fixed: ClassVar[Config] = {}

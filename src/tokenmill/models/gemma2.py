@@ -16,10 +16,6 @@ from tokenmill.weights.gguf.metadata import decoder_keys
 from tokenmill.weights.gguf.reader import GgufReader, Source
 
 GEMMA_LIKE = LLAMA_LIKE | {
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 26,
-    "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "head_dim": 256,
     "hidden_act": "gelu_pytorch_tanh",
@@ -50,8 +46,6 @@ class SandwichLayer(Layer):
 class Gemma2(Llama):
     name, class_name = "Gemma 2", "Gemma2ForCausalLM"
     defaults = GEMMA_LIKE | {
-        "vocab_size": 256_000,
-        "max_position_embeddings": 8192,
         "query_pre_attn_scalar": 256,
         "sliding_window_pattern": 2,
         "attn_logit_softcapping": 50.0,

@@ -24,7 +24,9 @@ class Gemma3Attention(Attention):
 class Gemma3(gemma2.Gemma2):
     name, class_name = "Gemma 3", "Gemma3ForCausalLM"
     defaults = gemma2.GEMMA_LIKE | {
+        # The published configs leave these three out.
         "vocab_size": 262_208,
+        "num_attention_heads": 8,
         "max_position_embeddings": 131_072,
         "query_pre_attn_scalar": 256,
         "sliding_window_pattern": 6,

@@ -39,8 +39,6 @@ from tokenmill.weights.gguf.metadata import expert_size
 from tokenmill.weights.gguf.reader import Source
 
 _DEFAULTS = GEMMA_LIKE | {
-    "vocab_size": 262_144,
-    "num_hidden_layers": 30,
     "sliding_window_pattern": 6,
     "per_layer_config": None,
     "global_head_dim": 512,
@@ -190,15 +188,11 @@ class Gemma4Layer:
 class Gemma4(Family):
     name, class_name = "Gemma 4", "Gemma4ForCausalLM"
     defaults = _DEFAULTS | {
-        "max_position_embeddings": 131_072,
         "sliding_window": 512,
         "use_bidirectional_attention": None,
         "hidden_size_per_layer_input": 256,
         "vocab_size_per_layer_input": 262_144,
         "pad_token_id": 0,
-        "num_experts": None,
-        "num_experts_per_tok": None,
-        "moe_intermediate_size": None,
     }
     spellings: ClassVar[Config] = {
         "hidden_act": "hidden_activation",
@@ -254,17 +248,13 @@ class Gemma4(Family):
 
 class Gemma4Unified(Gemma4):
     class_name = "Gemma4UnifiedForCausalLM"
-    defaults = _DEFAULTS | {
-        "max_position_embeddings": 262_144,
-        "sliding_window": 1024,
-        "use_bidirectional_attention": "vision",
-    }
+    defaults = _DEFAULTS | {"sliding_window": 1024, "use_bidirectional_attention": "vision"}
     fixed: ClassVar[Config] = {"enable_moe_block": False, "hidden_size_per_layer_input": 0}
 
 
 def _heads(config: FamilyConfig, index: int, layer_type: str) -> Heads:
     """Newer transformers saves the full layers' sizes layer by layer."""
-    own = {}
+    own: dict[str, int] = {}
     if "per_layer_config" in config.written:
         by_layer = config["per_layer_config"] or {}
         own = next((sizes for key, sizes in by_layer.items() if int(key) == index), {})

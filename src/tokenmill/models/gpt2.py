@@ -27,13 +27,8 @@ class Gpt2Attention(Attention):
 class Gpt2(Llama):
     name, class_name = "GPT-2", "GPT2LMHeadModel"
     defaults: ClassVar[dict[str, Any]] = {
-        "vocab_size": 50257,
-        "hidden_size": 768,
         "intermediate_size": None,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
         "hidden_act": "gelu_new",
-        "max_position_embeddings": 1024,
         "rms_norm_eps": 1e-5,
         "tie_word_embeddings": True,
         "scale_attn_weights": True,

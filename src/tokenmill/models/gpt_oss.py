@@ -33,22 +33,14 @@ class SinkAttention(Attention):
 class GptOss(Llama):
     name, class_name = "gpt-oss", "GptOssForCausalLM"
     defaults = LLAMA_LIKE | {
-        "vocab_size": 201_088,
-        "hidden_size": 2880,
-        "intermediate_size": 2880,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 64,
         "num_key_value_heads": 8,
         "head_dim": 64,
-        "max_position_embeddings": 131_072,
         "rms_norm_eps": 1e-5,
         "rope_theta": 150_000.0,
         "attention_bias": True,
         "sliding_window": 128,
         "sliding_window_pattern": 2,
         "layer_types": None,
-        "num_experts": 128,
-        "num_experts_per_tok": 4,
         "swiglu_alpha": 1.702,
         "swiglu_limit": 7.0,
     }

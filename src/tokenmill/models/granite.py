@@ -47,7 +47,6 @@ class Granite(llama.Llama):
 
 class GraniteMoe(Granite):
     name, class_name = "Granite MoE", "GraniteMoeForCausalLM"
-    defaults = Granite.defaults | {"num_experts": 8, "num_experts_per_tok": 2}
     spellings: ClassVar[Config] = {"num_experts": "num_local_experts"}
     fixed: ClassVar[Config] = {"norm_topk_prob": True, "shared_intermediate_size": 0}
     naming = Naming(respellings={".block_sparse_moe.": ".mlp.", "router.layer": "router"})

@@ -156,12 +156,8 @@ def _count_formats(
         module = each.module if is_head else f"model.{each.module}"
         is_linear = each.role in ("projection", "expert") or (is_head and not model.tied)
         format = format_at_load(None if each.role == "floats" else quantize, each.role == "table")
-        if (
-            scheme
-            and is_linear
-            and not scheme.skips(module)
-            and (packing := scheme.packing(module))
-        ):
+        packing = scheme and is_linear and not scheme.skips(module) and scheme.packing(module)
+        if packing:
             format = packing.format(torch.float32 if isinstance(packing, Fp8) else torch.float16)
         counts[format] += each.size * each.copies
     return counts

@@ -24,15 +24,9 @@ from tokenmill.weights.gguf.reader import GgufReader, Source
 FeedForward = Callable[[Tensor, Step], Tensor]
 
 LLAMA_LIKE: dict[str, Any] = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
     "num_key_value_heads": None,
     "head_dim": None,
     "hidden_act": "silu",
-    "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
     "tie_word_embeddings": False,

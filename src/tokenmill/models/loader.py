@@ -53,11 +53,12 @@ def check_config(path: Path, options: ModelOptions | None = None) -> None:
 
 
 def check_device(config: Config, options: ModelOptions) -> None:
-    model_type = str(config.get("model_type"))
-    family = FAMILIES.get(VISION_WRAPPERS.get(model_type, model_type))
-    if not (family and family.overflows_float16):
-        return
-    if compute_dtype(torch.bfloat16, options.backend.device) == torch.float16:
+    """Holds for the fallback too, and for a family inside any wrapper."""
+    parts = config, config.get("text_config")
+    types = (str(each.get("model_type")) for each in parts if isinstance(each, dict))
+    families = (FAMILIES.get(VISION_WRAPPERS.get(each, each)) for each in types)
+    overflows = any(family and family.overflows_float16 for family in families)
+    if overflows and compute_dtype(torch.bfloat16, options.backend.device) == torch.float16:
         raise SetupError(
             "This model's activations overflow float16, and this GPU has no bfloat16. Use a GPU "
             "of compute capability 8.0 or later, such as an L4 or A100, or TOKENMILL_BACKEND=cpu."

@@ -51,9 +51,7 @@ def tuned_bytes(
 ) -> int:
     """On one device. `formats` gives each one's share of the weights."""
     bits = sum(backend.layout(each).bits * count for each, count in formats.items())
-    shards = [
-        architecture.sizes_on(Shard(rank, num_ranks)).num_weights for rank in range(num_ranks)
-    ]
+    shards = [architecture.sizes_on(Shard(r, num_ranks)).num_weights for r in range(num_ranks)]
     # Ranks on the CPU all draw on the same memory.
     num_weights = max(shards) if backend.device.type == "cuda" else sum(shards)
     return round(num_weights * bits / sum(formats.values()) / 8)

@@ -9,12 +9,7 @@ from tokenmill.models.llama import LLAMA_LIKE, FeedForward, Llama
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.source import Naming
 
-_MISTRAL_LIKE = LLAMA_LIKE | {
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "sliding_window": None,
-}
+_MISTRAL_LIKE = LLAMA_LIKE | {"num_key_value_heads": 8, "sliding_window": None}
 _MINISTRAL3_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 1_000_000.0,
@@ -42,12 +37,7 @@ class Mistral(Llama):
 
 class Mixtral(Llama):
     name, class_name = "Mixtral", "MixtralForCausalLM"
-    defaults = _MISTRAL_LIKE | {
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1_000_000.0,
-        "num_experts": 8,
-        "num_experts_per_tok": 2,
-    }
+    defaults = _MISTRAL_LIKE | {"rms_norm_eps": 1e-5, "rope_theta": 1_000_000.0}
     spellings: ClassVar[Config] = {"num_experts": "num_local_experts"}
     fixed: ClassVar[Config] = {"norm_topk_prob": True}
     naming = Naming(respellings={".block_sparse_moe.": ".mlp."})
@@ -58,13 +48,7 @@ class Mixtral(Llama):
 
 class Ministral3(Llama):
     name, class_name = "Ministral 3", "Ministral3ForCausalLM"
-    defaults = _MISTRAL_LIKE | {
-        "vocab_size": 131_072,
-        "num_hidden_layers": 34,
-        "head_dim": 128,
-        "max_position_embeddings": 262_144,
-        "rms_norm_eps": 1e-5,
-    }
+    defaults = _MISTRAL_LIKE | {"head_dim": 128, "rms_norm_eps": 1e-5}
 
     def rope(self, index: int) -> Rope:
         options = rope_parameters(self.config, _MINISTRAL3_ROPE)

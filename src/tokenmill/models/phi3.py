@@ -19,10 +19,6 @@ class Phi3Attention(Attention):
 class Phi3(Llama):
     name, class_name = "Phi-3", "Phi3ForCausalLM"
     defaults = LLAMA_LIKE | {
-        "vocab_size": 32064,
-        "hidden_size": 3072,
-        "intermediate_size": 8192,
-        "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
         "partial_rotary_factor": 1.0,

@@ -51,8 +51,7 @@ class ModelInfo:
 
 
 class Model(Protocol):
-    @property
-    def info(self) -> ModelInfo: ...
+    info: ModelInfo
 
     def cache_budget(self) -> CacheBudget:
         """Measured from the memory that is free now, before `open_cache`."""
@@ -79,8 +78,10 @@ class Model(Protocol):
 
     def forget(self, sequence_id: int) -> None:
         """The sequence has ended, or will start again from position 0."""
+        return  # Most models keep all of a sequence in its pages and its slot.
 
     def check_alive(self) -> None:
         """Raises `DeviceLostError` if no step could run. Quick, and safe on any thread."""
+        return  # A device in this process only shows that it is lost when a step runs.
 
     def close(self) -> None: ...

@@ -17,10 +17,7 @@ class Qwen2Attention(Attention):
 class Qwen2(Llama):
     name, class_name = "Qwen2", "Qwen2ForCausalLM"
     defaults = LLAMA_LIKE | {
-        "vocab_size": 151_936,
-        "intermediate_size": 22016,
         "num_key_value_heads": 32,
-        "max_position_embeddings": 32768,
         "sliding_window": 4096,
         "use_sliding_window": False,
         "max_window_layers": 28,
@@ -47,9 +44,7 @@ class Gguf(GgufReader):
 
     names: ClassVar[Config] = {
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-        **{
-            f"ffn_{each}_shexp": f"mlp.shared_expert.{each}_proj" for each in ("gate", "up", "down")
-        },
+        **{f"ffn_{e}_shexp": f"mlp.shared_expert.{e}_proj" for e in ("gate", "up", "down")},
     }
 
     def read_config(self) -> dict[str, Any]:

@@ -6,11 +6,9 @@ from tokenmill.models.config import Config
 from tokenmill.models.layers.attention import Attention, ends_period
 from tokenmill.models.layers.mlp import Experts, Mlp
 from tokenmill.models.layers.norm import RMS_NORM
-from tokenmill.models.llama import LLAMA_LIKE, FeedForward, Llama
+from tokenmill.models.llama import FeedForward, Llama
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.qwen2 import Qwen2
-
-QWEN3_LIKE = LLAMA_LIKE | {"vocab_size": 151_936, "attention_bias": False}
 
 
 class Qwen3Attention(Attention):
@@ -25,17 +23,10 @@ class Qwen3(Qwen2):
 
 class Qwen3Moe(Llama):
     name, class_name = "Qwen3 MoE", "Qwen3MoeForCausalLM"
-    defaults = QWEN3_LIKE | {
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_hidden_layers": 24,
+    defaults = Llama.defaults | {
         "num_key_value_heads": 4,
-        "max_position_embeddings": 32768,
         "sliding_window": 4096,
         "use_sliding_window": False,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
         "norm_topk_prob": False,
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,

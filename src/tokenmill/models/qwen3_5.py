@@ -18,7 +18,6 @@ from tokenmill.models.llama import FeedForward, Llama, Mixer
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.sizes import Slice
 from tokenmill.models.loading.source import Naming
-from tokenmill.models.qwen3 import QWEN3_LIKE
 from tokenmill.weights.gguf.metadata import decoder_keys, expert_keys, expert_size
 from tokenmill.weights.gguf.reader import Source
 
@@ -57,21 +56,12 @@ class ExpertsWithShared:
 
 class Qwen35(Llama):
     name, class_name = "Qwen 3.5", "Qwen3_5ForCausalLM"
-    defaults = QWEN3_LIKE | {
-        "vocab_size": 248_320,
-        "intermediate_size": 12288,
-        "num_attention_heads": 16,
+    defaults = Llama.defaults | {
         "num_key_value_heads": 4,
         "head_dim": 256,
-        "max_position_embeddings": 32768,
         "partial_rotary_factor": 0.25,
         "layer_types": None,
         "full_attention_interval": 4,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
     }
     fixed: ClassVar[Config] = {
         "hidden_act": "silu",
@@ -96,16 +86,7 @@ class Qwen35(Llama):
 
 class Qwen35Moe(Qwen35):
     name, class_name = "Qwen 3.5 MoE", "Qwen3_5MoeForCausalLM"
-    defaults = Qwen35.defaults | {
-        "hidden_size": 2048,
-        "num_hidden_layers": 40,
-        "num_key_value_heads": 2,
-        "num_experts": 256,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 512,
-        "shared_expert_intermediate_size": 512,
-        "norm_topk_prob": True,
-    }
+    defaults = Qwen35.defaults | {"num_key_value_heads": 2, "norm_topk_prob": True}
     fixed: ClassVar[Config] = {**Qwen35.fixed, "mlp_only_layers": [], "decoder_sparse_step": 1}
 
     def feed_forward(self, build: Builder, index: int) -> FeedForward:

@@ -13,19 +13,13 @@ from tokenmill.models.config import Config
 from tokenmill.models.layers.rotary import Rope, read_mrope
 from tokenmill.models.llama import FeedForward, Layer, Llama
 from tokenmill.models.loading.builder import Builder
-from tokenmill.models.qwen3 import QWEN3_LIKE, Qwen3Attention, experts_or_mlp
+from tokenmill.models.qwen3 import Qwen3Attention, experts_or_mlp
 from tokenmill.weights.weight import Weight
 
 
 class Qwen3VL(Llama):
     name, class_name = "Qwen3-VL", "Qwen3VLTextModel"
-    defaults = QWEN3_LIKE | {
-        "intermediate_size": 22016,
-        "num_key_value_heads": 32,
-        "head_dim": 128,
-        "max_position_embeddings": 128_000,
-        "rope_theta": 500_000.0,
-    }
+    defaults = Llama.defaults | {"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5}
     attention = Qwen3Attention
 
     def __init__(self, build: Builder) -> None:
@@ -65,16 +59,9 @@ class Qwen3VL(Llama):
 class Qwen3VLMoe(Qwen3VL):
     name, class_name = "Qwen3-VL MoE", "Qwen3VLMoeTextModel"
     defaults = Qwen3VL.defaults | {
-        "hidden_size": 2048,
-        "intermediate_size": 5632,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 16,
         "num_key_value_heads": 16,
         "head_dim": None,
         "tie_word_embeddings": True,
-        "num_experts": 60,
-        "num_experts_per_tok": 4,
-        "moe_intermediate_size": 1408,
         "norm_topk_prob": True,
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,

@@ -11,12 +11,7 @@ from tokenmill.weights.gguf.metadata import decoder_keys
 class SmolLM3(llama.Llama):
     name, class_name = "SmolLM3", "SmolLM3ForCausalLM"
     defaults = llama.LLAMA_LIKE | {
-        "vocab_size": 128_256,
-        "hidden_size": 2048,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 16,
         "num_key_value_heads": 4,
-        "max_position_embeddings": 32768,
         "rope_theta": 2_000_000.0,
         "tie_word_embeddings": True,
         "attention_bias": False,

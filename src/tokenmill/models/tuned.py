@@ -15,14 +15,14 @@ from tokenmill.models.loading.sizes import Slice
 from tokenmill.models.loading.source import LanguageModel, WeightSource, refuse_unread
 from tokenmill.models.memory import check_room
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.protocol import ModelInfo, PreparedAdapter
+from tokenmill.models.protocol import Model, ModelInfo, PreparedAdapter
 from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.quantized import as_index
 from tokenmill.weights.weight import Quantization, WeightFormat
 
 
-class TunedModel:
+class TunedModel(Model):
     """Owns its back end, and closes it."""
 
     def __init__(
@@ -45,7 +45,6 @@ class TunedModel:
             context_length=served,
             options=options,
             kv_cache_dtype=architecture.kv_cache_dtype,
-            is_transposed=architecture.family.naming.is_transposed,
         )
         family, head = architecture.build(build)
         self._family = family
@@ -97,12 +96,6 @@ class TunedModel:
             batch = self._family.place_embeddings(batch)
         return self._launch(batch, samples)
 
-    def forget(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its pages and its slot."""
-
-    def check_alive(self) -> None:
-        """A device in this process only shows that it is lost when a step runs."""
-
     def close(self) -> None:
         self._backend.close()
 
@@ -121,12 +114,11 @@ def load_tuned(
         architecture, read = find_language_model(
             checkpoint, architecture, options.quantize, options.kv_cache_dtype
         )
-        model = TunedModel(
-            architecture, read, backend, options.context_length, peers, options.backend
-        )
+        rest = options.context_length, peers, options.backend
+        model = TunedModel(architecture, read, backend, *rest)
         if not peers or peers.rank == 0:  # The others skip what counts once.
             checkpoint.check_all_read()
-            refuse_unread(read.unread(model.spare))
+            refuse_unread(read.unread(model.spare), checkpoint)
         if (fault := backend.check(architecture.vocab_size)) is None:
             return model
         # The card may have no room for the weights twice.
@@ -134,9 +126,7 @@ def load_tuned(
         backend.close()
         backend = fall_back(options.backend, backend.name, SetupError(fault))
         check_room(architecture, checkpoint, backend, options)  # Packed weights are widened there.
-        return TunedModel(
-            architecture, read, backend, options.context_length, peers, options.backend
-        )
+        return TunedModel(architecture, read, backend, *rest)
     except BaseException:
         backend.close()
         raise

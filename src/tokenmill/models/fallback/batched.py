@@ -1,6 +1,5 @@
 """A transformers model as the engine sees it, with a whole step in one forward pass."""
 
-import inspect
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,8 +20,7 @@ _CACHE_SHARE = 0.6
 class BatchedModel(FallbackModel):
     def __init__(self, module: Any, cache: PagedCache, info: ModelInfo) -> None:
         """`cache` is a small one that the module has filled."""
-        super().__init__(info)
-        self._module, self._cache = module, cache
+        self._module, self._cache, self.info = module, cache, info
 
     def cache_budget(self) -> CacheBudget:
         room = int(free_device_bytes(self._module.device) * _CACHE_SHARE)
@@ -32,9 +30,6 @@ class BatchedModel(FallbackModel):
         self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
     ) -> None:
         self._cache = PagedCache(num_pages, like=self._cache)
-
-    def forget(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its pages."""
 
     def close(self) -> None:
         self._cache = PagedCache(0)
@@ -68,7 +63,3 @@ def run_step(module: Any, cache: PagedCache, batch: Batch, /, **inputs: Any) -> 
         usual = {"position_ids": place(batch.positions)[:, None], "use_cache": False}
         logits: Tensor = module(input_ids=ids, return_dict=True, **usual | inputs).logits[:, 0]
     return (logits if len(logits) == len(wanted) else logits[wanted]).float()
-
-
-def cache_keyword(module: Any) -> str:
-    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"

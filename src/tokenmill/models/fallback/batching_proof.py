@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from tokenmill.backends.step import Batch
-from tokenmill.models.fallback.batched import cache_keyword, run_step
+from tokenmill.models.fallback.batched import run_step
 from tokenmill.models.fallback.network import Network
 from tokenmill.models.fallback.paged_attention import IMPLEMENTATION, PagedCache, UnbatchableError
 from tokenmill.models.fallback.probe import Traits, ordinary_ids, relative_error
@@ -96,7 +96,9 @@ def _prove(
     # logits beside a far one, and whatever length the model's own cache would report.
     last = _batch(texts, _STEPS[-1])
     positions = torch.tensor([[_LENGTH - 1], [context_length - 1]], device=module.device)
-    far = {"position_ids": positions, cache_keyword(module): _LongCache(context_length - 1)}
+    takes = inspect.signature(module.forward).parameters
+    keyword = "cache" if "cache" in takes else "past_key_values"
+    far = {"position_ids": positions, keyword: _LongCache(context_length - 1)}
     if not relative_error(run_step(module, cache, last, **far)[0], found[0, -1]) <= allowed:
         raise UnbatchableError("it reads a text's length from more than each token's position")
     return cache

@@ -19,16 +19,8 @@ class Network:
         self._keywords = set(inspect.signature(module.forward).parameters)
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
-
-    @property
-    def takes_positions(self) -> bool:
-        return "position_ids" in self._keywords
-
-    def pass_positions(self, is_passed: bool) -> None:
+        self.takes_positions = "position_ids" in self._keywords
         """Without them, the model counts for itself."""
-        self._keywords = self._keywords - {"position_ids"} | (
-            {"position_ids"} if is_passed else set()
-        )
 
     @torch.no_grad()
     def run(
@@ -43,18 +35,12 @@ class Network:
 
         A `state` of None asks for none to be kept. `embeddings` are (position, rows).
         """
-        stop = start + len(token_ids)
-        optional = {
-            "position_ids": torch.arange(start, stop, device=self.device)[None],
-            "logits_to_keep": num_logits,
-        }
-        output = self.module(
-            **self._inputs(token_ids, start, embeddings),
-            **{key: value for key, value in optional.items() if key in self._keywords},
-            **(state or {}),
-            use_cache=state is not None,
-            return_dict=True,
-        )
+        inputs: dict[str, Any] = self._inputs(token_ids, start, embeddings)
+        if self.takes_positions:
+            inputs["position_ids"] = start + torch.arange(len(token_ids), device=self.device)[None]
+        if "logits_to_keep" in self._keywords:
+            inputs["logits_to_keep"] = num_logits
+        output = self.module(**inputs, **state or {}, use_cache=state is not None, return_dict=True)
         kept = next(({key: output[key]} for key in _STATE_KEYWORDS if key in output), {})
         return output.logits[0, -num_logits:].float(), kept
 

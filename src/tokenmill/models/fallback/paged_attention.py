@@ -143,11 +143,8 @@ def _make_groups(batch: Batch, device: torch.device) -> list[_Group]:
             pages = batch.page_table[
                 sequences[:, None], np.minimum(columns, positions[:, -1:] // PAGE_SIZE)
             ]
-            arrays = (
-                torch.tensor(each, dtype=torch.long, device=device)
-                for each in (rows, positions, pages)
-            )
-            groups.append(_Group(next(arrays), next(arrays), next(arrays)))
+            placed = (torch.tensor(each, device=device).long() for each in (rows, positions, pages))
+            groups.append(_Group(next(placed), next(placed), next(placed)))
     return groups
 
 

@@ -57,10 +57,10 @@ def probe(network: Network, num_ids: int) -> Traits:
     allowed = _rounding_allowance(whole, network.dtype)
     counts_from_zero = True
     if network.takes_positions:
-        network.pass_positions(False)
+        network.takes_positions = False
         stock, _ = network.run(ids, num_logits=_LENGTH)
         counts_from_zero = not relative_error(whole, stock) > allowed
-        network.pass_positions(counts_from_zero)
+        network.takes_positions = counts_from_zero
         whole = whole if counts_from_zero else stock
     half = _LENGTH // 2
     other_ending, _ = network.run(ids[:half] + ids[:half], num_logits=_LENGTH)
@@ -69,7 +69,7 @@ def probe(network: Network, num_ids: int) -> Traits:
     singly = _error_in_parts(network, ids, _SINGLE_CUTS, whole)
     if not singly <= allowed:
         # Every run then starts at 0, and Reformer cannot pad a text whose positions are given.
-        network.pass_positions(False)
+        network.takes_positions = False
         return Traits(Resumes.NONE, is_causal, counts_from_zero, whole.shape[1], 0, 0)
     # Going on token by token is what `generate` does, so its error shows what rounding costs.
     in_pieces = _error_in_parts(network, ids, _PIECE_CUTS, whole)

@@ -6,11 +6,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from tokenmill.backends.machine import free_device_bytes
-from tokenmill.backends.step import (
-    PAGE_SIZE,
-    Batch,
-    CacheBudget,
-)
+from tokenmill.backends.step import PAGE_SIZE, Batch, CacheBudget
 from tokenmill.models.fallback.model import FallbackModel
 from tokenmill.models.fallback.network import Network, State
 from tokenmill.models.fallback.probe import Resumes, Traits
@@ -36,9 +32,7 @@ class SingleModel(FallbackModel):
         self, network: Network, traits: Traits, info: ModelInfo, short_context: int | None
     ) -> None:
         """Past `short_context`, LongRoPE turns all positions anew, so the state is made again."""
-        super().__init__(info)
-        self._network = network
-        self._traits = traits
+        self._network, self._traits, self.info = network, traits, info
         self._short_context = short_context
         self._piece = 512 if network.device.type == "cuda" else 64
         self._histories: dict[int, _History] = {}

@@ -56,7 +56,7 @@ def load_stock(
             f"The checkpoint lacks {len(missing)} of the tensors that its config.json calls for, "
             f"such as {missing[0]}. Download it again, and check that it is made to generate text."
         )
-    refuse_unread(_left_out(module, report["unexpected_keys"]))
+    refuse_unread(_left_out(module, report["unexpected_keys"]), checkpoint)
     return module.eval()
 
 

@@ -119,13 +119,13 @@ class Attention:
             num_kv_heads=len(self.own_kv_heads),
             head_dim=self.heads.head_dim,
             scale=self.scale,
-            rotary=rope and build.by_position(Rope.tables, rope),
+            rotary=build.by_position(Rope.tables, rope) if rope else None,
             window=self.window,
             soft_cap=build.config["attn_logit_softcapping"],
             query_norm=self._head_norm(build, "q_norm"),
             key_norm=self._head_norm(build, "k_norm") if self.has_keys else None,
             kv_cache_dtype=build.kv_cache_dtype,
-            query_scales=rope and build.by_position(Rope.query_scales, rope),
+            query_scales=build.by_position(Rope.query_scales, rope) if rope else None,
         )
 
     def _head_norm(self, build: Builder, module: str) -> NormWeights | None:

@@ -81,6 +81,5 @@ def _experts(
         biases = (build.floats(f"{name}_proj.bias", size) for name in ("gate", "up"))
         gate_bias, up_bias = (bias[own.start : own.stop] for bias in biases)
         down_bias = build.floats("down_proj.bias", build.hidden_size)
-        yield Expert(
-            gate, up, down, gate_bias, up_bias, down_bias if build.shard.is_first else None
-        )
+        counted_once = down_bias if build.shard.is_first else None
+        yield Expert(gate, up, down, gate_bias, up_bias, counted_once)

@@ -77,7 +77,6 @@ class Builder:
         context_length: int = 1,
         options: BackendOptions | None = None,
         kv_cache_dtype: torch.dtype = torch.float16,
-        is_transposed: bool = False,
     ) -> None:
         self.config, self.shard, self.kv_cache_dtype = config, shard, kv_cache_dtype
         self.backend = backend or cast(Backend, _NoBackend())
@@ -91,8 +90,7 @@ class Builder:
         """The starts of the names of tensors that may be stored, and have no use."""
         self.by_position = cache(lambda make, key: make(key, context_length))
         """Makes a table for the served context once, for all layers with an equal key."""
-        self._read, self._is_transposed = read, is_transposed
-        self._options = options or BackendOptions()
+        self._read, self._options = read, options or BackendOptions()
         self._held: dict[str, AnyWeight] = {}
 
     def at(self, module: str) -> Self:
@@ -165,10 +163,7 @@ class Builder:
             del self._held[module]
         for each in slices:
             if each.module not in self._held:
-                flips = self._is_transposed and each.role == "projection"
-                whole = read(f"{each.module}.weight", each.shape[::-1] if flips else each.shape)
-                flips = flips and isinstance(whole, Weight)
-                self._held[each.module] = cast(Weight, whole).transposed() if flips else whole
+                self._held[each.module] = whole = read(f"{each.module}.weight", each.shape)
                 self.formats.add(whole.format)
         return [_cut(self._held[each.module], each) for each in slices]
 

@@ -17,7 +17,7 @@ from tokenmill.weights.weight import AnyWeight, Quantization, Weight, WeightForm
 WeightSource = Callable[[str, tuple[int, ...]], AnyWeight]
 """Gives the weight of a name, such as `layers.0.mlp.up_proj.weight` or `HEAD`, and a shape.
 
-Only a matrix may be quantized. It is then `[out, in]`, even if it was asked for as `[in, out]`.
+A matrix is `[out, in]`, and only a matrix may be quantized.
 """
 
 HEAD = "lm_head.weight"
@@ -62,9 +62,12 @@ def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor
     return weight.values if isinstance(weight, Weight) else weight.dequantize()
 
 
-def refuse_unread(names: list[str]) -> None:
+def refuse_unread(names: list[str], checkpoint: Checkpoint) -> None:
     """Layers' weights that are left out, as by a wrong config, would change the answers."""
-    if names:
+    # AutoGPTQ stores a bias of zeros for each projection that has none.
+    biases = (name for name in checkpoint.tensors.keys() & set(names) if name.endswith(".bias"))
+    zeros = {name for name in biases if not checkpoint.load(name).dequantize().any()}
+    if names := sorted(set(names) - zeros):
         raise SetupError(
             f"config.json has no place for {len(names)} of the checkpoint's tensors, such as "
             f"{names[0]}. Use the config.json that was saved with these weights, merge any "
@@ -93,29 +96,25 @@ class LanguageModel:
         self._read_names: set[str] = set()
         landmark, stored = f"{naming.final_norm}.weight", checkpoint.tensors
         self._prefix = next((e for e in _BODY_PREFIXES if e + landmark in stored), "model.")
-        self._table = f"{self._prefix}{naming.embedding}.weight"
+        self._tables = self._prefix + naming.embedding
+        self._table = f"{self._tables}.weight"
         self._layers = f"{self._prefix}{naming.layers}."
         own_head = next((name for name in _HEAD_NAMES if name in stored), None)
         self._head = own_head or (self._table if tied else HEAD)
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> AnyWeight:
-        is_transposed = self._naming.is_transposed and name.startswith(f"{self._naming.layers}.")
         if expert := EXPERT_NAME.fullmatch(name):
             stored_name, weight = self._experts.read(self._prefix + name, shape)
             self._check_like_first(expert.group(1, 3, 4), name, weight.format)
         else:
-            stored_name = self._stored_name(name)
-            info = self._checkpoint.tensors.get(stored_name)
-            stored_shape = shape[::-1] if is_transposed and info and info.format else shape
-            weight = self._checkpoint.read_weight(stored_name, stored_shape)
+            weight = self._read(stored_name := self._stored_name(name), shape)
         self._read_names.add(stored_name)
         if not isinstance(weight, Weight) or len(shape) != 2:
             return weight
         if self._quantize == "int4" and name.split(".")[-2] not in self._naming.never_int4:
             from tokenmill.weights.int4 import quantize_int4
 
-            values = weight.values.T if is_transposed else weight.values
-            return quantize_int4(values, self._is_table(stored_name))
+            return quantize_int4(weight.values, self._is_table(stored_name))
         if self._quantize == "int8":
             return Weight(weight.values, "int8")
         return Weight(weight.values, "bf16" if weight.values.dtype == torch.bfloat16 else "float")
@@ -133,12 +132,9 @@ class LanguageModel:
     def unread(self, spare: Iterable[str]) -> list[str]:
         """The layers' stored tensors that nothing asked for, but those that start as `spare` do."""
         starts = tuple(self._prefix + each for each in spare)
-        left = (
-            e
-            for e in self._checkpoint.tensors.keys() - self._read_names
-            if e.startswith(self._layers)
-        )
-        return sorted(e for e in left if not (e.startswith(starts) or _NOT_WEIGHTS.search(e)))
+        left = self._checkpoint.tensors.keys() - self._read_names
+        in_layers = (e for e in left if e.startswith(self._layers) and not e.startswith(starts))
+        return [e for e in in_layers if not _NOT_WEIGHTS.search(e)]
 
     def is_all_bf16(self, names: Iterable[str]) -> bool:
         """Whether these matrices are in bf16, and no other is quantized."""
@@ -156,18 +152,22 @@ class LanguageModel:
 
     def count_formats(self) -> Counter[WeightFormat]:
         """How many of the stored matrices' weights a back end gets in each. Reads none."""
-        starts = self._layers, self._table.removesuffix(".weight")
         counts: Counter[WeightFormat] = Counter()
         for name, info in self._checkpoint.tensors.items():
-            if len(info.shape) > 1 and (name.startswith(starts) or name == self._head):
+            if len(info.shape) > 1 and (name.startswith(self._layers) or self._is_table(name)):
                 format = info.format or format_at_load(self._quantize, self._is_table(name))
                 counts[format] += math.prod(info.shape)
         return counts or Counter({format_at_load(self._quantize, False): 1})
 
+    def _read(self, name: str, shape: tuple[int, ...]) -> AnyWeight:
+        info = self._checkpoint.tensors.get(name)
+        is_floats = info is not None and info.format is None
+        if self._naming.is_transposed and is_floats and name.startswith(self._layers):
+            return Weight(self._checkpoint.read(name, shape[::-1]).t())
+        return self._checkpoint.read_weight(name, shape)
+
     def _is_table(self, stored_name: str) -> bool:
-        return stored_name == self._head or stored_name.startswith(
-            self._table.removesuffix(".weight")
-        )
+        return stored_name == self._head or stored_name.startswith(self._tables)
 
     def _stored_name(self, name: str) -> str:
         if name == HEAD:

@@ -24,7 +24,7 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.models.parallel.adapters import AdapterSender, RemoteAdapter
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment, Call
 from tokenmill.models.parallel.processes import RankProcesses
-from tokenmill.models.protocol import ModelInfo
+from tokenmill.models.protocol import Model, ModelInfo
 from tokenmill.weights.lora import Adapter
 
 _NO_TOKEN_ID = -1
@@ -54,7 +54,7 @@ class _PendingStep:
         return self._outcome
 
 
-class ParallelModel:
+class ParallelModel(Model):
     def __init__(self, folder: Path, options: ModelOptions) -> None:
         self._size = options.tensor_parallel
         self._on_gpus = options.backend.device.type == "cuda"
@@ -73,7 +73,7 @@ class ParallelModel:
         # Async scheduling takes each rank's own sample, and only like cards give the same.
         are_alike = len({info.description for info in infos}) == 1
         self._numbers = itertools.count()
-        self.info: ModelInfo = replace(
+        self.info = replace(
             infos[0],
             description=f"{infos[0].description}; split over {self._size} ranks with {link}",
             limits=replace(
@@ -136,9 +136,6 @@ class ParallelModel:
         if not async_scheduling:
             pending()
         return pending
-
-    def forget(self, sequence_id: int) -> None:
-        """All of a sequence's state is in its pages."""
 
     def check_alive(self) -> None:
         self._ranks.check_alive()

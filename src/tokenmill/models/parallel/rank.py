@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from tokenmill.backends.selection import open_backend
-from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, SamplingMetadata, Token
+from tokenmill.backends.step import Batch, PendingTokens, SamplingMetadata, Token
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.parallel.adapters import receive_adapters
@@ -37,17 +37,11 @@ class _Rank:
         checkpoint = open_checkpoint(folder)
         architecture = read_architecture(checkpoint.config)
         self.model = load_tuned(architecture, checkpoint, backend, options, self.peers)
+        self.cache_budget, self.open_cache = self.model.cache_budget, self.model.open_cache
         self._adapters: dict[int, PreparedAdapter] = {}
         if self.model.info.num_adapter_slots:
-            threading.Thread(
-                target=receive_adapters,
-                args=(
-                    Connection(assignment.adapters_fd),
-                    self.model.prepare_adapter,
-                    self._adapters,
-                ),
-                daemon=True,
-            ).start()
+            ends = Connection(assignment.adapters_fd), self.model.prepare_adapter, self._adapters
+            threading.Thread(target=receive_adapters, args=ends, daemon=True).start()
 
     def serve_one_call(self) -> None:
         call: Call = self._connection.recv()
@@ -58,12 +52,6 @@ class _Rank:
         if call.wants_reply:
             progress = self._num_forward_passes, self.peers.num_exchanges
             send(self._connection, replace(reply, progress=progress))
-
-    def cache_budget(self) -> CacheBudget:
-        return self.model.cache_budget()
-
-    def open_cache(self, num_pages: int, num_window_pages: int | None, num_states: int) -> None:
-        self.model.open_cache(num_pages, num_window_pages, num_states)
 
     def load_adapter(self, slot: int, number: int) -> None:
         self.model.load_adapter(slot, self._adapters[number])

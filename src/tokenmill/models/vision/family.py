@@ -36,6 +36,8 @@ class Tiles:
 
 
 class VisionFamily(Protocol):
+    """A family is made from the model's folder and transformers' config."""
+
     name: str
     image_token_id: int
     placeholder_id: int

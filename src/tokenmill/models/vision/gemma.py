@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import AutoModel
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma3.modeling_gemma3 import Gemma3MultiModalProjector
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
@@ -21,18 +21,14 @@ class Gemma3(VisionFamily):
     margin = "\n\n"
     is_bidirectional = True
 
-    def __init__(self, folder: Path) -> None:
-        config: Any = transformers.Gemma3Config.from_pretrained(folder)
+    def __init__(self, folder: Path, config: Any) -> None:
         config.vision_config.vision_use_head = False
         self.image_token_id = config.image_token_id
         self.placeholder_id = config.boi_token_id
         self.processor: Any = Gemma3ImageProcessorPil.from_pretrained(folder)
-        self._tower = _tower_of(config)
+        self._tower = AutoModel.from_config(config.vision_config)
         self._projector = Gemma3MultiModalProjector(config)
-        self.parts: dict[str, nn.Module] = {
-            "vision_tower": self._tower,
-            "multi_modal_projector": self._projector,
-        }
+        self.parts = {"vision_tower": self._tower, "multi_modal_projector": self._projector}
         inner = (self.image_token_id,) * config.mm_tokens_per_image
         self._token_ids = (config.boi_token_id, *inner, config.eoi_token_id)
 
@@ -50,15 +46,12 @@ class _Gemma4Tiling(VisionFamily):
 
     name = "Gemma 4"
 
-    def _configure(self, folder: Path) -> Any:
-        """Gives transformers' config."""
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    def __init__(self, folder: Path, config: Any) -> None:
         self.image_token_id = self.placeholder_id = config.image_token_id
         self.is_bidirectional = config.text_config.use_bidirectional_attention == "vision"
         # The unified model's own processor has the same settings and sizes, and needs torchvision.
         self.processor: Any = Gemma4ImageProcessorPil.from_pretrained(folder)
         self._start_id, self._end_id = config.boi_token_id, config.eoi_token_id
-        return config
 
     def cut(self, picture: Pixels) -> Tiles:
         settings = self.processor
@@ -75,14 +68,11 @@ class _Gemma4Tiling(VisionFamily):
 
 
 class Gemma4(_Gemma4Tiling):
-    def __init__(self, folder: Path) -> None:
-        config = self._configure(folder)
-        self._tower = _tower_of(config)
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__(folder, config)
+        self._tower = AutoModel.from_config(config.vision_config)
         self._embedder = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
-        self.parts: dict[str, nn.Module] = {
-            "vision_tower": self._tower,
-            "embed_vision": self._embedder,
-        }
+        self.parts = {"vision_tower": self._tower, "embed_vision": self._embedder}
 
     def forward(self, pixels: Tensor) -> Tensor:
         features = self._tower(*_patches(pixels, self.processor.patch_size)).last_hidden_state
@@ -93,10 +83,10 @@ class Gemma4(_Gemma4Tiling):
 class Gemma4Unified(_Gemma4Tiling):
     """No tower: each token is a projection of its own pixels."""
 
-    def __init__(self, folder: Path) -> None:
-        config = self._configure(folder)
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__(folder, config)
         self._embedder = Gemma4UnifiedVisionEmbedder(config.vision_config, config.text_config)
-        self.parts: dict[str, nn.Module] = {"embed_vision": self._embedder}
+        self.parts = {"embed_vision": self._embedder}
 
     def forward(self, pixels: Tensor) -> Tensor:
         side = self.processor.patch_size * self.processor.pooling_kernel_size
@@ -111,10 +101,3 @@ def _patches(pixels: Tensor, side: int) -> tuple[Tensor, Tensor]:
     patches = grid.permute(1, 3, 2, 4, 0).reshape(1, num_rows * num_columns, -1)
     index = torch.arange(num_rows * num_columns, device=pixels.device)
     return patches, torch.stack([index % num_columns, index // num_columns], dim=-1)[None]
-
-
-def _tower_of(config: Any) -> nn.Module:
-    tower: nn.Module = transformers.AutoModel.from_config(
-        config.vision_config, attn_implementation="sdpa"
-    )
-    return tower

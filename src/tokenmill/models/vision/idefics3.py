@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
-from torch import Tensor, nn
-from transformers import AutoConfig
+from torch import Tensor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3Connector,
@@ -23,18 +22,13 @@ class Idefics3(VisionFamily):
 
     name = "Idefics3"
 
-    def __init__(self, folder: Path) -> None:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    def __init__(self, folder: Path, config: Any) -> None:
         vision = config.vision_config
-        vision._attn_implementation = "sdpa"
         self.image_token_id = self.placeholder_id = config.image_token_id
         self.processor: Any = Idefics3ImageProcessorPil.from_pretrained(folder)
         self._tower = Idefics3VisionTransformer(vision)
         self._connector = Idefics3Connector(config)
-        self.parts: dict[str, nn.Module] = {
-            "vision_model": self._tower,
-            "connector": self._connector,
-        }
+        self.parts = {"vision_model": self._tower, "connector": self._connector}
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.image_processing_base import ImageProcessingMixin
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
@@ -23,8 +23,7 @@ _MAX_PADDED_SIDE = 4096
 class Llava(VisionFamily):
     name = "LLaVA"
 
-    def __init__(self, folder: Path) -> None:
-        config: Any = transformers.LlavaConfig.from_pretrained(folder)
+    def __init__(self, folder: Path, config: Any) -> None:
         vision = config.vision_config
         if vision.model_type not in _CLASS_TOKENS:
             raise NoVisionError(f"this model's vision tower ({vision.model_type}) is not supported")
@@ -42,12 +41,9 @@ class Llava(VisionFamily):
         # Layers past the last wanted one, and SigLIP's pooling head, would run for nothing.
         vision.num_hidden_layers = max(1, *self._layers)
         vision.vision_use_head = False
-        self._tower = transformers.AutoModel.from_config(vision, attn_implementation="sdpa")
+        self._tower = transformers.AutoModel.from_config(vision)
         self._projector = LlavaMultiModalProjector(config)
-        self.parts: dict[str, nn.Module] = {
-            "vision_tower": self._tower,
-            "multi_modal_projector": self._projector,
-        }
+        self.parts = {"vision_tower": self._tower, "multi_modal_projector": self._projector}
 
     def cut(self, picture: Pixels) -> Tiles:
         pixels = self.processor([self._tamed(picture)], **AS_BYTES)["pixel_values"]

@@ -76,13 +76,16 @@ def _family_name(config: Config) -> str:
 
 
 def _load(family_name: str, folder: Path, device: torch.device) -> Encoder:
+    from transformers import AutoConfig
     from transformers.initialization import no_init_weights
 
     module, name = family_name.split(".")
     build = getattr(import_module(f"{__package__}.{module}"), name)
     try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.vision_config._attn_implementation = "sdpa"
         with no_init_weights():
-            family: VisionFamily = build(folder)
+            family: VisionFamily = build(folder, config)
     except OSError as error:
         raise SetupError(
             "The model's image settings (preprocessor_config.json) are missing or damaged. "

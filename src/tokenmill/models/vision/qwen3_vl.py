@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig
+from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
@@ -19,16 +18,14 @@ _MAX_ASPECT = 200
 
 
 class Qwen3VL(VisionFamily):
-    def __init__(self, folder: Path) -> None:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    def __init__(self, folder: Path, config: Any) -> None:
         vision = config.vision_config
-        vision._attn_implementation = "sdpa"
         self._has_deepstack = config.model_type.startswith("qwen3_vl")
         self.name = "Qwen3-VL" if self._has_deepstack else "Qwen 3.5"
         self.image_token_id = self.placeholder_id = config.image_token_id
         self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
         self._tower = (Qwen3VLVisionModel if self._has_deepstack else Qwen3_5VisionModel)(vision)
-        self.parts: dict[str, nn.Module] = {"visual": self._tower}
+        self.parts = {"visual": self._tower}
         self._patch, self._merge = vision.patch_size, vision.spatial_merge_size
         self.num_deepstack = len(vision.deepstack_visual_indexes) if self._has_deepstack else 0
         self._num_frames = vision.temporal_patch_size

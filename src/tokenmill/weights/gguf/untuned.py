@@ -5,12 +5,7 @@ Its own reading of their metadata leaves keys out, such as StarCoder2's theta, a
 
 from collections.abc import Callable
 
-from tokenmill.weights.gguf.metadata import (
-    FULL,
-    Config,
-    Metadata,
-    decoder_keys,
-)
+from tokenmill.weights.gguf.metadata import FULL, Config, Metadata, decoder_keys
 
 
 def _stablelm(meta: Metadata) -> Config:
