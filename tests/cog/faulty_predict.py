@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 
 from tokenmill.engine.core import EngineCore
-from tokenmill.entrypoints.cog import long_inputs
+from tokenmill.entrypoints.cog import image_inputs
 from tokenmill.entrypoints.cog.schema import predictor_file
 from tokenmill.errors import Code, DeviceLostError, RequestError
 from tokenmill.output import processor
@@ -30,8 +30,8 @@ def slow_loads(text, **options):
     return loads(text, **options)
 
 
-def faulty_validate(self, inputs, cancelled):
-    prompt = inputs["prompt"]
+def faulty_validate(self, inputs, cancelled, *others):
+    prompt = inputs.get("prompt", "")
     if prompt.startswith("crash"):
         raise KeyError(prompt)
     if prompt.startswith("quote"):
@@ -44,7 +44,7 @@ def faulty_validate(self, inputs, cancelled):
         raise CancelledError
     if prompt == "lose the device":
         EngineCore.step = lose_device
-    return validate(self, inputs, cancelled)
+    return validate(self, inputs, cancelled, *others)
 
 
 def lose_device(self):
@@ -60,7 +60,7 @@ def faulty_logprobs_entry(token, *arguments):
     return entry
 
 
-long_inputs._loads = slow_loads
+image_inputs._loads = slow_loads
 InputProcessor.validate = faulty_validate
 processor.logprobs_entry = faulty_logprobs_entry
 telemetry.STATS_SECONDS = 0.2

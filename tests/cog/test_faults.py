@@ -1,5 +1,6 @@
 """Faults injected behind Cog's real server."""
 
+import json
 import re
 import time
 from contextlib import contextmanager
@@ -7,12 +8,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.grammar.schemas import closed
 from tests.support.server import (
+    TIMEOUT,
     as_in_an_image,
     is_alive,
     running_server,
+    starting_server,
 )
 from tests.support.waiting import wait_until
+from tokenmill.entrypoints.cog.schema import predictor_file
+from tokenmill.inputs.json_steps import LONG_TEXT
 
 SHORT = {"prompt": "Hello", "seed": 1, "max_tokens": 8}
 ENDLESS = {"prompt": "Hello", "min_tokens": 60000, "max_tokens": 60000}
@@ -58,7 +64,8 @@ def test_an_error_that_quotes_the_word_cancelled_is_still_an_error(faulty, word)
 def test_slow_validations_hold_up_nobody_and_can_be_ended(faulty, how):
     hung, let_go = (faulty.log().count(f"validation {what}") for what in ("hangs", "let go"))
     streams = {
-        f"{how}{index}": faulty.stream(f"{how}{index}", prompt="hang") for index in range(60)
+        f"{how}{index}": faulty.stream(f"{how}{index}", prompt="hang", regex="a")
+        for index in range(60)
     }
     wait_until(lambda: faulty.log().count("validation hangs") == hung + 60, "all to start")
     assert faulty.predict(**SHORT).status == "succeeded"
@@ -104,6 +111,27 @@ def test_metrics_too_large_for_one_message_arrive_whole(faulty):
     small, large = (faulty.predict(**inputs, logprobs=count).metrics for count in (6, 7))
     assert [entry["id"] for entry in large["logprobs"]] == [e["id"] for e in small["logprobs"]]
     assert len(large["logprobs"]) == 10
+
+
+def test_in_an_image_a_long_input_arrives_whole_and_a_schema_in_its_order(faulty):
+    message = {"role": "user", "content": 'é🦩\n"\\', "ignored": "a\n" * LONG_TEXT}
+    result = faulty.predict(messages=[message], dry_run=True)
+    assert message["content"] in result.metrics["rendered_prompt"]
+    schema = closed(z={"const": 1}, a={"const": 2})
+    assert list(json.loads(faulty.predict(prompt="Hi", json_schema=schema).text)) == ["z", "a"]
+
+
+def test_set_up_fails_where_cog_can_keep_no_temporary_files(tiny_model, tmp_path):
+    predictor = tmp_path / "read_only.py"
+    predictor.write_text(
+        "import pathlib, runpy\n"
+        "from tokenmill.entrypoints.cog import worker\n"
+        f"worker.PREDICTIONS_FOLDER = pathlib.Path({str(predictor / 'below-a-file')!r})\n"
+        f"Predictor = runpy.run_path({str(predictor_file())!r})['Predictor']\n"
+    )
+    with starting_server(tiny_model, **as_in_an_image(tmp_path, predictor)) as server:
+        wait_until(lambda: server.health() == "SETUP_FAILED", "set-up to fail", TIMEOUT)
+        assert "temporary" in server.get("/health-check")["setup"]["logs"]
 
 
 def test_the_stats_line_comes_while_busy_and_stops_when_idle(faulty):

@@ -4,7 +4,7 @@ import _thread
 import json
 import queue
 
-from tokenmill.entrypoints.cog import long_inputs
+from tokenmill.entrypoints.cog import image_inputs
 from tokenmill.inputs.json_steps import LONG_TEXT
 
 
@@ -17,8 +17,8 @@ def test_they_arrive_whole(server):
 def test_only_a_call_with_no_python_caller_is_parsed_in_steps(monkeypatch):
     stepped, text = queue.Queue(), "1" + " " * LONG_TEXT
     monkeypatch.setattr(json, "loads", json.loads)
-    monkeypatch.setattr(long_inputs, "parse_in_steps", stepped.put)
-    long_inputs.install()
+    monkeypatch.setattr(image_inputs, "parse_in_steps", stepped.put)
+    image_inputs.parse_long_ones_in_steps()
     assert json.loads(text) == 1
     assert stepped.empty()
     _thread.start_new_thread(json.loads, (text,))

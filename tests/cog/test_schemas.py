@@ -3,7 +3,7 @@
 import json
 
 from tests.grammar.schemas import BOOLEAN, closed
-from tokenmill.entrypoints.cog.key_order import with_schemas_in_order
+from tokenmill.entrypoints.cog.image_inputs import with_schemas_in_order
 
 PAIR = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
 

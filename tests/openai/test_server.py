@@ -20,6 +20,7 @@ from tests.openai.calls import (
     serving,
 )
 from tests.support.waiting import wait_until
+from tokenmill.entrypoints.http.admission import Uploads
 from tokenmill.entrypoints.openai.body import MAX_BODY_BYTES
 from tokenmill.entrypoints.openai.completion import Completion
 
@@ -117,14 +118,16 @@ def test_a_large_body_in_chunks_is_refused(client):
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
-def test_a_stalled_upload_gives_way_to_others(client, monkeypatch):
-    monkeypatch.setattr("tokenmill.entrypoints.http.admission.MAX_HELD_BYTES", 100_000)
+def test_a_stalled_upload_gives_way_to_others(service, settings):
     body = {"prompt": "a", "dry_run": True, "user": "x" * 60_000}
-    with begin(client, body, length=90_000) as stalled:
+    with (
+        serving(service, settings, uploads=Uploads(100_000)) as (client, _),
+        begin(client, body, length=90_000) as stalled,
+    ):
         assert send(client, TEXT, {"prompt": "a", "dry_run": True}).status_code == 200
         assert [send(client, TEXT, body).status_code for _ in range(3)] == [200] * 3
         assert stalled.recv(100).startswith(b"HTTP/1.1 429")
-    assert send(client, TEXT, body | {"user": "x" * 100_000}).status_code == 429
+        assert send(client, TEXT, body | {"user": "x" * 100_000}).status_code == 429
 
 
 def test_closing_lets_an_open_response_end(service, settings):

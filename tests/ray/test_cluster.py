@@ -12,6 +12,8 @@ import openai
 import psutil
 import pytest
 from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.schema import HTTPOptionsSchema
 
 from tests.support.batches import count_lines, mixed_lines, without_timings, write_lines
 from tests.support.server import TOKENMILL, clean_environment, free_port
@@ -20,6 +22,7 @@ from tokenmill.entrypoints.batch.input_file import InputFile
 from tokenmill.entrypoints.batch.runner import answer_lines
 from tokenmill.entrypoints.ray.cluster import private_cluster
 from tokenmill.entrypoints.ray.serve import Replica, Router
+from tokenmill.errors import SetupError
 from tokenmill.ray import build_openai_app
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
@@ -141,8 +144,20 @@ class TestServe:
             self.chat(client, "Hi", temperature=-1, stream=True)
         with pytest.raises(openai.AuthenticationError):
             self.chat(client.with_options(api_key="wrong"), "Hi")
+        with pytest.raises(openai.PermissionDeniedError):
+            self.chat(client.with_options(default_headers={"Origin": "https://other.test"}), "Hi")
         health = str(client.base_url).replace("/v1/", "/health")
         assert client.with_options(api_key="wrong").get(health, cast_to=object) == {"status": "ok"}
+
+    def test_an_open_host_needs_a_key(self, client, monkeypatch):
+        """Serve only reports this host. It still listens on loopback."""
+        replicas = serve.get_deployment_handle("Replica", "default")
+        Router(replicas, {})
+        monkeypatch.setattr(_get_global_client().http_config, "host", HTTPOptionsSchema().host)
+        with pytest.raises(SetupError, match="TOKENMILL_API_KEY"):
+            Router(replicas, {})
+        for key in (KEY, "none"):
+            Router(replicas, {"api_key": key})
 
     def test_a_conversation_returns_to_its_prefix_and_others_are_spread(self, client):
         def is_cached(*texts, session=None):

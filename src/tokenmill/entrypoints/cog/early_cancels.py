@@ -1,10 +1,8 @@
 """Cog's worker drops a cancel that overtakes its prediction, so each is repeated until it works."""
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from urllib.parse import quote
-
-import requests
 
 _FIRST_PAUSE_SECONDS = 0.2
 """Well past the end of a prediction whose cancel was heard. A repeat that meets that end
@@ -15,10 +13,8 @@ _LONGEST_PAUSE_SECONDS = 1.0
 class CancelRepeater:
     """Cancels by a prediction's id, through the server. For one thread."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._session = requests.Session()
-        self._session.trust_env = False  # no proxy stands between us and our own server
+    def __init__(self, address: str) -> None:
+        self._address = address
         self._since: dict[str, float] = {}
         self._due: dict[str, float] = {}
 
@@ -38,9 +34,12 @@ class CancelRepeater:
         return max(min(self._due.values()) - time.monotonic(), 0) if self._due else None
 
     def send_next(self) -> None:
+        from http.client import HTTPConnection, HTTPException  # It would slow an image's start.
+
         prediction_id = min(self._due, key=self._due.__getitem__)
         del self._due[prediction_id]
+        server = HTTPConnection(self._address, timeout=2)
         # A server that is shutting down no longer listens.
-        with suppress(requests.RequestException):
-            url = f"{self._url}/predictions/{quote(prediction_id, safe='')}/cancel"
-            self._session.post(url, timeout=2)
+        with closing(server), suppress(OSError, HTTPException):
+            server.request("POST", f"/predictions/{quote(prediction_id, safe='')}/cancel")
+            server.getresponse().read()

@@ -8,14 +8,14 @@ import os
 import sys
 from threading import Thread
 
-from tokenmill.entrypoints.cog import lifeline, prediction_ids
+from tokenmill.entrypoints.cog import lifeline
 from tokenmill.entrypoints.cog.server_log import ServerLog
 
 _LAST_LINES_SECONDS = 1.0
 
 
 def _follow_own_log() -> None:
-    log = ServerLog(f"http://127.0.0.1:{os.environ.get('PORT', 5000)}")
+    log = ServerLog(f"127.0.0.1:{os.environ.get('PORT', 5000)}")
     os.environ.update(log.environment)
     stderr = os.dup(2)
     sys.stderr = os.fdopen(stderr, "w", buffering=1, errors="backslashreplace")
@@ -40,5 +40,7 @@ def _follow_own_log() -> None:
 
 
 if "cog.server.http" in sys.orig_argv and lifeline.VARIABLE not in os.environ:
-    os.environ.update(prediction_ids.SERVER_ENVIRONMENT)
+    # Cog's ids are the time alone. Two threads could give two predictions one id, and so one
+    # caller the other's answer.
+    os.environ["TOKIO_WORKER_THREADS"] = "1"
     _follow_own_log()

@@ -93,7 +93,7 @@ class _Server:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda *_: self._events.put(_Stop.SIGNAL))
         host, port = _private_address()
-        log = ServerLog(f"http://{host}:{port}", self._events.put)
+        log = ServerLog(f"{host}:{port}", self._events.put)
         worker_end, self._lifeline = socket.socketpair()
         relay = Relay(host, settings)
         links = lifeline.Links(worker_end.fileno(), listener.fileno(), f"{host}:{port}", relay.url)

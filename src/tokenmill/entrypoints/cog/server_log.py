@@ -35,10 +35,12 @@ class ServerLog:
     With `tell`, which hears how the server fares, the log is by default plain and short.
     """
 
-    def __init__(self, url: str, tell: Callable[[Ready | SetupError], None] | None = None) -> None:
+    def __init__(
+        self, address: str, tell: Callable[[Ready | SetupError], None] | None = None
+    ) -> None:
         self._tell = tell or (lambda _: None)
         self._needless = _TOLD if tell else ()
-        self._cancels = CancelRepeater(url)
+        self._cancels = CancelRepeater(address)
         self._is_json = os.environ.get("LOG_FORMAT", "console" if tell else "json") != "console"
         level = os.environ.get("COG_LOG_LEVEL", "warn" if tell else "info")
         level = level.upper().removesuffix("ING")

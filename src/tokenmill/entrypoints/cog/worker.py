@@ -5,6 +5,7 @@ import contextvars
 import gc
 import json
 import logging
+import os
 import socket
 import sys
 import tempfile
@@ -20,8 +21,8 @@ from typing import TYPE_CHECKING, Any
 import cog  # type: ignore[import-untyped]
 import coglet
 
-from tokenmill.entrypoints.cog import cancellation, long_inputs, prediction_ids
-from tokenmill.entrypoints.cog.key_order import with_schemas_in_order
+from tokenmill.entrypoints.cog import cancellation
+from tokenmill.entrypoints.cog.image_inputs import parse_long_ones_in_steps, with_schemas_in_order
 from tokenmill.entrypoints.cog.lifeline import PREDICTIONS_FOLDER, Lifeline
 from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
 from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback
@@ -56,8 +57,9 @@ class Worker:
         self._hears_cancels = True
         self._is_shutting_down = False
         if not lifeline:
-            prediction_ids.spare_other_libraries()
-            long_inputs.install()
+            # This is image.py's limit for Cog's server. hf_xet would download on one thread.
+            os.environ.pop("TOKIO_WORKER_THREADS", None)
+            parse_long_ones_in_steps()
         try:
             settings = read_settings()
             _check_temporary_folder()

@@ -31,7 +31,8 @@ class _Upload:
 class Uploads:
     """The bodies that a server holds, within one budget. For one event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = MAX_HELD_BYTES) -> None:
+        self._max_bytes = max_bytes
         self._unfinished: set[_Upload] = set()
         self._num_bytes = 0
         self._parser = asyncio.Lock()
@@ -75,7 +76,7 @@ class Uploads:
         self._num_bytes += len(upload.content) - upload.counted
         upload.counted = len(upload.content)
         self._unfinished.add(upload)
-        while self._num_bytes > MAX_HELD_BYTES:
+        while self._num_bytes > self._max_bytes:
             now = time.monotonic()
             worst = max(self._unfinished, key=lambda each: each.counted * (now - each.started))
             if worst is upload:

@@ -3,8 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from contextlib import contextmanager
 
 import ray
 from ray._private import ray_constants
@@ -35,21 +34,21 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 @contextmanager
 def private_cluster(num_cpus: int) -> Iterator[str]:
-    """Gives its address. It listens on loopback alone, and ends with this process."""
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, variables))
-        # Ray has read the variable already. Left on, it listens on every interface.
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        stack.callback(ray.shutdown)
-        # With the dashboard and usage statistics off, this process would still start, only to ask
-        # the clouds' metadata services where it runs. No option turns that off.
-        with patch.object(Node, "start_api_server"):
-            ray.init(
-                "local",
-                num_cpus=num_cpus,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
+    """Gives its address. It listens on loopback alone, as any later one of this process will."""
+    os.environ.update({"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"})
+    # Ray has read that variable already. Left on, it listens on every interface.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # With the dashboard and usage statistics off, this process would still start, only to ask
+    # the clouds' metadata services where it runs. No option turns that off.
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
+        ray.init(
+            "local",
+            num_cpus=num_cpus,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
         yield ray.get_runtime_context().gcs_address
+    finally:
+        ray.shutdown()

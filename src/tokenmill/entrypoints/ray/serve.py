@@ -11,15 +11,17 @@ import ray
 from ray import serve
 from ray.exceptions import RayActorError
 from ray.serve.config import RequestRouterConfig
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
-from tokenmill.entrypoints.http.admission import Uploads, overloaded
+from tokenmill.entrypoints.http.admission import MAX_HELD_BYTES, Uploads, overloaded
 from tokenmill.entrypoints.http.app import create_app
 from tokenmill.entrypoints.http.guard import Guard, path_of
+from tokenmill.entrypoints.http.sockets import require_key_beyond_loopback
 from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.entrypoints.ray.affinity import session_of
@@ -120,7 +122,13 @@ class Replica:
 
 class Router:
     def __init__(self, replicas: DeploymentHandle[Any], given: dict[str, Any]) -> None:
-        self._guard, self._uploads = Guard(read_settings(**given)), Uploads()
+        settings = read_settings(**given)
+        # A config file's host is 0.0.0.0 by default. Only Serve's client can tell what it is.
+        client: Any = _get_global_client()
+        if (host := client.http_config.host) is not None:
+            require_key_beyond_loopback(host, settings)
+        # A body stays here until its answer begins, in case its replica is lost.
+        self._guard, self._uploads = Guard(settings), Uploads(4 * MAX_HELD_BYTES)
         self._replicas = replicas.options(method_name="respond", stream=True)
 
     async def __call__(self, request: Request) -> Response:
