@@ -7,10 +7,14 @@ import sys
 from importlib.metadata import version
 
 import torch
+import typer
+from typer.testing import CliRunner
 
 from tests.support.hub import model_folder, model_name
 from tests.support.server import free_port, run_tokenmill
+from tokenmill.entrypoints.cli.main import app
 from tokenmill.entrypoints.cog.schema import predictor_file, read_signature
+from tokenmill.runtime.settings import Settings
 
 SLOW_IMPORTS = ("transformers", "torch._dynamo", "triton", "PIL", "cog", "huggingface_hub")
 
@@ -87,6 +91,16 @@ def test_serve_names_a_bad_setting_and_a_busy_port(tiny_model, tmp_path):
         serve = ("serve", "--port", taken.getsockname()[1])
         assert "Change --host or --port" in run_tokenmill(*serve, cwd=tmp_path).stderr
         assert "TOKENMILL_THREADS" in run_tokenmill(*serve, cwd=tmp_path, threads=0).stderr
+
+
+def test_every_setting_is_a_flag_that_wins_over_its_variable(tiny_model, monkeypatch):
+    serve = typer.main.get_command(app).commands["serve"]
+    flags = {each for param in serve.params for each in param.opts}
+    assert {f"--{name.replace('_', '-')}" for name in Settings.model_fields} - flags == {"--model"}
+    monkeypatch.setenv("TOKENMILL_CONTEXT_LENGTH", "100")
+    for flags, expected in ((["--context-length", "200", "--no-speculation"], 200), ([], 100)):
+        result = CliRunner().invoke(app, ["inspect", str(tiny_model), "--json", *flags])
+        assert json.loads(result.stdout)["context_length"] == expected
 
 
 def test_the_version_and_the_inputs_are_shown_without_a_model(tmp_path):

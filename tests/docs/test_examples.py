@@ -42,7 +42,7 @@ def tokenmill(arguments, **options):
 def test_every_command_in_the_manual_parses_and_has_valid_settings():
     commands = typer.main.get_command(app).commands
     examples = [each for page in PAGES for each in shell_examples(page, "tokenmill")]
-    assert len(examples) > 20
+    assert len(examples) > 12
     for variables, (name, *arguments) in examples:
         commands[name].make_context(name, arguments)
         ours = {k: v for k, v in variables.items() if k.startswith(PREFIX)}
@@ -51,9 +51,13 @@ def test_every_command_in_the_manual_parses_and_has_valid_settings():
 
 @pytest.mark.parametrize(
     ("variables", "arguments"),
-    [pytest.param(*each, id=each[1][0]) for each in shell_examples("chat.md", "tokenmill")],
+    [
+        pytest.param(*each, id=each[1][0])
+        for each in shell_examples("serve.md", "tokenmill")
+        if each[1][0] != "serve"
+    ],
 )
-def test_a_command_on_the_chat_page(variables, arguments, localized, tmp_path):
+def test_a_command_on_the_serve_page(variables, arguments, localized, tmp_path):
     (tmp_path / "question.txt").write_text("Is Paris in France?\n")
     result = tokenmill(list(map(localized, arguments)), env=variables, input="Hi\n")
     if arguments[0] == "inspect":

@@ -57,11 +57,11 @@ def test_every_error_is_listed():
 
 
 def test_every_command_is_listed_with_its_options():
-    page = text_of("commands.md")
+    rows = dict(re.findall(r"^\| `(\w+) (.*?)` \|", text_of("serve.md"), re.MULTILINE))
     for name, command in typer.main.get_command(app).commands.items():
-        section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
-        options = {each for param in command.params for each in param.opts if each[0] == "-"}
-        assert options == set(re.findall(r"[`\[](--?[a-z-]+)", section)), name
+        own = [each for each in command.params if each.rich_help_panel != "Settings"]
+        options = {each.opts[0] for each in own if each.opts[0][0] == "-"}
+        assert options == set(re.findall(r"\[(--?[a-z-]+)", rows[name])), name
 
 
 def test_every_route_and_ignored_field_of_the_openai_api_is_listed():

@@ -15,7 +15,7 @@ from tests.openai.calls import KEY, QUESTION, WEATHER, chat
 from tests.support.doc_examples import DOCS, PAGES, code_blocks, shell_examples
 from tests.support.server import free_port, loopback_server, running_server
 
-PYTHON = code_blocks("call.md", "python")
+PYTHON = code_blocks("serve.md", "python")
 LOCAL = "http://127.0.0.1:"
 CURLS = [
     arguments
@@ -94,7 +94,7 @@ def test_the_same_seed_gives_the_same_bytes_at_both_doors(server):
 
 def test_the_examples_with_the_openai_client(server, capsys):
     stream, constrained = (each for each in PYTHON if "client." in each and "replicate" not in each)
-    exec(stream.replace(f"{LOCAL}8000/v1", server.openai_url).replace("my-key", KEY), names := {})
+    exec(stream.replace(f"{LOCAL}5000", server.url).replace("my-key", KEY), names := {})
     assert len(capsys.readouterr().out) > 20
     exec(constrained, names)
     assert capsys.readouterr().out in ("yes\n", "no\n")
@@ -114,7 +114,7 @@ def test_an_example_with_curl(arguments, server):
     if "Accept: text/event-stream" in arguments:
         events = re.findall(r"^event: ?(\w+)", reply, re.MULTILINE)
         assert set(events[:-1]) == {"start", "output", "metric"} and events[-1] == "completed"
-    elif port == "5000":
+    elif not path.startswith("v1/"):
         assert json.loads(reply)["status"] == ("READY" if path == "health-check" else "succeeded")
     else:
         (choice,) = json.loads(reply)["choices"]

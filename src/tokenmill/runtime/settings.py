@@ -50,48 +50,73 @@ NO_KEY = "none"
 
 
 class Settings(BaseSettings):
-    """docs/operations.md describes each. An empty variable counts as unset."""
+    """A field's docstring is its flag's help. docs/operations.md says more."""
 
-    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
 
     model: str | None = None
     served_model_name: str | None = None
+    """The name in answers. By default, the model's id."""
     chat_template: FilePath | None = None
+    """A Jinja file, in place of the model's."""
     template_date: date | None = None
+    """The date that chat templates see, as 2026-01-31."""
     backend: Literal["auto", "cuda", "cpu", "reference"] = "auto"
     quantize: Literal["int8", "int4"] | None = None
+    """Rounds the weights as they load."""
     batch_invariant: bool = False
+    """Keeps a seed's bytes under any load."""
     threads: PositiveInt | None = None
+    """The threads of the cpu back end."""
     tensor_parallel: PositiveInt = 1
+    """The number of GPUs that share the model."""
 
     context_length: TokenCount | None = None
+    """The most tokens of prompt and output together."""
     max_input_tokens: PositiveInt | None = None
+    """The most tokens of a prompt."""
     kv_cache_tokens: TokenCount | None = None
+    """The size of the KV pool."""
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     prefix_cache: Literal["on", "off", "shared"] = "on"
     prefix_cache_tokens: NonNegativeInt | None = None
+    """The most that the prefix cache keeps."""
     speculation: bool = True
     draft_model: str | None = None
+    """A smaller model whose guesses speculation uses, or none."""
 
     base_model: str | None = None
+    """The base, when the model is an adapter."""
     adapter: Literal["apply", "merged"] | None = None
+    """What to do with an adapter beside whole weights."""
     lora_dir: Path = Field(Path("weights/loras"), validate_default=True)
+    """A folder with an adapter in each subfolder."""
     max_loras: Annotated[int, Field(ge=1, le=256)] = 8
     max_lora_rank: Annotated[int, Field(ge=1, le=1024)] = 128
     allow_remote_loras: bool = False
+    """Lets a request name an adapter by its id or URL."""
 
     max_image_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(20 * 2**20)
     allow_private_urls: bool = False
+    """Lets images, adapters and webhooks name private hosts."""
     image_proxy: HttpUrl | None = Field(None, repr=False)
+    """An http(s) proxy for those URLs."""
     enable_prompt_embeds: bool = False
 
     openai_port: Port | None = None
+    """A further port, with every route but Cog's."""
     openai_host: str = "0.0.0.0"
     api_key: Annotated[tuple[SecretStr, ...], NoDecode] = ()
+    """A key that callers must send, or none. May be repeated."""
     cors_origins: Annotated[tuple[Origin, ...], NoDecode] = ()
+    """Origins whose pages may call the server."""
     metrics_port: Port | None = None
+    """A further port, on which /metrics needs no key."""
     metrics_host: str = "0.0.0.0"
     shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 20.0
+    """How long running requests may go on after a signal."""
 
     @property
     def caches_prefixes(self) -> bool:

@@ -14,6 +14,7 @@ import typer
 from tokenmill.entrypoints.cli.model import ModelOption
 from tokenmill.entrypoints.cli.progress import loading
 from tokenmill.errors import SetupError
+from tokenmill.runtime.settings import read_settings
 
 if TYPE_CHECKING:
     from tokenmill.entrypoints.batch.formats import Answer
@@ -47,7 +48,6 @@ def batch(
     from tokenmill.entrypoints.batch.output_file import open_output
     from tokenmill.entrypoints.batch.provenance import Provenance
     from tokenmill.entrypoints.ray import require_ray
-    from tokenmill.runtime.settings import read_settings
 
     source = InputFile.scan(input_path)
     with open_output(output_path, source) as output:

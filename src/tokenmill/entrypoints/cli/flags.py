@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
@@ -22,10 +22,19 @@ def with_settings(command: Callable[..., None], is_server: bool = False) -> Call
 
     @wraps(command)
     def run(**options: Any) -> None:
-        for name in names:
-            if (value := options.pop(name)) not in (None, []):
-                os.environ[PREFIX + name.upper()] = _LISTS.get(name, str)(value)
-        command(**options)
+        given = {
+            PREFIX + name.upper(): _LISTS.get(name, str)(value)
+            for name in names
+            if (value := options.pop(name)) not in (None, [])
+        }
+        before = {name: os.environ[name] for name in given if name in os.environ}
+        os.environ.update(given)
+        try:
+            command(**options)
+        finally:
+            for name in given:
+                del os.environ[name]
+            os.environ.update(before)
 
     parameters = [*signature.parameters.values(), *map(_flag, names)]
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
@@ -37,8 +46,13 @@ def _flag(name: str) -> inspect.Parameter:
     """Its value stays text, so that a flag and a variable are read by the same rules."""
     field = Settings.model_fields[name]
     kind: Any = list[str] if name in _LISTS else bool if field.annotation is bool else str
+    kinds = (field.annotation, *get_args(field.annotation))
+    choices = [word for each in kinds if get_origin(each) is Literal for word in get_args(each)]
     option = typer.Option(
-        help=field.description, metavar="VALUE", show_default=False, rich_help_panel="Settings"
+        help=field.description,
+        metavar="|".join(choices) or (None if kind is bool else "VALUE"),
+        show_default=False,
+        rich_help_panel="Settings",
     )
     return inspect.Parameter(
         name,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.entrypoints.cli.model import ModelArgument
+from tokenmill.runtime.settings import read_settings
 
 if TYPE_CHECKING:
     from tokenmill.models.inspection import Inspection
@@ -26,7 +27,6 @@ def inspect(
     from tokenmill.models.inspection import Inspection, inspect_model
     from tokenmill.runtime.model_files import adapter_in
     from tokenmill.runtime.service import model_options
-    from tokenmill.runtime.settings import read_settings
 
     settings, notes = read_settings(model=model), []
     with ExitStack() as stack:

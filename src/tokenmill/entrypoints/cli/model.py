@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tokenmill.entrypoints.cli.progress import loading
+from tokenmill.runtime.settings import read_settings
 
 if TYPE_CHECKING:
     from tokenmill.runtime.service import Service
@@ -22,7 +23,6 @@ def loaded(model: str | None) -> Iterator["Service"]:
     from tokenmill.hub.locate import find_model
     from tokenmill.hub.names import served_name
     from tokenmill.runtime.service import Service
-    from tokenmill.runtime.settings import read_settings
 
     settings = read_settings(model=model)
     folder = find_model(settings.model)

@@ -6,6 +6,7 @@ import typer
 
 from tokenmill.entrypoints.cli.model import ModelArgument
 from tokenmill.entrypoints.cli.progress import loading
+from tokenmill.runtime.settings import read_settings
 
 
 def serve(
@@ -15,6 +16,5 @@ def serve(
 ) -> None:
     """Serve OpenAI's API and Cog's on one port, without Docker."""
     from tokenmill.entrypoints.cog import launcher
-    from tokenmill.runtime.settings import read_settings
 
     launcher.serve(read_settings(model=model), host, port, loading)
