@@ -49,8 +49,9 @@ class Child:
     """The parent's end of a child process. For one thread at a time."""
 
     def __init__(self, connection: Connection, pid: int, end: Callable[[], int]) -> None:
-        """`end` kills the process, and gives its exit status."""
-        self.connection, self.pid, self._end = connection, pid, end
+        self.connection, self.pid = connection, pid
+        self.kill = end
+        """Gives the exit status."""
         self._messages = select.poll()
         self._messages.register(connection, select.POLLIN)
         self.was_slow = False
@@ -97,7 +98,7 @@ class Child:
 
     def close(self) -> int:
         """Ends the process, and gives its exit status."""
-        status = -signal.SIGKILL if self.connection.closed else self._end()
+        status = -signal.SIGKILL if self.connection.closed else self.kill()
         self.connection.close()
         return status
 
@@ -118,12 +119,14 @@ class ForkServer:
                 return self._fork()
             except (EOFError, ConnectionError):  # The server has been killed.
                 self.close()
+                self._server = None
                 return self._fork()
 
     def _fork(self) -> Child:
-        if not self._server or self._server.connection.closed:
+        if not self._server:
             self._server = Child.start(partial(_serve_forks, self._prepare))
-            self.close = weakref.finalize(self, self._server.close)
+            # The connection stays open, since another thread may be using it.
+            self.close = weakref.finalize(self, self._server.kill)
         server, (ours, theirs) = self._server.connection, Pipe()
         with theirs:
             server.send(None)

@@ -1,5 +1,6 @@
 """A grammar's cost is paid in processes of its own, at every token, and by no other output."""
 
+import gc
 import os
 import resource
 import signal
@@ -94,6 +95,20 @@ def test_an_output_goes_on_when_its_process_is_killed(compiler, with_server):
         process.kill()
     write(disturbed, "b")
     assert allowed_ids(disturbed).tolist() == allowed_ids(calm).tolist()
+
+
+def test_a_request_keeps_the_workers_of_a_compiler_that_is_dropped():
+    tokenizer = tokenizer_in(model_folder())
+    compiler = Compiler(tokenizer, tokenizer.vocab_size, tokenizer.end_ids, frozenset)
+    new_matcher = compiler.compile(Grammar("regex", "start: /[ab]{2}/"), lambda: False)
+    write(matcher := new_matcher(), "a")
+    server = fork_server(compiler)
+    del compiler
+    gc.collect()
+    assert matcher.accept(*tokenizer.encode("b")).result(60).is_complete
+    del new_matcher
+    gc.collect()
+    assert not server.is_running()
 
 
 def signal_each_new_process(patch, compiler, number):

@@ -10,7 +10,7 @@ from tokenmill import RequestError
 from tokenmill.entrypoints.openai.completion import Completion
 from tokenmill.entrypoints.python.results import result_of
 from tokenmill.processing.caller import ONLY_CALLER
-from tokenmill.runtime.lanes import kind_of
+from tokenmill.runtime.lanes import in_turn, kind_of
 from tokenmill.runtime.prediction import Prediction
 
 SEEDED = {"prompt": "Tell me a story.", "seed": 7, "temperature": 1.2, "max_tokens": 12}
@@ -108,3 +108,20 @@ def test_a_plain_request_does_not_wait_for_slow_validations(tiny, monkeypatch, s
 
     monkeypatch.setattr(tiny._service.processor, "validate", held)
     assert asyncio.run(crowd()).finish_reason == "dry_run"
+
+
+def test_a_burst_of_slow_validations_leaves_the_event_loop_a_turn_between_any_two():
+    async def burst():
+        started, released = [], threading.Event()
+        work = [in_turn("media", lambda: started.append(0) or released.wait()) for _ in range(20)]
+        ended = asyncio.gather(*work)
+        for _ in range(5):
+            await asyncio.sleep(0)
+        early = len(started)
+        while len(started) < 20:  # None waits for another's end.
+            await asyncio.sleep(0.005)
+        released.set()
+        await ended
+        return early
+
+    assert asyncio.run(burst()) <= 3

@@ -7,7 +7,7 @@ import json
 import queue
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.children import Cancelled, Child, ChildEndedError
@@ -70,6 +70,8 @@ class SchemaChecks:
     validators: Validators
     subjects: Mapping[str, Subject]
     """By the tool's name, and under "" the answer's."""
+    _turn: Turns = field(default_factory=lambda: Turns(1), compare=False)
+    """A request's outputs are checked one at a time, which leaves a validator for others."""
 
     @classmethod
     def of(cls, grammar: Grammar, validators: Validators, cancelled: Cancelled) -> SchemaChecks:
@@ -97,7 +99,9 @@ class SchemaChecks:
         for name, text in texts if answer is None else [*texts, ("", answer)]:
             if (subject := self.subjects.get(name)) is None:
                 continue
-            if (fault := self.validators.fault(_line(subject), text, cancelled)) is None:
+            with self._turn.take(cancelled):
+                fault = self.validators.fault(_line(subject), text, cancelled)
+            if fault is None:
                 continue
             kind, steps = fault
             what = "the model's call" if name else "the output"

@@ -21,10 +21,10 @@ _MAX_CACHED = 256
 
 
 class Turns:
-    """Lets two threads at a time do a kind of work, so that one costly input holds up nobody."""
+    """Lets few threads at a time do a kind of work. With two, one costly input holds up nobody."""
 
-    def __init__(self) -> None:
-        self._free = threading.Semaphore(2)
+    def __init__(self, count: int = 2) -> None:
+        self._free = threading.Semaphore(count)
 
     @contextmanager
     def take(self, cancelled: Cancelled) -> Iterator[None]:
@@ -67,7 +67,8 @@ class Compiler:
                     self._verdicts[key] = first
         if first.objection:
             raise bad_constraint(grammar.input_name, first.objection)
-        return partial(GrammarMatcher, workers, source, first, grammar.input_name)
+        # Through `self`, so that the workers last as long as a request that needs them.
+        return lambda: GrammarMatcher(self._started(), source, first, grammar.input_name)
 
     def vocabulary(self) -> None:
         """Indexes the tokens now, so that the first constraint does not wait for that."""

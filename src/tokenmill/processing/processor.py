@@ -151,6 +151,7 @@ class InputProcessor:
 
     def close(self) -> None:
         self._validators.close()
+        self._compiler.close()
 
     def validate(
         self,

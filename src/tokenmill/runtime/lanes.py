@@ -4,8 +4,10 @@ import asyncio
 import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -21,6 +23,8 @@ _IMAGE_IN_JSON = re.compile(r'^data:|"image|\\u006')
 _PLAIN_CHARACTERS = 50_000
 _VALUE_CHARACTERS = 25
 """What one JSON value costs to validate, in characters of text."""
+_HEAD_START_SECONDS = 0.005
+_gates: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 @cache
@@ -37,6 +41,21 @@ async def on_a_thread(kind: str | None, work: Callable[[], T]) -> T:
     except RuntimeError:  # The interpreter is exiting, and running predictions may finish.
         return work()
     return await asyncio.wrap_future(future)
+
+
+async def in_turn(kind: str | None, work: Callable[[], T]) -> T:
+    """As `on_a_thread`, but slow work starts when the last of its kind has had a head start.
+
+    A burst would otherwise run on hundreds of threads, with which the engine shares the GIL.
+    """
+    if kind not in _SLOW_INPUTS:
+        return await on_a_thread(kind, work)
+    with ExitStack() as stack:
+        async with _gates.setdefault((asyncio.get_running_loop(), kind), asyncio.Lock()):
+            task = asyncio.create_task(on_a_thread(kind, work))
+            stack.callback(task.cancel)
+            await asyncio.wait([task], timeout=_HEAD_START_SECONDS)
+        return await task
 
 
 def kind_of(inputs: Mapping[str, object]) -> str:

@@ -17,7 +17,7 @@ from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
 from tokenmill.processing.caller import ONLY_CALLER, Caller
-from tokenmill.runtime.lanes import kind_of, on_a_thread
+from tokenmill.runtime.lanes import in_turn, kind_of, on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
 from tokenmill.runtime.reading import Reader, blocking, finish
 
@@ -129,7 +129,7 @@ class Prediction:
         attempt = partial(self._try_to_validate, inputs, defaults)
         try:
             # It waits here, since the requests that will make room need those threads too.
-            while not (validated := await on_a_thread(kind, attempt)):
+            while not (validated := await in_turn(kind, attempt)):
                 if blocks:
                     time.sleep(_RETRY_SECONDS)
                 else:

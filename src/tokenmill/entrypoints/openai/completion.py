@@ -68,6 +68,8 @@ class Completion:
         try:
             for prediction, validated in self._predictions:
                 prediction.submit(validated)
+                if len(self._predictions) > 1:
+                    await asyncio.sleep(0)  # Others' streams go on while a long list is queued.
         except RequestError as error:
             raise as_api_error(error) from None
 
