@@ -12,13 +12,14 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.inputs.fields import invalid
 
 PROBE = "Xq7probe"
 """Text to look for in a rendering, to learn what a template does."""
+MARK = re.compile(rf"{PROBE}(\d+)x", re.IGNORECASE)
 
 _MAX_CHARACTERS = 32_000_000
 """A template can multiply its input."""
@@ -28,6 +29,10 @@ _BUDGET = "time budget"
 """The name under which a rendering's loops find it. No template can spell it."""
 
 JsonObject = dict[str, Any]
+
+
+def mark(number: int) -> str:
+    return f"{PROBE}{number}x"
 
 
 def probe_tool(**properties: JsonObject) -> JsonObject:
@@ -88,11 +93,11 @@ def _printable(value: Any) -> Any:
 
 
 class TimeBudget:
-    """The CPU time that a request's renderings have left."""
+    """The CPU time that a request has left for its prompt. It runs inside `with`."""
 
     def __init__(self) -> None:
         self._seconds: float = MAX_SECONDS
-        self._started = self._next_look = 0.0
+        self._started, self._next_look = time.thread_time(), 0.0
 
     def __enter__(self) -> None:
         self._started = time.thread_time()
@@ -122,26 +127,24 @@ def _watched(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str], day: date | None = None) -> None:
         """`day` is what the template takes for today."""
-        self.source = source
+        self.source, self._day = source, day
         self._printed_names: dict[str, bool] = {}
-        environment = ImmutableSandboxedEnvironment(
+        # Kimi's template appends to lists. Each rendering has its own copy of the request.
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         # Jinja's own `safe` would escape HTML in whatever is added to its result.
         environment.filters |= {"tojson": to_json, "safe": lambda value: value, "watched": _watched}
-        helpers = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda pattern: (day or datetime.now()).strftime(pattern),
-        }
+        helpers = {"raise_exception": _refuse, "strftime_now": self._today}
         self._reserved = {"messages", "tools", "add_generation_prompt"}
         self._reserved |= {*named_tokens, *helpers, *environment.globals}
         try:
             tree = environment.parse(source)
             for loop in list(tree.find_all(jinja2.nodes.For)):
                 loop.iter = jinja2.nodes.Filter(loop.iter, "watched", [], [], None, None)
-            self._template = environment.from_string(
-                tree.set_environment(environment), named_tokens | helpers | {"documents": None}
-            )
+            tree.set_environment(environment)
+            names = named_tokens | helpers | {"documents": None}
+            self._template = environment.from_string(tree, names)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(
                 f"The model's chat template has an error on line {error.lineno}: {error.message} "
@@ -162,12 +165,15 @@ class ChatTemplate:
             "add_generation_prompt": opens_turn,
             _BUDGET: budget,
         }
+        if self.mentions("functions") and not self.mentions("tools"):  # FireFunction's names.
+            functions = to_json([tool["function"] for tool in tools or ()], indent=2)
+            today = self._today("%b %d %Y")
+            variables = {"functions": functions, "datetime": today, **variables}
         pieces, length = [], 0
-        with budget:
-            for piece in self._template.generate({**variables, **given}):
-                pieces.append(piece)
-                if (length := length + len(piece)) > _MAX_CHARACTERS:
-                    raise RefusedError(f"it would make more than {_MAX_CHARACTERS} characters")
+        for piece in self._template.generate(_printable(dict(variables)) | given):
+            pieces.append(piece)
+            if (length := length + len(piece)) > _MAX_CHARACTERS:
+                raise RefusedError(f"it would make more than {_MAX_CHARACTERS} characters")
         return "".join(pieces)
 
     def probe(
@@ -197,6 +203,9 @@ class ChatTemplate:
                 raise invalid(f"{shown}, which the server sets. Leave it out.")
             if not self.mentions(name):
                 raise invalid(f"{shown}, which the model's template never reads. Leave it out.")
+
+    def _today(self, pattern: str) -> str:
+        return (self._day or datetime.now()).strftime(pattern)
 
     @cached_property
     def _words(self) -> frozenset[str]:

@@ -5,15 +5,11 @@ copy with marks in place of its values. What is missing there is added to the to
 """
 
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
-
-from tokenmill.chat.template import PROBE, ChatTemplate, JsonObject, to_json
+from tokenmill.chat.template import MARK, ChatTemplate, JsonObject, mark, to_json
+from tokenmill.inputs.references import References
 
 _Path = tuple[str | int, ...]
 
@@ -23,7 +19,6 @@ _SCALARS = ("string", "integer", "number", "boolean")
 _BASIC = ("type", "description", "properties", "required", "items", "enum", "nullable", *_UNIONS)
 _MAX_REPEATED = 20_000
 """Characters of definitions that one tool may repeat. Each level of `$ref`s can double them."""
-_MARK = re.compile(rf"{PROBE}(\d+)x", re.IGNORECASE)
 
 
 def shown_whole(
@@ -82,7 +77,7 @@ class _Inliner:
 
     def __init__(self, root: JsonObject) -> None:
         self._root = root
-        self._resolver = Registry().with_resource("", DRAFT202012.create_resource(root)).resolver()
+        self._references = References(root)
         self._open = {id(root)}
         self._sizes: dict[int, int] = {}
         self._num_repeated = 0
@@ -99,7 +94,7 @@ class _Inliner:
         node = _with_children(given, self._node)
         node = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
         if isinstance(reference := node.pop("$ref", None), str):
-            node = _merged(self._target(reference), node)
+            node = _merged(self._target(reference, given), node)
         for key in _UNIONS:
             if isinstance(options := node.get(key), list):
                 others = [option for option in options if option != _NULL]
@@ -113,12 +108,8 @@ class _Inliner:
             node |= {"type": kinds[kinds[0] == "null"], "nullable": True}
         return node
 
-    def _target(self, reference: str) -> JsonObject:
-        try:
-            target = self._resolver.lookup(reference).contents
-        except (Unresolvable, TypeError, ValueError, AttributeError):  # The grammar judges it.
-            target = None
-        if isinstance(target, dict):
+    def _target(self, reference: str, holder: JsonObject) -> JsonObject:
+        if isinstance(target := self._references.target(reference, holder), dict):
             self._num_repeated += (size := self._sizes.get(id(target), 0))
             if id(target) in self._open or (size and self._num_repeated > _MAX_REPEATED):
                 return {"$ref": reference}
@@ -192,12 +183,12 @@ class _Marks:
             elif key == "nullable" or (key, value) == ("type", "null"):
                 self._words.append(((*path, key), owner, "null"))
             else:
-                mark = self._mark((*path, key))
-                marked[key] = [mark, mark] if isinstance(value, list) else mark
+                text = self._mark((*path, key))
+                marked[key] = [text, text] if isinstance(value, list) else text
         return marked
 
     def shown_in(self, rendered: str) -> set[_Path]:
-        _, *pieces = _MARK.split(rendered)
+        _, *pieces = MARK.split(rendered)
         owners = {owner for _, owner, _ in self._words}
         shown, found, owner = set(), set(), None
         for number, text in zip(map(int, pieces[::2]), pieces[1::2], strict=True):
@@ -208,7 +199,7 @@ class _Marks:
 
     def _mark(self, path: _Path) -> str:
         self._paths.append(path)
-        return f"{PROBE}{len(self._paths) - 1}x"
+        return mark(len(self._paths) - 1)
 
 
 def _missing(node: Any, path: _Path, shown: set[_Path]) -> JsonObject:

@@ -1,18 +1,15 @@
 """Takes a prepared schema apart, for values that are not written as one piece of JSON."""
 
 from typing import Any
-from urllib.parse import unquote
 
-from tokenmill.grammar.dialects import Schema, UnenforceableError
+from tokenmill.grammar.dialects import (
+    JSON_TYPES,
+    SCHEMA_MAPS,
+    Schema,
+    UnenforceableError,
+    target_of,
+)
 
-_TYPES = {
-    str: "string",
-    bool: "boolean",
-    type(None): "null",
-    float: "number",
-    list: "array",
-    dict: "object",
-}
 _MAX_BRANCHES = 1000
 _MAX_STEPS = 200_000
 _MAX_DEPTH = 64
@@ -42,13 +39,18 @@ class SchemaReader:
         names: dict[str, str] = {}
         pending: list[str] = []
 
-        def copy(value: Any) -> Any:
+        def copy(value: Any, is_map: bool = False) -> Any:
             if isinstance(value, list):
                 return [copy(item) for item in value]
             if not isinstance(value, dict):
                 return value
             self._step()
-            copied = {key: copy(item) for key, item in value.items()}
+            if is_map:
+                return {name: copy(item) for name, item in value.items()}
+            copied = {
+                key: item if key in ("const", "enum") else copy(item, key in SCHEMA_MAPS)
+                for key, item in value.items()
+            }
             if isinstance(reference := value.get("$ref"), str):
                 if reference not in names:
                     names[reference] = str(len(names))
@@ -58,7 +60,9 @@ class SchemaReader:
 
         schema: Schema = {"allOf": [copy(node)], "x-guidance": self._root["x-guidance"]}
         for reference in pending:
-            schema.setdefault("$defs", {})[names[reference]] = copy(self._target(reference))
+            schema.setdefault("$defs", {})[names[reference]] = copy(
+                target_of(reference, self._root)
+            )
         return schema
 
     def _flat(self, node: Any, depth: int) -> list[Schema]:
@@ -72,7 +76,7 @@ class SchemaReader:
             own["enum"] = [own.pop("const")]
         choices = [[part] for part in node.get("allOf", ())]
         choices += [node["anyOf"]] if "anyOf" in node else []
-        choices += [[self._target(node["$ref"])]] if "$ref" in node else []
+        choices += [[target_of(node["$ref"], self._root)]] if "$ref" in node else []
         flat = [own]
         for choice in choices:
             options = [option for part in choice for option in self._flat(part, depth + 1)]
@@ -81,17 +85,6 @@ class SchemaReader:
             flat = [_both(one, other) for one in flat for other in options]
         return flat
 
-    def _target(self, reference: str) -> Any:
-        root, *steps = unquote(reference).split("/")
-        node: Any = self._root if root in ("#", self._root.get("$id", "") + "#") else None
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            children = {str(i): v for i, v in enumerate(node)} if isinstance(node, list) else node
-            node = children.get(key) if isinstance(children, dict) else None
-        if node is None:
-            raise UnenforceableError("a $ref names nothing in the schema")
-        return node
-
     def _step(self) -> None:
         self._num_steps += 1
         if self._num_steps > _MAX_STEPS:
@@ -99,14 +92,12 @@ class SchemaReader:
 
 
 def _types_in(branch: Schema) -> list[str]:
-    kinds = branch.get("type", list(_TYPES.values()))
+    kinds = branch.get("type", dict.fromkeys(JSON_TYPES.values()))
     return [kinds] if isinstance(kinds, str) else list(kinds)
 
 
 def _is_a(value: Any, kind: str) -> bool:
-    if type(value) is int:
-        return kind in ("integer", "number")
-    return _TYPES[type(value)] == kind
+    return JSON_TYPES[type(value)] == kind or (kind == "integer" and type(value) is int)
 
 
 def _both(one: Schema, other: Schema) -> Schema:

@@ -5,15 +5,23 @@ It has only keywords that constrain, and each `$ref` names the root or one of it
 """
 
 import re
-from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
 
 from tokenmill.grammar.patterns import exact_pattern
+from tokenmill.inputs.references import References, below
 
 Schema = dict[str, Any]
 
 DEFINITIONS = "#/$defs/"
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    type(None): "null",
+    float: "number",
+    int: "number",
+    list: "array",
+    dict: "object",
+}
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _KEYWORDS_BY_TYPE = {
@@ -42,7 +50,7 @@ _KEYWORD = re.compile(
     r"|(min|max|exclusiveM|dependen)\w+|\w*([pP]roperties|[iI]tems)|propertyNames"
 )
 _SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
+SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs")
 _ONE_SCHEMA = (
     *("items", "additionalItems", "contains", "unevaluatedItems", "not", "if", "then", "else"),
     *("additionalProperties", "propertyNames", "unevaluatedProperties"),
@@ -85,12 +93,19 @@ def require_keyword(schema: Schema) -> None:
         )
 
 
+def target_of(reference: str, root: Schema) -> Any:
+    """What a `$ref` of a standard schema names, or None for a draft's meta-schema."""
+    if reference.startswith(DEFINITIONS):
+        return root["$defs"][reference.removeprefix(DEFINITIONS)]
+    return root if reference == "#" else None
+
+
 def caller_s_path(root: Node, steps: list[str | int]) -> str:
     """Where the caller wrote what `steps` lead to."""
     node: Any = root
     path = root.path
     for step in steps:
-        path = node.path_of(str(step)) if isinstance(node, Node) else _below(path, step)
+        path = node.path_of(str(step)) if isinstance(node, Node) else below(path, step)
         try:
             node = node[step if isinstance(node, list) else str(step)]
         except (LookupError, TypeError):
@@ -109,34 +124,17 @@ def is_number(value: Any) -> bool:
 class _Reader:
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._named: dict[str, tuple[Any, str]] = {"": (root, "#")}
-        """By `$id` or anchor, each schema and its path."""
-        self._bases: dict[int, str] = {}
+        self._references = References(root)
         self._numbers: dict[int, int] = {}
         self._targets: list[tuple[Any, str]] = []
         self._num_nodes = 0
 
     def read(self) -> Node:
-        self._index(self._root, "#", "")
         root = self._node(self._root, "#")
         definitions = {str(i): self._schema(*target) for i, target in enumerate(self._targets)}
         if definitions:
             root["$defs"] = definitions
         return root
-
-    def _index(self, value: Any, path: str, base: str) -> None:
-        """A `$ref` may lead anywhere, even into a keyword that no draft knows."""
-        if isinstance(value, dict):
-            if isinstance(name := value.get("$id", value.get("id")), str):
-                base, fragment = _resolved(base, name)
-                self._named.setdefault(f"{base}#{fragment}" if fragment else base, (value, path))
-                self._named.setdefault(base, (value, path))
-            for anchor in filter(None, map(value.get, ("$anchor", "$dynamicAnchor"))):
-                self._named.setdefault(f"{base}#{anchor}", (value, path))
-            self._bases[id(value)] = base
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(child, dict | list):
-                self._index(child, _below(path, step), base)
 
     def _schema(self, value: Any, path: str) -> Node | bool:
         _require(isinstance(value, dict | bool), path, "a schema")
@@ -151,7 +149,9 @@ class _Reader:
             where = f"{path}/{keyword}"
             if keyword in _REFERENCES:
                 node.spellings["$ref"] = keyword
-                node["$ref"] = self._reference(value, where, self._bases[id(given)])
+                node["$ref"] = self._reference(value, where, given)
+                is_fixed = keyword == "$ref" or not self._references.may_vary(value)
+                _require(is_fixed, where, "a $ref, since several anchors have its name")
             elif keyword == "dependencies":
                 _require(isinstance(value, dict), where, "an object")
                 for key, item in value.items():
@@ -176,42 +176,26 @@ class _Reader:
         if keyword in _SCHEMA_LISTS:
             _require(isinstance(value, list), path, "a list of schemas")
             return [self._schema(item, f"{path}/{i}") for i, item in enumerate(value)]
-        if keyword in _SCHEMA_MAPS:
+        if keyword in SCHEMA_MAPS:
             _require(isinstance(value, dict), path, "an object")
             spell = exact_pattern if keyword == "patternProperties" else str
-            return {spell(k): self._schema(v, _below(path, k)) for k, v in value.items()}
+            return {spell(k): self._schema(v, below(path, k)) for k, v in value.items()}
         return _plain_value(keyword, value, path)
 
-    def _reference(self, reference: Any, path: str, base: str) -> str:
+    def _reference(self, reference: Any, path: str, holder: Schema) -> str:
         _require(isinstance(reference, str), path, "a string")
-        address, fragment = _resolved(base, reference)
-        if address not in self._named and _META_SCHEMA.fullmatch(address):
-            return str(reference)  # The validator has its own copies.
-        found = self._find(address, fragment)
-        if found is None and reference.startswith("#"):
-            # Many generators give each part an id, and still count from the root.
-            found = self._find("", fragment)
-        if found is None:
+        if (target := self._references.target(reference, holder)) is None:
+            if _META_SCHEMA.fullmatch(reference.partition("#")[0]):
+                return str(reference)  # The validator has its own copies.
             raise UnenforceableError(
                 f"{quoted(path)} names nothing in the schema, and the server does not fetch others"
             )
-        if found[0] is self._root:
+        if target is self._root:
             return "#"
-        number = self._numbers.setdefault(id(found[0]), len(self._targets))
+        number = self._numbers.setdefault(id(target), len(self._targets))
         if number == len(self._targets):
-            self._targets.append(found)
+            self._targets.append((target, self._references.path_of(target, reference)))
         return f"{DEFINITIONS}{number}"
-
-    def _find(self, address: str, fragment: str) -> tuple[Any, str] | None:
-        if fragment and not fragment.startswith("/"):
-            return self._named.get(f"{address}#{fragment}")
-        with suppress(LookupError, TypeError, ValueError):
-            node, path = self._named[address]
-            for step in unquote(fragment).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                node, path = node[int(key) if isinstance(node, list) else key], _below(path, key)
-            return node, path
-        return None
 
 
 def _constraints(given: Schema, path: str) -> Schema:
@@ -275,19 +259,3 @@ def _plain_value(keyword: str, value: Any, path: str) -> Any:
 def _require(is_met: bool, path: str, wanted: str) -> None:
     if not is_met:
         raise UnenforceableError(f"{quoted(path)} should be {wanted}")
-
-
-def _resolved(base: str, reference: str) -> tuple[str, str]:
-    if reference.startswith("#"):  # urljoin would lose a base such as `urn:x`.
-        return base, reference[1:]
-    try:
-        address, fragment = urldefrag(urljoin(base, reference))
-    except ValueError:
-        return reference, ""
-    return address[-1000:], fragment
-
-
-def _below(path: str, step: str | int) -> str:
-    """A long key is cut short, or else each path below it would hold a copy."""
-    key = str(step).replace("~", "~0").replace("/", "~1")
-    return f"{path}/{key[:_MAX_QUOTED]}"

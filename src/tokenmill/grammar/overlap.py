@@ -4,25 +4,10 @@ from collections.abc import Iterator, Sized
 from itertools import combinations
 from typing import Any
 
-from tokenmill.grammar.dialects import DEFINITIONS, Node
+from tokenmill.grammar.dialects import JSON_TYPES, Node, target_of
 
-_TYPES = {
-    str: "string",
-    bool: "boolean",
-    type(None): "null",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-}
 _MAX_STEPS = 200_000
 _MAX_PARTS = 16
-
-
-def target_of(reference: str, root: Node) -> Any:
-    if reference.startswith(DEFINITIONS):
-        return root["$defs"][reference.removeprefix(DEFINITIONS)]
-    return root if reference == "#" else None
 
 
 class _TooCostlyError(Exception):
@@ -55,7 +40,7 @@ class _Outline:
 
     def __init__(self, schemas: list[Any], work: Overlaps, has_keys: bool = False) -> None:
         self._work = work
-        self.types = set(_TYPES.values())
+        self.types = set(JSON_TYPES.values())
         self.values: set[Any] | None = None
         self.required: set[str] = set()
         self.closed_to: set[str] | None = None
@@ -66,7 +51,7 @@ class _Outline:
                 kinds = part["type"] if isinstance(part["type"], list) else [part["type"]]
                 self.types &= {kind.replace("integer", "number") for kind in kinds}
             if (values := [part["const"]] if "const" in part else part.get("enum")) is not None:
-                self.types &= {_TYPES[type(value)] for value in values}
+                self.types &= {JSON_TYPES[type(value)] for value in values}
                 self.values = {None if isinstance(v, dict | list) else v for v in values}
             if part.get("additionalProperties") is False and "patternProperties" not in part:
                 self.closed_to = set(part.get("properties", ()))

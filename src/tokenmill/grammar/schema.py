@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
-from tokenmill.grammar.dialects import DEFINITIONS, Node, Schema, is_number
-from tokenmill.grammar.overlap import Overlaps, target_of
+from tokenmill.grammar.dialects import DEFINITIONS, Node, Schema, is_number, target_of
+from tokenmill.grammar.overlap import Overlaps
 from tokenmill.grammar.patterns import regular_pattern
 
 # One optional space after each comma and colon, and no other: given the chance, a model that
