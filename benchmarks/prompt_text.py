@@ -126,6 +126,36 @@ def _call(w: Words, name: str, identity: str) -> Json:
     return {"id": identity, "type": "function", "function": function}
 
 
+def _changed(history: str, index: int, **fields: Any) -> Json:
+    request = chat(history, False, True)
+    request["messages"][index] |= fields
+    return request
+
+
+def _unusual() -> Iterator[tuple[str, Json]]:
+    """Chats in which one message or input has something that templates may not expect."""
+    for index, role in enumerate(("system", "question", "call", "result", "answer", "last turn")):
+        for content in ("", []):
+            yield f"{role} is {content!r}", _changed("suctau", index, content=content)
+    yield "result in JSON", _changed("uct", 2, content='{"a": ["said900x", null]}')
+    yield "result with a name", _changed("uct", 2, name="f")
+    yield "result of no call", _changed("uct", 2, tool_call_id="other")
+    yield "result from a user", _changed("u", 0, content="<tool_response>said900x</tool_response>")
+    for history in ("uau", "uct", "uwt", "uWttau"):
+        yield f"{history} with thinking", _changed(history, 1, reasoning_content="Hm")
+    for text in ("", '{"a": 77900, "b": null, "c": {}, "d": []}', '{"a": "said900x', "said900x"):
+        call = {"name": "f", "arguments": text}
+        yield f"arguments {text}", _changed("uct", 1, tool_calls=[call])
+    for history in ("u", "uct", "a"):
+        request = chat(history, False, True)
+        yield f"system_prompt, {history}", request | {"system_prompt": "said900x"}
+    for history in ("ua", "sa", "ucta", "uaa"):
+        yield f"{history} continued", chat(history, False, True) | {"continue_final_message": True}
+    w = Words()
+    tools = [w.tool(w.record(w.field())), {"name": w.name()}, w.tool(w.record({}))]
+    yield "bare tools", {"prompt": w.said(), "tools": tools}
+
+
 def requests(num_random: int) -> Iterator[tuple[str, Json]]:
     draw = random.Random(0)
     odd = ["".join(draw.choices("suuaacCwtt", k=draw.randint(2, 9))) for _ in range(num_random)]
@@ -133,6 +163,7 @@ def requests(num_random: int) -> Iterator[tuple[str, Json]]:
         label = history + " in parts" * in_parts
         yield f"{label} with tools", chat(history, in_parts, True)
         yield label, chat(history, in_parts, False)
+    yield from _unusual()
     for label, schema in SCHEMAS.items():
         w = Words()
         yield f"tool: {label}", {"prompt": w.said(), "tools": [w.tool(schema(w))]}

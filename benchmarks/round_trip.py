@@ -37,6 +37,7 @@ ENDS = (
     *("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<sep>"),
     *("<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<|observation|>", "<seed:eos>"),
     *("<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<|message_sep|>", "<|tools_suffix|>"),
+    *("[e~[", "<|calls|>"),
 )
 """A template does not say which of its tokens end a turn. These do in the known models."""
 _SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]")
@@ -96,8 +97,8 @@ def tokenizer_for(source: str, has_tag_tokens: bool = True) -> Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, show_progress=False)
     pipeline.train_from_iterator([source, json.dumps([TOOLS, BOOKING])], trainer)
-    # In gpt-oss's format, <|end|> also ends the thinking.
-    ends = ENDS if "<|channel|>" in source else (*ENDS, "<|end|>")
+    # In gpt-oss's format and Solar's, <|end|> also ends the thinking.
+    ends = ENDS if re.search(r"<\|(channel|begin)\|>", source) else (*ENDS, "<|end|>")
     pipeline.add_special_tokens(sorted({"<s>", *ends, *_SPECIAL.findall(source)}))
     pipeline.add_tokens(sorted(set(_ADDED.findall(source))) if has_tag_tokens else [])
     end_ids = [pipeline.token_to_id(end) for end in ends]
@@ -148,7 +149,7 @@ def read(options: OutputOptions, token_ids: list[int]) -> dict[str, Any]:
     }
 
 
-class _Pieces(dict[int, bytes]):
+class Pieces(dict[int, bytes]):
     decoding = Decoding.BYTE_LEVEL
 
 
@@ -159,7 +160,7 @@ def readings(options: OutputOptions, token_ids: list[int]) -> Iterator[dict[str,
     data = b"".join(options.token_bytes[i] for i in shown)
     singly = [data[i : i + 1] for i in range(len(data))]
     for pieces in (singly, *([data[:i], data[i:]] for i in range(len(data)))):
-        spelled: Any = _Pieces(enumerate(pieces))
+        spelled: Any = Pieces(enumerate(pieces))
         yield read(replace(options, token_bytes=spelled, hidden_ids=frozenset()), list(spelled))
 
 

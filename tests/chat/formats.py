@@ -96,8 +96,31 @@ CALLING = {
     ),
     "Python": chat(
         f"{COMMA}{{{{ f.name }}}}({EACH}{COMMA}{{{{ k }}}}={{{{ v | tojson }}}}{{% endfor %}})",
-        "<|calls|>[@]<|calls_end|>",
+        "<|list|>[@]<|list_end|>",
     ),
+    "Seed": chat(
+        f"<seed:tool_call>\n<function={{{{ f.name }}}}>\n{EACH}<parameter={{{{ k }}}}>"
+        "{{ v | string }}</parameter>\n{% endfor %}</function>\n</seed:tool_call>"
+    ),
+    "MiniMax": chat(
+        f'<invoke name="{{{{ f.name }}}}">\n{EACH}<parameter name="{{{{ k }}}}">'
+        "{{ v if v is string else v | tojson }}</parameter>\n{% endfor %}</invoke>\n",
+        "{{ '\n' }}<mm:tool_call>\n@</mm:tool_call>",
+        before="{{ '\n' }}" + THOUGHT,
+        prompt="{{ '\n' }}<think>\n",
+    ),
+    "Python's quotes": chat(
+        f"{COMMA}{{{{ f.name }}}}({EACH}{COMMA}{{{{ k }}}}="
+        """{{ "'" + v + "'" if v is string else v }}{% endfor %})""",
+        "<|list|>[@]<|list_end|>",
+    ),
+    "indented": chat(
+        COMMA + '{\n  "tool": "{{ f.name }}",\n  "with": '
+        "{{ f.arguments | tojson(indent=2) | indent(2) }}\n}",
+        "Action:\n[@]",
+    )
+    .replace("<|im_end|>{% endfor %}", "{{ '<|im_end|>' if not m.tool_calls }}{% endfor %}")
+    .replace("{% if add_gen", f"<|turn|>system:{'Act. ' * 30}<|im_end|>{{% if add_gen"),
     "arguments as text": chat("<|call_start|>{{ f.name + '\\n' + f.arguments }}<|call_end|>"),
     "gpt-oss": HARMONY,
 }
@@ -108,6 +131,9 @@ TEMPLATES = CALLING | {
     "{% for p in ([{'text': m.content}] if m.content is string else m.content) %}"
     "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
     "{% endfor %}</s>{% endfor %}",
+    "Solar": "{% for m in messages %}{{ '<|begin|>assistant<|think|>' ~ m.reasoning ~ '<|end|>' "
+    "if m.reasoning }}<|begin|>{{ m.role }}<|content|>{{ m.content }}<|end|>{% endfor %}"
+    "{{ '<|begin|>assistant' if add_generation_prompt }}",
     "no thinking": chat(prompt="{{ persona }}"),
 }
 

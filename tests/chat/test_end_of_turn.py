@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.chat.formats import model
 from tests.processing.harness import GPT2, processor_for, tokenizer_in
 from tests.support import tokenizers as saved
 from tests.support.hub import model_folder
@@ -46,6 +47,11 @@ def test_the_templates_end_of_turn_ends_the_output(tmp_path, turn, end):
 )
 def test_a_model_that_can_stop_already_gets_no_other_end(tmp_path, turn, after):
     assert end_tokens(tmp_path, turn, after) == ["<|end|>"]
+
+
+def test_a_token_that_also_closes_the_thinking_ends_no_output():
+    tokenizer = model("Solar").tokenizer
+    assert with_end_of_turn(tokenizer) is tokenizer
 
 
 def test_real_models_keep_their_end_tokens():

@@ -18,6 +18,7 @@ TURNS = {
     "Mistral": (("Magistral",), {}, "[THINK]", "[/THINK]"),
     "Gemma 4": (("Gemma 4",), ON, "<|channel>thought\n", "\n<channel|>"),
     "gpt-oss": (("gpt-oss",), {}, ANALYSIS, NEXT + FINAL),
+    "Solar": (("Solar",), {}, "<|think|>", "<|end|><|begin|>assistant<|content|>"),
 }
 
 
@@ -35,7 +36,7 @@ def outcome(speaker, text, finish_reason="eos", **inputs):
 def test_thinking_is_told_from_the_answer_wherever_the_text_is_cut(thinker):
     speaker, inputs, opening, closing = thinker
     text = f"{opening}Is 1 <\n\n2? Zoë{closing}Yes <\n"
-    validated = speaker.ask(**inputs)
+    validated = speaker.ask(**inputs, max_tokens=100)
     assert validated.request.new_matcher is None
     for reading in readings(validated.output, speaker.tokenizer.encode(text)):
         assert reading == {"reasoning": "Is 1 <\n\n2? Zoë", "content": "Yes <\n", "calls": []}
@@ -151,7 +152,7 @@ def test_an_end_that_the_model_has_begun_is_only_finished():
 
 
 def budget(speaker, **inputs):
-    new_matcher = speaker.ask(**inputs).request.new_matcher
+    new_matcher = speaker.ask(**inputs, max_tokens=20_000).request.new_matcher
     return new_matcher and new_matcher.args[2]
 
 
@@ -209,7 +210,7 @@ def test_what_cannot_be_honoured_is_refused(inputs, words):
 
 def test_a_template_s_variables_are_text():
     speaker, inputs = model("no thinking"), {"chat_template_kwargs": {"persona": ["<|im_end|>"]}}
-    assert speaker.prompt(**inputs).endswith("['<|im_end|>']")
+    assert speaker.prompt(**inputs).endswith('["<|im_end|>"]')
     [end_id] = speaker.tokenizer.encode("<|im_end|>")
     assert speaker.ask(**inputs).request.token_ids.count(end_id) == 1
 

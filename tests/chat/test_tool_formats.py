@@ -6,9 +6,11 @@ import random
 import jsonschema
 import pytest
 
+from benchmarks.parser_fuzz import Fuzzer
 from benchmarks.round_trip import MismatchError, readings, require_allowed, round_trip
 from tests.chat.formats import CALLING, joined, model
 from tests.processing.harness import allowed_ids, refusal, say, transcribe
+from tokenmill.errors import RequestError
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 TIME = {
@@ -46,6 +48,11 @@ def hermes(arguments, name="time"):
 @pytest.mark.parametrize("name", CALLING)
 def test_what_the_template_prints_is_allowed_and_read_back(name):
     assert round_trip(CALLING[name])
+
+
+@pytest.mark.parametrize("name", CALLING)
+def test_random_turns_read_the_same_however_they_are_cut(name):
+    assert sum(map(Fuzzer(CALLING[name]).turn, range(16)))
 
 
 def test_tags_may_be_text():
@@ -118,6 +125,91 @@ def test_a_bare_value_s_type_comes_from_the_schema(schema, written, value):
     assert json.dumps(call["arguments"]) == json.dumps({"x": value})
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a </parameter> b",
+        "</parameter>",
+        "a\n</parameter>\nb\n</parameter>",
+        "<a>\n  <parameter>b</parameter>\n</a>",
+        "<parameter>\nb\n</parameter>\n<parameter>\nc\n</parameter>\n</a>",
+    ],
+)
+def test_a_bare_string_may_hold_its_closing_tag(text):
+    tools = tool(x=STRING, y={})
+    [call] = answer("Qwen 3.5", qwen(x=text, y=text), tools=tools)["calls"]
+    assert call["arguments"] == {"x": text, "y": text}
+    text = text.replace("parameter", "arg_value") + "."
+    written = f"<tool_call>f<arg_key>x</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert answer("GLM", written, tools=tools)["calls"][0]["arguments"] == {"x": text}
+
+
+def test_a_key_that_the_tool_lacks_is_not_taken_for_more_of_a_string():
+    with pytest.raises(MismatchError, match=r"forbids '<?param"):
+        answer("Qwen 3.5", qwen(x="a", y="b"), tools=tool(x=STRING))
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [("'it's'", "it's"), (r"'f(\'a\')\n\d'", "f('a')\n\\d"), ("'a''", "a'"), ('"\'"', "'")],
+)
+def test_python_s_strings(written, value):
+    read = answer("Python's quotes", f"<|list|>[f(x={written})]<|list_end|>", tools=tool(x={}))
+    assert read["calls"][0]["arguments"] == {"x": value}
+
+
+F = "<function=f>\n<parameter=x>\n7\n</parameter>\n</function>"
+WRAPPED, SEVEN = f"<tool_call>\n{F}\n</tool_call>", {"name": "f", "arguments": {"x": 7}}
+
+
+@pytest.mark.parametrize("text", [F, f"{F}\n</tool_call>", f"{F}\n{F}", f"{F}\n{WRAPPED}"])
+def test_the_tag_around_a_call_may_be_missing(text):
+    read = answer("Qwen 3.5", f"</think>\n\nWait. {text}", tools=tool(x=INTEGER))
+    assert (read["content"], read["calls"]) == ("Wait. ", [SEVEN] * text.count(F))
+
+
+@pytest.mark.parametrize(
+    ("text", "num_calls"),
+    [
+        (f"So: {WRAPPED}", 1),
+        (f"So: {WRAPPED}\n</think>\n\n", 1),
+        (f"{WRAPPED} No, twice: {WRAPPED}\n{WRAPPED}</think>", 2),
+        (f"{WRAPPED}</think>\n\n{WRAPPED}", 1),
+        (f"{WRAPPED}</think>\n\nNo need.", 0),
+        (f"{WRAPPED} or not</think>", 0),
+        (f"{WRAPPED.replace('=f', '=g')}</think>", 0),
+        (f"{WRAPPED.replace('7', ']')}</think>", 0),
+    ],
+)
+def test_calls_in_the_thinking_count_if_the_model_ends_with_them(text, num_calls):
+    assert answer("Qwen 3.5", text, tools=tool(x=INTEGER))["calls"] == [SEVEN] * num_calls
+
+
+def test_a_call_in_thinking_that_a_limit_cut_is_a_draft():
+    speaker = model("Qwen 3.5")
+    assert not speaker.read(speaker.ask(tools=tool(x=INTEGER)), WRAPPED, "length")[1].tool_calls
+
+
+def test_a_constant_that_looks_like_a_reference_is_kept():
+    tools, value = tool(x={"const": {"$ref": "#/$defs/a"}}), {"$ref": "#/$defs/a"}
+    [call] = answer("Qwen 3.5", qwen(x=json.dumps(value)), tools=tools)["calls"]
+    assert call["arguments"] == {"x": value}
+
+
+def test_a_recipient_inside_gpt_oss_s_answer_is_text():
+    read = answer("gpt-oss", "<|channel|>final<|message|> to=functions.time json<|message|>{}")
+    assert (read["content"], read["calls"]) == (" to=functions.time json<|message|>{}", [])
+
+
+def test_values_past_python_s_limits():
+    speaker = model("Hermes")
+    validated = speaker.ask(tools=tool(x={}))
+    [call] = speaker.read(validated, hermes(f'{{"x": {"7" * 5000}}}', "f"))[1].tool_calls
+    assert json.loads(json.dumps(call))["arguments"]["x"] > 1e308
+    with pytest.raises(RequestError, match=r"E1502.*too deeply"):
+        speaker.read(validated, hermes(f'{{"x": {"[" * 5000}{"]" * 5000}}}', "f"))
+
+
 _NODE = {
     "type": "object",
     "properties": {"n": INTEGER, "next": {"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}},
@@ -161,7 +253,9 @@ def write_at_random(validated, seed):
     return transcribe(validated, token_ids)[1]
 
 
-@pytest.mark.parametrize("name", ["Llama 3", "GLM", "typed tags", "Gemma 4", "Python"])
+@pytest.mark.parametrize(
+    "name", ["Llama 3", "GLM", "typed tags", "Gemma 4", "Python's quotes", "indented"]
+)
 def test_whatever_the_grammar_allows_is_read_as_a_call_that_fits_the_schema(name):
     validated = model(name).ask(tools=[{"name": "f", "parameters": HARD}], tool_choice="f")
     seen = set()

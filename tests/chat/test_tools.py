@@ -132,12 +132,15 @@ def test_auto_lets_the_model_answer_or_call(style, models):
 )
 def test_auto_holds_a_call_to_the_tools(style, call, models):
     folder, written = models[style]
+    if style == BARE and call["name"] == "x":  # With no tag, it is an answer in JSON.
+        assert reply(order_for(folder), written([call]))[0] == written([call])
+        return
     with pytest.raises(AssertionError, match="forbids"):
         reply(order_for(folder), written([call]))
 
 
-def test_bare_json_is_a_call_only_at_the_start(models):
-    answer = 'For example {"name": "Bob"}.'
+@pytest.mark.parametrize("answer", ['Like {"name": "clock"}.', '{"name": "clocks", "age": 3}'])
+def test_bare_json_is_a_call_only_at_the_start_and_with_a_tool_s_name(models, answer):
     text, processor = reply(order_for(models[BARE][0]), answer)
     assert (text, processor.tool_calls) == (answer, [])
 

@@ -27,7 +27,8 @@ from tokenmill.grammar.schema import prepare_schema
 
 
 def validated(schema=None, **inputs):
-    return processor_for().validate({"prompt": "Hi", "json_schema": schema, **inputs})
+    processor = processor_for(context=32768, max_input=30000)  # The model is told the schema.
+    return processor.validate({"prompt": "Hi", "json_schema": schema, **inputs})
 
 
 def allows(request, value):
@@ -150,6 +151,14 @@ ENFORCED = {
     "key length": ({"propertyNames": {"maxLength": 1}}, [{"a": 1}], [{"ab": 1}]),
     "tagged": ({"oneOf": [tagged("a"), tagged("b")]}, [{"kind": "b"}], [{"kind": "c"}]),
     "anchor": ({"$ref": "#flag", "x": {"y": BOOLEAN | {"$anchor": "flag"}}}, [True], [1]),
+    "draft 4 anchor": ({"$ref": "#f", "definitions": {"a": BOOLEAN | {"id": "#f"}}}, [True], [1]),
+    "relative id": (
+        {"items": {"$id": "https://a.test/x/a", "$ref": "b#/y~1z%20"}}
+        | {"$defs": {"b": {"$id": "https://a.test/x/b", "$schema": 7, "y/z ": BOOLEAN}}},
+        [[True]],
+        [[1]],
+    ),
+    "keywords as values": ({"const": {"$ref": "#/$defs/a"}}, [{"$ref": "#/$defs/a"}], [{}]),
     "escapes": (STRING | {"pattern": r"^\<\cI[^]{a}\uD83E\uDDA9$"}, ["<\t\n{a}🦩"], ["<"]),
     "stray keywords": (INTEGER | {"format": "int64", "uniqueItems": True}, [1], ["a"]),
 }
@@ -219,6 +228,7 @@ def test_a_call_is_checked_against_its_own_tool_and_the_error_quotes_no_output()
     message = violation(request, calls=calls)
     assert re.search(r"tools\[1\].parameters \(of tag\) .* #/properties/tags/uniqueItems", message)
     assert "private" not in message
+    assert "not offered" in violation(request, calls=[{"name": "g", "arguments": {}}])
 
 
 @pytest.mark.parametrize(
@@ -227,6 +237,7 @@ def test_a_call_is_checked_against_its_own_tool_and_the_error_quotes_no_output()
         (STRING | {"maxLength": 1.5}, "#/properties/a/maxLength"),
         (STRING | {"pattern": "(a"}, "#/properties/a/pattern"),
         ({"$ref": "other.json#/a"}, "#/properties/a/$ref"),
+        ({"$dynamicRef": "#n", "anyOf": [{"$dynamicAnchor": "n"}] * 2}, "a/$dynamicRef should"),
         ({"type": "float"}, "#/properties/a/type"),
         (closed(b=bounded(3, 2)), "#/properties/a/properties/b."),
     ],

@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 
+from tokenmill.chat.reasoning import ReasoningModel
 from tokenmill.chat.template import PROBE, ChatTemplate
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
@@ -24,11 +25,14 @@ def with_end_of_turn(tokenizer: Tokenizer) -> Tokenizer:
     tails = [template.probe(chat).partition(PROBE)[2].lstrip() for chat in chats]
     if any(set(tokenizer.encode(tail)) & set(tokenizer.end_ids) for tail in tails):
         return tokenizer
+    # Solar's template closes an answer with a token that also closes the thinking before one.
+    thinking_end = ReasoningModel(template, set()).format.end
     closers = [
         (len(spelling), token_id)
         for token_id, spelling in tokenizer.added_tokens.items()
         if (tails[0] or tails[1]).startswith(spelling)
         and (token_id in tokenizer.special_ids or _MARKER.fullmatch(spelling))
+        and spelling not in thinking_end
         and len(spelling.strip()) > 2
     ]
     if not closers:

@@ -47,7 +47,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class PromptPlan:
     """How one request's messages become tokens."""
 
     render: Callable[[Sequence[Message]], str]
@@ -96,10 +96,10 @@ class PromptFormat:
             self._templates.get("default"), set(tokenizer.added_tokens.values())
         )
 
-    def layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
+    def plan(self, inputs: Inputs, tools: Sequence[Tool]) -> PromptPlan:
         is_given_whole = inputs.prompt_token_ids or inputs.prompt_embeds is not None
         if inputs.prompt_template is None and "default" in self._templates and not is_given_whole:
-            return self._chat_layout(inputs, tools)
+            return self._chat_plan(inputs, tools)
         system, raw = inputs.system_prompt, inputs.prompt_template
         thinking = self._reasoning.without_template(inputs)
         definitions = [tool.definition for tool in tools]
@@ -110,11 +110,11 @@ class PromptFormat:
                     "messages needs a chat template, and this model has none. Use prompt."
                 )
             render = partial(self._join, system, instructions)
-            return Layout(render, self._encode_plain, system, thinking)
+            return PromptPlan(render, self._encode_plain, system, thinking)
         if tools and "{system_prompt}" not in raw:
             raise invalid("tools are described in {system_prompt}. Add it to prompt_template.")
         render = partial(_fill, raw, system, instructions)
-        return Layout(render, self._encode_raw, system, thinking, raw)
+        return PromptPlan(render, self._encode_raw, system, thinking, raw)
 
     def markup_ids(self) -> frozenset[int]:
         """The special tokens with which the model marks its calls and its thinking."""
@@ -142,7 +142,7 @@ class PromptFormat:
         end_spellings = [added[i] for i in self._tokenizer.end_ids if i in added]
         return learn_tool_format(self._tool_template, end_spellings, self._reasoning.format.end)
 
-    def _chat_layout(self, inputs: Inputs, tools: Sequence[Tool]) -> Layout:
+    def _chat_plan(self, inputs: Inputs, tools: Sequence[Tool]) -> PromptPlan:
         uses_tools = tools or any(m.tool_calls or m.role == "tool" for m in inputs.messages)
         form = self._tool_format if uses_tools else PLAIN_FORMAT
         template = self._templates["default"] if form is PLAIN_FORMAT else self._tool_template
@@ -157,7 +157,8 @@ class PromptFormat:
             def with_tool(tool: JsonObject) -> str:
                 return template.probe(question, [tool], True, variables, budget)
 
-            definitions = [shown_whole(each, template, with_tool) for each in definitions]
+            with budget:
+                definitions = [shown_whole(each, template, with_tool) for each in definitions]
         if tools and not form.prints_tools:
             instructions = quote(describe_tools(self._quote(definitions), form.calls))
             definitions = []
@@ -174,15 +175,16 @@ class PromptFormat:
             inputs.continue_final_message,
             budget,
         )
-        render = partial(self._chat, chat)
-        return Layout(render, self._encode_chat, inputs.system_prompt, thinking, "", form.calls)
+
+        def render(messages: Sequence[Message]) -> str:
+            with budget:
+                return self._chat(chat, messages)
+
+        return PromptPlan(render, self._encode_chat, inputs.system_prompt, thinking, "", form.calls)
 
     def _encode_raw(self, text: str) -> list[int]:
-        return (
-            self._tokenizer.with_start(self._tokenizer.encode(self._with_margins(text)))
-            if text
-            else []
-        )
+        ids = self._tokenizer.encode(self._with_margins(text))
+        return self._tokenizer.with_start(ids) if text else []
 
     def _encode_plain(self, text: str) -> list[int]:
         return self._tokenizer.with_start(self._controls.encode(self._with_margins(text)))
@@ -205,9 +207,9 @@ class PromptFormat:
             turns.insert(0, Turn("system", [chat.system], source="system_prompt"))
         if chat.instructions:
             first = turns.pop(0) if turns[0].role == "system" else Turn("system", [])
-            parts = [part for part in first.parts if part is None]
+            images = [part for part in first.parts if part is None]
             text = paragraphs(first.text, chat.instructions)
-            turns.insert(0, replace(first, parts=[*parts, text], has_parts=False))
+            turns.insert(0, replace(first, parts=[*images, text], has_parts=False))
         in_words = (tools.stray_results_in_words, tools.results_in_words, tools.calls_in_words)
         turns = reshaped(tools.for_template(turns), partial(self._sample, chat), in_words)
         if chat.continues:

@@ -22,9 +22,14 @@ HARMONY = ReasoningFormat(
 )
 _FORMATS = {
     "<|channel|>analysis": HARMONY,
+    "<|begin|>assistant<|think|>": ReasoningFormat(
+        "<|think|>", "<|end|><|begin|>assistant", headers=("<|content|>",), has_channels=True
+    ),
+    "<|inner_suffix|>": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
     "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>", has_channels=True),
     "[/THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
     "</seed:think>": ReasoningFormat("<seed:think>", "</seed:think>"),
+    "</mm:think>": ReasoningFormat("<mm:think>", "</mm:think>"),
     "<|END_THINKING|>": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
     "[BEGIN FINAL RESPONSE]": ReasoningFormat(
         "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", footers=("[END FINAL RESPONSE]",)
@@ -45,7 +50,7 @@ _BUDGETS = {"low": 1024, "medium": 4096, "high": None}
 
 @dataclass(frozen=True, slots=True)
 class Thinking:
-    """One request's."""
+    """What one request asks of the model's thinking."""
 
     format: ReasoningFormat
     variables: JsonObject

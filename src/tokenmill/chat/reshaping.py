@@ -5,20 +5,20 @@ first prints a sample: the same turns, with a numbered mark in place of each tex
 missing, remedies are tried on the sample, and those that it needs are applied to the real turns.
 """
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import groupby
 
-from tokenmill.chat.template import PROBE
+from tokenmill.chat.template import MARK, mark
 from tokenmill.chat.turns import Call, Turn, paragraphs
 from tokenmill.inputs.fields import invalid
 
 Remedy = Callable[[list[Turn]], list[Turn]]
 
-_MARK = re.compile(rf"{PROBE}(\d+)x")
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
+"""Qwen's templates take a user's text between these for a tool's result."""
 
 
 def reshaped(
@@ -79,18 +79,19 @@ class _Sample:
             if seen == turns:
                 return counts
         text = self._render(turns)
-        self._seen.append((turns, Counter(map(int, _MARK.findall(text))) if text else None))
+        self._seen.append((turns, Counter(map(int, MARK.findall(text))) if text else None))
         return self._seen[-1][1]
 
     def _marked(self, turn: Turn) -> Turn:
         """Earlier thinking gets no mark, since models are trained to go on without it."""
 
-        def mark() -> str:
+        def marked(text: str) -> str:
             self._sources.append(turn.source)
-            return f"{PROBE}{len(self._sources) - 1}x"
+            word = mark(len(self._sources) - 1)
+            return word.join(_RESULT_TAGS) if text.startswith(_RESULT_TAGS) else word
 
-        parts = [mark() if part and not part.isspace() else part for part in turn.parts]
-        calls = [Call(call.id, call.name, {"a": mark()}) for call in turn.calls]
+        parts = [marked(part) if part and not part.isspace() else part for part in turn.parts]
+        calls = [Call(call.id, call.name, {"a": marked("")}) for call in turn.calls]
         return replace(turn, parts=parts, calls=calls, reasoning=turn.reasoning[:1])
 
 
@@ -132,7 +133,8 @@ def _systems_as_user_text(turns: list[Turn]) -> list[Turn]:
 def _opened_by_user(turns: list[Turn]) -> list[Turn]:
     """Llama 3's template takes the first turn for the user's, and Qwen 3.5's demands a question."""
     count = _num_first_systems(turns)
-    if count < len(turns) and turns[count].role == "user":
+    first = turns[count] if count < len(turns) else None
+    if first and first.role == "user" and not first.text.startswith(_RESULT_TAGS):
         return turns
     return [*turns[:count], Turn("user", [""]), *turns[count:]]
 

@@ -145,7 +145,7 @@ def _with_other_spellings(form: CallFormat) -> CallFormat:
     if form.infixes == ('", "parameters": ',) and opener.endswith(_BEFORE_NAME):  # Llama
         is_llama_4 = "<|python_start|>" in opener
         tags = ("", "<|python_start|>" if is_llama_4 else "<|python_tag|>")
-        starts = (_BEFORE_NAME, '{"type": "function", "name": "')
+        starts = (_BEFORE_NAME, '{"name":"', '{"type": "function", "name": "')
         openers = dict.fromkeys([opener, *(tag + start for tag in tags for start in starts)])
         closers = (closer, closer + "<|python_end|>") if is_llama_4 else form.closers
         return replace(form, openers=tuple(openers), closers=closers)

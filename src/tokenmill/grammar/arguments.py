@@ -203,7 +203,7 @@ class ArgumentRules:
         if mark != tag:
             is_markup = f"({is_markup} | ~({ANY_TEXT} {literal(mark)}))"
         follower = either(map(literal, self._format.after_value))
-        text = rules.lazy(rf"{piece} & ~(/\s*</ {ANY_TEXT})")
+        text = rules.lazy(rf"({piece} & ~(/\s*</ {ANY_TEXT})) | /\s*/ {literal(tag)}")
         markup = rules.lazy(f"{piece} & ~({follower} {ANY_TEXT})")
         opens_markup = rules.lazy(f"{piece} & {is_markup}")
         return rules.rule(f"{rules.lazy(piece)} {text}* | {opens_markup} {markup}+")

@@ -70,20 +70,28 @@ class CallRules:
 
     def forced(self, gap: str) -> tuple[str, CallOptions]:
         """Calls and nothing else. `gap` is the white space that the model writes after thinking."""
-        return self._calls(self._format.openers, gap), self._options(self._triggers())
+        openers = self._format.openers
+        return self._calls(openers, gap), self._options([*dict.fromkeys(map(trigger_of, openers))])
 
     def or_words(self) -> tuple[str, CallOptions]:
         """Any text, and from a trigger on, calls."""
-        ways = [self._rules.terminal(ANY_TEXT)]
-        for trigger in self._triggers():
+        rules, form = self._rules, self._format
+        openers = [opener.lstrip() for opener in form.openers]
+        marked = [opener for opener in openers if not opener.startswith("{")]
+        after: dict[str, str] = {}
+        for trigger in map(trigger_of, marked):
+            rests = (o.removeprefix(trigger) for o in marked if trigger_of(o) == trigger)
+            after[trigger] = f"{rules.terminal(spelled(rests))} {self._call}"
+        # An answer may be JSON too, so bare JSON is a call only once it has named a tool.
+        for opener in (opener for opener in openers if opener not in marked):
+            for name, arguments in self._arguments.items():
+                quote, rest = form.infixes[0][:1], form.infixes[0][1:]
+                after[opener + name + quote] = f"{literal(rest)} {arguments}"
+        ways = [rules.terminal(ANY_TEXT)]
+        for trigger, call in after.items():
             before = ANY_TEXT if counts_anywhere(trigger) else rf"/\s{{0,{MAX_LEAD}}}/"
-            openers = [opener.lstrip() for opener in self._format.openers]
-            rests = [o.removeprefix(trigger) for o in openers if trigger_of(o) == trigger]
-            ways.append(
-                f"{self._rules.lazy(f'{before} {literal(trigger)}')} "
-                f"{self._rules.terminal(spelled(rests))} {self._call} {self._ending}"
-            )
-        return self._rules.rule(either(ways)), self._options(self._triggers())
+            ways.append(f"{rules.lazy(f'{before} {literal(trigger)}')} {call} {self._ending}")
+        return rules.rule(either(ways)), self._options(list(after))
 
     def ending_in_a_call(self) -> str:
         """Thinking that is never closed, since the model has ended its turn with a call in it."""
@@ -110,11 +118,9 @@ class CallRules:
         return either(ways), self._options(triggers, is_only_at_start=True)
 
     def _calls(self, openers: Sequence[str], gap: str) -> str:
-        lead = either(map(literal, (gap, self._format.lead, gap + self._format.lead, "")))
+        space = gap + self._format.lead  # In MiniMax's template the two overlap.
+        lead = either(literal(s) for n in range(len(space) + 1) for s in (space[:n], space[n:]))
         return f"{self._rules.terminal(f'{lead} {spelled(openers)}')} {self._call} {self._ending}"
-
-    def _triggers(self) -> list[str]:
-        return list(dict.fromkeys(map(trigger_of, self._format.openers)))
 
     def _options(self, triggers: Sequence[str], is_only_at_start: bool = False) -> CallOptions:
         return CallOptions(

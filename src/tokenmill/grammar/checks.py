@@ -98,6 +98,11 @@ class SchemaChecks:
         texts = [(call["name"], json.dumps(call["arguments"])) for call in calls]
         for name, text in texts if answer is None else [*texts, ("", answer)]:
             if (subject := self.subjects.get(name)) is None:
+                if name:
+                    raise RequestError(
+                        Code.SCHEMA_VIOLATION,
+                        "The model has called a tool that it was not offered. Try another seed.",
+                    )
                 continue
             with self._turn.take(cancelled):
                 fault = self.validators.fault(_line(subject), text, cancelled)

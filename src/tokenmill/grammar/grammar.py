@@ -42,8 +42,11 @@ def grammar_of(
             start, calls = CallRules(rules, inputs, call_format).forced(gap)
             start = _after_thinking(rules, reasoning, None, start)
         elif inputs.json_schema is None:
-            start, calls = CallRules(rules, inputs, call_format).or_words()
+            call_rules = CallRules(rules, inputs, call_format)
+            start, calls = call_rules.or_words()
             start = _after_thinking(rules, reasoning, None, start)
+            if reasoning and reasoning.phase is Phase.THINKING:
+                start += f" | {call_rules.ending_in_a_call()}"
         else:
             start, calls = CallRules(rules, inputs, call_format).beside_json(gap)
             start = _after_thinking(rules, reasoning, _answer(rules, inputs), start)

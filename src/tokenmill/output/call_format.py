@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 ID = "\0"
 """Stands in a spelling where the model writes a call's id or number."""
-ID_PATTERN = "[A-Za-z0-9]{1,9}"
+ID_PATTERN = "[A-Za-z0-9]{1,10}"
 TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 
 

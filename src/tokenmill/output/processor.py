@@ -119,11 +119,15 @@ class OutputProcessor:
             elif kind is Kind.REASONING:
                 self._add_thinking_text(text)
                 self._delta.reasoning += text
+                if self._calls:
+                    self._calls.think(text)
             else:
                 self._add_markup(text, is_end=kind is Kind.END)
 
     def _add_markup(self, text: str, is_end: bool) -> None:
         self._flush_answer()
+        if self._calls and text.strip():
+            self._calls.pass_marker(is_end)
         # A stop that names the end of the thinking can be meant for nothing else.
         if is_end and self._may_stop() and text in map(str.strip, self._options.stops):
             self.finish_reason = "stop"
@@ -178,6 +182,6 @@ class OutputProcessor:
                 self._add(self._reasoning.flush())
             self._flush_answer()
             if self._calls and not self.finish_reason:
-                self.tool_calls = self._calls.parser.calls
+                self.tool_calls = self._calls.finish(reason == "eos")
         if not self.finish_reason:
             self.finish_reason = "tool_call" if self.tool_calls and reason == "eos" else reason

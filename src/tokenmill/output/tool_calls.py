@@ -94,9 +94,13 @@ class CallSplitter:
         return [(Kind.ANSWER, text)]
 
     def flush(self) -> str:
-        """What was held back. Any text that follows is a new message."""
-        held, self._start = (self._start or "") + self._scanner.flush(), ""
-        return held
+        """What was held back."""
+        held, self._start = self._start or "", None if self._start is None else ""
+        return held + self._scanner.flush()
+
+    def pass_marker(self, ends_thinking: bool) -> None:
+        """A call with no tag may follow the thinking, but not a header that announces words."""
+        self._start = "" if ends_thinking else None
 
     def finish(self, has_ended: bool) -> list[dict[str, Any]]:
         """The calls that are whole. `has_ended` says that the model itself ended its turn.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenmill.chat.conversation import image_urls, with_last_characters
-from tokenmill.chat.prompt_format import Layout
+from tokenmill.chat.prompt_format import PromptPlan
 from tokenmill.errors import Code, RequestError
 from tokenmill.inputs.messages import Message
 from tokenmill.tokenizer.control_tokens import ControlTokens
@@ -30,7 +30,7 @@ class Counted:
 @dataclass(frozen=True, slots=True)
 class PromptCounter:
     tokenizer: Tokenizer
-    layout: Layout
+    prompt_plan: PromptPlan
     limit: int
     image_lengths: Mapping[str, int]
     """By URL. An image that has not been read yet counts as one token."""
@@ -49,16 +49,16 @@ class PromptCounter:
     def _count(self, messages: Sequence[Message]) -> Counted:
         growth = sum(self.image_lengths.get(url, 1) - 1 for url in image_urls(messages))
         texts = [text for message in messages for text in message.texts]
-        texts += [self.layout.system_prompt, self.layout.raw_template]
+        texts += [self.prompt_plan.system_prompt, self.prompt_plan.raw_template]
         if estimate := self._estimate_if_huge(texts):
             return Counted(messages, estimate + growth, None)
-        rendered = self.layout.render(messages)
+        rendered = self.prompt_plan.render(messages)
         # Tools and repeated slots can make the whole far longer than the messages.
         if len(rendered) > sum(map(len, texts)) + ALWAYS_COUNTED and (
             estimate := self._estimate_if_huge([ControlTokens.unquote(rendered)])
         ):
             return Counted(messages, estimate + growth, None)
-        token_ids = self.layout.encode(rendered)
+        token_ids = self.prompt_plan.encode(rendered)
         return Counted(messages, len(token_ids) + growth, token_ids)
 
     def _estimate_if_huge(self, texts: list[str]) -> int | None:

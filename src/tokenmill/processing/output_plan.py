@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tokenmill.chat.prompt_format import Layout, PromptFormat
+from tokenmill.chat.prompt_format import PromptFormat, PromptPlan
 from tokenmill.engine.request import EMBEDDED, Matcher
 from tokenmill.grammar.budget import ThinkingBudget
 from tokenmill.grammar.checks import SchemaChecks, Validators
@@ -38,14 +38,14 @@ class OutputPlanner:
     def plan(
         self,
         inputs: Inputs,
-        layout: Layout,
+        prompt_plan: PromptPlan,
         token_ids: list[int],
         model_stops: Sequence[str],
         cancelled: Callable[[], bool],
     ) -> tuple[OutputOptions, NewMatcher | None, SchemaChecks | None]:
-        reasoning = self._reasoning(inputs, layout, token_ids)
+        reasoning = self._reasoning(inputs, prompt_plan, token_ids)
         grammar, new_matcher = fit_grammar(
-            inputs, layout.call_format, reasoning, self._compiler, cancelled
+            inputs, prompt_plan.call_format, reasoning, self._compiler, cancelled
         )
         schemas = None
         if grammar and grammar.subjects:
@@ -82,14 +82,16 @@ class OutputPlanner:
         return partial(ThinkingBudget, new_matcher, output, budget, closing_ids, self._vocab_size)
 
     def _reasoning(
-        self, inputs: Inputs, layout: Layout, token_ids: list[int]
+        self, inputs: Inputs, prompt_plan: PromptPlan, token_ids: list[int]
     ) -> ReasoningOptions | None:
         continued = inputs.messages[-1].text if inputs.continue_final_message else ""
-        size = len(continued.encode()) + layout.thinking.num_telling_bytes
+        size = len(continued.encode()) + prompt_plan.thinking.num_telling_bytes
         last_ids = (i for i in token_ids[-size:] if i != EMBEDDED)
         spelled = b"".join(self._tokenizer.token_bytes[i] for i in last_ids)
         is_free = answer_constraint(inputs) is None and inputs.tool_choice in ("auto", "none")
-        return layout.thinking.options(spelled[-size:].decode(errors="ignore"), continued, is_free)
+        return prompt_plan.thinking.options(
+            spelled[-size:].decode(errors="ignore"), continued, is_free
+        )
 
     def _hidden_ids(self, inputs: Inputs, is_constrained: bool) -> frozenset[int]:
         """A constraint sees the text of every token that it allows, but for an end token's."""

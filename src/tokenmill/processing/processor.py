@@ -15,7 +15,7 @@ from cachetools import LRUCache
 
 from tokenmill.chat.conversation import conversation_of, image_urls, prompt_required
 from tokenmill.chat.end_of_turn import with_end_of_turn
-from tokenmill.chat.prompt_format import Layout, PromptFormat
+from tokenmill.chat.prompt_format import PromptFormat, PromptPlan
 from tokenmill.engine.request import EMBEDDED, AdapterRequest, Request
 from tokenmill.errors import Code, RequestError, SetupError, as_request_error
 from tokenmill.grammar.calls import offered_tools
@@ -198,7 +198,7 @@ class InputProcessor:
         check_token_ids("stop_token_ids", inputs.stop_token_ids, self._limits.vocab_size)
         cache_scope = caller.cache_scope(inputs.cache_salt)
         tools = offered_tools(inputs)
-        layout = self._format.layout(inputs, tools)
+        prompt_plan = self._format.plan(inputs, tools)
         shorten_to = None
         if inputs.truncate == "left":
             shorten_to = min(self._max_input_tokens, length.longest_cut_prompt)
@@ -213,11 +213,11 @@ class InputProcessor:
             messages = conversation_of(inputs)
             if image_urls(messages):
                 self._media.require_vision()
-            messages, token_ids = self._tokenize(layout, messages, {}, shorten_to)
+            messages, token_ids = self._tokenize(prompt_plan, messages, {}, shorten_to)
         length.room_after(len(token_ids))
 
         output, new_matcher, schemas = self._planner.plan(
-            inputs, layout, token_ids, self._generation.stop_strings, cancelled
+            inputs, prompt_plan, token_ids, self._generation.stop_strings, cancelled
         )
 
         with _until_overdue(inputs, arrival, cancelled) as unwanted:
@@ -226,14 +226,14 @@ class InputProcessor:
             with _until_overdue(inputs, arrival, cancelled) as unwanted:
                 read = self._media.read_images(urls, unwanted, cache_scope)
                 pictures = dict(zip(urls, read, strict=True))
-                messages, token_ids = self._tokenize(layout, messages, pictures, shorten_to)
+                messages, token_ids = self._tokenize(prompt_plan, messages, pictures, shorten_to)
                 shown = [pictures[url] for url in image_urls(messages)]
                 token_ids, placed = self._place(token_ids, shown)
                 length.room_after(len(token_ids))
                 for picture, start in () if inputs.dry_run else placed:
                     spans += self._media.embed(picture, start, unwanted)
 
-        lengths = length.settle(len(token_ids), output.reasoning, layout.thinking.max_tokens)
+        lengths = length.settle(len(token_ids), output.reasoning, prompt_plan.thinking.max_tokens)
         output = replace(output, min_tokens=lengths.min_tokens)
         prompt = tuple(token_ids)
         sampling, new_sampling = self._rules.apply(sampling, prompt)
@@ -296,14 +296,14 @@ class InputProcessor:
 
     def _tokenize(
         self,
-        layout: Layout,
+        prompt_plan: PromptPlan,
         messages: Sequence[Message],
         pictures: Mapping[str, Picture],
         shorten_to: int | None,
     ) -> tuple[list[Message], list[int]]:
         """The messages that fit, and their tokens with one for each image."""
         lengths = {url: len(picture.token_ids) for url, picture in pictures.items()}
-        counter = PromptCounter(self._tokenizer, layout, self._max_input_tokens, lengths)
+        counter = PromptCounter(self._tokenizer, prompt_plan, self._max_input_tokens, lengths)
         counted = counter.fit(messages, shorten_to)
         if not (token_ids := counted.token_ids):
             raise prompt_required()
@@ -317,7 +317,7 @@ class InputProcessor:
         if num_places != (num_images := len(image_urls(counted.messages))):
             advice = (
                 f"Write one {self._format.image_spelling} for each image in prompt_template."
-                if layout.raw_template
+                if prompt_plan.raw_template
                 else "Put each image in a user's message."
             )
             raise invalid(
