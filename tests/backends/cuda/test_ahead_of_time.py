@@ -5,18 +5,17 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.backends.cuda.support.children import ROOT
 from tests.backends.cuda.support.slow import slow
 from tests.support.quantized_checkpoints import gptq, quantize_folder
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.models.gpu_kernels import _FirstOfEachKind
 from tokenmill.weights.checkpoint import open_checkpoint
 
-_ROOT = Path(__file__).parents[3]
 # Root could write to a read-only folder all the same.
 _UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 
@@ -35,7 +34,7 @@ def run(verb, model, card, options, prebuilt, **variables):
             options,
             prebuilt,
         ],
-        cwd=_ROOT,
+        cwd=ROOT,
         env=inherited | {"XDG_CACHE_HOME": os.devnull} | variables,
     )
     return output and json.loads(output)

@@ -3,35 +3,48 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from tests.backends.cuda.support.cards import CARDS
-from tests.backends.cuda.support.children import COMPILED_GROUPS
+from tests.backends.cuda.support.children import ROOT, bare_environment
 from tests.backends.cuda.support.compiling import PRODUCTS_ONLY, attention_specs
+from tests.backends.cuda.support.slow import slow
 from tokenmill.backends.cuda import kernels as kernels_package
-
-pytestmark = pytest.mark.children(*COMPILED_GROUPS)
 
 _REGISTERS_PER_BLOCK = 65536
 _PRODUCTS = ("_attend", "_matmul")
 _PASSES = ("_find_peaks", "_fill_histogram", "_weigh_groups")
 
 
-@pytest.fixture(params=CARDS, ids="sm_{}".format)
+def _chosen(capabilities):
+    return [pytest.param(each, marks=() if each == 90 else slow) for each in capabilities]
+
+
+@pytest.fixture(params=_chosen(CARDS), ids="sm_{}".format)
 def card(request):
-    if not any(request.param in each for each in COMPILED_GROUPS.values()):
-        pytest.skip("only in `make test-cuda`")
     return CARDS[request.param]
 
 
 @pytest.fixture
-def kernels(card, finished_child):
-    lines = "".join(map(finished_child, COMPILED_GROUPS)).splitlines()
-    compiled = [json.loads(line) for line in lines if line.startswith("{")]
-    return [each for each in compiled if each["capability"] == card.capability]
+def kernels(card):
+    return _compiled_for(card.capability)
+
+
+@cache
+def _compiled_for(capability):
+    """In a child, since Triton's driver is replaced for good."""
+    command = [sys.executable, "-m", "tests.backends.cuda.support.compiling", str(capability)]
+    with TemporaryDirectory() as folder:
+        environment = bare_environment(folder) | {"TRITON_INTERPRET": "0"}
+        output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
 def named(kernels, *names):
@@ -48,7 +61,7 @@ def grouped_products(card):
 
 
 def on(*capabilities):
-    return pytest.mark.parametrize("card", capabilities, indirect=True, ids="sm_{}".format)
+    return pytest.mark.parametrize("card", _chosen(capabilities), indirect=True, ids="sm_{}".format)
 
 
 def test_every_kernel_that_is_launched_compiles_and_fits_the_card(kernels, card):

@@ -29,7 +29,7 @@ from tokenmill.models.architecture import read_architecture
 from tokenmill.models.tuned import TunedModel, find_language_model
 from tokenmill.weights.checkpoint import Checkpoint, read_config
 
-pytestmark = pytest.mark.skipif(IS_INTERPRETING, reason="the interpreter compiles nothing")
+pytestmark = pytest.mark.only_if(not IS_INTERPRETING)
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def start_arguments(folder):
     return arguments
 
 
-@pytest.mark.skipif(not (HAS_CARD or RUNS_SLOW), reason="only in `make test-cuda`")
+@pytest.mark.only_if(HAS_CARD or RUNS_SLOW)
 def test_a_chat_request_gets_the_greedy_tokens_of_transformers(tmp_path):
     folder = model_folder()
     tokenizer = AutoTokenizer.from_pretrained(folder)

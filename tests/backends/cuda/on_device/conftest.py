@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING, TOY_SIZES
+from tests.backends.cuda.support.cards import IS_SIMULATED, TOY_SIZES
 from tests.backends.cuda.support.simulated import interpreted_device
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.device import Device
@@ -17,8 +17,8 @@ def new_backend():
     def new(capability=90, **options):
         while made:
             made.pop().close()
-        device = interpreted_device(capability) if IS_INTERPRETING else Device(0)
-        sizes = TOY_SIZES if IS_INTERPRETING else None
+        device = interpreted_device(capability) if IS_SIMULATED else Device(0)
+        sizes = TOY_SIZES if IS_SIMULATED else None
         made.append(CudaBackend(device, BackendOptions(**options), sizes))
         return made[-1]
 

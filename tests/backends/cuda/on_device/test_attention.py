@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.cards import IS_SIMULATED
 from tests.backends.cuda.support.probe import (
     Probe,
     assert_close,
@@ -22,7 +22,7 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import PAGE_SIZE
 from tokenmill.weights.weight import Weight
 
-LONG = 64 if IS_INTERPRETING else 512
+LONG = 64 if IS_SIMULATED else 512
 """Several splits, and enough rows for the prefill tile."""
 
 
@@ -130,7 +130,7 @@ def test_the_prefill_tile_skips_only_masks_that_hide_nothing(new_backend, window
     backend = new_backend()
     backend._sizes = replace(backend._sizes, split_keys=128)
     probe = Probe(backend, build, widths, [400])
-    cuts = [0, 30, *range(78, 400, 48), 400] if IS_INTERPRETING else [0, 30, 400]
+    cuts = [0, 30, *range(78, 400, 48), 400] if IS_SIMULATED else [0, 30, 400]
     (outputs,) = probe.feed(inputs, [{0: span} for span in pairwise(cuts)])
     assert_close(outputs, on_reference(build, widths, inputs)[0])
 

@@ -1,12 +1,11 @@
 """Whole models, through the engine and against transformers."""
 
-import os
 from contextlib import closing
 
 import pytest
 import torch
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.cards import IS_SIMULATED
 from tests.backends.cuda.support.slow import cases, slow_to_interpret
 from tests.support.adapters import random_factors
 from tests.support.generations import drain
@@ -34,17 +33,13 @@ from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.weight import Weight
 
-_INTERPRETED_FAMILIES = ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe"]
-"""Between them they call every operation."""
-FAMILIES = _INTERPRETED_FAMILIES if IS_INTERPRETING and "ALL_FAMILIES" not in os.environ else TUNED
 
-
-@pytest.mark.parametrize("family", cases(FAMILIES, "gpt_oss"))
+@pytest.mark.parametrize("family", cases(TUNED, "gpt_oss"))
 def test_families_are_no_further_from_transformers_than_its_own_bfloat16(
     new_backend, tmp_path, family
 ):
     folder = save_tiny_model(tmp_path, family, dtype=torch.bfloat16)
-    token_ids = random_tokens(WINDOW + 6 if IS_INTERPRETING else 300)
+    token_ids = random_tokens(WINDOW + 6 if IS_SIMULATED else 300)
     errors = errors_against_transformers(load_on(new_backend(), folder), folder, token_ids)
     exact, rounded = (
         oracle_score(load_oracle(folder, dtype), token_ids)
@@ -67,7 +62,7 @@ def generate(model, requests, together, **options):
 
 @slow_to_interpret
 def test_generations_are_right_and_the_same_alone_and_in_a_crowd(new_backend, tmp_path):
-    layers = 1 if IS_INTERPRETING else 2
+    layers = 1 if IS_SIMULATED else 2
     folder = save_tiny_model(tmp_path, dtype=torch.bfloat16, num_hidden_layers=layers)
     shared = random_tokens(16)
     requests = [

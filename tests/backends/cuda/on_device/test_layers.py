@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.cards import IS_SIMULATED
 from tests.backends.cuda.support.probe import (
     Probe,
     assert_close,
@@ -99,8 +99,8 @@ def both_products(backend, kind, shape, batch_invariant=False):
 SHAPES = {
     "odd": (OUTPUTS, WIDTH),
     "odd and split": (61, 1601),
-    "real and split": (128, 1536) if IS_INTERPRETING else (4096, 14336),
-    "real and wide": (768, 64) if IS_INTERPRETING else (28672, 4096),
+    "real and split": (128, 1536) if IS_SIMULATED else (4096, 14336),
+    "real and wide": (768, 64) if IS_SIMULATED else (28672, 4096),
 }
 
 
@@ -117,7 +117,7 @@ def test_each_int8_tile_gives_the_quantized_product(new_backend, shape, num_rows
 def test_the_batch_invariant_matmul_gives_a_row_the_same_bits_anywhere(new_backend, shape, kind):
     """Few rows get a program for each split, and many get a larger tile that adds them itself."""
     multiply, reference = both_products(new_backend(), kind, SHAPES[shape], batch_invariant=True)
-    x = exact(260 if IS_INTERPRETING else 2000, SHAPES[shape][1])
+    x = exact(260 if IS_SIMULATED else 2000, SHAPES[shape][1])
     together = multiply(x)
     assert_close(together, reference(x), 1e-3)
     for rows in (slice(77, 78), slice(3, 20), slice(101, 199)):

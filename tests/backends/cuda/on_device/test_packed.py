@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.cards import IS_SIMULATED
 from tests.backends.cuda.support.probe import (
     Probe,
     assert_close,
@@ -17,7 +17,7 @@ from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.weights.weight import Weight
 
-DEPTH = 512 if IS_INTERPRETING else 4096
+DEPTH = 512 if IS_SIMULATED else 4096
 
 
 def assert_exact_product(backend, weight, num_rows=3):
@@ -52,9 +52,9 @@ def test_in_float16(new_backend, kind):
     ("kind", "depth"), [slow_case("Q4_K", 1024), slow_case("MXFP4", 1056), ("FP8-block", 256)]
 )
 def test_a_row_has_the_same_bits_in_every_tile(new_backend, kind, depth):
-    weight = random_quantized(kind, 128 if IS_INTERPRETING else 4096, depth)
+    weight = random_quantized(kind, 128 if IS_SIMULATED else 4096, depth)
     multiply = multiplier(new_backend(), [weight], batch_invariant=True)
-    x = exact(260 if IS_INTERPRETING else 2000, depth)
+    x = exact(260 if IS_SIMULATED else 2000, depth)
     together = multiply(x)
     assert_close(together, x @ weight.dequantize().T)
     assert torch.equal(multiply(x[77:78]), together[77:78])

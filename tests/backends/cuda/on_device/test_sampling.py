@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.cards import IS_SIMULATED
 from tests.backends.cuda.support.probe import batch_of, scattered_pages
 from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, SamplingParams
 from tokenmill.weights.weight import Weight
 
-VOCAB_SIZE = 4096 + 1008 if IS_INTERPRETING else 151936
+VOCAB_SIZE = 4096 + 1008 if IS_SIMULATED else 151936
 """More than one block of the kernels. Triton builds other code for a multiple of 16."""
 ROWS = 16
 
@@ -87,7 +87,7 @@ def random_metadata(random, logits):
 @pytest.mark.parametrize("size", [slow_case(VOCAB_SIZE), VOCAB_SIZE - 5])
 def test_random_settings_give_the_reference_token(sampler_for, size):
     sample_tokens, random = sampler_for(size), np.random.default_rng(size)
-    for seed in range(1 if IS_INTERPRETING else 20):
+    for seed in range(1 if IS_SIMULATED else 20):
         logits = random_logits(ROWS, seed, size=size)
         samples = [random_metadata(random, row) for row in logits]
         assert_same(sample_tokens(logits, samples), logits, samples)

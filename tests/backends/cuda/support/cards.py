@@ -2,11 +2,15 @@
 
 import os
 
+import torch
+
 from tokenmill.backends.cuda.card import REPLICATE_CARDS, Card, Sizes
 from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import StepLimits
 
 IS_INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+IS_SIMULATED = IS_INTERPRETING or not torch.cuda.is_available()
+"""Whether `on_device/` gets the simulated card."""
 
 _GIB = 1 << 30
 CARDS = {card.capability: card for card in REPLICATE_CARDS.values()} | {

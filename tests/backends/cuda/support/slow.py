@@ -4,13 +4,12 @@ import os
 
 import pytest
 
-from tests.backends.cuda.support.cards import IS_INTERPRETING
+from tests.backends.cuda.support.cards import IS_SIMULATED
 
 RUNS_SLOW = bool(os.environ.get("SLOW"))
-_REASON = "only in `make test-cuda`"
 
-slow = pytest.mark.skipif(not RUNS_SLOW, reason=_REASON)
-slow_to_interpret = pytest.mark.skipif(IS_INTERPRETING and not RUNS_SLOW, reason=_REASON)
+slow = pytest.mark.only_if(RUNS_SLOW)
+slow_to_interpret = pytest.mark.only_if(RUNS_SLOW or not IS_SIMULATED)
 
 
 def cases(all_cases, *usual):
