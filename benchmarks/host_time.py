@@ -54,7 +54,7 @@ class _IdleCard:
     def pinned(self, num_words: int) -> torch.Tensor:
         return torch.zeros(num_words, dtype=torch.int32)
 
-    def mark(self) -> object:
+    def record_event(self) -> object:
         return _nothing
 
 

@@ -11,11 +11,11 @@ import torch
 from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.probe import batch_of
 from tokenmill.backends.cuda.card import sizes_for
+from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.packing import Bucket, Needs, bucket_sizes
 from tokenmill.backends.cuda.planning import planner_for
 from tokenmill.backends.cuda.records import NONE, ROW, TASK
-from tokenmill.backends.cuda.stored import Stored
 
 H100 = CARDS[90]
 SIZES = sizes_for(H100)
@@ -112,7 +112,7 @@ def test_the_matmul_fills_the_card_at_every_size(width, depth, batch_invariant):
     device = SimpleNamespace(card=H100, empty=empty, launch=launch)
     for num_rows in dict(bucket_sizes(LIMITS)):
         launches, x, weight = [], empty(num_rows, depth), empty(width, depth)
-        weight = Stored(weight if batch_invariant else weight.char(), width, depth)
+        weight = DeviceWeight(weight if batch_invariant else weight.char(), width, depth)
         matmul(device, empty(num_rows, width), x, weight, None, batch_invariant)
         num_programs, tile = launches[0]
         # Large tiles take a multiprocessor each, and one nearly full wave of them is best.

@@ -22,7 +22,7 @@ from tokenmill.backends.cuda import device as device_module
 from tokenmill.backends.cuda import layer_checks
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.kernels import attention
-from tokenmill.backends.cuda.safety_net import CheckedBackend
+from tokenmill.backends.cuda.startup_check import CheckedBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.models.architecture import read_architecture

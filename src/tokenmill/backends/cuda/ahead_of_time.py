@@ -20,7 +20,7 @@ from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import Card, sizes_for
 from tokenmill.backends.cuda.kernel_cache import use_portable_cache
 from tokenmill.backends.cuda.precompile import DryDevice, building, start_builds
-from tokenmill.backends.cuda.safety_net import made_up_model
+from tokenmill.backends.cuda.startup_check import made_up_model
 from tokenmill.backends.machine import available_threads
 from tokenmill.backends.protocol import Backend, BackendOptions
 from tokenmill.weights.weight import Quantization

@@ -70,7 +70,7 @@ class CudaBackend:
         self._needs = Needs()
         self._shares: list[Cache] = []
         self._upload_once = cache(device.upload_if_given)
-        """For the tables that layers share."""
+        """Uploads a table only once, however many layers share it."""
         self._runner: GraphRunner | None = None
         self._caches: list[Tensor] = []
 
@@ -78,6 +78,7 @@ class CudaBackend:
     def description(self) -> str:
         card = self._device.card
         kernels = "batch-invariant Triton" if self._options.batch_invariant else "Triton"
+        kernels = kernels if self._device.pipelines else f"unpipelined {kernels}"
         return f"{card.name} (sm_{card.capability}), {kernels} kernels in CUDA graphs"
 
     def layout(self, weight_format: WeightFormat) -> Layout:
@@ -225,13 +226,13 @@ class CudaBackend:
         counts = {"pages": num_pages, "window_pages": window_pages, "states": num_states}
         with _explaining(f"a KV cache of {num_pages} pages"), device.active():
             self._caches = [each.allocate(device, counts[each.pool]) for each in self._shares]
-            device.settle()
+            device.synchronize()
         return runner.launch
 
     def close(self) -> None:
         # A step in flight must end before its memory is reused. On a lost context none does.
         with suppress(RuntimeError):
-            self._device.settle()
+            self._device.synchronize()
         self._device.drop_graphs()
         self._runner = None
         self._caches = []

@@ -58,7 +58,7 @@ class PagedAttention:
     planner: TaskPlanner
     cache: Cache
     is_writer: bool = True
-    """Otherwise it takes only queries, and the cache is an earlier layer's."""
+    """A layer that writes nothing takes only queries, and reads an earlier layer's cache."""
 
     def __call__(self, qkv: Tensor, step: Step) -> Tensor:
         device, spec, cell = self.device, self.spec, self.cache.cell

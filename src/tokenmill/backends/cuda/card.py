@@ -15,7 +15,7 @@ _GIB = 1 << 30
 class Card:
     name: str
     capability: int
-    """90 for sm_90."""
+    """The compute capability, such as 90 for sm_90."""
     num_multiprocessors: int
     shared_bytes: int
     """The most shared memory that one block may use."""
@@ -36,7 +36,7 @@ class Card:
 
     @property
     def headroom_bytes(self) -> int:
-        """Kept out of the KV pool, for a vision tower's work and for the driver."""
+        """The memory kept out of the KV pool, for a vision tower's work and for the driver."""
         return max(_GIB, self.total_bytes // 12)
 
 

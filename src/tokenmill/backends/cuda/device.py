@@ -16,6 +16,9 @@ from tokenmill.errors import DeviceLostError
 class Device:
     """One stream of one card, and the graphs captured on it."""
 
+    pipelines = True
+    """Whether kernels may overlap a loop's loads with its arithmetic."""
+
     def __init__(self, index: int) -> None:
         facts: Any = cuda.get_device_properties(index)
         self.card = Card(
@@ -52,7 +55,7 @@ class Device:
         return torch.empty(shape, dtype=dtype or self.card.dtype, device=self.where)
 
     def upload(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """For weights. Runs on the caller's stream, so `settle` must come before their use."""
+        """Copies weights on the caller's stream, so `synchronize` must come before their use."""
         return self.empty(*tensor.shape, dtype=dtype).copy_(tensor.detach())
 
     def upload_if_given(
@@ -61,19 +64,19 @@ class Device:
         return None if tensor is None else self.upload(tensor, dtype)
 
     def pinned(self, num_words: int) -> Tensor:
-        """On any thread. Pinning makes a context on the current card, so that must be ours."""
+        """Any thread may pin. That makes a context on the current card, which must be ours."""
         with cuda.device(self._index):
             return torch.empty(num_words, dtype=torch.int32, device="cpu", pin_memory=True)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Returns at once: the host must leave both alone until a later `mark` has passed."""
+        """Returns at once. The host must leave both alone until a later event has passed."""
         target.copy_(source, non_blocking=True)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
-        kernel[grid](*arguments, **settings)
+        kernel[grid](*arguments, **(settings if self.pipelines else settings | {"num_stages": 1}))
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """By cuBLAS. Only a result of the inputs' type can take a bias."""
+        """Multiplies with cuBLAS. Only a result of the inputs' type can take a bias."""
         if dtype == x.dtype:
             return functional.linear(x, weight, bias)
         return torch.mm(x, weight.T, out_dtype=dtype)
@@ -81,7 +84,7 @@ class Device:
     def exchange(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return exchange(x.contiguous()).contiguous()
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         """Gives a function that sleeps, without the GIL, until the work queued so far is done."""
         event = cuda.Event(blocking=True)
         event.record(self._stream)
@@ -116,7 +119,7 @@ class Device:
         while self._graphs:
             self._graphs.pop().reset()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Waits for every stream of the card, and hands idle memory back to the driver."""
         cuda.synchronize(self._index)
         cuda.empty_cache()
@@ -124,7 +127,7 @@ class Device:
     def free_bytes(self) -> int:
         # Not torch's count of idle memory: that includes the graphs' pool, which is spoken for.
         with self.active():
-            self.settle()
+            self.synchronize()
             return cuda.mem_get_info(self._index)[0]
 
     def _is_lost(self) -> bool:

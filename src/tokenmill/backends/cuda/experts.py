@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.experts import grouped_matmul, route, weighted_sum
 from tokenmill.backends.cuda.kernels.grouping import group
-from tokenmill.backends.cuda.kernels.rowwise import activate, narrowed, reorder
+from tokenmill.backends.cuda.kernels.rowwise import activate, downcast, reorder
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.records import Groups, Step
-from tokenmill.backends.cuda.stored import Stored
 from tokenmill.backends.protocol import BackendOptions, Expert, ExpertsSpec
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Weight, can_join
@@ -25,9 +25,9 @@ class RoutedExperts:
     spec: ExpertsSpec
     """Its tensors are on the device."""
     router: Matrix
-    gate_and_up: tuple[Stored, ...]
-    """As one matrix for each expert if their formats allow, or else as two."""
-    down: Stored
+    gate_and_up: tuple[DeviceWeight, ...]
+    """Gate and up are one matrix for each expert if their formats allow, or else two."""
+    down: DeviceWeight
     batch_invariant: bool
 
     @classmethod
@@ -35,7 +35,7 @@ class RoutedExperts:
         cls, device: Device, options: BackendOptions, spec: ExpertsSpec, experts: Iterable[Expert]
     ) -> Self:
         count = len(spec.router)
-        stacks: list[Stored] = []
+        stacks: list[DeviceWeight] = []
         for index, expert in enumerate(experts):
             stacks = stacks or _stacks_like(device, expert, count)
             (gate, *_, up), down = stacks[:1] + stacks[:-1], stacks[-1]
@@ -56,12 +56,12 @@ class RoutedExperts:
         logits = self.router.multiply(device, routed, torch.float32)
         choices, weights = route(device, spec, logits, step.tags)
         groups = group(device, choices, len(spec.router))
-        hidden = self._multiply(narrowed(device, x), self.gate_and_up, choices, groups)
+        hidden = self._multiply(downcast(device, x), self.gate_and_up, choices, groups)
         hidden = activate(device, hidden, spec.activation, gated=True)
         return weighted_sum(device, self._multiply(hidden, (self.down,), choices, groups), weights)
 
     def _multiply(
-        self, x: Tensor, stacks: tuple[Stored, ...], choices: Tensor, groups: Groups
+        self, x: Tensor, stacks: tuple[DeviceWeight, ...], choices: Tensor, groups: Groups
     ) -> Tensor:
         """Gives a row for each choice. `x` has those too, or the step's own rows."""
         device, widths = self.device, [stack.width for stack in stacks]
@@ -73,13 +73,13 @@ class RoutedExperts:
         return out
 
 
-def _stacks_like(device: Device, expert: Expert, count: int) -> list[Stored]:
+def _stacks_like(device: Device, expert: Expert, count: int) -> list[DeviceWeight]:
     gate, up, down = expert.gate, expert.up, expert.down
     if can_join(gate, up) and not _is_shuffled(gate):
         heights = [(gate, 2 * gate.shape[0]), (down, down.shape[0])]
     else:
         heights = [(each, each.shape[0]) for each in (gate, up, down)]
-    return [Stored.like(device, weight, height, count) for weight, height in heights]
+    return [DeviceWeight.like(device, weight, height, count) for weight, height in heights]
 
 
 def _is_shuffled(weight: AnyWeight) -> bool:

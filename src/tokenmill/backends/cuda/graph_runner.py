@@ -35,7 +35,7 @@ class _PendingStep:
         self._device = device
         self._results = results
         self._nums_top = [metadata.num_top for metadata in samples]
-        self._wait = device.mark()
+        self._wait = device.record_event()
         self._tokens: list[Token] | None = None
 
     def __call__(self) -> list[Token]:
@@ -148,21 +148,21 @@ class GraphRunner:
     def _capture_all(self, has_adapters: bool) -> list[_Graphs]:
         """Largest first, so that the others find their memory in what it leaves in the pool."""
         device = self._device
-        device.settle()
+        device.synchronize()
         # Kernels are compiled and loaded, and cuBLAS and NCCL set up, outside any capture.
         # One bucket for each number of rows meets every shape: the rest only mix them anew.
         for bucket in reversed({each.num_rows: each for each in self._buckets}.values()):
             self._send_padding(bucket)
             step = bucket.step(self._words, self._results, has_adapters)
             sample_tokens(device, self.forward(step), step)
-        device.settle()
+        device.synchronize()
         captured = [self._capture(each, has_adapters) for each in reversed(self._buckets)]
         # A graph's first replay uploads it, which takes time and memory.
         for bucket, graphs in zip(reversed(self._buckets), captured, strict=True):
             self._send_padding(bucket)
             graphs.forward()
             graphs.sample()
-        device.settle()
+        device.synchronize()
         return captured[::-1]
 
     def _send_padding(self, bucket: Bucket) -> None:

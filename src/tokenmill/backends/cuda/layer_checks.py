@@ -15,13 +15,6 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.packing import Bucket, pack_samples
 from tokenmill.backends.cuda.precompile import Size
 from tokenmill.backends.cuda.records import words_in
-from tokenmill.backends.cuda.trials import (
-    AttentionTrial,
-    GatedDeltaTrial,
-    RowwiseTrial,
-    SamplerTrial,
-    Trial,
-)
 from tokenmill.backends.protocol import Attention, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.results import RESULT, unpack_tokens
@@ -37,9 +30,9 @@ from tokenmill.backends.step import (
 )
 
 _TOLERANCE = 0.05
-"""Of a row's length. Rounding to 16 bits costs about 0.005, and a wrong kernel far more."""
+"""The error allowed, as a share of a row's norm. Rounding to 16 bits costs about 0.005."""
 _LONGEST_WINDOW = 8192
-"""A longer one is the same build, and would make the reference slow."""
+"""A longer window is the same build, and would make the reference slow."""
 _LIKELY_TOKENS = 24
 _RECURRENT_ROWS = 12
 
@@ -52,23 +45,23 @@ class LayerChecks:
     def __init__(self, device: Device, sizes: Sizes, batch_invariant: bool) -> None:
         self._device, self._sizes, self._batch_invariant = device, sizes, batch_invariant
 
-    def run(self, trial: Trial, steps: Sequence[Size]) -> None:
+    def run(self, trial: trials.Trial, steps: Sequence[Size]) -> None:
         """Raises `WrongResultError`. Needs memory for activations, but for no copy of a weight."""
         with self._device.active():
-            self._device.settle()
-            if isinstance(trial, AttentionTrial):
+            self._device.synchronize()
+            if isinstance(trial, trials.AttentionTrial):
                 self._check_attention(trial)
-            elif isinstance(trial, GatedDeltaTrial):
+            elif isinstance(trial, trials.GatedDeltaTrial):
                 self._check_gated_delta(trial)
-            elif isinstance(trial, SamplerTrial):
+            elif isinstance(trial, trials.SamplerTrial):
                 for size in steps:
                     self._check_sampler(trial, size)
             else:
-                assert isinstance(trial, RowwiseTrial)
+                assert isinstance(trial, trials.RowwiseTrial)
                 with trial.arranged():
                     self._check_rows(trial, sorted(steps))
 
-    def _check_rows(self, trial: RowwiseTrial, steps: Sequence[Size]) -> None:
+    def _check_rows(self, trial: trials.RowwiseTrial, steps: Sequence[Size]) -> None:
         x = self._rounded(_noise(steps[-1][0], trial.width))
         smaller: list[Tensor] = []
         for size in steps:
@@ -82,7 +75,7 @@ class LayerChecks:
                 _assert_same_bits(before, actual[: len(before)])
             smaller = results if self._batch_invariant else []
 
-    def _check_attention(self, trial: AttentionTrial) -> None:
+    def _check_attention(self, trial: trials.AttentionTrial) -> None:
         """A prompt that outgrows the window, of which two rows are computed again as decodes."""
         device, sizes, layer = self._device, self._sizes, trial.layer
         spec, max_tokens = layer.spec, sizes.limits.max_tokens
@@ -131,7 +124,7 @@ class LayerChecks:
             if self._batch_invariant:
                 _assert_same_bits(decoded, prompt[row, None])
 
-    def _check_gated_delta(self, trial: GatedDeltaTrial) -> None:
+    def _check_gated_delta(self, trial: trials.GatedDeltaTrial) -> None:
         """A prompt with a snapshot, the next row in place, and two rows again from the snapshot."""
         cache, _memory = self._own_cache(trial.layer.cache, 2)
         layer, length = replace(trial.layer, cache=cache), _RECURRENT_ROWS
@@ -158,7 +151,7 @@ class LayerChecks:
         cache = replace(like, cell=self._device.empty(1, dtype=torch.int64))
         return cache, cache.allocate(self._device, count).view(torch.uint8).fill_(255)
 
-    def _check_sampler(self, trial: SamplerTrial, size: Size) -> None:
+    def _check_sampler(self, trial: trials.SamplerTrial, size: Size) -> None:
         num_rows, vocab_size = size[1], trial.vocab_size
         # A ladder of likely tokens from the last id to the first, turned by a step in each row.
         # No cut and no random number falls near a rung, so rounding cannot change a token.
@@ -181,7 +174,7 @@ class LayerChecks:
 
     def _launch(
         self,
-        trial: Trial,
+        trial: trials.Trial,
         x: Tensor,
         batch: Batch,
         size: Size,
@@ -199,7 +192,7 @@ class LayerChecks:
         sent = device.upload(torch.from_numpy(words), torch.int32)
         step = bucket.step(sent, results, trial.needs.has_adapters)
         outputs = trial.launch(device, x[: size[0]], step)
-        device.mark()()
+        device.record_event()()
         return list(outputs)
 
     def _rounded(self, x: Tensor) -> Tensor:
@@ -211,7 +204,7 @@ def _noise(num_rows: int, width: int) -> Tensor:
 
 
 def _batch_of(start: int, stop: int, num_logit_rows: int, length: int | None = None) -> Batch:
-    """Of one sequence, whose pages run backwards."""
+    """A batch of one sequence, whose pages run backwards."""
     positions = np.arange(start, stop, dtype=np.int32)
     return Batch(
         token_ids=positions * 7,

@@ -37,7 +37,7 @@ def open_cuda(options: BackendOptions, quantize: Quantization | None = None) -> 
 def _open(options: BackendOptions, quantize: Quantization | None) -> Backend:
     # Imported here so that a missing Triton is one more reason to fall back.
     from tokenmill.backends.cuda.kernel_cache import use_portable_cache
-    from tokenmill.backends.cuda.safety_net import CheckedBackend
+    from tokenmill.backends.cuda.startup_check import CheckedBackend
 
     use_portable_cache()
     device = Device(options.device_index)

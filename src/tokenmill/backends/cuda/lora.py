@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.grouping import group
 from tokenmill.backends.cuda.kernels.lora import BLOCK_OUTPUTS, HEADER, RANK_MULTIPLE, add_adapters
-from tokenmill.backends.cuda.kernels.rowwise import narrowed
+from tokenmill.backends.cuda.kernels.rowwise import downcast
 from tokenmill.backends.cuda.layers import Dense
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import LoraFactors, LoraSpec
@@ -43,7 +43,7 @@ class LoraDense:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         device, spec = self.device, self.spec
-        x = narrowed(device, x)
+        x = downcast(device, x)
         out = self.base.matrix.multiply(device, x, x.dtype)
         if step.has_adapters:
             if step.by_adapter is None:

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.matmul import matmul
-from tokenmill.backends.cuda.kernels.rowwise import apply_columns, narrowed, reorder
-from tokenmill.backends.cuda.stored import Stored
+from tokenmill.backends.cuda.kernels.rowwise import apply_columns, downcast, reorder
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.weights.weight import AnyWeight, Weight, can_join
 
 _VOCAB_MULTIPLE = 16
 """cuBLAS has no fast kernel for an odd width, such as GPT-2's 50257."""
 _FLOATS = {"float", "bf16"}
-"""A card keeps both alike."""
+"""The card keeps both of these formats in its own 16 bits."""
 
 
 class Matrix:
@@ -42,10 +42,10 @@ class Matrix:
         """`[mean or spread, in]`: a weight is `value * scale * spread + mean`."""
         if table and isinstance(first, Weight) and first.format == "int8":
             self.columns = device.upload(_columns_of(first.values.detach()))
-        self.parts: list[Stored] = []
+        self.parts: list[DeviceWeight] = []
         done = 0
         for run in _runs_of(weights):
-            part = Stored.like(device, run[0], sum(each.shape[0] for each in run) + padding)
+            part = DeviceWeight.like(device, run[0], sum(each.shape[0] for each in run) + padding)
             part.load_bias(device, 0, None if bias is None else bias[done : done + part.width])
             first_row = 0
             for weight in run:
@@ -59,7 +59,7 @@ class Matrix:
         return tuple(part.variant for part in self.parts)
 
     def multiply(self, device: Device, x: Tensor, dtype: torch.dtype) -> Tensor:
-        x, (first, *others) = narrowed(device, x), self.parts
+        x, (first, *others) = downcast(device, x), self.parts
         if first.values.is_floating_point() and not others and not self._batch_invariant:
             return device.matmul(x, first.values, first.bias, dtype)
         shifts = None
@@ -78,7 +78,7 @@ class Matrix:
         return weights if self.columns is None else weights * self.columns[1] + self.columns[0]
 
     def multiply_in_float32(self, x: Tensor) -> Tensor:
-        """Without our kernels, for checking them."""
+        """The product in plain torch, for checking our kernels."""
         if self.columns is None:
             return torch.cat([part.multiply_in_float32(x) for part in self.parts], dim=1)
         means, spreads = self.columns

@@ -19,7 +19,7 @@ WHOLE_ROW = 1 << 30
 
 _PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 7: (8, 0), 8: (8, 0)}
 _SECTION_BYTES, _ROW_BYTES = 16, 32
-"""The widest load, and what the card fetches at once."""
+"""Sections align to the widest load, and rows to what the card fetches at once."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +38,16 @@ class Section:
 
 @dataclass(frozen=True, slots=True)
 class RowLayout:
-    """A constant of the kernels that read such rows."""
+    """Where a packed row keeps what. The kernels that read such rows take it as a constant."""
 
     depth: int
-    """With any padding, and so a multiple of 16."""
+    """The number of columns with any padding, and so a multiple of 16."""
     levels: str
     """`integer`, `fp4`, `fp8` or `table`."""
     offset: int
-    """Taken from an integer code, or from a byte of the table."""
+    """The number to subtract from an integer code, or from a byte of the table."""
     table: tuple[int, int]
-    """Eight bytes each."""
+    """Sixteen levels, as two integers of eight bytes."""
     planes: tuple[Section, ...]
     scales: tuple[Section, ...]
     mins: tuple[Section, ...]
@@ -71,7 +71,7 @@ class RowLayout:
         return min(each.group for each in self.factors)
 
     def placed(self, depth: int, groups: list[int]) -> Self:
-        """With this depth, and these groups for its sections, which follow each other."""
+        """The layout with this depth and these groups, with its sections one after another."""
         sections, at = [], 0
         for section, group in zip(self.sections, groups, strict=True):
             sections.append(replace(section, at=at, group=group))
@@ -82,7 +82,7 @@ class RowLayout:
         return replace(self, depth=depth, planes=planes, scales=scales, mins=mins)
 
     def merged(self, other: Self) -> Self:
-        """Holds the rows of both. Shards of shuffled columns are each padded in their own way."""
+        """A layout for the rows of both. Shards of shuffled columns are padded differently."""
         pairs = zip(self.sections, other.sections, strict=True)
         return self.placed(max(self.depth, other.depth), [min(a.group, b.group) for a, b in pairs])
 

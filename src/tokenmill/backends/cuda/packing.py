@@ -29,9 +29,9 @@ from tokenmill.backends.step import (
 )
 
 _ALIGNMENT = 4
-"""In words. Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes."""
+"""Tables align to this many words: Triton compiles anew for a pointer that is no multiple of 16."""
 _FEW_ROWS = 128
-"""Up to here the output layer costs little more for every row than for one."""
+"""Up to this many rows, the output layer costs little more for every row than for one."""
 _FEW_LOGIT_ROWS = 64
 _LOGIT_ROW = np.dtype([("row", "i4")])
 _FLOAT_SETTINGS = ("top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -61,7 +61,7 @@ class Needs:
 
     planners: tuple[TaskPlanner, ...] = ()
     given_width: int = 0
-    """Of a row of `Batch.embeddings`."""
+    """The width of a row of `Batch.embeddings`."""
     has_windows: bool = False
     has_states: bool = False
     has_experts: bool = False

@@ -17,9 +17,9 @@ from tokenmill.backends.step import Batch
 _Longs = NDArray[np.int64]
 
 _PROGRAMS_PER_MULTIPROCESSOR = 4
-"""About two run at once, and a second wave evens out their lengths."""
+"""About two programs run at once, and a second wave evens out their lengths."""
 _LAST_KEY = "last_key"
-"""Of a block: the last position that any of its rows may see. Tasks have no such field."""
+"""The last position that any row of a block may see. Tasks have no such field."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,7 @@ Size = tuple[int, int]
 _SEVERAL_ROWS = 4
 
 if sys.version_info < (3, 12):
-    # There, `ast.parse` can raise SystemError while another thread is in it (cpython#106905).
+    # Its `ast.parse` can raise SystemError while another thread is in it (cpython#106905).
     _parse, _parsing = JITCallable.parse, Lock()
 
     def _parse_in_turn(function: JITCallable) -> Any:
@@ -56,7 +56,7 @@ class DryDevice(Device):
     def drop_graphs(self) -> None:
         """It has none."""
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """No work is ever queued."""
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenmill.backends.step import MAX_TOP_LOGPROBS
 
 NONE = -1
-"""In any field that holds an index. A field named `..._at` is an index into the step's words."""
+"""The absent index. A field named `..._at` is an index into the step's words."""
 
 ROW = np.dtype(
     [
@@ -105,7 +105,7 @@ def words_in(record: np.dtype[np.void]) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Groups:
-    """Choices, by the expert or the adapter chosen."""
+    """The rows' choices, grouped by the expert or the adapter chosen."""
 
     counts: Tensor
     members: Tensor
@@ -123,20 +123,20 @@ class Step:
     samples: Tensor
     rows: Tensor
     tags: Tensor
-    """Of the rows that layers now take."""
+    """The tags of the rows that layers now take."""
     logit_rows: Tensor
     logit_row_tags: Tensor
     sequences: Tensor
     tasks: Mapping[Hashable, Tensor]
-    """By planner."""
+    """Attention's tasks, by planner."""
     words: Tensor
     """All that was sent: the tables above, then what their `..._at` fields point to."""
     results: Tensor
-    """Holds the last step's until this one's are sampled."""
+    """The last step's sampled tokens, until this step's replace them."""
     max_partials: int
     has_adapters: bool
     by_adapter: Groups | None = None
-    """Made by the first layer that needs it."""
+    """The rows of each adapter, grouped by the first layer that needs them."""
 
     def keep_logit_rows(self) -> None:
         self.tags, self.by_adapter = self.logit_row_tags, None

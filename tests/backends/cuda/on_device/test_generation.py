@@ -118,7 +118,7 @@ def test_a_quantized_hybrid_serves_a_crowd_with_and_without_an_adapter(new_backe
 @pytest.mark.parametrize(
     ("invariant", "quantize"), [(False, None), (True, None), (False, "int8"), (True, "int4")]
 )
-def test_the_safety_net_passes_on_an_8b_models_shapes(invariant, quantize):
+def test_the_startup_check_passes_on_an_8b_models_shapes(invariant, quantize):
     config = TUNED["llama"] | {
         "vocab_size": 128256,
         "hidden_size": 4096,

@@ -78,7 +78,7 @@ def count_reads(monkeypatch, logits, metadata):
     pack_samples([metadata], words.numpy(), words_in(METADATA))
     with device.active():
         sample_tokens(device, logits, Step(*[words] * 6, {}, words, results, 0, False))
-        device.settle()
+        device.synchronize()
     (token,) = unpack_tokens(results.numpy().view(RESULT), [metadata.num_top])
     assert token.id == sample(logits, [metadata])[0].id
     return grids, {kind: count / VOCAB_SIZE for kind, count in loaded.items()}

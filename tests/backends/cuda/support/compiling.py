@@ -23,9 +23,9 @@ from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.cuda import packed
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import sizes_for
+from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.packing import bucket_sizes
-from tokenmill.backends.cuda.stored import Stored
 from tokenmill.backends.protocol import (
     AttentionSpec,
     BackendOptions,
@@ -163,11 +163,11 @@ def _multiply_8b(device, kind, matrices):
         if kind in ("float", "int8"):
             values = device.empty(width, depth, dtype=torch.int8 if kind == "int8" else None)
             scales = device.empty(width, dtype=torch.float32) if kind == "int8" else None
-            weight = Stored(values, width, depth, scales)
+            weight = DeviceWeight(values, width, depth, scales)
         else:
             _, layout, _ = packed.lay_out(random_quantized(kind, 1, depth))
             values = device.empty(width, layout.row_bytes, dtype=torch.uint8)
-            weight = Stored(values, width, depth, layout=layout)
+            weight = DeviceWeight(values, width, depth, layout=layout)
         for num_rows in dict(bucket_sizes(sizes_for(device.card).limits)):
             x = device.empty(num_rows, depth)
             matmul(device, device.empty(num_rows, width), x, weight, None, batch_invariant=True)

@@ -98,9 +98,9 @@ def multiplier(backend, weights, bias=None, batch_invariant=False):
     def multiply(x):
         x = device.upload(x, device.card.dtype)
         with device.active():
-            device.settle()
+            device.synchronize()
             out = matrix.multiply(device, x, torch.float32)
-            device.mark()()
+            device.record_event()()
         return out.cpu()
 
     return multiply

@@ -4,7 +4,7 @@ from tests.backends.cuda.support.cards import TOY_SIZES
 from tests.backends.cuda.support.simulated import interpreted_device
 from tokenmill.backends.cuda import loader
 from tokenmill.backends.cuda.backend import CudaBackend
-from tokenmill.backends.cuda.safety_net import CheckedBackend
+from tokenmill.backends.cuda.startup_check import CheckedBackend
 
 
 def simulated_backend(options, quantize=None, is_checked=False):
@@ -15,5 +15,5 @@ def simulated_backend(options, quantize=None, is_checked=False):
 
 
 def simulate_the_card():
-    """Leaves out the self-check, which has tests of its own and is slow to interpret."""
+    """Leaves out the start-up check, which has tests of its own and is slow to interpret."""
     loader.open_cuda = simulated_backend

@@ -29,6 +29,7 @@ from tokenmill.backends.cuda.kernels.common import (
     page_start,
     soft_cap,
 )
+from tokenmill.backends.cuda.kernels.dequantize import from_bits
 from tokenmill.backends.cuda.kernels.softmax import (
     NO_SCORE,
     fold,
@@ -37,7 +38,6 @@ from tokenmill.backends.cuda.kernels.softmax import (
     nothing_seen,
     sum_in_any_order,
 )
-from tokenmill.backends.cuda.kernels.widening import from_bits
 from tokenmill.backends.cuda.planning import TaskPlanner, Tile, Tiles
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec

@@ -79,5 +79,5 @@ def soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def inverse_rms(x: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
-    """Along the last axis, whose padding must be zeros."""
+    """One over the root mean square of the last axis, whose padding must be zeros."""
     return tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=True) / WIDTH + EPS)

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.common import RESULT, ROW
+from tokenmill.backends.cuda.kernels.dequantize import dequantize
 from tokenmill.backends.cuda.kernels.matmul import rows_of
-from tokenmill.backends.cuda.kernels.widening import widen
 from tokenmill.backends.cuda.records import NONE, Step
-from tokenmill.backends.cuda.stored import Stored
 
 _BLOCK = tl.constexpr(1024)
 
@@ -18,7 +18,7 @@ _BLOCK = tl.constexpr(1024)
 def embed(
     device: Device,
     step: Step,
-    table: Stored,
+    table: DeviceWeight,
     table_columns: Tensor | None,
     vocab_size: int,
     scale: float,
@@ -79,7 +79,7 @@ def _embed(
         if LAYOUT is None:
             x = tl.load(source + columns, inside, 0.0).to(tl.float32)
         else:
-            x = widen(source + tl.arange(0, 1), first_column, LAYOUT, _BLOCK, tl.float32)
+            x = dequantize(source + tl.arange(0, 1), first_column, LAYOUT, _BLOCK, tl.float32)
             x = tl.reshape(x, [_BLOCK])
         if table_scales is not None:
             x *= tl.load(table_scales + token_id)

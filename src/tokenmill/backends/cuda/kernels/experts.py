@@ -11,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.common import TAG
 from tokenmill.backends.cuda.kernels.grouping import find_tile, load_members, max_tiles
 from tokenmill.backends.cuda.kernels.matmul import add_product, rows_of, tile_for
 from tokenmill.backends.cuda.records import Groups
-from tokenmill.backends.cuda.stored import Stored
 from tokenmill.backends.protocol import ExpertsSpec
 
 _BLOCK = tl.constexpr(1024)
@@ -83,7 +83,7 @@ def grouped_matmul(
     out: Tensor,
     x: Tensor,
     choices_per_input: int,
-    weight: Stored,
+    weight: DeviceWeight,
     groups: Groups,
     batch_invariant: bool,
 ) -> None:

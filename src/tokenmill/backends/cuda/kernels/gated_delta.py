@@ -27,7 +27,7 @@ _VALUES_AT_ONCE = 16
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """A constant of the kernels."""
+    """The layer's sizes, which the kernels take as a constant."""
 
     key_heads: int
     value_heads: int
@@ -117,7 +117,7 @@ def _input(
     BACK: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Of `BACK` rows ago: from this step if it has that many earlier ones, or else from before."""
+    """The input of `BACK` rows ago, from this step if it reaches that far, or else from history."""
     is_here = num_earlier >= BACK
     here = tl.load(row - BACK * SHAPE.width, inside & is_here, 0.0).to(tl.float32)
     nth = SHAPE.history + num_earlier - BACK

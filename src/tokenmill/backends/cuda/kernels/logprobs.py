@@ -42,7 +42,7 @@ def write_logprobs(
     VOCAB_SIZE: tl.constexpr,
     MAX_BLOCKS: tl.constexpr,
 ) -> None:
-    """Of the sampled token and of the best few, for the rows that ask."""
+    """Writes the logprobs of the sampled token and of the best few, for the rows that ask."""
     metadata = samples + tl.program_id(0) * METADATA.words
     result = results + tl.program_id(0) * RESULT.words
     num_top, token_id = tl.load(metadata + METADATA.num_top), tl.load(result + RESULT.token_id)

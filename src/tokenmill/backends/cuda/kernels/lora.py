@@ -24,7 +24,7 @@ BLOCK_OUTPUTS = tl.constexpr(256)
 _ROWS = tl.constexpr(16)
 _RANKS = tl.constexpr(32)
 _SPLIT = tl.constexpr(1024)
-"""A has too few rows to fill the card, so its depth is shared among programs."""
+"""The matrix A has too few rows to fill the card, so its depth is shared among programs."""
 
 
 def add_adapters(

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.card import Card
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.kernels.widening import widen
-from tokenmill.backends.cuda.stored import Stored
+from tokenmill.backends.cuda.device_weight import DeviceWeight
+from tokenmill.backends.cuda.kernels.dequantize import dequantize
 
 _ROW_TILES_TOGETHER = 8
 """Programs that start together then share both their inputs and their weights in L2."""
 _FEWEST_OUTPUTS = 64
 _SPLIT_MULTIPLE = 256
-"""A multiple of every tile's depth."""
+"""A split's depth is a multiple of this, and so of every tile's depth."""
 _SHORTEST_SPLIT = 512
 _OUTPUTS_ADDED = 512
 
@@ -51,7 +51,7 @@ class Tile:
 
 
 def _split_depth(card: Card, width: int, depth: int) -> int:
-    """For up to two programs of the smallest tile on each multiprocessor, which run at once."""
+    """Splits give each multiprocessor up to two programs of the smallest tile, to run at once."""
     wanted = 2 * card.num_multiprocessors // -(-width // _FEWEST_OUTPUTS)
     num_splits = max(1, min(wanted, depth // _SHORTEST_SPLIT))
     return -(-depth // (num_splits * _SPLIT_MULTIPLE)) * _SPLIT_MULTIPLE
@@ -74,7 +74,7 @@ def tile_for(card: Card, num_rows: int, batch_invariant: bool) -> Tile:
 
 
 def _filling_tile(
-    card: Card, num_rows: int, weight: Stored, num_splits: int, batch_invariant: bool
+    card: Card, num_rows: int, weight: DeviceWeight, num_splits: int, batch_invariant: bool
 ) -> Tile:
     tile, wide = tile_for(card, num_rows, batch_invariant), Tile(128, 256, 64, 8, 3)
     if tile.outputs == _FEWEST_OUTPUTS:
@@ -92,18 +92,19 @@ def matmul(
     device: Device,
     out: Tensor,
     x: Tensor,
-    weight: Stored,
+    weight: DeviceWeight,
     row_shifts: Tensor | None,
     batch_invariant: bool,
+    tile: Tile | None = None,
 ) -> None:
     """`x @ weight.T + bias + row_shifts`, summed in float32. `out` may be some columns of a tensor.
 
-    The columns of `x` are in the weight's order.
+    The columns of `x` are in the weight's order. Only a sweep of tiles gives a `tile`.
     """
     card, (num_rows, depth), width = device.card, x.shape, weight.width
     split_depth = _split_depth(card, width, depth)
     num_splits = -(-depth // split_depth)
-    tile = _filling_tile(card, num_rows, weight, num_splits, batch_invariant)
+    tile = tile or _filling_tile(card, num_rows, weight, num_splits, batch_invariant)
     at_once = 2 if tile.outputs == _FEWEST_OUTPUTS else 1
     is_shared = num_splits > 1 and not _fills(card, tile.count(num_rows, width) // at_once)
     row_tiles = -(-num_rows // tile.rows)
@@ -217,7 +218,7 @@ def add_product(
         columns = first_column + tl.arange(0, BLOCK_DEPTH)
         right = tl.load(weight_rows[None, :] + columns[:, None], inside[:, None], 0.0)
     else:
-        right = tl.trans(widen(weight_rows, first_column, LAYOUT, BLOCK_DEPTH, left.dtype))
+        right = tl.trans(dequantize(weight_rows, first_column, LAYOUT, BLOCK_DEPTH, left.dtype))
     return tl.dot(left, right.to(left.dtype), total)
 
 

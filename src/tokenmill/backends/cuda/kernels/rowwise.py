@@ -85,8 +85,8 @@ def add(device: Device, x: Tensor, y: Tensor | None, scale: float) -> Tensor:
     return out
 
 
-def narrowed(device: Device, x: Tensor) -> Tensor:
-    """In the card's 16 bits, for a product."""
+def downcast(device: Device, x: Tensor) -> Tensor:
+    """Rounds `x` to the card's 16 bits, for a product."""
     if x.dtype == device.card.dtype:
         return x
     out = device.empty(*x.shape)

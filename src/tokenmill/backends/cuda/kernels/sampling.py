@@ -42,7 +42,7 @@ from tokenmill.backends.cuda.kernels.top_k_top_p import (
 from tokenmill.backends.cuda.records import Step
 
 _GROUP = tl.constexpr(128)
-"""Tokens: 16 bytes for each thread of a warp."""
+"""The tokens in a group, which are 16 bytes for each thread of a warp."""
 _GROUPS_IN_BLOCK = tl.constexpr(32)
 _NO_TOKEN = tl.constexpr(steps.NO_TOKEN)
 _INFINITY = tl.constexpr(float("inf"))

@@ -48,7 +48,7 @@ def fold(
 
 @triton.jit
 def sum_in_any_order(weights: tl.tensor) -> tl.tensor:
-    """Of up to 128 weights in [0, 1] for each lane. They are added as whole multiples of 2**-23,
+    """Sums up to 128 weights in [0, 1] for each lane. They are added as whole multiples of 2**-23,
     which is exact, so the way in which a tile is spread over threads cannot change the sum."""
     multiples = (weights + 1.0).to(tl.int32, bitcast=True) - _BITS_OF_ONE
     return tl.sum(multiples, axis=1).to(tl.float32) * 2.0**-23

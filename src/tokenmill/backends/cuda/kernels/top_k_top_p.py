@@ -28,7 +28,7 @@ def weigh(gaps: tl.tensor, sharpness: tl.tensor, min_p: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weightless_gap(metadata: tl.tensor) -> tl.tensor:
-    """Past this, a token's weight is 0."""
+    """The gap past which a token's weight is 0."""
     return 1 / load_float(metadata + METADATA.sharpness) * _WEIGHT_BITS
 
 
@@ -74,7 +74,7 @@ def start_filter(
 
 @triton.jit
 def _kth_least(gaps: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """A bit at a time: floats without a sign are ordered as their bits are."""
+    """Finds the gap a bit at a time, since floats without a sign are ordered as their bits are."""
     bits = tl.abs(gaps).to(tl.int32, bitcast=True)
     found, bit = tl.full([], 0, tl.int32), tl.full([], 1 << 30, tl.int32)
     while bit > 0:

@@ -1,7 +1,7 @@
-"""A back end that shows on this very card, once the weights are in, that it can be trusted."""
+"""The start-up check: once the weights are in, the kernels must prove right on this very card."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -34,7 +34,8 @@ class CheckedBackend(CudaBackend):
         sizes: Sizes,
         quantize: Quantization | None,
     ) -> None:
-        """`spare` is another stream of the card, so that the self-check's graphs share nothing."""
+        """`spare` is another stream of the card, so that the check's graphs share nothing."""
+        self._spare = spare
         self._precompiler = Precompiler(device, sizes, options.threads or available_threads())
         self._trials: dict[Hashable, trials.Trial] = {}
         super().__init__(device, options, sizes, self._note)
@@ -49,14 +50,14 @@ class CheckedBackend(CudaBackend):
             cause = error.__cause__ if isinstance(error, SetupError) else error
             if isinstance(cause, DeviceLostError):
                 raise DeviceLostError(
-                    f"{cause} This happened in the cuda back end's self-check. "
+                    f"{cause} This happened in the cuda back end's start-up check. "
                     "Start again with TOKENMILL_BACKEND=reference."
                 ) from error
             if isinstance(cause, MemoryError):
-                raise no_room_for("the self-check") from error
-            logger.warning("The cuda back end's self-check failed.", exc_info=True)
+                raise no_room_for("the start-up check") from error
+            logger.warning("The cuda back end's start-up check failed.", exc_info=True)
             return (
-                f"The cuda back end failed its self-check with {type(cause).__name__}: {cause} "
+                f"The cuda back end failed its start-up check with {type(cause).__name__}: {cause} "
                 "It needs Triton, a C compiler and Python's headers."
             )
 
@@ -70,10 +71,10 @@ class CheckedBackend(CudaBackend):
     def _prepare(self, forward: Forward, context_length: int) -> GraphRunner:
         """Sums and gates have no weights, so only the forward pass shows their builds."""
         runner = super()._prepare(forward, context_length)
-        fault = self._check_layers(lambda key: [_FEW_ROWS])
+        faults = list(self._layer_faults(lambda key: [_FEW_ROWS]))
         self._trials.clear()
-        if fault:
-            raise SetupError(fault)
+        if faults:
+            raise SetupError(self._wrong_results(faults))
         return runner
 
     def _note(self, trial: trials.Trial) -> None:
@@ -82,27 +83,34 @@ class CheckedBackend(CudaBackend):
 
     def _find_fault(self) -> str | None:
         steps = self._precompiler.finish()
-        agreement = self._self_check.run()
-        if not agreement.holds:
-            return self._wrong_results(str(agreement))
-        if fault := self._check_layers(steps.__getitem__):
-            return fault
-        logger.info("The cuda back end passed its self-check: %s.", agreement)
+
+        def find_faults() -> Iterator[str]:
+            if not (agreement := self._self_check.run()).holds:
+                yield str(agreement)
+            yield from self._layer_faults(steps.__getitem__)
+
+        if faults := list(find_faults()):
+            # Triton's known wrong sums come from pipelining loops. Builds without that give the
+            # same bits, and are far quicker than `reference`.
+            self._device.pipelines = self._spare.pipelines = False
+            if any(find_faults()):
+                return self._wrong_results(faults)
+            logger.warning("Serving with slower, unpipelined kernels, since %s.", "; ".join(faults))
+        logger.info("The cuda back end passed its start-up check.")
         return None
 
-    def _check_layers(self, steps_of: Callable[[Hashable], Sequence[Size]]) -> str | None:
+    def _layer_faults(self, steps_of: Callable[[Hashable], Sequence[Size]]) -> Iterator[str]:
         checks = LayerChecks(self._device, self._sizes, self._options.batch_invariant)
         for key, trial in self._trials.items():
             try:
                 checks.run(trial, steps_of(key))
             except WrongResultError as error:
-                return self._wrong_results(f"{trial.name} {error}")
-        return None
+                yield f"{trial.name} {error}"
 
-    def _wrong_results(self, what: str) -> str:
+    def _wrong_results(self, faults: list[str]) -> str:
         return (
-            f"The cuda back end gives wrong results on {self._device.card.name}: {what}. "
-            "TOKENMILL_BACKEND=reference serves without its kernels."
+            f"The cuda back end gives wrong results on {self._device.card.name}: "
+            f"{'; '.join(faults)}. TOKENMILL_BACKEND=reference serves without its kernels."
         )
 
 

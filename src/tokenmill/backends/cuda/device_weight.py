@@ -17,16 +17,16 @@ NUMBERS_AT_ONCE = 1 << 24
 
 
 @dataclass(slots=True)
-class Stored:
+class DeviceWeight:
     """One or more matrices of `[width, depth]`, each below the last."""
 
     values: Tensor
     width: int
     depth: int
     scales: Tensor | None = None
-    """In int8, one for each row."""
+    """An int8 weight has a scale for each row."""
     layout: RowLayout | None = None
-    """Of packed rows."""
+    """Only packed rows have a layout."""
     orders: Tensor | None = None
     """Int32 `[matrix, layout.depth]`: the input that each packed column multiplies, or none."""
     bias: Tensor | None = None
@@ -91,7 +91,7 @@ class Stored:
         return weights if self.scales is None else weights * self.scales[rows, None]
 
     def multiply_in_float32(self, x: Tensor) -> Tensor:
-        """Without our kernels, for checking them."""
+        """The product in plain torch, for checking our kernels."""
         size = max(1, NUMBERS_AT_ONCE // self.depth)
         chunks = (slice(first, first + size) for first in range(0, self.width, size))
         out = torch.cat([x @ self.in_float32(rows).T for rows in chunks], dim=1)

@@ -13,7 +13,7 @@ _CELL = tl.constexpr(8)
 
 
 @triton.jit
-def widen(
+def dequantize(
     rows: tl.tensor,
     first_column: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -86,7 +86,7 @@ def _load_factor(
     GROUP: tl.constexpr,
     NTH: tl.constexpr,
 ) -> tl.tensor:
-    """In float32, for each group of the tile, or for all at once if they share it."""
+    """A scale or min in float32, for each group of the tile, or for all if they share it."""
     FACTOR: tl.constexpr = LAYOUT.factors[NTH]
     COUNT: tl.constexpr = (LAYOUT.depth + FACTOR.group - 1) // FACTOR.group
     NUM_GROUPS: tl.constexpr = groups.shape[1]
@@ -117,8 +117,9 @@ def _load_factor(
 
 @triton.jit
 def _small_float(top: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
-    """From the top bits of an int32. They are moved to their places in a float32, which then only
-    has the wrong bias. Subnormal numbers stay so, and the card multiplies those exactly."""
+    """Reads an FP8 or FP4 number from the top bits of an int32. Moved to their places in a float32,
+    they only have the wrong bias. Subnormal numbers stay so, and the card multiplies those exactly.
+    """
     KEPT: tl.constexpr = (((1 << (EXPONENT + MANTISSA)) - 1) << (23 - MANTISSA)) - (1 << 31)
     tiny = ((top >> (8 - EXPONENT)) & KEPT).to(tl.float32, bitcast=True)
     return tiny * 2.0 ** (128 - (1 << (EXPONENT - 1)))

@@ -17,6 +17,7 @@ from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
 from tokenmill.backends.cuda import loader, matrix, trials
 from tokenmill.backends.cuda.backend import CudaBackend
+from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
 from tokenmill.backends.protocol import (
     AttentionSpec,
@@ -138,6 +139,35 @@ def test_a_fault_in_the_real_models_builds_alone_is_named(
         load("cuda", batch_invariant=True)
 
 
+def test_every_wrong_layer_is_named(device, load, made_up_model_passes, monkeypatch):
+    def fail_the_linear_layers(checks, trial, steps):
+        if "linear" in trial.name:
+            raise WrongResultError("is off")
+
+    monkeypatch.setattr(LayerChecks, "run", fail_the_linear_layers)
+    with pytest.raises(SetupError, match=r"64 to 2048 is off; .*1024 to 64 is off"):
+        load("cuda")
+
+
+def test_a_build_that_is_wrong_only_when_pipelined_does_not_cost_the_back_end(
+    device, load, made_up_model_passes, monkeypatch, caplog
+):
+    stages = []
+
+    def kernel(num_stages):
+        stages.append(num_stages)
+
+    def fail_if_pipelined(checks, trial, steps):
+        Device.launch(device, {(1,): kernel}, (1,), num_stages=3)
+        if stages[-1] > 1 and trial.name.startswith("attention"):
+            raise WrongResultError("is off")
+
+    monkeypatch.setattr(LayerChecks, "run", fail_if_pipelined)
+    assert "unpipelined Triton kernels" in load().info.description
+    assert "heads of 32 in a window of 21 is off" in caplog.text
+    assert stages.count(1) == stages.count(3) > 5, "every new build is checked"
+
+
 def small_layers(backend):
     """One of each kind that a dense model in floats does not have."""
     weights = [random_quantized(kind, 16, 128) for kind in ("Q4_K", "GPTQ-desc_act")]
@@ -229,6 +259,7 @@ def test_the_weights_are_let_go_before_the_reference_loads_them(device, load, mo
     monkeypatch.setattr(matrix.Matrix, "__init__", make_and_watch)
     monkeypatch.setattr(selection, "ReferenceBackend", open_reference)
     monkeypatch.setattr(SelfCheck, "run", lambda check: Agreement(3.0, 0.1, 9, 0))
+    monkeypatch.setattr(LayerChecks, "run", lambda *_: None)
     assert "differ from the reference by at most 3.000" in load().info.description
 
 
@@ -247,7 +278,7 @@ def test_a_failure_to_launch_falls_back_or_fails_with_the_reason(device, load, m
     ("fault", "error", "message"),
     [
         (ILLEGAL_ACCESS, DeviceLostError, "illegal memory.*TOKENMILL_BACKEND=reference"),
-        ("CUDA error: out of memory", SetupError, "no room for the self-check"),
+        ("CUDA error: out of memory", SetupError, "no room for the start-up check"),
     ],
 )
 def test_a_lost_context_or_a_full_card_is_not_fallen_back_on(

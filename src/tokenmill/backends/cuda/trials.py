@@ -1,0 +1,336 @@
+"""How to run each kind of layer on its own, and what it should give.
+
+Set-up runs a trial twice: without memory, to compile its kernels while the weights load, and then
+on the card, to check those very builds.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenmill.backends.cuda.caches import GatedDelta, PagedAttention
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.experts import RoutedExperts
+from tokenmill.backends.cuda.kernels.gated_delta import shape_of
+from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
+from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
+from tokenmill.backends.cuda.kernels.sampling import sample_tokens
+from tokenmill.backends.cuda.layers import Dense, Head, TokenEmbedding
+from tokenmill.backends.cuda.lora import LoraDense
+from tokenmill.backends.cuda.packing import Needs
+from tokenmill.backends.cuda.records import Step
+from tokenmill.backends.protocol import Activation, ClampedSwiglu, LoraFactors, Norm, NormWeights
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.reference.rows import ACTIVATIONS
+from tokenmill.backends.step import Batch
+
+_NEAR_TIE = 1e-3
+"""Router logits within this share of their row's spread may be ranked by the order of a sum."""
+_ADAPTER_SCALE = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    name: str
+    variant: Hashable
+    """Layers with the same name and variant have the same builds."""
+    width: int
+    launch: Callable[[Device, Tensor, Step], Sequence[Tensor]]
+    """Takes a row of `width` numbers for each row of the step."""
+    needs: Needs = field(default=Needs(), kw_only=True)
+
+    @property
+    def key(self) -> Hashable:
+        return self.name, self.variant
+
+
+@dataclass(frozen=True, slots=True)
+class RowwiseTrial(Trial):
+    expect: Callable[[Tensor, Batch], Sequence[Tensor]]
+    """What `launch` gives, in plain torch and float32. A row of NaN is not judged."""
+    max_positions: int | None = None
+    vary: Callable[[Batch], Batch] = lambda batch: batch
+    """Adds what the layer reads to a plain step."""
+    arranged: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Sets up what the layer needs for as long as the check takes."""
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionTrial(Trial):
+    layer: PagedAttention
+
+
+@dataclass(frozen=True, slots=True)
+class GatedDeltaTrial(Trial):
+    layer: GatedDelta
+
+
+@dataclass(frozen=True, slots=True)
+class SamplerTrial(Trial):
+    vocab_size: int
+
+
+def of_dense(layer: Dense) -> Trial:
+    matrix = layer.matrix
+    return RowwiseTrial(
+        f"the linear layer from {matrix.depth} to {matrix.width}",
+        (matrix.variant, layer.activation, layer.gated),
+        matrix.depth,
+        lambda device, x, step: [replace(layer, device=device)(x)],
+        lambda x, batch: [_activate(matrix.multiply_in_float32(x), layer.activation, layer.gated)],
+    )
+
+
+def of_head(layer: Head) -> Trial:
+    matrix, cap = layer.matrix, layer.soft_cap
+
+    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
+        logits = matrix.multiply_in_float32(x[: len(batch.logit_rows)])[:, : matrix.num_outputs]
+        return [logits if cap is None else (logits / cap).tanh() * cap]
+
+    return RowwiseTrial(
+        f"the output layer for {matrix.num_outputs} tokens",
+        (matrix.variant, cap),
+        matrix.depth,
+        lambda device, x, step: [replace(layer, device=device)(x[: len(step.logit_rows)])],
+        expect,
+    )
+
+
+def of_embedding(layer: TokenEmbedding) -> Trial:
+    matrix, positions, part = layer.matrix, layer.positions, layer.given_part
+    given_width = 0 if part is None else (part + 1) * matrix.depth
+
+    def give_first_row(batch: Batch) -> Batch:
+        return replace(batch, embeddings=[(0, torch.arange(given_width)[None] % 7 / 8)])
+
+    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
+        token_ids = torch.tensor(batch.token_ids, dtype=torch.long, device=x.device)
+        rows = matrix.in_float32(token_ids.clamp(max=matrix.num_outputs - 1)) * layer.scale
+        rows *= (token_ids < matrix.num_outputs)[:, None]
+        for row, given in batch.embeddings:
+            rows[row] = given[0, -matrix.depth :]
+        return [rows if positions is None else rows + positions[: len(rows)]]
+
+    return RowwiseTrial(
+        f"the embedding of {matrix.num_outputs} tokens",
+        (matrix.variant, matrix.depth, layer.scale, positions is None, part),
+        1,
+        lambda device, x, step: [replace(layer, device=device)(step)],
+        expect,
+        None if positions is None else len(positions),
+        lambda batch: give_first_row(batch) if given_width else batch,
+        needs=Needs(given_width=given_width),
+    )
+
+
+def of_experts(layer: RoutedExperts) -> Trial:
+    spec, stacks = layer.spec, (*layer.gate_and_up, layer.down)
+
+    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
+        logits = layer.router.multiply_in_float32(x)
+        logits += 0 if spec.router_bias is None else spec.router_bias
+        ranked, experts = logits.sort(dim=1, descending=True)
+        weights = ranked[:, : spec.top_k if spec.renormalize else None].softmax(dim=1)
+        chosen, out = experts[:, : spec.top_k], torch.zeros_like(x)
+        for index in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == index)
+            *wide, down = (stack.matrix(index) for stack in stacks)
+            hidden = torch.cat([each.multiply_in_float32(x[rows]) for each in wide], dim=1)
+            result = down.multiply_in_float32(_activate(hidden, spec.activation, gated=True))
+            scale = 1.0 if spec.expert_scales is None else spec.expert_scales[index]
+            out[rows] += result * weights[rows, ranks, None] * scale
+        gaps = -ranked[:, spec.top_k - 1 : spec.top_k + 1].diff(dim=1)
+        is_near_tie = (gaps <= _NEAR_TIE * (ranked[:, :1] - ranked[:, -1:])).any(dim=1)
+        return [out.masked_fill(is_near_tie[:, None], torch.nan)]
+
+    return RowwiseTrial(
+        f"the layer of {len(spec.router)} experts",
+        (
+            tuple(stack.variant for stack in stacks),
+            (spec.top_k, spec.activation, spec.renormalize),
+            (spec.router_bias is None, spec.expert_scales is None),
+        ),
+        layer.router.depth,
+        lambda device, x, step: [replace(layer, device=device)(x, x, step)],
+        expect,
+        needs=Needs(has_experts=True),
+    )
+
+
+def of_lora(layer: LoraDense) -> Trial:
+    """The last slot holds a made-up adapter for as long as the check takes."""
+    base, spec, slot = layer.base, layer.spec, layer.spec.num_slots - 1
+    depth = base.matrix.depth
+
+    def made_up() -> list[LoraFactors]:
+        generator = torch.Generator().manual_seed(0)
+        ranks = [max(1, spec.max_rank >> nth) for nth in range(len(spec.widths))]
+        return [
+            (
+                torch.randn(rank, depth, generator=generator) / depth**0.5,
+                torch.randn(width, rank, generator=generator) / rank**0.5,
+            )
+            for rank, width in zip(ranks, spec.widths, strict=True)
+        ]
+
+    @contextmanager
+    def loaded() -> Iterator[None]:
+        layer.load(slot, layer.prepare(made_up()))
+        yield
+        layer.load(slot, None)
+
+    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
+        added = torch.cat([x @ a.to(x).T @ b.to(x).T for a, b in made_up()], dim=1)
+        total = base.matrix.multiply_in_float32(x) + _ADAPTER_SCALE * added
+        return [_activate(total, base.activation, base.gated)]
+
+    def with_adapter(batch: Batch) -> Batch:
+        scales = np.array([_ADAPTER_SCALE], np.float32)
+        return replace(batch, adapter_slots=np.array([slot], np.int32), adapter_scales=scales)
+
+    return RowwiseTrial(
+        f"the adapted linear layer from {depth} to {base.matrix.width}",
+        (spec, base.matrix.variant, base.activation, base.gated),
+        depth,
+        lambda device, x, step: [replace(layer, device=device)(x, step)],
+        expect,
+        vary=with_adapter,
+        arranged=loaded,
+        needs=Needs(has_adapters=True),
+    )
+
+
+def _activate(x: Tensor, activation: Activation | ClampedSwiglu | None, gated: bool) -> Tensor:
+    if isinstance(activation, ClampedSwiglu):
+        gate, up = x.clamp(max=activation.limit).chunk(2, dim=1)
+        return gate * torch.sigmoid(activation.alpha * gate) * (up.clamp(-activation.limit) + 1)
+    if not gated:
+        return ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, dim=1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def of_norm(weights: NormWeights) -> Trial:
+    def with_each_residual(norm: Norm, x: Tensor) -> list[Tensor]:
+        """There is none at first, then one in 16 bits, and from then on one in float32."""
+        first, residual = norm(x, None)
+        second, residual = norm(x, residual)
+        return [first, second, *norm(x, residual)]
+
+    return RowwiseTrial(
+        f"the norm of {len(weights.weight)} numbers",
+        (weights.eps, weights.centered, weights.bias is None),
+        len(weights.weight),
+        lambda device, x, step: with_each_residual(partial(add_and_normalize, device, weights), x),
+        lambda x, batch: with_each_residual(ReferenceBackend(x.device).norm(weights), x),
+    )
+
+
+def of_wide_norm(weights: NormWeights, has_residual: bool) -> Trial:
+    def run(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor]:
+        return norm(x.float(), x.float() if has_residual else None)
+
+    return RowwiseTrial(
+        f"the norm of {len(weights.weight)} numbers in float32",
+        (weights.eps, weights.centered, weights.bias is None, has_residual),
+        len(weights.weight),
+        lambda device, x, step: run(partial(add_and_normalize, device, weights), x),
+        lambda x, batch: run(ReferenceBackend(x.device).norm(weights), x),
+    )
+
+
+def of_add(first: Tensor, second: Tensor | None) -> Trial:
+    """Also tries the rounding that a float32 sum gets on its way into a product."""
+    first_type, second_type = first.dtype, None if second is None else second.dtype
+
+    def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
+        y = None if second_type is None else x.flip(1).to(second_type)
+        total = add(device, x.to(first_type), y, 0.5)
+        return [total, downcast(device, total)]
+
+    return RowwiseTrial(
+        f"the sum of {first.shape[1]} numbers",
+        (first_type, second_type),
+        first.shape[1],
+        launch,
+        lambda x, batch: [(x if second_type is None else x + x.flip(1)) / 2] * 2,
+    )
+
+
+def of_gate(values: Tensor, gates: Tensor, activation: Activation | Literal["sigmoid"]) -> Trial:
+    values_type, gates_type, num_gates = values.dtype, gates.dtype, gates.shape[1]
+
+    def gates_in(x: Tensor) -> Tensor:
+        return x.flip(1)[:, :num_gates].to(gates_type).contiguous()
+
+    return RowwiseTrial(
+        f"the gate on {values.shape[1]} numbers",
+        (values_type, gates_type, num_gates, activation),
+        values.shape[1],
+        lambda device, x, step: [gate(device, x.to(values_type), gates_in(x), activation)],
+        lambda x, batch: [x * ACTIVATIONS[activation](gates_in(x).float())],
+    )
+
+
+def of_logit_rows(width: int) -> Trial:
+    return RowwiseTrial(
+        f"the choice of logit rows of {width} numbers",
+        None,
+        width,
+        lambda device, x, step: [gather(device, each, step.logit_rows) for each in (x, x.float())],
+        lambda x, batch: [x[: len(batch.logit_rows)]] * 2,
+    )
+
+
+def of_sampler(vocab_size: int, stride: int) -> Trial:
+    def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
+        sample_tokens(device, x[: len(step.logit_rows)].float()[:, :vocab_size], step)
+        return [step.results]
+
+    return SamplerTrial(f"sampling from {vocab_size} tokens", None, stride, launch, vocab_size)
+
+
+def of_attention(layer: PagedAttention) -> Trial:
+    spec, rotary = layer.spec, layer.spec.rotary
+
+    def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
+        if not layer.is_writer:
+            # Stands in for the earlier layer.
+            queries = x[:, : spec.num_heads * spec.head_dim].contiguous()
+            rotate_and_cache(device, spec, layer.cache.cell, x, step, is_writer=True)
+            x = queries
+        return [replace(layer, device=device)(x, step)]
+
+    window = f" in a window of {spec.window}" if spec.window else ""
+    norms = tuple(norm and norm.eps for norm in (spec.query_norm, spec.key_norm, spec.value_norm))
+    return AttentionTrial(
+        f"attention with {spec.num_heads} heads of {spec.head_dim}{window}",
+        (
+            (spec.num_kv_heads, spec.scale, spec.soft_cap, norms, layer.cache.dtype),
+            rotary and (rotary.cos.shape, rotary.axes is None),
+            (spec.sinks is None, spec.query_scales is None, spec.sees_ahead, layer.is_writer),
+        ),
+        (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
+        launch,
+        layer,
+        needs=Needs((layer.planner,), has_windows=bool(spec.window)),
+    )
+
+
+def of_gated_delta(layer: GatedDelta) -> Trial:
+    shape = shape_of(layer.spec)
+    return GatedDeltaTrial(
+        f"the gated delta rule with {shape.value_heads} heads of {shape.value_dim}",
+        (shape, layer.spec.norm.eps),
+        shape.width,
+        lambda device, x, step: [replace(layer, device=device)(x, step)],
+        layer,
+        needs=Needs(has_states=True),
+    )
