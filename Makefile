@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 IMAGE_PYTHON ?= python3.12
 IMAGE_VENV ?= .venv-image
+BARE_VENV ?= .venv-bare
 COG ?= cog
 STAGE := .cog/push
 CONFIG = $(lastword cog.yaml $(filter %.yaml,$(ARGS)))
@@ -19,7 +20,7 @@ PYTEST := pytest --numprocesses=2 --dist=loadgroup
 export RUN_PROMPT := $(value PROMPT)
 unexport PROMPT
 
-.PHONY: run install test test-sanitized test-slow test-cog test-image lint test-cuda test-families soak peers bench push
+.PHONY: run install test test-sanitized test-slow test-cog test-image test-bare lint test-cuda test-families soak peers bench push
 
 run: $(INSTALLED)
 	@$(BIN)/tokenmill predict -i "prompt=$$RUN_PROMPT"
@@ -41,6 +42,10 @@ test-cog: $(INSTALLED)
 
 test-image: $(IMAGE_VENV)/installed
 	$(PYTEST_ENV) $(IMAGE_VENV)/bin/$(PYTEST) $(ARGS)
+
+test-bare: $(BARE_VENV)/installed
+	TEST_BARE=1 PYTHONPATH=src $(PYTEST_ENV) $(BARE_VENV)/bin/pytest --timeout=3600 \
+		$(addprefix tests/backends/cuda/,on_device test_ahead_of_time.py test_command.py) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -95,4 +100,9 @@ $(IMAGE_VENV)/installed: pyproject.toml requirements.txt requirements-dev.txt
 	$(IMAGE_PYTHON) -m venv $(IMAGE_VENV)
 	grep -Ev '^(torch|triton)==' requirements-dev.txt > $(IMAGE_VENV)/tools.txt
 	$(IMAGE_VENV)/bin/pip install --quiet --requirement requirements.txt --requirement $(IMAGE_VENV)/tools.txt --editable .
+	touch $@
+
+$(BARE_VENV)/installed: requirements-bare.txt
+	$(IMAGE_PYTHON) -m venv $(BARE_VENV)
+	$(BARE_VENV)/bin/pip install --quiet --requirement requirements-bare.txt
 	touch $@

@@ -1,17 +1,20 @@
 """Times attention for one prompt, through the back end's own graphs and the engine's chunks.
 
-The time includes writing the keys and values to the cache.
+The time includes writing the keys and values to the cache. That of torch's own kernel does not.
 """
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.gpu.contenders import open_backend
+from benchmarks.gpu.contenders import open_backend, open_device
 from benchmarks.gpu.plan import Plan, Shape
+from benchmarks.gpu.tiles import seconds_of
 from benchmarks.gpu.weights import number_format
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions, Step
 from tokenmill.backends.step import Batch, pages_for
@@ -25,7 +28,7 @@ def time_attention(
     longest = max(plan.attention_lengths)
     width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
     spec = AttentionSpec(shape.num_heads, shape.num_kv_heads, shape.head_dim, shape.head_dim**-0.5)
-    backend = open_backend(BackendOptions("cuda"), None, device)
+    backend = open_backend(BackendOptions("cuda"), None, device, is_checked=False)
 
     def table(num_rows: int) -> Weight:
         return Weight(torch.randn(num_rows, width, dtype=number_format(device), device=device))
@@ -53,6 +56,17 @@ def time_attention(
             yield length, [seconds_for(batches) for _ in range(plan.num_runs + 1)][1:]
     finally:
         backend.close()
+
+
+def time_sdpa(shape: Shape, length: int, where: torch.device) -> float:
+    device = open_device(where)
+    with device.active():
+        inputs = [
+            torch.randn(1, heads, length, shape.head_dim, dtype=number_format(where), device=where)
+            for heads in (shape.num_heads, shape.num_kv_heads, shape.num_kv_heads)
+        ]
+        attend = partial(scaled_dot_product_attention, *inputs, is_causal=True, enable_gqa=True)
+        return seconds_of(attend, device)
 
 
 def _chunks(length: int, size: int) -> Iterator[Batch]:

@@ -8,17 +8,20 @@ from torch import Tensor
 
 from benchmarks.gpu.plan import (
     TEMPERATURE,
-    TOKENMILL_VARIANTS,
     TOP_P,
+    VARIANTS,
     Generate,
+    Job,
     Plan,
-    Shape,
     Workload,
 )
 from benchmarks.gpu.weights import quantized, random_weight
+from tokenmill.backends.cuda.backend import CudaBackend
+from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernel_cache import use_portable_cache
 from tokenmill.backends.cuda.loader import open_cuda
 from tokenmill.backends.protocol import Backend, BackendOptions
-from tokenmill.backends.step import PAGE_SIZE, SamplingParams, pages_for
+from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.models.loader import build_model
@@ -27,8 +30,8 @@ from tokenmill.weights.weight import AnyWeight, Quantization, Weight
 
 
 @contextmanager
-def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Generate]:
-    variant = dict(TOKENMILL_VARIANTS[name])
+def tokenmill(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
+    shape, variant = job.shape, dict(VARIANTS[job.contender])
     quantize, stored = variant.pop("quantize", None), variant.pop("stored", None)
 
     def make_weight(name: str, size: tuple[int, ...]) -> AnyWeight:
@@ -45,14 +48,16 @@ def tokenmill(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iter
         ]
         return [[token.id for update in each for token in update.tokens] for each in running]
 
-    backend = open_backend(BackendOptions("cuda", **variant), quantize, device)
+    backend = open_backend(BackendOptions("cuda", **variant), quantize, device, job.kind == "check")
     model = build_model(shape.config(plan.context_length), make_weight, backend)
     if fault := backend.check(shape.vocab_size):
         backend.close()
         raise RuntimeError(fault)
-    num_pages = min(max(map(_pages_needed, plan.workloads)), model.cache_budget().num_pages)
-    options = EngineOptions(num_pages * PAGE_SIZE or None, prefix_cache=False, speculation=False)
-    engine = Engine(model, options)
+    if "unpipelined" in backend.description:
+        backend.close()
+        raise RuntimeError("The check passed only with unpipelined kernels. The log says why.")
+    cache_tokens = plan.context_length if job.shares_the_card else None
+    engine = Engine(model, EngineOptions(cache_tokens, prefix_cache=False, speculation=False))
     try:
         yield generate
     finally:
@@ -72,18 +77,23 @@ def as_stored(values: Tensor, stored: str) -> QuantizedWeight:
     return QuantizedWeight(codes.flatten(1).cpu(), stated, (factor,))
 
 
-def _pages_needed(workload: Workload) -> int:
-    """Twice over, so that the pool never holds a request back."""
-    return 2 * workload.num_requests * pages_for(workload.tokens_in + workload.tokens_out)
+def open_device(where: torch.device) -> Device:
+    if where.type == "cuda":
+        return Device(0)
+    from tests.backends.cuda.support.simulated import interpreted_device
+
+    return interpreted_device()
 
 
 def open_backend(
-    options: BackendOptions, quantize: Quantization | None, device: torch.device
+    options: BackendOptions, quantize: Quantization | None, where: torch.device, is_checked: bool
 ) -> Backend:
-    if device.type == "cuda":
-        return open_cuda(options, quantize)
-    from tests.backends.cuda.support.cards import TOY_SIZES
-    from tests.backends.cuda.support.simulated import interpreted_device
-    from tokenmill.backends.cuda.backend import CudaBackend
+    """A timing is not checked, so that one wrong build costs no figure. Its tokens are judged."""
+    if where.type != "cuda":
+        from tests.backends.cuda.support.serving import simulated_backend
 
-    return CudaBackend(interpreted_device(), options, TOY_SIZES)
+        return simulated_backend(options, quantize, is_checked)
+    if is_checked:
+        return open_cuda(options, quantize)
+    use_portable_cache()  # The checks have left their builds there.
+    return CudaBackend(Device(0), options)

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import TopPLogitsWarper
+from transformers import DynamicCache, TopPLogitsWarper
 
 from benchmarks.gpu.plan import TEMPERATURE, TOP_P
 from benchmarks.gpu.weights import quantized
 
 _STANDARD_DEVIATIONS = 5.0
+_CHUNK = 2048
+"""Attention in float32 may hold all of its scores, which for a whole prompt would not fit."""
 
 
 def find_fault(
@@ -77,7 +79,9 @@ def _logits(
     token_ids = torch.tensor([prompt + output[:-1]], device=model.device)
     embeddings = model.get_input_embeddings()(token_ids)
     embeddings = (_through_int8(embeddings) if is_int8 else embeddings).to(dtype)
-    result = model(inputs_embeds=embeddings, logits_to_keep=len(output), use_cache=False)
+    cache, (earlier, last) = DynamicCache(), embeddings.tensor_split([len(prompt) - 1], dim=1)
+    for chunk in (*earlier.split(_CHUNK, dim=1), last):
+        result = model(inputs_embeds=chunk, past_key_values=cache, logits_to_keep=len(output))
     logits: Tensor = result.logits[0].float()
     return logits
 

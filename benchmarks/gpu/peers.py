@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.plan import TEMPERATURE, TOP_P, Generate, Plan, Shape, Workload
+from benchmarks.gpu.plan import TEMPERATURE, TOP_P, Generate, Job, Plan, Workload
 from benchmarks.gpu.weights import number_format, transformers_model
 
 
 @contextmanager
-def vllm(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Generate]:
+def vllm(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
     """Written against the source of vLLM 0.35.0. Its engine ends only with this process."""
     from vllm import LLM, SamplingParams
 
@@ -31,7 +31,7 @@ def vllm(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[
         return [list(result.outputs[0].token_ids) for result in results]
 
     with tempfile.TemporaryDirectory() as folder:
-        transformers_model(plan, shape, device).save_pretrained(folder)
+        transformers_model(plan, job.shape, device).save_pretrained(folder)
         gc.collect()
         torch.cuda.empty_cache()
         engine = LLM(
@@ -46,10 +46,10 @@ def vllm(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[
 
 
 @contextmanager
-def transformers(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Generate]:
+def transformers(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
-    model, last_load = transformers_model(plan, shape, device), None
+    model, last_load = transformers_model(plan, job.shape, device), None
 
     def settings(load: Workload, **more: Any) -> Any:
         if load.is_sampled:
@@ -79,6 +79,6 @@ def transformers(name: str, plan: Plan, shape: Shape, device: torch.device) -> I
         return [result.generated_tokens for result in results.values()]
 
     try:
-        yield generate if name == "generate" else generate_batch
+        yield generate if job.contender == "generate" else generate_batch
     finally:
         model.destroy_cached_continuous_batching_manager()

@@ -1,20 +1,16 @@
-"""Turns the measurements into a table, and holds them against the targets."""
+"""Turns the figures so far into tables, and holds them against the targets."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from benchmarks.gpu.plan import (
-    CHECKED,
-    TOKENMILL_VARIANTS,
-    TRANSFORMERS,
-    Plan,
-    Shape,
-    Workload,
-)
+from benchmarks.gpu.figures import Record, find
+from benchmarks.gpu.plan import CHECKED, Job, Plan, Workload
 
-_TARGET_CARD, _TARGET_SHAPE = "H100", "8B"
+_KERNELS_SHOWN = 8
+_TARGET_CARD = "H100"
 _BANDWIDTH_SHARE_OF_ONE_STREAM = 0.85
 _TIMES_VLLM_IN_A_CROWD = 1.1
 _ATTENTION_TFLOPS = 500
@@ -29,8 +25,6 @@ class _Figure:
     target: float | None
 
     def line(self, has_targets: bool) -> str:
-        if self.value is None:
-            return f"{self.name}: no figure."
         text = f"{self.name}: {self.spelling.format(self.value)}"
         if not has_targets or self.target is None:
             return f"{text}."
@@ -39,118 +33,137 @@ class _Figure:
 
 
 class Report:
-    def __init__(self, plan: Plan, records: list[dict[str, Any]]) -> None:
-        self._plan = plan
-        self._records = records
-        self._machine = next((each for each in records if "machine" in each), None)
-
-    @property
-    def is_sound(self) -> bool:
-        """Whether Tokenmill gave right tokens for all that fits the card.
-
-        A peer's failure and a missed target are only shown.
-        """
-        plan = self._plan
-        return all(
-            self._pace(name, shape, load) or self._find(name, shape, "is_too_large")
-            for name in TOKENMILL_VARIANTS
-            for shape in plan.shapes
-            for load in plan.workloads
-        ) and all(
-            self._find("attention", shape, "seconds", length)
-            for shape in plan.shapes
-            for length in plan.attention_lengths
-        )
+    def __init__(self, plan: Plan, by_job: dict[str, list[Record]]) -> None:
+        self._plan, self._by_job = plan, by_job
+        self._jobs = [job for job in plan.jobs.values() if job.name in by_job]
+        self._timings = [job for job in self._jobs if job.kind == "time"]
 
     def __str__(self) -> str:
-        if not (machine := self._machine):
+        """The verdicts come last, where a log that is cut short still has them."""
+        if not self._jobs:
             return "Nothing was measured."
-        lines = [
-            f"{machine['machine']}; {machine['versions']}",
-            f"Measured limits: {machine['bytes_per_second'] / 1e9:,.0f} GB/s, "
-            f"{machine['flops_per_second'] / 1e12:,.1f} TFLOP/s",
-            "",
-            "| Model | Workload | Engine | Output tokens/s | Runs | Of bandwidth | Of matmul "
-            "| Tokens |",
-            "|---" * 8 + "|",
-        ]
-        ran = {record.get("contender") for record in self._records}
-        names = [*TOKENMILL_VARIANTS, *(name for name in ("vLLM", *TRANSFORMERS) if name in ran)]
-        for shape in self._plan.shapes:
-            for load in self._plan.workloads:
-                title = f"{shape.name} | {load.name}, {load.tokens_in} in, {load.tokens_out} out"
-                lines += [f"| {title} | {n} | {self._cells(n, shape, load)} |" for n in names]
-        lines.append("")
-        for shape in self._plan.shapes:
-            if seconds := self._find("Tokenmill", shape, "set_up_seconds"):
-                lines.append(f"Tokenmill's set-up for {shape.name} took {seconds:.1f} s.")
-            has_targets = _TARGET_CARD in machine["machine"] and shape.name == _TARGET_SHAPE
-            lines += [f"{shape.name}, {each.line(has_targets)}" for each in self._figures(shape)]
-        return "\n".join(lines)
+        parts = self._tiles, self._kernels, self._rates, self._targets, self._verdicts
+        return "\n\n".join(filter(None, ("\n".join(part()) for part in parts)))
 
-    def _find(self, name: str, shape: Shape, key: str, workload: str | int | None = None) -> Any:
-        for record in self._records:
-            found = record.get("contender"), record.get("shape"), record.get("workload")
-            if found == (name, shape.name, workload) and key in record:
-                return record[key]
-        return None
+    def _find(self, job: str, key: str, **about: Any) -> Any:
+        return find(self._by_job.get(job, []), key, **about)
 
-    def _seconds(self, name: str, shape: Shape, load: Workload) -> list[float]:
-        return self._find(name, shape, "seconds", load.name) or []
+    @property
+    def _card(self) -> str:
+        return self._find(self._jobs[0].name, "started_on")
 
-    def _shares(self, name: str, shape: Shape, load: Workload) -> tuple[float, float]:
-        assert self._machine
-        seconds = median(self._seconds(name, shape, load))
-        least_bytes = load.least_bytes(shape, name)
+    def _verdicts(self) -> Iterator[str]:
+        yield f"On {self._card}."
+        if versions := self._find("machine", "versions"):
+            rates = self._find("machine", "bytes_per_second") / 1e9
+            flops = self._find("machine", "flops_per_second") / 1e12
+            yield f"{versions}. Measured limits: {rates:,.0f} GB/s, {flops:,.1f} TFLOP/s."
+        for job in self._jobs:
+            records, status = self._by_job[job.name], self._find(job.name, "status")
+            notes = [each["error"][:300] for each in records if "error" in each][:3]
+            if seconds := self._find(job.name, "set_up_seconds"):
+                notes.append(f"set-up took {seconds:.0f} s")
+            if job.kind == "tests":
+                notes.append(f"{sum(each.get('outcome') == 'passed' for each in records)} passed")
+            if job.kind == "time" and (reason := self._find(job.name, "unfit")):
+                notes.append(reason)
+            if notes or status != "passed":
+                yield "; ".join([f"{job.name} {status or 'was cut short'}", *notes])
+
+    def _rates(self) -> Iterator[str]:
+        if self._timings:
+            yield "| Model | Engine | Workload | Output tokens/s | Runs | Of limits | Tokens |"
+            yield "|---" * 7 + "|"
+        for job in self._timings:
+            for load in job.workloads:
+                if not (seconds := self._find(job.name, "seconds", workload=load.name)):
+                    continue
+                rates = [load.num_requests * load.tokens_out / each for each in seconds]
+                spread = f"{len(rates)}: {min(rates):,.1f} to {max(rates):,.1f}"
+                shares = self._shares(job, load)
+                limits = "{:.0%} of bandwidth, {:.0%} of matmul".format(*shares) if shares else ""
+                cells = (job.shape.name, job.contender, load.name, f"{median(rates):,.1f}", spread)
+                yield f"| {' | '.join(cells)} | {limits} | {self._tokens(job, load)} |"
+
+    def _kernels(self) -> Iterator[str]:
+        """Those of the first timing. The file has every timing's."""
+        for job in self._timings[:1]:
+            for load in job.workloads:
+                if kernels := self._find(job.name, "kernels", workload=load.name):
+                    total = sum(seconds for *_, seconds in kernels)
+                    yield f"{job.name}, {load.name}: {1e3 * total:,.1f} ms in kernels"
+                    for name, count, seconds in kernels[:_KERNELS_SHOWN]:
+                        each = f"{count:6} x {1e6 * seconds / count:7.1f} us"
+                        yield f"  {seconds / total:4.0%} {each}  {name[:60]}"
+
+    def _tiles(self) -> Iterator[str]:
+        for job in (each for each in self._jobs if each.kind == "tiles"):
+            cases: dict[str, list[Record]] = defaultdict(list)
+            for record in self._by_job[job.name]:
+                if "seconds" in record:
+                    cases[f"{record['matrix']}, {record['rows']} rows"].append(record)
+            yield f"{job.name} in us, with the best tile's rows, outputs, depth, warps and stages:"
+            for name, records in cases.items():
+                swept = [each for each in records if each.get("tile", "chosen") != "chosen"]
+                best = sorted(swept, key=lambda each: each["seconds"])[:1]
+                shown = [each for each in records if each not in swept or each in best]
+                times = (f"{e.get('tile') or e['rival']} {1e6 * e['seconds']:.1f}" for e in shown)
+                yield f"  {name}: {', '.join(times)}"
+
+    def _shares(self, job: Job, load: Workload) -> tuple[float, float] | None:
+        bandwidth = self._find("machine", "bytes_per_second")
+        if not (bandwidth and job.shape.is_llama):
+            return None
+        seconds = median(self._find(job.name, "seconds", workload=load.name))
         return (
-            least_bytes / seconds / self._machine["bytes_per_second"],
-            load.least_flops(shape) / seconds / self._machine["flops_per_second"],
+            load.least_bytes(job.shape, job.contender) / seconds / bandwidth,
+            load.least_flops(job.shape) / seconds / self._find("machine", "flops_per_second"),
         )
 
-    def _cells(self, name: str, shape: Shape, load: Workload) -> str:
-        if not (seconds := self._seconds(name, shape, load)):
-            reason = self._find(name, shape, "error") or "its process ended or ran out of time"
-            return f"not measured: {reason[:100]} | | | |"
-        rates = [load.num_requests * load.tokens_out / each for each in seconds]
-        spread = f"{len(rates)}: {min(rates):,.1f} to {max(rates):,.1f}"
-        bandwidth, arithmetic = self._shares(name, shape, load)
-        tokens = self._tokens(name, shape, load) if name in CHECKED else ""
-        return f"{median(rates):,.1f} | {spread} | {bandwidth:.0%} | {arithmetic:.0%} | {tokens}"
-
-    def _tokens(self, name: str, shape: Shape, load: Workload) -> str:
-        verdict = self._find(name, shape, "tokens", load.name)
+    def _tokens(self, job: Job, load: Workload) -> str:
+        verdict = self._find(job.name.replace("time/", "judge/"), "tokens", workload=load.name)
         if verdict is None:
-            reason = self._find("oracle", shape, "error") or "the oracle ran out of time"
-            return f"NOT CHECKED: {reason[:100]}"
+            return "not judged" if job.contender in CHECKED else ""
         return "right" if verdict == "right" else f"WRONG: {verdict}"
 
-    def _pace(self, name: str, shape: Shape, load: Workload) -> float | None:
-        """Runs a second. Only right tokens count towards a target."""
-        is_right = self._tokens(name, shape, load) == "right"
-        return 1 / median(self._seconds(name, shape, load)) if is_right else None
+    def _right_run(self, contender: str, load: Workload) -> Job | None:
+        """Only right tokens count towards a target."""
+        for job in self._timings:
+            is_wanted = (job.shape, job.contender) == (self._plan.llama, contender)
+            is_timed = is_wanted and self._find(job.name, "seconds", workload=load.name)
+            if is_timed and self._tokens(job, load) == "right":
+                return job
+        return None
 
-    def _figures(self, shape: Shape) -> Iterator[_Figure]:
+    def _targets(self) -> Iterator[str]:
+        for figure in self._figures():
+            if figure.value is not None:
+                yield f"{self._plan.llama.name}, {figure.line(_TARGET_CARD in self._card)}"
+
+    def _figures(self) -> Iterator[_Figure]:
         def ratio(name: str, other: str, load: Workload) -> float | None:
-            first, second = self._pace(name, shape, load), self._pace(other, shape, load)
-            return first and second and first / second
+            jobs = self._right_run(name, load), self._right_run(other, load)
+            seconds = [job and self._find(job.name, "seconds", workload=load.name) for job in jobs]
+            return median(seconds[1]) / median(seconds[0]) if all(seconds) else None
 
         for load in self._plan.workloads:
             if load.num_requests == 1:
-                pace = self._pace("Tokenmill", shape, load)
-                share = pace and self._shares("Tokenmill", shape, load)[0]
-                yield _Figure(
-                    load.name, "{:.1%} of bandwidth", share, _BANDWIDTH_SHARE_OF_ONE_STREAM
-                )
-            elif load.tokens_out > 1:
-                times = ratio("Tokenmill", "vLLM", load)
-                yield _Figure(load.name, "{:.2f} times vLLM", times, _TIMES_VLLM_IN_A_CROWD)
-            share = ratio("Tokenmill, batch-invariant", "Tokenmill", load)
+                job = self._right_run("bf16", load)
+                shares, target = job and self._shares(job, load), _BANDWIDTH_SHARE_OF_ONE_STREAM
+                yield _Figure(load.name, "{:.1%} of bandwidth", shares and shares[0], target)
+            else:
+                target = _TIMES_VLLM_IN_A_CROWD if load.num_requests == 256 else None
+                yield _Figure(load.name, "{:.2f} times vLLM", ratio("bf16", "vLLM", load), target)
+            share = ratio("batch-invariant", "bf16", load)
             name, target = f"{load.name}, batch-invariant", _BATCH_INVARIANT_SHARE_OF_CUBLAS
             yield _Figure(name, "{:.1%} of the pace with cuBLAS", share, target)
         for length in self._plan.attention_lengths:
-            seconds = self._find("attention", shape, "seconds", length)
-            rate = seconds and shape.attention_flops(length) / median(seconds) / 1e12
             # In a shorter prompt, writing the cache takes much of the time.
             is_longest = length == max(self._plan.attention_lengths)
-            name = f"attention for a prompt of {length}"
-            yield _Figure(name, "{:.0f} TFLOP/s", rate, _ATTENTION_TFLOPS if is_longest else None)
+            for name, key, target in (
+                ("attention", "seconds", _ATTENTION_TFLOPS if is_longest else None),
+                ("torch's attention", "sdpa_seconds", None),
+            ):
+                seconds = self._find("attention", key, length=length)
+                rate = seconds and self._plan.llama.attention_flops(length) / median(seconds) / 1e12
+                yield _Figure(f"{name} for a prompt of {length}", "{:.0f} TFLOP/s", rate, target)

@@ -1,36 +1,31 @@
-"""Takes measurements in a process of its own, and appends each to a file as a line of JSON.
+"""Does one job, in a process of its own, so that a hang or a ruined context costs no other."""
 
-So a contender that hangs or crashes costs only the figures that it had not yet given.
-"""
-
-import gc
-import json
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.gpu import peers
+from benchmarks.gpu import figures, peers
+from benchmarks.gpu.figures import Record
 from benchmarks.gpu.plan import (
-    CHECKED,
     FULL,
-    TOKENMILL_VARIANTS,
+    TESTS,
     TOY,
-    TRANSFORMERS,
+    VARIANTS,
     Generate,
+    Job,
     Plan,
     Shape,
     Workload,
     bytes_per_weight,
 )
 from benchmarks.gpu.weights import number_format, transformers_model
-
-Record = dict[str, Any]
 
 _ENOUGH_SECONDS = 4.0
 """No further run of a workload starts after this much of it has been timed."""
@@ -40,7 +35,7 @@ _WEIGHTS_SHARE = 0.7
 """Of the card's memory. A larger model is skipped."""
 
 
-def measure_machine(device: torch.device) -> Record:
+def measure_machine(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
     import transformers
     import triton
 
@@ -62,8 +57,7 @@ def measure_machine(device: torch.device) -> Record:
     target = torch.empty_like(source)
     side = 8192 if on_gpu else 64
     left, right = torch.randn(2, side, side, dtype=dtype, device=device)
-    return {
-        "machine": torch.cuda.get_device_name(device) if on_gpu else "Triton's interpreter",
+    yield {
         "versions": f"Python {sys.version.split()[0]}, torch {torch.__version__}, "
         f"triton {triton.__version__}, transformers {transformers.__version__}, {dtype}",
         # The better of reading and of copying, which moves each byte twice.
@@ -89,80 +83,131 @@ def _time(generate: Generate, plan: Plan, shape: Shape, load: Workload) -> Recor
     return {"seconds": seconds[1:], "outputs": [(index, outputs[index]) for index in sorted(kept)]}
 
 
-def measure(name: str, plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
-    in_layers, in_tables = bytes_per_weight(name)
+def _profile(generate: Generate, shape: Shape, load: Workload, on_gpu: bool) -> Record:
+    """Each kernel's launches and seconds in one run. Without a card, those of torch's operators."""
+    prompts = load.prompts(shape)
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+        generate(prompts, load)
+        if not on_gpu:
+            torch.ones(1)  # The profiler sees no operator of the engine's thread.
+    clock = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+    # The host's calls would count their kernels' time again.
+    events = [e for e in trace.key_averages() if (e.device_type == DeviceType.CUDA) == on_gpu]
+    totals = [(each.key, each.count, getattr(each, clock) / 1e6) for each in events]
+    if not (kernels := [each for each in totals if each[2]]):
+        raise RuntimeError("The profiler saw no kernel.")
+    return {"kernels": sorted(kernels, key=lambda each: -each[2])}
+
+
+def check(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
+    """Sets up as a server would, which fails unless the start-up check passes, and serves once."""
+    from benchmarks.gpu.contenders import tokenmill
+
+    start = time.perf_counter()
+    with tokenmill(job, plan, device) as generate:
+        yield {"set_up_seconds": time.perf_counter() - start}
+        _time(generate, replace(plan, num_runs=0), job.shape, plan.first_workloads[0])
+
+
+def measure(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
+    shape, on_gpu = job.shape, device.type == "cuda"
+    in_layers, in_tables = bytes_per_weight(job.contender)
     weight_bytes = shape.num_weights * in_tables - shape.layer_weights * (in_tables - in_layers)
-    if device.type == "cuda" and weight_bytes > _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1]:
-        yield {"error": "too large for this card", "is_too_large": True}
+    if on_gpu and weight_bytes > _WEIGHTS_SHARE * torch.cuda.mem_get_info()[1]:
+        yield {"unfit": "too large for this card"}
         return
-    opening = peers.vllm if name == "vLLM" else peers.transformers
-    if name in TOKENMILL_VARIANTS:
+    opening = peers.vllm if job.contender == "vLLM" else peers.transformers
+    if job.contender in VARIANTS:
         # vLLM's environment need not have what Tokenmill's engine imports.
         from benchmarks.gpu.contenders import tokenmill as opening
     start = time.perf_counter()
-    with opening(name, plan, shape, device) as generate:
+    with opening(job, plan, device) as generate:
         yield {"set_up_seconds": time.perf_counter() - start}
-        for load in plan.workloads:
+        for load in job.workloads:
             yield {"workload": load.name} | _time(generate, plan, shape, load)
+        # Last, since the profiler may slow what follows it.
+        for load in job.workloads if job.contender in VARIANTS else ():
+            if not load.is_sampled:
+                yield {"workload": load.name} | _profile(generate, shape, load, on_gpu)
 
 
-def measure_attention(plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
-    from benchmarks.gpu.attention import time_attention
+def measure_attention(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
+    from benchmarks.gpu.attention import time_attention, time_sdpa
 
-    for length, seconds in time_attention(plan, shape, device):
-        yield {"workload": length, "seconds": seconds}
+    for length, seconds in time_attention(plan, job.shape, device):
+        yield {"length": length, "seconds": seconds}
+    for length in plan.attention_lengths:
+        yield {"length": length, "sdpa_seconds": [time_sdpa(job.shape, length, device)]}
 
 
-def judge(timed: list[Record], plan: Plan, shape: Shape, device: torch.device) -> Iterator[Record]:
+def sweep_tiles(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
+    from benchmarks.gpu.tiles import sweep
+
+    return sweep(job, plan, device)
+
+
+def judge(job: Job, plan: Plan, device: torch.device, timed: list[Record]) -> Iterator[Record]:
     from benchmarks.gpu.oracle import find_fault
 
-    runs = [
-        each
-        for each in timed
-        if "outputs" in each and each["shape"] == shape.name and each["contender"] in CHECKED
-    ]
-    model = transformers_model(plan, shape, device) if runs else None
-    for run in runs:
-        load = next(each for each in plan.workloads if each.name == run["workload"])
-        indices, outputs = zip(*run["outputs"], strict=True)
-        prompts = [prompt for index, prompt in enumerate(load.prompts(shape)) if index in indices]
-        variant = TOKENMILL_VARIANTS.get(run["contender"], {})
-        is_int8, stored = "quantize" in variant, variant.get("stored")
-        fault = find_fault(model, prompts, list(outputs), load.is_sampled, is_int8, stored)
-        yield {"contender": run["contender"], "workload": load.name, "tokens": fault or "right"}
+    if figures.find(timed, "unfit"):
+        return
+    model, variant = None, VARIANTS.get(job.contender, {})
+    is_int8, stored = "quantize" in variant, variant.get("stored")
+    for load in job.workloads:
+        if not (kept := figures.find(timed, "outputs", workload=load.name)):
+            yield {"workload": load.name, "error": f"{load.name} has not been timed"}
+            continue
+        model = model or transformers_model(plan, job.shape, device)
+        all_prompts = load.prompts(job.shape)
+        prompts, outputs = [all_prompts[index] for index, _ in kept], [each for _, each in kept]
+        fault = find_fault(model, prompts, outputs, load.is_sampled, is_int8, stored)
+        wrong = {"error": f"{load.name}: {fault}"} if fault else {}
+        yield {"workload": load.name, "tokens": fault or "right"} | wrong
 
 
-def main(path: str, size: str, parts: str, only_shape: str | None = None) -> None:
-    plan, device = (TOY, torch.device("cpu")) if size == "toy" else (FULL, torch.device("cuda", 0))
+def run_tests(job: Job, write: Callable[[Record], None]) -> int:
+    import pytest
+
+    class Outcomes:
+        def pytest_runtest_logreport(self, report: Any) -> None:
+            name = report.nodeid.partition("::")[2]
+            if report.failed:
+                write({"test": name, "error": f"{name} failed"})
+            elif report.when == "call":
+                write({"test": name, "outcome": report.outcome})
+
+    options = ["-q", "-p", "no:cacheprovider", "--tb=short"]
+    return pytest.main([*options, str(TESTS / job.name.removeprefix("tests/"))], [Outcomes()])
+
+
+def main(path: Path, name: str, is_toy: bool) -> int:
+    plan, device = (TOY, torch.device("cpu")) if is_toy else (FULL, torch.device("cuda", 0))
+    job = plan.jobs[name]
 
     def write(record: Record) -> None:
-        with Path(path).open("a") as file:
-            print(json.dumps(record), file=file)
+        figures.append(path, {"job": name} | record)
 
-    def write_all(name: str, shape: Shape, records: Iterator[Record]) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
-        about = {"contender": name, "shape": shape.name}
-        try:
-            for record in records:
-                write(about | record)
-        except Exception as error:
-            traceback.print_exc()
-            write(about | {"error": f"{type(error).__name__}: {error}".splitlines()[0]})
-
-    if parts == "tokenmill":
-        write(measure_machine(device))
-    names = {"tokenmill": TOKENMILL_VARIANTS, "vllm": ["vLLM"], "transformers": TRANSFORMERS}
-    shapes = [each for each in plan.shapes if only_shape in (None, each.name)]
-    for part, shape in product(parts.split(","), shapes):
-        for name in names.get(part, ()):
-            write_all(name, shape, measure(name, plan, shape, device))
-        if part == "tokenmill":
-            write_all("attention", shape, measure_attention(plan, shape, device))
-        if part == "oracle":
-            timed = list(map(json.loads, Path(path).read_text().splitlines()))
-            write_all("oracle", shape, judge(timed, plan, shape, device))
+    if job.kind == "tests":
+        return run_tests(job, write)
+    timed = figures.read(path).get(name.replace("judge/", "time/"), [])
+    work = {
+        "machine": measure_machine,
+        "check": check,
+        "time": measure,
+        "judge": lambda *usual: judge(*usual, timed),
+        "tiles": sweep_tiles,
+        "attention": measure_attention,
+    }[job.kind]
+    has_failed = False
+    try:
+        for record in work(job, plan, device):
+            write(record)
+            has_failed |= "error" in record
+    except Exception as error:
+        write({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
+        raise
+    return int(has_failed)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "1"))
