@@ -53,7 +53,7 @@ def tokenmill(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
     if fault := backend.check(shape.vocab_size):
         backend.close()
         raise RuntimeError(fault)
-    if "unpipelined" in backend.description:
+    if not backend._device.pipelines:
         backend.close()
         raise RuntimeError("The check passed only with unpipelined kernels. The log says why.")
     cache_tokens = plan.context_length if job.shares_the_card else None

@@ -78,7 +78,6 @@ class CudaBackend:
     def description(self) -> str:
         card = self._device.card
         kernels = "batch-invariant Triton" if self._options.batch_invariant else "Triton"
-        kernels = kernels if self._device.pipelines else f"unpipelined {kernels}"
         return f"{card.name} (sm_{card.capability}), {kernels} kernels in CUDA graphs"
 
     def layout(self, weight_format: WeightFormat) -> Layout:

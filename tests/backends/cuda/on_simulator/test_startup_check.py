@@ -163,8 +163,8 @@ def test_a_build_that_is_wrong_only_when_pipelined_does_not_cost_the_back_end(
             raise WrongResultError("is off")
 
     monkeypatch.setattr(LayerChecks, "run", fail_if_pipelined)
-    assert "unpipelined Triton kernels" in load().info.description
-    assert "heads of 32 in a window of 21 is off" in caplog.text
+    assert load().info.backend == "cuda"
+    assert "unpipelined kernels, since attention with 4 heads of 32" in caplog.text
     assert stages.count(1) == stages.count(3) > 5, "every new build is checked"
 
 
