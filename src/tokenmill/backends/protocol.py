@@ -119,7 +119,7 @@ class AttentionSpec:
     """`[num_heads]`: one more score in each head's softmax, not scaled or capped, with no value."""
     query_scales: Tensor | None = None
     """Float32 `[positions]`, shared by layers. Multiplies the query at each position."""
-    sees_ahead: bool = False
+    is_bidirectional: bool = False
     """Whether rows see up to `Batch.last_visible`. A window still begins where it did."""
 
 

@@ -18,7 +18,7 @@ class Gemma3Attention(Attention):
     def spec(self, build: Builder) -> AttentionSpec:
         """An image's tokens see each other in every layer."""
         has_images = build.config.outer["model_type"] == "gemma3"
-        return replace(super().spec(build), sees_ahead=has_images)
+        return replace(super().spec(build), is_bidirectional=has_images)
 
 
 class Gemma3(gemma2.Gemma2):

@@ -85,7 +85,7 @@ class Gemma4Attention(Attention):
             super().spec(build),
             value_norm=unscaled if self.has_keys else None,
             # An image's tokens see each other only in the layers with a window.
-            sees_ahead=bool(setting and has_images and self.window),
+            is_bidirectional=bool(setting and has_images and self.window),
         )
 
 

@@ -140,7 +140,9 @@ def test_a_window_has_its_own_pool_and_never_reads_the_pages_behind_it(path, dty
 @pytest.mark.parametrize("window", [None, 30])
 def test_images_see_ahead_and_turn_by_three_axes_and_a_later_layer_shares_their_cache(path, window):
     axes = torch.arange(12, dtype=torch.int32) % 3
-    spec = AttentionSpec(4, 2, 32, 0.2, replace(rotary(12), axes=axes), window, sees_ahead=True)
+    spec = AttentionSpec(
+        4, 2, 32, 0.2, replace(rotary(12), axes=axes), window, is_bidirectional=True
+    )
     x = randn(300, width_of(spec))
     last_visible = np.arange(300, dtype=np.int32)
     last_visible[3:20], last_visible[200:290] = 19, 289
@@ -148,7 +150,7 @@ def test_images_see_ahead_and_turn_by_three_axes_and_a_later_layer_shares_their_
 
     def run(backend, *starts):
         first = backend.attention(spec)
-        causal = backend.attention(replace(spec, sees_ahead=False), shared=first)
+        causal = backend.attention(replace(spec, is_bidirectional=False), shared=first)
 
         def layers(x, step):
             y = first(x, step)
@@ -175,7 +177,9 @@ def test_images_see_ahead_and_turn_by_three_axes_and_a_later_layer_shares_their_
 
 def test_the_largest_image_whose_tokens_see_each_other_fits_a_step(path):
     backend = cpu_backend(path)
-    probe = Probe(backend, 12, backend.attention(AttentionSpec(1, 1, 4, 0.0, sees_ahead=True)), 70)
+    probe = Probe(
+        backend, 12, backend.attention(AttentionSpec(1, 1, 4, 0.0, is_bidirectional=True)), 70
+    )
     x = randn(1120, 12)
     result = probe(x, page_table=[range(70)], last_visible=np.full(1120, 1119))
     assert (result - x[:, 8:].mean(dim=0)).abs().max() < 1e-4

@@ -44,7 +44,7 @@ class PoolPart(ctypes.Structure):
 class Attention(ctypes.Structure):
     _fields_ = fields(
         (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs cache_type"),
-        (c_int32, "key_width value_width head_bytes sees_ahead shares_cache"),
+        (c_int32, "key_width value_width head_bytes is_bidirectional shares_cache"),
         (c_float, "scale soft_cap"),
         (c_void_p, "cos sin query_scales sinks rotary_axes query_norm key_norm value_norm"),
         (PoolPart, "pool"),

@@ -61,7 +61,7 @@ class AttentionLayers:
             key_width=key_width,
             value_width=value_width,
             head_bytes=PAGE_SIZE * (numbers + _INT8_SCALE_BYTES if is_int8 else 2 * numbers),
-            sees_ahead=spec.sees_ahead,
+            is_bidirectional=spec.is_bidirectional,
             shares_cache=shared is not None,
             scale=spec.scale,
             soft_cap=spec.soft_cap or 0.0,

@@ -165,7 +165,7 @@ class CpuBackend:
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         assert shared is None or isinstance(shared, PagedAttention)
-        if spec.sees_ahead:
+        if spec.is_bidirectional:
             self.limits = replace(self.limits, max_tokens=_MAX_TOKENS_WITH_IMAGES)
         return self._attentions.add(spec, shared)
 

@@ -315,7 +315,7 @@ def of_attention(layer: PagedAttention) -> Trial:
         (
             (spec.num_kv_heads, spec.scale, spec.soft_cap, norms, layer.cache.dtype),
             rotary and (rotary.cos.shape, rotary.axes is None),
-            (spec.sinks is None, spec.query_scales is None, spec.sees_ahead, layer.is_writer),
+            (spec.sinks is None, spec.query_scales is None, spec.is_bidirectional, layer.is_writer),
         ),
         (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
         launch,

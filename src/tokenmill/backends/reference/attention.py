@@ -50,7 +50,7 @@ class PagedAttention:
         if spec.query_scales is not None:
             queries = queries * self._place(spec.query_scales)[step.positions, None, None]
         fresh = self._keys_and_values(heads[:, spec.num_heads :], step) if self._is_writer else None
-        last_visible = step.last_visible if spec.sees_ahead else step.positions
+        last_visible = step.last_visible if spec.is_bidirectional else step.positions
         all_slots = step.window_slots if spec.window else step.slots
         results = []
         for slots, (start, end) in zip(all_slots, step.sequences(), strict=True):

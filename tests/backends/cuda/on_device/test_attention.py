@@ -138,7 +138,7 @@ def test_the_prefill_tile_skips_only_masks_that_hide_nothing(new_backend, window
 def test_images_in_layers_with_other_heads_and_pools_and_a_shared_cache(new_backend):
     """The image straddles a split. By then the window's first page holds another's NaN."""
     turns = replace(rotary(8), axes=torch.arange(8, dtype=torch.int32) % 3)
-    near = AttentionSpec(4, 2, 16, 0.25, turns, window=10, sees_ahead=True)
+    near = AttentionSpec(4, 2, 16, 0.25, turns, window=10, is_bidirectional=True)
     far = AttentionSpec(4, 1, 16, 0.25, turns)
     x, image = exact(44, 128), range(29, 38)
     window_pages = np.int32([[2, 0, 1], [2, 9, 9]])

@@ -179,7 +179,7 @@ def small_layers(backend):
         ExpertsSpec(exact(3, 128, spread=0.05), 2, ClampedSwiglu(1.7, 0.5)), [expert] * 3
     )
     backend.gated_delta(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
-    backend.attention(replace(attention, sees_ahead=True), backend.attention(attention))
+    backend.attention(replace(attention, is_bidirectional=True), backend.attention(attention))
 
 
 def with_argument(index, change):

@@ -98,7 +98,7 @@ def attention_specs(card):
     specs = [
         replace(ATTENTION_8B, rotary=rotary(64)),
         AttentionSpec(16, 2, 512, 1.0, rotary(256), value_norm=NormWeights(torch.ones(512), 1e-6)),
-        AttentionSpec(16, 8, 256, 0.1, turns, 1024, 50.0, *norms, sees_ahead=True),
+        AttentionSpec(16, 8, 256, 0.1, turns, 1024, 50.0, *norms, is_bidirectional=True),
         AttentionSpec(64, 8, 64, 0.1, window=128, kv_cache_dtype=torch.int8, sinks=torch.ones(64)),
         AttentionSpec(28, 4, 80, 0.1, rotary(16), query_scales=torch.ones(_CONTEXT_LENGTH)),
     ]

@@ -54,7 +54,7 @@ typedef struct {
     // What one head takes of a page.
     int32_t head_bytes;
     // A layer that shares an earlier one's cache is given only queries.
-    int32_t sees_ahead, shares_cache;
+    int32_t is_bidirectional, shares_cache;
     float scale, soft_cap;
     const float *cos, *sin, *query_scales, *sinks;
     const int32_t *rotary_axes;

@@ -43,8 +43,8 @@ static int first_key(const Attention *layer, int position) {
 
 static int last_key(const Plan *plan, int row) {
     const Step *step = plan->call.step;
-    bool sees_ahead = plan->layer->sees_ahead && step->last_visible;
-    return (sees_ahead ? step->last_visible : step->positions)[row];
+    bool is_bidirectional = plan->layer->is_bidirectional && step->last_visible;
+    return (is_bidirectional ? step->last_visible : step->positions)[row];
 }
 
 static Job find_job(const Plan *plan, int index) {

@@ -72,7 +72,7 @@ def attend(
             _attend,
             (spec.num_kv_heads, len(tasks)),
             *(out, sums, scales, queries, cache_cell, tasks, step.words, spec.sinks),
-            *(step.rows if spec.sees_ahead else None, window),
+            *(step.rows if spec.is_bidirectional else None, window),
             HAS_WINDOW=bool(spec.window),
             IS_INT8=spec.kv_cache_dtype == torch.int8,
             SCALE=float(spec.scale),
