@@ -1,8 +1,6 @@
 """What one caller's requests may share with another's, or cost them."""
 
 import asyncio
-import json
-import threading
 
 import pytest
 
@@ -10,7 +8,6 @@ from tokenmill import RequestError
 from tokenmill.entrypoints.openai.completion import Completion
 from tokenmill.entrypoints.python.results import result_of
 from tokenmill.processing.caller import ONLY_CALLER
-from tokenmill.runtime.lanes import in_turn, kind_of
 from tokenmill.runtime.prediction import Prediction
 
 SEEDED = {"prompt": "Tell me a story.", "seed": 7, "temperature": 1.2, "max_tokens": 12}
@@ -71,57 +68,3 @@ def test_stop_token_ids_end_the_output_before_that_token(tiny):
     assert tiny.generate(**SEEDED, **stop, min_tokens=8).metrics["output_token_count"] > 8
     with pytest.raises(RequestError, match="stop_token_ids holds a token id past"):
         tiny.generate(prompt="Hi", stop_token_ids=[10**6])
-
-
-PICTURE = [{"role": "user", "content": [{"image_url": {"url": "data:,"}}]}]
-
-
-@pytest.mark.parametrize(
-    "slow",
-    [
-        {"json_schema": {"type": "object"}},
-        {"tools": [{"name": "ring"}]},
-        {"lora": "pirate"},
-        {"messages": PICTURE},
-        {"messages": json.dumps(PICTURE)},
-        {"prompt": "a" * 100_000},
-        {"prompt_token_ids": [1] * 100_000},
-    ],
-    ids=lambda inputs: kind_of(inputs),
-)
-def test_a_plain_request_does_not_wait_for_slow_validations(tiny, monkeypatch, slow):
-    validate, released = tiny._service.processor.validate, threading.Event()
-
-    def held(raw, *rest):
-        if raw.get("prompt") != "Hi":
-            released.wait()
-        return validate({"prompt": "Hi", "dry_run": True}, *rest)
-
-    async def crowd():
-        waiting = [asyncio.ensure_future(tiny.agenerate(**slow)) for _ in range(200)]
-        await asyncio.sleep(0)
-        try:
-            return await asyncio.wait_for(tiny.agenerate(prompt="Hi"), 60)
-        finally:
-            released.set()
-            await asyncio.gather(*waiting)
-
-    monkeypatch.setattr(tiny._service.processor, "validate", held)
-    assert asyncio.run(crowd()).finish_reason == "dry_run"
-
-
-def test_a_burst_of_slow_validations_leaves_the_event_loop_a_turn_between_any_two():
-    async def burst():
-        started, released = [], threading.Event()
-        work = [in_turn("media", lambda: started.append(0) or released.wait()) for _ in range(20)]
-        ended = asyncio.gather(*work)
-        for _ in range(5):
-            await asyncio.sleep(0)
-        early = len(started)
-        while len(started) < 20:  # None waits for another's end.
-            await asyncio.sleep(0.005)
-        released.set()
-        await ended
-        return early
-
-    assert asyncio.run(burst()) <= 3

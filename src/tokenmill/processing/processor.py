@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -159,21 +159,23 @@ class InputProcessor:
         cancelled: Cancelled = lambda: False,
         caller: Caller = Caller(),  # noqa: B008 (it is frozen)
         defaults: Mapping[str, Any] | None = None,
+        turns: AbstractContextManager[object] | None = None,
     ) -> ValidatedRequest:
         """Blocks, and is safe on any thread. A missing key or None takes the default.
 
-        `defaults` are an entrypoint's own, and give way to the model's.
+        `defaults` are an entrypoint's own, and give way to the model's. `turns` is held while it
+        computes, and not while it waits for a grammar, an adapter or an image.
 
         Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
         """
-        arrival = time.monotonic()
+        pending = _Pending(time.monotonic(), cancelled, turns or nullcontext())
         try:
-            inputs, lora = read_inputs(raw), None
+            with pending.turn():
+                inputs, lora = read_inputs(raw), None
             if inputs.lora and self._loras and self._loras.is_installed(inputs.lora):
-                with _until_overdue(inputs, arrival, cancelled) as unwanted:
+                with pending.until_overdue(inputs) as unwanted:
                     lora = self._lora(inputs, unwanted)
-            processor = self._for_adapter(lora)
-            return processor._validate(inputs, defaults or {}, lora, caller, arrival, cancelled)
+            return self._for_adapter(lora)._validate(inputs, defaults or {}, lora, caller, pending)
         except (RequestError, CancelledError):
             raise
         except Exception as error:
@@ -185,8 +187,7 @@ class InputProcessor:
         defaults: Mapping[str, Any],
         lora: LoadedLora | None,
         caller: Caller,
-        arrival: float,
-        cancelled: Cancelled,
+        pending: _Pending,
     ) -> ValidatedRequest:
         """Cheap checks come first; then the constraint, a download, the images, and the tower."""
         filling = {**defaults, **self._generation.inputs}
@@ -197,33 +198,33 @@ class InputProcessor:
         sampling = sampling_of(inputs, self._limits.vocab_size)
         check_token_ids("stop_token_ids", inputs.stop_token_ids, self._limits.vocab_size)
         cache_scope = caller.cache_scope(inputs.cache_salt)
-        tools = offered_tools(inputs)
-        prompt_plan = self._format.plan(inputs, tools)
         shorten_to = None
         if inputs.truncate == "left":
             shorten_to = min(self._max_input_tokens, length.longest_cut_prompt)
 
         spans, messages = [], list[Message]()
-        if inputs.prompt_embeds is not None:
-            spans.append(self._media.read_embeds(inputs.prompt_embeds, self._max_input_tokens))
-            token_ids = [EMBEDDED] * spans[0].end
-        elif inputs.prompt_token_ids:
-            token_ids = self._given_tokens(inputs.prompt_token_ids, shorten_to)
-        else:
-            messages = conversation_of(inputs)
-            if image_urls(messages):
-                self._media.require_vision()
-            messages, token_ids = self._tokenize(prompt_plan, messages, {}, shorten_to)
+        with pending.turn():
+            prompt_plan = self._format.plan(inputs, offered_tools(inputs))
+            if inputs.prompt_embeds is not None:
+                spans.append(self._media.read_embeds(inputs.prompt_embeds, self._max_input_tokens))
+                token_ids = [EMBEDDED] * spans[0].end
+            elif inputs.prompt_token_ids:
+                token_ids = self._given_tokens(inputs.prompt_token_ids, shorten_to)
+            else:
+                messages = conversation_of(inputs)
+                if image_urls(messages):
+                    self._media.require_vision()
+                messages, token_ids = self._tokenize(prompt_plan, messages, {}, shorten_to)
         length.room_after(len(token_ids))
 
         output, new_matcher, schemas = self._planner.plan(
-            inputs, prompt_plan, token_ids, self._generation.stop_strings, cancelled
+            inputs, prompt_plan, token_ids, self._generation.stop_strings, pending.cancelled
         )
 
-        with _until_overdue(inputs, arrival, cancelled) as unwanted:
+        with pending.until_overdue(inputs) as unwanted:
             lora = lora or self._lora(inputs, unwanted, cache_scope)
         if urls := image_urls(messages):
-            with _until_overdue(inputs, arrival, cancelled) as unwanted:
+            with pending.until_overdue(inputs) as unwanted:
                 read = self._media.read_images(urls, unwanted, cache_scope)
                 pictures = dict(zip(urls, read, strict=True))
                 messages, token_ids = self._tokenize(prompt_plan, messages, pictures, shorten_to)
@@ -244,7 +245,7 @@ class InputProcessor:
             end_token_ids=(*self._end_ids, *sorted(output.stop_token_ids)),
             sampling=sampling,
             seed=seed_of(inputs),
-            deadline=None if inputs.time_limit is None else arrival + inputs.time_limit,
+            deadline=pending.deadline(inputs),
             logprobs=inputs.logprobs,
             prompt_logprobs=(inputs.logprobs or 0) if inputs.prompt_logprobs else None,
             spans=tuple(spans),
@@ -342,16 +343,34 @@ class InputProcessor:
         return expanded, placed
 
 
-@contextmanager
-def _until_overdue(inputs: Inputs, arrival: float, cancelled: Cancelled) -> Iterator[Cancelled]:
-    """Leaves the block at the deadline. The engine ends an overdue request without reading it."""
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """A request that is being validated."""
 
-    def is_overdue() -> bool:
-        limit = None if inputs.dry_run else inputs.time_limit
-        return limit is not None and time.monotonic() >= arrival + limit
+    arrival: float
+    cancelled: Cancelled
+    turns: AbstractContextManager[object]
 
-    try:
-        yield lambda: cancelled() or is_overdue()
-    except CancelledError:
-        if cancelled() or not is_overdue():
-            raise
+    def deadline(self, inputs: Inputs) -> float | None:
+        return None if inputs.time_limit is None else self.arrival + inputs.time_limit
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with self.turns:
+            if self.cancelled():
+                raise CancelledError
+            yield
+
+    @contextmanager
+    def until_overdue(self, inputs: Inputs) -> Iterator[Cancelled]:
+        """Leaves the block at the deadline. The engine ends an overdue request unread."""
+        deadline = None if inputs.dry_run else self.deadline(inputs)
+
+        def is_overdue() -> bool:
+            return deadline is not None and time.monotonic() >= deadline
+
+        try:
+            yield lambda: self.cancelled() or is_overdue()
+        except CancelledError:
+            if self.cancelled() or not is_overdue():
+                raise

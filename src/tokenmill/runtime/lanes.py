@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
+from threading import Semaphore
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -13,10 +14,12 @@ T = TypeVar("T")
 
 _THREADS = {"plain": 8, "long": 8, "reply": 2, "constraint": 1024, "media": 64, "lora": 64}
 """The last three mostly wait, for a child process or for the network."""
+_TURNS = 4
+"""Threads of one kind that compute at once. Hundreds would keep the GIL from all the others."""
 _SLOW_INPUTS = {
+    "constraint": ("json_schema", "response_format", "regex", "choices", "tools"),
     "lora": ("lora",),
     "media": ("image", "prompt_embeds"),
-    "constraint": ("json_schema", "response_format", "regex", "choices", "tools"),
 }
 _IMAGE_IN_JSON = re.compile(r'^data:|"image|\\u006')
 """The text may be a file, or spell a key with escapes."""
@@ -58,11 +61,20 @@ async def in_turn(kind: str | None, work: Callable[[], T]) -> T:
         return await task
 
 
-def kind_of(inputs: Mapping[str, object]) -> str:
+def lane_and_turns(inputs: Mapping[str, object]) -> tuple[str, Semaphore]:
     """Looks at a bounded part of the unchecked inputs, so the event loop may call it."""
-    for kind, names in _SLOW_INPUTS.items():
-        if any(inputs.get(name) for name in names):
-            return kind
+    content = _kind_of_content(inputs)
+    slow = (kind for kind, names in _SLOW_INPUTS.items() if any(map(inputs.get, names)))
+    kind = next(slow, content)
+    return kind, _turns(kind, content)
+
+
+@cache
+def _turns(kind: str, content: str) -> Semaphore:
+    return Semaphore(_TURNS)
+
+
+def _kind_of_content(inputs: Mapping[str, object]) -> str:
     size = 0
     pending = [(name, value) for name, value in inputs.items() if value is not None]
     while pending:

@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from threading import Semaphore
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.errors import Code, RequestError, as_request_error, log_server_fault
@@ -17,7 +18,7 @@ from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
 from tokenmill.processing.caller import ONLY_CALLER, Caller
-from tokenmill.runtime.lanes import in_turn, kind_of, on_a_thread
+from tokenmill.runtime.lanes import in_turn, lane_and_turns, on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
 from tokenmill.runtime.reading import Reader, blocking, finish
 
@@ -125,11 +126,11 @@ class Prediction:
         defaults: Mapping[str, object] | None = None,
         blocks: bool = False,
     ) -> ValidatedRequest:
-        kind = None if blocks else kind_of(inputs)
-        attempt = partial(self._try_to_validate, inputs, defaults)
+        kind, turns = lane_and_turns(inputs)
+        attempt = partial(self._try_to_validate, inputs, defaults, turns)
         try:
             # It waits here, since the requests that will make room need those threads too.
-            while not (validated := await in_turn(kind, attempt)):
+            while not (validated := await in_turn(None if blocks else kind, attempt)):
                 if blocks:
                     time.sleep(_RETRY_SECONDS)
                 else:
@@ -140,7 +141,7 @@ class Prediction:
         return validated
 
     def _try_to_validate(
-        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None
+        self, inputs: Mapping[str, object], defaults: Mapping[str, object] | None, turns: Semaphore
     ) -> ValidatedRequest | None:
         """None while it waits for room, such as for its adapter."""
         with self._coding_errors("reading the request"):
@@ -151,6 +152,7 @@ class Prediction:
                     lambda: self._is_cancelled,
                     self._caller,
                     defaults,
+                    turns,
                 )
             except RequestError as error:
                 if error.code is Code.OVERLOADED and self._may_wait():
