@@ -65,6 +65,23 @@ def test_a_model_that_would_think_for_ever_still_answers(tiny_model, tmp_path):
         assert len(llm.generate(**endless).text) > 100
 
 
+def test_thinking_that_no_file_announces_is_never_passed_off_as_an_answer(
+    tiny, tiny_model, tmp_path
+):
+    """As fine-tunes do, this model begins with a think tag under an ordinary template."""
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    tokenizer = tiny._service.tokenizer
+    prompt = tiny.generate(prompt="Hi", dry_run=True).metrics["prompt_token_ids"]
+    opening = tokenizer.encode("<think>")
+    biases = [[[*prompt[-2:], *opening[: i + 1]], 1000.0] for i in range(len(opening))]
+    config = {"do_sample": False, "sequence_bias": [*biases, [[81], 100.0]]}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    with LLM(folder, kv_cache_tokens=1024, threads=1) as llm:
+        [unset, limited] = llm.batch([{"prompt": "Hi"}, {"prompt": "Hi", "max_tokens": 9}])
+    assert unset.error.code == "E1503"
+    assert (limited.text, limited.finish_reason, limited.reasoning[0]) == ("", "length", "a")
+
+
 def test_an_adapter_gets_its_own_template(tiny, tiny_model, tmp_path):
     factors = random_factors(tiny._service.model_info.adapter_shapes)
     for name, template in {

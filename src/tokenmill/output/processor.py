@@ -23,6 +23,7 @@ class OutputProcessor:
     def __init__(self, options: OutputOptions, generation: Generation) -> None:
         self.finish_reason: str | None = None
         """The engine's reason (`cancelled` among them), `stop` or `tool_call`."""
+        self.has_ended_in_thinking = False
         self.num_output_tokens = 0
         self.logprobs: list[dict[str, Any]] | None = [] if options.logprobs else None
         self.tool_calls: list[dict[str, Any]] = []
@@ -179,6 +180,7 @@ class OutputProcessor:
                     self._content.add_rest(rest)
                 self._split(rest)
             if self._reasoning:
+                self.has_ended_in_thinking = self._reasoning.phase is Phase.THINKING
                 self._add(self._reasoning.flush())
             self._flush_answer()
             if self._calls and not self.finish_reason:

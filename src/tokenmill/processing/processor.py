@@ -68,6 +68,8 @@ class ValidatedRequest:
     """Whether the caller wrote the model's prompt itself, in place of a chat."""
     dry_run: bool
     """A dry run's request is only to be counted: its images have no embeddings."""
+    must_answer: bool = False
+    """Whether its length is our choice, so that thinking with no answer is an error."""
     num_reported: int = 0
     """The most tokens and alternatives that its log probabilities can describe."""
     schemas: SchemaChecks | None = None
@@ -264,6 +266,7 @@ class InputProcessor:
             inputs.output_format,
             is_raw,
             inputs.dry_run,
+            inputs.max_tokens is None and inputs.output_format == "text" and not is_raw,
             lengths.num_reported,
             schemas,
             lora,

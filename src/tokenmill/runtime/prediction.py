@@ -250,6 +250,14 @@ class Prediction:
             return
         if delta.is_cut and self._has_only_text:
             raise _incomplete(delta)
+        is_unanswered = validated.must_answer and self._processors[index].has_ended_in_thinking
+        if is_unanswered and delta.finish_reason == "length":
+            # Only where nothing in its files says that it thinks, so that it got no room for that.
+            raise RequestError(
+                Code.INCOMPLETE_ANSWER,
+                "The model was still thinking at the default max_tokens, and gave no answer. "
+                "Set max_tokens higher.",
+            )
         if validated.schemas:
             answer = "".join(self._contents[index]) if delta.finish_reason == "eos" else None
             calls = self._processors[index].tool_calls
