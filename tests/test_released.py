@@ -3,12 +3,10 @@
 from contextlib import closing
 
 import pytest
-import requests
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 import tokenmill
-from tests.support.server import free_port
 from tokenmill.engine.stats import EngineStats
 from tokenmill.entrypoints.cli.main import app
 from tokenmill.entrypoints.cog.schema import read_signature
@@ -16,7 +14,7 @@ from tokenmill.errors import Code, RequestError
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings
-from tokenmill.runtime.telemetry import Exporter
+from tokenmill.runtime.telemetry import Telemetry
 
 INPUTS = {
     "prompt": ("string", ""),
@@ -138,9 +136,8 @@ def test_a_prediction_keeps_its_metrics(tiny_model):
 
 
 def test_prometheus_keeps_its_metrics():
-    port = free_port()
-    with closing(Exporter(EngineStats, "127.0.0.1", port)):
-        page = requests.get(f"http://127.0.0.1:{port}/metrics", timeout=60).text
+    with closing(Telemetry(EngineStats)) as telemetry:
+        page = telemetry.page().decode()
     served = {(family.type, family.name) for family in text_string_to_metric_families(page)}
     for kind, names in PROMETHEUS.items():
         assert {(kind, f"tokenmill_{name}") for name in names.split()} <= served

@@ -108,6 +108,10 @@ def test_the_last_line_of_set_up_names_the_port_on_which_every_api_answers(tiny_
 
         for host, status in (("rebound.test", 403), ("localhost:1", 200), ("[::1]", 200)):
             assert call(server, "GET", "/v1/models", headers={"Host": host}).status_code == status
+            scraped = call(
+                f"http://127.0.0.1:{server.metrics_port}", "GET", "/metrics", headers={"Host": host}
+            )
+            assert scraped.status_code == status
         with receiver() as (url, received):
             for hook in (url, url.replace("127.0.0.1", "localhost"), f"{server.url}/shutdown"):
                 refused = by_webhook(server, hook)

@@ -11,16 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.entrypoints.cli.model import ModelOption
-from tokenmill.entrypoints.cli.progress import loading
+from tokenmill.entrypoints.cli.model import ModelOption, loaded
 from tokenmill.errors import SetupError
-from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from tokenmill.entrypoints.batch.formats import Answer
     from tokenmill.entrypoints.batch.input_file import InputFile
     from tokenmill.entrypoints.batch.output_file import OutputFile
-    from tokenmill.runtime.settings import Settings
 
 _LOG_SECONDS = 30.0
 _GO_ON = "Run the same command again to go on."
@@ -81,23 +79,17 @@ def batch(
 
 
 def _in_process(
-    source: "InputFile", start: int, settings: "Settings"
+    source: "InputFile", start: int, settings: Settings
 ) -> Generator["Answer", None, None]:
     from tokenmill.entrypoints.batch.runner import answer_lines
-    from tokenmill.hub.locate import find_model
-    from tokenmill.hub.names import served_name
-    from tokenmill.runtime.service import Service
 
-    folder = find_model(settings.model)
-    with loading(served_name(folder)):
-        # The window bounds the queue, and a line with many prompts must not find it full.
-        service = Service(folder, settings, max_queue=sys.maxsize)
-    with closing(service):
+    # The window bounds the queue, and a line with many prompts must not find it full.
+    with loaded(settings, max_queue=sys.maxsize) as service:
         yield from answer_lines(service, islice(source, start, None))
 
 
 def _on_ray(
-    source: "InputFile", start: int, settings: "Settings", replicas: int, address: str | None
+    source: "InputFile", start: int, settings: Settings, replicas: int, address: str | None
 ) -> Generator["Answer", None, None]:
     from tokenmill.entrypoints.ray.data import answer_on_ray
 

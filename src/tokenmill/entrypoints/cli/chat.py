@@ -9,6 +9,7 @@ import typer
 
 from tokenmill.entrypoints.cli.model import ModelArgument, loaded
 from tokenmill.errors import RequestError
+from tokenmill.runtime.settings import read_settings
 
 if TYPE_CHECKING:
     from tokenmill.runtime.service import Service
@@ -32,7 +33,7 @@ def chat(
     from tokenmill.entrypoints.cog.schema import read_signature
 
     inputs = inputs_from_flags(flags or [], read_signature().inputs)
-    with loaded(model) as service:
+    with loaded(read_settings(model=model)) as service:
         conversation = Conversation(service, inputs)
         read_line = _line_reader()
         _note(f"{service.model_name}. {_HELP}")

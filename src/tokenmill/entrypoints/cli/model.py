@@ -1,13 +1,13 @@
 """The model that a command runs on."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tokenmill.entrypoints.cli.progress import loading
-from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from tokenmill.runtime.service import Service
@@ -19,14 +19,28 @@ ModelOption = Annotated[str | None, typer.Option("--model", metavar="MODEL", hel
 
 
 @contextmanager
-def loaded(model: str | None) -> Iterator["Service"]:
+def loaded(settings: Settings, **options: Any) -> Iterator["Service"]:
     from tokenmill.hub.locate import find_model
     from tokenmill.hub.names import served_name
     from tokenmill.runtime.service import Service
 
-    settings = read_settings(model=model)
     folder = find_model(settings.model)
     with loading(served_name(folder)):
-        service = Service(folder, settings)
+        service = Service(folder, settings, **options)
     with closing(service):
         yield service
+
+
+@contextmanager
+def loading(model: object) -> Iterator[None]:
+    """Shows a spinner on a terminal, and writes nothing to a file or a pipe."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        bar.add_task(f"Loading {model}")
+        yield

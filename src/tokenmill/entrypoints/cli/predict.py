@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 from tokenmill.entrypoints.cli.model import ModelOption, loaded
 from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.errors import Code, RequestError
+from tokenmill.runtime.settings import read_settings
 
 if TYPE_CHECKING:
     from tokenmill.runtime.prediction import Prediction
@@ -62,7 +63,7 @@ def predict(
 
     from tokenmill.runtime.prediction import Prediction
 
-    with loaded(model) as service:
+    with loaded(read_settings(model=model)) as service:
         show = _show_stream if as_json is None else _show_json
         show(Prediction(service, reads_text_files=True), inputs)
 

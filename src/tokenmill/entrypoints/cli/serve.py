@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.entrypoints.cli.model import ModelArgument
-from tokenmill.entrypoints.cli.progress import loading
+from tokenmill.entrypoints.cli.model import ModelArgument, loading
 from tokenmill.runtime.settings import read_settings
 
 

@@ -215,7 +215,7 @@ def _read(parsed: object, request: Request) -> _Body:
 
 def _as_cog_would(error: ApiError) -> Response:
     message, code = error.body["error"]["message"], error.body["error"]["code"]
-    if code in list(Code):
-        message = str(RequestError(Code(code), message))
+    if known := next((each for each in Code if each == code), None):
+        message = str(RequestError(known, message))
     status = 409 if error.status == 429 else error.status
     return json_response({"status": "failed", "error": message}, status, error.headers)

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
+from tokenmill.entrypoints.http.sockets import is_loopback
 from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.completion import Completion
 from tokenmill.entrypoints.openai.errors import ApiError
@@ -56,8 +57,10 @@ def create_app(
 
 def create_metrics_app(service: Service, settings: Settings) -> Starlette:
     """For `metrics_port`, which is for a scraper that has no key."""
-    guard = Guard(settings.model_copy(update={"api_key": (SecretStr(NO_KEY),)}))
-    return guard.application([("GET", "/metrics", partial(_metrics, service))])
+    # On loopback with no key anywhere, the guard still stops DNS rebinding.
+    if settings.api_key or not is_loopback(settings.metrics_host):
+        settings = settings.model_copy(update={"api_key": (SecretStr(NO_KEY),)})
+    return Guard(settings).application([("GET", "/metrics", partial(_metrics, service))])
 
 
 async def _metrics(service: Service, request: Request) -> Response:
