@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import astuple
 from functools import partial
 from itertools import product
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from triton import OutOfResources
 from triton.testing import do_bench
@@ -67,10 +69,12 @@ def sweep(job: Job, plan: Plan, where: torch.device) -> Iterator[Record]:
                 for record in _time_tiles(device, x, stored, tiles):
                     yield about | record
                 for name, prepare in _RIVALS[job.contender].items():
-                    # Without a card, torch can still check the arguments.
-                    operands = (x, values) if on_card else (x.to("meta"), values.to("meta"))
                     try:
-                        result = {"seconds": seconds_of(prepare(*operands), device)}
+                        # Without a card, torch can still check the arguments.
+                        with (
+                            nullcontext() if on_card else FakeTensorMode(allow_non_fake_inputs=True)
+                        ):
+                            result = {"seconds": seconds_of(prepare(x, values), device)}
                     except (RuntimeError, ValueError) as error:
                         result = {"unfit": str(error).partition("\n")[0]}
                     yield about | {"rival": name} | result

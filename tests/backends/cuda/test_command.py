@@ -53,8 +53,8 @@ def start(tmp_path):
     start.path = tmp_path / "figures.jsonl"
     yield start
     for run in started:
-        run.kill()
-        run.communicate()
+        with run:
+            run.kill()
 
 
 def finish(run):

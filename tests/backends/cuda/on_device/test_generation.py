@@ -1,5 +1,6 @@
 """Whole models, through the engine and against transformers."""
 
+import os
 from contextlib import closing
 
 import pytest
@@ -33,8 +34,11 @@ from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.weight import Weight
 
+_WITH_EVERY_OPERATION = cases(["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe"], "gpt_oss")
+FAMILIES = _WITH_EVERY_OPERATION if IS_SIMULATED and "ALL_FAMILIES" not in os.environ else TUNED
 
-@pytest.mark.parametrize("family", cases(TUNED, "gpt_oss"))
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_families_are_no_further_from_transformers_than_its_own_bfloat16(
     new_backend, tmp_path, family
 ):
