@@ -43,6 +43,14 @@ HABITS = {
     "prints tools at the last question": CALLING["new Mistral"]
     .replace("{% if tools %}", "{% for m in messages if tools and m == messages[-1] %}")
     .replace("{% endif %}", "{% endfor %}", 1),
+    "prints tools at each system turn": "{% for m in messages[1:] if m.role == 'system' %}"
+    "{{ tools or '' }}{% endfor %}" + chat(CALL),
+    "prints schemas that it can read": chat(
+        CALL,
+        tools="{% for t in tools %}{% set f = t.function %}{{ f.name + f.description }}"
+        "{% for node in f.parameters.properties.values() %}{{ '' + node.type | default('') }}"
+        "{% endfor %}{{ f.parameters if f.parameters.properties }}{% endfor %}",
+    ),
     "drops words beside a call": HARMONY,
     "has other names for its variables": "{{ datetime + functions }}"
     + chat(CALL).partition("{% endif %}")[2],

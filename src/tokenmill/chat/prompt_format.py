@@ -227,8 +227,11 @@ class PromptFormat:
                 each["content"] = [part | {_LEAK: 0} for part in each["content"]]
         tools = PROBE_TOOLS if chat.definitions else None
         text = chat.template.probe(fields, tools, not chat.continues, chat.variables, chat.budget)
-        loses_tools = tools and tools[0]["function"]["description"] not in text
-        return "" if loses_tools or _LEAK in text else text
+        num_copies = text.count(PROBE_TOOLS[0]["function"]["description"])
+        if _LEAK in text or (tools and not num_copies):
+            return ""
+        # Apriel's template repeats the tools at each system turn, which counts as repeating all.
+        return text * 2 if num_copies > chat.tool_format.prints_tools else text
 
     def _render(self, chat: _Chat, turns: list[JsonObject], messages: Sequence[Message]) -> str:
         tools, opens_turn = chat.definitions, not chat.continues

@@ -57,7 +57,8 @@ class ToolFormat:
     """What the template does not print is written into its messages."""
 
     calls: CallFormat
-    prints_tools: bool = False
+    prints_tools: int = 0
+    """How many times, where there is only a question. Some print them in words and as JSON."""
     prints_schemas: bool = False
     """Whole, with any keyword. Other templates rewrite them in a notation of their own."""
     prints_calls: bool = False
@@ -83,7 +84,7 @@ def learn_tool_format(
 ) -> ToolFormat:
     question = template.say("user", "a")
     instructions = template.probe([question], PROBE_TOOLS)
-    prints_tools = PROBE in instructions
+    prints_tools = instructions.count(PROBE)
     bare_tool = {"type": "function", "function": {"name": "f"}}
     needs_descriptions = not template.probe([question], [bare_tool])
     found = ToolFormat(
@@ -111,9 +112,10 @@ def learn_tool_format(
 
 def _prints_schemas(template: ChatTemplate) -> bool:
     inner = {"type": "object", "description": "a", "properties": {"b": {"x": _KEY}}, "x": _VALUE}
-    tool = probe_tool(a=inner)
-    tool["function"]["parameters"]["$defs"] = {"A": {"x": _OTHER_KEY}}
-    text = template.probe([template.say("user", "a")], [tool])
+    # Hermes 2's template fails on a list of types, and skips a schema that has no properties.
+    tools = [probe_tool(a=inner, c={"type": ["string", "null"], "description": "c"}), probe_tool()]
+    tools[1]["function"]["parameters"]["$defs"] = {"A": {"x": _OTHER_KEY}}
+    text = template.probe([template.say("user", "a")], tools)
     return all(word in text for word in (_KEY, _VALUE, _OTHER_KEY))
 
 
