@@ -4,6 +4,7 @@ import json
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -13,6 +14,7 @@ from tests.support.docker import container_of, docker, inspect, layers_of, run
 from tests.support.hub import SMALLEST
 from tests.support.server import TIMEOUT
 from tests.support.waiting import wait_until
+from tokenmill.backends.cuda.card import REPLICATE_CARDS
 from tokenmill.entrypoints.cog.schema import openapi_schema, read_signature
 
 pytestmark = pytest.mark.only_if(os.environ.get("TEST_COG"))
@@ -169,3 +171,20 @@ def test_the_gpu_image_holds_cuda_once_and_serves_without_a_card(gpu_image):
         assert container.start() == "READY", container.log()
         assert "Paris" in container.predict(**ASK).text
         assert "Compiling" not in container.log()
+
+
+@pytest.mark.parametrize("card", REPLICATE_CARDS)
+def test_a_start_of_the_gpu_image_on_a_simulated_card_compiles_nothing(gpu_image, card):
+    tests = ["--volume", f"{Path(__file__).parents[1]}:/src/tests:ro"]
+    start = ["python", "-m", "tests.backends.cuda.support.starting", "start", "weights", card, "{}"]
+    prebuilt = "src/tokenmill/backends/cuda/prebuilt"
+    output = docker("run", "--rm", "--network", "none", *tests, gpu_image, *start, prebuilt)
+    seen = json.loads(output.splitlines()[-1])
+    assert (seen["kernels"], seen["modules"]) == ([], [])
+    assert min(seen["found"], seen["launches"]) > 0
+
+
+def test_the_licences_that_the_notice_on_heic_names_are_in_the_image(container):
+    notice = docker("exec", container.name, "cat", "src/tokenmill/media/NOTICE")
+    licences = re.findall(r"/usr/share/[\w/-]+", notice)
+    assert "LESSER GENERAL PUBLIC" in docker("exec", container.name, "cat", *licences)
