@@ -23,8 +23,7 @@ from tokenmill.backends.step import Token
 from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import RequestError
 from tokenmill.output.call_format import ID
-from tokenmill.output.options import OutputOptions
-from tokenmill.output.processor import OutputProcessor
+from tokenmill.output.processor import OutputOptions, OutputProcessor
 
 _PROPERTIES = {"s": {"type": "string"}, "n": {"type": "number"}, "x": {}}
 SCHEMA = {"type": "object", "properties": _PROPERTIES, "additionalProperties": {"type": "string"}}

@@ -25,8 +25,7 @@ from tokenmill.chat.template import ChatTemplate
 from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.output.call_format import common_start
-from tokenmill.output.options import OutputOptions
-from tokenmill.output.processor import OutputProcessor
+from tokenmill.output.processor import OutputOptions, OutputProcessor
 from tokenmill.output.reasoning import Phase, ReasoningOptions
 from tokenmill.processing.processor import InputProcessor, Limits, ValidatedRequest
 from tokenmill.tokenizer.pretrained import TokenizerFiles

@@ -11,11 +11,10 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 
 from tests.openai.calls import CHAT, KEY, QUESTION, TEXT, chat, is_idle, send
 from tests.support.waiting import wait_until
-from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.entrypoints.openai.translation import translate
 from tokenmill.inputs.json_steps import LONG_TEXT
-from tokenmill.inputs.json_values import MAX_MARKS
+from tokenmill.inputs.json_values import MAX_MARKS, parse_document
 from tokenmill.inputs.schema import Inputs
 from tokenmill.output.processor import OutputProcessor
 
@@ -202,5 +201,5 @@ def test_an_answer_that_breaks_its_schema_is_an_error_streamed_or_not(client):
 def test_a_long_body_is_read_like_a_short_one():
     messages = [{"role": "user", "content": "Hi \ud83d"}]
     body = {"model": "any", "messages": messages, "max_tokens": 1}
-    short, long = (parse_body((json.dumps(body) + " " * n).encode()) for n in (0, LONG_TEXT))
+    short, long = (parse_document((json.dumps(body) + " " * n).encode()) for n in (0, LONG_TEXT))
     assert long == short != body

@@ -9,7 +9,7 @@ from tokenmill import LLM
 from tokenmill.entrypoints.openai.completion import Completion, respond
 from tokenmill.entrypoints.openai.responses import EventStream, json_response
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
-from tokenmill.runtime.output_formats import json_steps, to_json
+from tokenmill.runtime.output_formats import to_json, to_json_in_steps
 from tokenmill.runtime.prediction import no_pause
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}
@@ -50,7 +50,7 @@ def test_an_unset_maximum_shrinks_to_the_limit(tiny):
 def test_a_long_reply_is_encoded_in_steps_with_turns_between(tiny):
     body = {"prompt": [[9] * 1000] * 2, "n": 2, "echo": True, "logprobs": 20, "max_tokens": 1}
     _, reply = asyncio.run(respond(tiny, TEXT_PATH, body))
-    whole, steps, sent = to_json(reply), list(json_steps(reply)), []
+    whole, steps, sent = to_json(reply), list(to_json_in_steps(reply)), []
     assert "".join(steps) == whole
     assert max(map(len, steps)) < len(whole) / 10
 

@@ -20,8 +20,7 @@ from tests.openai.calls import (
     serving,
 )
 from tests.support.waiting import wait_until
-from tokenmill.entrypoints.http.admission import Uploads
-from tokenmill.entrypoints.openai.body import MAX_BODY_BYTES
+from tokenmill.entrypoints.http.admission import MAX_BODY_BYTES, Uploads
 from tokenmill.entrypoints.openai.completion import Completion
 
 

@@ -10,8 +10,7 @@ from tests.processing.harness import oracle_for, tokenizer_in
 from tests.support import tokenizers as saved
 from tokenmill.backends.step import Token
 from tokenmill.engine.generation import Generation, Update
-from tokenmill.output.options import OutputOptions
-from tokenmill.output.processor import OutputProcessor
+from tokenmill.output.processor import OutputOptions, OutputProcessor
 
 
 def read(options, token_ids, finish_reason="eos"):

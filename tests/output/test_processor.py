@@ -15,8 +15,7 @@ from tests.support.hub import model_folder
 from tokenmill.backends.step import Token
 from tokenmill.engine.generation import Generation, Update
 from tokenmill.errors import Code, RequestError
-from tokenmill.output.options import OutputOptions
-from tokenmill.output.processor import OutputProcessor
+from tokenmill.output.processor import OutputOptions, OutputProcessor
 from tokenmill.output.stops import StopScanner
 
 KINDS = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenmill.backends.step import Ints
 from tokenmill.engine.request import Matcher
-from tokenmill.output.options import OutputOptions
+from tokenmill.output.processor import OutputOptions
 from tokenmill.output.reasoning import Phase, ReasoningSplitter
 
 

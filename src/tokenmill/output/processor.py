@@ -1,5 +1,6 @@
 """One request's output as the caller gets it: pieces of text, then the facts about them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.backends.step import Token
@@ -8,10 +9,34 @@ from tokenmill.errors import as_request_error
 from tokenmill.output.delta import Delta
 from tokenmill.output.detokenizer import new_detokenizer
 from tokenmill.output.logprobs import ContentTokens, logprobs_entry
-from tokenmill.output.options import OutputOptions
-from tokenmill.output.reasoning import Kind, Phase, ReasoningSplitter, Segment
+from tokenmill.output.reasoning import Kind, Phase, ReasoningOptions, ReasoningSplitter, Segment
 from tokenmill.output.stops import StopScanner
-from tokenmill.output.tool_calls import CallSplitter
+from tokenmill.output.tool_calls import CallOptions, CallSplitter
+from tokenmill.tokenizer.token_bytes import TokenBytes
+
+
+@dataclass(frozen=True, slots=True)
+class OutputOptions:
+    """How one request's tokens become text and metrics."""
+
+    token_bytes: TokenBytes
+    hidden_ids: frozenset[int] = frozenset()
+    """Tokens that add no text."""
+    stops: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+    """Hidden tokens whose spelling is one of the stops."""
+    stop_token_ids: frozenset[int] = frozenset()
+    """The caller's own end tokens, at which the engine ends the output, even in its thinking."""
+    include_stop: bool = False
+    min_tokens: int = 0
+    """A stop string that ends within this many tokens is ordinary text."""
+    is_shaped: bool = False
+    """Whether a constraint or a forced call gives the answer a shape, which a part of it lacks."""
+    logprobs: bool = False
+    calls: CallOptions | None = None
+    """Set when the output may hold tool calls."""
+    reasoning: ReasoningOptions | None = None
+    """Set when it may hold thinking."""
 
 
 class OutputProcessor:

@@ -11,7 +11,7 @@ from tokenmill.grammar.compiler import Compiler
 from tokenmill.grammar.fitting import fit_grammar
 from tokenmill.grammar.grammar import answer_constraint
 from tokenmill.inputs.schema import Inputs
-from tokenmill.output.options import OutputOptions
+from tokenmill.output.processor import OutputOptions
 from tokenmill.output.reasoning import ReasoningOptions
 from tokenmill.tokenizer.tokenizer import Tokenizer
 

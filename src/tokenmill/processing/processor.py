@@ -31,7 +31,7 @@ from tokenmill.inputs.combinations import (
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.messages import Message
 from tokenmill.inputs.schema import Inputs, read_inputs
-from tokenmill.output.options import OutputOptions
+from tokenmill.output.processor import OutputOptions
 from tokenmill.processing.answer_length import DEFAULT_MAX_TOKENS, AnswerLength
 from tokenmill.processing.caller import Caller
 from tokenmill.processing.generation_config import GenerationConfig, parse_generation_config

@@ -42,9 +42,9 @@ class OutputWriter:
 
     def end(self, metrics: Mapping[str, Any]) -> list[str]:
         if self._format == "jsonl":
-            return _pieces("".join(json_steps(self._completion.last_chunk(metrics))) + "\n")
+            return _pieces("".join(to_json_in_steps(self._completion.last_chunk(metrics))) + "\n")
         if self._format == "json":
-            return _pieces("".join(json_steps(self._completion.whole(self._held, metrics))))
+            return _pieces("".join(to_json_in_steps(self._completion.whole(self._held, metrics))))
         if "tool_calls" not in metrics:
             return []
         # Replicate drops the metrics, and would lose the calls with them.
@@ -52,17 +52,17 @@ class OutputWriter:
         return _pieces(lead + to_json({"tool_calls": metrics["tool_calls"]}))
 
 
-def json_steps(value: object, key: str = "") -> Iterator[str]:
+def to_json_in_steps(value: object, key: str = "") -> Iterator[str]:
     """`to_json` of a reply in short steps, since the encoder holds the GIL until it is done."""
     if isinstance(value, dict) and value:
         for index, (name, item) in enumerate(value.items()):
             yield f"{',' if index else '{'}{to_json(name)}:"
-            yield from json_steps(item, name)
+            yield from to_json_in_steps(item, name)
         yield "}"
     elif isinstance(value, list) and value and key == "choices":
         for index, choice in enumerate(value):
             yield "," if index else "["
-            yield from json_steps(choice)
+            yield from to_json_in_steps(choice)
         yield "]"
     elif isinstance(value, list) and len(value) > _ITEMS_AT_ONCE:
         for start in range(0, len(value), _ITEMS_AT_ONCE):

@@ -25,10 +25,10 @@ from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
 from tokenmill.entrypoints.cog.upstream import CogReply, ask_cog
 from tokenmill.entrypoints.http.admission import Uploads
 from tokenmill.entrypoints.http.guard import Guard, caller_of
-from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.errors import ApiError, bad_field
 from tokenmill.entrypoints.openai.responses import error_response, json_response, while_connected
 from tokenmill.errors import Code, RequestError
+from tokenmill.inputs.json_values import parse_document
 from tokenmill.runtime.settings import Settings
 
 _WHOLE_BODY_BYTES = 2**16
@@ -110,7 +110,9 @@ class Front:
     async def _predict(self, request: Request) -> Response:
         caller = caller_of(request)
         async with self.uploads.body_of(request) as content:
-            body = _read(await self.uploads.parsed(parse_body, content) if content else {}, request)
+            body = _read(
+                await self.uploads.parsed(parse_document, content) if content else {}, request
+            )
             await self._check_webhook(body.webhook)
             prediction_id = f"pred_{secrets.token_hex(16)}" if body.id is None else body.id
             while running := await self._started(caller, prediction_id):

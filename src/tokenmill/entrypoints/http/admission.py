@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from tokenmill.entrypoints.openai.body import MAX_BODY_BYTES
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.errors import Code
 
 T = TypeVar("T")
 
+MAX_BODY_BYTES = 64 * 2**20
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
 _SMALL_BYTES = 2**15
 """A body of this size is parsed on the event loop, and never refused for lack of room."""

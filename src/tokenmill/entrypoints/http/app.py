@@ -14,7 +14,6 @@ from starlette.responses import Response
 from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
 from tokenmill.entrypoints.http.sockets import is_loopback
-from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.completion import Completion
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.entrypoints.openai.models import adapter_named, model_list, model_object
@@ -26,6 +25,7 @@ from tokenmill.entrypoints.openai.responses import (
 from tokenmill.entrypoints.openai.tokens import detokenize, tokenize
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.errors import Code
+from tokenmill.inputs.json_values import parse_document
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.lanes import lane
 from tokenmill.runtime.prediction import pause_among
@@ -133,6 +133,6 @@ class _Routes:
                 raise overloaded(f"The queue is full, with {num_waiting} requests waiting")
             self._num_validating += 1
             try:
-                yield await self._uploads.parsed(parse_body, content)
+                yield await self._uploads.parsed(parse_document, content)
             finally:
                 self._num_validating -= 1

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error
 from tokenmill.runtime.completions import Json
-from tokenmill.runtime.output_formats import json_steps, to_json
+from tokenmill.runtime.output_formats import to_json, to_json_in_steps
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class _LongJson(StreamingResponse):
 
 async def _encoded(value: Json) -> AsyncGenerator[bytes, None]:
     piece = bytearray()
-    for step in json_steps(value):
+    for step in to_json_in_steps(value):
         if len(piece) > _BYTES_AT_ONCE:
             yield bytes(piece)
             piece.clear()

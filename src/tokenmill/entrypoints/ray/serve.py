@@ -22,7 +22,6 @@ from tokenmill.entrypoints.http.admission import MAX_HELD_BYTES, Uploads, overlo
 from tokenmill.entrypoints.http.app import create_app
 from tokenmill.entrypoints.http.guard import Guard, path_of
 from tokenmill.entrypoints.http.sockets import require_key_beyond_loopback
-from tokenmill.entrypoints.openai.body import parse_body
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.entrypoints.ray.affinity import session_of
 from tokenmill.entrypoints.ray.placement import (
@@ -32,6 +31,7 @@ from tokenmill.entrypoints.ray.placement import (
     share_out,
 )
 from tokenmill.errors import Code, RequestError, SetupError
+from tokenmill.inputs.json_values import parse_document
 from tokenmill.runtime.service import MAX_QUEUE
 from tokenmill.runtime.settings import read_settings
 
@@ -161,8 +161,8 @@ class Router:
 
 
 def _session_in(body: bytearray) -> str | None:
-    with suppress(ApiError, RequestError, RecursionError):  # The replica will say what is wrong.
-        return session_of(parse_body(body))
+    with suppress(RequestError, RecursionError):  # The replica will say what is wrong.
+        return session_of(parse_document(body))
     return None
 
 
