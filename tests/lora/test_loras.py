@@ -129,7 +129,7 @@ def test_an_adapter_brings_its_chat_template(open_loras, tmp_path, name, content
 @pytest.mark.parametrize("content", ["{", '{"chat_template": 3}', '{"chat_template": [{}]}'])
 def test_an_adapter_with_a_damaged_template_is_refused(open_loras, tmp_path, content):
     (save(tmp_path / "loras" / "a") / "tokenizer_config.json").write_text(content)
-    with pytest.raises(RequestError, match="chat template that cannot be read"):
+    with pytest.raises(RequestError, match=r"chat template.*cannot be read"):
         open_loras().get("a")
 
 

@@ -14,8 +14,7 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.tuned import TunedModel
-from tokenmill.weights.lora import Adapter, LoraWeights
-from tokenmill.weights.weight import Weight
+from tokenmill.weights.weight import Adapter, LoraWeights, Weight
 
 LAYOUTS = ["llama", "phi3", "gpt_oss", "qwen3_5_moe", "gemma4_moe", "gemma4_small"]
 """Between them, every way in which stored projections are cut and fused."""

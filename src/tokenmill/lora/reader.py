@@ -20,7 +20,7 @@ from tokenmill.lora.config import (
     quoted,
     read_config,
 )
-from tokenmill.weights.lora import Adapter, LoraWeights
+from tokenmill.weights.weight import Adapter, LoraWeights
 
 Shapes = Mapping[str, tuple[int, int]]
 """`(out, in)` of each projection that the model can adapt."""
@@ -49,8 +49,8 @@ def read_adapter(
             names = _names_in_model(file, keys, shapes, config)
             scaling = config.ranks_and_scales(names, check_wanted)
             for module, name in names.items():
-                _check_shapes(file, module, keys[module], shapes[name], config)
-                _check_rank(file, module, keys[module], scaling[module][0], max_rank)
+                rank = _check_shapes(file, module, keys[module], shapes[name], config)
+                _check_rank(module, rank, scaling[module][0], max_rank)
             modules = {}
             for module, name in names.items():
                 check_wanted()
@@ -132,29 +132,28 @@ def _names_in_model(
 
 def _check_shapes(
     file: Any, module: str, keys: dict[str, str], shape: tuple[int, int], config: LoraConfig
-) -> None:
+) -> int:
+    """Gives the rank."""
     a, b = (file.get_slice(keys[factor]).get_shape() for factor in "AB")
-    rank = a[0] if len(a) == 2 else config.r
+    rank: int = a[0] if len(a) == 2 else config.r
     expected_a, expected_b = [rank, shape[1]], [shape[0], rank]
     if (a, b) != (expected_a, expected_b):
         raise LoraError(
             f"does not fit this model. For {quoted(module)}, expected lora_A {expected_a} and "
             f"lora_B {expected_b}, but received {a[:4]} and {b[:4]}.{_trained_on(config)}"
         )
+    return rank
 
 
-def _check_rank(file: Any, module: str, keys: dict[str, str], stated: int, max_rank: int) -> None:
-    rank = file.get_slice(keys["A"]).get_shape()[0]
+def _check_rank(module: str, rank: int, stated: int, max_rank: int) -> None:
+    found = f"has rank {rank} for {quoted(module)}"
     if rank != stated:
         raise LoraError(
-            f"has rank {rank} for {quoted(module)}, but its {CONFIG} says {stated}, so its scale "
-            "is unknown. Use the config that was saved with these weights."
+            f"{found}, but its {CONFIG} says {stated}, so its scale is unknown. "
+            "Use the config that was saved with these weights."
         )
     if rank > max_rank:
-        raise LoraError(
-            f"has rank {rank} for {quoted(module)}, and the limit is {max_rank} "
-            "(TOKENMILL_MAX_LORA_RANK)."
-        )
+        raise LoraError(f"{found}, and the limit is {max_rank} (TOKENMILL_MAX_LORA_RANK).")
 
 
 def _trained_on(config: LoraConfig) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
 
 if TYPE_CHECKING:
-    from tokenmill.weights.lora import Adapter
+    from tokenmill.weights.weight import Adapter
 
 PreparedAdapter = Any
 """A model's own form of a LoRA adapter. The engine only passes it back."""

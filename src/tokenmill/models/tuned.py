@@ -16,10 +16,9 @@ from tokenmill.models.loading.source import LanguageModel, WeightSource, refuse_
 from tokenmill.models.memory import check_room
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import Model, ModelInfo, PreparedAdapter
-from tokenmill.weights.lora import Adapter, LoraWeights
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.quantized import as_index
-from tokenmill.weights.weight import Quantization, WeightFormat
+from tokenmill.weights.weight import Adapter, LoraWeights, Quantization, WeightFormat
 
 
 class TunedModel(Model):

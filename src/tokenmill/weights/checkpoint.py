@@ -25,7 +25,7 @@ anywhere in it."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """With transformers' keys. Refuses a kind of quantization that no reader takes."""
+    """Reads config.json, and refuses a kind of quantization that no reader takes."""
     if not (path / "config.json").is_file():
         found = "only an adapter" if (path / "adapter_config.json").exists() else "no config.json"
         raise SetupError(

@@ -1,6 +1,6 @@
-"""A weight and its number format, on the way from a checkpoint to a back end."""
+"""A model's and an adapter's weights, on the way from their files to a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self, TypeVar, cast
 
@@ -44,6 +44,31 @@ class Weight:
 
     def dequantize(self) -> Tensor:
         return self.values.float()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoraWeights:
+    """Adds `scale * x @ a.T @ b.T` to one projection. Both are on the CPU, in their stored type."""
+
+    a: Tensor
+    """`[rank, in]`."""
+    b: Tensor
+    """`[out, rank]`."""
+    scale: float = 1.0
+
+    @property
+    def rank(self) -> int:
+        return len(self.a)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    """A LoRA adapter's weights, whatever file they came from."""
+
+    digest: bytes
+    """Names the content: equal digests give equal answers."""
+    modules: Mapping[str, LoraWeights]
+    """The factors of each projection, by a name such as `layers.3.self_attn.q_proj`."""
 
 
 AnyWeight = Weight | QuantizedWeight

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from tokenmill.errors import Code, RequestError
 from tokenmill.models.parallel.messages import Reply, portable, send
 from tokenmill.models.protocol import PreparedAdapter
-from tokenmill.weights.lora import Adapter
+from tokenmill.weights.weight import Adapter
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from tokenmill.models.parallel.adapters import AdapterSender, RemoteAdapter
 from tokenmill.models.parallel.messages import LOOPBACK, Assignment, Call
 from tokenmill.models.parallel.processes import RankProcesses
 from tokenmill.models.protocol import Model, ModelInfo
-from tokenmill.weights.lora import Adapter
+from tokenmill.weights.weight import Adapter
 
 _NO_TOKEN_ID = -1
 
