@@ -310,7 +310,7 @@ def test_what_weights_holds_is_served_or_refused(tmp_path, monkeypatch, names, e
 
 
 def test_a_model_that_the_device_cannot_run_is_refused_before_its_weights(hub, monkeypatch):
-    monkeypatch.setattr("tokenmill.models.loader.OVERFLOWS_FLOAT16", {"llama"})
+    monkeypatch.setattr("tokenmill.models.family.Family.overflows_float16", True)
     monkeypatch.setattr("tokenmill.models.loader.compute_dtype", lambda *_: torch.float16)
     with pytest.raises(SetupError, match=r"not fetched.*overflow float16"):
         find_model("test/single", backend="cpu")

@@ -27,7 +27,8 @@ MAX_SECONDS = 20
 KEPT_PIXELS = 2**24
 """Larger pictures are reduced at once, by a whole factor. No tower looks at that many."""
 
-_STRIP_PIXELS = 2**20
+_STRIP_PIXELS = 2**17
+"""A strip stays in the processor's cache, and its memory serves the next."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _ADVICE = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."
 
@@ -288,6 +289,8 @@ def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image if image.mode == "RGBA" else image.convert("RGBA")
+    if layer.getchannel("A").getextrema() == (255, 255):  # As in a screenshot. Blending is slow.
+        return layer.convert("RGB")
     picture = Image.new("RGB", image.size, "white")
     picture.paste(layer, mask=layer)
     return picture
