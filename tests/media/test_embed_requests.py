@@ -11,7 +11,7 @@ from tests.media.refusals import refused
 from tests.support.doc_examples import code_blocks
 from tests.support.hub import SMALLEST, model_folder, model_name
 from tests.support.tiny_models import load_oracle, save_tiny_model
-from tokenmill.weights.checkpoint import Checkpoint
+from tokenmill.weights.checkpoint import open_checkpoint
 
 PROMPT = "What is the capital of France?"
 
@@ -23,7 +23,7 @@ def service():
 
 
 def own_embeddings(service, prompt):
-    table = Checkpoint(model_folder()).read("model.embed_tokens.weight", (49152, 576))
+    table = open_checkpoint(model_folder()).read("model.embed_tokens.weight", (49152, 576))
     return table[ask(service, prompt=prompt, dry_run=True).prompt_ids]
 
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from tokenmill.models.families import GGUF_READERS
 from tokenmill.weights import checkpoint as folders
-from tokenmill.weights.gguf.checkpoint import GgufCheckpoint
-from tokenmill.weights.gguf.config import config_of
+from tokenmill.weights.gguf.checkpoint import GgufCheckpoint, config_of
 from tokenmill.weights.gguf.header import is_gguf, read_header
 from tokenmill.weights.gguf.metadata import Metadata
 from tokenmill.weights.protocol import Checkpoint

@@ -25,6 +25,7 @@ from tokenmill.weights.formats.matrices import scheme_notes
 from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.formats.packings import Fp8
 from tokenmill.weights.gguf.header import is_gguf
+from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import Quantization, WeightFormat
 
 if TYPE_CHECKING:
@@ -59,21 +60,31 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
         config = read_config(path)
         check_device(config, options)
         plan = plan_model(path, config, options)
-        notes = _notes(path, config)
+        gguf, scheme = open_checkpoint(path) if is_gguf(path) else None, read_scheme(config)
+        notes = gguf.notes if gguf else scheme_notes(scheme) if scheme else ()
         if isinstance(plan, Architecture):
-            found = _tuned(path, config, plan, options)
+            found = _tuned(gguf, config, plan, options)
         else:
-            found = _through_transformers(path, config, plan, options)
+            found = _through_transformers(gguf, config, plan, options)
     except SetupError as error:
         return Inspection("refused", str(error))
-    found = _with_tower(found, path, config, options)
+    try:
+        stored = getattr(torch, _float_name(gguf, config), torch.bfloat16)
+        tower = tower_bytes(path, stored, options.backend.device)
+        on_tower = [f"Of the weights, {size_text(tower)} are the vision tower's."] if tower else []
+    except SetupError as error:
+        tower, on_tower = 0, [str(error)]
     assert found.weight_bytes is not None and found.free_bytes is not None
-    return replace(found, fits=found.weight_bytes <= found.free_bytes, notes=notes + found.notes)
+    total = found.weight_bytes + tower  # The first device holds all of the tower.
+    notes = *notes, *found.notes, *on_tower
+    return replace(found, weight_bytes=total, fits=total <= found.free_bytes, notes=notes)
 
 
-def _tuned(path: Path, config: Config, model: Architecture, options: ModelOptions) -> Inspection:
-    if is_gguf(path):
-        formats = stored_formats(model, open_checkpoint(path), options)
+def _tuned(
+    gguf: Checkpoint | None, config: Config, model: Architecture, options: ModelOptions
+) -> Inspection:
+    if gguf:
+        formats = stored_formats(model, gguf, options)
     else:
         formats = _count_formats(config, model, options.quantize)
     with closing(open_backend(options.backend, options.quantize)) as backend:
@@ -90,7 +101,7 @@ def _tuned(path: Path, config: Config, model: Architecture, options: ModelOption
     return Inspection(
         "tuned",
         f"{model.family.name} is a tuned family, and runs on {backend.description}.",
-        weight_format=_name_formats(formats, _float_name(path, config)),
+        weight_format=_name_formats(formats, _float_name(gguf, config)),
         weight_bytes=weight_bytes,
         kv_bytes_per_token=per_token,
         kv_bytes_per_sequence=per_sequence,
@@ -101,14 +112,14 @@ def _tuned(path: Path, config: Config, model: Architecture, options: ModelOption
 
 
 def _through_transformers(
-    path: Path, config: Config, plan: "Plan", options: ModelOptions
+    gguf: Checkpoint | None, config: Config, plan: "Plan", options: ModelOptions
 ) -> Inspection:
-    device, floats = options.backend.device, _float_name(path, config)
+    device, floats = options.backend.device, _float_name(gguf, config)
     dtype = compute_dtype(getattr(torch, floats, torch.bfloat16), device)
     packed = None
-    if is_gguf(path):
+    if gguf:
         formats: Counter[WeightFormat] = Counter()
-        for info in open_checkpoint(path).tensors.values():
+        for info in gguf.tensors.values():
             formats[info.format or "float"] += math.prod(info.shape)
         packed = None if set(formats) == {"float"} else _name_formats(formats, floats)
     elif scheme := read_scheme(config):
@@ -130,19 +141,6 @@ def _through_transformers(
         free_bytes=free_device_bytes(device),
         notes=(widened.replace("torch.", ""),) if packed else (),
     )
-
-
-def _with_tower(found: Inspection, path: Path, config: Config, options: ModelOptions) -> Inspection:
-    """The first device holds all of it."""
-    stored = getattr(torch, _float_name(path, config), torch.bfloat16)
-    try:
-        size = tower_bytes(path, stored, options.backend.device)
-    except SetupError as error:
-        return replace(found, notes=(*found.notes, str(error)))
-    if not size:
-        return found
-    note = f"Of the weights, {size_text(size)} are the vision tower's."
-    return replace(found, weight_bytes=(found.weight_bytes or 0) + size, notes=(*found.notes, note))
 
 
 def _count_formats(
@@ -170,16 +168,9 @@ def _name_formats(formats: Mapping[WeightFormat, int], floats: str) -> str:
     return " and ".join(dict.fromkeys(names)) or floats
 
 
-def _float_name(path: Path, config: Config) -> str:
-    if is_gguf(path):
-        largest = max(open_checkpoint(path).tensors.values(), key=lambda info: info.num_bytes)
-        return largest.dtype
+def _float_name(gguf: Checkpoint | None, config: Config) -> str:
+    if gguf:
+        return max(gguf.tensors.values(), key=lambda info: info.num_bytes).dtype
     parts = (config, config.get("text_config") or {})
     stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
     return str(next(filter(None, stated), "floats"))
-
-
-def _notes(path: Path, config: Config) -> tuple[str, ...]:
-    if is_gguf(path):
-        return tuple(open_checkpoint(path).notes)
-    return tuple(scheme_notes(scheme)) if (scheme := read_scheme(config)) else ()

@@ -10,8 +10,7 @@ import torch
 from tokenmill.errors import SetupError
 from tokenmill.weights.formats.matrices import PackedMatrices
 from tokenmill.weights.formats.methods import read_scheme
-from tokenmill.weights.protocol import FLOATS, TensorInfo
-from tokenmill.weights.protocol import Checkpoint as BaseCheckpoint
+from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
 from tokenmill.weights.safetensors import list_tensors
 from tokenmill.weights.side_files import read_json
 from tokenmill.weights.weight import AnyWeight, Weight
@@ -51,11 +50,11 @@ def _tools_own_config(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def open_checkpoint(path: Path) -> BaseCheckpoint:
+def open_checkpoint(path: Path) -> Checkpoint:
     return SafetensorsCheckpoint(path, read_config(path))
 
 
-class SafetensorsCheckpoint(BaseCheckpoint):
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
         self.config = config or {}
         self._stored = stored = list_tensors(folder)
@@ -97,6 +96,3 @@ class SafetensorsCheckpoint(BaseCheckpoint):
             "not say how. Use the config.json that was saved with these weights, or the 16-bit "
             "checkpoint that they were made from."
         )
-
-
-Checkpoint = SafetensorsCheckpoint

@@ -27,7 +27,7 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.tuned import TunedModel, find_language_model
-from tokenmill.weights.checkpoint import Checkpoint, read_config
+from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 pytestmark = pytest.mark.only_if(not IS_INTERPRETING)
 
@@ -70,7 +70,7 @@ def load(folder, quantize=None, **options):
     options = BackendOptions(threads=2, **options)
     backend = CheckedBackend(device, device, options, sizes_for(device.card), quantize)
     architecture = read_architecture(read_config(folder))
-    architecture, read = find_language_model(Checkpoint(folder), architecture, quantize)
+    architecture, read = find_language_model(open_checkpoint(folder), architecture, quantize)
     return TunedModel(architecture, read, backend, options=options), backend
 
 

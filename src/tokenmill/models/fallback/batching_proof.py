@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from transformers import cache_utils
 
 from tokenmill.backends.step import Batch
 from tokenmill.models.fallback.batched import run_step
@@ -20,11 +19,8 @@ from tokenmill.models.options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
-_PLAIN_LAYERS = (
-    cache_utils.DynamicLayer,
-    cache_utils.DynamicSlidingWindowLayer,
-    cache_utils.DummyLayer,
-)
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+"""By name, since transformers 5.17 lacks the last."""
 _LENGTH = 20
 _PAGES = np.array([[3, 0], [1, 2]], dtype=np.int32)
 _STEPS = (((0, 0, 13), (1, 0, 3)), ((1, 3, 19), (0, 13, 19)), ((0, 19, 20), (1, 19, 20)))
@@ -39,7 +35,7 @@ def why_not_batched(model_class: Any, config: Any, options: ModelOptions) -> str
         layers = transformers.DynamicCache(config=config).layers
     except Exception:
         return "it has a kind of cache of its own"
-    if any(type(layer) not in _PLAIN_LAYERS for layer in layers):
+    if any(type(layer).__name__ not in _PLAIN_LAYERS for layer in layers):
         return "its layers keep a state other than keys and values"
     if not model_class._can_set_attn_implementation():
         return "it does not use transformers' attention interface"

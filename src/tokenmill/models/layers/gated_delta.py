@@ -1,5 +1,6 @@
 """Gated DeltaNet, a linear attention that keeps a state of a fixed size for each sequence."""
 
+import torch
 from torch import Tensor
 
 from tokenmill.backends.protocol import GatedDeltaSpec, Step
@@ -30,21 +31,21 @@ class GatedDelta:
         zba = build.rows(["in_proj_z", "in_proj_b", "in_proj_a"], values, scalars, scalars)
         self._into = build.linear(qkv + zba)
 
-        channels = [row for each in qkv for row in each.rows]
-        taps = build.floats("conv1d.weight", qkv[0].shape[0], 1, kernel)
+        stored = build.floats("conv1d.weight", qkv[0].shape[0], 1, kernel)[:, 0]
+        taps = torch.cat([stored.narrow(0, each.rows[0], len(each.rows)) for each in qkv])
         spec = GatedDeltaSpec(
             num_key_heads=len(key_heads),
             num_value_heads=len(heads),
             key_dim=key_dim,
             value_dim=value_dim,
-            convolution=taps[channels, 0].float(),
+            convolution=taps.float(),
             decay_rates=-build.floats("A_log", num_heads)[list(heads)].float().exp(),
             time_bias=build.floats("dt_bias", num_heads)[list(heads)].float(),
             norm=RMS_NORM.weights(build, "norm", value_dim),
         )
         self._recur = build.backend.gated_delta(spec)
         self.out = build.linear(build.columns("out_proj", *values))
-        state = len(heads) * key_dim * value_dim + len(channels) * (kernel - 1)
+        state = len(heads) * key_dim * value_dim + len(taps) * (kernel - 1)
         build.sizes.caches.append(LayerCache(KVCacheSpec.RECURRENT, state_numbers=state))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:

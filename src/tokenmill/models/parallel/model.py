@@ -73,13 +73,10 @@ class ParallelModel(Model):
         # Async scheduling takes each rank's own sample, and only like cards give the same.
         are_alike = len({info.description for info in infos}) == 1
         self._numbers = itertools.count()
-        self.info = replace(
-            infos[0],
-            description=f"{infos[0].description}; split over {self._size} ranks with {link}",
-            limits=replace(
-                infos[0].limits, async_scheduling=infos[0].limits.async_scheduling and are_alike
-            ),
-        )
+        first = infos[0]
+        limits = replace(first.limits, async_scheduling=first.limits.async_scheduling and are_alike)
+        description = f"{first.description}; split over {self._size} ranks with {link}"
+        self.info = replace(first, description=description, limits=limits)
 
     def cache_budget(self) -> CacheBudget:
         with self._setting_up():
