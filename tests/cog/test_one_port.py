@@ -119,7 +119,8 @@ def test_the_last_line_of_set_up_names_the_port_on_which_every_api_answers(tiny_
                 assert "TOKENMILL_ALLOW_PRIVATE_URLS" in refused.error
             assert received.empty()
 
-        running = server.stream(**ENDLESS, time_limit=1)
+        running = server.stream(**ENDLESS, time_limit=3)
+        next(running)  # Until the engine has it, it counts as new, and a stop refuses it.
         assert call(server, "POST", "/shutdown").status_code == 200
         assert running.finish().status == "succeeded"
         assert server.process.wait(TIMEOUT) == 0
