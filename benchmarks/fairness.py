@@ -1,10 +1,6 @@
-"""Short requests among long prompts, on real weights: `python -m benchmarks.fairness`.
-
-Prefilling all the long prompts takes over a minute, so they are cancelled after `--seconds`.
-"""
+"""What letting short requests go first costs a long prompt: `python -m benchmarks.fairness`."""
 
 import argparse
-import random
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -19,22 +15,15 @@ from tokenmill.engine import pacing
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.request import Request
 
-_LONG, _NUM_LONG, _SHORT = 4000, 16, 35
+_LONG, _SHORT = 2000, 35
 _FLOW_CALLERS = 32
 
 
-def fairness(model: str, seconds: float, rounds: int) -> Figures:
+def fairness(model: str, rounds: int) -> Figures:
     engine = start_engine(model_folder(model))
-    longs = [Request(tuple(each), 64) for each in passages(model, _NUM_LONG, _LONG)]
     shorts = (Request(tuple(passages(model, 1, _SHORT, seed)[0]), 1) for seed in count())
 
-    alone = [_wait(engine, next(shorts)) for _ in range(9)]
-    yield f"First token of a {_SHORT}-token request alone, s", spread(alone)
-    waits = list(_waits_behind(engine, longs, shorts, seconds))
-    behind = f"behind {_NUM_LONG} prompts of {_LONG} tokens ({len(waits)} arrivals)"
-    yield f"The same {behind}, s", spread(waits)
-
-    lone, quiet = Request(longs[0].token_ids[:2000], 1), []
+    lone, quiet = Request(tuple(passages(model, 1, _LONG)[0]), 1), []
 
     def with_short_steps(_: int) -> float:
         quiet.append(_wait(engine, lone))
@@ -55,18 +44,6 @@ def _wait(engine: Engine, request: Request) -> float:
     return seconds_of(lambda: list(engine.submit(request)))
 
 
-def _waits_behind(
-    engine: Engine, longs: list[Request], shorts: Iterator[Request], seconds: float
-) -> Iterator[float]:
-    generations, pauses = engine.submit_all(longs), random.Random(0)
-    end = time.monotonic() + seconds
-    while time.monotonic() < end and engine.stats().num_running + engine.stats().num_waiting:
-        time.sleep(pauses.uniform(0, 0.5))
-        yield _wait(engine, next(shorts))
-    for generation in generations:
-        generation.cancel()
-
-
 def _wait_in_a_flow(engine: Engine, long: Request, shorts: Iterator[Request]) -> float:
     start, generation = time.monotonic(), engine.submit(long)
     flow = deque(engine.submit(next(shorts)) for _ in range(_FLOW_CALLERS))
@@ -79,11 +56,10 @@ def _wait_in_a_flow(engine: Engine, long: Request, shorts: Iterator[Request]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fairness", description=__doc__)
     parser.add_argument("--model", choices=["135M", "360M"], default="135M")
-    parser.add_argument("--seconds", type=float, default=40, help="behind the long prompts")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     print(f"| {MODELS[options.model]} | Median (least–most) |\n|---|---|")
-    for name, value in fairness(options.model, options.seconds, options.rounds):
+    for name, value in fairness(options.model, options.rounds):
         print(f"| {name} | {value} |", flush=True)
 
 

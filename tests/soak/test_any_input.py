@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from tests.soak.traffic import CONSTRAINTS
+from tests.soak.traffic import CONSTRAINTS, is_cut_short
 from tests.soak.witness import witnessed
 from tokenmill.entrypoints.cog.schema import read_signature
 
@@ -21,7 +21,7 @@ def check(inputs, result):
     if result.status != "succeeded":
         assert result.status == "failed"
         assert result.code and result.code.startswith("E1")
-        assert result.pieces == []
+        assert result.pieces == [] or is_cut_short(inputs, result)
         assert len(result.error) < 2000
         assert not re.search(r"Traceback|KeyError|TypeError|AttributeError", result.error)
         return

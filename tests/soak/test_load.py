@@ -4,6 +4,7 @@ import json
 import os
 import re
 import statistics
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +14,19 @@ from dataclasses import dataclass
 import pytest
 
 from tests.soak import openai_door
+from tests.soak.memory import megabytes
 from tests.soak.setups import SETUPS, soaking
+from tests.soak.traffic import is_cut_short
 from tests.soak.witness import fingerprint, witnessed
 from tests.support.server import Result
 from tests.support.waiting import wait_until
 
+IS_FULL_SIZE = os.environ.get("SOAK") == "1"
 CLIENTS = 64
 FEW_CLIENTS = 3
 """For a tenth of the requests, since only a small batch gets drafts."""
 STARVED_SECONDS = 60
-SETTLED_REQUESTS = 15_000
-"""Until then, caches and malloc's arenas are still growing to their full size."""
+WARM_UP_REQUESTS = 2000
 ACTIONS = {"whole": 34, "stream": 38, "bad": 10, "fault": 3, "cancel": 8, "disconnect": 7}
 OPENAI_SHARE = 0.4
 IN_USE = ("kv_window_pages_in_use", "states_in_use", "lora_slots_in_use")
@@ -40,14 +43,12 @@ class Sent:
     seconds: float = 0.0
 
 
-@pytest.fixture(params=SETUPS)
-def soaked(request, tmp_path, is_full_size):
+@pytest.fixture(params=[name for name in SETUPS if IS_FULL_SIZE or name != "windows"])
+def soaked(request, tmp_path):
     """A setup, and its server."""
     setup = SETUPS[request.param]
     if setup.family is None:
         yield setup, request.getfixturevalue("server")
-    elif request.param == "windows" and not is_full_size:
-        pytest.skip("only in `make soak`")
     else:
         with soaking(setup, tmp_path) as server:
             yield setup, server
@@ -114,6 +115,8 @@ def check(sent, code):
         assert (result.status, result.code) == ("failed", code), sent
     elif result.status == "succeeded":
         assert result.metrics["seed"] == sent.number, sent
+    elif is_cut_short(sent.inputs, result):
+        assert not sent.is_openai, sent
     else:
         assert (sent.action, result.status, result.error) == ("cancel", "canceled", ""), sent
 
@@ -122,7 +125,7 @@ def check_against_a_quiet_server(server, sent):
     inputs = sent.inputs
     if sent.is_openai and "tools" in inputs:  # Cog would sort their keys, which are in the prompt.
         inputs = inputs | {"tools": json.dumps(inputs["tools"])}
-    alone, result = server.predict(**inputs), sent.result
+    alone, result = server.stream(**inputs).finish(), sent.result
     if result.status != "succeeded":
         assert alone.text.startswith(result.text), sent
     elif sent.is_openai:
@@ -138,18 +141,20 @@ def check_the_log(server, setup):
     assert setup.family is None or "retrying in parts" in server.log()
 
 
-def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full_size):
+@pytest.mark.only_if(sys.platform == "linux")
+def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic):
     setup, server = soaked
     total, warm_up, num_compared = 250, 150, 30
-    if is_full_size:
+    if IS_FULL_SIZE:
         total = -(-int(os.environ.get("SOAK_REQUESTS", 12_000)) // len(SETUPS))
-        warm_up, num_compared = total // 2, min(400, total // 10)
+        warm_up, num_compared = min(WARM_UP_REQUESTS, total // 2), min(400, total // 10)
     started = time.monotonic()
     preemptions = server.metric("preemptions_total")
     ended = server.metric("predictions_total")
 
     sent, resident, num_witnessed = [], [], 0
-    for numbers in (range(warm_up), range(warm_up, total)):
+    for first in range(0, total, warm_up):
+        numbers = range(first, min(first + warm_up, total))
         with witnessed(server) as witness:
             split = len(numbers) * 9 // 10
             sent += send_all(server, setup, traffic, numbers[:split], CLIENTS)
@@ -157,8 +162,8 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
         num_witnessed += len(witness)
         server.wait_until_idle()
         wait_until(lambda: not any(map(server.metric, IN_USE)), "every window, state and slot")
-        resident.append(sum(process.memory_info().rss for process in server.processes()) / 1e6)
-    warm, final = resident
+        resident.append(megabytes(server))
+    warm, peak = resident[0], max(resident[1:])
     seconds = time.monotonic() - started
     preemptions = server.metric("preemptions_total") - preemptions
     drafted = server.metric("drafted_tokens_total")
@@ -171,8 +176,8 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
         f"p99 {waits[len(waits) * 99 // 100]:.2f}, longest {waits[-1]:.2f}\n"
         f"{preemptions:.0f} preemptions, {drafted:.0f} drafted tokens; "
         f"the witness ran {num_witnessed} times\n"
-        f"resident memory: {warm:.0f} MB after {warm_up}, {final:.0f} MB at the end "
-        f"({final / warm - 1:+.1%})"
+        f"MB after every {warm_up}: {', '.join(f'{each:.0f}' for each in resident)} "
+        f"(at most {peak / warm - 1:+.1%})"
     )
     assert preemptions > 0
     assert drafted > 0 or setup.family is None
@@ -192,5 +197,5 @@ def test_nothing_is_lost_hung_starved_crossed_or_leaked(soaked, traffic, is_full
         check_against_a_quiet_server(server, one)
 
     # The other servers' lazy pools are still filling when the small test ends.
-    if is_full_size or setup.family is None:
-        assert final < (1.02 if warm_up >= SETTLED_REQUESTS else 1.05) * warm
+    if IS_FULL_SIZE or setup.family is None:
+        assert peak < 1.05 * warm

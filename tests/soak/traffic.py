@@ -128,6 +128,8 @@ class Traffic:
         inputs |= self._subject(rng, has_vision)
         if rng.random() < 0.15:
             name = rng.choice([*CONSTRAINTS, "tools"])
+            if name == "regex" and rng.random() < 0.3:  # A new grammar takes a new process.
+                return inputs | {name: f"[a-f]{{3,9}}|{number}"}
             if name != "tools":
                 return inputs | {name: rng.choice(CONSTRAINTS[name])}
             if "prompt" in inputs and "image" not in inputs and "prompt_template" not in inputs:
@@ -228,6 +230,11 @@ class Traffic:
             arguments = rng.choice(["{}", "{", {"x": True}])
             message["tool_calls"] = [{"function": {"name": "move", "arguments": arguments}}]
         return message | {"content": content}
+
+
+def is_cut_short(inputs, result):
+    """As plain text, a constrained answer or a call that has not ended by itself is an error."""
+    return result.code == "E1503" and not inputs.keys().isdisjoint({*CONSTRAINTS, "tools"})
 
 
 def words(rng):
