@@ -99,7 +99,7 @@ def _prefix(engine: Engine, model: str, rounds: int) -> Figures:
 
 def _predict(service: Service, **inputs: Any) -> tuple[str, float]:
     prediction = Prediction(service)
-    text = "".join(prediction.stream(prediction.validate(inputs)))
+    text = "".join(delta.text for _, delta in prediction.deltas(prediction.validate(inputs)))
     return text, prediction.metrics["tokens_per_second"]
 
 

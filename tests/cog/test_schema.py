@@ -91,5 +91,5 @@ def test_the_server_tells_clients_to_join_the_pieces(server):
     assert output["x-cog-array-display"] == "concatenate"
 
 
-def test_the_server_drops_an_unknown_input(server):
-    assert server.predict(prompt="Hi", dry_run=True, unknown=1).status == "succeeded"
+def test_the_server_refuses_an_unknown_input(server):
+    assert server.predict(prompt="Hi", dry_run=True, unknown=1).code == "E1100"

@@ -28,7 +28,8 @@ def test_an_output_that_breaks_an_unenforced_keyword_fails(server):
     stream = server.stream(**inputs).finish()
     assert (stream.status, stream.code) == ("failed", "E1502")
     assert json.loads(stream.text) == [1, 1]
-    cut_short = server.predict(**inputs, max_tokens=1)
+    assert server.predict(**inputs, max_tokens=1).code == "E1503"
+    cut_short = server.predict(**inputs, max_tokens=1, output_format="json")
     assert cut_short.metrics["finish_reason"] == "length"
     assert cut_short.metrics["unenforced_keywords"] == ["#/uniqueItems"]
 

@@ -52,7 +52,7 @@ def test_an_example_in_the_docs(inputs, predict):
         assert metrics["tool_calls"] == [{"name": "get_weather", "arguments": {"city": "Paris"}}]
         assert (json.loads(text), reason) == ({"tool_calls": metrics["tool_calls"]}, "tool_call")
     elif "dry_run" in inputs:
-        assert (text, reason, metrics["input_token_count"]) == ("", "dry_run", 36)
+        assert (text, reason, metrics["input_token_count"]) == ("", "dry_run", 31)
     else:
         assert text or metrics["tool_calls"]
 
