@@ -28,6 +28,12 @@ def folder(tmp_path_factory):
     )
 
 
+def ranks_of(server):
+    """The worker has other children too, such as those that compute masks."""
+    children = server.worker().children()
+    return [each for each in children if "tokenmill.models.parallel.rank" in each.cmdline()]
+
+
 def passes_the_documented_probe(server):
     page = (Path(__file__).parents[2] / "examples" / "kubernetes.yaml").read_text()
     script = textwrap.dedent(re.search(r" +import json.*?sys.exit.*?\n", page, re.DOTALL)[0])
@@ -41,7 +47,7 @@ def passes_the_documented_probe(server):
 def test_ranks_match_one_process_and_a_killed_rank_fails_requests_and_the_health_check(folder):
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROMPT).ids
     with running_server(folder, tensor_parallel=2, backend="cpu", kv_cache_tokens=32768) as server:
-        ranks = server.worker().children()
+        ranks = ranks_of(server)
         assert len(ranks) == 2
         result = server.predict(
             prompt=PROMPT,
@@ -76,7 +82,7 @@ def test_ranks_die_with_a_killed_worker(folder):
     with running_server(
         folder, tensor_parallel=2, backend="reference", kv_cache_tokens=64
     ) as server:
-        ranks = server.worker().children()
+        ranks = ranks_of(server)
         assert len(ranks) == 2
         server.worker().kill()
         wait_until(lambda: not any(map(is_alive, ranks)), "the ranks' end", 10)
