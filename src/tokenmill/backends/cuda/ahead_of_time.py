@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Compiles for a card that is not there, so that a start on that card compiles nothing."""
 
 import ctypes

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Triton's cache, with the kernels that an image holds behind it. Either may be read-only."""
 
 import json

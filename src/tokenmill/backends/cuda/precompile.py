@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Compiles a model's kernels on all cores while its weights load."""
 
 import sys

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Paged attention, with a tile for decode and one for prefill.
 
 A row's result has the same bits however the step is made up, because:

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """What several kernels share."""
 
 from collections import namedtuple

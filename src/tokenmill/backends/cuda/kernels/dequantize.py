@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator, no-untyped-def"
+# mypy: disable-error-code="no-untyped-def"
 """Turns a tile of packed rows into floats, inside the kernels that read weights.
 
 Each weight is computed in float32, as its format defines it, and rounded once. Codes become floats

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Looks tokens up in a table of any format."""
 
 import triton

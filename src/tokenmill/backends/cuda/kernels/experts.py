@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """A mixture of experts: routing, the products of each expert with its own rows, and their sum.
 
 A choice is one of a row's `top_k` experts, and has the number `row * top_k + rank`. No product is

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """The gated delta rule in its recurrent form: a convolution, the recurrence, and a gated norm.
 
 One build of each kernel serves every step, and the state is float32 in registers as in memory. So

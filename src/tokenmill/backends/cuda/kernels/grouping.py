@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Groups a step's rows by expert or by adapter, on the card, and cuts the groups into tiles."""
 
 import torch

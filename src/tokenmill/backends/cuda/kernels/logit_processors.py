@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Turns logits into scores: logit_bias, penalties, bans and the mask.
 
 All but the mask name few tokens, so one program for each row patches just those. The sampler's

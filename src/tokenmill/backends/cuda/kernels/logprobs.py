@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Logprobs, from what the sampler's first pass notes about each block of untouched logits."""
 
 import triton

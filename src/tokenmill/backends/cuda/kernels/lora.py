@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Adds each row's own adapter to a product: `x @ A.T`, and then that times `B.T`.
 
 A slot is a row of 16-bit numbers: a header whose first word is the rank, then the A of each part,

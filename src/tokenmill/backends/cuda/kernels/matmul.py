@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Our own matrix product: for quantized weights, and for results that do not depend on the batch.
 
 A matrix too narrow to fill the card is split along its depth, at places that depend on the matrix

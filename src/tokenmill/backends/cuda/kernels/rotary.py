@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """One kernel between the projection and attention: head norms, rotation, and the cache write."""
 
 import torch

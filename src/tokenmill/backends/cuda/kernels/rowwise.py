@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Kernels in which a program works on one row alone, so that no row can affect another."""
 
 from typing import Literal

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Logits to tokens, as `backends.sampler` defines it, in at most three passes over a row.
 
 A pass gives each block of a row a program. The first notes the best score of each group of tokens,

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Attention's running softmax: how the splits of a row's keys become one result."""
 
 from collections.abc import Mapping

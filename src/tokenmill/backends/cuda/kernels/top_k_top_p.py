@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped, untyped-decorator"
 """Finds where `top_k` and `top_p` cut a row, with no sort.
 
 A token's gap is the best score less its own. A histogram of the gaps shows which bins the cut can
