@@ -72,15 +72,17 @@ def test_a_start_with_an_empty_folder_compiles(built, tmp_path):
 @pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "XDG_CACHE_HOME"])
 def test_a_start_builds_just_what_is_missing_and_keeps_it_if_it_can(built, tmp_path, variable):
     start, folder = built
-    missing = [next(folder.glob(f"*/{name}")).parent.name for name in ("_merge.*", "cuda_utils.*")]
+    missing = [
+        next(folder.glob(f"*/{name}")).parent.name for name in ("merge_splits.*", "cuda_utils.*")
+    ]
     image = as_in_an_image(folder, tmp_path / "image", missing)
     is_read_only = variable == "TRITON_CACHE_DIR"
     prebuilt, cache = (tmp_path / "none", image) if is_read_only else (image, tmp_path / "cache")
     seen = run("start", *start, prebuilt, **{variable: str(cache)})
-    assert (seen["kernels"], seen["modules"]) == (["_merge"], ["cuda_utils"])
+    assert (seen["kernels"], seen["modules"]) == (["merge_splits"], ["cuda_utils"])
     assert seen["launches"] > 1000
-    assert len(list(cache.rglob("_merge.cubin"))) == (
-        len(list(folder.rglob("_merge.cubin"))) - 1 if is_read_only else 1
+    assert len(list(cache.rglob("merge_splits.cubin"))) == (
+        len(list(folder.rglob("merge_splits.cubin"))) - 1 if is_read_only else 1
     )
 
 

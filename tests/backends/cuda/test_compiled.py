@@ -138,7 +138,7 @@ def test_small_floats_keep_their_subnormal_numbers(kernels):
 @on(75, 90, 100, 120)
 def test_one_compiled_kernel_serves_every_step_size(kernels, card):
     """Set-up launched each of these for every bucket, from 1 row to the most."""
-    for name in ("_attend", "_merge", "_rotate_and_cache"):
+    for name in ("_attend", "merge_splits", "_rotate_and_cache"):
         settings = [each["settings"] for each in named(kernels, name)]
         head_sizes = [each["HEAD_DIM"] for each in settings if not each.get("IS_PREFILL")]
         assert head_sizes == [spec.head_dim for spec in attention_specs(card)]
@@ -164,7 +164,7 @@ def test_both_attention_tiles_do_the_same_arithmetic(kernels):
         assert arithmetic_of(kernel) == arithmetic_of(decode)
         assert kernel["settings"]["SPLIT"] == decode["settings"]["SPLIT"]
         assert kernel["float_reductions"] == ["maxnumf"], kernel
-    folding = [each for each in kernels if each["name"] in ("_attend", "_merge")]
+    folding = [each for each in kernels if each["name"] in ("_attend", "merge_splits")]
     assert len({str(each["exponentials"]) for each in folding}) == 1
 
 
@@ -183,6 +183,6 @@ def test_all_batch_invariant_tiles_multiply_with_one_kind_of_instruction(kernels
 
 @on(90, 100, 120)
 def test_no_product_is_fused_into_a_sum_unasked(kernels):
-    for kernel in named(kernels, *_PRODUCTS, "_grouped_matmul", "_merge", "_add_splits"):
+    for kernel in named(kernels, *_PRODUCTS, "_grouped_matmul", "merge_splits", "_add_splits"):
         assert not kernel["may_fuse_products"], kernel
     assert any(each["may_fuse_products"] for each in named(kernels, "_activate"))

@@ -10,13 +10,20 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda import packed, trials
-from tokenmill.backends.cuda.caches import Cache, GatedDelta, PagedAttention, Pool
 from tokenmill.backends.cuda.card import Sizes, sizes_for
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
-from tokenmill.backends.cuda.layers import Dense, Head, TokenEmbedding
+from tokenmill.backends.cuda.layers import (
+    Cache,
+    Dense,
+    GatedDelta,
+    Head,
+    PagedAttention,
+    Pool,
+    TokenEmbedding,
+)
 from tokenmill.backends.cuda.lora import LoraDense
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.packing import Needs

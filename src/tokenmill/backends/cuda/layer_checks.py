@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda import trials
-from tokenmill.backends.cuda.caches import Cache
 from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.layers import Cache
 from tokenmill.backends.cuda.packing import Bucket, pack_samples
 from tokenmill.backends.cuda.precompile import Size
 from tokenmill.backends.cuda.records import words_in

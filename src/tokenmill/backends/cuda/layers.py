@@ -1,16 +1,24 @@
-"""Linear layers and embeddings."""
+"""Linear layers, embeddings, and the mixers with their shares of the cache."""
 
 from dataclasses import dataclass
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.embedding import embed
+from tokenmill.backends.cuda.kernels.gated_delta import gated_delta, shape_of
+from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import activate, cap_in_place
 from tokenmill.backends.cuda.matrix import Matrix
+from tokenmill.backends.cuda.planning import TaskPlanner, Tiles
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import Activation
+from tokenmill.backends.protocol import Activation, AttentionSpec, GatedDeltaSpec
+from tokenmill.backends.step import PAGE_SIZE
+
+Pool = Literal["pages", "window_pages", "states"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +61,62 @@ class TokenEmbedding:
         matrix = self.matrix
         table = (matrix.parts[0], matrix.columns, matrix.num_outputs)
         return embed(self.device, step, *table, self.scale, self.positions, self.given_part)
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """One layer's share of a pool. Kernels find it through `cell`, which holds its address."""
+
+    pool: Pool
+    size: int
+    """The numbers in one page or slot."""
+    dtype: torch.dtype
+    cell: Tensor
+
+    @classmethod
+    def for_spec(cls, device: Device, spec: AttentionSpec | GatedDeltaSpec) -> Self:
+        cell = device.empty(1, dtype=torch.int64).zero_()
+        if isinstance(spec, GatedDeltaSpec):
+            return cls("states", shape_of(spec).slot_size, torch.float32, cell)
+        is_int8 = spec.kv_cache_dtype == torch.int8
+        size = spec.num_kv_heads * 2 * PAGE_SIZE * (spec.head_dim + 4 * is_int8)
+        pool: Pool = "window_pages" if spec.window else "pages"
+        return cls(pool, size, torch.uint8 if is_int8 else device.card.dtype, cell)
+
+    @property
+    def num_bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def allocate(self, device: Device, count: int) -> Tensor:
+        """The caller keeps the result alive: only its address is stored."""
+        memory = device.empty(count * self.size, dtype=self.dtype)
+        device.copy(self.cell, torch.tensor([memory.data_ptr()], device="cpu"))
+        return memory
+
+
+@dataclass(frozen=True, slots=True)
+class PagedAttention:
+    device: Device
+    spec: AttentionSpec
+    """Its tensors are on the device."""
+    tiles: Tiles
+    planner: TaskPlanner
+    cache: Cache
+    is_writer: bool = True
+    """A layer that writes nothing takes only queries, and reads an earlier layer's cache."""
+
+    def __call__(self, qkv: Tensor, step: Step) -> Tensor:
+        device, spec, cell = self.device, self.spec, self.cache.cell
+        queries = rotate_and_cache(device, spec, cell, qkv, step, self.is_writer)
+        return attend(device, spec, self.tiles, self.planner, cell, queries, step)
+
+
+@dataclass(frozen=True, slots=True)
+class GatedDelta:
+    device: Device
+    spec: GatedDeltaSpec
+    """Its tensors are on the device."""
+    cache: Cache
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return gated_delta(self.device, self.spec, self.cache.cell, x, step)

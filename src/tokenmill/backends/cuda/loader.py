@@ -24,27 +24,21 @@ def open_cuda(options: BackendOptions, quantize: Quantization | None = None) -> 
             "TOKENMILL_BACKEND=auto."
         )
     try:
-        return _open(options, quantize)
-    except SetupError:
-        raise
+        # Imported here so that a missing Triton is one more reason to fall back.
+        from tokenmill.backends.cuda.kernel_cache import use_portable_cache
+        from tokenmill.backends.cuda.startup_check import CheckedBackend
+
+        use_portable_cache()
+        device, spare = Device(options.device_index), Device(options.device_index)
+        card = device.card
+        if card.capability >= _OLDEST_CAPABILITY:
+            return CheckedBackend(device, spare, options, sizes_for(card), quantize)
     except Exception as error:
         raise SetupError(
             f"The cuda back end failed to start with {type(error).__name__}: {error} "
             "It needs Triton, a C compiler and Python's headers."
         ) from error
-
-
-def _open(options: BackendOptions, quantize: Quantization | None) -> Backend:
-    # Imported here so that a missing Triton is one more reason to fall back.
-    from tokenmill.backends.cuda.kernel_cache import use_portable_cache
-    from tokenmill.backends.cuda.startup_check import CheckedBackend
-
-    use_portable_cache()
-    device = Device(options.device_index)
-    card = device.card
-    if card.capability < _OLDEST_CAPABILITY:
-        raise SetupError(
-            f"The cuda back end needs sm_{_OLDEST_CAPABILITY} or later, and {card.name} is "
-            f"sm_{card.capability}. TOKENMILL_BACKEND=reference runs on it."
-        )
-    return CheckedBackend(device, Device(options.device_index), options, sizes_for(card), quantize)
+    raise SetupError(
+        f"The cuda back end needs sm_{_OLDEST_CAPABILITY} or later, and {card.name} is "
+        f"sm_{card.capability}. TOKENMILL_BACKEND=reference runs on it."
+    )

@@ -53,7 +53,7 @@ class DryDevice(Device):
         return lambda: None
 
     def drop_graphs(self) -> None:
-        """It has none."""
+        """A dry device captures no graph."""
 
     def synchronize(self) -> None:
         """No work is ever queued."""
@@ -106,7 +106,6 @@ def building(num_threads: int) -> Iterator[None]:
 class Precompiler:
     def __init__(self, device: Device, sizes: Sizes, num_threads: int) -> None:
         self._device, self._sizes = device, sizes
-        self._seen: set[Hashable] = set()
         self._waiting: SimpleQueue[Trial | None] = SimpleQueue()
         self._steps: dict[Hashable, list[Size]] = {}
         self._error: Exception | None = None
@@ -115,8 +114,7 @@ class Precompiler:
 
     def add(self, trial: Trial) -> None:
         """Returns at once. Only the first layer of each kind counts, and none after `finish`."""
-        if trial.key not in self._seen and self._thread.is_alive():
-            self._seen.add(trial.key)
+        if self._thread.is_alive():
             self._waiting.put(trial)
 
     def finish(self) -> dict[Hashable, list[Size]]:
@@ -136,6 +134,7 @@ class Precompiler:
             # Triton builds for the calling thread's current device.
             with device.active(), building(num_threads):
                 for trial in iter(self._waiting.get, None):
-                    self._steps[trial.key] = start_builds(device.card, self._sizes, trial)
+                    if trial.key not in self._steps:
+                        self._steps[trial.key] = start_builds(device.card, self._sizes, trial)
         except Exception as error:
             self._error = error

@@ -14,14 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.cuda.caches import GatedDelta, PagedAttention
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.kernels.gated_delta import shape_of
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
-from tokenmill.backends.cuda.layers import Dense, Head, TokenEmbedding
+from tokenmill.backends.cuda.layers import Dense, GatedDelta, Head, PagedAttention, TokenEmbedding
 from tokenmill.backends.cuda.lora import LoraDense
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step

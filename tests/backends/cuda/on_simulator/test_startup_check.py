@@ -95,7 +95,7 @@ def test_what_other_families_add_raises_no_false_alarm(
 
 @slow_to_interpret
 def test_a_kernel_that_is_missing_from_the_graphs_is_caught(device, load, monkeypatch, caplog):
-    plant(monkeypatch, device, "_merge", lambda *_: device.runtime.recording is not None)
+    plant(monkeypatch, device, "merge_splits", lambda *_: device.runtime.recording is not None)
     assert load().info.backend == "reference"
     assert "wrong results" in caplog.text and "logprobs differ" in caplog.text
 
@@ -125,7 +125,7 @@ def other_activation(arguments, settings):
     [
         slow_case("_attend", widen_the_prefill_window, "4 heads of 32 in a window of 21 is off by"),
         slow_case("_attend", nudge_the_decode_scale, "4 heads of 32 .* other bits"),
-        slow_case("_merge", lambda *_: True, "4 heads of 32 .* is off by nan"),
+        slow_case("merge_splits", lambda *_: True, "4 heads of 32 .* is off by nan"),
         slow_case("_add_splits", drop_a_split, "linear layer from 1024 to 64 is off by"),
         slow_case("_activate", other_activation, "linear layer from 64 to 2048 is off by"),
         ("_find_peaks", lose_the_last_token, "sampling from 320 tokens gave"),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from tokenmill.backends.cuda.caches import Cache
+from tokenmill.backends.cuda.layers import Cache
 
 _pools = weakref.WeakValueDictionary()
 """By address, which is all that a kernel is given of one."""

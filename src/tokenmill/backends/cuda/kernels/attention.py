@@ -92,7 +92,13 @@ def attend(
         launch(tasks[first_prefill:], tiles.prefill, is_prefill=True)
     launch(tasks[planner.max_merges : first_prefill], tiles.decode, is_prefill=False)
     merges = tasks[: min(len(out), planner.max_merges)]
-    merge_splits(device, out, sums, scales, merges, spec.sinks, window, shape)
+    device.launch(
+        merge_splits,
+        (spec.num_heads, len(merges)),
+        *(out, sums, scales, merges, spec.sinks, window),
+        num_warps=max(1, tiles.dims // 64),
+        **shape,
+    )
     return out
 
 

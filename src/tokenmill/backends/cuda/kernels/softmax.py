@@ -1,12 +1,8 @@
 """Attention's running softmax: how the splits of a row's keys become one result."""
 
-from collections.abc import Mapping
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import LOG2_E, TASK
 
 NO_SCORE = tl.constexpr(-1e30)
@@ -62,27 +58,8 @@ def normalized(
     return total * tl.div_rn(tl.full(mass.shape, 1.0, tl.float32), mass)[:, None]
 
 
-def merge_splits(
-    device: Device,
-    out: Tensor,
-    sums: Tensor,
-    scales: Tensor,
-    merges: Tensor,
-    sinks: Tensor | None,
-    window: int,
-    shape: Mapping[str, int],
-) -> None:
-    device.launch(
-        _merge,
-        (shape["NUM_HEADS"], len(merges)),
-        *(out, sums, scales, merges, sinks, window),
-        num_warps=max(1, shape["BLOCK_DIM"] // 64),
-        **shape,
-    )
-
-
 @triton.jit(do_not_specialize=["window"])
-def _merge(
+def merge_splits(
     out: tl.tensor,
     sums: tl.tensor,
     scales: tl.tensor,
