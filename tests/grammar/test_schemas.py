@@ -23,7 +23,7 @@ from tokenmill.errors import RequestError
 from tokenmill.grammar import compiler
 from tokenmill.grammar.dialects import standard_schema
 from tokenmill.grammar.patterns import exact_pattern, regular_pattern
-from tokenmill.grammar.schema import prepare_schema
+from tokenmill.grammar.schema import Omit, Prepared
 
 
 def validated(schema=None, **inputs):
@@ -259,7 +259,8 @@ def test_a_schema_that_was_loosened_is_not_tried_again(monkeypatch):
 def test_definitions_that_many_parts_share_take_bounded_work():
     names = {"enum": [str(n) for n in range(20_000)]}
     part = {"oneOf": [{"$ref": "#/names"}, INTEGER], "propertyNames": {"$ref": "#/names"}}
-    prepared = prepare_schema(standard_schema({"prefixItems": [part] * 5000, "names": names}))
+    schema = standard_schema({"prefixItems": [part] * 5000, "names": names})
+    prepared = Prepared(schema, Omit.NOTHING)
     assert "#/prefixItems/0/oneOf" not in prepared.unenforced
     assert prepared.unenforced[-2:] == [f"#/prefixItems/4999/{keyword}" for keyword in part]
 

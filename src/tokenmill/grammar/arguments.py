@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from tokenmill.grammar.branches import SchemaReader
 from tokenmill.grammar.dialects import Schema, UnenforceableError
 from tokenmill.grammar.lark import ANY_TEXT, Rules, either, literal
@@ -269,8 +271,6 @@ def _python_words(branches: list[Schema]) -> list[str]:
 
 def _whole_match(pattern: str) -> str | None:
     """A schema's pattern may match anywhere. None where an anchor is not at an end of the whole."""
-    from llguidance import regex_to_lark
-
     outline = re.sub(r"\\.|\[(\\.|[^]\\])*\]", "x", pattern)
     starts, ends = outline.startswith("^"), outline.endswith("$")
     if {"^", "$"} & set(outline[starts : len(outline) - ends]):

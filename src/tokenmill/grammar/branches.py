@@ -5,20 +5,20 @@ from typing import Any
 from tokenmill.grammar.dialects import (
     JSON_TYPES,
     SCHEMA_MAPS,
+    Fuel,
     Schema,
     UnenforceableError,
     target_of,
 )
 
 _MAX_BRANCHES = 1000
-_MAX_STEPS = 200_000
 _MAX_DEPTH = 64
 
 
 class SchemaReader:
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._num_steps = 0
+        self._fuel = Fuel()
 
     def branches(self, node: Any) -> list[Schema]:
         """Schemas of one type each, with no `$ref`, `anyOf` or `const`. A value fits one of them.
@@ -44,7 +44,7 @@ class SchemaReader:
                 return [copy(item) for item in value]
             if not isinstance(value, dict):
                 return value
-            self._step()
+            self._fuel.spend()
             if is_map:
                 return {name: copy(item) for name, item in value.items()}
             copied = {
@@ -66,7 +66,7 @@ class SchemaReader:
         return schema
 
     def _flat(self, node: Any, depth: int) -> list[Schema]:
-        self._step()
+        self._fuel.spend()
         if not isinstance(node, dict):
             return [] if node is False else [{}]
         if depth > _MAX_DEPTH:
@@ -84,11 +84,6 @@ class SchemaReader:
                 raise UnenforceableError(f"a value has more than {_MAX_BRANCHES} alternatives")
             flat = [_both(one, other) for one in flat for other in options]
         return flat
-
-    def _step(self) -> None:
-        self._num_steps += 1
-        if self._num_steps > _MAX_STEPS:
-            raise UnenforceableError("it is too complex")
 
 
 def _types_in(branch: Schema) -> list[str]:

@@ -5,6 +5,7 @@ It has only keywords that constrain, and each `$ref` names the root or one of it
 """
 
 import re
+from collections.abc import Sized
 from typing import Any
 
 from tokenmill.grammar.patterns import exact_pattern
@@ -58,12 +59,24 @@ _ONE_SCHEMA = (
 _ANNOTATIONS = ("default", "examples", "title", "description")
 _COUNT = re.compile("(min|max)(Length|Items|Properties|Contains)")
 _META_SCHEMA = re.compile(r"https?://json-schema\.org/draft(-0[467]|/20(19-09|20-12))/schema")
-_MAX_NODES = 200_000
+_MAX_STEPS = 200_000
 _MAX_QUOTED = 200
 
 
 class UnenforceableError(Exception):
-    pass
+    """Says why a schema cannot be enforced, in words that follow its name."""
+
+
+class Fuel:
+    """Bounds a walk through a schema, whose parts may share large definitions."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_STEPS
+
+    def spend(self, *collections: Sized | None) -> None:
+        self._left -= 1 + sum(len(each or ()) for each in collections)
+        if self._left < 0:
+            raise UnenforceableError("it is too complex")
 
 
 class Node(dict[str, Any]):
@@ -127,7 +140,7 @@ class _Reader:
         self._references = References(root)
         self._numbers: dict[int, int] = {}
         self._targets: list[tuple[Any, str]] = []
-        self._num_nodes = 0
+        self._fuel = Fuel()
 
     def read(self) -> Node:
         root = self._node(self._root, "#")
@@ -141,9 +154,7 @@ class _Reader:
         return value if isinstance(value, bool) else self._node(value, path)
 
     def _node(self, given: Schema, path: str) -> Node:
-        self._num_nodes += 1
-        if self._num_nodes > _MAX_NODES:
-            raise UnenforceableError("it is too complex")
+        self._fuel.spend()
         node = Node(path)
         for keyword, value in _constraints(given, path).items():
             where = f"{path}/{keyword}"

@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from tokenmill.grammar.dialects import Node, Schema, UnenforceableError, standard_schema
-from tokenmill.grammar.schema import Omit, Prepared, prepare_schema
+from tokenmill.grammar.schema import Omit, Prepared
 from tokenmill.output.call_format import ID, ID_PATTERN
 
 ANY_TEXT = "/(?s:.*)/"
@@ -53,7 +53,7 @@ class Rules:
     """llguidance's lexer is greedy and never goes back. So where one way on begins with the text
     of another and more, each must be a single terminal up to the place where they differ."""
 
-    def __init__(self, omit: Omit = Omit.NOTHING) -> None:
+    def __init__(self, omit: Omit) -> None:
         self.subjects: dict[str, Subject] = {}
         """By the tool's name, and under "" the answer's."""
         self.unenforced: set[str] = set()
@@ -67,7 +67,7 @@ class Rules:
     def begin_subject(self, name: str, place: str, schema: Schema) -> Schema:
         """Gives as much of a caller's schema as llguidance can enforce."""
         standard = standard_schema(schema)
-        subject = Subject(place, standard, prepare_schema(standard, self._omit))
+        subject = Subject(place, standard, Prepared(standard, self._omit))
         self.subjects[name], self.unenforced = subject, subject.left_out
         return subject.prepared.schema
 

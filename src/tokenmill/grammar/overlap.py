@@ -1,52 +1,35 @@
 """Whether a value might fit two branches of a `oneOf`. If none can, it is an `anyOf`."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-from tokenmill.grammar.dialects import JSON_TYPES, Node, target_of
+from tokenmill.grammar.dialects import JSON_TYPES, Fuel, Node, UnenforceableError, target_of
 
-_MAX_STEPS = 200_000
 _MAX_PARTS = 16
 
 
-class _TooCostlyError(Exception):
-    pass
-
-
-class Overlaps:
-    """For one schema. Its branches may share large definitions, so the work is counted."""
-
-    def __init__(self, root: Node) -> None:
-        self.root = root
-        self._num_steps = 0
-
-    def may_overlap(self, node: Node) -> bool:
-        """Looks at types, constants, and the constants of required keys. In doubt, they may."""
-        try:
-            outlines = [_Outline([node, branch], self, has_keys=True) for branch in node["oneOf"]]
-            return not all(one.excludes(other) for one, other in combinations(outlines, 2))
-        except _TooCostlyError:
-            return True
-
-    def spend(self, *collections: Sized | None) -> None:
-        self._num_steps += 1 + sum(len(each or ()) for each in collections)
-        if self._num_steps > _MAX_STEPS:
-            raise _TooCostlyError
+def may_overlap(node: Node, root: Node, fuel: Fuel) -> bool:
+    """Looks at types, constants, and the constants of required keys. In doubt, they may."""
+    try:
+        outlines = [_Outline([node, way], root, fuel, has_keys=True) for way in node["oneOf"]]
+        return not all(one.excludes(other) for one, other in combinations(outlines, 2))
+    except UnenforceableError:
+        return True
 
 
 class _Outline:
     """What is sure of a value that fits all of some schemas."""
 
-    def __init__(self, schemas: list[Any], work: Overlaps, has_keys: bool = False) -> None:
-        self._work = work
+    def __init__(self, schemas: list[Any], root: Node, fuel: Fuel, has_keys: bool = False) -> None:
+        self._fuel = fuel
         self.types = set(JSON_TYPES.values())
         self.values: set[Any] | None = None
         self.required: set[str] = set()
         self.closed_to: set[str] | None = None
         properties: dict[str, list[Any]] = {}
-        for part in _parts(schemas, work.root):
-            work.spend(*map(part.get, ("enum", "required", "properties")))
+        for part in _parts(schemas, root):
+            fuel.spend(*map(part.get, ("enum", "required", "properties")))
             if "type" in part:
                 kinds = part["type"] if isinstance(part["type"], list) else [part["type"]]
                 self.types &= {kind.replace("integer", "number") for kind in kinds}
@@ -58,10 +41,10 @@ class _Outline:
             self.required.update(part.get("required", ()))
             for key, child in part.get("properties", {}).items() if has_keys else ():
                 properties.setdefault(key, []).append(child)
-        self.keys = {key: _Outline(children, work) for key, children in properties.items()}
+        self.keys = {key: _Outline(children, root, fuel) for key, children in properties.items()}
 
     def excludes(self, other: "_Outline") -> bool:
-        self._work.spend(self.values, self.required, other.required)
+        self._fuel.spend(self.values, self.required, other.required)
         if self.values is not None and other.values is not None:
             return self.values.isdisjoint(other.values)
         if (shared := self.types & other.types) != {"object"}:

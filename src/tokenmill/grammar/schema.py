@@ -5,12 +5,11 @@ lets an object repeat a key, and knows no calendar.
 """
 
 import math
-from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
-from tokenmill.grammar.dialects import DEFINITIONS, Node, Schema, is_number, target_of
-from tokenmill.grammar.overlap import Overlaps
+from tokenmill.grammar.dialects import DEFINITIONS, Fuel, Node, Schema, is_number, target_of
+from tokenmill.grammar.overlap import may_overlap
 from tokenmill.grammar.patterns import regular_pattern
 
 # One optional space after each comma and colon, and no other: given the chance, a model that
@@ -64,47 +63,35 @@ class Omit(Flag):
     DEPTH = auto()
 
 
-@dataclass(frozen=True, slots=True)
 class Prepared:
-    schema: Schema
-    unenforced: list[str]
-    """The paths of the keywords that a value may break, though it obeys `schema`."""
-    paths: dict[str, list[str]]
-    """By keyword, the paths of the others."""
-    impossible: list[str]
-    """The paths of parts that plainly no value fits. That is no fault in an optional one."""
+    """As much of a schema as llguidance takes, and what became of each keyword."""
 
-
-def prepare_schema(root: Node, omit: Omit = Omit.NOTHING) -> Prepared:
-    return _Preparer(root, omit).prepare()
-
-
-class _Preparer:
     def __init__(self, root: Node, omit: Omit) -> None:
+        self.unenforced: list[str] = []
+        """The paths of the keywords that a value may break, though it obeys `schema`."""
+        self.paths: dict[str, list[str]] = {}
+        """By keyword, the paths of the others."""
+        self.impossible: list[str] = []
+        """The paths of parts that plainly no value fits. That is no fault in an optional one."""
         self._root, self._omit = root, omit
-        self._unenforced: list[str] = []
-        self._paths: dict[str, list[str]] = {}
         self._pending: list[tuple[str, int]] = []
         """Each definition that has been reached, and at what depth."""
         self._order = {"#": -1}
         self._current = -1
-        self._overlaps = Overlaps(root)
+        self._fuel = Fuel()
         self._num_copied = 0
-        self._impossible: list[str] = []
 
-    def prepare(self) -> Prepared:
-        schema = self._schema(self._root, 0)
-        schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        schema = self._schema(root, 0)
+        self.schema: Schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
         for reference, depth in self._pending:
             self._current += 1
-            definition = self._schema(target_of(reference, self._root), depth)
-            schema.setdefault("$defs", {})[reference.removeprefix(DEFINITIONS)] = definition
-        schema["x-guidance"] = _OPTIONS
-        return Prepared(schema, self._unenforced, self._paths, self._impossible)
+            definition = self._schema(target_of(reference, root), depth)
+            self.schema.setdefault("$defs", {})[reference.removeprefix(DEFINITIONS)] = definition
+        self.schema["x-guidance"] = _OPTIONS
 
     def _schema(self, node: Node | bool, depth: int) -> Any:
         if isinstance(node, Node) and _is_impossible(node):
-            self._impossible.append(node.path)
+            self.impossible.append(node.path)
         if isinstance(node, bool) or _is_never(node):
             return node is True
         if "$ref" in node and _is_never(target_of(node["$ref"], self._root)):
@@ -116,12 +103,12 @@ class _Preparer:
             if keyword == "$defs":
                 continue
             is_kept = only in (None, keyword) and self._add(result, node, keyword, value, depth)
-            paths = self._paths.setdefault(keyword, []) if is_kept else self._unenforced
+            paths = self.paths.setdefault(keyword, []) if is_kept else self.unenforced
             paths.append(node.path_of(keyword))
         if not only and "patternProperties" in node:
             self._settle_key_patterns(result, node)
         if not only and "propertyNames" in node and not self._name_keys(result, node):
-            self._unenforced.append(node.path_of("propertyNames"))
+            self.unenforced.append(node.path_of("propertyNames"))
         pattern = _STRICTER_FORMATS.get(node.get("format", ""))
         if pattern and not only and Omit.PATTERNS not in self._omit:
             result["allOf"] = [*result.get("allOf", ()), {"pattern": pattern}]
@@ -144,7 +131,7 @@ class _Preparer:
                 if "anyOf" in result:
                     result.setdefault("allOf", []).append({"anyOf": ways})
                 result.setdefault("anyOf", ways)
-                return keyword == "anyOf" or not self._overlaps.may_overlap(node)
+                return keyword == "anyOf" or not may_overlap(node, self._root, self._fuel)
             case "$ref" if self._reaches(value, depth):
                 result[keyword] = value
             case "type" | "required":
@@ -197,7 +184,7 @@ class _Preparer:
             result["patternProperties"] = {"|".join(f"({p})" for p in patterns): {"anyOf": values}}
         else:
             return
-        self._unenforced.append(node.path_of("patternProperties"))
+        self.unenforced.append(node.path_of("patternProperties"))
 
     def _name_keys(self, result: Schema, node: Node) -> bool:
         """Puts `propertyNames` in other words, as far as it can, and says whether it is all."""
