@@ -11,7 +11,7 @@ MAX_SLOTS = 16
 
 
 def conversation_of(inputs: Inputs) -> list[Message]:
-    """Without `system_prompt`, which each prompt format places in its own way."""
+    """The messages, without `system_prompt`, which each prompt format places in its own way."""
     messages = list(inputs.messages) or [text_message("user", inputs.prompt)]
     if inputs.image:
         asked = [index for index, message in enumerate(messages) if message.role == "user"]

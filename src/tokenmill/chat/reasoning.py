@@ -40,7 +40,7 @@ _FORMATS = {
     "</think>": THINK_TAGS,
     "<think>": THINK_TAGS,
 }
-"""By a text that the template holds, or a token that the tokenizer has."""
+"""Each format, by a text that the template holds or a token that the tokenizer has."""
 
 _MAX_SPACE = 8
 _SWITCHES = ("enable_thinking", "thinking")
@@ -54,7 +54,7 @@ class Thinking:
 
     format: ReasoningFormat
     variables: JsonObject
-    """For the template, from `chat_template_kwargs` and `reasoning_effort`."""
+    """The template's variables, from `chat_template_kwargs` and `reasoning_effort`."""
     max_tokens: int | None
     is_expected: bool
 
@@ -97,7 +97,7 @@ class ReasoningModel:
 
     @cached_property
     def format(self) -> ReasoningFormat:
-        """With the white space that the template puts around the thinking."""
+        """The markers, with the white space that the template puts around the thinking."""
         form, template = self._markers, self._template
         if not template or not self._is_in_template:
             return form

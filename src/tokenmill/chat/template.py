@@ -24,7 +24,7 @@ MARK = re.compile(rf"{PROBE}(\d+)x", re.IGNORECASE)
 _MAX_CHARACTERS = 32_000_000
 """A template can multiply its input."""
 MAX_SECONDS = 10
-"""Of one core, for all of a request's renderings. Gemma 4's time is quadratic in the messages."""
+"""The CPU time for all of a request's renderings. Gemma 4's is quadratic in the messages."""
 _BUDGET = "time budget"
 """The name under which a rendering's loops find it. No template can spell it."""
 

@@ -35,7 +35,7 @@ _GRANITE_CALLS = CallFormat(
     closers=("}]",),
 )
 _NAMED_FORMATS = {"<|tool_call|>": _GRANITE_CALLS, "<tool_call>": PLAIN_CALLS}
-"""For templates that print tools but no calls, by a tag in their instructions."""
+"""The formats of templates that print tools but no calls, by a tag in their instructions."""
 
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
 _HARMONY_OPENERS = tuple(f"{head} to=functions." for head in ("", *_CHANNELS, "<|start|>assistant"))
@@ -49,7 +49,7 @@ _NAME, _KEY, _OTHER_KEY, _VALUE = (f"{PROBE}{word}" for word in ("name", "ka", "
 _NUMBER = 7654321
 _OPTIONAL_ID = re.compile(rf', "id": "{ID}"|\[CALL_ID\]{ID}')
 _LEAST_TRIGGER = 5
-"""Characters. Ordinary answers would begin with a shorter one."""
+"""The fewest characters that may open a call. Ordinary answers would begin with fewer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +58,9 @@ class ToolFormat:
 
     calls: CallFormat
     prints_tools: int = 0
-    """How many times, where there is only a question. Some print them in words and as JSON."""
+    """How often it prints the tools beside one question. Some print them in words and as JSON."""
     prints_schemas: bool = False
-    """Whole, with any keyword. Other templates rewrite them in a notation of their own."""
+    """Whether it prints every keyword. Other templates rewrite schemas in their own notation."""
     prints_calls: bool = False
     prints_results: bool = False
     takes_arguments_as_text: bool = False
@@ -68,7 +68,7 @@ class ToolFormat:
     needs_descriptions: bool = False
     """The template fails on a tool or an argument that has none."""
     takes_reasoning_with_words: bool = True
-    """In a turn with calls."""
+    """Whether a turn with calls may have both thinking and words."""
 
 
 PLAIN_FORMAT = ToolFormat(PLAIN_CALLS)

@@ -40,7 +40,7 @@ class ToolTurns:
     form: ToolFormat
     has_tools: bool
     quote: Callable[[str], str]
-    """For the text that we add."""
+    """Quotes the text that we add."""
 
     def for_template(self, turns: list[Turn]) -> list[Turn]:
         if not self.form.prints_calls:
@@ -59,7 +59,7 @@ class ToolTurns:
         return [in_words(turn) if turn.calls else turn for turn in turns]
 
     def stray_results_in_words(self, turns: list[Turn]) -> list[Turn]:
-        """For the results that do not follow a call."""
+        """Puts in words only the results that do not follow a call."""
         return self.results_in_words(turns, only_stray=True)
 
     def results_in_words(self, turns: list[Turn], only_stray: bool = False) -> list[Turn]:

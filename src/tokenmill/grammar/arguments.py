@@ -20,7 +20,7 @@ _MAX_TRACKED = 64
 _JSON_KEY = r'/"[^"\\\x00-\x1f]*"/'
 _BARE_KEY = r'/[^"\\\x00-\x1f<>=:,(){}\[\]]+/'
 _PYTHON_STRING = r"/(?s:([^'\\]|\\.|'+[^',)\\])*'*)/"
-"""Between its quotes. Templates escape nothing, so a quote ends it only before `,` or `)`."""
+"""A string's text. Templates escape nothing, so a quote ends it only before `,` or `)`."""
 _NO_ESCAPES = r"/[^\\]*/"
 _BREAK = "( ?|\\n {0,64})"
 _INDENTED = {"whitespace_flexible": True, "whitespace_pattern": "\\n {0,64}"}
@@ -145,7 +145,7 @@ class ArgumentRules:
         return rules.rule(f"{member}::0") + ("" if required else "?")
 
     def _value(self, node: Any, notation: Notation) -> str:
-        """With what stands before and after it."""
+        """The rule for a value, with what stands before and after it."""
         opening, closing = literal(notation.value_open), literal(notation.value_close)
         if notation.has_bare_keys:
             return f"{opening} {self._quoted(node, notation)} {closing}"

@@ -210,7 +210,7 @@ class _Reader:
 
 
 def _constraints(given: Schema, path: str) -> Schema:
-    """Without the keywords that cannot apply, which are often malformed too."""
+    """The schema without the keywords that cannot apply, which are often malformed too."""
     kinds = given.get("type", list(_KEYWORDS_BY_TYPE))
     kinds = kinds if isinstance(kinds, list) else [kinds]
     are_known = all(isinstance(kind, str) and kind in _KEYWORDS_BY_TYPE for kind in kinds)

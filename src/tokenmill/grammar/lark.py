@@ -37,7 +37,7 @@ class Subject:
     """A schema that the answer, or one tool's arguments, have to fit."""
 
     place: str
-    """Its name in errors."""
+    """The schema's name in errors."""
     schema: Node
     prepared: Prepared
     left_out: set[str] = field(default_factory=set)
@@ -55,7 +55,7 @@ class Rules:
 
     def __init__(self, omit: Omit) -> None:
         self.subjects: dict[str, Subject] = {}
-        """By the tool's name, and under "" the answer's."""
+        """The schemas so far: by the tool's name, and under "" the answer's."""
         self.unenforced: set[str] = set()
         """The keywords of the latest subject that the rules leave out."""
         self._omit = omit

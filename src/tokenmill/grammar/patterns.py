@@ -27,12 +27,12 @@ _KNOWN_LETTERS = "aftnrvsSpPU"
 
 
 def exact_pattern(pattern: str) -> str:
-    """For an engine that backtracks."""
+    """The pattern with its whole meaning, for an engine that backtracks."""
     return "".join(text for _, text in _pieces(pattern))
 
 
 def regular_pattern(pattern: str) -> str:
-    """Without look-around, word boundaries and back-references, so it may match more."""
+    """The pattern without look-around, word boundaries and back-references. It may match more."""
     kept, depth, was_dropped = [], 0, False
     for kind, text in _pieces(pattern):
         if depth or kind == "look":

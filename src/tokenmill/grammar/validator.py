@@ -13,10 +13,10 @@ from jsonschema_rs import FancyRegexOptions, JsonTextValidator, ValidationError,
 from tokenmill.children import limit_memory, limit_time
 
 Fault = tuple[str, list[str | int]]
-"""Its kind, and its place in the schema."""
+"""A fault's kind, and its place in the schema."""
 
 MAX_SECONDS = 2
-"""Of processor time, for each text."""
+"""The processor time that each text may take."""
 _MAX_MEMORY = 256 << 20
 
 

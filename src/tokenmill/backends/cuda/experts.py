@@ -23,7 +23,7 @@ from tokenmill.weights.weight import AnyWeight, Weight, can_join
 class RoutedExperts:
     device: Device
     spec: ExpertsSpec
-    """Its tensors are on the device."""
+    """The spec's tensors are on the device."""
     router: Matrix
     gate_and_up: tuple[DeviceWeight, ...]
     """Gate and up are one matrix for each expert if their formats allow, or else two."""

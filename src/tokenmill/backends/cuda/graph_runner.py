@@ -146,7 +146,7 @@ class GraphRunner:
         raise ValueError(f"{num_rows} rows with {num_logit_rows} logit rows exceed the limits.")
 
     def _capture_all(self, has_adapters: bool) -> list[_Graphs]:
-        """Largest first, so that the others find their memory in what it leaves in the pool."""
+        """Captures the largest first, so that the others find their memory in what it leaves."""
         device = self._device
         device.synchronize()
         # Kernels are compiled and loaded, and cuBLAS and NCCL set up, outside any capture.

@@ -98,7 +98,7 @@ class Cache:
 class PagedAttention:
     device: Device
     spec: AttentionSpec
-    """Its tensors are on the device."""
+    """The spec's tensors are on the device."""
     tiles: Tiles
     planner: TaskPlanner
     cache: Cache
@@ -115,7 +115,7 @@ class PagedAttention:
 class GatedDelta:
     device: Device
     spec: GatedDeltaSpec
-    """Its tensors are on the device."""
+    """The spec's tensors are on the device."""
     cache: Cache
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
