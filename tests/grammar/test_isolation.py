@@ -5,8 +5,8 @@ import os
 import resource
 import signal
 import threading
-from concurrent.futures import CancelledError
-from contextlib import closing
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -148,3 +148,28 @@ def test_processes_and_threads_are_bounded_and_end(compiler, monkeypatch):
     write(matcher_for(compiler, "[ab]+"), "ab")  # Its verdict has outlived its processes.
     compiler.close()
     wait_until(lambda: not server.is_running() and set(threading.enumerate()) <= threads)
+
+
+@pytest.mark.parametrize(("padding", "other"), [(0, "bob"), (30_000, "ann")])
+def test_slow_compiles_hold_up_no_other_caller_and_no_smaller_grammar(
+    compiler, monkeypatch, padding, other
+):
+    try_out, held, release = matchers.Workers.try_out, [], threading.Event()
+
+    def slowly(workers, source, cancelled):
+        if "slow" in source:
+            held.append(source)
+            release.wait()
+        return try_out(workers, source, cancelled)
+
+    monkeypatch.setattr(matchers.Workers, "try_out", slowly)
+    with ThreadPoolExecutor(3) as pool, ExitStack() as stack:
+        stack.callback(release.set)
+        for number in range(3):
+            grammar = Grammar("regex", f"start: /slow{number}/" + " " * padding)
+            pool.submit(compiler.compile, grammar, lambda: False, "ann")
+        wait_until(lambda: len(held) == 2)
+        assert (
+            compiler.compile(Grammar("regex", "start: /a/"), lambda: False, other)().allowed().any()
+        )
+        assert len(held) == 2

@@ -33,9 +33,11 @@ class Validators:
     def close(self) -> None:
         _end_all(self._idle)
 
-    def fault(self, schema: bytes, text: str | None, cancelled: Cancelled) -> Fault | None:
+    def fault(
+        self, schema: bytes, text: str | None, cancelled: Cancelled, caller: str | None
+    ) -> Fault | None:
         """With no text, only the schema is tried."""
-        with self._turns.take(cancelled):
+        with self._turns.take(cancelled, caller):
             with contextlib.suppress(queue.Empty, ChildEndedError):  # It may have been killed.
                 return self._ask(self._idle.get_nowait(), schema, text, cancelled)
             return self._ask(Child.start(serve), schema, text, cancelled)
@@ -70,20 +72,25 @@ class SchemaChecks:
     validators: Validators
     subjects: Mapping[str, Subject]
     """By the tool's name, and under "" the answer's."""
+    caller: str | None
     _turn: Turns = field(default_factory=lambda: Turns(1), compare=False)
     """A request's outputs are checked one at a time, which leaves a validator for others."""
 
     @classmethod
-    def of(cls, grammar: Grammar, validators: Validators, cancelled: Cancelled) -> SchemaChecks:
+    def of(
+        cls, grammar: Grammar, validators: Validators, cancelled: Cancelled, caller: str | None
+    ) -> SchemaChecks:
         """Refuses a schema that neither the grammar nor the validator could hold an output to."""
         for subject in grammar.subjects.values():
-            if subject.unenforced and (fault := validators.fault(_line(subject), None, cancelled)):
+            if subject.unenforced and (
+                fault := validators.fault(_line(subject), None, cancelled, caller)
+            ):
                 kind, steps = fault
                 reason = f"{caller_s_path(subject.schema, steps)} is not valid, or is too large"
                 raise bad_constraint(
                     subject.place, "it is too complex" if kind == "costly" else reason
                 )
-        return cls(validators, grammar.subjects)
+        return cls(validators, grammar.subjects, caller)
 
     @property
     def unenforced(self) -> list[str]:
@@ -105,7 +112,7 @@ class SchemaChecks:
                     )
                 continue
             with self._turn.take(cancelled):
-                fault = self.validators.fault(_line(subject), text, cancelled)
+                fault = self.validators.fault(_line(subject), text, cancelled, self.caller)
             if fault is None:
                 continue
             kind, steps = fault

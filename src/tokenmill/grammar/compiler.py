@@ -4,7 +4,7 @@ import hashlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -18,21 +18,25 @@ from tokenmill.grammar.matcher import GrammarMatcher, Workers, bad_constraint, r
 from tokenmill.tokenizer.tokenizer import Tokenizer
 
 _MAX_CACHED = 256
+_LARGE_CHARACTERS = 20_000
 
 
 class Turns:
     """Lets few threads at a time do a kind of work. With two, one costly input holds up nobody."""
 
     def __init__(self, count: int = 2) -> None:
-        self._free = threading.Semaphore(count)
+        self._count = count
+        self._free: dict[Hashable, threading.Semaphore] = {}
 
     @contextmanager
-    def take(self, cancelled: Cancelled) -> Iterator[None]:
-        wait_until(lambda: self._free.acquire(timeout=5 * POLL_SECONDS), cancelled)
+    def take(self, cancelled: Cancelled, queue: Hashable = None) -> Iterator[None]:
+        """Each `queue`, such as a caller's, has turns of its own. There must be few."""
+        free = self._free.setdefault(queue, threading.Semaphore(self._count))
+        wait_until(lambda: free.acquire(timeout=5 * POLL_SECONDS), cancelled)
         try:
             yield
         finally:
-            self._free.release()
+            free.release()
 
 
 class Compiler:
@@ -56,11 +60,13 @@ class Compiler:
         self._verdicts: LRUCache[bytes, Mask] = LRUCache(_MAX_CACHED)
         self._lock = threading.Lock()
 
-    def compile(self, grammar: Grammar, cancelled: Cancelled) -> Callable[[], Matcher]:
+    def compile(
+        self, grammar: Grammar, cancelled: Cancelled, caller: str | None = None
+    ) -> Callable[[], Matcher]:
         workers, key = self._started(), hashlib.sha256(grammar.source.encode()).digest()
         source = sys.intern(grammar.source)  # Workers are then found without comparing texts.
         if not (first := self._recall(key)):
-            with self._compiling.take(cancelled):
+            with self._compiling.take(cancelled, (caller, len(source) > _LARGE_CHARACTERS)):
                 # Another request may have compiled it in the meantime.
                 first = self._recall(key) or _try_out(workers, source, cancelled)
                 with self._lock:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 
 from tokenmill.engine.request import Matcher
 from tokenmill.errors import Code, RequestError
@@ -35,14 +36,16 @@ def fit_grammar(
     reasoning: ReasoningOptions | None,
     compiler: Compiler,
     cancelled: Callable[[], bool],
+    caller: str | None,
 ) -> tuple[Grammar, Callable[[], Matcher]] | tuple[None, None]:
     omit = Omit.NOTHING
+    compile_it = partial(compiler.compile, cancelled=cancelled, caller=caller)
     while constraint_name(inputs):
-        with compiler.writing.take(cancelled):
+        with compiler.writing.take(cancelled, caller):
             grammar = grammar_of(inputs, call_format, reasoning, omit)
         assert grammar
         try:
-            return grammar, compiler.compile(grammar, cancelled)
+            return grammar, compile_it(grammar)
         except RequestError as error:
             if error.code is not Code.BAD_CONSTRAINT or not grammar.subjects:
                 raise
@@ -51,19 +54,19 @@ def fit_grammar(
             if remedy and not _UNSATISFIABLE.search(error.detail):
                 omit |= remedy
                 continue
-            raise _with_its_place(error, grammar, compiler, cancelled) from None
+            raise _with_its_place(error, grammar, compile_it) from None
     return None, None
 
 
 def _with_its_place(
-    error: RequestError, grammar: Grammar, compiler: Compiler, cancelled: Callable[[], bool]
+    error: RequestError, grammar: Grammar, compile_it: Callable[[Grammar], object]
 ) -> RequestError:
     """llguidance does not say which schema it objects to, so each is tried by itself."""
     for subject in grammar.subjects.values():
         source = json.dumps({"grammars": [{"json_schema": subject.prepared.schema}]})
         try:
             if grammar.input_name != subject.place:
-                compiler.compile(Grammar(subject.place, source), cancelled)
+                compile_it(Grammar(subject.place, source))
                 continue
         except RequestError as own:
             error = own

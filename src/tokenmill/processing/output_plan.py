@@ -42,14 +42,15 @@ class OutputPlanner:
         token_ids: list[int],
         model_stops: Sequence[str],
         cancelled: Callable[[], bool],
+        caller: str | None,
     ) -> tuple[OutputOptions, NewMatcher | None, SchemaChecks | None]:
         reasoning = self._reasoning(inputs, prompt_plan, token_ids)
         grammar, new_matcher = fit_grammar(
-            inputs, prompt_plan.call_format, reasoning, self._compiler, cancelled
+            inputs, prompt_plan.call_format, reasoning, self._compiler, cancelled, caller
         )
         schemas = None
         if grammar and grammar.subjects:
-            schemas = SchemaChecks.of(grammar, self._validators, cancelled)
+            schemas = SchemaChecks.of(grammar, self._validators, cancelled, caller)
         hidden_ids = self._hidden_ids(inputs, is_constrained=grammar is not None)
         is_shaped = answer_constraint(inputs) is not None
         stops = [*inputs.stop_sequences, *(() if is_shaped else model_stops)]

@@ -220,7 +220,12 @@ class InputProcessor:
         length.room_after(len(token_ids))
 
         output, new_matcher, schemas = self._planner.plan(
-            inputs, prompt_plan, token_ids, self._generation.stop_strings, pending.cancelled
+            inputs,
+            prompt_plan,
+            token_ids,
+            self._generation.stop_strings,
+            pending.cancelled,
+            caller.name,
         )
 
         with pending.until_overdue(inputs) as unwanted:
