@@ -214,9 +214,15 @@ def test_an_adapter_beside_whole_weights_needs_the_setting(llm, base, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "warning"),
-    [("a", "itself an adapter"), ("typo", "no such folder"), ("weights/loras", ""), ("", "")],
+    [("typo", "no such folder"), ("weights/loras", ""), ("", "")],
 )
 def test_a_folder_in_which_no_adapter_can_be_found_is_named(base, tmp_path, caplog, name, warning):
     write_adapter(tmp_path / "a", {})
     LLM(base, lora_dir=tmp_path / name, kv_cache_tokens=64, backend="cpu", threads=1).close()
     assert warning in caplog.text and ("LORA_DIR" in caplog.text) == bool(warning)
+
+
+def test_a_folder_that_is_itself_an_adapter_is_refused(base, tmp_path):
+    write_adapter(tmp_path / "a", {})
+    with pytest.raises(SetupError, match="itself an adapter"):
+        LLM(base, lora_dir=tmp_path / "a")

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tokenmill.errors import SetupError
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.hub.names import served_name
 from tokenmill.processing.generation_config import read_generation_config
@@ -158,13 +159,12 @@ def _check_lora_dir(folder: Path) -> None:
     """With no adapter installed, any `model` on the OpenAI API gets the base model."""
     default = Settings.model_fields["lora_dir"].default
     if (folder / ADAPTER_CONFIG).exists():
-        log.warning(
-            "TOKENMILL_LORA_DIR is %s, which is itself an adapter. Only its subfolders are served, "
-            "so give the folder above it.",
-            folder,
+        raise SetupError(
+            f"TOKENMILL_LORA_DIR is {folder}, which is itself an adapter. Only its subfolders are "
+            "served, so move the adapter into one, or give the folder above it."
         )
     # By its end, because `serve` hands its worker the default as a whole path.
-    elif not folder.is_dir() and not folder.match(str(default)):
+    if not folder.is_dir() and not folder.match(str(default)):
         log.warning("TOKENMILL_LORA_DIR is %s, but there is no such folder.", folder)
 
 
