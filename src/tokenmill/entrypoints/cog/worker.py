@@ -244,7 +244,8 @@ def _check_temporary_folder() -> None:
 
 
 def _record_list(scope: Any, name: str, items: list[Any]) -> None:
-    if len(json.dumps(items)) < _METRIC_BYTES:
+    # An item at a time, since the encoder holds the GIL until it is done.
+    if sum(len(json.dumps(item)) + 1 for item in items) < _METRIC_BYTES:
         scope.record_metric(name, items)
         return
     for item in items:
