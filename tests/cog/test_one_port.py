@@ -179,6 +179,17 @@ def test_ids_are_scoped_to_the_key(keyed, id):
     assert call(keyed, "PUT", path, ANN, {"input": SHORT}).json()["status"] == "succeeded"
 
 
+def test_one_key_cannot_take_every_slot(keyed):
+    paths = [f"/predictions/slot-{number}" for number in range(64)]
+    replies = [call(keyed, "PUT", path, ANN, {"input": ENDLESS}, ASYNC) for path in paths]
+    bobs = call(keyed, "POST", "/predictions", BOB, {"input": SHORT})
+    for path in paths:
+        call(keyed, "POST", f"{path}/cancel", ANN)
+    keyed.wait_until_idle()
+    assert [reply.status_code for reply in replies] == [202] * 57 + [409] * 7
+    assert "E2001" in replies[-1].json()["error"] and bobs.json()["status"] == "succeeded"
+
+
 def test_the_server_makes_ids_that_cannot_be_guessed(keyed):
     ids = {call(keyed, "POST", "/predictions", body={"input": SHORT}).json()["id"] for _ in "abc"}
     assert len(ids) == 3 and all(re.fullmatch("pred_[0-9a-f]{32}", id) for id in ids)

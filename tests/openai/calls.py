@@ -62,11 +62,11 @@ def send(client, path, body=None, method="POST", headers=None):
     )
 
 
-def begin(client, body, length=None):
+def begin(client, body, length=None, path=CHAT):
     """Sends a chat request and reads nothing. Closing the socket is the client's leaving."""
     content = json.dumps(body).encode()
     head = (
-        f"POST {CHAT} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
         f"Content-Length: {length or len(content)}\r\n\r\n"
     )
     connection = socket.create_connection(("127.0.0.1", client.base_url.port), timeout=120)

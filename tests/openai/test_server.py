@@ -2,14 +2,16 @@ import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import openai
 import pytest
 
 from tests.openai.calls import (
+    CHAT,
     ENDLESS,
+    KEY,
     QUESTION,
     TEXT,
     begin,
@@ -22,6 +24,7 @@ from tests.openai.calls import (
 from tests.support.waiting import wait_until
 from tokenmill.entrypoints.http.admission import MAX_BODY_BYTES, Uploads
 from tokenmill.entrypoints.openai.completion import Completion
+from tokenmill.runtime.settings import Settings
 
 
 @pytest.fixture
@@ -55,6 +58,42 @@ def test_a_closed_connection_ends_the_validation(client, held):
         wait_until(lambda: waiting)
         assert not waiting[0]()
     wait_until(waiting[0])
+
+
+def test_slow_chats_to_tokenize_hold_up_no_text_and_end_with_their_connections(client, held):
+    waiting, _ = held
+    with ExitStack() as stack:
+        for _ in range(12):
+            stack.enter_context(
+                begin(client, {"messages": QUESTION, "regex": "a"}, path="/tokenize")
+            )
+        wait_until(lambda: len(waiting) == 12)
+        assert send(client, "/tokenize", {"prompt": "a"}).json()["count"] == 1
+    wait_until(lambda: all(cancelled() for cancelled in waiting))
+
+
+def test_a_key_that_fills_the_queue_leaves_another_room_and_the_next_place(service, monkeypatch):
+    limits, stats = service.model_info.limits, service.engine.stats
+    monkeypatch.setattr(service.engine, "_options", replace(service.engine._options, max_queue=40))
+    with serving(service, Settings(api_key=[KEY, "b"]), max_queue=40) as (client, _):
+        wait_until(lambda: is_idle(service))
+        with ExitStack() as stack:
+            connections = []
+            for count in range(1, limits.max_sequences + 41):
+                connections.append(stack.enter_context(begin(client, ENDLESS)))
+                running = min(count, limits.max_sequences)
+                expected = (running, count - running)
+                if not count % 8:
+                    wait_until(lambda e=expected: (stats().num_running, stats().num_waiting) == e)
+            body = {"messages": QUESTION, "max_tokens": 1}
+            assert send(client, CHAT, body).status_code == 429
+            with ThreadPoolExecutor() as pool:
+                other = pool.submit(send, client, CHAT, body, headers={"x-api-key": "b"})
+                wait_until(lambda: other.done() or stats().num_waiting > 40)
+                for connection in connections[:2]:
+                    connection.close()
+                assert other.result().status_code == 200
+        wait_until(lambda: is_idle(service))
 
 
 def test_requests_that_wait_for_validation_count_as_queued(service, settings, held):

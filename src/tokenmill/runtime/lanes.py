@@ -31,7 +31,7 @@ _gates: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 @cache
-def lane(kind: str) -> ThreadPoolExecutor:
+def _lane(kind: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS[kind], f"tokenmill-{kind}")
 
 
@@ -40,7 +40,7 @@ async def on_a_thread(kind: str | None, work: Callable[[], T]) -> T:
     if kind is None:
         return work()
     try:
-        future = lane(kind).submit(work)
+        future = _lane(kind).submit(work)
     except RuntimeError:  # The interpreter is exiting, and running predictions may finish.
         return work()
     return await asyncio.wrap_future(future)

@@ -6,6 +6,7 @@ It runs in the worker, beside the engine, so that OpenAI's streams take no furth
 import asyncio
 import json
 import logging
+import os
 import secrets
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from tokenmill.entrypoints.cog.lifeline import PREDICTIONS_FOLDER, Lifeline
 from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
 from tokenmill.entrypoints.cog.upstream import CogReply, ask_cog
-from tokenmill.entrypoints.http.admission import Uploads
+from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
 from tokenmill.entrypoints.openai.errors import ApiError, bad_field
 from tokenmill.entrypoints.openai.responses import error_response, json_response, while_connected
@@ -36,6 +37,8 @@ _SHORT_TEXT = 1024
 _START_SECONDS = 60.0
 """Cog has ended a prediction by itself if it has not started it by then."""
 _LOOKUP_SECONDS = 2.0
+_HELD_FOR_EACH_FREE = 7
+"""One of several keys may hold so many of Cog's slots for each that it leaves to the others."""
 _ONLY_IF_RUNNING = {"input": {"prompt": 0}}
 """Cog answers a PUT from the running prediction. If that has just ended, it refuses this body."""
 
@@ -61,6 +64,7 @@ class Front:
         self._settings, self._lifeline, self._tickets = settings, lifeline, tickets
         self._ask = partial(ask_cog, lifeline.links.cog)
         self._input_names = read_signature().inputs.keys()
+        self._num_slots = int(os.environ["COG_MAX_CONCURRENCY"])
         self._lookups = ThreadPoolExecutor(8, "tokenmill-lookup")
         self._guard = Guard(settings, _as_cog_would)
         self._app = self._guard.application(
@@ -118,6 +122,7 @@ class Front:
             while running := await self._started(caller, prediction_id):
                 if reply := await self._join(running, request):
                     return reply
+            self._leave_slots_for_others(caller)
             for_cog, held_back = self._split(body.input, len(content) <= _WHOLE_BODY_BYTES)
             ticket = Ticket(caller, prediction_id, held_back)
             self._tickets.issue(ticket)
@@ -165,6 +170,12 @@ class Front:
                 break
             await asyncio.sleep(0.01)
         return ticket
+
+    def _leave_slots_for_others(self, caller: str | None) -> None:
+        callers = self._tickets.callers()
+        is_greedy = callers.count(caller) > _HELD_FOR_EACH_FREE * (self._num_slots - len(callers))
+        if is_greedy and len(self._settings.accepted_keys) > 1:
+            raise overloaded("The free slots are kept for other keys")
 
     def _tidy(self, ticket: Ticket) -> None:
         if self._tickets.find(ticket.caller, ticket.id) is ticket:

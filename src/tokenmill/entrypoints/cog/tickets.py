@@ -30,6 +30,10 @@ class Tickets:
     def find(self, caller: str | None, prediction_id: str) -> Ticket | None:
         return self._open.get((caller, prediction_id))
 
+    def callers(self) -> list[str | None]:
+        """One for each open prediction."""
+        return [caller for caller, _ in self._open.copy()]
+
     def is_waiting(self, ticket: Ticket) -> bool:
         return ticket.cog_id in self._waiting
 

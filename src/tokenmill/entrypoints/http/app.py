@@ -1,8 +1,8 @@
 """Every route but Cog's, as an ASGI application that our server or Ray Serve can run."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import ExitStack, aclosing, asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -27,7 +27,6 @@ from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.errors import Code
 from tokenmill.inputs.json_values import parse_document
 from tokenmill.runtime.completions import Json
-from tokenmill.runtime.lanes import lane
 from tokenmill.runtime.prediction import pause_among
 from tokenmill.runtime.service import MAX_QUEUE, Service
 from tokenmill.runtime.settings import NO_KEY, Settings
@@ -40,7 +39,7 @@ def create_app(
     uploads: Uploads | None = None,
     is_stopping: Callable[[], bool] = lambda: False,
 ) -> Starlette:
-    routes = _Routes(service, max_queue, uploads or Uploads())
+    routes = _Routes(service, max_queue, uploads or Uploads(), len(settings.accepted_keys))
     return Guard(settings).application(
         [
             ("POST", CHAT_PATH, partial(routes.complete, CHAT_PATH)),
@@ -70,9 +69,10 @@ async def _metrics(service: Service, request: Request) -> Response:
 
 
 class _Routes:
-    def __init__(self, service: Service, max_queue: int, uploads: Uploads) -> None:
+    def __init__(self, service: Service, max_queue: int, uploads: Uploads, num_keys: int) -> None:
         self._service, self._max_queue, self._uploads = service, max_queue, uploads
         self._num_validating = self._num_streams = 0
+        self._num_keys, self._num_open = num_keys, Counter[str | None]()
 
     async def health(self, is_stopping: Callable[[], bool], request: Request) -> Response:
         if is_stopping() or self._service.engine.fault():
@@ -88,28 +88,36 @@ class _Routes:
         return json_response(model_object(self._service, adapter))
 
     async def tokenize(self, request: Request) -> Response:
-        return await self._convert(partial(tokenize, caller=caller_of(request)), request)
+        async with self._admitted(request) as body:
+            work = tokenize(self._service, body, caller_of(request))
+            return json_response(await while_connected(request.receive, work))
 
     async def detokenize(self, request: Request) -> Response:
-        return await self._convert(detokenize, request)
-
-    async def _convert(self, work: Callable[[Service, object], Json], request: Request) -> Response:
-        loop = asyncio.get_running_loop()
         async with self._admitted(request) as body:
-            return json_response(
-                await loop.run_in_executor(lane("long"), work, self._service, body)
-            )
+            return json_response(await detokenize(self._service, body))
 
     async def complete(self, path: str, request: Request) -> Response:
+        caller = caller_of(request)
         with ExitStack() as stack:
             async with self._admitted(request) as body:
-                completion = Completion(self._service, path, body, caller_of(request))
+                group = stack.enter_context(self._group_for(caller))
+                completion = Completion(self._service, path, body, caller, group)
                 del body
                 stack.callback(completion.close)
                 await while_connected(request.receive, completion.start())
             if completion.request.stream:
                 return EventStream(self._paced(completion), stack.pop_all().close)
             return json_response(await while_connected(request.receive, completion.whole()))
+
+    @contextmanager
+    def _group_for(self, caller: str | None) -> Iterator[bytes | None]:
+        """A key's requests past what a step holds get one share, so no other key waits for all."""
+        self._num_open[caller] += 1
+        is_surplus = self._num_open[caller] > self._service.model_info.limits.max_sequences
+        try:
+            yield caller.encode() if caller and is_surplus and self._num_keys > 1 else None
+        finally:
+            self._num_open[caller] -= 1
 
     async def _paced(self, completion: Completion) -> AsyncGenerator[Json, None]:
         self._num_streams += 1

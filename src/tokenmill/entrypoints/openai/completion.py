@@ -47,14 +47,19 @@ class Completion:
     """`start` it, read `whole` or `chunks` once, and `close` it. Raises `ApiError`."""
 
     def __init__(
-        self, service: Service, path: str, body: object, caller: str | None = ONLY_CALLER
+        self,
+        service: Service,
+        path: str,
+        body: object,
+        caller: str | None = ONLY_CALLER,
+        group: bytes | None = None,
     ) -> None:
         self.request = translate(path, body, service.limits.context_length)
         if chosen := lora_input(service, body):
             self.request.field_names["lora"] = "model"
             for inputs in self.request.prompts:
                 inputs |= chosen
-        self._service, self._caller, self._group = service, caller, new_group()
+        self._service, self._caller, self._group = service, caller, group or new_group()
         self._predictions: list[tuple[Prediction, ValidatedRequest]] = []
         self._num_prompt_tokens = self._num_reported = 0
         self._texts = [inputs.get("prompt") for inputs in self.request.prompts]

@@ -1,6 +1,7 @@
-"""`/tokenize` and `/detokenize`, with vLLM's fields. Both block, and raise `ApiError`."""
+"""`/tokenize` and `/detokenize`, with vLLM's fields. Both raise `ApiError`."""
 
 from contextlib import closing
+from functools import partial
 
 from tokenmill.entrypoints.openai.errors import as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import lora_input
@@ -14,27 +15,35 @@ from tokenmill.entrypoints.openai.translation import (
 from tokenmill.errors import RequestError
 from tokenmill.inputs.combinations import check_token_ids
 from tokenmill.inputs.schema import read_inputs
+from tokenmill.output.logprobs import spelled
 from tokenmill.processing.caller import ONLY_CALLER
 from tokenmill.runtime.completions import Json
+from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
 
 MAX_CHARACTERS = 1_000_000
 
 
-def tokenize(service: Service, body: object, caller: str | None = ONLY_CALLER) -> Json:
+async def tokenize(service: Service, body: object, caller: str | None = ONLY_CALLER) -> Json:
     fields = _fields_of(service, body)
     wants_strings = take_flag(fields, "return_token_strs")
-    is_chat = "messages" in fields
-    token_ids, count = _of_chat(service, fields, caller) if is_chat else _of_text(service, fields)
+    if "messages" in fields:
+        token_ids, count = await _of_chat(service, fields, caller)
+    else:
+        token_ids, count = await on_a_thread("long", partial(_of_text, service, fields))
     reply = {"count": count, "max_model_len": service.limits.context_length, "tokens": token_ids}
     if wants_strings:
-        spellings = service.tokenizer.token_bytes
-        reply["token_strs"] = [spellings[i].decode(errors="backslashreplace") for i in token_ids]
+        strings = (spelled(service.tokenizer.token_bytes[i]) for i in token_ids)
+        reply["token_strs"] = await on_a_thread("long", partial(list, strings))
     return reply
 
 
-def detokenize(service: Service, body: object) -> Json:
+async def detokenize(service: Service, body: object) -> Json:
+    return await on_a_thread("long", partial(_text_of, service, body))
+
+
+def _text_of(service: Service, body: object) -> Json:
     fields = _fields_of(service, body)
     refuse_others(fields, {"tokens"})
     if "tokens" not in fields:
@@ -68,13 +77,14 @@ def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:
     return token_ids, len(token_ids)
 
 
-def _of_chat(service: Service, fields: Json, caller: str | None) -> tuple[list[int], int]:
+async def _of_chat(service: Service, fields: Json, caller: str | None) -> tuple[list[int], int]:
     if fields.get("add_special_tokens") is False:  # The template decides, as in vLLM by default.
         del fields["add_special_tokens"]
     request = translate(CHAT_PATH, fields | {"dry_run": True}, service.limits.context_length)
     try:
         with closing(Prediction(service, caller=caller)) as prediction:
-            list(prediction.deltas(prediction.validate(request.prompts[0])))
+            async for _ in prediction.adeltas(await prediction.avalidate(request.prompts[0])):
+                pass
     except RequestError as error:
         raise as_api_error(error, request.field_names) from None
     return prediction.metrics["prompt_token_ids"], prediction.metrics["input_token_count"]
