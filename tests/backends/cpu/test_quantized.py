@@ -30,7 +30,7 @@ def gated(backend, gate, up):
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_products_agree_and_a_row_never_depends_on_its_batch(path, kind):
-    for outputs, inputs in [(67, 130), (210, 1376)]:
+    for outputs, inputs in [(67, 130), (210, 1376), (40, 768)]:
         weight, x = random_quantized(kind, outputs, inputs), randn(29, inputs, seed=1)
         ours = linear(cpu_backend(path, threads=1), weight)
         whole = ours(x)
@@ -73,7 +73,7 @@ def test_gated_matrices_agree_on_any_number_of_threads(path, kind):
     assert torch.equal(alone(x[300:]), whole[300:])
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4"])
 def test_sums_do_not_overflow_at_the_extreme_levels(path, kind):
     weight = random_quantized(kind, 2, 512)
     levels = weight.format.level_table()
@@ -85,13 +85,13 @@ def test_sums_do_not_overflow_at_the_extreme_levels(path, kind):
     torch.testing.assert_close(ours, x @ weight.dequantize().T, rtol=1.6e-2, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+@pytest.mark.parametrize(("kind", "block"), [("Q4_0", 32), ("Q8_0", 32), ("Q4_K", 256)])
 @pytest.mark.parametrize("outlier", [1, 300])
-def test_activations_lose_less_than_with_one_scale_to_a_block(path, kind, outlier):
+def test_activations_lose_less_than_with_one_scale_to_a_block(path, kind, block, outlier):
     """Which is how llama.cpp rounds them."""
     weight, x = random_quantized(kind, 64, 1024), randn(64, 1024)
     x[:, 100] *= outlier
-    blocks = x.unflatten(1, (-1, 32))
+    blocks = x.unflatten(1, (-1, block))
     steps = blocks.abs().amax(2, keepdim=True) / 127
     theirs = ((blocks / steps).round() * steps).flatten(1) @ weight.dequantize().T
     ours, right = linear(cpu_backend(path), weight)(x), x @ weight.dequantize().T
@@ -99,9 +99,10 @@ def test_activations_lose_less_than_with_one_scale_to_a_block(path, kind, outlie
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("width", [70, 512])
 @pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "FP8-channel"])
-def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, kind, poison):
-    ours, x = linear(cpu_backend(path), random_quantized(kind, 20, 70)), randn(3, 70)
+def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, kind, width, poison):
+    ours, x = linear(cpu_backend(path), random_quantized(kind, 20, width)), randn(3, width)
     x[2] = 0
     clean = ours(x)
     x[1, 69] = poison

@@ -15,7 +15,11 @@
 
 // What follows the numbers in a block of activations: the integer scale of each group of 16, and
 // its scaled sum. For weights with one scale to a block, the first sum is that of both groups.
+// Centered blocks have, in place of the sums, the integers that the groups' products start from.
 enum { AT_SCALES, AT_SUMS = 2 };
+// What follows the first of a pair of blocks: their scale, both their sums in 16 bits, and the unit
+// of the sums of the whole chunk.
+enum { AT_PAIR_SCALE, AT_PAIR_SUMS, AT_SUMS_UNIT };
 
 // For a group of columns of a panel: a weight is its level times the scale, plus the offset.
 typedef struct {

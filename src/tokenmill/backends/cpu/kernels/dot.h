@@ -96,6 +96,11 @@ INLINE Words multiply_int8(Words w, Words x) {
     __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(w) : "v"(w), "v"(x));
     return w;
 }
+#elif LANES == 16
+INLINE Words multiply_int16(Words w, Words x) {
+    return (Words)_mm512_madd_epi16((__m512i)w, (__m512i)x);
+}
+INLINE Words multiply_int8(Words w, Words x) { return dot_int8((Words){0}, w, x); }
 #else
 INLINE Words multiply_int16(Words w, Words x) { return dot_int16((Words){0}, w, x); }
 INLINE Words multiply_int8(Words w, Words x) { return dot_int8((Words){0}, w, x); }

@@ -8,7 +8,12 @@
 #include "runtime.h"
 
 // From FORMAT_BYTES on, weights are quantized (see codes.h), and the name is the activations'.
-enum { FORMAT_BF16, FORMAT_INT16, FORMAT_INT8, FORMAT_BYTES, FORMAT_SHORTS, FORMAT_FLOATS };
+// The last three are bytes too, which AVX-512 VNNI has quicker ways with; see blocks.c.
+enum {
+    FORMAT_BF16, FORMAT_INT16, FORMAT_INT8, FORMAT_BYTES, FORMAT_SHORTS, FORMAT_FLOATS,
+    FORMAT_CENTERED, FORMAT_WIDE, FORMAT_PAIRS,
+};
+#define HAS_QUICK_BYTES (LANES == 16 && HAS_VNNI)
 enum {
     FACTOR_NONE, FACTOR_UINT4, FACTOR_UINT8, FACTOR_INT8,
     FACTOR_FP8, FACTOR_FP16, FACTOR_BF16, FACTOR_FP32,
@@ -97,8 +102,14 @@ INLINE bool is_grouped(int format) { return HAS_GROUPS && format == FORMAT_INT8;
 
 INLINE bool is_quantized(int format) { return format >= FORMAT_BYTES; }
 
+INLINE bool is_bytes(int format) { return format == FORMAT_BYTES || format >= FORMAT_CENTERED; }
+
+INLINE bool is_centered(int format) {
+    return HAS_QUICK_BYTES && (format == FORMAT_CENTERED || format == FORMAT_WIDE);
+}
+
 INLINE int block_words(int format) {
-    int bytes = format == FORMAT_BYTES ? 1 : format == FORMAT_SHORTS ? 2 : 4;
+    int bytes = is_bytes(format) ? 1 : format == FORMAT_SHORTS ? 2 : 4;
     return is_quantized(format) ? BLOCK_COLUMNS * bytes / 4 + TAIL_WORDS : BLOCK_WORDS;
 }
 
@@ -168,7 +179,7 @@ INLINE uint32_t *row_in(Rows encoded, int num_rows, int height, int row) {
 INLINE bool same_encoding(const Matrix *a, const Matrix *b) {
     return a->format == b->format && a->num_inputs == b->num_inputs && a->means == b->means &&
            a->codes.order == b->codes.order && a->codes.is_split == b->codes.is_split &&
-           a->codes.max_level == b->codes.max_level;
+           a->codes.max_level == b->codes.max_level && a->codes.zero == b->codes.zero;
 }
 
 // From a block whose words each hold two numbers of both groups, and back if `is_undone`.

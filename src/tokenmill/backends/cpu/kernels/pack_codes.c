@@ -95,17 +95,27 @@ static void pack_panel(const void *work, int panel, int thread) {
     }
 }
 
+static int quickest_format(const Codes *codes) {
+    // x86 scales a group's sum as a 16-bit number, which wider levels would overflow.
+    bool is_wide = LANES > 4 && codes->max_level > 63;
+    if (HAS_QUICK_BYTES && codes->factors[2].type == FACTOR_NONE)
+        return is_wide ? FORMAT_WIDE : FORMAT_CENTERED;
+    if (HAS_QUICK_BYTES && codes->kind == SCALES_AND_MINS && codes->bits == 4 &&
+        !codes->has_table && !codes->is_split && codes->width % CHUNK_COLUMNS == 0)
+        return FORMAT_PAIRS;
+    return is_wide ? FORMAT_SHORTS : FORMAT_BYTES;
+}
+
 // There are two sources if the matrix is gated. False when out of memory.
 EXPORT bool tokenmill_pack_codes(Runtime *runtime, Matrix *matrix, const Source *sources) {
     Codes *codes = &matrix->codes;
-    // x86 scales a group's sum as a 16-bit number, which wider levels would overflow.
-    if (LANES > 4 && matrix->format == FORMAT_BYTES && codes->max_level > 63)
-        matrix->format = FORMAT_SHORTS;
+    codes->kind = kind_of_factors(codes);
+    if (matrix->format == FORMAT_BYTES) matrix->format = quickest_format(codes);
     if (is_flipped(matrix)) {
         codes->zero -= 128;
         store(codes->table, (Floats)((Words)load(codes->table) ^ in_each_byte(128)));
+        codes->kind = kind_of_factors(codes);
     }
-    codes->kind = kind_of_factors(codes);
     matrix->panels = tokenmill_allocate(runtime, num_panels(matrix) * panel_words(matrix) * 4);
     if (!matrix->panels || !reserve_scratch(runtime, matrix_scratch_bytes(matrix))) return false;
     Packing packing = {matrix, sources};

@@ -7,10 +7,9 @@
 #define SLAB_CHUNKS (LANES == 16 ? 2 : 4)
 // Up to this many tiles unpack for themselves, and prefetch a little ahead in the same panel.
 #define FEW_TILES 2
-#define AHEAD_BYTES (64 * PANEL)
-// Zen 4's own prefetcher beats ours for one or two rows, but only if a chunk's factors are asked
-// for before its blocks.
-#define READS_IN_ORDER (LANES == 16)
+// A chunk's factors are read long before the prefetch of its blocks would reach them. So a single
+// stream must run more than a chunk ahead, or it reads at half the speed.
+#define AHEAD_BYTES (LANES == 16 ? 8192 : 64 * PANEL)
 
 // The constants that give a loop its code.
 typedef struct {
@@ -26,7 +25,7 @@ typedef struct {
     const uint32_t *weights, *rows;
     const Affine *groups;
     int num_blocks, gap, stride;
-    // Each block prefetches a few times, this many bytes apart. Not at all if that is 0.
+    // Each block prefetches a few times, this many bytes apart.
     uintptr_t ahead, ahead_step;
     Floats (*totals)[2];
 } Run;
@@ -50,8 +49,8 @@ INLINE Words add_product(int format, bool is_first, Words sum, Words w, Words x)
 }
 
 // `total` plus a group's sum times its integer scale.
-INLINE Words add_scaled(bool is_first, Words total, Words sum, uint32_t scale) {
-    if (LANES == 4) return (is_first ? (Words){0} : total) + sum * scale;
+INLINE Words add_scaled(int format, bool is_first, Words total, Words sum, uint32_t scale) {
+    if (LANES == 4 || format == FORMAT_WIDE) return (is_first ? (Words){0} : total) + sum * scale;
     if (is_first) return multiply_int16(sum, splat_word(scale));
     return dot_int16(total, sum, splat_word(scale));
 }
@@ -59,19 +58,20 @@ INLINE Words add_scaled(bool is_first, Words total, Words sum, uint32_t scale) {
 INLINE Floats block_sum(Shape shape, const Words sums[2], const uint32_t *tail, int group) {
     if (shape.format == FORMAT_FLOATS) return (Floats)sums[0];
     Words sum = sums[0];
-    if (shape.format == FORMAT_BYTES) {
-        sum = add_scaled(true, sum, sums[IS_PAIRED ? 0 : group], tail[AT_SCALES + group]);
+    if (is_bytes(shape.format)) {
+        Words first = sums[IS_PAIRED ? 0 : group];
+        sum = add_scaled(shape.format, true, sum, first, tail[AT_SCALES + group]);
         if (!IS_PAIRED && !shape.is_split)
-            sum = add_scaled(false, sum, sums[1], tail[AT_SCALES + 1]);
+            sum = add_scaled(shape.format, false, sum, sums[1], tail[AT_SCALES + 1]);
     }
     return __builtin_convertvector((Ints)sum, Floats);
 }
 
 INLINE void add_words(Shape shape, const uint32_t *block, const uint32_t *x, int k, Words table,
                       Words sums[][2][2]) {
-    bool is_apart = shape.format == FORMAT_BYTES && !IS_PAIRED;
+    bool is_apart = is_bytes(shape.format) && !IS_PAIRED;
     int group = is_apart ? k / (CODE_WORDS / 2) : 0;
-    bool is_first = k == group * CODE_WORDS / 2;
+    bool is_first = k == group * CODE_WORDS / 2 && !is_centered(shape.format);
     Words w[] = {weight_word(shape, block, 0, k, table), weight_word(shape, block, 1, k, table)};
     UNROLL for (int row = 0; row < shape.num_rows; row++) {
         Words word = splat_word(x[row * block_words(shape.format) + k]);
@@ -81,14 +81,34 @@ INLINE void add_words(Shape shape, const uint32_t *block, const uint32_t *x, int
     }
 }
 
+// The share of word k in prefetching `step` bytes. Unpacked weights do not say how many those are.
+// AVX-512 spreads the lines over the words, since Zen 5 drops part of a burst.
+INLINE void prefetch_for_word(Shape shape, int k, uintptr_t ahead, int64_t step) {
+    const int lines = ceil_div((shape.bits == 8 ? 2 : shape.bits + 1) * PANEL * 4, 64);
+    UNROLL for (int line = 0; line < lines; line++) {
+        if (k != (LANES == 16 ? line * CODE_WORDS / lines : 0)) continue;
+        if (shape.format != FORMAT_PAIRS || shape.num_rows < 6 || 64 * line < step)
+            prefetch(ahead + 64 * line);
+    }
+    for (int64_t at = 64 * lines; !k && shape.bits == 8 && at < step; at += 64)
+        prefetch(ahead + at);
+}
+
 INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Words table,
-                      Words sums[][2][2]) {
+                      uintptr_t ahead, int64_t step, Words sums[][2][2]) {
     const int num_words = block_words(shape.format) - TAIL_WORDS;
-    UNROLL for (int row = 0; row < shape.num_rows; row++) UNROLL for (int at = 0; at < 4; at++)
-        sums[row][at / 2][at % 2] = (Words){0};
-    if (shape.format == FORMAT_BYTES || (shape.format == FORMAT_SHORTS && shape.num_rows == 1)) {
-        UNROLL for (int k = 0; k < num_words; k++) add_words(shape, block, x, k, table, sums);
+    UNROLL for (int row = 0; row < shape.num_rows; row++) UNROLL for (int at = 0; at < 4; at++) {
+        const uint32_t *starts = x + row * block_words(shape.format) + num_words + AT_SUMS;
+        sums[row][at / 2][at % 2] = splat_word(is_centered(shape.format) ? starts[at % 2] : 0);
+    }
+    if (is_bytes(shape.format) || (shape.format == FORMAT_SHORTS && shape.num_rows == 1)) {
+        UNROLL for (int k = 0; k < num_words; k++) {
+            prefetch_for_word(shape, k, ahead, step);
+            if (LANES == 16) __asm__("" : "+r"(block), "+r"(ahead));
+            add_words(shape, block, x, k, table, sums);
+        }
     } else {
+        UNROLL for (int k = 0; k < CODE_WORDS; k++) prefetch_for_word(shape, k, ahead, step);
         for (int k = 0; k < num_words; k += 4) UNROLL for (int at = 0; at < 4; at++)
             add_words(shape, block + k * CODE_WORDS / num_words * PANEL, x + k, at, table, sums);
     }
@@ -106,19 +126,13 @@ INLINE void add_block(Shape shape, const Words sums[][2][2], const Affine *group
                 Floats scale = group ? groups[group].scales[half] : first_scales[half];
                 Floats sum = block_sum(shape, sums[row][half], tail, group);
                 total[half] = mul_add(sum, scale, total[half]);
+                if (is_centered(shape.format)) continue;
                 total[half] = mul_add(row_sum, groups[group].offsets[half], total[half]);
             }
         }
         totals[row][0] = total[0];
         totals[row][1] = total[1];
     }
-}
-
-// Covers `step` bytes. Unpacked weights do not say how many those are.
-INLINE void prefetch_block(int bits, uintptr_t ahead, int64_t step) {
-    const int lines = ceil_div((bits == 8 ? 2 : bits + 1) * PANEL * 4, 64);
-    UNROLL for (int line = 0; line < lines; line++) prefetch(ahead + 64 * line);
-    for (int64_t at = 64 * lines; bits == 8 && at < step; at += 64) prefetch(ahead + at);
 }
 
 INLINE void sum_run(Shape shape, Run *run) {
@@ -134,12 +148,10 @@ INLINE void sum_run(Shape shape, Run *run) {
     for (int left = run->num_blocks; left > 0; left -= CHUNK_BLOCKS) {
         const uint8_t *chunk = (const uint8_t *)block;
         const Affine shared = chunk_factors(shape.kind, run->codes, chunk);
-        if (READS_IN_ORDER && !step) prefetch_span(chunk, run->gap * 4);
         block += run->gap;
         for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
-            if (!READS_IN_ORDER || step) prefetch_block(shape.bits, ahead, step);
             Words sums[MAX_BLOCK_ROWS][2][2];
-            sum_block(shape, block, x, table, sums);
+            sum_block(shape, block, x, table, ahead, step, sums);
             Affine known[2];
             if (shape.kind)
                 known[0] = group_factors(shape.kind, &shared, chunk, at << shape.is_split);
@@ -156,6 +168,96 @@ INLINE void sum_run(Shape shape, Run *run) {
     run->ahead = ahead;
 }
 
+// The 8-bit factors of two blocks, as the halves of each word.
+INLINE Words load_pair(const uint8_t *factors, int block, int half) {
+    const uint8_t *first = factors + block * PANEL + half * LANES;
+    return (Words)widen_bytes(false, first) | (Words)widen_bytes(false, first + PANEL) << 16;
+}
+
+// The low halves of the words of both.
+INLINE Words interleave(Words low, Words high) {
+#if LANES == 16
+    const Words up = (Words)(lane_ids() % 4 * 0x04040000 + 0x01000000);
+    const __mmask64 upper = 0xcccccccccccccccc;
+    return (Words)_mm512_mask_shuffle_epi8((__m512i)low, upper, (__m512i)high, (__m512i)up);
+#else
+    return (low & 0xffff) | high << 16;
+#endif
+}
+
+INLINE void sum_pair_block(Shape shape, const uint32_t *block, const uint32_t *x, uintptr_t ahead,
+                           int64_t step, Words sums[][2]) {
+    UNROLL for (int turn = 0; turn < CODE_WORDS; turn++) {
+        prefetch_for_word(shape, turn, ahead, step);
+        __asm__("" : "+r"(block), "+r"(ahead));
+        // Both halves of a byte in a row, so that it need not wait in a register.
+        const int k = turn / 2 + turn % 2 * 4;
+        Words w[] = {unpack_word(4, block, k), unpack_word(4, block + LANES, k)};
+        UNROLL for (int row = 0; row < shape.num_rows; row++) {
+            Words word = splat_word(x[row * block_words(shape.format) + k]);
+            UNROLL for (int half = 0; half < 2; half++)
+                sums[row][half] = add_product(shape.format, !k, sums[row][half], w[half], word);
+        }
+    }
+}
+
+// Adds a chunk's scaled `parts` to the totals, and its mins times the rows' sums.
+INLINE void add_pair_chunk(Shape shape, const Run *run, const uint8_t *chunk, const uint32_t *tails,
+                           const Floats parts[][2]) {
+    const Affine shared = chunk_factors(SCALES_AND_MINS, run->codes, chunk);
+    UNROLL for (int half = 0; half < 2; half++) {
+        Words mins[CHUNK_BLOCKS / 2];
+        UNROLL for (int pair = 0; pair < CHUNK_BLOCKS; pair += 2)
+            mins[pair / 2] = load_pair(chunk + 10 * PANEL, pair, half);
+        UNROLL for (int row = 0; row < shape.num_rows; row++) {
+            const uint32_t *tail = tails + row * block_words(shape.format);
+            Words sum = {0};
+            UNROLL for (int pair = 0; pair < CHUNK_BLOCKS; pair += 2) {
+                Words sums = splat_word(tail[pair * run->stride + AT_PAIR_SUMS]);
+                sum = dot_int16(sum, mins[pair / 2], sums);
+            }
+            Floats unit = (Floats)splat_word(tail[AT_SUMS_UNIT]);
+            Floats min = __builtin_convertvector((Ints)sum, Floats) * unit;
+            Floats total = mul_add(parts[row][half], shared.scales[half], run->totals[row][half]);
+            run->totals[row][half] = mul_add(min, shared.offsets[half], total);
+        }
+    }
+}
+
+// Whole chunks of Q4_K. Its integer scales meet the sums of two blocks in one multiply.
+INLINE void sum_pairs(Shape shape, Run *run) {
+    const uint32_t *block = run->weights, *x = run->rows;
+    const int64_t stride = run->stride, step = run->ahead_step, words = block_words(shape.format);
+    uintptr_t ahead = run->ahead;
+    for (int left = run->num_blocks; left > 0; left -= CHUNK_BLOCKS) {
+        const uint8_t *chunk = (const uint8_t *)block;
+        const uint32_t *tails = x + CODE_WORDS;
+        Floats kept[MAX_BLOCK_ROWS][2], (*parts)[2] = kept;
+        // Or the compiler keeps the parts in registers too, and spills the sums.
+        if (shape.num_rows > 4) __asm__("" : "+r"(parts) : : "memory");
+        UNROLL for (int at = 0; at < 2 * shape.num_rows; at++) parts[at / 2][at % 2] = splat(0);
+        block += run->gap;
+        for (int pair = 0; pair < CHUNK_BLOCKS; pair += 2) {
+            Words sums[2][MAX_BLOCK_ROWS][2];
+            UNROLL for (int at = 0; at < 2; at++, block += 4 * PANEL, x += stride, ahead += step)
+                sum_pair_block(shape, block, x, ahead, step, sums[at]);
+            UNROLL for (int half = 0; half < 2; half++) {
+                const Words scales = load_pair(chunk, pair, half);
+                UNROLL for (int row = 0; row < shape.num_rows; row++) {
+                    Words both = interleave(sums[0][row][half], sums[1][row][half]);
+                    Ints scaled = (Ints)multiply_int16(both, scales);
+                    Floats sum = __builtin_convertvector(scaled, Floats);
+                    Words scale = splat_word(tails[pair * stride + row * words + AT_PAIR_SCALE]);
+                    parts[row][half] = mul_add(sum, (Floats)scale, parts[row][half]);
+                }
+            }
+            if (shape.num_rows > 4) __asm__("" ::: "memory");
+        }
+        add_pair_chunk(shape, run, chunk, tails, parts);
+    }
+    run->ahead = ahead;
+}
+
 // One row, and whole panels whose factors are of a known kind. They take turns block by block,
 // since the bus is busiest with several streams at once.
 INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
@@ -166,18 +268,15 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     for (int left = codes->width / BLOCK_COLUMNS; left > 0; left -= CHUNK_BLOCKS) {
         const uint32_t *chunk = block;
         Affine shared[MAX_ABREAST];
-        UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++) {
-            if (READS_IN_ORDER) prefetch_span(chunk + panel * apart, gap * 4);
+        UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++)
             shared[panel] = chunk_factors(shape.kind, codes, (uint8_t *)(chunk + panel * apart));
-        }
         block += gap;
         for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
             UNROLL for (int panel = 0; panel < MAX_ABREAST; panel++) {
                 const uint8_t *factors = (const uint8_t *)(chunk + panel * apart);
                 uintptr_t ahead = (uintptr_t)(block + panel * apart) + AHEAD_BYTES;
-                if (!READS_IN_ORDER) prefetch_block(shape.bits, ahead, 0);
                 Words sums[1][2][2];
-                sum_block(shape, block + panel * apart, x, (Words){0}, sums);
+                sum_block(shape, block + panel * apart, x, (Words){0}, ahead, 0, sums);
                 Affine known[2];
                 UNROLL for (int group = 0; group <= shape.is_split; group++)
                     known[group] = group_factors(shape.kind, shared + panel, factors,
@@ -192,39 +291,51 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     memcpy(band->sums, totals, sizeof totals);
 }
 
-// Each has a name, the most rows that it is built for, and a shape. The first four serve any
-// matrix, once unpacked. The others unpack in registers, which is quicker for a few rows.
+// Each has a name, the most rows that it is built for, and a shape. Those of 8 bits and any
+// factors serve any matrix, once unpacked. The others unpack in registers, which is quicker for a
+// few rows.
 #define LOOPS(X)                                                                                   \
+    X(pairs, 6, FORMAT_PAIRS, 4, SCALES_AND_MINS, false, false)                                    \
+    X(q8_0, 6, FORMAT_WIDE, 8, ONE_SCALE, false, false)                                            \
+    X(wide, 6, FORMAT_WIDE, 8, ANY_FACTORS, false, false)                                          \
+    X(centered, 6, FORMAT_CENTERED, 8, ANY_FACTORS, false, false)                                  \
+    X(centered_split, 6, FORMAT_CENTERED, 8, ANY_FACTORS, false, true)                             \
     X(bytes, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, false)                                        \
     X(split, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, true)                                         \
     X(shorts, 6, FORMAT_SHORTS, 8, ANY_FACTORS, false, false)                                      \
     X(floats, 6, FORMAT_FLOATS, 8, ANY_FACTORS, false, false)                                      \
-    X(q4_0, 6, FORMAT_BYTES, 4, ONE_SCALE, false, false)                                           \
+    X(q4_0, 6, CENTERED, 4, ONE_SCALE, false, false)                                               \
     X(int4, 6, FORMAT_BYTES, 4, ZERO_POINTS, false, false)                                         \
     X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, false, false)                                     \
     X(q5_k, 1, FORMAT_BYTES, 5, SCALES_AND_MINS, false, false)                                     \
-    X(q6_k, 4, FORMAT_BYTES, 6, SPLIT_SCALES, false, true)                                         \
-    X(q3_k, 1, FORMAT_BYTES, 3, SPLIT_SCALES, false, true)                                         \
+    X(q6_k, 4, CENTERED, 6, SPLIT_SCALES, false, true)                                             \
+    X(q3_k, 1, CENTERED, 3, SPLIT_SCALES, false, true)                                             \
     X(q2_k, 1, FORMAT_BYTES, 2, ANY_FACTORS, false, true)                                          \
     X(any4, 3, FORMAT_BYTES, 4, ANY_FACTORS, false, false)                                         \
     X(any5, 1, FORMAT_BYTES, 5, ANY_FACTORS, false, false)                                         \
-    X(any6, 1, FORMAT_BYTES, 6, ANY_FACTORS, false, false)                                         \
-    X(mxfp4, 1, FORMAT_BYTES, 4, ANY_FACTORS, true, false)                                         \
-    X(nvfp4, 1, FORMAT_BYTES, 4, ANY_FACTORS, true, true)                                          \
-    X(iq4, 1, FORMAT_SHORTS, 4, ANY_FACTORS, true, false)
+    X(any6, 1, CENTERED, 6, ANY_FACTORS, false, false)                                             \
+    X(mxfp4, 1, CENTERED, 4, ANY_FACTORS, true, false)                                             \
+    X(nvfp4, 1, CENTERED, 4, ANY_FACTORS, true, true)                                              \
+    X(centered4, 3, FORMAT_CENTERED, 4, ANY_FACTORS, false, false)                                 \
+    X(centered5, 1, FORMAT_CENTERED, 5, ANY_FACTORS, false, false)                                 \
+    X(iq4, 1, HAS_QUICK_BYTES ? FORMAT_WIDE : FORMAT_SHORTS, 4, ANY_FACTORS, true, false)
+#define CENTERED (HAS_QUICK_BYTES ? FORMAT_CENTERED : FORMAT_BYTES)
 
 #define IS_BUILT(rows, most, format, bits, ...)                                                    \
-    (rows <= most && rows <= BLOCK_ROWS(format) && (HAS_BYTE_DOT || bits == 8) &&                  \
-     (LANES > 4 || format != FORMAT_SHORTS))
+    (rows <= most && rows <= BLOCK_ROWS((format)) && (HAS_BYTE_DOT || bits == 8) &&                \
+     (LANES > 4 || (format) != FORMAT_SHORTS) && (HAS_QUICK_BYTES || (format) < FORMAT_CENTERED))
 #define DEFINE_LOOP(rows, name, most, ...)                                                         \
     static void name##_##rows(Run *run) {                                                          \
-        if (IS_BUILT(rows, most, __VA_ARGS__)) sum_run((Shape){__VA_ARGS__, rows}, run);           \
+        const Shape shape = {__VA_ARGS__, rows};                                                   \
+        if (!IS_BUILT(rows, most, __VA_ARGS__)) return;                                            \
+        shape.format == FORMAT_PAIRS ? sum_pairs(shape, run) : sum_run(shape, run);                \
     }
 #define NAME_LOOP(rows, name, ...) IS_BUILT(rows, __VA_ARGS__) ? name##_##rows : NULL,
 #define EACH_HEIGHT(X, ...)                                                                        \
     X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__)                                          \
     X(4, __VA_ARGS__) X(5, __VA_ARGS__) X(6, __VA_ARGS__)
-#define IS_ABREAST(format, bits, kind, ...) (MAX_ABREAST > 1 && kind != ANY_FACTORS)
+#define IS_ABREAST(format, bits, kind, ...)                                                        \
+    (MAX_ABREAST > 1 && kind != ANY_FACTORS && (format) < FORMAT_CENTERED)
 #define DEFINE_LOOPS(name, most, ...)                                                              \
     EACH_HEIGHT(DEFINE_LOOP, name, most, __VA_ARGS__)                                              \
     static void name##_abreast(const Codes *codes, const Band *band) {                             \
@@ -253,7 +364,7 @@ static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height)
         if (shape->format == matrix->format && shape->bits == (is_packed ? codes->bits : 8) &&
             shape->is_split == codes->is_split && each->by_height[height - 1] &&
             shape->has_table == (is_packed && codes->has_table) &&
-            (shape->kind == ANY_FACTORS || shape->kind == codes->kind))
+            (shape->kind == ANY_FACTORS || (is_packed && shape->kind == codes->kind)))
             return each;
     }
     return NULL;
@@ -264,7 +375,8 @@ void sum_band(const Matrix *matrix, const Band *band) {
     const int num_blocks = codes->width / BLOCK_COLUMNS, height = band->height;
     const int num_tiles = ceil_div(band->num_rows, height), words = row_words(matrix);
     const bool is_few = num_tiles <= FEW_TILES;
-    const Loops *loops = is_few || codes->bits == 8 ? find_loops(matrix, true, height) : NULL;
+    const bool stays_packed = is_few || codes->bits == 8 || matrix->format == FORMAT_PAIRS;
+    const Loops *loops = stays_packed ? find_loops(matrix, true, height) : NULL;
     const bool unpacks = !loops;
     if (unpacks) loops = find_loops(matrix, false, height);
     if (loops->abreast && band->num_rows == 1 && band->abreast == MAX_ABREAST)
@@ -276,7 +388,6 @@ void sum_band(const Matrix *matrix, const Band *band) {
     Run run = {codes, .groups = groups, .gap = unpacks ? 0 : factor_words(codes)};
     run.stride = height * block_words(matrix->format);
     run.ahead_step = ceil_div(size * 4, CHUNK_BLOCKS * num_tiles);
-    if (READS_IN_ORDER && band->num_rows <= 2) run.ahead_step = 0;
     memset(band->sums, 0, band->abreast * band->num_rows * sizeof *band->sums);
     for (int first = 0; first < num_blocks; first += slab_blocks) {
         run.num_blocks = MIN(slab_blocks, num_blocks - first);
@@ -294,7 +405,8 @@ void sum_band(const Matrix *matrix, const Band *band) {
             }
             run.weights = unpacks ? levels : slab;
             // Many tiles prefetch the next slab between them.
-            run.ahead = (uintptr_t)(first + slab_blocks < num_blocks ? chunk : band->following);
+            const bool is_last = first + slab_blocks >= num_blocks;
+            run.ahead = (uintptr_t)(is_last ? band->following : slab + SLAB_CHUNKS * size);
             if (is_few) run.ahead = (uintptr_t)slab + AHEAD_BYTES;
             for (int row = 0; row < band->num_rows; row += height) {
                 run.rows = band->rows + (int64_t)row * words + first * run.stride;
