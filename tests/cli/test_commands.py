@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 from importlib.metadata import version
+from unittest.mock import patch
 
 import torch
 import typer
@@ -99,7 +100,8 @@ def test_every_setting_is_a_flag_that_wins_over_its_variable(tiny_model, monkeyp
     assert {f"--{name.replace('_', '-')}" for name in Settings.model_fields} - flags == {"--model"}
     monkeypatch.setenv("TOKENMILL_CONTEXT_LENGTH", "100")
     for flags, expected in ((["--context-length", "200", "--no-speculation"], 200), ([], 100)):
-        result = CliRunner().invoke(app, ["inspect", str(tiny_model), "--json", *flags])
+        with patch.dict("os.environ"):
+            result = CliRunner().invoke(app, ["inspect", str(tiny_model), "--json", *flags])
         assert json.loads(result.stdout)["context_length"] == expected
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ def localized(model, tmp_path, monkeypatch):
 
 
 def tokenmill(arguments, **options):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False, **options)
+    with patch.dict("os.environ"):  # A flag sets its variable.
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False, **options)
     assert result.exit_code == 0, result.output
     return result
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.hub.repositories import SHARDED, SINGLE, contents
-from tokenmill.entrypoints.cli.download import download
+from tokenmill.entrypoints.cli.main import download
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import find_model
 from tokenmill.runtime.model_files import ModelFiles

@@ -1,8 +1,10 @@
-"""The server's log, which callers do not see."""
+"""What the operator sees on stderr, and callers do not: the log, and a spinner while loading."""
 
 import contextvars
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def configure_logging(level: int) -> None:
@@ -20,3 +22,18 @@ class _ServerHandler(logging.Handler):
             contextvars.Context().run(sys.stderr.write, f"{label}{self.format(record)}\n")
         except Exception:
             self.handleError(record)
+
+
+@contextmanager
+def loading(model: object) -> Iterator[None]:
+    """Shows a spinner on a terminal, and writes nothing to a file or a pipe."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        bar.add_task(f"Loading {model}")
+        yield

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokenmill.entrypoints.cog.schema import Schema
-from tokenmill.errors import Code, RequestError
+from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.text_files import BINARY_INPUTS, decode_text
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
@@ -23,7 +23,7 @@ def inputs_from_flags(flags: list[str], schemas: dict[str, Schema]) -> dict[str,
     for flag in flags:
         name, equals, value = flag.partition("=")
         if not equals:
-            raise _invalid("Each -i takes name=value, as in -i prompt=Hello.")
+            raise invalid("Each -i takes name=value, as in -i prompt=Hello.")
         _check_name(name, schemas)
         is_quoted = len(value) > 1 and value[0] == value[-1] == '"'
         values[name].append(_expand(name, value[1:-1] if is_quoted else value))
@@ -41,9 +41,9 @@ def inputs_from_json(source: str, schemas: dict[str, Schema]) -> dict[str, objec
     try:
         inputs = json.loads(source)
     except (ValueError, RecursionError) as error:
-        raise _invalid(f"--json is not valid JSON: {error}.") from None
+        raise invalid(f"--json is not valid JSON: {error}.") from None
     if not isinstance(inputs, dict):
-        raise _invalid('--json takes an object, as in {"prompt": "Hello"}.')
+        raise invalid('--json takes an object, as in {"prompt": "Hello"}.')
     for name, value in inputs.items():
         _check_name(name, schemas)
         if isinstance(value, str) and value.startswith("@"):
@@ -57,7 +57,7 @@ def _check_name(name: str, schemas: dict[str, Schema]) -> None:
     if name not in schemas:
         close = difflib.get_close_matches(name, schemas, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The inputs are {', '.join(schemas)}."
-        raise _invalid(f"There is no input named {name[:40]!r}. {hint}")
+        raise invalid(f"There is no input named {name[:40]!r}. {hint}")
 
 
 def _expand(name: str, value: str) -> str:
@@ -76,7 +76,7 @@ def _read(name: str, file: str) -> bytes:
     try:
         return Path(os.path.expanduser(file)).read_bytes()  # noqa: PTH111
     except OSError as error:
-        raise _invalid(
+        raise invalid(
             f"{name} begins with @, so it names a file, but {file[:200]!r} cannot be read: "
             f"{error.strerror}."
         ) from None
@@ -94,15 +94,11 @@ def _typed(name: str, text: str, schema: Schema) -> object:
         return text
     if "boolean" in kinds:
         if (word := text.strip().lower()) not in _BOOLEANS:
-            raise _invalid(f"{name} must be true or false.")
+            raise invalid(f"{name} must be true or false.")
         return _BOOLEANS[word]
     with suppress(ValueError):
         return int(text)
     try:
         return float(text)
     except ValueError:
-        raise _invalid(f"{name} must be a number, written like 12 or 0.5.") from None
-
-
-def _invalid(detail: str) -> RequestError:
-    return RequestError(Code.INVALID_ARGUMENT, detail)
+        raise invalid(f"{name} must be a number, written like 12 or 0.5.") from None

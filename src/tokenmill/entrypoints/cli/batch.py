@@ -7,57 +7,45 @@ from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
-from tokenmill.entrypoints.cli.model import ModelOption, loaded
+from tokenmill.entrypoints.batch.formats import Answer
+from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.output_file import OutputFile, open_output
+from tokenmill.entrypoints.batch.provenance import Provenance
+from tokenmill.entrypoints.batch.runner import answer_lines
+from tokenmill.entrypoints.cli.model import loaded
+from tokenmill.entrypoints.ray import require_ray
 from tokenmill.errors import SetupError
 from tokenmill.runtime.settings import Settings, read_settings
-
-if TYPE_CHECKING:
-    from tokenmill.entrypoints.batch.formats import Answer
-    from tokenmill.entrypoints.batch.input_file import InputFile
-    from tokenmill.entrypoints.batch.output_file import OutputFile
 
 _LOG_SECONDS = 30.0
 _GO_ON = "Run the same command again to go on."
 
 
 def batch(
-    input_path: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A request on each line.")],
-    output_path: Annotated[
-        Path, typer.Argument(metavar="OUT.jsonl", help="Lines that it has are not run again.")
-    ],
-    model: ModelOption = None,
-    replicas: Annotated[
-        int | None, typer.Option(min=1, help="Run this many copies of the model, on Ray.")
-    ] = None,
-    ray_address: Annotated[
-        str | None,
-        typer.Option(
-            help="The Ray cluster to use. Wins over RAY_ADDRESS. "
-            "Without either, --replicas starts one on this machine."
-        ),
-    ] = None,
+    input_path: Path,
+    output_path: Path,
+    model: str | None = None,
+    replicas: int | None = None,
+    ray_address: str | None = None,
 ) -> None:
-    """Answer a file of requests. After an interruption, run it again to do what is missing."""
-    from tokenmill.entrypoints.batch.input_file import InputFile
-    from tokenmill.entrypoints.batch.output_file import open_output
-    from tokenmill.entrypoints.batch.provenance import Provenance
-    from tokenmill.entrypoints.ray import require_ray
-
     source = InputFile.scan(input_path)
     with open_output(output_path, source) as output:
         settings, num_kept = read_settings(model=model), output.num_lines
         is_elsewhere = False
         if replicas or ray_address:
             require_ray()
+            from tokenmill.entrypoints.ray.data import answer_on_ray
+
             address = ray_address or os.environ.get("RAY_ADDRESS") or None
             is_elsewhere = (
                 address not in (None, "local") and not Path(settings.model or ".").exists()
             )
-            answers = _on_ray(source, num_kept, settings, replicas or 1, address)
+            answers = answer_on_ray(source, num_kept, settings, replicas or 1, address)
         else:
             answers = _in_process(source, num_kept, settings)
         output.go_on_with(Provenance(settings, is_elsewhere))
@@ -78,52 +66,29 @@ def batch(
     _say(_status(source, output))
 
 
-def _in_process(
-    source: "InputFile", start: int, settings: Settings
-) -> Generator["Answer", None, None]:
-    from tokenmill.entrypoints.batch.runner import answer_lines
-
+def _in_process(source: InputFile, start: int, settings: Settings) -> Generator[Answer, None, None]:
     # The window bounds the queue, and a line with many prompts must not find it full.
     with loaded(settings, max_queue=sys.maxsize) as service:
         yield from answer_lines(service, islice(source, start, None))
 
 
-def _on_ray(
-    source: "InputFile", start: int, settings: Settings, replicas: int, address: str | None
-) -> Generator["Answer", None, None]:
-    from tokenmill.entrypoints.ray.data import answer_on_ray
-
-    yield from answer_on_ray(source, start, settings, replicas, address)
-
-
-def _write(
-    answers: Generator["Answer", None, None], source: "InputFile", output: "OutputFile"
-) -> None:
+def _write(answers: Generator[Answer, None, None], source: InputFile, output: OutputFile) -> None:
     """A terminal gets a bar, and a log gets a line now and then."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    is_terminal = sys.stderr.isatty()
-    bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2)
+    is_log, console = not sys.stderr.isatty(), Console(stderr=True)
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=is_log)
     task = bar.add_task("Answering", total=source.num_lines, completed=output.num_lines)
     logged_at = time.monotonic()
-    if is_terminal:
-        bar.start()
-    try:
+    with bar:
         for answer in answers:
             output.write(answer)
-            if is_terminal:
-                bar.advance(task)
-            elif time.monotonic() - logged_at > _LOG_SECONDS:
+            bar.advance(task)
+            if is_log and time.monotonic() - logged_at > _LOG_SECONDS:
                 logged_at = time.monotonic()
                 _say(_status(source, output))
-    finally:
-        if is_terminal:
-            bar.stop()
 
 
-def _status(source: "InputFile", output: "OutputFile") -> str:
+def _status(source: InputFile, output: OutputFile) -> str:
     return (
         f"{output.num_lines} of {source.num_lines} lines are done, "
         f"{output.num_errors} with an error."

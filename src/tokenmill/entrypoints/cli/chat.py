@@ -3,16 +3,17 @@
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tokenmill.entrypoints.cli.model import ModelArgument, loaded
+from tokenmill.entrypoints.cli.arguments import inputs_from_flags
+from tokenmill.entrypoints.cli.model import loaded
+from tokenmill.entrypoints.cog.schema import read_signature
+from tokenmill.entrypoints.python.results import pieces_of
 from tokenmill.errors import RequestError
+from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import read_settings
-
-if TYPE_CHECKING:
-    from tokenmill.runtime.service import Service
 
 _HELP = (
     "/system TEXT sets the instructions, /clear starts over, and /exit or Ctrl-D leaves. "
@@ -21,18 +22,8 @@ _HELP = (
 _CUT_SHORT = {"length": "max_tokens", "context": "the end of the context"}
 
 
-def chat(
-    model: ModelArgument = None,
-    flags: Annotated[
-        list[str] | None,
-        typer.Option("-i", "--input", metavar="NAME=VALUE", help="An input for every turn."),
-    ] = None,
-) -> None:
-    """Talk with a model in the terminal."""
-    from tokenmill.entrypoints.cli.arguments import inputs_from_flags
-    from tokenmill.entrypoints.cog.schema import read_signature
-
-    inputs = inputs_from_flags(flags or [], read_signature().inputs)
+def run(model: str | None, flags: list[str]) -> None:
+    inputs = inputs_from_flags(flags, read_signature().inputs)
     with loaded(read_settings(model=model)) as service:
         conversation = Conversation(service, inputs)
         read_line = _line_reader()
@@ -44,14 +35,16 @@ def chat(
 
 
 class Conversation:
-    def __init__(self, service: "Service", inputs: dict[str, object]) -> None:
+    def __init__(self, service: Service, inputs: dict[str, object]) -> None:
         self._service = service
         self._inputs = {"truncate": "left", "max_tokens": service.limits.context_length} | inputs
         if inputs.keys() & {"max_new_tokens", "max_completion_tokens"}:
             self._inputs["max_tokens"] = inputs.get("max_tokens")
         self._messages: list[dict[str, str]] = []
         # Fails now, and not at every turn, on a bad input or a model without a chat template.
-        self._check({"role": "user", "content": "Hi"})
+        Prediction(service).validate(
+            self._inputs | {"messages": [{"role": "user", "content": "Hi"}]}
+        )
 
     def take(self, line: str) -> None:
         """Raises `EOFError` when the person leaves."""
@@ -74,15 +67,7 @@ class Conversation:
                 except RequestError as error:
                     _note(str(error))
 
-    def _check(self, question: dict[str, str]) -> None:
-        from tokenmill.runtime.prediction import Prediction
-
-        Prediction(self._service).validate(self._inputs | {"messages": [question]})
-
     def _answer(self, question: dict[str, str]) -> None:
-        from tokenmill.entrypoints.python.results import pieces_of
-        from tokenmill.runtime.prediction import Prediction
-
         prediction = Prediction(self._service)
         validated = prediction.validate(self._inputs | {"messages": [*self._messages, question]})
         answer, is_thinking = "", False

@@ -5,35 +5,30 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tokenmill.entrypoints.cli.model import ModelArgument
+import torch
+
+from tokenmill.backends import machine
+from tokenmill.backends.selection import open_backend
+from tokenmill.backends.selfcheck import compare_with_reference
 from tokenmill.errors import SetupError
+from tokenmill.hub.locate import find_model
+from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.service import Service, backend_options
 from tokenmill.runtime.settings import Settings, read_settings
-
-if TYPE_CHECKING:
-    from tokenmill.runtime.service import Service
 
 _OUTPUT_TOKENS = 32
 _CROWD = 16
 
 
-def check(model: ModelArgument = None) -> None:
-    """Test this machine: back end, kernels, limits and speed."""
+def run(model: str | None) -> None:
     for line in _report(read_settings(model=model)):
         print(line, flush=True)
 
 
 def _report(settings: Settings) -> Iterator[str]:
     """Raises `SetupError` at the first check that fails."""
-    import torch
-
-    from tokenmill.backends import machine
-    from tokenmill.backends.selection import open_backend
-    from tokenmill.backends.selfcheck import compare_with_reference
-    from tokenmill.hub.locate import find_model
-    from tokenmill.runtime.service import Service, backend_options
-
     has_gpu = torch.cuda.is_available()
     yield (
         f"Machine   {platform.machine()}, {machine.available_threads()} threads, "
@@ -62,13 +57,11 @@ def _report(settings: Settings) -> Iterator[str]:
         yield f"          {_measure(service, _CROWD)[0]:.0f} tokens/s for {_CROWD} at once"
 
 
-def _measure(service: "Service", num_requests: int) -> tuple[float, float]:
+def _measure(service: Service, num_requests: int) -> tuple[float, float]:
     """Output tokens a second, and the first request's seconds to its first token."""
-    from tokenmill.runtime.prediction import Prediction
-
     num_tokens = max(1, min(_OUTPUT_TOKENS, service.limits.context_length // 2))
 
-    def run(seed: int) -> dict[str, Any]:
+    def predict(seed: int) -> dict[str, Any]:
         prediction = Prediction(service)
         inputs = {"prompt": "Once", "prompt_template": "{prompt}", "seed": seed}
         validated = prediction.validate(
@@ -79,7 +72,7 @@ def _measure(service: "Service", num_requests: int) -> tuple[float, float]:
 
     started = time.perf_counter()
     with ThreadPoolExecutor(num_requests) as pool:
-        results = list(pool.map(run, range(num_requests)))
+        results = list(pool.map(predict, range(num_requests)))
     seconds = time.perf_counter() - started
     total = sum(metrics["output_token_count"] for metrics in results)
     return total / seconds, results[0]["time_to_first_token"]

@@ -22,19 +22,10 @@ def with_settings(command: Callable[..., None], is_server: bool = False) -> Call
 
     @wraps(command)
     def run(**options: Any) -> None:
-        given = {
-            PREFIX + name.upper(): _LISTS.get(name, str)(value)
-            for name in names
-            if (value := options.pop(name)) not in (None, [])
-        }
-        before = {name: os.environ[name] for name in given if name in os.environ}
-        os.environ.update(given)
-        try:
-            command(**options)
-        finally:
-            for name in given:
-                del os.environ[name]
-            os.environ.update(before)
+        for name in names:
+            if (value := options.pop(name)) not in (None, []):
+                os.environ[PREFIX + name.upper()] = _LISTS.get(name, str)(value)
+        command(**options)
 
     parameters = [*signature.parameters.values(), *map(_flag, names)]
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]

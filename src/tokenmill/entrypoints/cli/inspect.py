@@ -4,30 +4,19 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from tokenmill.entrypoints.cli.model import ModelArgument
+from tokenmill.errors import SetupError
+from tokenmill.hub.adapters import choose_base, is_adapter
+from tokenmill.hub.files import ADAPTER_CONFIG
+from tokenmill.hub.locate import model_without_weights
+from tokenmill.models.inspection import Inspection, inspect_model
+from tokenmill.models.memory import size_text
+from tokenmill.runtime.model_files import adapter_in
+from tokenmill.runtime.service import model_options
 from tokenmill.runtime.settings import read_settings
 
-if TYPE_CHECKING:
-    from tokenmill.models.inspection import Inspection
 
-
-def inspect(
-    model: ModelArgument = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Say how a model would be served and what it needs, without fetching its weights."""
-    from tokenmill.errors import SetupError
-    from tokenmill.hub.adapters import choose_base, is_adapter
-    from tokenmill.hub.files import ADAPTER_CONFIG
-    from tokenmill.hub.locate import model_without_weights
-    from tokenmill.models.inspection import Inspection, inspect_model
-    from tokenmill.runtime.model_files import adapter_in
-    from tokenmill.runtime.service import model_options
-
+def run(model: str | None, as_json: bool) -> None:
     settings, notes = read_settings(model=model), []
     with ExitStack() as stack:
         path = stack.enter_context(model_without_weights(settings.model))
@@ -48,9 +37,7 @@ def inspect(
     print(json.dumps(asdict(found)) if as_json else "\n".join(_lines(found)))
 
 
-def _lines(found: "Inspection") -> Iterator[str]:
-    from tokenmill.models.memory import size_text
-
+def _lines(found: Inspection) -> Iterator[str]:
     yield f"Served    {found.served}: {found.reason}"
     if found.served != "refused":
         weights, per_sequence, free = (

@@ -1,21 +1,155 @@
 """The `tokenmill` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import json
 import logging
+import os
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from tokenmill.entrypoints.cli.batch import batch
-from tokenmill.entrypoints.cli.chat import chat
-from tokenmill.entrypoints.cli.check import check
-from tokenmill.entrypoints.cli.download import download
 from tokenmill.entrypoints.cli.flags import with_settings
-from tokenmill.entrypoints.cli.inspect import inspect
-from tokenmill.entrypoints.cli.predict import PredictCommand, predict
-from tokenmill.entrypoints.cli.serve import serve
+from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.runtime.logs import configure_logging
+from tokenmill.runtime.settings import read_settings
+
+_HELP = "A Hugging Face model id, a folder or a GGUF file. Wins over TOKENMILL_MODEL."
+
+ModelArgument = Annotated[str | None, typer.Argument(help=_HELP, show_default=False)]
+ModelOption = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_HELP)]
+
+
+class PredictCommand(TyperCommand):
+    """Its help lists the inputs."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        from rich import print as show
+        from rich.table import Table
+        from rich.text import Text
+
+        super().format_help(ctx, formatter)
+        table = Table("Input", "Default", "Meaning", box=None)
+        table.columns[0].no_wrap = True
+        for name, schema in read_signature().inputs.items():
+            default = "" if schema["default"] in (None, "") else json.dumps(schema["default"])
+            table.add_row(name, default, Text(schema["description"]))
+        show(table)
+
+
+def predict(
+    flags: Annotated[
+        list[str] | None,
+        typer.Option("-i", "--input", metavar="NAME=VALUE", help="An input. @path reads a file."),
+    ] = None,
+    as_json: Annotated[
+        str | None,
+        typer.Option(
+            "--json",
+            metavar="OBJECT",
+            help="All inputs as JSON, @path, or @- for stdin. Prints the prediction as JSON.",
+        ),
+    ] = None,
+    model: ModelOption = None,
+) -> None:
+    """Run one prediction, and stream its output."""
+    from tokenmill.entrypoints.cli import predict
+
+    predict.run(model, flags or [], as_json)
+
+
+def chat(
+    model: ModelArgument = None,
+    flags: Annotated[
+        list[str] | None,
+        typer.Option("-i", "--input", metavar="NAME=VALUE", help="An input for every turn."),
+    ] = None,
+) -> None:
+    """Talk with a model in the terminal."""
+    from tokenmill.entrypoints.cli import chat
+
+    chat.run(model, flags or [])
+
+
+def serve(
+    model: ModelArgument = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port of every API.")] = 5000,
+) -> None:
+    """Serve OpenAI's API and Cog's on one port, without Docker."""
+    from tokenmill.entrypoints.cog import launcher
+
+    launcher.serve(read_settings(model=model), host, port)
+
+
+def batch(
+    input_path: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A request on each line.")],
+    output_path: Annotated[
+        Path, typer.Argument(metavar="OUT.jsonl", help="Lines that it has are not run again.")
+    ],
+    model: ModelOption = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, help="Run this many copies of the model, on Ray.")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(
+            help="The Ray cluster to use. Wins over RAY_ADDRESS. "
+            "Without either, --replicas starts one on this machine."
+        ),
+    ] = None,
+) -> None:
+    """Answer a file of requests. After an interruption, run it again to do what is missing."""
+    from tokenmill.entrypoints.cli import batch
+
+    batch.batch(input_path, output_path, model, replicas, ray_address)
+
+
+def download(
+    model: Annotated[str, typer.Argument(help="As org/repo, or org/repo:Q4_K_M@main.")],
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+    base_model: Annotated[
+        str | None,
+        typer.Option(help="For a LoRA adapter: another copy of the model that it adapts."),
+    ] = None,
+    draft_model: Annotated[
+        str | None,
+        typer.Option(help="A smaller model, for speculation. Wins over TOKENMILL_DRAFT_MODEL."),
+    ] = None,
+) -> None:
+    """Fill weights/ with a model. Run it again to resume."""
+    from tokenmill.hub.download import download
+    from tokenmill.hub.locate import WEIGHTS, folder_or_hub_id
+    from tokenmill.runtime.model_files import NO_DRAFT, check_adapter
+
+    named = os.environ.get("TOKENMILL_DRAFT_MODEL")
+    if not draft_model and named and named != NO_DRAFT:
+        is_hub_id = isinstance(folder_or_hub_id(named, "TOKENMILL_DRAFT_MODEL"), str)
+        draft_model = named if is_hub_id else None
+    download(model, revision, WEIGHTS, base_model, draft_model, check_adapter)
+    print(f"{model} is in {WEIGHTS.absolute()}.")
+    if draft_model:
+        print(f"It will be served with {draft_model} as its draft model.")
+
+
+def inspect(
+    model: ModelArgument = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say how a model would be served and what it needs, without fetching its weights."""
+    from tokenmill.entrypoints.cli import inspect
+
+    inspect.run(model, as_json)
+
+
+def check(model: ModelArgument = None) -> None:
+    """Test this machine: back end, kernels, limits and speed."""
+    from tokenmill.entrypoints.cli import check
+
+    check.run(model)
+
 
 app = typer.Typer(
     help="Run and serve language models. Each setting is a flag, or a TOKENMILL_* variable.",
@@ -28,21 +162,15 @@ for command in (chat, serve, batch, download, inspect, check):
     app.command()(with_settings(command, is_server=command is serve))
 
 
-def _show_version(is_wanted: bool) -> None:
-    if is_wanted:
-        from importlib.metadata import version
-
-        print(f"tokenmill {version('tokenmill')}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
-    pass
+    if version:
+        from importlib import metadata
+
+        print(f"tokenmill {metadata.version('tokenmill')}")
+        raise typer.Exit
 
 
 def main() -> None:

@@ -8,8 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from enum import Enum, auto
 from importlib.metadata import version
 from pathlib import Path
@@ -28,6 +27,7 @@ from tokenmill.entrypoints.cog.webhooks import Relay
 from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback, url_of
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import choose_model, find_model
+from tokenmill.runtime.logs import loading
 from tokenmill.runtime.paths import absolute_paths
 from tokenmill.runtime.settings import PREFIX, Settings
 
@@ -41,13 +41,8 @@ class _Stop(Enum):
     SERVER_ENDED = auto()
 
 
-def serve(
-    settings: Settings, host: str, port: int, loading: Callable[[str], AbstractContextManager[None]]
-) -> None:
-    """Returns after a signal or Cog's /shutdown. Raises `SetupError` if the server fails.
-
-    `loading(model)` is open during set-up.
-    """
+def serve(settings: Settings, host: str, port: int) -> None:
+    """Returns after a signal or Cog's /shutdown. Raises `SetupError` if the server fails."""
     require_key_beyond_loopback(host, settings)
     listener = listen(host, port, "--host or --port")
     url, address = url_of(listener), listener.getsockname()[0]
@@ -71,7 +66,7 @@ def serve(
         with listener:
             server = _Server(listener, settings, scratch, environment)
         try:
-            with loading(str(model)):
+            with loading(model):
                 event = server.next_event()
             if isinstance(event, Ready):
                 print(f"Tokenmill is ready at {url}", file=sys.stderr)
