@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from enum import Enum, auto
 from importlib.metadata import version
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -22,7 +21,7 @@ from tokenmill.entrypoints.cog.schema import (
     predictor_file,
     read_signature,
 )
-from tokenmill.entrypoints.cog.server_log import Ready, ServerLog
+from tokenmill.entrypoints.cog.server_log import Event, ServerLog
 from tokenmill.entrypoints.cog.webhooks import Relay
 from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback, url_of
 from tokenmill.errors import SetupError
@@ -33,12 +32,6 @@ from tokenmill.runtime.settings import PREFIX, Settings
 
 # The server runs in another folder, where these would mean something else if they are relative.
 _PATH_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
-
-
-class _Stop(Enum):
-    SIGNAL = auto()
-    REQUEST = auto()
-    SERVER_ENDED = auto()
 
 
 def serve(settings: Settings, host: str, port: int) -> None:
@@ -68,7 +61,7 @@ def serve(settings: Settings, host: str, port: int) -> None:
         try:
             with loading(model):
                 event = server.next_event()
-            if isinstance(event, Ready):
+            if event is Event.READY:
                 print(f"Tokenmill is ready at {url}", file=sys.stderr)
                 event = server.next_event()
             server.stop(event, settings.shutdown_seconds)
@@ -83,10 +76,10 @@ class _Server:
         self, listener: socket.socket, settings: Settings, folder: str, environment: dict[str, str]
     ) -> None:
         # Unlike an `Event` or a `Queue`, this is safe in a signal handler.
-        self._events: SimpleQueue[Ready | _Stop | SetupError] = SimpleQueue()
+        self._events: SimpleQueue[Event | SetupError] = SimpleQueue()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: self._events.put(_Stop.SIGNAL))
+                signal.signal(number, lambda *_: self._events.put(Event.SIGNAL))
         host, port = _private_address()
         log = ServerLog(f"{host}:{port}", self._events.put)
         worker_end, self._lifeline = socket.socketpair()
@@ -112,26 +105,26 @@ class _Server:
         self._log_thread.start()
         Thread(target=self._report_end, daemon=True).start()
 
-    def next_event(self, seconds: float | None = None) -> Ready | _Stop | SetupError | None:
+    def next_event(self, seconds: float | None = None) -> Event | SetupError | None:
         with suppress(Empty):
             return self._events.get(timeout=seconds)
         return None
 
-    def stop(self, event: Ready | _Stop | SetupError | None, grace_seconds: float) -> None:
+    def stop(self, event: Event | SetupError | None, grace_seconds: float) -> None:
         """After a signal, running predictions may end. A second signal cuts the wait short."""
-        is_asked = event in (_Stop.SIGNAL, _Stop.REQUEST)
+        is_asked = event in (Event.SIGNAL, Event.STOP_REQUEST)
         seconds = grace_seconds + lifeline.EXIT_SECONDS
         if is_asked:
             with suppress(OSError):
                 self._lifeline.shutdown(socket.SHUT_WR)
             # The server may have become ready just before the signal.
-            while (event := self.next_event(seconds)) in (Ready(), _Stop.REQUEST):
+            while (event := self.next_event(seconds)) in (Event.READY, Event.STOP_REQUEST):
                 pass
         elif isinstance(event, SetupError):
             self._process.terminate()
             self.next_event(lifeline.EXIT_SECONDS)  # for the callers to get their errors
             raise event
-        if event is _Stop.SERVER_ENDED:
+        if event is Event.SERVER_ENDED:
             status = self._process.returncode
             # The worker kills the group if it is asked to stop during set-up.
             if status != 0 and not (is_asked and status == -signal.SIGKILL):
@@ -147,26 +140,23 @@ class _Server:
     def _hear_worker(self) -> None:
         with suppress(ConnectionError):
             if self._lifeline.recv(1):
-                self._events.put(_Stop.REQUEST)
+                self._events.put(Event.STOP_REQUEST)
 
     def _report_end(self) -> None:
         self._process.wait()
-        self._events.put(_Stop.SERVER_ENDED)
+        self._events.put(Event.SERVER_ENDED)
 
 
 def _private_address() -> tuple[str, int]:
     """One of 16 million loopback hosts, so that no web page finds Cog's server by trying ports."""
+    octets = (str(secrets.choice(range(1, 255))) for _ in range(3))
     try:
-        probe = socket.create_server((f"127.{'.'.join(_octet() for _ in range(3))}", 0))
+        probe = socket.create_server((f"127.{'.'.join(octets)}", 0))
     except OSError:  # macOS has only the one.
         probe = socket.create_server(("127.0.0.1", 0))
     with probe:
         host, port = probe.getsockname()
     return host, port
-
-
-def _octet() -> str:
-    return str(secrets.choice(range(1, 255)))
 
 
 def _prepare(folder: Path, settings: Settings, model: Path | str, address: str) -> dict[str, str]:

@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 
 CLASS_NAME = "Predictor"
 
-_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean"}
+_TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +91,8 @@ def _input(parameter: ast.arg, call: ast.expr, source: str) -> Schema:
     if set(options) != {"default", "description"}:
         raise ValueError(f"{name} must have a default and a description, and nothing else")
 
-    members = _union_members(parameter.annotation)
-    variants = [_type(member) for member in members if ast.unparse(member) != "None"]
+    members = ast.unparse(parameter).partition(": ")[2].split(" | ")
+    variants = [_type(member) for member in members if member != "None"]
     nullable = {"nullable": True} if len(variants) < len(members) else {}
     if options["default"] is None and not nullable:
         raise ValueError(f"Cog would make {name} required: add `| None` to its type")
@@ -109,24 +109,13 @@ def _literal(node: ast.expr, source: str) -> Any:
     return node.value
 
 
-def _union_members(annotation: ast.expr | None) -> list[ast.expr]:
-    if annotation is None:
-        raise ValueError("Every input needs a type")
-    if isinstance(annotation, ast.BinOp):
-        return _union_members(annotation.left) + _union_members(annotation.right)
-    return [annotation]
-
-
-def _type(annotation: ast.expr) -> Schema:
-    match annotation:
-        case ast.Name(id=name) if name in _TYPES:
-            return {"type": _TYPES[name]}
-        case ast.Subscript(value=ast.Name(id="dict")):
-            return {"type": "object"}
-        case ast.Subscript(value=ast.Name(id="list"), slice=item):
-            if (items := _type(item))["type"] != "array":
-                return {"type": "array", "items": items}
-    raise ValueError(f"The input type {ast.unparse(annotation)} is not supported")
+def _type(annotation: str) -> Schema:
+    outer, _, inner = annotation.removesuffix("]").partition("[")
+    if outer == "list" and not inner.startswith("list"):
+        return {"type": "array", "items": _type(inner)}
+    if outer not in _TYPES:
+        raise ValueError(f"The input type {annotation!r} is not supported")
+    return {"type": _TYPES[outer]}
 
 
 def _components(signature: Signature) -> Schema:

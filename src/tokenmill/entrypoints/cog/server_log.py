@@ -7,8 +7,8 @@ import select
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum, auto
 
 from tokenmill.entrypoints.cog.early_cancels import CancelRepeater
 from tokenmill.errors import SetupError
@@ -24,9 +24,13 @@ _REPEATED = "PyThreadState_SetAsyncExc"  # the warning of a cancel that came too
 _URL = re.compile(r"(?<=for url \().*(?=\))|\w+://.*", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
-class Ready:
-    """The server takes predictions."""
+class Event(Enum):
+    """What `tokenmill serve` waits for, beside a `SetupError`."""
+
+    READY = auto()
+    SIGNAL = auto()
+    STOP_REQUEST = auto()
+    SERVER_ENDED = auto()
 
 
 class ServerLog:
@@ -36,7 +40,7 @@ class ServerLog:
     """
 
     def __init__(
-        self, address: str, tell: Callable[[Ready | SetupError], None] | None = None
+        self, address: str, tell: Callable[[Event | SetupError], None] | None = None
     ) -> None:
         self._tell = tell or (lambda _: None)
         self._needless = _TOLD if tell else ()
@@ -101,7 +105,7 @@ class ServerLog:
             elif message.startswith(("Prediction ", "Starting prediction")):
                 self._cancels.discard(fields.get("prediction_id", ""))
         elif message == "Setup complete, now accepting requests":
-            self._tell(Ready())
+            self._tell(Event.READY)
         elif message == "Worker initialization failed":
             # Cog wraps our message in several prefixes of its own.
             _, is_ours, reason = fields["error"].rpartition(f"{SetupError.__name__}: ")
