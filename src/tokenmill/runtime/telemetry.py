@@ -43,7 +43,6 @@ class Telemetry(Collector):
 
     def __init__(self, stats: Callable[[], EngineStats]) -> None:
         self._stats = stats
-        self._stats_line = StatsLine(stats)
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -64,13 +63,16 @@ class Telemetry(Collector):
             self._errors.labels(code)
         for outcome in ("canceled", "failed"):
             self._outcomes.labels(outcome)
+        self._busy, self._closed = Event(), Event()
+        self._thread = Thread(target=self._log_stats, name="tokenmill-stats", daemon=True)
+        self._thread.start()
 
     def page(self) -> bytes:
         """The metrics, in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def note_work(self) -> None:
-        self._stats_line.wake()
+        self._busy.set()
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
@@ -87,28 +89,12 @@ class Telemetry(Collector):
             self._first_token.observe(first_token_seconds)
 
     def close(self) -> None:
-        self._stats_line.close()
-
-
-class StatsLine:
-    """Logs one line every few seconds while there is work, and sleeps when there is none."""
-
-    def __init__(self, stats: Callable[[], EngineStats]) -> None:
-        self._stats = stats
-        self._busy = Event()
-        self._closed = Event()
-        self._thread = Thread(target=self._run, name="tokenmill-stats", daemon=True)
-        self._thread.start()
-
-    def wake(self) -> None:
-        self._busy.set()
-
-    def close(self) -> None:
         self._closed.set()
         self._busy.set()
         self._thread.join()
 
-    def _run(self) -> None:
+    def _log_stats(self) -> None:
+        """Logs one line every few seconds while there is work, and sleeps when there is none."""
         before = self._stats()
         while not self._closed.is_set() and self._busy.wait():
             started = time.monotonic()

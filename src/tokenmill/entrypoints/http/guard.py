@@ -4,6 +4,7 @@ import re
 import secrets
 import socket
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from hashlib import sha256
 
 from starlette.applications import Starlette
@@ -38,7 +39,10 @@ class Guard:
 
     def application(self, routes: Iterable[tuple[str, str, Handler]]) -> Starlette:
         """Each route is a method, a path and a handler, which finds its caller by `caller_of`."""
-        table = [Route(path, self._around(each), methods=[method]) for method, path, each in routes]
+        table = [
+            Route(path, partial(self.answer, handler=handler), methods=[method])
+            for method, path, handler in routes
+        ]
 
         async def no_such_route(request: Request, error: Exception) -> Response:
             assert isinstance(error, HTTPException)
@@ -93,12 +97,6 @@ class Guard:
             )
             raise ApiError(403, message, code="forbidden_host")
         return "loopback"
-
-    def _around(self, handler: Handler) -> Handler:
-        async def endpoint(request: Request) -> Response:
-            return await self.answer(request, handler)
-
-        return endpoint
 
     def _check_key(self, request: Request) -> str:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
