@@ -71,9 +71,14 @@ def test_text_that_only_begins_like_a_file_stays_text():
     assert with_text_files_read(inputs) == inputs
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_an_encoding_that_would_be_a_guess_is_refused(tmp_path, encoding):
-    (tmp_path / "old.txt").write_bytes("Grüße".encode(encoding))
+def test_utf_16_is_known_without_its_mark(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Grüße".encode("utf-16-le"))
+    assert inputs_from_flags([f"prompt=@{tmp_path}/a.txt"], SCHEMAS) == {"prompt": "Grüße"}
+
+
+@pytest.mark.parametrize("content", ["Grüße".encode("cp1252"), "鱻 Hi".encode("utf-16-le")])
+def test_an_encoding_that_would_be_a_guess_is_refused(tmp_path, content):
+    (tmp_path / "old.txt").write_bytes(content)
     with pytest.raises(RequestError, match=r"E1100 .* for prompt .* Save it as UTF-8"):
         inputs_from_flags([f"prompt=@{tmp_path}/old.txt"], SCHEMAS)
 
