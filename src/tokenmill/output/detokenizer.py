@@ -35,20 +35,16 @@ class Detokenizer:
 class _ByteLevel(Detokenizer):
     def __init__(self, token_bytes: TokenBytes) -> None:
         super().__init__(token_bytes)
-        self._unfinished = b""
+        self._decoder = _Utf8Decoder("replace")
 
     def add(self, token_id: int) -> str:
-        data = self._unfinished + self._token_bytes[token_id]
-        text, num_used = codecs.utf_8_decode(data, "replace", False)
-        self._unfinished = data[num_used:]
-        return text
+        return self._decoder.decode(self._token_bytes[token_id])
 
     def flush(self) -> str:
-        data, self._unfinished = self._unfinished, b""
-        return data.decode(errors="replace")
+        return self._decoder.decode(b"", final=True)
 
 
-class _Pieces(Detokenizer):
+class _ByteFallback(Detokenizer):
     """One bad byte turns its whole run of byte tokens into U+FFFD, so a run waits for its end."""
 
     def __init__(self, token_bytes: TokenBytes) -> None:
@@ -88,5 +84,5 @@ class _Pieces(Detokenizer):
 
 
 def new_detokenizer(token_bytes: TokenBytes) -> Detokenizer:
-    kinds = {Decoding.BYTE_LEVEL: _ByteLevel, Decoding.PIECES: _Pieces}
+    kinds = {Decoding.BYTE_LEVEL: _ByteLevel, Decoding.PIECES: _ByteFallback}
     return kinds.get(token_bytes.decoding, Detokenizer)(token_bytes)
