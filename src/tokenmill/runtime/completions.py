@@ -1,20 +1,16 @@
 """A prediction's answers as OpenAI's `chat.completion` and `text_completion` objects."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from array import array
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from itertools import accumulate, starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.output.delta import Delta, ToolCallDelta
 from tokenmill.output.logprobs import spelled
-
-if TYPE_CHECKING:
-    from tokenmill.processing.processor import ValidatedRequest
+from tokenmill.processing.processor import ValidatedRequest
 
 Json = dict[str, Any]
 

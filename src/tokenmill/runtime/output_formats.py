@@ -1,16 +1,12 @@
 """A prediction's output as text, as one JSON object, or as JSON lines."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.output.delta import Delta
+from tokenmill.processing.processor import ValidatedRequest
 from tokenmill.runtime.completions import CompletionWriter
-
-if TYPE_CHECKING:
-    from tokenmill.processing.processor import ValidatedRequest
 
 _PIECE_CHARACTERS = 2**20
 """Cog drops a message over 8 MiB."""

@@ -1,7 +1,5 @@
 """One prediction, from its inputs to its metrics, whichever entrypoint it came through."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
@@ -10,22 +8,20 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from threading import Semaphore
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tokenmill.engine.generation import Generation
 from tokenmill.errors import Code, RequestError, as_request_error, log_server_fault
 from tokenmill.inputs.text_files import with_text_files_read
 from tokenmill.output.delta import Delta
 from tokenmill.output.logprobs import json_safe, logprobs_entry
 from tokenmill.output.processor import OutputProcessor
 from tokenmill.processing.caller import ONLY_CALLER, Caller
+from tokenmill.processing.processor import ValidatedRequest
 from tokenmill.runtime.lanes import in_turn, lane_and_turns, on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
 from tokenmill.runtime.reading import Reader, blocking, finish
-
-if TYPE_CHECKING:
-    from tokenmill.engine.generation import Generation
-    from tokenmill.processing.processor import ValidatedRequest
-    from tokenmill.runtime.service import Service
+from tokenmill.runtime.service import Service
 
 Pause = Callable[[], float]
 """Seconds to wait after a delta, unless the answer ends. New tokens join the next one."""

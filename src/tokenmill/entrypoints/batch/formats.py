@@ -3,14 +3,12 @@
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenmill.entrypoints.batch.input_file import MAX_LINE_CHARACTERS, OPENAI_FIELDS, Line
 from tokenmill.errors import RequestError
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.json_values import parse_document
-
-Json = dict[str, Any]
+from tokenmill.runtime.completions import Json
 
 _OPENAI_ID = "batch_req_"
 
@@ -22,10 +20,6 @@ class Answer:
     is_error: bool
     lora: object = None
     """Whatever the request names as its adapter."""
-
-    def with_field(self, name: str, value: object) -> str:
-        """The text, with one more field at its end."""
-        return f"{self.text.rstrip()[:-1]}, {json.dumps({name: value})[1:]}\n"
 
 
 @dataclass(slots=True)

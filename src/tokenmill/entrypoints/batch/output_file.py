@@ -1,6 +1,7 @@
 """A batch's output, which is also the only record of how far the job has come."""
 
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +59,8 @@ class OutputFile:
     def write(self, answer: Answer) -> None:
         text = answer.text
         if self._provenance:
-            text = answer.with_field("made_by", self._provenance.of_line(answer.lora))
+            made_by = json.dumps(self._provenance.of_line(answer.lora))
+            text = text.removesuffix("}\n") + f', "made_by": {made_by}}}\n'
         with _naming_faults(self._path):
             if self._cut_off_at is not None:
                 self._file.truncate(self._cut_off_at)

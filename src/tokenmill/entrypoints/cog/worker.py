@@ -28,6 +28,7 @@ from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
 from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.locate import find_model
+from tokenmill.processing.processor import ValidatedRequest
 from tokenmill.runtime.logs import configure_logging
 from tokenmill.runtime.prediction import Prediction, pause_among
 from tokenmill.runtime.service import Service
@@ -37,7 +38,6 @@ from tokenmill.runtime.telemetry import Telemetry
 if TYPE_CHECKING:
     from tokenmill.entrypoints.cog.front import Front
     from tokenmill.entrypoints.http.server import HttpServer
-    from tokenmill.processing.processor import ValidatedRequest
 
 # Cog drops a message over 8 MiB, and with it every later one of that prediction.
 _METRIC_BYTES = 7 * 2**20
@@ -163,19 +163,16 @@ class Worker:
         )
 
     def _stream(
-        self, prediction: Prediction, validated: "ValidatedRequest", on_end: ExitStack
+        self, prediction: Prediction, validated: ValidatedRequest, on_end: ExitStack
     ) -> Generator[str, None, None]:
         with on_end:
             self._streams.add(prediction)
             try:
-                yield from prediction.stream(validated, self._pause)
+                yield from prediction.stream(validated, lambda: pause_among(len(self._streams)))
             except CancelledError:
                 raise cog.CancelationException from None
             finally:
                 self._streams.discard(prediction)
-
-    def _pause(self) -> float:
-        return pause_among(len(self._streams))
 
     def _report(self, prediction: Prediction) -> None:
         prediction.close()

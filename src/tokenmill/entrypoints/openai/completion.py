@@ -1,12 +1,10 @@
 """One request for completions, run as a prediction for each of its prompts."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import lora_input
@@ -16,13 +14,11 @@ from tokenmill.inputs.fields import invalid
 from tokenmill.output.delta import Delta
 from tokenmill.processing.answer_length import check_reported
 from tokenmill.processing.caller import ONLY_CALLER, new_group
+from tokenmill.processing.processor import ValidatedRequest
 from tokenmill.runtime.completions import CompletionWriter, Json
 from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.prediction import Pause, Prediction, pause_when_unwatched
-
-if TYPE_CHECKING:
-    from tokenmill.processing.processor import ValidatedRequest
-    from tokenmill.runtime.service import Service
+from tokenmill.runtime.service import Service
 
 MAX_PROMPT_TOKENS = 2_000_000
 """In a list of prompts, since each sequence holds its own while it waits."""

@@ -1,21 +1,17 @@
 """A prediction as Python values: a stream of pieces, or one result."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 from tokenmill.errors import RequestError
+from tokenmill.processing.processor import ValidatedRequest
 from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
 from tokenmill.runtime.prediction import Pause, Prediction, no_pause, pause_when_unwatched
 from tokenmill.runtime.reading import blocking, finish
-
-if TYPE_CHECKING:
-    from tokenmill.processing.processor import ValidatedRequest
 
 
 @dataclass(frozen=True, slots=True)
