@@ -1,13 +1,19 @@
+import asyncio
 from contextlib import closing
 from fractions import Fraction
 
 import pytest
+from starlette.requests import Request
+from starlette.responses import Response
 
 from tokenmill import SetupError
 from tokenmill.backends import machine
+from tokenmill.entrypoints.http.admission import Uploads
+from tokenmill.entrypoints.http.guard import Guard
 from tokenmill.entrypoints.ray import build_openai_app, placement
 from tokenmill.entrypoints.ray.affinity import session_of
 from tokenmill.entrypoints.ray.placement import Share, load_replica, settings_to_send, share_out
+from tokenmill.entrypoints.ray.serve import Router
 from tokenmill.runtime.settings import Settings
 
 CARDS = {"CPU": 32, "GPU": 4}
@@ -88,3 +94,21 @@ def test_a_session_lasts_through_its_turns_and_is_not_shared_by_a_system_prompt(
         first, longer, other = (session_of({"prompt": p}) for p in (start, start + more, more))
         assert first == longer != other
     assert {session_of(body) for body in ([], {"messages": 1}, {"prompt": []})} == {None}
+
+
+def test_the_router_reads_no_body_from_a_caller_without_a_key():
+    router, forwarded = Router.__new__(Router), []
+
+    async def forward(request, body, session):
+        forwarded.append(body)
+        return Response()
+
+    async def receive():
+        return {"type": "http.request", "body": b"{}"}
+
+    router._guard, router._uploads = Guard(Settings(api_key="k")), Uploads()
+    router._forward = forward
+    for path, headers in (("/health", []), ("/tokenize", [(b"x-api-key", b"k")])):
+        scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+        asyncio.run(router(Request(scope, receive)))
+    assert forwarded == [b"", b"{}"]

@@ -135,6 +135,8 @@ class Router:
         return await self._guard.answer(request, self._read)
 
     async def _read(self, request: Request) -> Response:
+        if "caller" not in request.scope:  # Anyone may ask for the health, so no body is read.
+            return await self._forward(request, b"", None)
         async with self._uploads.body_of(request) as body:
             session = request.headers.get("x-session-id")
             session = session or await self._uploads.parsed(_session_in, body)
