@@ -25,6 +25,9 @@ def test_model_names_an_adapter_once_there_is_one(tiny_model, tmp_path):
 
         served, plain = ask("pirate")
         assert (served, plain) == (tiny_model.name, llm.generate(**ASK).text)
+        (tmp_path / "run" / "checkpoint-500").mkdir(parents=True)
+        with pytest.raises(openai.NotFoundError):
+            ask("run")
 
         write_adapter(tmp_path / "pirate", random_factors(llm._service.model_info.adapter_shapes))
         write_adapter(tmp_path / "dora", {}, use_dora=True)

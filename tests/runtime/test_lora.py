@@ -31,6 +31,7 @@ def save_base(folder, name="llama", **options):
 
 
 def serve(model, tmp_path, **settings):
+    (tmp_path / "loras").mkdir(exist_ok=True)
     return LLM(model, lora_dir=tmp_path / "loras", kv_cache_tokens=2048, threads=1, **settings)
 
 
@@ -212,17 +213,8 @@ def test_an_adapter_beside_whole_weights_needs_the_setting(llm, base, tmp_path):
             assert answer(served) == answer(llm, lora=lora)
 
 
-@pytest.mark.parametrize(
-    ("name", "warning"),
-    [("typo", "no such folder"), ("weights/loras", ""), ("", "")],
-)
-def test_a_folder_in_which_no_adapter_can_be_found_is_named(base, tmp_path, caplog, name, warning):
+@pytest.mark.parametrize(("name", "why"), [("a", "itself an adapter"), ("typo", "no such folder")])
+def test_a_folder_in_which_no_adapter_can_be_found_is_refused(base, tmp_path, name, why):
     write_adapter(tmp_path / "a", {})
-    LLM(base, lora_dir=tmp_path / name, kv_cache_tokens=64, backend="cpu", threads=1).close()
-    assert warning in caplog.text and ("LORA_DIR" in caplog.text) == bool(warning)
-
-
-def test_a_folder_that_is_itself_an_adapter_is_refused(base, tmp_path):
-    write_adapter(tmp_path / "a", {})
-    with pytest.raises(SetupError, match="itself an adapter"):
-        LLM(base, lora_dir=tmp_path / "a")
+    with pytest.raises(SetupError, match=why):
+        LLM(base, lora_dir=tmp_path / name)

@@ -99,6 +99,9 @@ class Loras:
     def names(self) -> list[str]:
         return installed_names(self._options.folder)
 
+    def has_folder(self, name: str) -> bool:
+        return subfolder(self._options.folder, name) is not None
+
     def is_installed(self, name: str) -> bool:
         return is_installed(self._options.folder, name)
 

@@ -165,7 +165,7 @@ def _check_lora_dir(folder: Path) -> None:
         )
     # By its end, because `serve` hands its worker the default as a whole path.
     if not folder.is_dir() and not folder.match(str(default)):
-        log.warning("TOKENMILL_LORA_DIR is %s, but there is no such folder.", folder)
+        raise SetupError(f"TOKENMILL_LORA_DIR is {folder}, but there is no such folder. Make it.")
 
 
 def _warn_if_lowered(setting: str, wanted: int | None, served: int) -> None:

@@ -29,7 +29,7 @@ def adapter_named(service: Service, model: str) -> str | None:
         return None
     if service.loras.is_installed(model):
         return model
-    if not service.loras.names():
+    if not service.loras.names() and not service.loras.has_folder(model):
         return None
     message = (
         f"The model {model[:_MAX_QUOTED_NAME]!a} does not exist. "
