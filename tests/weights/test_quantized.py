@@ -5,7 +5,7 @@ import torch
 
 from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.weights.alignment import PADDING, align
-from tokenmill.weights.weight import Weight, join, join_runs
+from tokenmill.weights.weight import Weight, join_runs
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -16,7 +16,8 @@ def test_slices_and_joins_keep_the_values(kind):
     picked = torch.tensor([4, 0, 5])
     assert weight.rows(picked).dequantize().equal(whole[picked])
     parts = [weight.rows(range(first, 6, 2)).columns(range(290, 555)) for first in (0, 1)]
-    assert join(parts).dequantize().equal(torch.cat([whole[::2], whole[1::2]])[:, 290:555])
+    (joined,) = join_runs(parts)
+    assert joined.dequantize().equal(torch.cat([whole[::2], whole[1::2]])[:, 290:555])
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -44,5 +45,3 @@ def test_only_neighbours_of_one_format_and_grouping_are_joined():
     parts = [random_quantized(kind, 2, 256, seed) for seed, kind in enumerate(kinds)]
     runs = join_runs([*parts, Weight(torch.ones(1, 256)), Weight(torch.ones(2, 256))])
     assert [run.shape[0] for run in runs] == [4, 2, 2, 2, 3]
-    with pytest.raises(ValueError, match="grouped differently"):
-        join(parts[3:])

@@ -8,7 +8,7 @@ from tests.support.tiny_models import TUNED, random_tokens
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selection import open_backend
 from tokenmill.models.loader import build_model
-from tokenmill.weights.weight import Weight, join
+from tokenmill.weights.weight import Weight, join_runs
 
 
 def test_slices_copy_nothing_and_join_back_into_the_whole():
@@ -17,14 +17,14 @@ def test_slices_copy_nothing_and_join_back_into_the_whole():
     corner = bottom.columns(range(4, 6)).transposed()
     assert corner.values.tolist() == [[10, 16, 22], [11, 17, 23]]
     assert corner.values.data_ptr() == whole.values[1, 4].data_ptr()
-    joined = join([top, bottom])
+    (joined,) = join_runs([top, bottom])
     assert torch.equal(joined.values, whole.values)
     assert corner.format == joined.format == "int8"
 
 
 def test_one_matmul_does_not_mix_formats():
-    with pytest.raises(ValueError, match="cannot mix formats"):
-        join([Weight(torch.ones(1, 2)), Weight(torch.ones(1, 2), "int8")])
+    parts = [Weight(torch.ones(1, 2)), Weight(torch.ones(1, 2), "int8")]
+    assert [run.format for run in join_runs(parts)] == ["float", "int8"]
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

@@ -6,6 +6,8 @@ dequantization gives. Back ends keep it packed, and never quantize it again.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul
 from typing import Literal, Self
 
 import torch
@@ -150,11 +152,6 @@ def as_index(span: range | Tensor) -> slice | Tensor:
 
 
 def _product(factors: Sequence[Factor]) -> Tensor:
-    result = None
-    for factor in factors:
-        values = factor.values.float()
-        if values.shape[1] > 1:
-            values = values.index_select(1, factor.groups)
-        result = values if result is None else result * values
-    assert result is not None
-    return result
+    """A factor with one group is left as a column, which broadcasts."""
+    grids = ((factor.values.float(), factor.groups) for factor in factors)
+    return reduce(mul, (v.index_select(1, groups) if v.shape[1] > 1 else v for v, groups in grids))

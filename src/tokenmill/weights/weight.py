@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self, TypeVar, cast
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -73,8 +73,6 @@ class Adapter:
 
 AnyWeight = Weight | QuantizedWeight
 
-_Part = TypeVar("_Part", bound=AnyWeight)
-
 
 def can_join(first: AnyWeight, second: AnyWeight) -> bool:
     if isinstance(first, QuantizedWeight) and isinstance(second, QuantizedWeight):
@@ -82,21 +80,18 @@ def can_join(first: AnyWeight, second: AnyWeight) -> bool:
     return first.format == second.format
 
 
-def join(parts: Sequence[_Part]) -> _Part:
-    """Gives the rows of all parts, as one fused projection."""
-    if not all(can_join(parts[0], part) for part in parts[1:]):
-        raise ValueError("One matmul cannot mix formats, or columns that are grouped differently.")
-    if floats := [part for part in parts if isinstance(part, Weight)]:
-        return cast(_Part, Weight(torch.cat([part.values for part in floats]), floats[0].format))
-    return cast(_Part, join_quantized(cast(Sequence[QuantizedWeight], parts)))
-
-
-def join_runs(parts: Sequence[_Part]) -> list[_Part]:
+def join_runs(parts: Sequence[AnyWeight]) -> list[AnyWeight]:
     """Gives the same rows in the same order, with neighbours joined where they can be."""
-    runs: list[list[_Part]] = []
+    runs: list[list[Any]] = []
     for part in parts:
         if runs and can_join(runs[-1][0], part):
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [run[0] if len(run) == 1 else join(run) for run in runs]
+    return [run[0] if len(run) == 1 else _join(run) for run in runs]
+
+
+def _join(run: list[Any]) -> AnyWeight:
+    if isinstance(run[0], Weight):
+        return Weight(torch.cat([part.values for part in run]), run[0].format)
+    return join_quantized(run)
