@@ -11,7 +11,7 @@ from tests.media.refusals import refused
 from tests.support.doc_examples import code_blocks
 from tests.support.hub import SMALLEST, model_folder, model_name
 from tests.support.tiny_models import load_oracle, save_tiny_model
-from tokenmill.weights.checkpoint import open_checkpoint
+from tokenmill.models.checkpoint import open_checkpoint
 
 PROMPT = "What is the capital of France?"
 

@@ -14,10 +14,11 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.loader import ModelOptions, check_config
 from tokenmill.models.memory import check_room
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import SafetensorsCheckpoint, open_checkpoint
+from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 
 
 @pytest.fixture(scope="module", params=["llama", "bloom"])

@@ -19,4 +19,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    return GgufCheckpoint(path, GGUF_READERS) if is_gguf(path) else folders.open_checkpoint(path)
+    if is_gguf(path):
+        return GgufCheckpoint(path, GGUF_READERS)
+    return folders.SafetensorsCheckpoint(path, folders.read_config(path))

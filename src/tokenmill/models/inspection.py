@@ -21,7 +21,6 @@ from tokenmill.models.loading.source import HEAD, format_at_load
 from tokenmill.models.memory import size_text, stored_formats, tuned_bytes
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.vision.loader import tower_bytes
-from tokenmill.weights.formats.matrices import scheme_notes
 from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.formats.packings import Fp8
 from tokenmill.weights.gguf.header import is_gguf
@@ -61,7 +60,7 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
         check_device(config, options)
         plan = plan_model(path, config, options)
         gguf, scheme = open_checkpoint(path) if is_gguf(path) else None, read_scheme(config)
-        notes = gguf.notes if gguf else scheme_notes(scheme) if scheme else ()
+        notes = gguf.notes if gguf else scheme.notes if scheme else ()
         if isinstance(plan, Architecture):
             found = _tuned(gguf, config, plan, options)
         else:

@@ -1,17 +1,19 @@
-"""Opens a folder of safetensors files with their config.json."""
+"""Opens a folder of safetensors files, and checks its quantized matrices against its config."""
 
 import math
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.formats.matrices import PackedMatrices
-from tokenmill.weights.formats.methods import read_scheme
+from tokenmill.weights.formats.methods import Scheme, read_scheme, unsupported
+from tokenmill.weights.formats.packings import Packing, Parts
 from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
-from tokenmill.weights.safetensors import list_tensors
+from tokenmill.weights.safetensors import StoredTensor, list_tensors
 from tokenmill.weights.side_files import read_json
 from tokenmill.weights.weight import AnyWeight, Weight
 
@@ -21,6 +23,14 @@ _WRAPPERS = re.compile(
 )
 """What DDP and Lightning put before a name, and torch.compile, FSDP and activation checkpointing
 anywhere in it."""
+_CODES = ("qweight", "weight_packed", "blocks", "weight")
+_STACK = re.compile(r"(.*\.experts\.(?:gate_up_proj|down_proj))(?:_(\w+))?")
+"""Stacked experts are a parameter and not a module, so their tensors' names have no dot."""
+_STACK_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
+_UNAPPLIED = re.compile(
+    r"(?:input|output|activation|q|k|v|kv|prob)_(?:global_)?(?:scale|scale_ub|zero_point)|[kv]_bias"
+)
+"""These tensors are for rounding the activations and the cache, which we keep in more bits."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -50,10 +60,6 @@ def _tools_own_config(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    return SafetensorsCheckpoint(path, read_config(path))
-
-
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
         self.config = config or {}
@@ -65,17 +71,20 @@ class SafetensorsCheckpoint(Checkpoint):
                 stored[plain] = stored.pop(name)
                 prefix = name[: max(match.end() for match in _WRAPPERS.finditer(name))]
                 self.wrapped_prefixes[prefix] = _WRAPPERS.sub("", prefix)
-        self._packed = PackedMatrices(stored, self.config)
-        self.notes = self._packed.notes
-        self.tensors = self._packed.tensors | {
-            name: TensorInfo(each.shape, each.dtype, each.end - each.start)
-            for name, each in stored.items()
-            if name not in self._packed.claimed
-        }
+        self.tensors: dict[str, TensorInfo] = {}
+        self._readers: dict[str, tuple[Packing, Parts]] = {}
+        scheme = read_scheme(self.config)
+        claimed = self._find_matrices(scheme) if scheme else set()
+        for name, each in stored.items():
+            if name not in claimed:
+                self.tensors[name] = TensorInfo(each.shape, each.dtype, each.end - each.start)
 
     def load(self, name: str, expert: int | None = None) -> AnyWeight:
-        if name in self._packed.tensors:
-            return self._packed.load(name, expert)
+        if name in self._readers:
+            (packing, parts), info = self._readers[name], self.tensors[name]
+            assert info.format and (expert is None) == (parts.num_experts is None)
+            shape = (info.shape[-2], info.shape[-1])
+            return packing.read(replace(parts, expert=expert), shape, info.format)
         self._float_type(name)
         values = self._stored[name].map()
         return Weight(values if expert is None else values[expert])
@@ -88,6 +97,50 @@ class SafetensorsCheckpoint(Checkpoint):
                 sizes.setdefault(math.prod(info.shape), self._float_type(name))
         return sizes[max(sizes)]
 
+    def _find_matrices(self, scheme: Scheme) -> set[str]:
+        """Lists the quantized matrices, and gives the stored names that are accounted for."""
+        claimed = set()
+        modules: dict[str, dict[str, str]] = {}
+        for name in self._stored:
+            module, key = _split(name)
+            if _UNAPPLIED.fullmatch(key):
+                claimed.add(name)
+            elif key != "bias":
+                modules.setdefault(module, {})[key] = name
+        for module, names in modules.items():
+            parts = Parts(module, {key: self._stored[name] for key, name in names.items()})
+            codes = parts.stored.get(parts.first_of(*_CODES))
+            if codes and codes.dtype not in FLOATS:
+                self._add_matrix(parts, scheme)
+                claimed.update(names.values())
+            elif module.endswith((".act", ".gelu_impl")) and "scales" in names:
+                raise unsupported(f"AWQ that scales an activation, in {module}")
+        only_floats = (
+            f"config.json says that the model is quantized ({scheme.name}), but every weight is "
+            "stored in floats. They are served as they are, and no scale is applied."
+        )
+        self.notes = scheme.notes if self._readers else [only_floats]
+        return claimed
+
+    def _add_matrix(self, parts: Parts, scheme: Scheme) -> None:
+        module, codes = parts.module, parts.stored[parts.first_of(*_CODES)]
+        if (packing := scheme.packing(module)) is None:
+            raise parts.mismatch(f"it is stored as {codes.dtype}, and no scheme names it")
+        if len(codes.shape) > 2:
+            parts.num_experts = codes.shape[0]
+            parts.is_transposed = _is_transposed(module, self._stored, self.config)
+        shape, format = packing.check(parts)
+        if unknown := sorted(parts.stored.keys() - parts.expected):
+            raise unsupported(f"{scheme.name} with a {unknown[0]}, in {module}")
+        name = module if _STACK.fullmatch(module) else f"{module}.weight"
+        num_bytes = sum(each.end - each.start for each in parts.stored.values())
+        stack = (parts.num_experts,) if parts.num_experts else ()
+        is_transposed = parts.is_transposed or "blocks" in parts
+        self.tensors[name] = TensorInfo(
+            (*stack, *shape), format.name, num_bytes, format, is_transposed
+        )
+        self._readers[name] = packing, parts
+
     def _float_type(self, name: str) -> torch.dtype:
         if (dtype := self._stored[name].dtype) in FLOATS:
             return FLOATS[dtype]
@@ -96,3 +149,21 @@ class SafetensorsCheckpoint(Checkpoint):
             "not say how. Use the config.json that was saved with these weights, or the 16-bit "
             "checkpoint that they were made from."
         )
+
+
+def _split(name: str) -> tuple[str, str]:
+    if match := _STACK.fullmatch(name):
+        return match[1], _STACK_KEYS.get(match[2], match[2])
+    module, _, key = name.rpartition(".")
+    return module, key
+
+
+def _is_transposed(
+    module: str, stored: Mapping[str, StoredTensor], config: Mapping[str, Any]
+) -> bool:
+    """Some families stack their experts as `[in, out]`, and tools quantize them in place."""
+    parent, size = module.rpartition(".")[0], config.get("text_config", config).get("hidden_size")
+    first, second = stored.get(f"{parent}.gate_up_proj"), stored.get(f"{parent}.down_proj")
+    if not (first and second and len(first.shape) == len(second.shape) == 3):
+        return False
+    return second.shape[2] == size and size in (first.shape[1], 2 * first.shape[1])

@@ -13,8 +13,8 @@ from tests.backends.cuda.support.children import ROOT
 from tests.backends.cuda.support.slow import slow
 from tests.support.quantized_checkpoints import gptq, quantize_folder
 from tests.support.tiny_models import save_tiny_model
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.gpu_kernels import _FirstOfEachKind
-from tokenmill.weights.checkpoint import open_checkpoint
 
 # Root could write to a read-only folder all the same.
 _UNPRIVILEGED = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []

@@ -26,8 +26,8 @@ from tokenmill.backends.cuda.startup_check import CheckedBackend
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.tuned import TunedModel, find_language_model
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 
 pytestmark = pytest.mark.only_if(not IS_INTERPRETING)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests.models.checkpoints import edit_config, edit_tensors
 from tests.support import quantized_checkpoints as write
 from tokenmill.errors import SetupError
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.formats.methods import read_scheme
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"

@@ -29,6 +29,21 @@ class Scheme:
     quantizes_activations: bool = False
     quantizes_cache: bool = False
 
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if self.quantizes_activations:
+            notes.append(
+                f"This {self.name} checkpoint also describes how to round activations. Only its "
+                "weights' scales are applied, and activations keep the back end's own precision."
+            )
+        if self.quantizes_cache:
+            notes.append(
+                "The checkpoint's scales for the KV cache are not applied. The cache has 16 bits, "
+                "or 8 with TOKENMILL_KV_CACHE_DTYPE=int8."
+            )
+        return notes
+
 
 def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     """None if the model is not quantized."""

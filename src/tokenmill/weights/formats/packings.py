@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from tokenmill.weights.formats.parts import Parts
+from tokenmill.errors import SetupError
 from tokenmill.weights.quantized import (
     FP4_LEVELS,
     Factor,
@@ -15,6 +16,7 @@ from tokenmill.weights.quantized import (
     QuantizedFormat,
     QuantizedWeight,
 )
+from tokenmill.weights.safetensors import DTYPES, StoredTensor
 
 Shape = tuple[int, int]
 
@@ -27,6 +29,65 @@ _NVFP4 = QuantizedFormat(
     "NVFP4", 4, FP4_LEVELS, (FactorFormat(torch.float8_e4m3fn, 16), FactorFormat(torch.float32))
 )
 _MXFP4 = QuantizedFormat("MXFP4", 4, FP4_LEVELS, (FactorFormat(torch.float8_e8m0fnu, 32),))
+
+
+@dataclass(slots=True)
+class Parts:
+    """The stored tensors of one matrix. Of a stack it shows one expert's, with rows as outputs."""
+
+    module: str
+    stored: dict[str, StoredTensor]
+    """The tensors, by what follows the module's name, such as `qweight`."""
+    num_experts: int | None = None
+    is_transposed: bool = False
+    expert: int | None = None
+    expected: set[str] = field(default_factory=set)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.stored
+
+    def first_of(self, *keys: str) -> str:
+        return next((key for key in keys if key in self.stored), keys[0])
+
+    def shape(self, key: str, dtypes: Collection[str], rank: int | None = None) -> tuple[int, ...]:
+        """Gives the shape of a tensor that must be there, in one of these types."""
+        if key not in self.stored:
+            raise self.mismatch(f"it has no {key}")
+        stored = self.stored[key]
+        self.expected.add(key)
+        if stored.dtype not in dtypes:
+            raise self.mismatch(f"its {key} is {stored.dtype}, not {' or '.join(dtypes)}")
+        shape = stored.shape[1:] if self._is_stacked(key) else stored.shape
+        if rank not in (None, len(shape)) or 0 in shape:
+            raise self.mismatch(f"its {key} has shape {list(shape)}")
+        return shape[::-1] if self.is_transposed else shape
+
+    def expect(self, key: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> torch.dtype:
+        """Any of the shapes will do. Tools differ in where they put axes of length 1."""
+        found = self.shape(key, dtypes)
+        if _squeezed(found) not in map(_squeezed, shapes):
+            raise self.mismatch(f"its {key} has shape {list(found)}, not {list(shapes[0])}")
+        return DTYPES[self.stored[key].dtype]
+
+    def read(self, key: str) -> Tensor:
+        tensor = self.stored[key].map()
+        if self._is_stacked(key):
+            tensor = tensor[self.expert]
+        return tensor.T if self.is_transposed and tensor.dim() == 2 else tensor
+
+    def mismatch(self, how: str) -> SetupError:
+        return SetupError(
+            f"{self.module} is not quantized as config.json says: {how}. Use the config.json that "
+            "was saved with these weights."
+        )
+
+    def _is_stacked(self, key: str) -> bool:
+        """Experts may share a scale."""
+        return self.stored[key].shape[:1] == (self.num_experts,)
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 class Packing(ABC):

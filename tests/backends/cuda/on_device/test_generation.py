@@ -26,10 +26,10 @@ from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import AdapterRequest, Request
 from tokenmill.models.architecture import read_architecture
+from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.loader import build_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint, read_config
 from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.weight import Adapter, LoraWeights, Weight
 

@@ -25,10 +25,10 @@ from tokenmill.backends.cuda.card import REPLICATE_CARDS
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.gpu_kernels import _AbsentPeers, prebuild
 from tokenmill.models.loader import ModelOptions, load_model, plan_model
 from tokenmill.models.tuned import load_tuned
-from tokenmill.weights.checkpoint import open_checkpoint
 
 _CALL = r"\b(cu[A-Z]\w+)\("
 _LIBCUDA = """
