@@ -77,7 +77,7 @@ def test_a_sound_back_end_agrees(quantize, monkeypatch):
     assert compare_with_reference(ReferenceBackend(), quantize).holds
     # The weights are whole int8 steps, so evening out the table's columns is all that rounds.
     monkeypatch.setattr(
-        "tokenmill.backends.reference.linear.measure_columns", lambda table: (0.0, 1.0)
+        "tokenmill.backends.reference.rows.measure_columns", lambda table: (0.0, 1.0)
     )
     agreement = compare_with_reference(ReferenceBackend(), quantize)
     assert agreement.holds and agreement.logprob_error < 1e-4

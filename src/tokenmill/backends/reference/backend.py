@@ -31,11 +31,16 @@ from tokenmill.backends.protocol import (
     Norm,
     NormWeights,
 )
-from tokenmill.backends.reference.attention import KVCache, PagedAttention
-from tokenmill.backends.reference.experts import RoutedExperts
-from tokenmill.backends.reference.gated_delta import GatedDelta
-from tokenmill.backends.reference.linear import Dense, Head, LoraDense, Matrix
-from tokenmill.backends.reference.rows import ACTIVATIONS, normalize
+from tokenmill.backends.reference.mixers import GatedDelta, KVCache, PagedAttention
+from tokenmill.backends.reference.rows import (
+    ACTIVATIONS,
+    Dense,
+    Head,
+    LoraDense,
+    Matrix,
+    RoutedExperts,
+    normalize,
+)
 from tokenmill.backends.reference.step import Step
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import (
