@@ -118,10 +118,6 @@ class SelfCheck:
         return Agreement(max(errors), self._tolerance, len(errors), num_wrong)
 
 
-def compare_with_reference(backend: Backend, quantize: Quantization | None = None) -> Agreement:
-    return SelfCheck(backend, quantize).run()
-
-
 def _run(
     launch: Launch, steps: Sequence[tuple[Batch, list[SamplingMetadata]]]
 ) -> list[list[Token]]:

@@ -17,6 +17,8 @@ FloatFormat = Literal["float", "bf16", "int8"]
 
 WeightFormat = FloatFormat | QuantizedFormat
 
+_SAMPLED_ROWS = 4096
+
 
 @dataclass(frozen=True, slots=True)
 class Weight:
@@ -95,3 +97,15 @@ def _join(run: list[Any]) -> AnyWeight:
     if isinstance(run[0], Weight):
         return Weight(torch.cat([part.values for part in run]), run[0].format)
     return join_quantized(run)
+
+
+def measure_columns(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and spread. `(table - means) / spreads` is what should be quantized.
+
+    GPT-2's table of tokens has nearly constant columns that meet huge activations. In int8 as they
+    are, those alone cost several percent of perplexity.
+    """
+    sample = table[:: max(1, len(table) // _SAMPLED_ROWS)].float()
+    spreads, means = torch.std_mean(sample, dim=0, correction=0)
+    # A column that is constant in the sample may not be so in the rest.
+    return means, spreads.clamp(min=spreads.mean().item() / 16 or 1.0)

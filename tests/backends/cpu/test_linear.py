@@ -12,7 +12,7 @@ from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.fusion import fuse
 from tokenmill.backends.protocol import AttentionSpec, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.selfcheck import compare_with_reference
+from tokenmill.backends.selfcheck import SelfCheck
 from tokenmill.weights.weight import Weight
 
 # Errors are relative to the root mean square of the right result.
@@ -143,7 +143,7 @@ def test_norms_agree(path, width, centered):
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_whole_model_agrees(path, quantize):
-    agreement = compare_with_reference(cpu_backend(path), quantize)
+    agreement = SelfCheck(cpu_backend(path), quantize).run()
     assert agreement.holds, str(agreement)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.selfcheck import DEFAULT_SAMPLING, SelfCheck, compare_with_reference
+from tokenmill.backends.selfcheck import DEFAULT_SAMPLING, SelfCheck
 from tokenmill.weights.weight import Weight
 
 
@@ -74,12 +74,12 @@ FAULTS = {
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_a_sound_back_end_agrees(quantize, monkeypatch):
-    assert compare_with_reference(ReferenceBackend(), quantize).holds
+    assert SelfCheck(ReferenceBackend(), quantize).run().holds
     # The weights are whole int8 steps, so evening out the table's columns is all that rounds.
     monkeypatch.setattr(
         "tokenmill.backends.reference.rows.measure_columns", lambda table: (0.0, 1.0)
     )
-    agreement = compare_with_reference(ReferenceBackend(), quantize)
+    agreement = SelfCheck(ReferenceBackend(), quantize).run()
     assert agreement.holds and agreement.logprob_error < 1e-4
 
 

@@ -7,15 +7,16 @@ from numpy.typing import NDArray
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.program import Exchange, Program
 from tokenmill.backends.cpu.runtime import Runtime, floats_at
-from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.step import (
     NO_SLOT,
+    RESULT,
     Batch,
     PendingTokens,
     Samples,
     SamplingMetadata,
     StepLimits,
     resolve_samples,
+    unpack_tokens,
 )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.paths import KernelPath
@@ -18,7 +17,7 @@ from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.cpu.tape import Value
 from tokenmill.backends.protocol import Activation, ClampedSwiglu, Layout
 from tokenmill.weights.quantized import QuantizedFormat, QuantizedWeight
-from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, can_join
+from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, can_join, measure_columns
 
 Format = IntEnum("Format", ["BF16", "INT16", "INT8", "BYTES", "SHORTS", "FLOATS"], start=0)
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2}

@@ -14,8 +14,8 @@ from tokenmill.backends.cuda.kernels.sampling import sample_tokens
 from tokenmill.backends.cuda.packing import Bucket, Needs, bucket_sizes, pack_samples
 from tokenmill.backends.cuda.records import words_in
 from tokenmill.backends.protocol import Forward
-from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.step import (
+    RESULT,
     Batch,
     PendingTokens,
     Samples,
@@ -23,6 +23,7 @@ from tokenmill.backends.step import (
     Token,
     pages_for,
     resolve_samples,
+    unpack_tokens,
 )
 
 

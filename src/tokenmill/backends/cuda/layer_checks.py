@@ -17,16 +17,17 @@ from tokenmill.backends.cuda.precompile import Size
 from tokenmill.backends.cuda.records import words_in
 from tokenmill.backends.protocol import Attention, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.selfcheck import DEFAULT_SAMPLING
 from tokenmill.backends.step import (
     NO_SLOT,
+    RESULT,
     Batch,
     SamplingMetadata,
     SamplingParams,
     Token,
     pages_for,
+    unpack_tokens,
 )
 
 _TOLERANCE = 0.05

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.rowwise import apply_columns, downcast, reorder
 from tokenmill.backends.protocol import BackendOptions
-from tokenmill.weights.weight import AnyWeight, Weight, can_join
+from tokenmill.weights.weight import AnyWeight, Weight, can_join, measure_columns
 
 _VOCAB_MULTIPLE = 16
 """cuBLAS has no fast kernel for an odd width, such as GPT-2's 50257."""

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.backends.columns import measure_columns
 from tokenmill.backends.machine import compute_dtype
 from tokenmill.backends.protocol import (
     Activation,
@@ -21,7 +20,7 @@ from tokenmill.backends.protocol import (
 )
 from tokenmill.backends.reference.step import Step
 from tokenmill.backends.step import NO_SLOT
-from tokenmill.weights.weight import AnyWeight, Weight
+from tokenmill.weights.weight import AnyWeight, Weight, measure_columns
 
 Place = Callable[[Tensor], Tensor]
 """Copies a tensor to the device, in float32."""

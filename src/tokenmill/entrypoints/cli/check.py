@@ -11,7 +11,7 @@ import torch
 
 from tokenmill.backends import machine
 from tokenmill.backends.selection import open_backend
-from tokenmill.backends.selfcheck import compare_with_reference
+from tokenmill.backends.selfcheck import SelfCheck
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import find_model
 from tokenmill.runtime.prediction import Prediction
@@ -42,7 +42,7 @@ def _report(settings: Settings) -> Iterator[str]:
     is_fallback = settings.backend == "auto" and backend.name == "reference"
     yield f"Back end  {backend.description} ({'the fallback' if is_fallback else reason})"
 
-    agreement = compare_with_reference(backend, settings.quantize)
+    agreement = SelfCheck(backend, settings.quantize).run()
     if not agreement.holds:
         raise SetupError(f"Kernels   FAILED: {agreement} Set TOKENMILL_BACKEND=reference.")
     yield f"Kernels   ok: {agreement}"

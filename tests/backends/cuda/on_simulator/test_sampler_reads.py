@@ -12,9 +12,8 @@ from tests.backends.cuda.support.slow import slow
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
 from tokenmill.backends.cuda.packing import pack_samples
 from tokenmill.backends.cuda.records import METADATA, Step, words_in
-from tokenmill.backends.results import RESULT, unpack_tokens
 from tokenmill.backends.sampler import sample
-from tokenmill.backends.step import SamplingMetadata, SamplingParams
+from tokenmill.backends.step import RESULT, SamplingMetadata, SamplingParams, unpack_tokens
 
 pytestmark = slow
 

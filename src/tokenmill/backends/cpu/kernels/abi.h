@@ -132,7 +132,7 @@ typedef struct {
     int32_t num_allowed_words;
 } SamplingMetadata;
 
-// Mirrors backends/results.py.
+// Mirrors backends/step.py.
 typedef struct {
     int32_t id;
     float logprob;

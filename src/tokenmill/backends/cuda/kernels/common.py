@@ -6,7 +6,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from tokenmill.backends import results, step
+from tokenmill.backends import step
 from tokenmill.backends.cuda import records
 
 
@@ -24,7 +24,7 @@ class _Columns(tl.constexpr):  # type: ignore[misc]
 
 
 ROW, TASK, METADATA, RESULT = map(
-    _Columns, (records.ROW, records.TASK, records.METADATA, results.RESULT)
+    _Columns, (records.ROW, records.TASK, records.METADATA, step.RESULT)
 )
 TAG, SEQUENCE = _Columns(records.TAG), _Columns(records.SEQUENCE)
 SUMMARY, FILTER = _Columns(records.SUMMARY), _Columns(records.FILTER)
