@@ -19,7 +19,8 @@ from tokenizers import (
 from tokenmill.errors import SetupError
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.tokenizer.pretrained import TokenizerFiles
-from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, Header, read_header
+from tokenmill.weights.gguf.header import Header, read_header
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN
 
 _PREFIX = "tokenizer.ggml."
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}

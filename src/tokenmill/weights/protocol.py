@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.quantized import QuantizedFormat
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN
 from tokenmill.weights.weight import AnyWeight, Weight
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
-DOWNLOAD_AGAIN = "Download the model again, for example with `tokenmill download`."
 
 _WIDENED_AT_ONCE = 1 << 22
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.protocol import DOWNLOAD_AGAIN, FLOATS
-from tokenmill.weights.side_files import read_json, unreadable
+from tokenmill.weights.protocol import FLOATS
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN, damaged, read_json, truncated, unreadable
 
 DTYPES = FLOATS | {
     "F8_E4M3": torch.float8_e4m3fn,
@@ -70,7 +70,7 @@ def _shards(folder: Path) -> list[Path]:
         raise _no_weights(folder)
     weight_map = read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
-        raise _damaged(index, "it has no weight_map")
+        raise damaged(index, "it has no weight_map")
     names = sorted({str(name) for name in weight_map.values()})
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise SetupError(
@@ -113,7 +113,7 @@ def _header(path: Path) -> dict[str, StoredTensor]:
         raise SetupError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     data_start = 8 + length
     if length <= _MAX_HEADER_BYTES and size < data_start:
-        raise _truncated(path, size, data_start)
+        raise truncated(path, size, data_start)
     tensors = {}
     try:
         for name, entry in json.loads(text).items():
@@ -126,15 +126,15 @@ def _header(path: Path) -> dict[str, StoredTensor]:
             is_huge = math.prod(filter(None, shape)) >= 2**60
             is_negative = min([start - data_start, end - start, *shape]) < 0
             if is_huge or is_negative or expected not in (None, end - start):
-                raise _damaged(path, f"the shape of {name[:200]} does not fit its bytes")
+                raise damaged(path, f"the shape of {name[:200]} does not fit its bytes")
             tensors[name] = StoredTensor(path, dtype, shape, start, end)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise _damaged(path, "it does not begin with a table of tensors") from error
+        raise damaged(path, "it does not begin with a table of tensors") from error
     if size < (needed := max((stored.end for stored in tensors.values()), default=0)):
-        raise _truncated(path, size, needed)
+        raise truncated(path, size, needed)
     spans = sorted((stored.start, stored.end) for stored in tensors.values())
     if any(start < end for (_, end), (start, _) in pairwise(spans)):
-        raise _damaged(path, "two tensors share their bytes")
+        raise damaged(path, "two tensors share their bytes")
     return tensors
 
 
@@ -142,14 +142,3 @@ def _sizes(listed: Any) -> tuple[int, ...]:
     if len(listed) > _MAX_DIMENSIONS or not all(type(n) is int for n in listed):
         raise ValueError("These are no whole numbers.")
     return tuple(listed)
-
-
-def _truncated(path: Path, size: int, needed: int) -> SetupError:
-    return SetupError(
-        f"{path} is truncated: it has {size:,} bytes and needs at least {needed:,}. "
-        f"{DOWNLOAD_AGAIN}"
-    )
-
-
-def _damaged(path: Path, how: str) -> SetupError:
-    return SetupError(f"{path} is damaged: {how}. {DOWNLOAD_AGAIN}")

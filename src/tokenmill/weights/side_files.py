@@ -1,4 +1,4 @@
-"""The text files beside a model's weights, as editors and shells on Windows save them."""
+"""The text files beside a model's weights, however they were saved, and the errors of any file."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from typing import Any
 
 from tokenmill.errors import SetupError
 
+DOWNLOAD_AGAIN = "Download the model again, for example with `tokenmill download`."
 GENERATION_CONFIG = "generation_config.json"
 _TEXT_FILES = ("*.json", "*.txt", "*.jinja")
 
@@ -26,6 +27,17 @@ def read_text(path: Path) -> str:
 
 def unreadable(path: object, error: OSError) -> SetupError:
     return SetupError(f"{path} cannot be read ({error.strerror}). Check its permissions.")
+
+
+def damaged(path: Path, how: str) -> SetupError:
+    return SetupError(f"{path} is damaged: {how}. {DOWNLOAD_AGAIN}")
+
+
+def truncated(path: Path, size: int, needed: int) -> SetupError:
+    return SetupError(
+        f"{path} is truncated, or its header is wrong: it has {size:,} bytes and declares at "
+        f"least {needed:,}. {DOWNLOAD_AGAIN}"
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

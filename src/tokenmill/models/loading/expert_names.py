@@ -3,7 +3,8 @@
 import re
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.protocol import DOWNLOAD_AGAIN, Checkpoint
+from tokenmill.weights.protocol import Checkpoint
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN
 from tokenmill.weights.weight import AnyWeight, Weight
 
 EXPERT_NAME = re.compile(

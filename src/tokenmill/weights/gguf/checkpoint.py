@@ -10,11 +10,12 @@ from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.weights.gguf.blocks import FORMATS, Bytes, unpack
-from tokenmill.weights.gguf.header import DOWNLOAD_AGAIN, read_header
+from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.metadata import Config, Metadata
 from tokenmill.weights.gguf.reader import Readers, Source, unused_tensor
 from tokenmill.weights.gguf.untuned import UNTUNED
 from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN
 from tokenmill.weights.weight import AnyWeight, Weight
 
 _CHANGES_ANSWERS = re.compile(r"(?:scale|softcapping|clamp_kqv|alibi_bias|window|\.attn_factor)$")

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.side_files import unreadable
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN, damaged, truncated, unreadable
 
 MAGIC = b"GGUF"
-DOWNLOAD_AGAIN = "Download it again, for example with `tokenmill download`."
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -47,7 +46,7 @@ def tensor_types() -> dict[int, TensorType]:
 
 
 @dataclass(frozen=True, slots=True)
-class TensorInfo:
+class GgufTensor:
     file: Path
     type: TensorType
     shape: tuple[int, ...]
@@ -73,7 +72,7 @@ class LongArray:
 class Header:
     file: Path
     metadata: Mapping[str, Any]
-    tensors: Mapping[str, TensorInfo]
+    tensors: Mapping[str, GgufTensor]
 
     def array(self, key: str) -> list[Any]:
         """Reads a list of the metadata, which is empty if the key is missing."""
@@ -81,7 +80,7 @@ class Header:
         if isinstance(value, list):
             return list(value)
         if not isinstance(value, LongArray):
-            raise SetupError(f"{self.file} is damaged: {key} is no list. {DOWNLOAD_AGAIN}")
+            raise damaged(self.file, f"{key} is no list")
         with self.file.open("rb") as file:
             file.seek(value.start)
             data = file.read(value.end - value.start)
@@ -167,18 +166,18 @@ def parse_header(data: bytes | mmap.mmap, path: Path, size: int) -> Header:
     entries = [reader.tensor() for _ in range(num_tensors)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment % 4:
-        raise reader.damaged(f"its alignment is {alignment!r}")
+        raise damaged(path, f"its alignment is {alignment!r}")
     data_start = end = -(-reader.position // alignment) * alignment
     tensors = {}
     for name, kind, shape, offset in sorted(entries, key=lambda entry: entry[3]):
         if name in tensors:
-            raise reader.damaged(f"it lists {name} twice")
+            raise damaged(path, f"it lists {name} twice")
         if data_start + offset < end or offset % alignment:
-            raise reader.damaged(f"{name} overlaps another tensor, or is not aligned")
-        tensors[name] = info = TensorInfo(path, kind, shape, data_start + offset)
+            raise damaged(path, f"{name} overlaps another tensor, or is not aligned")
+        tensors[name] = info = GgufTensor(path, kind, shape, data_start + offset)
         end = info.start + info.num_bytes
     if tensors and end > size:
-        raise reader.truncated(end)
+        raise truncated(path, size, end)
     return Header(path, metadata, tensors)
 
 
@@ -216,7 +215,7 @@ class _Reader:
     def tensor(self) -> tuple[str, TensorType, tuple[int, ...], int]:
         name, (rank,) = self.string()[:200], self.numbers("I")
         if not 1 <= rank <= 4:
-            raise self.damaged(f"{name!r} has {rank} dimensions")
+            raise damaged(self._path, f"{name!r} has {rank} dimensions")
         *sizes, number, offset = self.numbers(f"{rank}QIQ")
         if (kind := tensor_types().get(number)) is None:
             raise SetupError(
@@ -224,31 +223,24 @@ class _Reader:
                 "know. Choose a file of another type, such as Q4_K_M or Q8_0."
             )
         if not all(sizes) or sizes[0] % kind.block_size:
-            raise self.damaged(f"{name} has shape {sizes[::-1]}, which {kind.name} cannot hold")
+            raise damaged(
+                self._path, f"{name} has shape {sizes[::-1]}, which {kind.name} cannot hold"
+            )
         return name, kind, tuple(reversed(sizes)), offset
 
     def limit(self, count: int, most: int, what: str) -> None:
         if count > most:
-            raise self.damaged(f"it declares {count:,} {what}")
-
-    def damaged(self, how: str) -> SetupError:
-        return SetupError(f"{self._path} is damaged: {how}. {DOWNLOAD_AGAIN}")
-
-    def truncated(self, needed: int) -> SetupError:
-        return SetupError(
-            f"{self._path} is truncated, or its header is wrong: it has {self._size:,} bytes and "
-            f"declares at least {needed:,}. {DOWNLOAD_AGAIN}"
-        )
+            raise damaged(self._path, f"it declares {count:,} {what}")
 
     def _layout(self, kind: int) -> str:
         if kind not in _NUMBERS:
-            raise self.damaged(f"its metadata has a value of type {kind}")
+            raise damaged(self._path, f"its metadata has a value of type {kind}")
         return _NUMBERS[kind]
 
     def _skip(self, count: int) -> int:
         start, self.position = self.position, self.position + count
         if self.position > self._size:
-            raise self.truncated(self.position)
+            raise truncated(self._path, self._size, self.position)
         self.limit(self.position, _MAX_HEADER_BYTES, "bytes of metadata")
         if self.position > len(self._data):
             raise IncompleteHeaderError

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.gguf.header import TensorInfo
+from tokenmill.weights.gguf.header import GgufTensor
 from tokenmill.weights.gguf.metadata import FULL, Config, Metadata
 
 _BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
@@ -41,7 +41,7 @@ class Source:
     """Where a tensor is. The rows of a vector are its entries."""
 
     name: str
-    stored: TensorInfo
+    stored: GgufTensor
     rows: range | Tensor
     columns: Tensor | None = None
     restore: Callable[[Tensor], Tensor] | None = None
