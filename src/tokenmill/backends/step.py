@@ -64,11 +64,6 @@ class CacheBudget:
     state_bytes: int = 0
     """One slot of the recurrent layers."""
 
-    @property
-    def num_pages(self) -> int:
-        """How many pages fit if both pools are as large, and there are no states."""
-        return max(0, self.num_bytes) // max(1, self.page_bytes + self.window_page_bytes)
-
 
 @dataclass(frozen=True, slots=True)
 class Batch:

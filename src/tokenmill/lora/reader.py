@@ -20,12 +20,12 @@ from tokenmill.lora.config import (
     quoted,
     read_config,
 )
+from tokenmill.weights.protocol import FLOATS
 from tokenmill.weights.weight import Adapter, LoraWeights
 
 Shapes = Mapping[str, tuple[int, int]]
 """`(out, in)` of each projection that the model can adapt."""
 
-_FLOATS = ("BF16", "F16", "F32", "F64")
 _MAX_HEADER_BYTES = 8 * 2**20
 """The library parses up to 100 MB of it, and holds the GIL meanwhile."""
 _WRAPPERS = re.compile(
@@ -164,7 +164,7 @@ def _trained_on(config: LoraConfig) -> str:
 
 
 def _read_finite(file: Any, key: str) -> Tensor:
-    if (dtype := file.get_slice(key).get_dtype()) not in _FLOATS:
+    if (dtype := file.get_slice(key).get_dtype()) not in FLOATS:
         raise LoraError(f"stores {quoted(key)} as {dtype}. Save it in 16 or 32 bits.")
     tensor: Tensor = file.get_tensor(key)
     if not torch.isfinite(tensor).all():

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tokenmill.engine.request import EmbeddedSpan
 from tokenmill.errors import Code, RequestError
-from tokenmill.media.inline import EncodingError, decode_base64, decode_data_url, is_data_url
+from tokenmill.media.inline import PayloadError, decode_base64, decode_data_url, is_data_url
 from tokenmill.media.limits import MIB
-from tokenmill.media.torch_file import DeclaredTensor, PayloadError, read_torch_file
+from tokenmill.media.torch_file import DeclaredTensor, read_torch_file
 
 MAX_PAYLOAD_CHARS = 100 * MIB
 
@@ -37,7 +37,7 @@ def read_embeds(payload: str, hidden_size: int, max_input_tokens: int) -> Embedd
         given = declared.load().reshape(num_tokens, hidden_size)
         del declared
         _check_values(given)
-    except (EncodingError, PayloadError) as problem:
+    except PayloadError as problem:
         raise RequestError(
             Code.BAD_PROMPT_EMBEDS,
             f"prompt_embeds {problem}. Send the base64 of one float tensor of shape "

@@ -18,7 +18,7 @@ _BYTE_ORDER_MARK = "\ufeff".encode()
 _NOT_BASE64 = re.compile(rb"[^A-Za-z0-9+/]")
 
 
-class EncodingError(ValueError):
+class PayloadError(Exception):
     """The message completes "it ..."."""
 
 
@@ -30,7 +30,7 @@ def decode_data_url(url: str) -> Iterator[bytes]:
     """The media type is ignored: it is often wrong, and the content says what it is."""
     comma = url.find(",", 0, _MAX_HEADER_CHARS)
     if comma < 0:
-        raise EncodingError("is a data: URL with no comma before its content")
+        raise PayloadError("is a data: URL with no comma before its content")
     pieces = _unquoted_pieces(url, comma + 1)
     is_base64 = "base64" in re.split(r"[\s:;]+", url[:comma].lower())
     return _from_base64(pieces) if is_base64 else pieces
@@ -58,14 +58,14 @@ def _from_base64(pieces: Iterator[bytes]) -> Iterator[bytes]:
         padded = piece.translate(_URL_SAFE_TO_STANDARD, _WHITE_SPACE).removeprefix(_BYTE_ORDER_MARK)
         digits = padded.rstrip(b"=")
         if (has_ended and digits) or b"=" in digits:
-            raise EncodingError("is not valid base64: more data follows the padding")
+            raise PayloadError("is not valid base64: more data follows the padding")
         if _NOT_BASE64.search(digits):
-            raise EncodingError("is not valid base64: it has characters outside that alphabet")
+            raise PayloadError("is not valid base64: it has characters outside that alphabet")
         has_ended = has_ended or len(digits) < len(padded)
         digits = rest + digits
         whole = len(digits) - len(digits) % 4
         rest = digits[whole:]
         yield binascii.a2b_base64(digits[:whole])
     if len(rest) == 1:
-        raise EncodingError("is not valid base64: it is cut short")
+        raise PayloadError("is not valid base64: it is cut short")
     yield binascii.a2b_base64(rest + b"==")

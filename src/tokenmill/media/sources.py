@@ -13,7 +13,7 @@ from tempfile import SpooledTemporaryFile
 
 from tokenmill.errors import Code, RequestError
 from tokenmill.media.fetching import fetch
-from tokenmill.media.inline import EncodingError, decode_data_url, is_data_url
+from tokenmill.media.inline import PayloadError, decode_data_url, is_data_url
 from tokenmill.media.limits import MIB, MediaOptions
 
 MAX_URL_CHARS = 16_384
@@ -56,7 +56,7 @@ class Sources:
                     self.write(piece)
             else:
                 fetch(_http_url(url), self, self._options, self._deadline, self._cancelled)
-        except EncodingError as error:
+        except PayloadError as error:
             advice = "Send data:image/png;base64, and then the whole file."
             raise RequestError(Code.IMAGE_UNREADABLE, f"{error}. {advice}") from None
         return ImageFile(self._hash.digest(), partial(self._content, self._start, self._end))

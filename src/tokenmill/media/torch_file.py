@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenmill.media.inline import PayloadError
+
 _MAX_ENTRIES = 32
 _MAX_PICKLE_BYTES = 4096
 """A tensor's description takes a few hundred."""
@@ -39,10 +41,6 @@ _DAMAGE = (zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError
 _DAMAGED = "is a damaged torch.save file"
 _NOT_A_TENSOR = "holds something other than one plain tensor, such as a dict, a list or an object"
 _BAD_SPARSE = "is a sparse tensor whose indices do not fit its shape or its values"
-
-
-class PayloadError(Exception):
-    """The message completes "it ..."."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Builds the tokenizer that a GGUF file's metadata describes."""
 
-from collections.abc import Iterable
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -156,9 +155,9 @@ class _Builder:
     def _listed_merges(self) -> list[tuple[str, str]]:
         if not (listed := self._header.array(f"{_PREFIX}merges")):
             raise ValueError("it has no merges")
-        return self._possible(
-            (left, right) for left, _, right in (m.partition(" ") for m in listed)
-        )
+        # The converter respells some added tokens, and leaves their merges in.
+        vocab, merges = self._vocab, (merge.partition(" ") for merge in listed)
+        return [(a, b) for a, _, b in merges if a in vocab and b in vocab and a + b in vocab]
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the piece with the best score."""
@@ -173,11 +172,6 @@ class _Builder:
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in vocab and piece[cut:] in vocab
         ]
-
-    def _possible(self, merges: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-        """The converter respells some added tokens, and leaves their merges in."""
-        vocab = self._vocab
-        return [(a, b) for a, b in merges if a in vocab and b in vocab and a + b in vocab]
 
     def _added_tokens(self) -> dict[int, AddedToken]:
         """Gives them in the order of their ids, since the library numbers them as they come."""

@@ -148,7 +148,8 @@ def test_warm_up_needs_no_cache_and_the_pool_is_sized_after_it(new_model):
     runtime = device.runtime
     runtime.skips_set_up_kernels = False  # With no cache yet, a stray access would crash.
     runtime.free_bytes = device.card.headroom_bytes + (64 << 20)
-    num_pages = model.cache_budget().num_pages
+    budget = model.cache_budget()
+    num_pages = budget.num_bytes // (budget.page_bytes + budget.window_page_bytes)
     graphs = list(runtime.graphs)
     model.open_cache(num_pages)
     assert graphs and runtime.graphs == graphs
