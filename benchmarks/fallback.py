@@ -10,8 +10,8 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.models.checkpoint import open_checkpoint
-from tokenmill.models.fallback.batched import BatchedModel
 from tokenmill.models.fallback.loader import open_fallback
+from tokenmill.models.fallback.model import BatchedModel
 from tokenmill.models.fallback.plan import make_plan
 from tokenmill.models.options import ModelOptions
 

@@ -23,7 +23,7 @@ from tokenmill.backends.protocol import BackendOptions
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.models.fallback.batched import BatchedModel
+from tokenmill.models.fallback.model import BatchedModel
 from tokenmill.models.loader import ModelOptions, load_model
 
 _PROMPT_TOKENS = (5, 70, 38)

@@ -13,8 +13,7 @@ from tokenmill.engine import pacing
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
 from tokenmill.errors import Code, RequestError
 from tokenmill.models.fallback import paged_attention
-from tokenmill.models.fallback.batched import BatchedModel
-from tokenmill.models.fallback.single import SingleModel
+from tokenmill.models.fallback.model import BatchedModel, SingleModel
 
 LLAMA4 = {"model_type": "llama4_text", "head_dim": 16, "intermediate_size_mlp": 40}
 LLAMA4 |= {"num_local_experts": 2, "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0]}

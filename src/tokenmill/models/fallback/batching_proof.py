@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,13 @@ import transformers
 from torch import Tensor
 
 from tokenmill.backends.step import Batch
-from tokenmill.models.fallback.batched import run_step
 from tokenmill.models.fallback.network import Network
-from tokenmill.models.fallback.paged_attention import IMPLEMENTATION, PagedCache, UnbatchableError
+from tokenmill.models.fallback.paged_attention import (
+    IMPLEMENTATION,
+    PagedCache,
+    UnbatchableError,
+    run_step,
+)
 from tokenmill.models.fallback.probe import Traits, ordinary_ids, relative_error
 from tokenmill.models.options import ModelOptions
 
@@ -59,7 +63,9 @@ def switch_to_batching(network: Network, traits: Traits, context_length: int) ->
     module = network.module
     ids = ordinary_ids(2 * _LENGTH, len(module.get_input_embeddings().weight))
     texts = [ids[:_LENGTH], ids[_LENGTH:]]
-    before = [(each, each._attn_implementation) for each in _configs(module)]
+    held = (getattr(each, "config", None) for each in module.modules())
+    configs = [each for each in held if isinstance(each, transformers.PreTrainedConfig)]
+    before = [(each, each._attn_implementation) for each in configs]
     try:
         expected = torch.stack([network.run(each, num_logits=_LENGTH)[0] for each in texts])
         _set_implementations([(each, IMPLEMENTATION) for each, _ in before])
@@ -124,11 +130,6 @@ def _batch(texts: list[list[int]], spans: Sequence[tuple[int, int, int]]) -> Bat
         page_table=_PAGES[[text for text, _, _ in spans]],
         logit_rows=np.arange(len(rows), dtype=np.int32),
     )
-
-
-def _configs(module: Any) -> Iterator[Any]:
-    held = (getattr(each, "config", None) for each in module.modules())
-    yield from {id(e): e for e in held if isinstance(e, transformers.PreTrainedConfig)}.values()
 
 
 def _set_implementations(pairs: list[tuple[Any, str]]) -> None:

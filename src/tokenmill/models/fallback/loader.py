@@ -10,14 +10,12 @@ import torch
 from tokenmill.backends.machine import available_threads, compute_dtype, free_device_bytes
 from tokenmill.backends.step import StepLimits
 from tokenmill.errors import SetupError
-from tokenmill.models.fallback.batched import BatchedModel
 from tokenmill.models.fallback.batching_proof import short_context, switch_to_batching
-from tokenmill.models.fallback.model import FallbackModel
+from tokenmill.models.fallback.model import BatchedModel, FallbackModel, SingleModel
 from tokenmill.models.fallback.network import Network
 from tokenmill.models.fallback.paged_attention import PagedCache, UnbatchableError
 from tokenmill.models.fallback.plan import Plan, encoder_only, failed
 from tokenmill.models.fallback.probe import Traits, probe
-from tokenmill.models.fallback.single import SingleModel
 from tokenmill.models.fallback.stock import is_widened, load_stock
 from tokenmill.models.memory import check_fits, size_text
 from tokenmill.models.options import ModelOptions

@@ -6,6 +6,7 @@ this one can mix rows, and one request cannot leak into another whatever the mod
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -121,7 +122,7 @@ class Step:
         return result
 
 
-current_step: ContextVar[Step] = ContextVar("current_step")
+_current_step: ContextVar[Step] = ContextVar("current_step")
 
 
 def _make_groups(batch: Batch, device: torch.device) -> list[_Group]:
@@ -187,7 +188,7 @@ def _attention_interface(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _KNOWN_TENSORS:
             raise UnbatchableError(f"its attention takes a {name}")
-    result = current_step.get().attend(
+    result = _current_step.get().attend(
         query[:, :, 0],
         key[:, :, 0].to(query.dtype),
         value[:, :, 0].to(query.dtype),
@@ -202,6 +203,33 @@ def _attention_interface(
 def _mask_interface(*, mask_function: Callable[..., Tensor], **sizes: Any) -> _Mask:
     """The model's own rule, such as a window or chunks, is applied to our positions."""
     return _Mask(mask_function)
+
+
+@torch.inference_mode()
+def run_step(module: Any, cache: PagedCache, batch: Batch, /, **inputs: Any) -> Tensor:
+    """The logits of the batch's logit rows. `inputs` replace those that the module would get."""
+
+    def place(array: Any) -> Tensor:
+        return torch.tensor(array, dtype=torch.long, device=module.device)
+
+    ids = place(np.maximum(batch.token_ids, 0))[:, None]
+    wanted = place(batch.logit_rows)
+
+    def insert_embeddings(layer: Any, arguments: Any, embedded: Tensor) -> None:
+        for row, rows in batch.embeddings:
+            embedded.view(len(ids), -1)[row : row + len(rows)] = rows.to(embedded)
+
+    def keep_logit_rows(layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (arguments[0][wanted], *arguments[1:])
+
+    with ExitStack() as stack:
+        stack.callback(_current_step.reset, _current_step.set(Step(batch, cache, module.device)))
+        stack.enter_context(module.get_input_embeddings().register_forward_hook(insert_embeddings))
+        if (head := module.get_output_embeddings()) is not None:
+            stack.enter_context(head.register_forward_pre_hook(keep_logit_rows))
+        usual = {"position_ids": place(batch.positions)[:, None], "use_cache": False}
+        logits: Tensor = module(input_ids=ids, return_dict=True, **usual | inputs).logits[:, 0]
+    return (logits if len(logits) == len(wanted) else logits[wanted]).float()
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention_interface)
