@@ -5,12 +5,14 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from tokenmill.backends.machine import available_threads
 from tokenmill.backends.step import (
+    NO_TOKEN,
     Batch,
     CacheBudget,
     PendingTokens,
@@ -27,39 +29,17 @@ from tokenmill.models.parallel.processes import RankProcesses
 from tokenmill.models.protocol import Model, ModelInfo
 from tokenmill.weights.weight import Adapter
 
-_NO_TOKEN_ID = -1
-
-
-class _PendingStep:
-    """Asks the ranks for a step's tokens, or its error, the first time it is called."""
-
-    def __init__(self, ranks: RankProcesses, calls: list[Call]) -> None:
-        self._ranks = ranks
-        self._calls = calls
-        self._outcome: list[Token] | Exception | None = None
-
-    def __call__(self) -> list[Token]:
-        if isinstance(outcome := self.wait(), Exception):
-            raise outcome
-        return outcome
-
-    def wait(self) -> list[Token] | Exception:
-        if self._outcome is None:
-            try:
-                self._outcome = self._ranks.ask(self._calls)[0]
-            except DeviceLostError:
-                raise
-            except Exception as error:
-                self._outcome = error
-        return self._outcome
-
 
 class ParallelModel(Model):
     def __init__(self, folder: Path, options: ModelOptions) -> None:
         self._size = options.tensor_parallel
         self._on_gpus = options.backend.device.type == "cuda"
-        if self._on_gpus:
-            _check_gpus(self._size, torch.cuda.device_count() - options.backend.device_index)
+        num_gpus = torch.cuda.device_count() - options.backend.device_index
+        if self._on_gpus and num_gpus < self._size:
+            raise SetupError(
+                f"TOKENMILL_TENSOR_PARALLEL={self._size} needs a GPU for each rank, and torch "
+                f"finds {num_gpus}. Lower it, or give the container more GPUs."
+            )
         self._ranks = RankProcesses()
         self._adapters = AdapterSender()
         with self._setting_up():
@@ -112,7 +92,7 @@ class ParallelModel(Model):
         known = None if async_scheduling and callable(samples) else resolve_samples(batch, samples)
         other_ids = batch.token_ids.copy()
         for row, given in batch.embeddings:
-            other_ids[row : row + len(given)] = _NO_TOKEN_ID
+            other_ids[row : row + len(given)] = NO_TOKEN
         # A view would be pickled with all of the tensor behind it.
         batch = replace(batch, deepstack=[(row, given.clone()) for row, given in batch.deepstack])
         first = replace(batch, embeddings=[(row, given.clone()) for row, given in batch.embeddings])
@@ -120,14 +100,20 @@ class ParallelModel(Model):
         self._ranks.tell(
             [Call("launch", (number, each, known), wants_reply=False) for each in (first, *others)]
         )
-        pending = _PendingStep(self._ranks, [Call("tokens", (number,))] * self._size)
+        outcome = cache(lambda: self._tokens_or_error(number))  # The ranks answer only once.
+
+        def pending() -> list[Token]:
+            if isinstance(tokens := outcome(), Exception):
+                raise tokens
+            return tokens
+
         if known is None:
             try:
                 known = resolve_samples(batch, samples)
             except Exception:
                 # The ranks are waiting. With no metadata, the step fails there as well.
                 self._send_samples([])
-                pending.wait()
+                outcome()
                 raise
             self._send_samples(known)
         if not async_scheduling:
@@ -140,6 +126,15 @@ class ParallelModel(Model):
     def close(self) -> None:
         self._ranks.close()
         self._adapters.close()
+
+    def _tokens_or_error(self, number: int) -> list[Token] | Exception:
+        try:
+            tokens: list[Token] = self._ranks.ask([Call("tokens", (number,))] * self._size)[0]
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            return error
+        return tokens
 
     def _send_samples(self, samples: Sequence[SamplingMetadata]) -> None:
         self._ranks.tell([Call("take_samples", (samples,), wants_reply=False)] * self._size)
@@ -176,11 +171,3 @@ class ParallelModel(Model):
                 f"The tensor-parallel ranks could not start: {str(cause) or repr(cause)} "
                 "The log has their output. The usual cause is too little memory."
             ) from error
-
-
-def _check_gpus(num_ranks: int, num_gpus: int) -> None:
-    if num_gpus < num_ranks:
-        raise SetupError(
-            f"TOKENMILL_TENSOR_PARALLEL={num_ranks} needs a GPU for each rank, and torch finds "
-            f"{num_gpus}. Lower it, or give the container more GPUs."
-        )
