@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tokenmill.backends.protocol import Step
 from tokenmill.models.config import Config
-from tokenmill.models.layers.attention import ends_period
 from tokenmill.models.layers.embedding import Embedding
 from tokenmill.models.layers.norm import RMS_NORM_PLUS_ONE, NormKind
 from tokenmill.models.llama import LLAMA_LIKE, FeedForward, Layer, Llama, Mixer
@@ -64,9 +63,6 @@ class Gemma2(Llama):
     def mixer(self, build: Builder, index: int) -> Mixer:
         layer_type, scale = self.layer_types[index], self.config["query_pre_attn_scalar"] ** -0.5
         return self.attention(build.at("self_attn"), layer_type, self.rope(index), scale=scale)
-
-    def is_full(self, index: int) -> bool:
-        return ends_period(index, self.config["sliding_window_pattern"])
 
 
 class Gguf(GgufReader):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from tokenmill.backends.protocol import AttentionSpec, ClampedSwiglu
 from tokenmill.models.config import Config
-from tokenmill.models.layers.attention import Attention, ends_period
+from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.mlp import Experts
 from tokenmill.models.layers.rotary import Rope, read_rope, rope_parameters
 from tokenmill.models.llama import LLAMA_LIKE, FeedForward, Llama
@@ -48,9 +48,6 @@ class GptOss(Llama):
     fixed: ClassVar[Config] = {"norm_topk_prob": True, "hidden_act": "silu"}
     naming = Naming(interleaves_experts=True)
     attention = SinkAttention
-
-    def is_full(self, index: int) -> bool:
-        return ends_period(index, self.config["sliding_window_pattern"])
 
     def rope(self, index: int) -> Rope:
         return read_rope(self.config, self.head_dim, rope_parameters(self.config, _ROPE))

@@ -12,7 +12,13 @@ from torch import Tensor
 from tokenmill.backends.protocol import Norm, Step
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
-from tokenmill.models.layers.attention import SLIDING, Attention, read_heads, read_layer_types
+from tokenmill.models.layers.attention import (
+    SLIDING,
+    Attention,
+    ends_period,
+    read_heads,
+    read_layer_types,
+)
 from tokenmill.models.layers.embedding import Embedding
 from tokenmill.models.layers.mlp import Mlp
 from tokenmill.models.layers.norm import RMS_NORM, NormKind
@@ -51,14 +57,9 @@ class Layer:
     """
 
     def __init__(
-        self,
-        build: Builder,
-        norms: tuple[Norm, Norm],
-        mixer: Mixer,
-        feed_forward: FeedForward,
-        scale: float = 1.0,
+        self, build: Builder, norms: tuple[Norm, Norm], mixer: Mixer, feed_forward: FeedForward
     ) -> None:
-        self.ops, self.mixer, self.feed_forward, self.scale = build.ops, mixer, feed_forward, scale
+        self.ops, self.mixer, self.feed_forward, self.scale = build.ops, mixer, feed_forward, 1.0
         self.mixer_norm, self.feed_forward_norm = norms
         self.drops_rows = False
         """After the last mixer, only the rows that a head wants are of any use."""
@@ -126,7 +127,7 @@ class Llama(Family):
 
     def is_full(self, index: int) -> bool:
         """Whether a layer has no window, in a model that has one and lists no `layer_types`."""
-        return False
+        return ends_period(index, self.config.get("sliding_window_pattern"))
 
     @property
     def head_dim(self) -> int:

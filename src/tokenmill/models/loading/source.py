@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.models.loading.expert_names import EXPERT_NAME, ExpertReader
+from tokenmill.weights.int4 import int4_format, quantize_int4
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.weight import AnyWeight, Quantization, Weight, WeightFormat
 
@@ -77,11 +78,7 @@ def refuse_unread(names: list[str], checkpoint: Checkpoint) -> None:
 
 def format_at_load(quantize: Quantization | None, is_table: bool) -> WeightFormat:
     """Of a matrix that is stored in floats."""
-    if quantize == "int4":
-        from tokenmill.weights.int4 import int4_format
-
-        return int4_format(is_table)
-    return quantize or "float"
+    return int4_format(is_table) if quantize == "int4" else quantize or "float"
 
 
 class LanguageModel:
@@ -112,8 +109,6 @@ class LanguageModel:
         if not isinstance(weight, Weight) or len(shape) != 2:
             return weight
         if self._quantize == "int4" and name.split(".")[-2] not in self._naming.never_int4:
-            from tokenmill.weights.int4 import quantize_int4
-
             return quantize_int4(weight.values, self._is_table(stored_name))
         if self._quantize == "int8":
             return Weight(weight.values, "int8")

@@ -1,15 +1,11 @@
 """What a family of vision models supplies."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
+from torch import Tensor, nn
 
 Pixels = NDArray[np.uint8]
 """A picture in RGB, as `[3, height, width]`."""

@@ -11,6 +11,7 @@ from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.config import Config, UnsupportedError
 from tokenmill.models.vision.encoder import Encoder, tower_dtype
 from tokenmill.models.vision.family import NoVisionError, VisionFamily
+from tokenmill.weights.side_files import DOWNLOAD_AGAIN
 
 _VISION_KEYS = ("vision_config", "mm_vision_tower", "visual")
 _FOR_IMAGES = {
@@ -89,7 +90,7 @@ def _load(family_name: str, folder: Path, device: torch.device) -> Encoder:
     except OSError as error:
         raise SetupError(
             "The model's image settings (preprocessor_config.json) are missing or damaged. "
-            "Download the model again, for example with `tokenmill download`."
+            + DOWNLOAD_AGAIN
         ) from error
     except NoVisionError:
         raise
