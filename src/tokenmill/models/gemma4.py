@@ -284,6 +284,7 @@ class Gguf(gemma3.Gguf):
     }
 
     def read_config(self) -> dict[str, Any]:
+        self.meta.freqs_are_scaling = False
         meta, config = self.meta, self.with_two_ropes("gemma4_text")
         first_full = config["layer_types"].index(FULL)
         # The pairs that do not turn have a huge divisor.

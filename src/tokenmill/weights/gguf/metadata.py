@@ -42,6 +42,8 @@ class Metadata:
             if key.startswith(prefix)
         }
         self.unread = self._values.keys() - _WITHOUT_EFFECT
+        self.freqs_are_scaling = True
+        """A family that gives the tensor `rope_freqs` another meaning turns this off."""
 
     def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(key)
@@ -120,7 +122,7 @@ def _rope(meta: Metadata) -> Config:
     kind = meta("rope.scaling.type", "linear")
     factor = meta("rope.scaling.factor", meta("rope.scale_linear", 1.0)) or 1.0
     rope = {"rope_type": "default", "rope_theta": meta("rope.freq_base", 10_000.0)}
-    if meta.has("rope_freqs.weight") and meta.architecture != "gemma4":
+    if meta.has("rope_freqs.weight") and meta.freqs_are_scaling:
         # Llama 3's scaling, as a divisor for each frequency. LongRoPE has those too.
         factors = meta.floats("rope_freqs.weight")
         if kind != "none" and factor != 1:
