@@ -48,7 +48,7 @@ def test_any_shape_and_stride_and_the_input_is_left_alone(width, is_table, toler
 def test_a_row_does_not_depend_on_the_others(monkeypatch):
     values = randn(9, 300).bfloat16()
     whole = quantize_int4(values, False).dequantize()
-    monkeypatch.setattr(int4, "_PIECE", 600)
+    monkeypatch.setattr(int4, "_WEIGHTS_AT_ONCE", 600)
     assert torch.equal(quantize_int4(values, False).dequantize(), whole)
 
 

@@ -46,7 +46,7 @@ _LATER_STEPS = (1, 1, 3, 1)
 
 _TOLERANCE = 0.12
 _INT8_TOLERANCE = 0.3
-"""In logprob. Rounding stays well below these, and a wrong kernel lands well above."""
+"""Bounds on an error in logprob. Rounding stays well below, and a wrong kernel lands well above."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,7 +24,7 @@ NO_TOKEN = -1
 """Sampled from a row whose logits are not finite, or in which nothing is allowed."""
 
 NO_SLOT = -1
-"""In place of a state's slot or an adapter's."""
+"""Stands for no slot, of a state or of an adapter."""
 
 
 def pages_for(num_tokens: int) -> int:

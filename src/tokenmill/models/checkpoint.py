@@ -12,7 +12,7 @@ from tokenmill.weights.protocol import Checkpoint
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """With transformers' keys. Raises `SetupError`."""
+    """Gives the config, with transformers' keys. Raises `SetupError`."""
     if is_gguf(path):
         return config_of(Metadata(read_header(path)), GGUF_READERS)
     return folders.read_config(path)

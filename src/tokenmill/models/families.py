@@ -43,7 +43,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gpt2": gpt2.Gpt2,
     "gpt_oss": gpt_oss.GptOss,
 }
-"""By `model_type`."""
+"""The families, by `model_type`."""
 
 VISION_WRAPPERS = {
     **{name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")},
@@ -65,7 +65,7 @@ GGUF_READERS: dict[str, type[GgufReader]] = {
     "gpt2": gpt2.Gguf,
     "gpt-oss": gpt_oss.Gguf,
 }
-"""By `general.architecture`."""
+"""The readers of GGUF files, by `general.architecture`."""
 
 
 def find_family(config: Config) -> tuple[type[Family], Config]:

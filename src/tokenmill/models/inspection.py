@@ -38,13 +38,13 @@ class Inspection:
     served: Literal["tuned", "batched", "single", "refused"]
     reason: str
     weight_format: str | None = None
-    """As stored, or as `QUANTIZE` makes it."""
+    """The format as stored, or as `QUANTIZE` makes it."""
     weight_bytes: int | None = None
-    """In the memory of one device, with the vision tower."""
+    """The weights' size on one device, with the vision tower."""
     kv_bytes_per_token: int | None = None
     """Over all devices and layers, those that keep only a window included."""
     kv_bytes_per_sequence: int | None = None
-    """For one that fills the context, with its windows and its recurrent state."""
+    """The cache of a sequence that fills the context, with its windows and its recurrent state."""
     context_length: int | None = None
     device: str | None = None
     free_bytes: int | None = None

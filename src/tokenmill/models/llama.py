@@ -84,7 +84,7 @@ class Llama(Family):
     attention: ClassVar[type[Attention]] = Attention
     norm: ClassVar[NormKind] = RMS_NORM
     other_layer_type: ClassVar[str] = SLIDING
-    """Of the layers that are not full attention, if the config has any."""
+    """The type of the layers that are not full attention, if the config has any."""
 
     def __init__(self, build: Builder) -> None:
         super().__init__(build)

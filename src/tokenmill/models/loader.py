@@ -66,7 +66,7 @@ def check_device(config: Config, options: ModelOptions) -> None:
 
 
 def load_model(path: Path, options: ModelOptions) -> Model:
-    """From a folder or a GGUF file. Of a vision checkpoint, loads the language model."""
+    """Loads a folder or a GGUF file. Of a vision checkpoint, it loads the language model."""
     config = read_config(path)
     check_device(config, options)
     plan = plan_model(path, config, options)

@@ -37,7 +37,7 @@ def stored_formats(
 
 
 def lora_slot_bytes(architecture: Architecture, options: ModelOptions) -> int:
-    """On one GPU, where they are allocated with the weights."""
+    """The size of adapters' slots on one GPU, where they are allocated with the weights."""
     slices = architecture.sizes_on(Shard(0, options.tensor_parallel)).slices.values()
     per_rank = sum(len(e.rows) + len(e.columns) for e in slices if e.role == "projection")
     return 2 * options.backend.max_loras * options.backend.max_lora_rank * per_rank
@@ -49,7 +49,7 @@ def tuned_bytes(
     backend: Backend,
     num_ranks: int,
 ) -> int:
-    """On one device. `formats` gives each one's share of the weights."""
+    """The weights' size on one device. `formats` gives each format's share of them."""
     bits = sum(backend.layout(each).bits * count for each, count in formats.items())
     shards = [architecture.sizes_on(Shard(r, num_ranks)).num_weights for r in range(num_ranks)]
     # Ranks on the CPU all draw on the same memory.

@@ -17,7 +17,7 @@ _MATRIX = QuantizedFormat("int4", 4, 0, (_SCALE,), (FactorFormat(torch.uint8, _G
 _TABLE = QuantizedFormat("int6", 6, 32, (_SCALE,))
 
 # Each pass over this many weights finds them in the processor's cache.
-_PIECE = 1 << 20
+_WEIGHTS_AT_ONCE = 1 << 20
 _LEAST_FP16 = 2.0**-24
 
 
@@ -29,13 +29,13 @@ def quantize_int4(values: Tensor, is_table: bool) -> QuantizedWeight:
     """Rounds a matrix of `[out, in]`, of any width."""
     stated, width = int4_format(is_table), values.shape[1]
     codes = torch.empty(values.shape, dtype=torch.uint8)
-    step = max(1, _PIECE // width)
-    pieces = [
+    step = max(1, _WEIGHTS_AT_ONCE // width)
+    chunks = [
         _quantize(rows, out, stated)
         for rows, out in zip(values.split(step), codes.split(step), strict=True)
     ]
     scales, zeros = (
-        Factor.regular(torch.cat(parts), width, _GROUP) for parts in zip(*pieces, strict=True)
+        Factor.regular(torch.cat(parts), width, _GROUP) for parts in zip(*chunks, strict=True)
     )
     return QuantizedWeight(codes, stated, (scales,), (zeros, scales) if stated.mins else ())
 

@@ -115,7 +115,7 @@ class GatedDelta:
         self._decay_rates, self._time_bias = place(spec.decay_rates), place(spec.time_bias)
         channels, kernel = spec.convolution.shape
         self._shapes = (kernel - 1, channels), (spec.num_value_heads, spec.key_dim, spec.value_dim)
-        """Of a state: the convolution's last inputs, and each head's matrix."""
+        """A state's shapes: the convolution's last inputs, and each head's matrix."""
         self.state_bytes = 4 * sum(map(math.prod, self._shapes))
         self.allocate(0)
 

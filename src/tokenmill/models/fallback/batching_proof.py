@@ -24,16 +24,16 @@ from tokenmill.models.options import ModelOptions
 logger = logging.getLogger(__name__)
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
-"""By name, since transformers 5.17 lacks the last."""
+"""Caches of only keys and values. They go by name, since transformers 5.17 lacks the last."""
 _LENGTH = 20
 _PAGES = np.array([[3, 0], [1, 2]], dtype=np.int32)
 _STEPS = (((0, 0, 13), (1, 0, 3)), ((1, 3, 19), (0, 13, 19)), ((0, 19, 20), (1, 19, 20)))
-"""Of (sequence, start, stop): prompts in chunks that cross a page, and then decoding."""
+"""Each step's (sequence, start, stop): prompts in chunks that cross a page, then decoding."""
 _FLOAT32_ROUNDING = 1e-4
 
 
 def why_not_batched(model_class: Any, config: Any, options: ModelOptions) -> str | None:
-    """As far as the config decides. The text completes "because ..."."""
+    """Gives a reason that the config alone shows. The text completes "because ..."."""
     text_config = config.get_text_config(decoder=True)
     try:
         layers = transformers.DynamicCache(config=config).layers

@@ -20,7 +20,7 @@ class Network:
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.takes_positions = "position_ids" in self._keywords
-        """Without them, the model counts for itself."""
+        """Without `position_ids`, the model counts for itself."""
 
     @torch.no_grad()
     def run(

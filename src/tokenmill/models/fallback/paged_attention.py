@@ -23,7 +23,7 @@ IMPLEMENTATION = "tokenmill"
 """transformers gives names with `paged` or `flash` in them a treatment of their own."""
 
 _PAIRS_AT_ONCE = 1 << 21
-"""Of queries and keys. Bounds the temporaries, whatever the context."""
+"""The most pairs of a query and a key. It bounds the temporaries, whatever the context."""
 _KEYS_AT_ONCE = {"cpu": 1 << 12, "cuda": 1 << 17}
 _KNOWN_TENSORS = ("s_aux", "position_ids")
 
@@ -159,7 +159,7 @@ def _attention(
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """On `[sequences, heads, positions, dimension]`."""
+    """Queries, keys and values are `[sequences, heads, positions, dimension]`."""
     (count, num_heads, num_rows, width), num_kv_heads = queries.shape, keys.shape[1]
     # The query heads that share keys are taken as more rows, so that no key is repeated.
     queries = queries.reshape(count, num_kv_heads, -1, width)

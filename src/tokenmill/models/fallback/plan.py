@@ -18,7 +18,7 @@ from tokenmill.weights.gguf.header import is_gguf
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 2048
-"""For ALiBi and recurrent models, which have no last position."""
+"""The context of ALiBi and recurrent models, which have no last position."""
 _USE_A_DECODER = "Use a causal language model, such as a Llama, Qwen or Gemma."
 
 
@@ -41,7 +41,7 @@ class Plan:
             raise failed("run this model", error) from error
 
     def cached_per_token(self) -> int:
-        """Numbers, as the usual keys give them. Set-up measures the real size."""
+        """Counts the numbers cached for a token, by the usual keys. Set-up measures them."""
         config = self.config.get_text_config(decoder=True)
         layers = transformers.DynamicCache(config=self.config).layers
         total = 0

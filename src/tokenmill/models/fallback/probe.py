@@ -110,6 +110,6 @@ def _rounding_allowance(logits: Tensor, dtype: torch.dtype) -> float:
 
 
 def relative_error(logits: Tensor, expected: Tensor) -> float:
-    """As a share of the logits' spread."""
+    """Gives the error as a share of the logits' spread."""
     usable = expected.abs() < _MASKED
     return float((logits - expected)[usable].std() / expected[usable].std())

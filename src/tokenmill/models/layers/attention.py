@@ -67,7 +67,7 @@ class Attention:
     """One name means that the three are stacked."""
     out_name: ClassVar[str] = "o_proj"
     head_norm: ClassVar[NormKind | None] = None
-    """Of each query and key, before they turn."""
+    """The norm of each query and key, before they turn."""
     always_qkv_bias: ClassVar[bool] = False
     always_out_bias: ClassVar[bool] = False
     can_drop_rows = True

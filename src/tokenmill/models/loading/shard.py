@@ -34,7 +34,7 @@ class Shard:
         return self.rank == 0
 
     def span(self, total: int, block: int = 1) -> range:
-        """In whole blocks, if there are enough to go round."""
+        """Gives this rank's share, in whole blocks if there are enough to go round."""
         block = 1 if total % block or total < block * self.num_ranks else block
         return widen(span(total // block, self.rank, self.num_ranks), block)
 

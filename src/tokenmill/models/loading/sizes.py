@@ -35,12 +35,12 @@ class LayerCache:
 
     spec: KVCacheSpec
     per_token: int = 0
-    """Numbers for each position."""
+    """How many numbers each position takes."""
     vectors_per_token: int = 0
     """In int8, each vector has a scale."""
     window: int | None = None
     state_numbers: int = 0
-    """In the float32 state of one sequence."""
+    """How many numbers one sequence's float32 state holds."""
     attention_cost: int = 0
     """Products for each position that a token sees: a query by a key, a weight by a value."""
 

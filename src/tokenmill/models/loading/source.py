@@ -56,7 +56,7 @@ class Naming:
 
 
 def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor:
-    """For what is used in floats, such as a router, so that `QUANTIZE` leaves it alone."""
+    """Reads what is used in floats, such as a router, so that `QUANTIZE` leaves it alone."""
     if isinstance(read, LanguageModel):
         return read.floats(name, shape)
     weight = read(name, shape)
@@ -77,7 +77,7 @@ def refuse_unread(names: list[str], checkpoint: Checkpoint) -> None:
 
 
 def format_at_load(quantize: Quantization | None, is_table: bool) -> WeightFormat:
-    """Of a matrix that is stored in floats."""
+    """Gives the format that `QUANTIZE` makes of a matrix that is stored in floats."""
     return int4_format(is_table) if quantize == "int4" else quantize or "float"
 
 

@@ -62,7 +62,7 @@ class AdapterSender:
         return remote
 
     def close(self) -> None:
-        """After the ranks have ended, which stops any `prepare`."""
+        """Call this after the ranks have ended, which stops any `prepare`."""
         with self._lock:
             for connection in self._connections:
                 connection.close()

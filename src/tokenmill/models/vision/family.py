@@ -24,7 +24,7 @@ class Tiles:
     token_ids: tuple[int, ...]
     """The picture's place in the prompt, with one run of image tokens for each tile."""
     rotary_positions: NDArray[np.int32] | None = None
-    """Of a picture that is one tile: see `EmbeddedSpan.rotary_positions`."""
+    """The positions of a picture that is one tile: see `EmbeddedSpan.rotary_positions`."""
 
     @property
     def nbytes(self) -> int:

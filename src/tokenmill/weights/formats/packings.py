@@ -23,7 +23,7 @@ Shape = tuple[int, int]
 _SCALE_TYPES = ("F16", "BF16", "F32")
 _EXPONENT_TYPES = ("U8", "F8_E8M0")
 _FP8_SCALES = ("weight_scale_inv", "weight_scale")
-"""Both are multipliers, but in GPTQModel's checkpoints."""
+"""Scales of either name are multipliers, except in GPTQModel's checkpoints."""
 _AWQ_OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 _NVFP4 = QuantizedFormat(
     "NVFP4", 4, FP4_LEVELS, (FactorFormat(torch.float8_e4m3fn, 16), FactorFormat(torch.float32))

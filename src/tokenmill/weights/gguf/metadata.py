@@ -52,7 +52,7 @@ class Metadata:
         return self._values.get(key, default)
 
     def given(self, **keys: str) -> Config:
-        """Those that the file has, each under its keyword."""
+        """Gives the values of those keys that the file has, each under its keyword."""
         return {name: self(key) for name, key in keys.items() if key in self._values}
 
     def has(self, tensor: str) -> bool:
@@ -70,7 +70,7 @@ class Metadata:
 
     @property
     def num_layers(self) -> int:
-        """Without the blocks for predicting several tokens at once, which come last."""
+        """Leaves out the blocks for predicting several tokens at once, which come last."""
         count: int = self("block_count") - self("nextn_predict_layers", 0)
         if not 0 < count <= _MAX_LAYERS:
             raise ValueError(f"it has {count} layers")

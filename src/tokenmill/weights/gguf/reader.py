@@ -49,7 +49,7 @@ class Source:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Before `restore`."""
+        """The shape before `restore`."""
         shape = self.stored.shape
         return (*shape[:-2], len(self.rows), shape[-1]) if len(shape) > 1 else (len(self.rows),)
 
@@ -66,9 +66,9 @@ class Source:
 class GgufReader(ABC):
     body, layers = "model.", "layers"
     names: ClassVar[Mapping[str, Any]] = {}
-    """Where they are not the usual ones. A key is a module, or a tensor's whole name."""
+    """The names that differ from the usual ones. A key is a module, or a tensor's whole name."""
     rows_per_query = 1
-    """In `attn_qkv`, for each column of `attn_output`."""
+    """The rows of queries in `attn_qkv`, for each column of `attn_output`."""
 
     def __init__(self, meta: Metadata) -> None:
         self.meta = meta
@@ -108,7 +108,7 @@ class GgufReader(ABC):
         return source
 
     def find_sources(self) -> dict[str, Source]:
-        """By transformers' names."""
+        """Gives each tensor's source, by transformers' name for it."""
         names, sources = {**_USUAL_NAMES, **self.names}, {}
         for stored_name, info in self.meta.header.tensors.items():
             match = _BLOCK.fullmatch(stored_name)
@@ -136,7 +136,7 @@ class GgufReader(ABC):
 
 
 Readers = Mapping[str, type[GgufReader]]
-"""By `general.architecture`."""
+"""The families' readers, by `general.architecture`."""
 
 
 def unused_tensor(source: Source) -> SetupError:

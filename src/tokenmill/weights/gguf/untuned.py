@@ -65,4 +65,4 @@ UNTUNED: dict[str, Callable[[Metadata], Config]] = {
     "stablelm": _stablelm,
     "starcoder2": lambda meta: decoder_keys(meta, "starcoder2", "norm_epsilon"),
 }
-"""By `general.architecture`."""
+"""The readers of configs, by `general.architecture`."""
