@@ -20,14 +20,14 @@ from tokenmill.lora import loras as loras_module
 from tokenmill.lora.reader import read_adapter
 from tokenmill.media.limits import MediaOptions
 
+pytestmark = pytest.mark.only_if(shutil.which("openssl"))
+
 HOST = "lora.test"
 SLACK = 50_000
 
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    if not shutil.which("openssl"):
-        pytest.skip("needs the openssl command")
     folder = tmp_path_factory.mktemp("tls")
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "

@@ -55,8 +55,6 @@ def inner_site(web, monkeypatch):
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    if not shutil.which("openssl"):
-        pytest.skip("needs the openssl command")
     folder = tmp_path_factory.mktemp("tls")
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
@@ -289,6 +287,7 @@ def test_credentials_and_queries_stay_out_of_errors_and_logs(site, caplog):
     assert secret not in caplog.text
 
 
+@pytest.mark.only_if(shutil.which("openssl"))
 def test_https_checks_the_certificate_against_the_name(tls_site, monkeypatch):
     assert get(tls_site.url(FILE, "img.test")) == FILE
     with refused("E1303", "certificate"):
@@ -298,6 +297,7 @@ def test_https_checks_the_certificate_against_the_name(tls_site, monkeypatch):
         get(tls_site.url(FILE, "img.test"))
 
 
+@pytest.mark.only_if(shutil.which("openssl"))
 def test_https_has_the_guard_and_the_deadline(tls_site):
     with refused("E1303", "private"):
         get_guarded(tls_site.url(FILE, "img.test"))
@@ -324,6 +324,7 @@ def test_a_proxy_gets_the_url_and_its_own_credentials(web, proxy):
     assert base64.b64decode(headers["Proxy-Authorization"].split()[1]) == b"ann:s@me"
 
 
+@pytest.mark.only_if(shutil.which("openssl"))
 def test_https_is_tunnelled_and_its_certificate_checked(web, proxy, tls_site):
     del web.names["img.test"]
     for host in ("img.test", "other.test"):

@@ -100,7 +100,7 @@ def test_the_examples_with_the_openai_client(server, capsys):
     assert capsys.readouterr().out in ("yes\n", "no\n")
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+@pytest.mark.only_if(shutil.which("curl"))
 @pytest.mark.parametrize("arguments", CURLS, ids=lambda arguments: " ".join(arguments)[17:50])
 def test_an_example_with_curl(arguments, server):
     (url,) = (each for each in arguments if "://" in each)
