@@ -80,7 +80,7 @@ push:
 	rm -rf $(STAGE)
 	mkdir -p $(STAGE)
 	tar -c --exclude=__pycache__ LICENSE $(CONFIG) predict.py requirements.txt src/tokenmill | tar -x -C $(STAGE)
-	grep -v __pycache__ .dockerignore > $(STAGE)/.dockerignore
+	sed 's|.*/__pycache__|!__pycache__|' .dockerignore > $(STAGE)/.dockerignore
 	cp -Rl weights $(STAGE)
 	trap 'rm -rf "$(CURDIR)/$(STAGE)"' EXIT; cd $(STAGE) && \
 		$(if $(ON_COGS_BASE),,$(NO_COGS_BASE)) $(COG) exec -f $(CONFIG) --use-cuda-base-image=false \

@@ -36,6 +36,7 @@ def prebuild(config: Path) -> None:
     # By hash, so that the bytecode holds whatever times Docker gives the files.
     mode = PycInvalidationMode.CHECKED_HASH
     compileall.compile_dir("src", force=True, quiet=1, invalidation_mode=mode)
+    compileall.compile_file("predict.py", force=True, quiet=1, invalidation_mode=mode)
 
 
 def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
@@ -60,10 +61,10 @@ def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
     return [(files.weights, options), *drafts]
 
 
-def _hand_back(folder: Path) -> None:
+def _hand_back() -> None:
     """The container runs as root, and whoever ran `make push` must be able to delete its files."""
     owner = Path.cwd().stat()
-    for path in (folder, *folder.rglob("*")):
+    for path in (*Path().glob("__pycache__"), *Path("src").rglob("*")):
         os.chown(path, owner.st_uid, owner.st_gid)
 
 
@@ -72,4 +73,4 @@ if __name__ == "__main__":
     try:
         prebuild(Path(sys.argv[1]))
     finally:
-        _hand_back(Path("src"))
+        _hand_back()
