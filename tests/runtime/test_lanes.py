@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from threading import Event
 
 import pytest
@@ -107,3 +108,17 @@ def test_a_burst_of_slow_validations_leaves_the_event_loop_a_turn_between_any_tw
         return early
 
     assert asyncio.run(burst()) <= 3
+
+
+def test_a_burst_of_slow_validations_does_not_go_before_another_callers():
+    async def burst():
+        started, released = [], Event()
+        work = partial(in_turn, "media", lambda: started.append(0) or released.wait(), "ann")
+        ended = asyncio.gather(*(work() for _ in range(60)))
+        await asyncio.sleep(0)
+        num_before = await in_turn("media", lambda: len(started), "bob")
+        released.set()
+        await ended
+        return num_before
+
+    assert asyncio.run(burst()) < 60

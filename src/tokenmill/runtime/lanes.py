@@ -46,15 +46,15 @@ async def on_a_thread(kind: str | None, work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-async def in_turn(kind: str | None, work: Callable[[], T]) -> T:
-    """As `on_a_thread`, but slow work starts when the last of its kind has had a head start.
+async def in_turn(kind: str | None, work: Callable[[], T], caller: str | None = None) -> T:
+    """As `on_a_thread`, but slow work starts when its caller's last has had a head start.
 
     A burst would otherwise run on hundreds of threads, with which the engine shares the GIL.
     """
     if kind not in _SLOW_INPUTS:
         return await on_a_thread(kind, work)
     with ExitStack() as stack:
-        async with _gates.setdefault((asyncio.get_running_loop(), kind), asyncio.Lock()):
+        async with _gates.setdefault((asyncio.get_running_loop(), kind, caller), asyncio.Lock()):
             task = asyncio.create_task(on_a_thread(kind, work))
             stack.callback(task.cancel)
             await asyncio.wait([task], timeout=_HEAD_START_SECONDS)

@@ -126,7 +126,9 @@ class Prediction:
         attempt = partial(self._try_to_validate, inputs, defaults, turns)
         try:
             # It waits here, since the requests that will make room need those threads too.
-            while not (validated := await in_turn(None if blocks else kind, attempt)):
+            while not (
+                validated := await in_turn(None if blocks else kind, attempt, self._caller.name)
+            ):
                 if blocks:
                     time.sleep(_RETRY_SECONDS)
                 else:
