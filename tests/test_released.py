@@ -7,7 +7,7 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 import tokenmill
-from tokenmill.engine.stats import EngineStats
+from tokenmill.engine.scheduler import EngineStats
 from tokenmill.entrypoints.cli.main import app
 from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.errors import Code, RequestError

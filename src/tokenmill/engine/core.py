@@ -27,7 +27,7 @@ from tokenmill.models.protocol import Model
 logger = logging.getLogger(__name__)
 
 _UNREAD = SamplingMetadata(SamplingParams())
-"""For a row whose token will not be used."""
+"""The sampling metadata of a row whose token will not be used."""
 _MASK_SECONDS = 0.005
 _MASK_SHARE_OF_STEP = 0.2
 """A step waits for masks for the longer of these two, and then goes on without those sequences."""
@@ -78,7 +78,7 @@ class EngineCore:
             self._next_deadline = min(self._next_deadline, deadline)
 
     def drop(self, sequence: Sequence) -> None:
-        """Its pages are free at once: a step that still writes to them precedes any reuse."""
+        """Frees its pages at once: a step that still writes to them precedes any reuse."""
         sequence.is_finished = True
         self._timed.pop(sequence, None)
         self._held.pop(sequence, None)

@@ -17,14 +17,13 @@ from tokenmill.engine.core import EngineCore
 from tokenmill.engine.generation import Generation, deliver_all
 from tokenmill.engine.request import Request
 from tokenmill.engine.request_queue import LARGE_GROUP
-from tokenmill.engine.scheduler import Scheduler
+from tokenmill.engine.scheduler import EngineStats, Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.spans import check_spans
 from tokenmill.engine.speculation.draft_proposer import DraftProposer
 from tokenmill.engine.speculation.draft_runner import DraftRunner
 from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 from tokenmill.engine.speculation.speculator import Proposer
-from tokenmill.engine.stats import EngineStats
 from tokenmill.errors import (
     Code,
     DeviceLostError,
@@ -49,7 +48,7 @@ class EngineOptions:
     prefix_cache_tokens: int | None = None
     """The most that idle pages may hold. None follows the free memory."""
     memory_share: float = 1.0
-    """Of the host's free memory. Pages there cost nothing until used, so replicas all count it."""
+    """Its share of the host's free memory. Unused pages cost nothing, so replicas all count it."""
     speculation: bool = True
     max_queue: int = 1024
     stall_seconds: float = 120.0

@@ -38,7 +38,7 @@ class Generation:
         """From the prompt's second token on. Like `num_cached_tokens`, complete once a token has
         arrived, or the end with `length`."""
         self.first_token_at: float | None = None
-        """On `time.monotonic`'s clock."""
+        """A time on `time.monotonic`'s clock."""
         self._events: SimpleQueue[Update | RequestError] = SimpleQueue()
         self._on_cancel = on_cancel
         self._on_end = on_end

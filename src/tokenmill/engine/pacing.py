@@ -1,10 +1,13 @@
-"""How much work one step may hold."""
+"""How much work one step may hold, and how much of each prompt that is."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.plan import Chunk
+from tokenmill.engine.sequence import Sequence
 from tokenmill.models.protocol import ModelInfo
 
 _MIXED_STEP_SECONDS = 0.12
@@ -12,7 +15,7 @@ _MIXED_STEP_SECONDS = 0.12
 _PREFILL_STEP_SECONDS = 0.25
 """How long a step of prefills alone may take. Cancels, time limits and newcomers wait for it."""
 _EFFICIENT_STEP = 8
-"""In `free_rows`. A smaller step spends a noticeable share of its time on reading the weights."""
+"""Under this many times `free_rows`, a step spends much of its time on reading the weights."""
 _LONGEST_STEP_SECONDS = 2.0
 """On a slow machine, a step of prefills alone may take up to this to be efficient."""
 _FIRST_PREFILL_TOKENS = 128
@@ -64,6 +67,40 @@ class Budget:
         self.rows += rows
         self.logit_rows += logit_rows
         self.work = max(self.work, self.work_spent) + work
+
+
+class Chunker:
+    """Cuts the prefills of one step to its budget."""
+
+    def __init__(self, cache: KVCacheManager, budget: Budget) -> None:
+        self.budget = budget
+        self.chunks: dict[Sequence, Chunk] = {}
+        self._cache = cache
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Prefills as much more of the sequence as fits. True if that is all of it."""
+        budget, launched = self.budget, sequence.num_launched
+        chunk = self.chunks.get(sequence) or Chunk(sequence, launched, launched, 0)
+        start, unscored, had_samples = chunk.end, sequence.unscored, chunk.num_samples
+        first_logit = max(start, unscored.start) if unscored else sequence.length - 1
+        last = sequence.length - bool(sequence.awaited_mask)
+        most = min(last, start + budget.rows, first_logit + budget.logit_rows)
+        end = self._fit(sequence, start, min(most, start + budget.affordable(start)), most)
+        if end > start:
+            chunk.end = end
+            chunk.scored = range(max(chunk.start, unscored.start), min(end, unscored.stop))
+            chunk.num_outputs = int(end == sequence.length < sequence.max_length)
+            budget.spend(start, end - start, chunk.num_samples - had_samples)
+            self.chunks[sequence] = chunk
+        return chunk.end == last
+
+    def _fit(self, sequence: Sequence, start: int, end: int, most: int) -> int:
+        """A span that cannot be cut may overdraw the step's time, but not its rows or pages."""
+        spans = sequence.span_map
+        if not spans:
+            return self._cache.cover(sequence, end)
+        end = self._cache.cover(sequence, spans.cut(start, end, most))
+        return spans.cut(start, end, end)
 
 
 class Pacer:

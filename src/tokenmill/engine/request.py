@@ -62,7 +62,7 @@ class AdapterRequest:
     """The LoRA adapter that a request runs with, from its first token to its last."""
 
     prepared: PreparedAdapter
-    """From `Model.prepare_adapter`."""
+    """What `Model.prepare_adapter` gave."""
     digest: bytes
     """Names the content. Requests with the same digest share a slot."""
     scale: float = 1.0
@@ -81,12 +81,12 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     seed: int = 0
     deadline: float | None = None
-    """On `time.monotonic`'s clock."""
+    """A time on `time.monotonic`'s clock."""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     """Like `logprobs`: None for no scores, or how many alternatives each comes with."""
     spans: tuple[EmbeddedSpan, ...] = ()
-    """Ascending and disjoint."""
+    """The spans are ascending and disjoint."""
     new_matcher: Callable[[], Matcher] | None = None
     """Called once, on the thread that submits the request."""
     free_tokens: int = 0

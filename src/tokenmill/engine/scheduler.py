@@ -2,18 +2,17 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass
 from itertools import count, filterfalse
 from operator import attrgetter
 
 from tokenmill.backends.step import PAGE_SIZE, pages_for
 from tokenmill.engine.cache.manager import KVCacheManager
-from tokenmill.engine.chunking import Chunker
-from tokenmill.engine.pacing import Budget, Pacer
+from tokenmill.engine.pacing import Budget, Chunker, Pacer
 from tokenmill.engine.plan import Chunk, StepPlan
 from tokenmill.engine.request_queue import LARGE_GROUP, RequestQueue
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.speculation.speculator import Proposer, Speculator
-from tokenmill.engine.stats import EngineStats
 from tokenmill.models.protocol import ModelInfo
 
 _SHORT_PROMPT_TOKENS = 256
@@ -22,6 +21,27 @@ _SEQUENCES_PER_SHORT = 8
 """One sequence in this many is always open to short prompts, whatever the long ones hold."""
 
 _ARRIVAL = attrgetter("arrival")
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """The engine's gauges, and its counts since it started."""
+
+    num_waiting: int = 0
+    num_running: int = 0
+    num_pages: int = 0
+    num_pages_in_use: int = 0
+    """Held by requests. Pages that only the prefix cache keeps are given up on demand."""
+    num_window_pages_in_use: int = 0
+    num_states_in_use: int = 0
+    num_adapter_slots_in_use: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of `prompt_tokens` that came from the prefix cache."""
+    output_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:

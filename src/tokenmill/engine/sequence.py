@@ -4,15 +4,22 @@ from array import array
 from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.backends.step import NO_TOKEN, Ints, SamplingMetadata, SamplingParams, Token
+from tokenmill.backends.step import (
+    NO_TOKEN,
+    PAGE_SIZE,
+    Ints,
+    SamplingMetadata,
+    SamplingParams,
+    Token,
+)
 from tokenmill.engine.generation import FinishReason, Generation
-from tokenmill.engine.prefix import PageKeys
 from tokenmill.engine.request import Request
 from tokenmill.engine.spans import SpanMap
 from tokenmill.errors import Code, RequestError
@@ -23,6 +30,38 @@ _UNTOUCHED = SamplingParams()
 _ids = count()
 
 
+class PageKeys:
+    """Names each full page of a sequence by everything up to the page's end.
+
+    The hashes are cryptographic, so no caller can make a prompt that gets another's pages.
+    """
+
+    def __init__(
+        self, tokens: list[int] | tuple[int, ...], request: Request, salt: int = 0
+    ) -> None:
+        """`tokens` may grow. Keys with different salts or cache scopes never match."""
+        self._root = blake2b(salt.to_bytes(20) + request.cache_scope, digest_size=20).digest()
+        if adapter := request.adapter:
+            named = self._root + float(adapter.scale).hex().encode() + b":" + adapter.digest
+            self._root = blake2b(named, digest_size=20, person=b"adapter").digest()
+        self._tokens = tokens
+        self._keys: list[bytes] = []
+        self._span_marks: dict[int, bytes] = {}
+        for span in request.spans:
+            page = span.start // PAGE_SIZE
+            mark = b"%d-%d:%s;" % (span.start, span.end, span.digest.hex().encode())
+            self._span_marks[page] = self._span_marks.get(page, b"") + mark
+
+    def __getitem__(self, page: int) -> bytes:
+        keys = self._keys
+        for index in range(len(keys), page + 1):
+            tokens = array("i", self._tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+            before = keys[-1] if keys else self._root
+            content = before + tokens.tobytes() + self._span_marks.get(index, b"")
+            keys.append(blake2b(content, digest_size=20).digest())
+        return keys[page]
+
+
 @dataclass(slots=True)
 class SharedPrompt:
     """What sequences with one prompt, submitted together, have in common."""
@@ -31,7 +70,7 @@ class SharedPrompt:
     num_pages: int
     """They end before the last token, whose logits each sequence needs for itself."""
     num_sequences: int
-    """Those that have not ended."""
+    """How many of the sequences have not ended."""
     leader: "Sequence | None" = None
     """The running sequence that computes those pages, while the others wait."""
     logprobs: list[Token] = field(default_factory=list)
@@ -58,7 +97,7 @@ class Sequence:
         self.num_computed = 0
         """Positions whose keys and values are known to be in the cache."""
         self.num_launched = 0
-        """The same, with those of steps that are still running."""
+        """The computed positions, and those of steps that are still running."""
         self.awaited_sample: int | None = None
         """Which sample of the latest running step gives the next token."""
         self.last_left_out = 0
@@ -128,7 +167,7 @@ class Sequence:
         return SamplingMetadata(_UNTOUCHED, forced=forced, num_top=self.request.prompt_logprobs)
 
     def output_samples(self, draft: list[int]) -> list[SamplingMetadata]:
-        """For the next token, and for the one after each drafted token."""
+        """How to sample the next token, and the one after each drafted token."""
         length = self.length
         if self._history is not None and draft:
             self._history[length : length + len(draft)] = draft
@@ -157,7 +196,7 @@ class Sequence:
         return "length" if is_capped else "context"
 
     def output_sample(self, offset: int = 0) -> SamplingMetadata:
-        """For the next token, or for the one `offset` places after it. Good until the next call."""
+        """How to sample the token `offset` places after the next. Good until the next call."""
         request, sample = self.request, self._sample
         position = len(self.tokens) + (self.awaited_sample is not None) + offset
         index = position - self.num_prompt_tokens

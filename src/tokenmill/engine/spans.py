@@ -30,7 +30,7 @@ class SpanMap:
     def __init__(self, spans: tuple[EmbeddedSpan, ...]) -> None:
         self._bidirectional = [range(s.start, s.end) for s in spans if s.is_bidirectional]
         self._rotary = np.empty((0, 3), np.int32)
-        """Up to the end of the last span that has positions of its own."""
+        """The rotary positions, up to the end of the last span that has its own."""
         self.rotary_shift = 0
         """From there on, a token's rotary position less its position."""
         for span in spans:

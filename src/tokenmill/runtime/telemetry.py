@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import Collector
 
-from tokenmill.engine.stats import EngineStats
+from tokenmill.engine.scheduler import EngineStats
 from tokenmill.errors import Code
 
 STATS_SECONDS = 10.0

@@ -9,8 +9,7 @@ from tokenmill.engine.cache.sizes import cache_sizes
 from tokenmill.engine.cache.states import StateSlots, prompt_snapshot
 from tokenmill.engine.cache.windows import WindowPages
 from tokenmill.engine.plan import StepPlan, page_table
-from tokenmill.engine.prefix import PageKeys
-from tokenmill.engine.sequence import Sequence, SharedPrompt
+from tokenmill.engine.sequence import PageKeys, Sequence, SharedPrompt
 from tokenmill.models.protocol import KVCacheSpec, Model
 
 _MIN_IDLE_STATES = 4
@@ -28,7 +27,7 @@ class KVCacheManager:
         prefix_cache_tokens: int | None = None,
         budget: CacheBudget | None = None,
     ) -> None:
-        """Without a `budget` it takes all of the model's."""
+        """Without a `budget`, the cache takes all of the memory that the model offers."""
         info = model.info
         sizes = cache_sizes(info, budget or model.cache_budget(), num_tokens, prefix_cache_tokens)
         model.open_cache(sizes.num_pages, sizes.num_window_pages, sizes.num_states)

@@ -59,7 +59,7 @@ def cache_sizes(
 
 
 def share_memory(served: CacheBudget, draft: CacheBudget) -> tuple[CacheBudget, CacheBudget]:
-    """Both have counted the same free memory. Divides it so that they hold as many tokens."""
+    """Divides the free memory, which both models have counted, so that they hold as many tokens."""
     num_bytes = min(served.num_bytes, draft.num_bytes)
     ours, theirs = (each.page_bytes + each.window_page_bytes for each in (served, draft))
     for_draft = num_bytes * theirs // max(1, ours + theirs)

@@ -16,7 +16,7 @@ _PROMPT_TAIL_PAGES = 16
 @dataclass(slots=True)
 class _Window:
     pages: "array[int]"
-    """By the index of the full page. Those before `first` have been given up."""
+    """The window's pages, by the full page's index. Those before `first` have been given up."""
     first: int
     valued: tuple[range, ...]
     """Pages that a later request is likely to go on from. The others are evicted first."""

@@ -5,6 +5,8 @@ Gains and costs are counted in plain steps: those that give each sequence one to
 
 from dataclasses import dataclass, field
 
+from tokenmill.engine.sequence import Sequence
+
 _NUM_BINS = 8
 _ALLOWED_LOSS = 0.01
 """The share of time that may go on trying drafts that do not pay, and as much on their prompts."""
@@ -16,7 +18,7 @@ _ROUNDS_PER_PLAIN_STEP = 48
 
 @dataclass(slots=True)
 class Average:
-    """Of the latest `span` values, roughly. The first is a guess that counts as `count` of them."""
+    """The mean of about the latest `span` values. The first is a guess worth `count` of them."""
 
     value: float
     span: int
@@ -33,7 +35,7 @@ def _by_confidence() -> list[Average]:
 
 @dataclass(slots=True)
 class Outcomes:
-    """Of one kind of sampling: greedy drafts are accepted more often than sampled ones."""
+    """How drafts fare under one kind of sampling: greedy ones are accepted more often."""
 
     balance: float = _FIRST_BALANCE
     """What drafts have saved lately. None is made while it is negative."""
@@ -48,13 +50,25 @@ class Outcomes:
         return self.tokens.value / self.cost.value
 
     def chance(self, confidence: float) -> Average:
-        """That a token is accepted, given the draft model's own probability for it."""
+        """The chance that a token is accepted, given the draft model's own probability for it."""
         return self.by_confidence[min(int(confidence * _NUM_BINS), _NUM_BINS - 1)]
 
     def observe(self, confidences: list[float], num_accepted: int) -> None:
         for index, confidence in enumerate(confidences[: num_accepted + 1]):
             self.chance(confidence).add(index < num_accepted)
             self.acceptance.add(index < num_accepted)
+
+
+@dataclass(slots=True)
+class Round:
+    """The drafting for one step."""
+
+    outcomes: Outcomes
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    confidences: dict[Sequence, list[float]] = field(default_factory=dict)
+    num_steps: int = 0
+    seconds: float = 0.0
+    num_accepted: int = 0
 
 
 class DraftPolicy:
@@ -68,7 +82,7 @@ class DraftPolicy:
         self._extra_row = Average(0.02, 32)
         self._output_tokens = Average(128.0, 8)
         self._prefill_allowance = 0.0
-        """In seconds."""
+        """The seconds that the draft model may spend on prompts that might not repay them."""
 
     def may_draft(self, outcomes: Outcomes, num_decodes: int) -> bool:
         is_timed = self._is_like_timed(num_decodes)
@@ -89,7 +103,7 @@ class DraftPolicy:
         return chance / num_decodes >= self._extra_row.value * outcomes.speedup
 
     def is_worth_a_step(self, outcomes: Outcomes, chances: list[float], num_decodes: int) -> bool:
-        """Of the draft model, to add a token to each of the drafts that have these chances."""
+        """Whether it pays to add a token to each of the drafts that have these chances."""
         gain = sum(chances) * outcomes.acceptance.value / num_decodes
         cost = self._draft_step.value + len(chances) * max(0.0, self._extra_row.value)
         return gain >= cost * max(1.0, outcomes.speedup)
@@ -107,25 +121,17 @@ class DraftPolicy:
             if outcomes.balance < 0:
                 outcomes.balance += _ALLOWED_LOSS
 
-    def record_round(
-        self,
-        outcomes: Outcomes,
-        *,
-        tokens: float,
-        extra_rows: int,
-        draft_steps: int,
-        draft_seconds: float,
-        step_seconds: float,
-    ) -> None:
-        """`tokens` is the mean for a sequence."""
-        plain = max(1e-9, min(self._plain_seconds.value, step_seconds))
-        cost = (draft_seconds + step_seconds) / plain
+    def record_round(self, made: Round, num_decodes: int, num_rows: int, seconds: float) -> None:
+        """The step that verified the round's drafts had that many rows, and took that long."""
+        outcomes, extra_rows = made.outcomes, num_rows - num_decodes
+        plain = max(1e-9, min(self._plain_seconds.value, seconds))
+        tokens, cost = 1 + made.num_accepted / num_decodes, (made.seconds + seconds) / plain
         outcomes.balance = min(outcomes.balance + tokens - cost, _MAX_BALANCE)
         outcomes.tokens.add(tokens)
         outcomes.cost.add(cost)
-        self._draft_step.add(draft_seconds / draft_steps / plain)
+        self._draft_step.add(made.seconds / made.num_steps / plain)
         # Without drafts the cost of a row falls, or one slow step would end them for good.
-        self._extra_row.add((step_seconds / plain - 1) / extra_rows if extra_rows else 0.0)
+        self._extra_row.add((seconds / plain - 1) / extra_rows if extra_rows else 0.0)
         self._rounds_since_plain += 1
 
     def _is_like_timed(self, num_decodes: int) -> bool:

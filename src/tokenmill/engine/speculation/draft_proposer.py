@@ -2,10 +2,9 @@
 
 import logging
 import time
-from dataclasses import dataclass, field
 
 from tokenmill.engine.sequence import Sequence
-from tokenmill.engine.speculation.draft_policy import DraftPolicy, Outcomes
+from tokenmill.engine.speculation.draft_policy import DraftPolicy, Outcomes, Round
 from tokenmill.engine.speculation.draft_runner import MAX_LAG, DraftRunner, DraftSequence
 from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 from tokenmill.errors import DeviceLostError
@@ -16,19 +15,7 @@ _MAX_DRAFT = 8
 _SURE_NGRAM = 3
 """A match that drafts this many tokens is as good as the draft model, and free."""
 _COST_OF_A_FAULT = 10.0
-"""In plain steps. It keeps a draft model that fails out of the next thousand."""
-
-
-@dataclass(slots=True)
-class _Round:
-    """The drafting for one step."""
-
-    outcomes: Outcomes
-    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
-    confidences: dict[Sequence, list[float]] = field(default_factory=dict)
-    num_steps: int = 0
-    seconds: float = 0.0
-    num_accepted: int = 0
+"""A fault costs this many plain steps, which keeps the draft model out of the next thousand."""
 
 
 class DraftProposer:
@@ -41,7 +28,7 @@ class DraftProposer:
         self._ngrams = NgramProposer()
         self._policy = DraftPolicy()
         self._copies: dict[Sequence, DraftSequence] = {}
-        self._round: _Round | None = None
+        self._round: Round | None = None
 
     def estimate(self, sequences: list[Sequence], num_decodes: int) -> list[int]:
         lengths = self._ngrams.estimate(sequences, num_decodes)
@@ -64,7 +51,7 @@ class DraftProposer:
             if len(ngram) < min(limit, _SURE_NGRAM) and self._is_worth_following(each, outcomes)
         ]
         share = min(_MAX_DRAFT, max(1, limit // num_decodes))
-        made = _Round(outcomes)
+        made = Round(outcomes)
         try:
             self._draft(made, self._catch_up(unsure[:limit]), share, num_decodes)
         except DeviceLostError:
@@ -88,14 +75,7 @@ class DraftProposer:
     def record(self, num_decodes: int, num_rows: int, seconds: float) -> None:
         last, self._round = self._round, None
         if last:
-            self._policy.record_round(
-                last.outcomes,
-                tokens=1 + last.num_accepted / num_decodes,
-                extra_rows=num_rows - num_decodes,
-                draft_steps=last.num_steps,
-                draft_seconds=last.seconds,
-                step_seconds=seconds,
-            )
+            self._policy.record_round(last, num_decodes, num_rows, seconds)
         elif num_rows == num_decodes:
             self._policy.record_plain(num_decodes, seconds)
 
@@ -121,7 +101,7 @@ class DraftProposer:
             self._copies[sequence] = copy
         if length - copy.num_launched <= MAX_LAG:
             return True
-        seconds = runner.seconds_to_prefill(copy.num_launched, length)
+        seconds = runner.pacer.seconds_for(copy.num_launched, length - copy.num_launched)
         num_made = length - sequence.num_prompt_tokens
         return self._policy.may_prefill(outcomes, seconds, num_made, num_left)
 
@@ -140,7 +120,7 @@ class DraftProposer:
         return [each for each in copies if each.num_pending <= MAX_LAG]
 
     def _draft(
-        self, made: _Round, copies: list[DraftSequence], share: int, num_decodes: int
+        self, made: Round, copies: list[DraftSequence], share: int, num_decodes: int
     ) -> None:
         """Goes on while the drafts so far are likely enough to be accepted whole."""
         policy, outcomes, started = self._policy, made.outcomes, time.perf_counter()

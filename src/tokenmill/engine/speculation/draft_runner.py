@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from tokenmill.backends.step import NO_TOKEN, SamplingMetadata, Token
 from tokenmill.engine.cache.manager import KVCacheManager
-from tokenmill.engine.chunking import Chunker
 from tokenmill.engine.generation import Generation
-from tokenmill.engine.pacing import Pacer
+from tokenmill.engine.pacing import Chunker, Pacer
 from tokenmill.engine.plan import Chunk, StepPlan, pack
 from tokenmill.engine.sequence import Sequence
 from tokenmill.models.protocol import Model
@@ -53,7 +52,7 @@ class DraftRunner:
         self.cache = cache
         self.info = model.info
         self._model = model
-        self._pacer = Pacer(model.info)
+        self.pacer = Pacer(model.info)
 
     def follow(self, copy: DraftSequence) -> bool:
         """Takes back a rejected draft, and adds the sequence's new tokens. False without room."""
@@ -73,19 +72,16 @@ class DraftRunner:
         self.cache.commit(copy, copy.num_launched)
         return self.cache.make_room(copy)
 
-    def seconds_to_prefill(self, start: int, end: int) -> float:
-        return self._pacer.seconds_for(start, end - start)
-
     def prefill(self, copies: list[DraftSequence]) -> None:
         """One step that is short enough for the readers who wait for it."""
-        chunker = Chunker(self.cache, self._pacer.budget(has_decodes=True))
+        chunker = Chunker(self.cache, self.pacer.budget(has_decodes=True))
         chunker.budget.logit_rows = 0  # Each stops before its last token.
         for copy in copies:
             chunker.extend(copy)
         if chunks := list(chunker.chunks.values()):
             started = time.perf_counter()
             self._run(StepPlan([], chunks), [])
-            self._pacer.record(chunker.budget.work_spent, True, time.perf_counter() - started)
+            self.pacer.record(chunker.budget.work_spent, True, time.perf_counter() - started)
             for chunk in chunks:
                 self.cache.commit(chunk.sequence, chunk.end)
 
