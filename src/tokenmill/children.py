@@ -55,7 +55,7 @@ class Child:
         self._messages = select.poll()
         self._messages.register(connection, select.POLLIN)
         self.was_slow = False
-        """Its priority has been lowered, and cannot be raised again."""
+        """Whether its priority has been lowered, which cannot be undone."""
 
     @classmethod
     def start(cls, main: Main) -> Child:
@@ -141,15 +141,6 @@ class ForkServer:
         return -signal.SIGKILL
 
 
-def call_in_child(work: Callable[[], Any], seconds: float, num_bytes: int) -> Any:
-    """Gives what `work` returns, or raises what it raises. It is sent like a `Main`."""
-    with contextlib.closing(Child.start(partial(_call, work, seconds, num_bytes))) as child:
-        result, error = child.receive()
-    if error:
-        raise error
-    return result
-
-
 def wait_until(is_ready: Callable[[], bool], cancelled: Cancelled) -> None:
     """`is_ready` does the waiting, a little at a time. Raises `CancelledError`, or E2001."""
     deadline = time.monotonic() + _MAX_WAIT_SECONDS
@@ -228,12 +219,3 @@ def _serve_forks(prepare: Callable[[], Main], connection: Connection) -> None:
             run(descriptor, main)
         os.close(descriptor)
         connection.send(pid)
-
-
-def _call(work: Callable[[], Any], seconds: float, num_bytes: int, parent: Connection) -> None:
-    limit_time(seconds)
-    limit_memory(num_bytes)
-    try:
-        parent.send((work(), None))
-    except Exception as error:
-        parent.send((None, error))
