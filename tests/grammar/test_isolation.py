@@ -18,7 +18,6 @@ from tokenmill.children import ChildEndedError
 from tokenmill.errors import RequestError
 from tokenmill.grammar import matcher as matchers
 from tokenmill.grammar.compiler import Compiler
-from tokenmill.grammar.grammar import Grammar
 
 EXPLOSION = "a?" * 45_000
 
@@ -31,7 +30,7 @@ def compiler():
 
 
 def matcher_for(compiler, regex, cancelled=lambda: False):
-    return compiler.compile(Grammar("regex", f"start: /{regex}/"), cancelled)()
+    return compiler.compile("regex", f"start: /{regex}/", cancelled)()
 
 
 def write(matcher, text):
@@ -100,7 +99,7 @@ def test_an_output_goes_on_when_its_process_is_killed(compiler, with_server):
 def test_a_request_keeps_the_workers_of_a_compiler_that_is_dropped():
     tokenizer = tokenizer_in(model_folder())
     compiler = Compiler(tokenizer, tokenizer.vocab_size, tokenizer.end_ids, frozenset)
-    new_matcher = compiler.compile(Grammar("regex", "start: /[ab]{2}/"), lambda: False)
+    new_matcher = compiler.compile("regex", "start: /[ab]{2}/", lambda: False)
     write(matcher := new_matcher(), "a")
     server = fork_server(compiler)
     del compiler
@@ -166,10 +165,8 @@ def test_slow_compiles_hold_up_no_other_caller_and_no_smaller_grammar(
     with ThreadPoolExecutor(3) as pool, ExitStack() as stack:
         stack.callback(release.set)
         for number in range(3):
-            grammar = Grammar("regex", f"start: /slow{number}/" + " " * padding)
-            pool.submit(compiler.compile, grammar, lambda: False, "ann")
+            source = f"start: /slow{number}/" + " " * padding
+            pool.submit(compiler.compile, "regex", source, lambda: False, "ann")
         wait_until(lambda: len(held) == 2)
-        assert (
-            compiler.compile(Grammar("regex", "start: /a/"), lambda: False, other)().allowed().any()
-        )
+        assert compiler.compile("regex", "start: /a/", lambda: False, other)().allowed().any()
         assert len(held) == 2

@@ -12,7 +12,6 @@ from cachetools import LRUCache
 
 from tokenmill.children import POLL_SECONDS, Cancelled, ChildEndedError, ForkServer, wait_until
 from tokenmill.engine.request import Matcher
-from tokenmill.grammar.grammar import Grammar
 from tokenmill.grammar.masks import COMPILE_SECONDS, NOT_TEXT, Mask, index_vocabulary
 from tokenmill.grammar.matcher import GrammarMatcher, Workers, bad_constraint, reason_in
 from tokenmill.tokenizer.tokenizer import Tokenizer
@@ -40,7 +39,7 @@ class Turns:
 
 
 class Compiler:
-    """Safe on any thread. The first grammar starts the processes, unless `vocabulary` has."""
+    """Safe on any thread. The first grammar starts the processes, unless `warm_up` has."""
 
     def __init__(
         self,
@@ -61,10 +60,10 @@ class Compiler:
         self._lock = threading.Lock()
 
     def compile(
-        self, grammar: Grammar, cancelled: Cancelled, caller: str | None = None
+        self, input_name: str, source: str, cancelled: Cancelled, caller: str | None = None
     ) -> Callable[[], Matcher]:
-        workers, key = self._started(), hashlib.sha256(grammar.source.encode()).digest()
-        source = sys.intern(grammar.source)  # Workers are then found without comparing texts.
+        workers, key = self._started(), hashlib.sha256(source.encode()).digest()
+        source = sys.intern(source)  # Workers are then found without comparing texts.
         if not (first := self._recall(key)):
             with self._compiling.take(cancelled, (caller, len(source) > _LARGE_CHARACTERS)):
                 # Another request may have compiled it in the meantime.
@@ -72,11 +71,11 @@ class Compiler:
                 with self._lock:
                     self._verdicts[key] = first
         if first.objection:
-            raise bad_constraint(grammar.input_name, first.objection)
+            raise bad_constraint(input_name, first.objection)
         # Through `self`, so that the workers last as long as a request that needs them.
-        return lambda: GrammarMatcher(self._started(), source, first, grammar.input_name)
+        return lambda: GrammarMatcher(self._started(), source, first, input_name)
 
-    def vocabulary(self) -> None:
+    def warm_up(self) -> None:
         """Indexes the tokens now, so that the first constraint does not wait for that."""
         self._started().forks.fork().close()
 

@@ -1,10 +1,18 @@
-"""The inputs that constrain the output, as one grammar in llguidance's JSON form."""
+"""The inputs that constrain the output, as the strictest grammar that llguidance takes."""
 
 import json
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
+from llguidance import regex_to_lark
+
+from tokenmill.engine.request import Matcher
+from tokenmill.errors import Code, RequestError
 from tokenmill.grammar.calls import CallRules
-from tokenmill.grammar.dialects import UnenforceableError
+from tokenmill.grammar.compiler import Compiler
+from tokenmill.grammar.dialects import UnenforceableError, quoted
 from tokenmill.grammar.lark import ANY_TEXT, Rules, Subject, either, literal
 from tokenmill.grammar.matcher import bad_constraint
 from tokenmill.grammar.schema import Omit
@@ -13,51 +21,103 @@ from tokenmill.output.call_format import CallFormat
 from tokenmill.output.reasoning import Phase, ReasoningOptions
 from tokenmill.output.tool_calls import CallOptions
 
+_UNSATISFIABLE = re.compile("Unsatisfiable|no text can satisfy|no value can satisfy")
+_REMEDIES = (
+    ("min/maxProperties", Omit.KEY_COUNTS),
+    ("patternProperty", Omit.KEY_PATTERNS),
+    ("multipleOf|[Dd]ecimal", Omit.MULTIPLES),
+    ("circular", Omit.BESIDE_REFERENCES),
+    ("circular|circle|stack level", Omit.RECURSION),
+    ("regex is empty", Omit.LENGTHS),
+    ("[Rr]egex|lookaround|look-around", Omit.PATTERNS),
+    ("", Omit.LENGTHS | Omit.MULTIPLES),
+    ("", Omit.DEPTH | Omit.RECURSION | Omit.PATTERNS | Omit.KEY_COUNTS),
+)
+"""For words in llguidance's objection, what to leave to the validator, the least first."""
+
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
     input_name: str
     source: str
-    calls: CallOptions | None = None
+    """The grammar in llguidance's JSON form."""
+    calls: CallOptions | None
     """How to find the tool calls in an output that obeys it."""
-    subjects: dict[str, Subject] = field(default_factory=dict)
+    subjects: dict[str, Subject]
     """The schemas that it stands for: by the tool's name, and under "" the answer's."""
 
 
-def grammar_of(
+def fit_grammar(
     inputs: Inputs,
     call_format: CallFormat,
     reasoning: ReasoningOptions | None,
-    omit: Omit = Omit.NOTHING,
-) -> Grammar | None:
+    compiler: Compiler,
+    cancelled: Callable[[], bool],
+    caller: str | None,
+) -> tuple[Grammar, Callable[[], Matcher]] | tuple[None, None]:
+    name = "tools" if inputs.tools and inputs.tool_choice != "none" else answer_constraint(inputs)
+    omit = Omit.NOTHING
+    compile_it = partial(compiler.compile, cancelled=cancelled, caller=caller)
+    while name:
+        with compiler.writing.take(cancelled, caller):
+            grammar = _grammar_of(name, inputs, call_format, reasoning, omit)
+        try:
+            return grammar, compile_it(name, grammar.source)
+        except RequestError as error:
+            if error.code is not Code.BAD_CONSTRAINT or not grammar.subjects:
+                raise
+            untried = (more for words, more in _REMEDIES if re.search(words, error.detail))
+            remedy = next((more for more in untried if more not in omit), None)
+            if remedy and not _UNSATISFIABLE.search(error.detail):
+                omit |= remedy
+                continue
+            raise _with_its_place(error, grammar, compile_it) from None
+    return None, None
+
+
+def _with_its_place(
+    error: RequestError, grammar: Grammar, compile_it: Callable[[str, str], object]
+) -> RequestError:
+    """llguidance does not say which schema it objects to, so each is tried by itself."""
+    for subject in grammar.subjects.values():
+        source = json.dumps({"grammars": [{"json_schema": subject.prepared.schema}]})
+        try:
+            if grammar.input_name != subject.place:
+                compile_it(subject.place, source)
+                continue
+        except RequestError as own:
+            error = own
+        if _UNSATISFIABLE.search(error.detail) and (paths := subject.prepared.impossible):
+            return RequestError(error.code, f"{error.detail} No value fits {quoted(paths[0])}.")
+        break
+    return error
+
+
+def _grammar_of(
+    name: str, inputs: Inputs, form: CallFormat, reasoning: ReasoningOptions | None, omit: Omit
+) -> Grammar:
     """With `reasoning`, the thinking is free and the constraint begins after it."""
-    if (name := constraint_name(inputs)) is None:
-        return None
     rules, calls = Rules(omit), None
     gap = reasoning.format.gap if reasoning else ""
     try:
         if name != "tools":
             start = _after_thinking(rules, reasoning, _answer(rules, inputs))
         elif inputs.tool_choice != "auto":
-            start, calls = CallRules(rules, inputs, call_format).forced(gap)
+            start, calls = CallRules(rules, inputs, form).forced(gap)
             start = _after_thinking(rules, reasoning, None, start)
         elif inputs.json_schema is None:
-            call_rules = CallRules(rules, inputs, call_format)
+            call_rules = CallRules(rules, inputs, form)
             start, calls = call_rules.or_words()
             start = _after_thinking(rules, reasoning, None, start)
             if reasoning and reasoning.phase is Phase.THINKING:
                 start += f" | {call_rules.ending_in_a_call()}"
         else:
-            start, calls = CallRules(rules, inputs, call_format).beside_json(gap)
+            start, calls = CallRules(rules, inputs, form).beside_json(gap)
             start = _after_thinking(rules, reasoning, _answer(rules, inputs), start)
     except UnenforceableError as reason:
         raise bad_constraint(name, str(reason)) from None
     source = json.dumps({"grammars": rules.grammars(start)})
     return Grammar(name, source, calls, rules.subjects)
-
-
-def constraint_name(inputs: Inputs) -> str | None:
-    return "tools" if inputs.tools and inputs.tool_choice != "none" else answer_constraint(inputs)
 
 
 def answer_constraint(inputs: Inputs) -> str | None:
@@ -73,8 +133,6 @@ def _answer(rules: Rules, inputs: Inputs) -> str:
         except UnenforceableError as reason:
             raise bad_constraint("json_schema", str(reason)) from None
     if inputs.regex is not None:
-        from llguidance import regex_to_lark
-
         return f"/{regex_to_lark(inputs.regex, 'd')}/"
     return rules.terminal(either(map(literal, inputs.choices or ())) or '""')
 

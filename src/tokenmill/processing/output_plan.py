@@ -8,8 +8,7 @@ from tokenmill.engine.request import EMBEDDED, Matcher
 from tokenmill.grammar.budget import ThinkingBudget
 from tokenmill.grammar.checks import SchemaChecks, Validators
 from tokenmill.grammar.compiler import Compiler
-from tokenmill.grammar.fitting import fit_grammar
-from tokenmill.grammar.grammar import answer_constraint
+from tokenmill.grammar.grammar import answer_constraint, fit_grammar
 from tokenmill.inputs.schema import Inputs
 from tokenmill.output.processor import OutputOptions
 from tokenmill.output.reasoning import ReasoningOptions

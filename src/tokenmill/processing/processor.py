@@ -149,7 +149,7 @@ class InputProcessor:
 
     def index_vocabulary(self) -> None:
         """Otherwise the first constraint does, and pauses every other thread for it."""
-        self._compiler.vocabulary()
+        self._compiler.warm_up()
 
     def close(self) -> None:
         self._validators.close()
