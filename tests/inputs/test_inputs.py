@@ -13,7 +13,6 @@ from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import SamplingMetadata, SamplingParams
 from tokenmill.errors import RequestError
 from tokenmill.inputs.schema import Inputs
-from tokenmill.processing import processor as processor_module
 
 FLOATS = [
     "temperature",
@@ -215,13 +214,6 @@ def test_the_extremes_that_pass_still_draw_a_token(temperature, repetition_penal
     history = torch.tensor([0, 1] * 50_000, dtype=torch.int32).numpy()
     logits = torch.tensor([[65504.0, -65504.0, 0.0]])
     assert sample(logits, [SamplingMetadata(sampling, uniform=0.999, history=history)])[0].id == 0
-
-
-def test_a_fault_of_our_own_gets_a_code_and_quotes_nothing(monkeypatch):
-    monkeypatch.setattr(processor_module, "check_combinations", lambda inputs: {}[inputs.prompt])
-    message = refusal(prompt="private words")
-    assert message.startswith("E2000")
-    assert "private" not in message
 
 
 _KEYS = ["role", "content", "type", "text", "name", "function", "arguments", "tool_calls", "id"]

@@ -186,14 +186,6 @@ def test_logprobs_survive_json():
     assert json.loads(json.dumps(processor.logprobs, allow_nan=False)) == expected
 
 
-def test_a_fault_while_detokenizing_gets_a_code_and_cancels_the_generation():
-    processor, generation, cancels = smol_transcript(Update([Token(2**70)]))
-    with pytest.raises(RequestError, match=r"E2000 .* turning tokens into text") as caught:
-        texts(processor)
-    assert isinstance(caught.value.__cause__, OverflowError)
-    assert cancels == [generation]
-
-
 def test_the_engine_s_error_passes_through_after_the_text_so_far():
     error = RequestError(Code.OUT_OF_MEMORY, "No room.")
     pieces = deltas_of(smol_transcript(Update([Token(oracle_for().encode("a")[0])]), error)[0])

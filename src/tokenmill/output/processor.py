@@ -5,7 +5,6 @@ from typing import Any
 
 from tokenmill.backends.step import Token
 from tokenmill.engine.generation import Generation, Update
-from tokenmill.errors import as_request_error
 from tokenmill.output.delta import Delta
 from tokenmill.output.detokenizer import new_detokenizer
 from tokenmill.output.logprobs import ContentTokens, logprobs_entry
@@ -42,7 +41,7 @@ class OutputOptions:
 class OutputProcessor:
     """Give it each update of the generation. The last delta has a finish reason.
 
-    A stop string or an error cancels the generation. Only `RequestError` is raised.
+    A stop string cancels the generation.
     """
 
     def __init__(self, options: OutputOptions, generation: Generation) -> None:
@@ -68,14 +67,9 @@ class OutputProcessor:
     def process(self, update: Update) -> Delta:
         delta = self._delta = Delta()
         num_before = self.num_output_tokens
-        try:
-            self._read(update.tokens)
-            if update.finish_reason and not self.finish_reason:
-                self._finish(update.finish_reason)
-        except Exception as error:
-            self._generation.cancel()
-            coded = as_request_error(error, "turning tokens into text")
-            raise coded from coded.__cause__
+        self._read(update.tokens)
+        if update.finish_reason and not self.finish_reason:
+            self._finish(update.finish_reason)
         if self.finish_reason and not update.finish_reason:
             self._generation.cancel()
         if self._calls:

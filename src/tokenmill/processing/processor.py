@@ -17,7 +17,7 @@ from tokenmill.chat.conversation import conversation_of, image_urls, prompt_requ
 from tokenmill.chat.end_of_turn import with_end_of_turn
 from tokenmill.chat.prompt_format import PromptFormat, PromptPlan
 from tokenmill.engine.request import EMBEDDED, AdapterRequest, Request
-from tokenmill.errors import Code, RequestError, SetupError, as_request_error
+from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.grammar.calls import offered_tools
 from tokenmill.grammar.checks import SchemaChecks, Validators
 from tokenmill.grammar.compiler import Compiler
@@ -131,11 +131,8 @@ class InputProcessor:
         with self._lock:
             if other := self._adapted.get(key):
                 return other
-        other, tokenizer, generation = (
-            copy(self),
-            served.with_templates(templates),
-            self._generation,
-        )
+        other, generation = copy(self), self._generation
+        tokenizer = served.with_templates(templates)
         try:
             if lora.generation_config:
                 generation = parse_generation_config(lora.generation_config)
@@ -171,17 +168,12 @@ class InputProcessor:
         Raises `RequestError`, or `concurrent.futures.CancelledError` once `cancelled` is true.
         """
         pending = _Pending(time.monotonic(), cancelled, turns or nullcontext())
-        try:
-            with pending.turn():
-                inputs, lora = read_inputs(raw), None
-            if inputs.lora and self._loras and self._loras.is_installed(inputs.lora):
-                with pending.until_overdue(inputs) as unwanted:
-                    lora = self._lora(inputs, unwanted)
-            return self._for_adapter(lora)._validate(inputs, defaults or {}, lora, caller, pending)
-        except (RequestError, CancelledError):
-            raise
-        except Exception as error:
-            raise as_request_error(error, "reading the inputs") from error
+        with pending.turn():
+            inputs, lora = read_inputs(raw), None
+        if inputs.lora and self._loras and self._loras.is_installed(inputs.lora):
+            with pending.until_overdue(inputs) as unwanted:
+                lora = self._lora(inputs, unwanted)
+        return self._for_adapter(lora)._validate(inputs, defaults or {}, lora, caller, pending)
 
     def _validate(
         self,
