@@ -22,7 +22,7 @@ def test_prompt_comes_first_and_streaming_and_concurrency_are_declared():
     assert (signature.streaming, signature.concurrency) == (True, 64)
 
 
-def test_predict_declares_the_inputs_and_the_defaults_that_intake_has():
+def test_predict_declares_the_inputs_and_the_defaults_that_the_schema_has():
     defaults = {name: schema["default"] for name, schema in read_signature().inputs.items()}
     assert set(defaults) == set(Inputs.model_fields)
     assert read_inputs(defaults).model_dump() == read_inputs({}).model_dump()

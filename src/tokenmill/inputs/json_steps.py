@@ -6,7 +6,7 @@ from json import JSONDecodeError, scanner
 from typing import Any
 
 LONG_TEXT = 2 << 20
-"""Characters. Up to here the faster parsers take about 10 ms."""
+"""Up to this many characters, the faster parsers take about 10 ms."""
 
 _CHUNK = 1 << 20
 # A part of a string that ends in no escape, nor between the halves of a surrogate pair.

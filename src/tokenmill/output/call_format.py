@@ -40,7 +40,7 @@ class CallFormat:
     openers: tuple[str, ...]
     infixes: tuple[str, ...]
     separators: tuple[str, ...]
-    """None at all where a turn holds one call at most."""
+    """There are none where a turn holds one call at most."""
     closers: tuple[str, ...]
     notation: Notation | None = None
     """Unset where the arguments are a JSON object."""

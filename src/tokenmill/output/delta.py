@@ -9,7 +9,7 @@ class ToolCallDelta:
     index: int
     """Which of the answer's calls this is a part of."""
     name: str | None
-    """Whole, and in a call's first delta alone."""
+    """The name comes whole, and in a call's first delta alone."""
     arguments: str
     """A whole call's pieces join to a JSON object."""
 
@@ -25,9 +25,9 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
-    """Of every new token."""
+    """An entry for every new token."""
     content_logprobs: list[tuple[dict[str, Any], bytes]] = field(default_factory=list)
-    """Of the tokens in the content, each with its bytes there. They may come after their text."""
+    """The entries of the content's tokens, each with its bytes there. They may follow the text."""
     finish_reason: str | None = None
     """Set in an answer's last delta."""
     is_cut: bool = False

@@ -41,9 +41,9 @@ class ContentTokens:
     def __init__(self) -> None:
         self._text = bytearray()
         self._tokens: deque[tuple[Entry, int]] = deque()
-        """Each with the place at which it ends."""
+        """The unsettled tokens, each with the place at which it ends."""
         self._start = self._end = 0
-        """Of `_text`, and of the last token."""
+        """The start of `_text`, and the end of the last token."""
         self._taken = b""
         """The first token's bytes in the content so far."""
         self._ready: list[tuple[Entry, bytes]] = []

@@ -75,9 +75,9 @@ class ReasoningSplitter:
     def __init__(self, options: ReasoningOptions) -> None:
         self.phase = options.phase
         self.num_tokens = 0
-        """Of thinking, without the markers' own."""
+        """The tokens of thinking, without the markers' own."""
         self.num_held_tokens = 0
-        """Those that may turn out to be the end marker's."""
+        """The tokens that may turn out to be the end marker's."""
         self._options, self._format = options, options.format
         self._undecided = ""
         self._space: list[str] = []

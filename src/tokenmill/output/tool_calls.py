@@ -62,7 +62,7 @@ class CallSplitter:
         self._start: str | None = ""
         """The answer so far, while it could still be the start of a call."""
         self._thinking: list[str] | None = []
-        """None once the answer has begun."""
+        """The thinking so far, or None once the answer has begun."""
         self.parser = CallParser(options)
 
     def think(self, piece: str) -> None:
@@ -118,7 +118,7 @@ class CallParser:
 
     def __init__(self, options: CallOptions) -> None:
         self.calls: list[dict[str, Any]] = []
-        """Those that are whole. A limit may cut the last one short."""
+        """The calls that are whole. A limit may cut the last one short."""
         self._format, self._types = options.format, options.types
         self._text, self._position = "", 0
         self._fed: list[str] = []
@@ -143,7 +143,7 @@ class CallParser:
         next(self._reader, None)
 
     def take_deltas(self) -> list[ToolCallDelta]:
-        """One for each call that has grown since the last time."""
+        """A delta for each call that has grown since the last time."""
         grown, self._grown = self._grown, {}
         return [ToolCallDelta(i, name, "".join(pieces)) for i, (name, pieces) in grown.items()]
 

@@ -21,7 +21,7 @@ class Lengths:
     max_tokens: int
     max_thinking: int | None
     num_reported: int
-    """At most, towards `MAX_REPORTED_TOKENS`."""
+    """The most that the request can count towards `MAX_REPORTED_TOKENS`."""
 
 
 class AnswerLength:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 
 ONLY_CALLER = "the only caller"
-"""In Python, in a batch, and on a server without a key."""
+"""The caller in Python, in a batch, and on a server without a key."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,7 @@ _REFUSED: dict[str, object] = {
     "token_healing": False,
     "watermarking_config": None,
 }
-"""Each with the value at which it asks for nothing."""
+"""Keys that cannot be applied, each with the value at which it asks for nothing."""
 _REFUSED_IN_SAMPLING: dict[str, object] = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,

@@ -103,5 +103,5 @@ class OutputPlanner:
         return self._special_ids - self._format.reasoning_ids
 
     def _ids_spelled(self, stops: Sequence[str]) -> set[int]:
-        """Without end tokens, which end the output anyway."""
+        """The control tokens that stops spell, but for end tokens, which end the output anyway."""
         return {self._control_ids[stop] for stop in stops if stop in self._control_ids}

@@ -36,7 +36,7 @@ def _lane(kind: str) -> ThreadPoolExecutor:
 
 
 async def on_a_thread(kind: str | None, work: Callable[[], T]) -> T:
-    """With no kind, on the caller's own."""
+    """Runs `work` in the lane of its kind, or with no kind on the caller's own thread."""
     if kind is None:
         return work()
     try:

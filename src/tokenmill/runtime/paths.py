@@ -8,7 +8,7 @@ from tokenmill.runtime.settings import Settings
 
 
 def absolute_paths(settings: Settings, model: Path | str) -> dict[str, str]:
-    """By setting. `model` is from `choose_model`. Raises `SetupError`."""
+    """The paths by their settings' names. `model` is from `choose_model`. Raises `SetupError`."""
     named = {"base_model": settings.base_model, "draft_model": settings.draft_model}
     if isinstance(model, Path) and is_adapter(model):
         named["base_model"] = str(choose_base(model, settings.base_model))

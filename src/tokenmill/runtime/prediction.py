@@ -27,7 +27,7 @@ Pause = Callable[[], float]
 """Seconds to wait after a delta, unless the answer ends. New tokens join the next one."""
 
 _PIECES_PER_SECOND = 250
-"""From all of an entrypoint's streams together."""
+"""The rate that all of an entrypoint's streams share."""
 _LONGEST_PAUSE_SECONDS = 0.1
 _STOP_CHECK_SECONDS = 0.005
 _UNWATCHED_SECONDS = 1.0
@@ -191,7 +191,7 @@ class Prediction:
     async def adeltas(
         self, validated: ValidatedRequest, pause: Pause = no_pause, blocks: bool = False
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Each with the index of its answer. The answers take turns.
+        """Gives each delta with the index of its answer. The answers take turns.
 
         With `blocks` it waits on the caller's thread and needs no event loop: see `blocking`.
         """

@@ -19,7 +19,7 @@ OPENAI_FIELDS = frozenset({"custom_id", "method", "url", "body"})
 @dataclass(frozen=True, slots=True)
 class Line:
     number: int
-    """From 1, as an editor counts."""
+    """Lines count from 1, as in an editor."""
     text: str
     """A byte that is not UTF-8 is a lone surrogate here. Cut off just past the limit."""
     is_in_openai_file: bool = False
@@ -37,7 +37,7 @@ class InputFile:
 
     path: Path
     hashes: Sequence[int]
-    """Of each line as it was at the scan."""
+    """The hash of each line as it was at the scan."""
     is_openai: bool
 
     @classmethod

@@ -22,7 +22,7 @@ class OutputFile:
         self.num_lines = 0
         self.num_errors = 0
         self._makers: dict[str, MadeBy] = {}
-        """Each distinct one of the lines that were there."""
+        """Each distinct `made_by` of the lines that were there."""
         self._cut_off_at: int | None = None
         self._provenance: Provenance | None = None
 

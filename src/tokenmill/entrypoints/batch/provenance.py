@@ -22,7 +22,7 @@ _SETTINGS = {
     *("adapter", "backend", "batch_invariant", "context_length", "kv_cache_dtype"),
     *("max_input_tokens", "quantize", "template_date", "tensor_parallel"),
 }
-"""Those that can change an answer."""
+"""The settings that can change an answer."""
 _FILES = [*SMALL_FILES, TEKKEN, ADAPTER_CONFIG, "*.safetensors", "*.jinja"]
 _BESIDE_GGUF = ["*.jinja", "*mmproj*.gguf"]
 

@@ -28,7 +28,7 @@ _current: ContextVar["_ListeningFuture"] = ContextVar("tokenmill_future")
 
 
 class _ListeningFuture:
-    """Has the two methods that coglet calls."""
+    """Stands in for a future, with the two methods that coglet calls."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop):
         self.listeners: list[Callable[[], None]] = []
@@ -58,7 +58,7 @@ class _ListeningFuture:
 
 
 def install() -> None:
-    """Calls from anyone but coglet pass through untouched."""
+    """Replaces the two functions for coglet. Calls from anyone else pass through untouched."""
 
     def run(coro: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
         if getattr(coro, "__name__", None) == _COGLET_COROUTINE:

@@ -150,7 +150,7 @@ class Front:
         return reply
 
     async def _join(self, ticket: Ticket, request: Request) -> CogReply | None:
-        """None if the prediction has ended meanwhile."""
+        """Answers from the running prediction, or gives None if that has ended meanwhile."""
         if request.method == "POST":
             message = "id is that of a prediction of yours that still runs. Choose another."
             raise ApiError(409, message, code=Code.INVALID_ARGUMENT.value)

@@ -12,7 +12,7 @@ class Ticket:
     id: str
     """The id that the caller knows."""
     inputs: dict[str, object]
-    """Those that Cog would drop, reorder or be slow to parse."""
+    """The inputs that Cog would drop, reorder or be slow to parse."""
     cog_id: str = field(default_factory=lambda: secrets.token_hex(16))
     """The only id that Cog knows. No caller sees it, and it is never used again."""
 

@@ -92,7 +92,7 @@ class Worker:
         time.sleep(0.05)  # Cog's set-up log lacks the lines that are still on their way
 
     def _open_front(self, settings: Settings, lifeline: Lifeline) -> "Front":
-        """Before the model loads, so that the health check answers meanwhile."""
+        """Opens the one port before the model loads, so that the health check answers meanwhile."""
         from tokenmill.entrypoints.cog.front import Front
         from tokenmill.entrypoints.http.server import HttpServer
 
@@ -224,12 +224,12 @@ class Worker:
 
 
 def forget_defaults(run: Callable[..., object]) -> None:
-    """Once Cog has read them. An omitted input then arrives as None, and can take the model's."""
+    """Cog has read the defaults. An omitted input now arrives as None, and can take the model's."""
     run.__defaults__ = (None,) * len(run.__defaults__ or ())
 
 
 def _check_temporary_folder() -> None:
-    """Cog would report READY, and then fail every prediction."""
+    """Without a writable one, Cog would report READY, and then fail every prediction."""
     try:
         PREDICTIONS_FOLDER.mkdir(parents=True, exist_ok=True)
         Path(tempfile.mkdtemp(dir=PREDICTIONS_FOLDER)).rmdir()

@@ -1,1 +1,1 @@
-"""The OpenAI API. Only `app` and `server` need FastAPI."""
+"""The OpenAI API. Only `responses` needs a web framework."""

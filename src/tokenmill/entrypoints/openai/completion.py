@@ -21,7 +21,7 @@ from tokenmill.runtime.prediction import Pause, Prediction, pause_when_unwatched
 from tokenmill.runtime.service import Service
 
 MAX_PROMPT_TOKENS = 2_000_000
-"""In a list of prompts, since each sequence holds its own while it waits."""
+"""The most in a list of prompts, since each sequence holds its own tokens while it waits."""
 _SHORT_REPLY_TOKENS = 10_000
 _COUNTS = ("input_token_count", "output_token_count", "cached_token_count", "reasoning_token_count")
 
@@ -136,7 +136,7 @@ class Completion:
     async def _deltas(
         self, writer: CompletionWriter, pause: Pause
     ) -> AsyncGenerator[tuple[int, Delta], None]:
-        """Each with the index of its choice."""
+        """Gives each delta with the index of its choice."""
         readers = [self._read(number, writer, pause) for number in range(len(self._predictions))]
         try:
             async with aclosing(readers[0] if len(readers) == 1 else _merged(readers)) as deltas:

@@ -13,7 +13,7 @@ TEXT_PATH = "/v1/completions"
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0}
 _DEFAULT_TEXT_TOKENS = 16
 MAX_CHOICES = 1024
-"""Prompts times `n`."""
+"""The most that the number of prompts times `n` may be."""
 
 IGNORED = frozenset(
     {
@@ -66,7 +66,7 @@ class CompletionRequest:
     wants_last_chunk: bool
     echo: bool
     wants_prompt_logprobs: bool
-    """As a field of the response. `echo` has them computed too."""
+    """Whether they are a field of the response. `echo` has them computed too."""
 
 
 def translate(path: str, body: object, context_length: int) -> CompletionRequest:
@@ -105,7 +105,7 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
 
 
 def fields_of(body: object) -> Json:
-    """Without those that are null or change nothing, and without `model`."""
+    """The body's fields, without `model` and those that are null or change nothing."""
     if not isinstance(body, dict):
         raise bad_field(None, "The body should be a JSON object.")
     fields = {k: v for k, v in body.items() if v is not None and k not in IGNORED}

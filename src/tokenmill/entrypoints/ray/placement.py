@@ -15,7 +15,7 @@ from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings, read_settings
 
 Resources = dict[str, float]
-"""A machine's, by Ray's names."""
+"""A machine's resources, by Ray's names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ def share_out(nodes: list[Resources], replicas: int, settings: Settings) -> Shar
 
 
 def settings_to_send(settings: Settings) -> dict[str, Any]:
-    """Those that were set here. They win over the variables of a replica's own machine."""
+    """The settings that were set here. They win over the variables of a replica's machine."""
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     # A replica runs in another directory. Any other name may exist on its machine alone.
     is_elsewhere = settings.model and not is_here(settings.model)
@@ -79,7 +79,7 @@ def load_replica(given: dict[str, Any], replicas: int) -> tuple[Service, Setting
 
 
 def _cpu_share() -> Fraction:
-    """This replica's, of its machine."""
+    """This replica's share of its machine's CPUs."""
     context = ray.get_runtime_context()
     (node,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
     num_cpus = context.get_assigned_resources().get("CPU", 1)
