@@ -7,6 +7,7 @@ import pytest
 from tokenmill import RequestError
 from tokenmill.entrypoints.openai.completion import Completion
 from tokenmill.entrypoints.python.results import result_of
+from tokenmill.grammar.matcher import Workers
 from tokenmill.processing.caller import ONLY_CALLER
 from tokenmill.runtime.prediction import Prediction
 
@@ -43,6 +44,20 @@ def test_only_an_equal_key_and_salt_share_a_prompt(
     prompt = f"{request.node.name} " * 3
     cached_tokens(tiny, prompt, *first)
     assert (cached_tokens(tiny, prompt, *second) >= 64) == is_shared
+
+
+def test_each_scope_compiles_a_grammar_for_itself_and_all_use_one_worker(tiny, monkeypatch):
+    tried, try_out = [], Workers.try_out
+    monkeypatch.setattr(Workers, "try_out", lambda *given: tried.append(given) or try_out(*given))
+    counts = []
+    for caller, salt in [("a", None), ("a", None), ("b", None), ("a", "salt"), (None, None)]:
+        prediction = Prediction(tiny._service, caller=caller)
+        inputs = {"prompt": "Who?", "choices": ["Ada Secret"], "cache_salt": salt}
+        assert result_of(prediction, prediction.validate(inputs)).text == "Ada Secret"
+        counts.append(len(tried))
+    assert counts == [1, 1, 2, 3, 4]
+    workers, source, _ = tried[0]
+    assert sum(each.source == source for each in workers._all) == 1
 
 
 def test_all_sequences_of_a_strangers_request_are_one_group_with_one_scope(tiny):

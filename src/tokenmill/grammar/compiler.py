@@ -60,9 +60,15 @@ class Compiler:
         self._lock = threading.Lock()
 
     def compile(
-        self, input_name: str, source: str, cancelled: Cancelled, caller: str | None = None
+        self,
+        input_name: str,
+        source: str,
+        cancelled: Cancelled,
+        caller: str | None = None,
+        scope: bytes = b"",
     ) -> Callable[[], Matcher]:
-        workers, key = self._started(), hashlib.sha256(source.encode()).digest()
+        """Each cache `scope` compiles for itself, or the time would tell what another had sent."""
+        workers, key = self._started(), hashlib.sha256(scope + source.encode()).digest()
         source = sys.intern(source)  # Workers are then found without comparing texts.
         if not (first := self._recall(key)):
             with self._compiling.take(cancelled, (caller, len(source) > _LARGE_CHARACTERS)):

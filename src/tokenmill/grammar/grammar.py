@@ -54,10 +54,11 @@ def fit_grammar(
     compiler: Compiler,
     cancelled: Callable[[], bool],
     caller: str | None,
+    scope: bytes,
 ) -> tuple[Grammar, Callable[[], Matcher]] | tuple[None, None]:
     name = "tools" if inputs.tools and inputs.tool_choice != "none" else answer_constraint(inputs)
     omit = Omit.NOTHING
-    compile_it = partial(compiler.compile, cancelled=cancelled, caller=caller)
+    compile_it = partial(compiler.compile, cancelled=cancelled, caller=caller, scope=scope)
     while name:
         with compiler.writing.take(cancelled, caller):
             grammar = _grammar_of(name, inputs, call_format, reasoning, omit)

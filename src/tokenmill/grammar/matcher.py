@@ -109,6 +109,9 @@ class Workers:
         if not first.objection:
             with self._lock:
                 self._start(worker)
+                # A grammar's outputs gather on few workers, which compute their masks in batches.
+                if sum(each.source == source for each in self._all) > 1:
+                    self._all.pop().jobs.put(None)
             self.release(worker, 0)
         return first
 

@@ -42,10 +42,11 @@ class OutputPlanner:
         model_stops: Sequence[str],
         cancelled: Callable[[], bool],
         caller: str | None,
+        scope: bytes,
     ) -> tuple[OutputOptions, NewMatcher | None, SchemaChecks | None]:
         reasoning = self._reasoning(inputs, prompt_plan, token_ids)
         grammar, new_matcher = fit_grammar(
-            inputs, prompt_plan.call_format, reasoning, self._compiler, cancelled, caller
+            inputs, prompt_plan.call_format, reasoning, self._compiler, cancelled, caller, scope
         )
         schemas = None
         if grammar and grammar.subjects:

@@ -218,6 +218,7 @@ class InputProcessor:
             self._generation.stop_strings,
             pending.cancelled,
             caller.name,
+            cache_scope,
         )
 
         with pending.until_overdue(inputs) as unwanted:
