@@ -84,10 +84,14 @@ def test_a_variable_holds_one_key_or_a_list(monkeypatch, text, keys):
     assert read_settings().accepted_keys == keys
 
 
-def test_a_misspelt_setting_is_pointed_out(monkeypatch, caplog):
-    monkeypatch.setenv("TOKENMILL_QUANTISE", "int8")
+def test_a_misspelt_setting_is_refused_and_what_kubernetes_sets_is_not(monkeypatch):
+    for service in ("TOKENMILL", "TOKENMILL_OPENAI", "TOKENMILL_METRICS"):
+        for name in ("SERVICE_HOST", "SERVICE_PORT", "PORT_80_TCP"):
+            monkeypatch.setenv(f"{service}_{name}", "80")
     read_settings()
-    assert "Did you mean TOKENMILL_QUANTIZE?" in caplog.text
+    monkeypatch.setenv("TOKENMILL_APIKEY", "secret")
+    with pytest.raises(SetupError, match="Did you mean TOKENMILL_API_KEY"):
+        read_settings()
 
 
 def test_the_setting_goes_before_cogs_argument_before_weights_before_the_default(tmp_path):

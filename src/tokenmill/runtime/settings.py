@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import logging
 import os
 from datetime import date
 from pathlib import Path
@@ -26,8 +25,6 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from tokenmill.errors import SetupError
 
 PREFIX = "TOKENMILL_"
-
-log = logging.getLogger(__name__)
 
 TokenCount = Annotated[int, Field(ge=2)]
 """Room for one prompt token and one output token, at the least."""
@@ -183,7 +180,7 @@ class Settings(BaseSettings):
 
 def read_settings(**overrides: Any) -> Settings:
     """An override that is not None wins over its variable. `SetupError` names each fault."""
-    _warn_of_misspellings()
+    _refuse_misspellings()
     given = {name: value for name, value in overrides.items() if value is not None}
     if unknown := given.keys() - Settings.model_fields.keys():
         raise SetupError(
@@ -202,11 +199,12 @@ def read_settings(**overrides: Any) -> Settings:
         ) from None
 
 
-def _warn_of_misspellings() -> None:
+def _refuse_misspellings() -> None:
+    """Only near misses, since Kubernetes sets variables with the name of each service."""
     known = [name.upper() for name in Settings.model_fields]
     for variable in os.environ:
         name = variable.removeprefix(PREFIX)
         if name == variable or name in known:
             continue
         for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
-            log.warning("%s is not a setting. Did you mean %s%s?", variable, PREFIX, meant)
+            raise SetupError(f"{variable} is not a setting. Did you mean {PREFIX}{meant}?")
