@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -121,6 +122,7 @@ class _Server:
             while (event := self.next_event(seconds)) in (Event.READY, Event.STOP_REQUEST):
                 pass
         elif isinstance(event, SetupError):
+            time.sleep(lifeline.WEBHOOK_SECONDS)  # Told to stop, Cog drops its unsent webhooks.
             self._process.terminate()
             self.next_event(lifeline.EXIT_SECONDS)  # for the callers to get their errors
             raise event

@@ -19,7 +19,7 @@ VARIABLE = "_TOKENMILL_LINKS"
 EXIT_SECONDS = 5.0
 PREDICTIONS_FOLDER = Path("/tmp/coglet/predictions")
 """Cog's server makes a folder here for each prediction, whatever TMPDIR says."""
-_WEBHOOK_SECONDS = 1.0
+WEBHOOK_SECONDS = 1.0
 
 
 class Links(NamedTuple):
@@ -62,7 +62,7 @@ class Lifeline:
         try:
             if self.end_predictions:
                 self.end_predictions()
-                time.sleep(_WEBHOOK_SECONDS)
+                time.sleep(WEBHOOK_SECONDS)
                 if os.getppid() == server:
                     os.kill(server, signal.SIGTERM)
                 time.sleep(EXIT_SECONDS)  # in which this process ends, if all goes well
