@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from tokenmill.grammar.branches import SchemaReader
 from tokenmill.grammar.dialects import Schema, UnenforceableError
 from tokenmill.grammar.lark import ANY_TEXT, Rules, either, literal
@@ -280,5 +278,7 @@ def _whole_match(pattern: str) -> str | None:
         depth += {"(": 1, ")": -1}.get(character, 0)
         if character == "|" and not depth and (starts or ends):
             return None
+    from llguidance import regex_to_lark  # Set-up does not wait for it.
+
     body = regex_to_lark(pattern[starts : len(pattern) - ends], "dw")
     return f"{'' if starts else '(?s:.*)'}({body}){'' if ends else '(?s:.*)'}"

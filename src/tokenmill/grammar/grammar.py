@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from llguidance import regex_to_lark
-
 from tokenmill.engine.request import Matcher
 from tokenmill.errors import Code, RequestError
 from tokenmill.grammar.calls import CallRules
@@ -134,6 +132,8 @@ def _answer(rules: Rules, inputs: Inputs) -> str:
         except UnenforceableError as reason:
             raise bad_constraint("json_schema", str(reason)) from None
     if inputs.regex is not None:
+        from llguidance import regex_to_lark  # Set-up does not wait for it.
+
         return f"/{regex_to_lark(inputs.regex, 'd')}/"
     return rules.terminal(either(map(literal, inputs.choices or ())) or '""')
 

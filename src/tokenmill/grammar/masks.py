@@ -13,11 +13,12 @@ import time
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from multiprocessing.connection import Connection
-from typing import NamedTuple
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenmill.children import Main, limit_memory, limit_time, lower_priority, memory_bytes
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 COMPILE_SECONDS = 5
 TOKEN_SECONDS = 1
@@ -26,7 +27,7 @@ NOT_TEXT = b"\xff"
 """Begins the name of a token that no text can match."""
 
 _LOOKAHEAD = 512
-"""How many characters of forced text are tokenized. A mask uses only their first token."""
+"""Characters. Each mask asks for all the remaining forced text, and uses only its first token."""
 _WALKED_BYTES = 64
 _USUAL_SECONDS = 0.005
 _MAX_OVERDRAFT_SECONDS = 0.25
@@ -75,6 +76,8 @@ class _Vocabulary:
 
 def index_vocabulary(tokens: list[bytes], end_ids: list[int]) -> Main:
     """Runs once, in the process of which the others are copies."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
     vocabulary = _Vocabulary(tokens, end_ids[0])
     index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=end_ids)
     return partial(_serve, vocabulary, index, LLTokenizer("byte"), len(end_ids))
@@ -82,8 +85,8 @@ def index_vocabulary(tokens: list[bytes], end_ids: list[int]) -> Main:
 
 def _serve(
     vocabulary: _Vocabulary,
-    index: LLTokenizer,
-    byte_index: LLTokenizer,
+    index: "LLTokenizer",
+    byte_index: "LLTokenizer",
     num_end_ids: int,
     parent: Connection,
 ) -> None:
@@ -92,7 +95,7 @@ def _serve(
         parent.send(text)
         return list(parent.recv())
 
-    def mask_of(matcher: LLMatcher) -> Mask:
+    def mask_of(matcher: "LLMatcher") -> Mask:
         bits = matcher.compute_bitmask()  # Only the mask shows that no token can follow.
         return Mask(bits, matcher.is_stopped(), matcher.get_error(), memory_bytes() - inherited)
 
@@ -132,13 +135,15 @@ def _serve(
             give_way()
 
 
-def _compile(index: LLTokenizer, source: str) -> LLMatcher:
+def _compile(index: "LLTokenizer", source: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
     # Verbose errors would quote the output. Each lexer state takes up to 2 kB.
     limits = LLParserLimits(max_items_in_row=8000, max_lexer_states=50_000, verbose_errors=False)
     return LLMatcher(index, source, log_level=0, limits=limits)
 
 
-def _walk(matcher: LLMatcher) -> str:
+def _walk(matcher: "LLMatcher") -> str:
     """Goes a little way, byte by byte, for an objection while the grammar can still be loosened."""
     if matcher.is_error() or matcher.get_grammar_warnings():
         return matcher.get_error() or matcher.get_grammar_warnings()[0]
