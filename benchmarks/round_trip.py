@@ -36,7 +36,8 @@ ENDS = (
     *("</s>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<sep>"),
     *("<|call|>", "<|return|>", "<turn|>", "<|tool_response>", "<|observation|>", "<seed:eos>"),
     *("<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<|message_sep|>", "<|tools_suffix|>"),
-    *("[e~[", "<|calls|>"),
+    *("[e~[", "<|calls|>", "<end_of_sentence>", "</assistant>", "<|ifm|im_end|>", "<|role_end|>"),
+    *("<｜hy_eos:opensource｜>", "<|end_of_msg|>", "<|content_model_end_sampling|>"),
 )
 """A template does not say which of its tokens end a turn. These do in the known models."""
 _SPECIAL = re.compile(r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]")
@@ -163,7 +164,7 @@ def readings(options: OutputOptions, token_ids: list[int]) -> Iterator[dict[str,
         yield read(replace(options, token_bytes=spelled, hidden_ids=frozenset()), list(spelled))
 
 
-def _printed(template: ChatTemplate, calls: list[dict[str, Any]], **variables: bool) -> str:
+def _printed(template: ChatTemplate, calls: list[dict[str, Any]], **variables: Any) -> str:
     """The chat up to the end of a turn with these calls, or "" if it does not hold them all."""
     for spell in (dict, partial(json.dumps, ensure_ascii=False)):
         functions = [call | {"arguments": spell(call["arguments"])} for call in calls]
@@ -198,8 +199,11 @@ def round_trip(source: str, has_tag_tokens: bool = True) -> int:
     tokenizer = tokenizer_for(source, has_tag_tokens)
     template, processor = ChatTemplate(source, tokenizer.named_tokens), processor_of(tokenizer)
     cases = [([BOOKING], "auto", {}), ([NO_ARGUMENTS, BOOKING], "required", {})]
-    if THOUGHT in _printed(template, [BOOKING], enable_thinking=True, thinking=True):
-        cases.append(([BOOKING], "required", {"enable_thinking": True, "thinking": True}))
+    thinking_on: dict[str, Any] = {"enable_thinking": True, "thinking": True}
+    if template.mentions("no_think") and template.mentions("reasoning_effort"):  # Hy3's switch.
+        thinking_on["reasoning_effort"] = "high"
+    if THOUGHT in _printed(template, [BOOKING], **thinking_on):
+        cases.append(([BOOKING], "required", thinking_on))
     num_tried = 0
     for calls, choice, variables in cases:
         if not (printed := _printed(template, calls, **variables)):

@@ -74,6 +74,17 @@ CALLING = {
         "{% endfor %}</｜invoke>",
         "<｜calls｜>@<｜calls_end｜>",
     ),
+    "lines between tags": chat(
+        f'<｜invoke name="{{{{ f.name }}}}">\n{EACH}<｜p name="{{{{ k }}}}">'
+        "{{ v if v is string else v | tojson }}</｜p>\n{% endfor %}"
+        "{{ '\n' if not f.arguments }}</｜invoke>",
+        "<｜calls｜>@<｜calls_end｜>",
+    ),
+    "CDATA": chat(
+        f'<function name="{{{{ f.name }}}}">{EACH}<param name="{{{{ k }}}}">'
+        "{{ '<![CDATA[' + v + ']]>' if v is string and '<' in v else v }}</param>{% endfor %}"
+        "</function>"
+    ),
     "long tags": chat(
         "<｜tool▁call▁begin｜>{{ f.name }}:{{ loop.index0 }}<｜sep｜>{{ f.arguments | tojson }}",
         "@<｜tool▁calls▁end｜>",
@@ -134,6 +145,13 @@ TEMPLATES = CALLING | {
     "Solar": "{% for m in messages %}{{ '<|begin|>assistant<|think|>' ~ m.reasoning ~ '<|end|>' "
     "if m.reasoning }}<|begin|>{{ m.role }}<|content|>{{ m.content }}<|end|>{% endfor %}"
     "{{ '<|begin|>assistant' if add_generation_prompt }}",
+    "Muse": chat(prompt="{# <|start|>assistant to=self<|message|><|eom|> #}"),
+    "Inkling": chat(
+        prompt="<|message_model|>{# <|content_thinking|><|content_text|><|end_message|> #}"
+    ),
+    "Kimi K3": chat(prompt="{{ '<|open|>%s<|sep|>' % 'think' }}{# <|close|> #}"),
+    "Hy3": chat(prompt="{{ '<think{}>'.format(':opensource') }}"),
+    "K2 Horizon": chat(prompt="<ifm|think>\n"),
     "no thinking": chat(prompt="{{ persona }}"),
 }
 

@@ -51,6 +51,9 @@ HABITS = {
         "{% for node in f.parameters.properties.values() %}{{ '' + node.type | default('') }}"
         "{% endfor %}{{ f.parameters if f.parameters.properties }}{% endfor %}",
     ),
+    "demands a field for the thinking": chat(
+        CALL, before="{{ raise_exception('Think') if m.reasoning_content is undefined }}"
+    ),
     "drops words beside a call": HARMONY,
     "has other names for its variables": "{{ datetime + functions }}"
     + chat(CALL).partition("{% endif %}")[2],

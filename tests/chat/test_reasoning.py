@@ -71,6 +71,27 @@ def test_gpt_oss_may_think_twice_or_not_at_all():
     assert outcome(model("gpt-oss"), f"{FINAL}c") == ("", "c", "eos")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("Muse", " to=self<|message|>a<|eom|><|start|>assistant to=user<|message|>b"),
+        (
+            "Inkling",
+            "<|content_thinking|>a<|end_message|><|message_model|><|content_text|>b<|end_message|>",
+        ),
+        (
+            "Kimi K3",
+            "a<|close|>think<|sep|><|open|>response<|sep|>b"
+            "<|close|>response<|sep|><|close|>message<|sep|>",
+        ),
+        ("Hy3", "a</think:opensource>b"),
+        ("K2 Horizon", "a</ifm|think>b"),
+    ],
+)
+def test_other_markers(name, text):
+    assert outcome(model(name), text) == ("a", "b", "eos")
+
+
 def test_only_the_template_opens_the_thinking():
     assert outcome(model("Hermes"), "a", prompt="<think>") == ("", "a", "eos")
     closed = outcome(model("Hermes"), "<think>a", reasoning_effort="none")

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.parser_fuzz import Fuzzer
 from benchmarks.round_trip import MismatchError, readings, require_allowed, round_trip
-from tests.chat.formats import CALLING, joined, model
+from tests.chat.formats import CALLING, EACH, HARMONY, Model, chat, joined, model
 from tests.processing.harness import allowed_ids, refusal, say, transcribe
 from tokenmill.errors import RequestError
 
@@ -53,6 +53,21 @@ def test_what_the_template_prints_is_allowed_and_read_back(name):
 @pytest.mark.parametrize("name", CALLING)
 def test_random_turns_read_the_same_however_they_are_cut(name):
     assert sum(map(Fuzzer(CALLING[name]).turn, range(16)))
+
+
+def test_a_variant_of_gpt_oss_s_format_keeps_its_own_spelling():
+    assert round_trip(HARMONY.replace("commentary json", "commentary <|constrain|> json"))
+
+
+def test_a_line_break_before_the_end_of_the_turn_forces_no_further_call():
+    assert round_trip(CALLING["Hermes"].replace("<|im_end|>", "{{ '\\n' }}<|im_end|>"))
+
+
+def test_a_format_that_cannot_be_read_is_not_taught_beside_the_plain_one():
+    call = f"<tool_call>{{{{ f.name }}}}{EACH}<{{{{ k }}}}>{{{{ v }}}}</{{{{ k }}}}>{{% endfor %}}"
+    prompt = Model(chat(call, tools="XML after <tool_call>: {{ tools }}")).prompt(tools=[TIME])
+    assert "To call one, reply" in prompt
+    assert "XML" not in prompt
 
 
 def test_tags_may_be_text():

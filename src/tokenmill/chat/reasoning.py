@@ -25,11 +25,33 @@ _FORMATS = {
     "<|begin|>assistant<|think|>": ReasoningFormat(
         "<|think|>", "<|end|><|begin|>assistant", headers=("<|content|>",), has_channels=True
     ),
+    "to=self<|message|>": ReasoningFormat(
+        "to=self<|message|>",
+        "<|eom|><|start|>assistant",
+        headers=(" to=user<|message|>",),
+        has_channels=True,
+    ),
+    "<|content_thinking|>": ReasoningFormat(
+        "<|content_thinking|>",
+        "<|end_message|><|message_model|>",
+        headers=("<|content_text|>",),
+        footers=("<|end_message|>", "<|message_model|>"),
+        has_channels=True,
+    ),
+    "<|open|>think<|sep|>": ReasoningFormat(
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        headers=("<|open|>response<|sep|>",),
+        footers=("<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+        has_channels=True,
+    ),
     "<|inner_suffix|>": ReasoningFormat("<|inner_prefix|>", "<|inner_suffix|>"),
     "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>", has_channels=True),
     "[/THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
     "</seed:think>": ReasoningFormat("<seed:think>", "</seed:think>"),
     "</mm:think>": ReasoningFormat("<mm:think>", "</mm:think>"),
+    "<ifm|think>": ReasoningFormat("<ifm|think>", "</ifm|think>"),
+    "<think:opensource>": ReasoningFormat("<think:opensource>", "</think:opensource>"),
     "<|END_THINKING|>": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
     "[BEGIN FINAL RESPONSE]": ReasoningFormat(
         "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", footers=("[END FINAL RESPONSE]",)
@@ -40,7 +62,7 @@ _FORMATS = {
     "</think>": THINK_TAGS,
     "<think>": THINK_TAGS,
 }
-"""Each format, by a text that the template holds or a token that the tokenizer has."""
+"""Each format, by a text that the template holds or prints, or a token that the tokenizer has."""
 
 _MAX_SPACE = 8
 _SWITCHES = ("enable_thinking", "thinking")
@@ -87,7 +109,8 @@ class Thinking:
 class ReasoningModel:
     def __init__(self, template: ChatTemplate | None, token_spellings: set[str]) -> None:
         self._template = template
-        source = template.source if template else ""
+        # Some templates put their markers together from pieces.
+        source = template.source + self._prompt() if template else ""
         named = [form for sign, form in _FORMATS.items() if sign in source]
         spelled = [form for sign, form in _FORMATS.items() if sign in token_spellings]
         self._is_in_template = bool(named)

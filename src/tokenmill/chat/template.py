@@ -27,6 +27,7 @@ MAX_SECONDS = 10
 """The CPU time for all of a request's renderings. Gemma 4's is quadratic in the messages."""
 _BUDGET = "time budget"
 """The name under which a rendering's loops find it. No template can spell it."""
+_NO_REASONING = {"reasoning_content": ""}
 
 JsonObject = dict[str, Any]
 
@@ -159,6 +160,8 @@ class ChatTemplate:
         variables: Mapping[str, object],
         budget: TimeBudget,
     ) -> str:
+        if self._needs_reasoning:
+            messages = [_NO_REASONING | m if m["role"] == "assistant" else m for m in messages]
         given = {
             "messages": [_Message(_printable(message)) for message in messages],
             "tools": _printable(tools or ([] if self._needs_tools else None)),
@@ -214,12 +217,22 @@ class ChatTemplate:
     @cached_property
     def _needs_tools(self) -> bool:
         """A template meant for tools alone may fail on None."""
+        error = self._error_for()
+        return isinstance(error, TypeError) and "NoneType" in str(error)
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """K2 Horizon's template refuses an answer that has no field for its thinking."""
+        answer = {"role": "assistant", "content": "a"}
+        return bool(self._error_for(answer)) and not self._error_for(answer | _NO_REASONING)
+
+    def _error_for(self, *after_question: JsonObject) -> Exception | None:
         try:
-            messages = [{"role": "user", "content": "a"}]
+            messages = [{"role": "user", "content": "a"}, *after_question]
             self._template.render({_BUDGET: TimeBudget()}, messages=messages, tools=None)
         except Exception as error:
-            return isinstance(error, TypeError) and "NoneType" in str(error)
-        return False
+            return error
+        return None
 
     @cached_property
     def takes_strings(self) -> bool:

@@ -90,9 +90,10 @@ def learn_tool_format(
     found = ToolFormat(
         PLAIN_CALLS, prints_tools, _prints_schemas(template), needs_descriptions=needs_descriptions
     )
+    prints_any_call = False
     for as_text in (False, True):
         probe = _CallProbe(template, end_spellings, thinking_end, as_text)
-        calls = probe.call_format()
+        calls, prints_any_call = probe.call_format(), prints_any_call or bool(probe.written({}))
         if calls and probe.prints_results() and (prints_tools or not calls.notation):
             thinking = probe.calling({}) | {"content": "a", "thinking": "b"}
             return replace(
@@ -105,7 +106,7 @@ def learn_tool_format(
                 takes_reasoning_with_words=bool(template.probe([question, thinking], PROBE_TOOLS)),
             )
     for tag, calls in _NAMED_FORMATS.items():
-        if prints_tools and tag in instructions and not probe.written({}):
+        if prints_tools and tag in instructions and not prints_any_call:
             return replace(found, calls=calls, prints_results=probe.prints_results())
     return PLAIN_FORMAT
 
@@ -143,7 +144,8 @@ def _with_other_spellings(form: CallFormat) -> CallFormat:
     """What models are known to write, besides what their templates print."""
     opener, closer = form.openers[0], form.closers[0]
     if opener == "to=functions.":
-        return replace(form, openers=_HARMONY_OPENERS, infixes=_HARMONY_INFIXES, lead="")
+        infixes = tuple(dict.fromkeys([*form.infixes, *_HARMONY_INFIXES]))
+        return replace(form, openers=_HARMONY_OPENERS, infixes=infixes, lead="")
     if form.infixes == ('", "parameters": ',) and opener.endswith(_BEFORE_NAME):  # Llama
         is_llama_4 = "<|python_start|>" in opener
         tags = ("", "<|python_start|>" if is_llama_4 else "<|python_tag|>")
@@ -190,7 +192,7 @@ class _CallProbe:
     def written(self, *arguments: JsonObject) -> list[str]:
         """What the model would write for these calls, cut at their names."""
         text = self._after_question(self.calling(*arguments))
-        tail = self._in_words.rpartition(_VALUE)[2]
+        tail = self._in_words.rpartition(_VALUE)[2].lstrip()
         # Command R+ closes no turn with calls, and prints instructions after the last turn.
         tails = [tail, *(tail.removeprefix(spelling) for spelling in self._ends)]
         before, *rest = text.removesuffix(next(filter(text.endswith, tails), "")).split(_NAME)
@@ -256,7 +258,8 @@ class _CallProbe:
         string_open = strings[1].removesuffix(quote)
         is_python = quote == "'"  # Python's calls take JSON's strings too.
         parts = (key_open, number[2], value_close, separator, string_open)
-        return Notation(*parts, '"' if is_python else quote, is_python), infix
+        has_cdata = "<![CDATA[<]]>" in "".join(self.written({_KEY: "<"}))
+        return Notation(*parts, '"' if is_python else quote, is_python, has_cdata), infix
 
     def _after_question(self, *turns: JsonObject) -> str:
         return self._template.probe([self._question, *turns], PROBE_TOOLS)

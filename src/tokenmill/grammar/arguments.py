@@ -98,12 +98,15 @@ class ArgumentRules:
 
     def _object(self, branch: Schema, notation: Notation) -> str:
         self._leave_out(branch)
+        # A separator alone could be more of a bare string, so it takes the key's opening with it.
+        lead, key_open = (notation.key_open, "") if notation.separator else ("", notation.key_open)
         return self._members(
             branch,
-            lambda key: literal(notation.key_open + key),
-            f"{literal(notation.key_open)} {_BARE_KEY}",
+            lambda key: literal(key_open + key),
+            f"{literal(key_open)} {_BARE_KEY}",
             lambda node: self._value(node, notation),
-            literal(notation.separator),
+            literal(notation.separator + lead),
+            literal(lead),
         )
 
     def _members(
@@ -113,8 +116,9 @@ class ArgumentRules:
         any_key: str,
         value: Callable[[Any], str],
         separator: str,
+        lead: str = "",
     ) -> str:
-        """Each declared key at most once, and every required one."""
+        """Each declared key at most once, and every required one. `lead` is before the first."""
         rules, declared = self._rules, _declared(branch)
         required = set(branch.get("required", ()))
         possible = [key for key in declared if self._reader.branches(declared[key])]
@@ -135,12 +139,12 @@ class ArgumentRules:
             repeatable.append(f"{rules.terminal(f'({any_key}){others}')} {value(free)} {rest}::_")
         if not tracked:
             pair = repeatable[0].removesuffix(f" {rest}::_") if repeatable else ""
-            return pair and f"({rules.rule(pair)} ({separator} {rules.rule(pair)})*)?"
+            return pair and f"({lead} {rules.rule(pair)} ({separator} {rules.rule(pair)})*)?"
         is_whole = f" %if is_ones([0:{min(len(required), _MAX_TRACKED)}])" if required else ""
         has_more = "" if repeatable else f" %if not(is_ones([0:{len(tracked)}]))"
         rules.define(f"{member}::_", "\n | ".join(tracked + repeatable))
         rules.define(f"{rest}::_", f'""{is_whole}\n | {separator} {member}::_{has_more}')
-        return rules.rule(f"{member}::0") + ("" if required else "?")
+        return rules.rule(f"{lead} {member}::0") + ("" if required else "?")
 
     def _value(self, node: Any, notation: Notation) -> str:
         """The rule for a value, with what stands before and after it."""

@@ -24,6 +24,8 @@ class Notation:
     JSON. With any other, strings have no escapes, and the keys of objects no quotes."""
     has_python_strings: bool = False
     """Whether an argument may also be a string in single quotes."""
+    has_cdata: bool = False
+    """Whether a bare string may also stand in XML's CDATA section."""
 
     @property
     def has_bare_keys(self) -> bool:

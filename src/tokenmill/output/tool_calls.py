@@ -29,6 +29,8 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _SCALAR = r"-?\d[\d.eE+-]*(?=[^\d.eE+-])|true|false|null|True|False|None"
 _PYTHON_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", "'": "'", '"': '"'}
+_CDATA = re.compile(r"<!\[CDATA\[(.*?)(?:]]>)?", re.DOTALL)
+"""A string's `maxLength` may cut off the section's end."""
 _SHORT = 256
 """Characters. Unread text that is longer is tried again only when it has doubled."""
 MAX_LEAD = 8
@@ -185,25 +187,28 @@ class CallParser:
             if notation.string_open != notation.value_open:
                 kinds = frozenset(["string"] if match[2] == notation.string_open else [])
             if "string" in kinds and not notation.quote:
-                yield from self._bare_value(notation.value_close, kinds)
+                yield from self._bare_value(notation, kinds)
             else:
                 yield from self._value()
                 yield from self._match(re.escape(notation.value_close))
         self._emit("}")
 
-    def _bare_value(self, closing: str, types: Set[str]) -> _Reading[None]:
+    def _bare_value(self, notation: Notation, types: Set[str]) -> _Reading[None]:
+        closing = notation.value_close
         # A model may leave out the line break before the closing tag.
         closings = _any_of([closing, closing.lstrip()])
         end = f"{closings}(?={_any_of(self._format.after_value)})"
         ends = [
             c + after for c in (closing, closing.lstrip()) for after in self._format.after_value
         ]
-        if types == {"string"}:
+        if types == {"string"} and not notation.has_cdata:
             yield from self._string(ends, end)
         else:
             pieces: list[str] = []
             yield from self._until(ends, end, pieces.append)
-            self._emit(_typed("".join(pieces), types))
+            text = "".join(pieces)
+            section = _CDATA.fullmatch(text) if notation.has_cdata else None
+            self._emit(_json(section[1]) if section else _typed(text, types))
 
     def _string(self, ends: list[str], end: str) -> _Reading[None]:
         self._emit('"')
