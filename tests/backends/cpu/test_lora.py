@@ -109,6 +109,16 @@ def test_an_adapter_is_prepared_on_any_thread_and_freed_once_no_slot_holds_it(pa
         assert memory() is None
 
 
+def test_an_adapter_that_stays_keeps_no_memory_of_one_that_has_gone(path):
+    layer, factors = (
+        Adapted(cpu_backend(path), "joined").layer,
+        factors_of((50, 18, 33), (4,) * 3, 0),
+    )
+    stays, goes = layer.prepare(factors), weakref.ref(layer.prepare(factors).numbers.base)
+    assert stays.numbers.any()
+    assert goes() is None
+
+
 def test_factors_and_slots_that_do_not_fit_are_refused(path):
     adapted = Adapted(cpu_backend(path), "joined")
     for widths, ranks in [((50, 18, 33), (MAX_RANK + 1, 0, 0)), ((50, 19, 33), (4, 4, 4))]:

@@ -35,14 +35,20 @@ class PreparedLora:
 class _Arena(threading.local):
     """Hands out pieces of arrays so large that NumPy puts them in huge pages.
 
-    That makes an adapter 30% quicker to read. An array is freed with its last piece, and each
-    thread has its own, so that the layers of one adapter lie together.
+    That makes an adapter 30% quicker to read. An array is freed with its last piece, so adapters
+    must not share one: each thread has its own, and a layer that comes again begins another.
     """
 
     _array: "weakref.ref[NDArray[np.int16]] | None" = None
     _used = 0
 
-    def take(self, count: int) -> NDArray[np.int16]:
+    def __init__(self) -> None:
+        self._layers: set[int] = set()
+
+    def take(self, count: int, layer: int) -> NDArray[np.int16]:
+        if layer in self._layers:
+            self._array, self._layers = None, set()
+        self._layers.add(layer)
         array = self._array() if self._array else None
         if array is None or self._used + count > len(array):
             array = np.empty(max(count + _CACHE_LINE, _ARENA_NUMBERS), np.int16)
@@ -89,7 +95,7 @@ class LoraProjection:
                 panels += _in_panels(a), _in_panels(b)
         if not panels:
             return None
-        numbers = np.concatenate(panels, out=_arena.take(sum(map(len, panels))))
+        numbers = np.concatenate(panels, out=_arena.take(sum(map(len, panels)), self._address))
         addresses = accumulate((each.nbytes for each in panels), initial=numbers.ctypes.data)
         for part in structures:
             if part.rank:
