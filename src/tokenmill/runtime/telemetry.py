@@ -106,10 +106,6 @@ class Telemetry(Collector):
                 self._busy.set()
             log.info(_summarise(before, now, time.monotonic() - started))
             before = now
-            from tokenmill.backends.machine import return_freed_memory  # It imports torch.
-
-            # Each thread's arena would otherwise stay as large as it has ever been.
-            return_freed_memory()
 
 
 def _summarise(before: EngineStats, now: EngineStats, seconds: float) -> str:
