@@ -21,7 +21,7 @@ async def _stream(port: int, prompt: str, num_tokens: int) -> str:
     """`whole`, or what went wrong. A bare socket, since the client shares the server's cores."""
     body = {"prompt": prompt, "temperature": 0, "max_tokens": num_tokens, "ignore_eos": True}
     content = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: local\r\nContent-Length: {len(content)}"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
     try:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(f"{head}\r\nConnection: close\r\n\r\n{content}".encode())
