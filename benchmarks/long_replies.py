@@ -12,8 +12,8 @@ import sys
 import time
 
 from tokenmill import LLM
+from tokenmill.entrypoints.http.replies import json_response
 from tokenmill.entrypoints.openai.completion import Completion
-from tokenmill.entrypoints.openai.responses import json_response
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 
 _CHAT = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 20}

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from tokenmill import LLM
+from tokenmill.entrypoints.http.replies import EventStream, json_response
 from tokenmill.entrypoints.openai.completion import Completion, respond
-from tokenmill.entrypoints.openai.responses import EventStream, json_response
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.runtime.output_formats import to_json, to_json_in_steps
 from tokenmill.runtime.prediction import no_pause

@@ -26,8 +26,8 @@ from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
 from tokenmill.entrypoints.cog.upstream import CogReply, ask_cog
 from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
+from tokenmill.entrypoints.http.replies import error_response, json_response, while_connected
 from tokenmill.entrypoints.openai.errors import ApiError, bad_field
-from tokenmill.entrypoints.openai.responses import error_response, json_response, while_connected
 from tokenmill.errors import Code, RequestError
 from tokenmill.inputs.json_values import parse_document
 from tokenmill.runtime.settings import Settings

@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tokenmill.entrypoints.http.replies import while_connected
 from tokenmill.entrypoints.openai.errors import ApiError
-from tokenmill.entrypoints.openai.responses import while_connected
 from tokenmill.errors import Code
 
 _REQUEST_HEADERS = ("accept", "prefer", "traceparent", "tracestate")

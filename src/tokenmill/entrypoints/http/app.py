@@ -13,15 +13,15 @@ from starlette.responses import Response
 
 from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
-from tokenmill.entrypoints.http.sockets import is_loopback
-from tokenmill.entrypoints.openai.completion import Completion
-from tokenmill.entrypoints.openai.errors import ApiError
-from tokenmill.entrypoints.openai.models import adapter_named, model_list, model_object
-from tokenmill.entrypoints.openai.responses import (
+from tokenmill.entrypoints.http.replies import (
     EventStream,
     json_response,
     while_connected,
 )
+from tokenmill.entrypoints.http.sockets import is_loopback
+from tokenmill.entrypoints.openai.completion import Completion
+from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.entrypoints.openai.models import adapter_named, model_list, model_object
 from tokenmill.entrypoints.openai.tokens import detokenize, tokenize
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.errors import Code

@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from tokenmill.entrypoints.http.replies import error_response
 from tokenmill.entrypoints.http.sockets import WEBHOOK_HEADER
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error
-from tokenmill.entrypoints.openai.responses import error_response
 from tokenmill.runtime.settings import Settings
 
 Handler = Callable[[Request], Awaitable[Response]]

@@ -1,1 +1,1 @@
-"""The OpenAI API. Only `responses` needs a web framework."""
+"""The OpenAI API, with no web framework."""
