@@ -21,12 +21,22 @@ _QUESTIONS = [
     "Explain how vaccines work.",
     "What makes a good friend?",
 ]
+_SCHEMA = {
+    "type": "object",
+    "properties": {"answer": {"type": "string", "minLength": 400}},
+    "required": ["answer"],
+}
+_LONG_TEXT = " ".join(f"Shelf {n} holds {n * 37 % 101} books." for n in range(200))
+"""About 2,500 tokens. The prefix cache holds them, so that the answer is what is timed."""
 _WORKLOADS: dict[str, tuple[int, dict[str, Any]]] = {
     "greedy": (1, {"temperature": 0}),
     "sampled": (1, {}),
+    "schema": (1, {"json_schema": _SCHEMA}),
+    "long": (1, {"system_prompt": _LONG_TEXT}),
+    "four": (4, {}),
     "crowd": (16, {"temperature": 0}),
 }
-"""How many requests run at once, and their sampling."""
+"""How many requests run at once, and their other inputs."""
 
 
 def _timed(llm: LLM, requests: list[dict[str, Any]]) -> tuple[float, list[str]]:
@@ -41,6 +51,8 @@ def _timed(llm: LLM, requests: list[dict[str, Any]]) -> tuple[float, list[str]]:
 def _row(name: str, plain: LLM, drafting: LLM, rounds: int, num_tokens: int) -> str:
     size, sampling = _WORKLOADS[name]
     engine = drafting._service.engine
+    for llm in (plain, drafting):
+        llm.generate(prompt="Hello", max_tokens=4, **sampling)
     before, seconds = engine.stats(), {plain: [], drafting: []}
     for round_ in range(rounds):
         requests = [
@@ -70,19 +82,19 @@ def _row(name: str, plain: LLM, drafting: LLM, rounds: int, num_tokens: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.draft", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft", default="auto")
     parser.add_argument("--quantize")
     parser.add_argument("--workloads", nargs="+", choices=_WORKLOADS, default=list(_WORKLOADS))
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=96)
     options = parser.parse_args()
-    settings = {"quantize": options.quantize, "prefix_cache": False}
+    settings = {"quantize": options.quantize, "prefix_cache": "long" in options.workloads}
     with (
-        LLM(options.model, **settings) as plain,
+        LLM(options.model, draft_model="none", **settings) as plain,
         LLM(options.model, draft_model=options.draft, **settings) as drafting,
     ):
-        for llm in (plain, drafting):
-            llm.generate(prompt="Hello", max_tokens=4)
+        if copy := drafting._service.draft_copy:
+            copy.is_settled.wait()
         print(
             "| Workload | Tokens/s | With the draft | Gain | By round | Accepted | Of the output |"
         )

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from tests.engine.rig import STEM, Rig, alone, assert_all_free, small_cache
 from tests.engine.test_scheduling import requests, rigs
 from tests.support.generations import drain
-from tests.support.toy_model import VOCAB, ToyModel
+from tests.support.toy_model import VOCAB, ToyMatcher, ToyModel
 from tokenmill.backends.step import SamplingParams, Token
 from tokenmill.engine import core
 from tokenmill.engine.engine import Engine
 from tokenmill.engine.request import Request
 from tokenmill.engine.speculation import draft_proposer, draft_runner
 from tokenmill.engine.speculation.draft_proposer import DraftProposer
-from tokenmill.engine.speculation.draft_runner import DraftRunner
+from tokenmill.engine.speculation.draft_runner import DraftModelRunner, SharedCacheRunner
 from tokenmill.errors import SetupError
 from tokenmill.models.protocol import KVCacheSpec
 
@@ -35,13 +35,20 @@ def simulated_clock():
         yield
 
 
+def without_stale_history(batch, samples):
+    """A draft's history lacks a token that is still unread, which the toy would refuse."""
+    if callable(samples) or not batch.carried:
+        return samples
+    return [replace(each, history=None) if each.num_top == 0 else each for each in samples]
+
+
 class Timed(ToyModel):
     def __init__(self, seconds, right=1.0, **shape):
         super().__init__(**shape)
         self.seconds, self.right = seconds, right
 
     def launch(self, batch, samples):
-        result = super().launch(batch, samples)
+        result = super().launch(batch, without_stale_history(batch, samples))
 
         def timed():
             CLOCK.now += self.seconds * max(1, len(batch.token_ids) / 8)
@@ -53,10 +60,44 @@ class Timed(ToyModel):
 
 
 def drafting(draft, num_pages=64, draft_pages=64, prefix_cache=True, pools=None, **shape):
-    runner = DraftRunner(draft, small_cache(draft, draft_pages, prefix_cache))
+    runner = DraftModelRunner(draft, small_cache(draft, draft_pages, prefix_cache), VOCAB)
     proposer = DraftProposer(runner, VOCAB)
     rig = Rig(num_pages, prefix_cache, model=Timed(0.01, **shape), proposer=proposer, **pools or {})
     return rig, runner
+
+
+class Sharing:
+    """A drafter that runs the served toy itself, so the toy checks each page and state it reads."""
+
+    is_ready = True
+
+    def __init__(self, model, right=1.0):
+        self._model, self._right = model, right
+        self.unread, self.most_unread = 0, 0
+
+    def launch(self, batch, samples):
+        ToyModel.launch(self._model, batch, without_stale_history(batch, samples))
+        tokens = self._model._sampled
+        if hash((len(self._model.batches), 7)) % 100 >= 100 * self._right:
+            tokens[:] = [Token((token.id + 1) % VOCAB) for token in tokens]
+        self.unread += 1
+        self.most_unread = max(self.most_unread, self.unread)
+
+        def result():
+            CLOCK.now += 0.001 * len(tokens) ** 2
+            self.unread -= 1
+            return tokens
+
+        return result
+
+
+def sharing(right=1.0, num_pages=64, prefix_cache=True, pools=None, **shape):
+    drafter = Sharing(model := Timed(0.01, **shape), right)
+    runner = SharedCacheRunner(drafter, model.info, None)
+    proposer = DraftProposer(runner, VOCAB)
+    rig = Rig(num_pages, prefix_cache, model=model, proposer=proposer, **pools or {})
+    runner._cache = rig.cache
+    return rig, drafter
 
 
 def without_ngrams(rig):
@@ -86,6 +127,7 @@ drafts = st.fixed_dictionaries(
         "context": st.sampled_from([64, 256]),
         "kv_cache_spec": st.sampled_from([KVCacheSpec.FULL_ATTENTION, KVCacheSpec.RECURRENT]),
         "window": st.sampled_from([None, 20]),
+        "async_scheduling": st.booleans(),
     }
 )
 
@@ -121,6 +163,45 @@ def test_a_draft_changes_no_output_and_leaks_nothing(shape, draft, draft_pages, 
     assert not warned_of_a_fault.called
     assert_all_free(runner.cache)
     assert all(drain(each.generation) == alone(each.request, rig.context) for each in kept)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    rigs.filter(lambda shape: shape["kv_cache_spec"] is not KVCacheSpec.STATE),
+    st.sampled_from([0.7, 1.0]),
+    st.lists(st.tuples(requests, st.integers(0, 12), st.booleans()), min_size=1, max_size=4),
+)
+def test_a_drafter_in_the_same_cache_spoils_no_page_or_state(shape, right, arrivals):
+    del shape["speculation"]
+    pools = {name: shape.pop(name) for name in ("num_window_pages", "num_states")}
+    rig, _ = sharing(right, pools=pools, **shape)
+    kept = []
+    with patch.object(draft_proposer.logger, "warning") as warned_of_a_fault:
+        for request, pause, is_cancelled in arrivals:
+            sequence = without_ngrams(rig).add(replace(request, spans=(), adapter=None))
+            rig.step(pause)
+            rig.core.drop(sequence) if is_cancelled else kept.append(sequence)
+        rig.finish()
+    assert not warned_of_a_fault.called
+    assert all(drain(each.generation) == alone(each.request, rig.context) for each in kept)
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+@pytest.mark.parametrize("new_matcher", [None, ToyMatcher])
+@pytest.mark.parametrize("shape", [{"window": 20}, {"kv_cache_spec": KVCacheSpec.RECURRENT}])
+def test_a_drafter_with_the_same_scores_is_always_right(async_scheduling, new_matcher, shape):
+    rig, drafter = sharing(async_scheduling=async_scheduling, **shape)
+    request = Request(STEM, 30, sampling=SamplingParams(1.0), new_matcher=new_matcher)
+    assert drain(without_ngrams(rig).run(request).generation) == alone(request, 256)
+    assert rig.scheduler.stats.accepted_tokens == rig.scheduler.stats.drafted_tokens > 20
+    assert drafter.most_unread == 1 + (async_scheduling and not new_matcher)
+
+
+def test_losses_in_a_small_crowd_do_not_stop_the_drafts_of_a_lone_request():
+    rig, _ = sharing()
+    without_ngrams(rig).add_all([Request((first, 1), 60) for first in range(4)])
+    rig.finish()
+    assert gain(rig, [Request((2, 3), 40)]) > 2
 
 
 @pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(1.0, presence_penalty=1.0)])

@@ -73,7 +73,7 @@ def test_the_output_is_the_same_whenever_masks_come(monkeypatch, async_schedulin
 
 
 @pytest.mark.parametrize("async_scheduling", [False, True])
-def test_tokens_are_drafted_until_the_masks_begin(async_scheduling):
+def test_tokens_are_drafted_before_and_after_the_masks_begin(async_scheduling):
     class Budget(ToyMatcher):
         def allowed(self):
             return super().allowed() if len(self.tokens) >= 24 else None

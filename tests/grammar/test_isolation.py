@@ -7,6 +7,7 @@ import signal
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from tokenmill.children import ChildEndedError
 from tokenmill.errors import RequestError
 from tokenmill.grammar import matcher as matchers
 from tokenmill.grammar.compiler import Compiler
+from tokenmill.grammar.masks import MAX_BYTES
 
 EXPLOSION = "a?" * 45_000
 
@@ -49,6 +51,22 @@ def test_a_costly_regex_is_refused_wherever_its_cost_comes(compiler, letter, bef
     with pytest.raises(RequestError, match="E1501"):
         write(matcher_for(compiler, letter * before + EXPLOSION), "x" * before + "aaa")
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < 100_000
+
+
+@pytest.mark.parametrize("written", ["", "ab"])
+def test_a_copy_goes_its_own_way_and_its_fault_is_its_own(compiler, written):
+    regex = "(ab)?(z[0-9]{3}|[xy]{70}" + ".?" * 45_000 + ")"
+    original, fresh = matcher_for(compiler, regex), matcher_for(compiler, regex)
+    write(original, written)
+    write(fresh, written + "z1")
+    with patch.object(matchers, "_MAX_COPIED_BYTES", MAX_BYTES):
+        cheap, costly = original.copy(), original.copy()
+    write(cheap, "z1")
+    assert set(allowed_ids(cheap)) == set(allowed_ids(fresh)) != set(allowed_ids(original))
+    with pytest.raises(RequestError, match="E1501"):
+        write(costly, "x" * 70 + "aaa")
+    write(original, "z123")
+    assert original.is_complete()
 
 
 def test_an_output_that_ends_their_process_costs_the_others_nothing(compiler):

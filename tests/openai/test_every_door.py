@@ -46,6 +46,9 @@ class Script:
     def is_complete(self):
         return not self._left
 
+    def copy(self):
+        return None
+
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):

@@ -1,5 +1,7 @@
 """A draft model that drafts whatever the clock says, so that a test always exercises it."""
 
+import time
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from tests.support.generations import drain
@@ -8,16 +10,23 @@ from tokenmill.engine.speculation.draft_policy import DraftPolicy
 from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 
 
-def answers(requests, model, draft=None):
-    """The requests' outputs, asked together and then in turn, and the engine's counts."""
+@contextmanager
+def always_drafting():
     decisions = ("may_draft", "may_prefill", "is_worth_a_row", "is_worth_a_step")
     with (
         patch.multiple(DraftPolicy, **dict.fromkeys(decisions, lambda *_: True)),
         patch.object(DraftPolicy, "record_round"),
+        patch.object(DraftPolicy, "mask_deadline", lambda _: time.perf_counter() + 30),
         patch.object(NgramProposer, "propose", lambda _, asked, *__: [[] for _ in asked]),
         patch.object(NgramProposer, "observe"),
     ):
-        engine = Engine(model, EngineOptions(kv_cache_tokens=1024), draft)
+        yield
+
+
+def answers(requests, model, draft=None, drafter=None, **options):
+    """The requests' outputs, asked together and then in turn, and the engine's counts."""
+    with always_drafting():
+        engine = Engine(model, EngineOptions(**{"kv_cache_tokens": 1024} | options), draft, drafter)
         try:
             together = list(map(drain, engine.submit_all(requests)))
             return together + [drain(engine.submit(each)) for each in requests], engine.stats()

@@ -5,6 +5,7 @@ can be compared with `next_token`, which has no cache at all. What it finds wron
 a state or an image goes into `complaints`: the engine would take an exception for a passing fault.
 """
 
+import copy
 import random
 import threading
 from itertools import accumulate, count
@@ -52,6 +53,11 @@ class ToyMatcher:
 
     def is_complete(self):
         return len(self.tokens) == 30
+
+    def copy(self):
+        other = copy.copy(self)
+        other.tokens = self.tokens[:]
+        return other
 
 
 class ToyModel:

@@ -21,7 +21,7 @@ from tokenmill.engine.scheduler import EngineStats, Scheduler
 from tokenmill.engine.sequence import Sequence
 from tokenmill.engine.spans import check_spans
 from tokenmill.engine.speculation.draft_proposer import DraftProposer
-from tokenmill.engine.speculation.draft_runner import DraftRunner
+from tokenmill.engine.speculation.draft_runner import DraftModelRunner, SharedCacheRunner
 from tokenmill.engine.speculation.ngram_proposer import NgramProposer
 from tokenmill.engine.speculation.speculator import Proposer
 from tokenmill.errors import (
@@ -32,7 +32,7 @@ from tokenmill.errors import (
     as_request_error,
     log_server_fault,
 )
-from tokenmill.models.protocol import KVCacheSpec, Model
+from tokenmill.models.protocol import Drafter, KVCacheSpec, Model
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,11 @@ class Engine:
     """Every method is safe on any thread."""
 
     def __init__(
-        self, model: Model, options: EngineOptions | None = None, draft: Model | None = None
+        self,
+        model: Model,
+        options: EngineOptions | None = None,
+        draft: Model | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         """Owns the model and the draft model, whose tokens are the same, once it has started."""
         self._options = options = options or EngineOptions()
@@ -72,13 +76,16 @@ class Engine:
             prefix_cache_tokens=options.prefix_cache_tokens,
         )
         proposer: Proposer | None = NgramProposer() if options.speculation else None
-        budget = _own_budget(model, options)
+        budget, vocab_size = _own_budget(model, options), model.info.vocab_size
         if draft:
             _check_draft(model, draft)
             budget, draft_budget = share_memory(budget, draft.cache_budget())
-            runner = DraftRunner(draft, open_cache(draft, budget=draft_budget))
-            proposer = DraftProposer(runner, model.info.vocab_size)
+            runner = DraftModelRunner(draft, open_cache(draft, budget=draft_budget), vocab_size)
+            proposer = DraftProposer(runner, vocab_size)
         self._cache = open_cache(model, budget=budget)
+        if drafter:
+            shared = SharedCacheRunner(drafter, model.info, self._cache)
+            proposer = DraftProposer(shared, vocab_size)
         self.context_length = self._cache.context_length
         self._scheduler = Scheduler(model.info, self._cache, proposer)
         self._core = EngineCore(model, self._scheduler, lambda: self._inbox.put([]))
@@ -141,6 +148,9 @@ class Engine:
             num_states_in_use=states.pool.num_held if states else 0,
             num_adapter_slots_in_use=self._core.adapters.num_in_use,
         )
+
+    def is_idle(self) -> bool:
+        return not self._live
 
     def num_queued(self) -> int:
         """The waiting sequences that count against a newcomer."""

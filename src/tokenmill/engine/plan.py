@@ -126,6 +126,18 @@ def pack(plan: StepPlan) -> Batch:
     return _with_spans(batch, plan) if any(map(_SPAN_MAP, sequences)) else batch
 
 
+def pack_ahead(sequences: list[Sequence], ahead: int) -> Batch:
+    """A row for each sequence, so many positions after its last token, and with that token's id."""
+    batch = pack(StepPlan(sequences, []))
+    positions, rotary = batch.positions + ahead, batch.rotary_positions
+    return replace(
+        batch,
+        positions=positions,
+        page_table=page_table([each.pages for each in sequences], positions.max() // PAGE_SIZE + 1),
+        rotary_positions=None if rotary is None else rotary + ahead,
+    )
+
+
 def _with_spans(batch: Batch, plan: StepPlan) -> Batch:
     rotary, visible = None, None
     if any(each.span_map and each.span_map.has_rotary_positions for each in plan.sequences):

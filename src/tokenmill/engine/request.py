@@ -27,10 +27,13 @@ class Matcher(Protocol):
         """
 
     def accept(self, token_id: int) -> Future[Any] | None:
-        """Never called with an end token. If it gives a future, the other methods wait for that."""
+        """Never called with an end token. If it gives a future, all but `accept` wait for that."""
 
     def is_complete(self) -> bool:
         """True when nothing but an end token may follow."""
+
+    def copy(self) -> Matcher | None:
+        """A matcher that goes on from here by itself, for a draft. None if that costs too much."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +93,7 @@ class Request:
     new_matcher: Callable[[], Matcher] | None = None
     """Called once, on the thread that submits the request."""
     free_tokens: int = 0
-    """A promise that the matcher allows anything for so many tokens, which can then be drafted."""
+    """A promise that the matcher allows anything for so many tokens, whatever they are."""
     new_sampling: Callable[[], Callable[[list[int]], SamplingParams]] | None = None
     """For rules that depend on the tokens so far. Only `logit_bias` differs from `sampling`'s."""
     adapter: AdapterRequest | None = None

@@ -133,7 +133,7 @@ class Scheduler:
         """A step has taken this long, and its tokens have been applied."""
         self.pacer.record(plan.work, plan.has_prefills, seconds)
         if self._speculator and not plan.has_prefills and plan.work:
-            self._speculator.proposer.record(len(plan), plan.num_rows, seconds)
+            self._speculator.record(plan, seconds)
 
     def count_draft(self, chunk: Chunk, num_accepted: int) -> None:
         assert self._speculator

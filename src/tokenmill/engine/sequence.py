@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import count
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,15 @@ from tokenmill.backends.step import (
     Token,
 )
 from tokenmill.engine.generation import FinishReason, Generation
+from tokenmill.engine.lookahead import Lookahead
 from tokenmill.engine.request import Request
 from tokenmill.engine.spans import SpanMap
 from tokenmill.errors import Code, RequestError
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _UNIFORMS_AT_ONCE = 128
+_TOKENS_AFTER_LATE_MASK = 16
+"""A constraint that could not follow a draft at all gets none for so long."""
 _UNTOUCHED = SamplingParams()
 _ids = count()
 
@@ -124,11 +128,15 @@ class Sequence:
         if self.matcher or self._next_sampling:
             num_free = 0 if self._next_sampling else request.free_tokens
             self._free_until = self.num_prompt_tokens + num_free
+        self._lookahead: Lookahead | None = None
+        """The masks of the draft that follows `tokens` as they are now."""
+        self._undrafted_until = self.max_length if self._next_sampling else 0
+        """Rules that depend on the tokens so far cannot take one back."""
 
     @property
     def max_draft(self) -> int:
-        """A matcher cannot take a token back, so drafts end where its masks begin."""
-        return max(0, min(self.max_length, self._free_until) - self.length - 1)
+        length = self.length
+        return 0 if length < self._undrafted_until else max(0, self.max_length - length - 1)
 
     @property
     def needs_last_token(self) -> bool:
@@ -166,12 +174,33 @@ class Sequence:
         forced = max(self.tokens[position + 1], 0)
         return SamplingMetadata(_UNTOUCHED, forced=forced, num_top=self.request.prompt_logprobs)
 
+    def allowed_part(self, draft: list[int], deadline: float) -> list[int]:
+        """As much of the draft as the constraint allows, and has masks for by the deadline."""
+        if not (self.matcher and draft):
+            return draft
+        ahead = self._lookahead
+        if not ahead or any(map(ne, ahead.tokens, draft)):
+            ahead = self._lookahead = Lookahead(self.matcher, self.request.end_token_ids)
+        ahead.follow(draft, deadline)
+        if ahead.has_failed and not ahead.tokens:
+            self._undrafted_until = self.length + _TOKENS_AFTER_LATE_MASK
+        return draft[: len(ahead.tokens)]
+
     def output_samples(self, draft: list[int]) -> list[SamplingMetadata]:
-        """How to sample the next token, and the one after each drafted token."""
-        length = self.length
-        if self._history is not None and draft:
-            self._history[length : length + len(draft)] = draft
+        """How to sample the next token, and the one after each token of an `allowed_part`."""
+        self._remember(draft)
         return [replace(self.output_sample(offset)) for offset in range(len(draft) + 1)]
+
+    def draft_sample(self, draft: list[int], has_unread: bool) -> SamplingMetadata:
+        """How to draft the token after `draft`, and after one more that may still be unread."""
+        self._remember(draft)
+        sample = self.output_sample(len(draft) + has_unread)
+        known = None if sample.history is None else sample.history[: self.length + len(draft)]
+        return replace(sample, history=known, num_top=0)
+
+    def _remember(self, draft: list[int]) -> None:
+        if self._history is not None:
+            self._history[self.length : self.length + len(draft)] = draft
 
     def append(self, token: Token) -> FinishReason | None:
         if token.id == NO_TOKEN:
@@ -179,6 +208,7 @@ class Sequence:
         if self._history is not None:
             self._history[len(self.tokens)] = token.id
         self.tokens.append(token.id)
+        self._lookahead = None
         if token.id in self.request.end_token_ids:
             return "eos"
         if self.matcher and (future := self.matcher.accept(token.id)):
@@ -209,7 +239,8 @@ class Sequence:
         if self._next_sampling:
             sample.sampling = self._next_sampling(self.tokens)
         if self.matcher:
-            sample.allowed = self.matcher.allowed()
+            ahead = self._lookahead if offset else None
+            sample.allowed = ahead.masks[offset - 1] if ahead else self.matcher.allowed()
         is_early = index < request.min_tokens and not (self.matcher and self.matcher.is_complete())
         sample.banned = request.end_token_ids if is_early else ()
         return sample

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from copy import copy, deepcopy
+from typing import Any, Self
 
 import numpy as np
 
@@ -62,6 +63,12 @@ class ThinkingBudget:
 
     def is_complete(self) -> bool:
         return self._inner is not None and self._inner.is_complete()
+
+    def copy(self) -> Self | None:
+        other = copy(self)
+        other._splitter, other._forced = deepcopy(self._splitter), self._forced[:]
+        other._inner = self._inner and self._inner.copy()
+        return None if self._inner and not other._inner else other
 
     def _close_if_spent(self) -> None:
         splitter = self._splitter

@@ -33,8 +33,11 @@ _USUAL_SECONDS = 0.005
 _MAX_OVERDRAFT_SECONDS = 0.25
 """A process whose masks take so much longer than usual, in all, has its priority lowered."""
 
-Step = tuple[int, list[int] | None]
-"""An output's number and its new tokens. With None the output has ended, and gets no answer."""
+Step = tuple[int, list[int] | None, int | None]
+"""An output's number, its new tokens, and any output of which it starts as a copy.
+
+With None for tokens the output has ended, and gets no answer.
+"""
 
 
 class Mask(NamedTuple):
@@ -117,12 +120,12 @@ def _serve(
     while True:
         steps, masks = parent.recv(), []
         started = time.process_time()
-        for number, token_ids in steps:
+        for number, token_ids, original in steps:
             if token_ids is None:
                 del outputs[number]
                 continue
             if number not in outputs:
-                outputs[number] = start.deep_copy()
+                outputs[number] = (start if original is None else outputs[original]).deep_copy()
             for token_id in token_ids:
                 limit_time(TOKEN_SECONDS)
                 outputs[number].consume_token(token_id)

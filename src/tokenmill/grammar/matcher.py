@@ -24,6 +24,8 @@ _OUTPUTS_PER_WORKER = 16
 _WORKERS_PER_GRAMMAR = 3
 """So that one request, however many outputs it has, takes a bounded share of the machine."""
 _SHARE_BYTES = MAX_BYTES // _OUTPUTS_PER_WORKER
+_MAX_COPIED_BYTES = MAX_BYTES // 8
+"""In a larger process, a draft's copy of an output would be slow, and might not fit."""
 _MAX_IDLE = 16
 _MAX_IDLE_BYTES = 64 << 20
 _MAX_BUSY_BYTES = 2 << 30
@@ -57,6 +59,8 @@ class _Output:
     """How much the present process has grown by for it."""
     has_lost_a_process: bool = False
     failure: Exception | None = None
+    copied_from: tuple[_Output, int] | None = None
+    """For a draft's copy: the output that it follows, and how many tokens that had."""
 
 
 _Job = tuple[_Output, int, "Future[Mask] | None"]
@@ -69,7 +73,7 @@ class GrammarMatcher:
     def __init__(self, workers: Workers, source: str, first: Mask, input_name: str) -> None:
         self._workers, self._source = workers, source
         self._output = _Output(input_name)
-        self._jobs: SimpleQueue[_Job | None] | None = None
+        self._worker: Worker | None = None
         self._mask: Future[Mask] = Future()
         self._mask.set_result(first)
 
@@ -77,16 +81,30 @@ class GrammarMatcher:
         return np.frombuffer(bytearray(self._mask.result().bits), np.int32)
 
     def accept(self, token_id: int) -> Future[Mask]:
-        if self._jobs is None:
-            self._jobs = self._workers.assign(self._source).jobs
-            weakref.finalize(self, self._jobs.put, (self._output, 0, None))
+        worker = self._worker or self._join(self._workers.assign(self._source))
         self._output.token_ids.append(token_id)
         self._mask = Future()
-        self._jobs.put((self._output, len(self._output.token_ids), self._mask))
+        worker.jobs.put((self._output, len(self._output.token_ids), self._mask))
         return self._mask
 
     def is_complete(self) -> bool:
         return self._mask.result().is_complete
+
+    def copy(self) -> GrammarMatcher | None:
+        own, worker = self._output, self._worker
+        if worker and worker.num_bytes > _MAX_COPIED_BYTES:
+            return None
+        other = GrammarMatcher(self._workers, self._source, self._mask.result(), own.input_name)
+        other._output.token_ids = own.token_ids[:]
+        if worker:
+            other._output.copied_from = own, len(own.token_ids)
+            other._join(self._workers.share(worker))
+        return other
+
+    def _join(self, worker: Worker) -> Worker:
+        weakref.finalize(self, worker.jobs.put, (self._output, 0, None))
+        self._worker = worker
+        return worker
 
 
 class Workers:
@@ -124,6 +142,12 @@ class Workers:
                 self._start(worker := Worker(self, source))
             worker.num_outputs += 1
             return worker
+
+    def share(self, worker: Worker) -> Worker:
+        """Counts one more output on a worker that has one."""
+        with self._lock:
+            worker.num_outputs += 1
+        return worker
 
     def release(self, worker: Worker, num_outputs: int) -> None:
         with self._lock:
@@ -201,14 +225,13 @@ class Worker:
         for job in list(jobs):
             output, num_tokens, future = job
             if future and not output.failure:
-                sent, self._num_sent[output] = self._num_sent.get(output, 0), num_tokens
-                steps.append((output.number, output.token_ids[sent:num_tokens]))
+                steps.append(self._step(output, num_tokens))
                 continue
             jobs.remove(job)
             if future:
                 future.set_exception(output.failure)
             if self._num_sent.pop(output, None):
-                steps.append((output.number, None))
+                steps.append((output.number, None, None))
         if jobs and not self._child and (objection := self.compile().objection):
             raise RuntimeError(f"A grammar no longer compiles: {reason_in(objection)}.")
         if self._child and steps:
@@ -227,6 +250,16 @@ class Worker:
                 future.set_exception(bad_constraint(output.input_name, reason))
             else:
                 future.set_result(mask)
+
+    def _step(self, output: _Output, num_tokens: int) -> Step:
+        """A copy reads all of its tokens only if this process lacks its original as it was."""
+        sent, number = self._num_sent.get(output, 0), None
+        if not sent and output.copied_from:
+            original, length = output.copied_from
+            if self._num_sent.get(original) == length:
+                sent, number = length, original.number
+        self._num_sent[output] = num_tokens
+        return output.number, output.token_ids[sent:num_tokens], number
 
     def _receive(self, cancelled: Cancelled = lambda: False) -> list[Mask]:
         assert self._child

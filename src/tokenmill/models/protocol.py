@@ -50,6 +50,23 @@ class ModelInfo:
     """(out, in) of each whole projection that an adapter may target."""
 
 
+class Drafter(Protocol):
+    """Guesses a model's next tokens, in that model's own cache."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `launch` can be called now. That may change at any time."""
+
+    def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
+        """Like the model's, for at most `free_rows` sequences with one row each.
+
+        No row is at position 0, and the model has yet to compute any of their positions.
+        """
+
+
 class Model(Protocol):
     info: ModelInfo
 

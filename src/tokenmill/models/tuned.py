@@ -46,9 +46,9 @@ class TunedModel(Model):
             kv_cache_dtype=architecture.kv_cache_dtype,
         )
         family, head = architecture.build(build)
-        self._family = family
+        self.architecture, self._family = architecture, family
         self._forward: Forward = lambda step: head(family.forward(step))
-        self._backend, self._lora_targets = backend, build.lora_targets
+        self.backend, self._lora_targets = backend, build.lora_targets
         self._launch: Launch | None = None
         self.formats, self.spare = build.formats, build.spare
         self.vocabulary = shard.span(architecture.vocab_size)
@@ -69,13 +69,13 @@ class TunedModel(Model):
         )
 
     def cache_budget(self) -> CacheBudget:
-        return self._backend.cache_budget(self._forward, self.info.context_length)
+        return self.backend.cache_budget(self._forward, self.info.context_length)
 
     def open_cache(
         self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
     ) -> None:
         sizes = num_pages, self.info.context_length, num_window_pages, num_states
-        self._launch = self._backend.compile(self._forward, *sizes)
+        self._launch = self.backend.compile(self._forward, *sizes)
 
     def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
         modules = adapter.modules
@@ -96,7 +96,7 @@ class TunedModel(Model):
         return self._launch(batch, samples)
 
     def close(self) -> None:
-        self._backend.close()
+        self.backend.close()
 
 
 def load_tuned(

@@ -16,8 +16,8 @@ from tokenmill.tokenizer.pretrained import read_chat_templates, read_template
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.weights.side_files import read_text
 
-NO_DRAFT = "none"
-"""As the setting, it leaves a downloaded draft model unused."""
+AUTO_DRAFT, NO_DRAFT = "auto", "none"
+"""The values of the setting that name no model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,14 +104,22 @@ def check_adapter(config: bytes, name: str) -> None:
         raise SetupError(f"{name} {error}") from None
 
 
+def named_draft(setting: str | None) -> str | None:
+    return setting if setting and setting not in (AUTO_DRAFT, NO_DRAFT) else None
+
+
+def drafts_by_default(settings: Settings) -> bool:
+    return settings.speculation and (settings.draft_model or AUTO_DRAFT) == AUTO_DRAFT
+
+
 def _has_adapter(model: Path) -> bool:
     return (model / ADAPTER_CONFIG).exists()
 
 
 def _find_draft(model: Path, settings: Settings) -> Path | None:
     """The one that was downloaded with `model`, unless the setting names another."""
-    name = settings.draft_model or None
-    if name == NO_DRAFT or not (name or settings.speculation):
+    name = named_draft(settings.draft_model)
+    if not (name or drafts_by_default(settings)):
         return None
     try:
         if not settings.speculation:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from tokenmill.hub.adapters import choose_base, is_adapter
 from tokenmill.hub.gguf_files import split_tag
+from tokenmill.runtime.model_files import named_draft
 from tokenmill.runtime.settings import Settings
 
 
 def absolute_paths(settings: Settings, model: Path | str) -> dict[str, str]:
     """The paths by their settings' names. `model` is from `choose_model`. Raises `SetupError`."""
-    named = {"base_model": settings.base_model, "draft_model": settings.draft_model}
+    named = {"base_model": settings.base_model, "draft_model": named_draft(settings.draft_model)}
     if isinstance(model, Path) and is_adapter(model):
         named["base_model"] = str(choose_base(model, settings.base_model))
     found = {name: Path(value) for name, value in named.items() if value and is_here(value)}

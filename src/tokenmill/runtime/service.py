@@ -12,7 +12,7 @@ from tokenmill.errors import SetupError
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.hub.names import served_name
 from tokenmill.processing.generation_config import read_generation_config
-from tokenmill.runtime.model_files import ModelFiles
+from tokenmill.runtime.model_files import ModelFiles, drafts_by_default
 from tokenmill.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Service:
             from tokenmill.lora.loras import LoraOptions, Loras
             from tokenmill.media.media import Media, MediaOptions
             from tokenmill.models.loader import load_model
+            from tokenmill.models.quantized_copy import QuantizedCopy, would_pay
             from tokenmill.processing.processor import InputProcessor, Limits
             from tokenmill.runtime.draft import load_draft
 
@@ -88,7 +89,11 @@ class Service:
             draft = load_draft(files.draft, self.tokenizer, options) if files.draft else None
             if draft:
                 on_failure.callback(draft.close)
-            self._draft_description = f"Draft model: {draft.info.description}" if draft else ""
+            self.draft_copy = None
+            if not draft and drafts_by_default(settings) and would_pay(model):
+                self.draft_copy = QuantizedCopy(model, files.weights, memory_share)
+            drafting = draft.info if draft else self.draft_copy
+            self._draft_description = f"Draft model: {drafting.description}" if drafting else ""
             engine = _fill(
                 EngineOptions,
                 settings,
@@ -96,9 +101,11 @@ class Service:
                 max_queue=max_queue,
                 memory_share=memory_share,
             )
-            self.engine = Engine(model, engine, draft)
+            self.engine = Engine(model, engine, draft, self.draft_copy)
             on_failure.pop_all()
         return_freed_memory()
+        if self.draft_copy:
+            self.draft_copy.start(self.engine.is_idle)
         context_length = self.engine.context_length
         self.limits = Limits(
             context_length=context_length,
@@ -128,6 +135,8 @@ class Service:
     def close(self, grace_seconds: float = 0.0) -> None:
         """Running predictions may finish within the grace period; the rest get E2000."""
         self.engine.shutdown(grace_seconds)
+        if self.draft_copy:
+            self.draft_copy.close()
         self._media.close()
         self.loras.close()
         self.processor.close()

@@ -81,8 +81,8 @@ class Settings(BaseSettings):
     prefix_cache_tokens: NonNegativeInt | None = None
     """The most that the prefix cache keeps."""
     speculation: bool = True
-    draft_model: str | None = None
-    """A smaller model whose guesses speculation uses, or none."""
+    draft_model: str | None = "auto"
+    """What drafts for speculation: auto, none, a smaller model or an EAGLE-3 head."""
 
     base_model: str | None = None
     """The base, when the model is an adapter."""

@@ -5,6 +5,8 @@ activations, so this costs less perplexity than the fit with the least squared e
 of tokens is more sensitive than the other matrices, and gets 6 bits.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,15 +27,17 @@ def int4_format(is_table: bool) -> QuantizedFormat:
     return _TABLE if is_table else _MATRIX
 
 
-def quantize_int4(values: Tensor, is_table: bool) -> QuantizedWeight:
-    """Rounds a matrix of `[out, in]`, of any width."""
+def quantize_int4(
+    values: Tensor, is_table: bool, pause: Callable[[], None] = lambda: None
+) -> QuantizedWeight:
+    """Rounds a matrix of `[out, in]`, of any width. Calls `pause` every few milliseconds."""
     stated, width = int4_format(is_table), values.shape[1]
     codes = torch.empty(values.shape, dtype=torch.uint8)
     step = max(1, _WEIGHTS_AT_ONCE // width)
-    chunks = [
-        _quantize(rows, out, stated)
-        for rows, out in zip(values.split(step), codes.split(step), strict=True)
-    ]
+    chunks = []
+    for rows, out in zip(values.split(step), codes.split(step), strict=True):
+        pause()
+        chunks.append(_quantize(rows, out, stated))
     scales, zeros = (
         Factor.regular(torch.cat(parts), width, _GROUP) for parts in zip(*chunks, strict=True)
     )

@@ -81,7 +81,7 @@ class CpuBackend:
     device = torch.device("cpu")
 
     def __init__(self, options: BackendOptions, path: KernelPath) -> None:
-        self._path = path
+        self._options, self._path = options, path
         num_threads = options.threads or available_threads()
         self.description = (
             f"C kernels for {path.name} on {num_threads} thread{'s' * (num_threads > 1)}"
@@ -97,6 +97,14 @@ class CpuBackend:
             free_rows=path.free_rows,
             has_lazy_pages=True,
         )
+
+    def twin(self) -> "CpuBackend":
+        """For the same layers with other weights. It has its own threads, and this one's cache."""
+        twin, own = CpuBackend(self._options, self._path), self._attentions
+        twin._attentions.pages = Pool(own.pages)
+        twin._attentions.window_pages = Pool(own.window_pages)
+        twin._states = Pool(self._states)
+        return twin
 
     def layout(self, weight_format: WeightFormat) -> Layout:
         return layout(self._path, weight_format)

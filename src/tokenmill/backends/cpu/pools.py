@@ -11,7 +11,9 @@ _MEMORY_PAGE = 4096
 class Pool:
     """All layers of an entry lie together, so only the entries in use are ever resident."""
 
-    def __init__(self) -> None:
+    def __init__(self, lender: "Pool | None" = None) -> None:
+        """With a `lender`, which has the same layers and is open, it takes that one's memory."""
+        self._lender, self._start = lender, 0
         self._offsets: dict[int, int] = {}
         """By the address of a layer's `PoolPart`."""
         self._size = 0
@@ -30,7 +32,13 @@ class Pool:
         self._offsets[ctypes.addressof(part)] = self._offsets[ctypes.addressof(earlier)]
 
     def open(self, runtime: Runtime, count: int) -> None:
-        start = abi.round_up(runtime.allocate(count * self.stride + _MEMORY_PAGE), _MEMORY_PAGE)
+        if lender := self._lender:
+            if list(lender._offsets.values()) != list(self._offsets.values()):
+                raise ValueError("Models that share a cache must have the same layers.")
+            self._start = lender._start
+        else:
+            memory = runtime.allocate(count * self.stride + _MEMORY_PAGE)
+            self._start = abi.round_up(memory, _MEMORY_PAGE)
         for address, offset in self._offsets.items():
             part = abi.PoolPart.from_address(address)
-            part.start, part.stride = start + offset, self.stride
+            part.start, part.stride = self._start + offset, self.stride

@@ -140,13 +140,17 @@ class KVCacheManager:
 
     def add_to(self, batch: Batch, plan: StepPlan) -> Batch:
         """Says where the step's windows and states are. Called once, just before its launch."""
-        if self.windows:
-            table = page_table(self.windows.pages_of(plan.sequences), batch.page_table.shape[1])
-            batch = replace(batch, window_page_table=table)
         if self.states:
             reads, writes = self.states.route(plan)
             batch = replace(batch, state_reads=reads, state_writes=writes)
-        return batch
+        return self._with_windows(batch, plan.sequences)
+
+    def add_to_draft(self, batch: Batch, sequences: list[Sequence]) -> Batch:
+        """The same for a drafter's step, which has a row for each, inside `reserve_draft`."""
+        if self.states:
+            reads, writes = self.states.route_draft(sequences, batch.positions.tolist())
+            batch = replace(batch, state_reads=reads, state_writes=writes)
+        return self._with_windows(batch, sequences)
 
     def commit(self, sequence: Sequence, num_computed: int) -> None:
         """A step has filled the cache up to here."""
@@ -191,6 +195,12 @@ class KVCacheManager:
                 for pool in self.pools:
                     pool.discard(self._keys(sequence, 0, shared.num_pages))
             sequence.shared_prompt = None
+
+    def _with_windows(self, batch: Batch, sequences: list[Sequence]) -> Batch:
+        if not self.windows:
+            return batch
+        table = page_table(self.windows.pages_of(sequences), batch.page_table.shape[1])
+        return replace(batch, window_page_table=table)
 
     def _needs(
         self, sequence: Sequence, cached: list[int], keys: list[bytes], spare_pages: int

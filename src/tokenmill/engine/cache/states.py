@@ -89,6 +89,13 @@ class StateSlots:
             self._route(chunk.sequence, chunk.start, chunk.start + chunk.num_rows, reads, writes)
         return np.array(reads, np.int32), np.array(writes, np.int32)
 
+    def route_draft(self, sequences: list[Sequence], positions: list[int]) -> tuple[Ints, Ints]:
+        """A drafter writes only to the slots that were saved for verifying its draft."""
+        rows = list(zip(map(self._held.__getitem__, sequences), positions, strict=True))
+        reads = [held.saved.get(position, held.slot) for held, position in rows]
+        writes = [held.saved[position + 1] for held, position in rows]
+        return np.array(reads, np.int32), np.array(writes, np.int32)
+
     def commit(
         self, sequence: Sequence, num_computed: int, key_at: Callable[[int], bytes | None]
     ) -> None:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from tokenmill.backends.step import StepLimits
 from tokenmill.engine.cache.manager import KVCacheManager
+from tokenmill.engine.lookahead import mask_deadline
 from tokenmill.engine.pacing import Budget
 from tokenmill.engine.plan import Chunk, StepPlan
 from tokenmill.engine.sequence import Sequence
@@ -50,6 +51,7 @@ class Speculator:
         self._worth: dict[Sequence, int] = {}
         """The counted tokens of each sequence's latest proposal."""
         self._turn = 0
+        self._step_seconds = 0.0
 
     def expects_drafts(self, decodes: list[Sequence]) -> bool:
         """Asks a few sequences in turn: asking all would take as long as the rest of a step."""
@@ -71,16 +73,21 @@ class Speculator:
         self._note(asked, list(map(len, drafts.values())))
         if self._async_scheduling and not self._is_worth_a_wait(decodes):
             return
-        plan.decodes = []
+        plan.decodes, deadline = [], mask_deadline(self._step_seconds)
         for index, sequence in enumerate(decodes):
             length = sequence.length
             share = -(-spare // (len(decodes) - index))
             draft = drafts.get(sequence, [])[: min(share, sequence.max_draft)]
+            draft = sequence.allowed_part(draft, deadline)
             if draft := draft and draft[: self._cache.reserve_draft(sequence, len(draft))]:
                 plan.chunks.append(Chunk(sequence, length - 1, length, 1 + len(draft), draft=draft))
                 spare -= len(draft)
             else:
                 plan.decodes.append(sequence)
+
+    def record(self, plan: StepPlan, seconds: float) -> None:
+        self._step_seconds = seconds
+        self.proposer.record(len(plan), plan.num_rows, seconds)
 
     def forget(self, sequence: Sequence) -> None:
         self._worth.pop(sequence, None)

@@ -122,10 +122,10 @@ def download(
     """Fill weights/ with a model. Run it again to resume."""
     from tokenmill.hub.download import download
     from tokenmill.hub.locate import WEIGHTS, folder_or_hub_id
-    from tokenmill.runtime.model_files import NO_DRAFT, check_adapter
+    from tokenmill.runtime.model_files import check_adapter, named_draft
 
-    named = os.environ.get("TOKENMILL_DRAFT_MODEL")
-    if not draft_model and named and named != NO_DRAFT:
+    named = named_draft(os.environ.get("TOKENMILL_DRAFT_MODEL"))
+    if not draft_model and named:
         is_hub_id = isinstance(folder_or_hub_id(named, "TOKENMILL_DRAFT_MODEL"), str)
         draft_model = named if is_hub_id else None
     download(model, revision, WEIGHTS, base_model, draft_model, check_adapter)

@@ -109,10 +109,13 @@ class LanguageModel:
         if not isinstance(weight, Weight) or len(shape) != 2:
             return weight
         if self._quantize == "int4" and name.split(".")[-2] not in self._naming.never_int4:
-            return quantize_int4(weight.values, self._is_table(stored_name))
+            return self.to_int4(weight.values, self._is_table(stored_name))
         if self._quantize == "int8":
             return Weight(weight.values, "int8")
         return Weight(weight.values, "bf16" if weight.values.dtype == torch.bfloat16 else "float")
+
+    def to_int4(self, values: Tensor, is_table: bool) -> AnyWeight:
+        return quantize_int4(values, is_table)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if EXPERT_NAME.fullmatch(name):
