@@ -21,6 +21,16 @@ INLINE void add_word(int format, int num_rows, int abreast, const uint32_t *w, i
     }
 }
 
+// The share of word k in prefetching. Each line moves `ahead` on by `step`.
+INLINE void prefetch_for_word(int k, uintptr_t *ahead, uintptr_t step) {
+    const int lines = ceil_div(PANEL * 4, 64);
+    UNROLL for (int line = k * lines; line < (k + 1) * lines; line++) {
+        if (!HAS_WINDOWS) prefetch(*ahead), *ahead += step;
+        else prefetch_in_window(*ahead, line % WINDOW_PAGES);
+        if (HAS_WINDOWS && (line + 1) % WINDOW_PAGES == 0) *ahead += WINDOW_PAGES * step;
+    }
+}
+
 INLINE void sum_rows(int format, int num_rows, int abreast, Tile *tile) {
     Words sums[MAX_TILE_ROWS][2];
     UNROLL for (int at = 0; at < abreast * num_rows; at++)
@@ -29,11 +39,13 @@ INLINE void sum_rows(int format, int num_rows, int abreast, Tile *tile) {
     const uint32_t *w = tile->weights, *end = w + (int64_t)tile->num_words * PANEL;
     uintptr_t ahead = tile->ahead, step = tile->ahead_step;
     for (const uint32_t *x = tile->rows; w < end; x += tile->height * BLOCK_WORDS) {
-        _Pragma("GCC unroll 2") for (int k = 0; k < BLOCK_WORDS; k++, w += PANEL) {
-            UNROLL for (int line = 0; line < ceil_div(PANEL * 4, 64); line++, ahead += step)
-                if (abreast == 1) prefetch(ahead);
-            add_word(format, num_rows, abreast, w, tile->panel_stride, x + k, sums);
-        }
+        const int count = HAS_WINDOWS ? 4 : 2;
+        if (HAS_WINDOWS && ahead == tile->end) ahead = tile->following;
+        for (int k = 0; k < BLOCK_WORDS; k += count)
+            UNROLL for (int at = 0; at < count; at++, w += PANEL) {
+                if (abreast == 1) prefetch_for_word(at, &ahead, step);
+                add_word(format, num_rows, abreast, w, tile->panel_stride, x + k + at, sums);
+            }
     }
     UNROLL for (int at = 0; at < abreast * num_rows; at++) {
         tile->sums[at][0] = sums[at][0];
@@ -76,6 +88,7 @@ INLINE void sum_groups(int num_rows, int abreast, int num_turns, Tile *tile) {
     uintptr_t ahead = tile->ahead, step = tile->ahead_step;
     const int64_t panel_stride = tile->panel_stride, block_stride = tile->height * BLOCK_WORDS;
     for (const uint32_t *x = tile->rows; w < end; x += block_stride, w += GROUP_WORDS * PANEL) {
+        if (HAS_WINDOWS && ahead == tile->end) ahead = tile->following;
         for (int turn = 0; turn < num_turns; turn++) {
             const uint32_t *words = w + turn * panel_stride;
             if (num_turns > 1) ahead = (uintptr_t)(words + GROUP_WORDS * PANEL);
@@ -86,8 +99,7 @@ INLINE void sum_groups(int num_rows, int abreast, int num_turns, Tile *tile) {
                     sums[at][0] = sums[at][1] =
                         splat_word(x[at % num_rows * BLOCK_WORDS + GROUP_START + 2 * pass]);
                 UNROLL for (int k = 0; k < count; k++, words += PANEL) {
-                    UNROLL for (int line = 0; line < ceil_div(PANEL * 4, 64); line++, ahead += step)
-                        if (abreast == 1) prefetch(ahead);
+                    if (abreast == 1) prefetch_for_word(k, &ahead, step);
                     add_word(FORMAT_INT8, num_rows, abreast, words, panel_stride,
                              x + pass * count + k, sums);
                 }

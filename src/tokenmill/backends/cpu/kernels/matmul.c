@@ -3,7 +3,7 @@
 #include "tile.h"
 
 // With one tile of rows, the bus is kept busiest by prefetching this far ahead in the same panel.
-#define NEAR_BYTES 4096
+#define NEAR_BYTES (HAS_WINDOWS ? WINDOW_BYTES : 4096)
 // From this many rows for each thread, rows stay on their core and each core reads all weights.
 #define OWN_ROWS 60
 
@@ -157,7 +157,10 @@ static void multiply_bundle(const void *work, int task, int thread) {
     tile.height = product->height;
     tile.panel_stride = (int64_t)product->num_bundles * tile.num_words * PANEL;
     tile.ahead_step = ceil_div(MIN(PANEL * 4, 64), end - first);
-    tile.ahead = end - first == 1 ? (uintptr_t)tile.weights + NEAR_BYTES : (uintptr_t)following;
+    tile.following = (uintptr_t)following;
+    tile.end = end - first == 1 ? (uintptr_t)panel_of(matrix, panel + 1) : 0;
+    tile.ahead = end - first == 1 ? (uintptr_t)tile.weights + NEAR_BYTES : tile.following;
+    if (HAS_WINDOWS && tile.end && tile.ahead > tile.end) tile.ahead += tile.following - tile.end;
 
     for (int each = panel; each < product->num_panels; each += product->num_bundles)
         if (matrix->format != FORMAT_BF16)
@@ -175,7 +178,7 @@ static void multiply_bundle(const void *work, int task, int thread) {
             finish_tile(product, panel + each * product->num_bundles, tile.sums + each * num_rows,
                         row, num_rows);
     }
-    if (end - first == 1 && following != panel_of(matrix, panel + 1))
+    if (!HAS_WINDOWS && end - first == 1 && following != panel_of(matrix, panel + 1))
         prefetch_span(following, NEAR_BYTES);
 }
 

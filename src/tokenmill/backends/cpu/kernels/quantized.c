@@ -9,7 +9,7 @@
 #define FEW_TILES 2
 // A chunk's factors are read long before the prefetch of its blocks would reach them. So a single
 // stream must run more than a chunk ahead, or it reads at half the speed.
-#define AHEAD_BYTES (LANES == 16 ? 8192 : 64 * PANEL)
+#define AHEAD_BYTES (HAS_WINDOWS ? WINDOW_BYTES : LANES == 16 ? 8192 : 64 * PANEL)
 
 // The constants that give a loop its code.
 typedef struct {
@@ -84,6 +84,13 @@ INLINE void add_words(Shape shape, const uint32_t *block, const uint32_t *x, int
 // The share of word k in prefetching `step` bytes. Unpacked weights do not say how many those are.
 // AVX-512 spreads the lines over the words, since Zen 5 drops part of a burst.
 INLINE void prefetch_for_word(Shape shape, int k, uintptr_t ahead, int64_t step) {
+    if (HAS_WINDOWS) {
+        prefetch_in_window(ahead, k);
+        for (int64_t at = 64 * WINDOW_PAGES; !k && at < step; at += 64 * WINDOW_PAGES)
+            UNROLL for (int page = 0; page < WINDOW_PAGES; page++)
+                prefetch_in_window(ahead + at, page);
+        return;
+    }
     const int lines = ceil_div((shape.bits == 8 ? 2 : shape.bits + 1) * PANEL * 4, 64);
     UNROLL for (int line = 0; line < lines; line++) {
         if (k != (LANES == 16 ? line * CODE_WORDS / lines : 0)) continue;
@@ -92,6 +99,12 @@ INLINE void prefetch_for_word(Shape shape, int k, uintptr_t ahead, int64_t step)
     }
     for (int64_t at = 64 * lines; !k && shape.bits == 8 && at < step; at += 64)
         prefetch(ahead + at);
+}
+
+// Or the compiler loads a whole block first, and prefetches in one burst.
+INLINE void keep_order(const uint32_t **block, uintptr_t *ahead) {
+    if (HAS_WINDOWS) __asm__("" : "+r"(*block));
+    else __asm__("" : "+r"(*block), "+r"(*ahead));
 }
 
 INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Words table,
@@ -104,7 +117,7 @@ INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Wor
     if (is_bytes(shape.format) || (shape.format == FORMAT_SHORTS && shape.num_rows == 1)) {
         UNROLL for (int k = 0; k < num_words; k++) {
             prefetch_for_word(shape, k, ahead, step);
-            if (LANES == 16) __asm__("" : "+r"(block), "+r"(ahead));
+            if (LANES == 16) keep_order(&block, &ahead);
             add_words(shape, block, x, k, table, sums);
         }
     } else {
@@ -189,7 +202,7 @@ INLINE void sum_pair_block(Shape shape, const uint32_t *block, const uint32_t *x
                            int64_t step, Words sums[][2]) {
     UNROLL for (int turn = 0; turn < CODE_WORDS; turn++) {
         prefetch_for_word(shape, turn, ahead, step);
-        __asm__("" : "+r"(block), "+r"(ahead));
+        keep_order(&block, &ahead);
         // Both halves of a byte in a row, so that it need not wait in a register.
         const int k = turn / 2 + turn % 2 * 4;
         Words w[] = {unpack_word(4, block, k), unpack_word(4, block + LANES, k)};
@@ -408,6 +421,9 @@ void sum_band(const Matrix *matrix, const Band *band) {
             const bool is_last = first + slab_blocks >= num_blocks;
             run.ahead = (uintptr_t)(is_last ? band->following : slab + SLAB_CHUNKS * size);
             if (is_few) run.ahead = (uintptr_t)slab + AHEAD_BYTES;
+            const uintptr_t end = (uintptr_t)(band->weights + panel_words(matrix));
+            if (HAS_WINDOWS && is_few && run.ahead >= end)
+                run.ahead += (uintptr_t)band->following - end;
             for (int row = 0; row < band->num_rows; row += height) {
                 run.rows = band->rows + (int64_t)row * words + first * run.stride;
                 run.totals = totals + row;

@@ -6,6 +6,17 @@
 // Zen 3 reads 40% quicker from several panels abreast, and for a lone row with no prefetch at all.
 #define MAX_ABREAST (LANES == 8 ? 3 : 1)
 
+// Ice Lake reads a quarter quicker from eight pages in turn than from one after another. So there
+// weights are prefetched a window of pages at a time, and 512 bytes stand for a line of each page.
+#define HAS_WINDOWS (LANES == 16 && !HAS_BF16)
+#define WINDOW_PAGES 8
+#define WINDOW_BYTES (WINDOW_PAGES * 4096)
+
+INLINE void prefetch_in_window(uintptr_t ahead, int page) {
+    uintptr_t line = ahead % WINDOW_BYTES / (64 * WINDOW_PAGES);
+    prefetch(ahead - ahead % WINDOW_BYTES + 64 * line + 4096 * page);
+}
+
 typedef struct {
     const uint32_t *weights, *rows;
     const RowScale *scales;
@@ -14,6 +25,8 @@ typedef struct {
     int64_t panel_stride;
     // The tiles of one panel prefetch the next panel between them, which keeps the bus busy.
     uintptr_t ahead, ahead_step;
+    // With windows, a lone tile prefetches its own panel up to `end`, and then what is `following`.
+    uintptr_t end, following;
     // All rows of the first panel, then those of the next.
     Words sums[MAX_ABREAST * MAX_TILE_ROWS][2];
 } Tile;
