@@ -71,6 +71,8 @@ static void find_keys(const Plan *plan, const Job *job, int tile, KeyTile *keys)
         int index = MIN(MAX(tile * TILE_PAGES + page, job->first_page), job->last_page);
         keys->pages[page] = keys_of(plan->layer, job->pages[index], job->head);
     }
+    keys->first_page = MAX(job->first_page - tile * TILE_PAGES, 0);
+    keys->end_page = MIN(job->last_page + 1 - tile * TILE_PAGES, TILE_PAGES);
 }
 
 // The tile that this thread will most likely work on next.

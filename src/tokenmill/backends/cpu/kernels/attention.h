@@ -12,6 +12,7 @@
 typedef struct {
     // The keys of each page of the tile. Outside the pages in use, the nearest is repeated.
     const char *pages[TILE_PAGES];
+    int first_page, end_page;
 } KeyTile;
 
 typedef struct {

@@ -1,5 +1,6 @@
 // Attention of a few queries on one tile of keys. Prompt and output tokens take the same path.
 #include "attention.h"
+#include "tile.h"
 
 // Vectors of keys, or of a value's dimensions, that are summed at once.
 #define SPAN (LANES == 16 ? 4 : 2)
@@ -35,8 +36,22 @@ INLINE Floats dot_units(int type, Floats sum, Floats units, const void *word) {
     return type == CACHE_BF16 ? dot_bf16(sum, units, factor) : mul_add(units, factor, sum);
 }
 
+// With windows, the next tile's pages take turns at being prefetched, both keys and values.
+typedef struct {
+    const KeyTile *tile;
+    int page, offset;
+} Turn;
+
+INLINE void prefetch_turn(int type, Turn *turn) {
+    if (!HAS_WINDOWS || !turn->tile) return;
+    const int bytes = SPAN_WIDTH * unit_bytes(type);
+    prefetch_span(turn->tile->pages[turn->page] + turn->offset, bytes);
+    if (++turn->page < turn->tile->end_page) return;
+    turn->page = turn->tile->first_page, turn->offset += bytes;
+}
+
 INLINE void score_keys(int type, int count, const Attention *layer, const QueryTile *queries,
-                       const KeyTile *tile, int start, int ahead, Scores scores) {
+                       const KeyTile *tile, int start, int ahead, Turn *turn, Scores scores) {
     const char *keys[SPAN];
     Floats sums[QUERY_TILE][SPAN] = {0};
     UNROLL for (int v = 0; v < SPAN; v++) {
@@ -48,8 +63,10 @@ INLINE void score_keys(int type, int count, const Attention *layer, const QueryT
         Floats units[SPAN];
         UNROLL for (int v = 0; v < SPAN; v++) {
             units[v] = load_units(type, keys[v] + at);
-            if (v * LANES % PAGE_SIZE == 0) prefetch((uintptr_t)keys[v] + at + ahead);
+            if (!HAS_WINDOWS && v * LANES % PAGE_SIZE == 0)
+                prefetch((uintptr_t)keys[v] + at + ahead);
         }
+        prefetch_turn(type, turn);
         UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
             sums[q][v] = dot_units(type, sums[q][v], units[v], queries->words[q] + word);
     }
@@ -95,7 +112,7 @@ INLINE void weigh(int type, const Attention *layer, const KeyTile *tile, float *
 
 INLINE void sum_values(int type, int count, const Attention *layer, Scores weights,
                        const KeyTile *tile, const KeyTile *next, int start, int end, int dimension,
-                       float *partials) {
+                       Turn *turn, float *partials) {
     Floats sums[QUERY_TILE][SPAN] = {0};
     int bytes = unit_bytes(type), page_units = PAGE_SIZE / unit_numbers(type);
     int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(type));
@@ -109,8 +126,10 @@ INLINE void sum_values(int type, int count, const Attention *layer, Scores weigh
             Floats units[SPAN];
             UNROLL for (int v = 0; v < SPAN; v++) {
                 units[v] = load_units(type, values + v * LANES * bytes);
-                if (v * LANES * bytes % 64 == 0) prefetch(ahead + v * LANES * bytes);
+                if (!HAS_WINDOWS && v * LANES * bytes % 64 == 0)
+                    prefetch(ahead + v * LANES * bytes);
             }
+            prefetch_turn(type, turn);
             UNROLL for (int q = 0; q < count; q++) UNROLL for (int v = 0; v < SPAN; v++)
                 sums[q][v] = dot_units(type, sums[q][v], units[v], weights[q] + unit);
             ahead += SPAN_WIDTH * bytes;
@@ -141,8 +160,9 @@ INLINE void attend_in_format(int type, const Attention *layer, const QueryTile *
 
     // While it reads keys it prefetches their values, and while it reads those, the next keys.
     int ahead = next ? keys_bytes(layer) : 0;
+    Turn turn = {next, next ? next->first_page : 0};
     for (int at = start; at < stop; at += SPAN_WIDTH)
-        FOR_COUNT(score_keys, type, layer, queries, keys, at, ahead, scores)
+        FOR_COUNT(score_keys, type, layer, queries, keys, at, ahead, &turn, scores)
     for (int q = 0; q < queries->count; q++)
         weigh(type, layer, keys, scores[q], start, stop, MIN(queries->first[q], stop),
               queries->end[q], partials + q * partial_floats(layer) + width);
@@ -151,7 +171,8 @@ INLINE void attend_in_format(int type, const Attention *layer, const QueryTile *
     // The last span may overlap the one before it.
     for (int at = 0; at < width; at += SPAN_WIDTH)
         FOR_COUNT(sum_values, type, layer, scores, keys, next, start, end,
-                  MIN(at, width - SPAN_WIDTH), partials)
+                  MIN(at, width - SPAN_WIDTH), &turn, partials)
+    while (HAS_WINDOWS && next && turn.offset < layer->head_bytes) prefetch_turn(type, &turn);
 }
 
 void attend_tile(const Attention *layer, const QueryTile *queries, const KeyTile *keys,

@@ -115,6 +115,7 @@ static float write_pairs(const Codes *codes, const float *in, uint32_t *block, i
                 write_bytes(numbers, block + (pair + at) * stride);
             }
             memcpy(block + pair * stride + CODE_WORDS + AT_PAIR_SCALE, &step, sizeof step);
+            block[pair * stride + CODE_WORDS + AT_PAIR_START] = sums[pair] < 0 ? 16 : 0;
         }
         float unit = largest / INT16_MAX, inverse = 1 / unit;
         if (!isfinite(unit)) return NAN;

@@ -75,13 +75,19 @@ void unpack_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32
 void decode_codes(const Matrix *matrix, int output, float *x) {
     const Codes *codes = &matrix->codes;
     const int half = output % PANEL / LANES, lane = output % LANES;
-    const uint32_t *from = panel_of(matrix, output / PANEL);
+    const uint32_t *panel = panel_of(matrix, output / PANEL), *from = panel;
+    uint32_t plain[chunk_words(codes)];
     Affine groups[CHUNK_COLUMNS / GROUP_COLUMNS];
     uint32_t words[CODE_WORDS * PANEL];
     const uint8_t *bytes = (const uint8_t *)words;
     memset(x, 0, padded(matrix->num_inputs) * sizeof *x);
     for (int start = 0; start < codes->width; start += BLOCK_COLUMNS, from += codes->bits * PANEL) {
         if (start % CHUNK_COLUMNS == 0) {
+            from = panel + start / CHUNK_COLUMNS * chunk_words(codes);
+            if (matrix->format == FORMAT_PAIRS) {
+                from = memcpy(plain, from, sizeof plain);
+                reorder_pairs(plain, true);
+            }
             expand_factors(codes, (const uint8_t *)from, groups);
             from += factor_words(codes);
         }

@@ -17,9 +17,9 @@
 // its scaled sum. For weights with one scale to a block, the first sum is that of both groups.
 // Centered blocks have, in place of the sums, the integers that the groups' products start from.
 enum { AT_SCALES, AT_SUMS = 2 };
-// What follows the first of a pair of blocks: their scale, both their sums in 16 bits, and the unit
-// of the sums of the whole chunk.
-enum { AT_PAIR_SCALE, AT_PAIR_SUMS, AT_SUMS_UNIT };
+// What follows the first of a pair of blocks: their scale, both their sums in 16 bits, the unit
+// of the sums of the whole chunk, and what their products start from.
+enum { AT_PAIR_SCALE, AT_PAIR_SUMS, AT_SUMS_UNIT, AT_PAIR_START };
 
 // For a group of columns of a panel: a weight is its level times the scale, plus the offset.
 typedef struct {
@@ -43,6 +43,8 @@ typedef struct {
 void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups);
 // Makes blocks of 8-bit levels out of these.
 void unpack_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels);
+// Turns a chunk of Q4_K into the layout of pairs.c, or back.
+void reorder_pairs(uint32_t *chunk, bool is_undone);
 
 // Which of a block's columns is this byte of word k.
 INLINE int column_in_block(int format, int k, int byte) {

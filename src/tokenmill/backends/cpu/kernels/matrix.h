@@ -14,6 +14,8 @@ enum {
     FORMAT_CENTERED, FORMAT_WIDE, FORMAT_PAIRS,
 };
 #define HAS_QUICK_BYTES (LANES == 16 && HAS_VNNI)
+// Zen 4 and 5 have bf16, and so they never take what is tuned for these.
+#define IS_INTEL_AVX512 (LANES == 16 && !HAS_BF16)
 enum {
     FACTOR_NONE, FACTOR_UINT4, FACTOR_UINT8, FACTOR_INT8,
     FACTOR_FP8, FACTOR_FP16, FACTOR_BF16, FACTOR_FP32,
@@ -152,6 +154,9 @@ INLINE int max_tile_rows(int format) {
 
 // Tiles are of even height: 8 and 8 rows are quicker than 12 and 4.
 INLINE int tile_height(const Matrix *matrix, int num_rows) {
+    // Intel's cores are slow to store, and with four rows the totals stay in registers too.
+    bool keeps_totals = IS_INTEL_AVX512 && HAS_VNNI && is_bytes(matrix->format);
+    if (keeps_totals && matrix->format != FORMAT_PAIRS && num_rows > 2 * MAX_BLOCK_ROWS) return 4;
     return ceil_div(num_rows, ceil_div(num_rows, max_tile_rows(matrix->format)));
 }
 

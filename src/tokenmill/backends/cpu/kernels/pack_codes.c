@@ -91,6 +91,7 @@ static void pack_panel(const void *work, int panel, int thread) {
         else if (bits == 5) pack_blocks(5, none, words, count, to);
         else if (bits == 6) pack_blocks(6, none, words, count, to);
         else pack_blocks(8, in_each_byte(is_flipped(matrix) << 7), words, count, to);
+        if (matrix->format == FORMAT_PAIRS) reorder_pairs(to - factor_words(codes), false);
         to += count * bits * PANEL;
     }
 }

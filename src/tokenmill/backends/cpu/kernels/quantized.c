@@ -7,9 +7,6 @@
 #define SLAB_CHUNKS (LANES == 16 ? 2 : 4)
 // Up to this many tiles unpack for themselves, and prefetch a little ahead in the same panel.
 #define FEW_TILES 2
-// A chunk's factors are read long before the prefetch of its blocks would reach them. So a single
-// stream must run more than a chunk ahead, or it reads at half the speed.
-#define AHEAD_BYTES (HAS_WINDOWS ? WINDOW_BYTES : LANES == 16 ? 8192 : 64 * PANEL)
 
 // The constants that give a loop its code.
 typedef struct {
@@ -93,9 +90,7 @@ INLINE void prefetch_for_word(Shape shape, int k, uintptr_t ahead, int64_t step)
     }
     const int lines = ceil_div((shape.bits == 8 ? 2 : shape.bits + 1) * PANEL * 4, 64);
     UNROLL for (int line = 0; line < lines; line++) {
-        if (k != (LANES == 16 ? line * CODE_WORDS / lines : 0)) continue;
-        if (shape.format != FORMAT_PAIRS || shape.num_rows < 6 || 64 * line < step)
-            prefetch(ahead + 64 * line);
+        if (k == (LANES == 16 ? line * CODE_WORDS / lines : 0)) prefetch(ahead + 64 * line);
     }
     for (int64_t at = 64 * lines; !k && shape.bits == 8 && at < step; at += 64)
         prefetch(ahead + at);
@@ -153,9 +148,9 @@ INLINE void sum_run(Shape shape, Run *run) {
     const Affine *groups = run->groups;
     const Words table = shape.has_table ? (Words)load(run->codes->table) : (Words){0};
     const int64_t stride = run->stride, step = run->ahead_step;
-    const bool in_registers = shape.num_rows <= 2;
+    const bool in_registers = shape.num_rows <= (IS_INTEL_AVX512 ? 4 : 2);
     uintptr_t ahead = run->ahead;
-    Floats own[2][2], (*totals)[2] = in_registers ? own : run->totals;
+    Floats own[4][2], (*totals)[2] = in_registers ? own : run->totals;
     UNROLL for (int at = 0; at < 2 * shape.num_rows * in_registers; at++)
         own[at / 2][at % 2] = run->totals[at / 2][at % 2];
     for (int left = run->num_blocks; left > 0; left -= CHUNK_BLOCKS) {
@@ -178,96 +173,6 @@ INLINE void sum_run(Shape shape, Run *run) {
     }
     UNROLL for (int at = 0; at < 2 * shape.num_rows * in_registers; at++)
         run->totals[at / 2][at % 2] = own[at / 2][at % 2];
-    run->ahead = ahead;
-}
-
-// The 8-bit factors of two blocks, as the halves of each word.
-INLINE Words load_pair(const uint8_t *factors, int block, int half) {
-    const uint8_t *first = factors + block * PANEL + half * LANES;
-    return (Words)widen_bytes(false, first) | (Words)widen_bytes(false, first + PANEL) << 16;
-}
-
-// The low halves of the words of both.
-INLINE Words interleave(Words low, Words high) {
-#if LANES == 16
-    const Words up = (Words)(lane_ids() % 4 * 0x04040000 + 0x01000000);
-    const __mmask64 upper = 0xcccccccccccccccc;
-    return (Words)_mm512_mask_shuffle_epi8((__m512i)low, upper, (__m512i)high, (__m512i)up);
-#else
-    return (low & 0xffff) | high << 16;
-#endif
-}
-
-INLINE void sum_pair_block(Shape shape, const uint32_t *block, const uint32_t *x, uintptr_t ahead,
-                           int64_t step, Words sums[][2]) {
-    UNROLL for (int turn = 0; turn < CODE_WORDS; turn++) {
-        prefetch_for_word(shape, turn, ahead, step);
-        keep_order(&block, &ahead);
-        // Both halves of a byte in a row, so that it need not wait in a register.
-        const int k = turn / 2 + turn % 2 * 4;
-        Words w[] = {unpack_word(4, block, k), unpack_word(4, block + LANES, k)};
-        UNROLL for (int row = 0; row < shape.num_rows; row++) {
-            Words word = splat_word(x[row * block_words(shape.format) + k]);
-            UNROLL for (int half = 0; half < 2; half++)
-                sums[row][half] = add_product(shape.format, !k, sums[row][half], w[half], word);
-        }
-    }
-}
-
-// Adds a chunk's scaled `parts` to the totals, and its mins times the rows' sums.
-INLINE void add_pair_chunk(Shape shape, const Run *run, const uint8_t *chunk, const uint32_t *tails,
-                           const Floats parts[][2]) {
-    const Affine shared = chunk_factors(SCALES_AND_MINS, run->codes, chunk);
-    UNROLL for (int half = 0; half < 2; half++) {
-        Words mins[CHUNK_BLOCKS / 2];
-        UNROLL for (int pair = 0; pair < CHUNK_BLOCKS; pair += 2)
-            mins[pair / 2] = load_pair(chunk + 10 * PANEL, pair, half);
-        UNROLL for (int row = 0; row < shape.num_rows; row++) {
-            const uint32_t *tail = tails + row * block_words(shape.format);
-            Words sum = {0};
-            UNROLL for (int pair = 0; pair < CHUNK_BLOCKS; pair += 2) {
-                Words sums = splat_word(tail[pair * run->stride + AT_PAIR_SUMS]);
-                sum = dot_int16(sum, mins[pair / 2], sums);
-            }
-            Floats unit = (Floats)splat_word(tail[AT_SUMS_UNIT]);
-            Floats min = __builtin_convertvector((Ints)sum, Floats) * unit;
-            Floats total = mul_add(parts[row][half], shared.scales[half], run->totals[row][half]);
-            run->totals[row][half] = mul_add(min, shared.offsets[half], total);
-        }
-    }
-}
-
-// Whole chunks of Q4_K. Its integer scales meet the sums of two blocks in one multiply.
-INLINE void sum_pairs(Shape shape, Run *run) {
-    const uint32_t *block = run->weights, *x = run->rows;
-    const int64_t stride = run->stride, step = run->ahead_step, words = block_words(shape.format);
-    uintptr_t ahead = run->ahead;
-    for (int left = run->num_blocks; left > 0; left -= CHUNK_BLOCKS) {
-        const uint8_t *chunk = (const uint8_t *)block;
-        const uint32_t *tails = x + CODE_WORDS;
-        Floats kept[MAX_BLOCK_ROWS][2], (*parts)[2] = kept;
-        // Or the compiler keeps the parts in registers too, and spills the sums.
-        if (shape.num_rows > 4) __asm__("" : "+r"(parts) : : "memory");
-        UNROLL for (int at = 0; at < 2 * shape.num_rows; at++) parts[at / 2][at % 2] = splat(0);
-        block += run->gap;
-        for (int pair = 0; pair < CHUNK_BLOCKS; pair += 2) {
-            Words sums[2][MAX_BLOCK_ROWS][2];
-            UNROLL for (int at = 0; at < 2; at++, block += 4 * PANEL, x += stride, ahead += step)
-                sum_pair_block(shape, block, x, ahead, step, sums[at]);
-            UNROLL for (int half = 0; half < 2; half++) {
-                const Words scales = load_pair(chunk, pair, half);
-                UNROLL for (int row = 0; row < shape.num_rows; row++) {
-                    Words both = interleave(sums[0][row][half], sums[1][row][half]);
-                    Ints scaled = (Ints)multiply_int16(both, scales);
-                    Floats sum = __builtin_convertvector(scaled, Floats);
-                    Words scale = splat_word(tails[pair * stride + row * words + AT_PAIR_SCALE]);
-                    parts[row][half] = mul_add(sum, (Floats)scale, parts[row][half]);
-                }
-            }
-            if (shape.num_rows > 4) __asm__("" ::: "memory");
-        }
-        add_pair_chunk(shape, run, chunk, tails, parts);
-    }
     run->ahead = ahead;
 }
 
@@ -308,7 +213,6 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
 // factors serve any matrix, once unpacked. The others unpack in registers, which is quicker for a
 // few rows.
 #define LOOPS(X)                                                                                   \
-    X(pairs, 6, FORMAT_PAIRS, 4, SCALES_AND_MINS, false, false)                                    \
     X(q8_0, 6, FORMAT_WIDE, 8, ONE_SCALE, false, false)                                            \
     X(wide, 6, FORMAT_WIDE, 8, ANY_FACTORS, false, false)                                          \
     X(centered, 6, FORMAT_CENTERED, 8, ANY_FACTORS, false, false)                                  \
@@ -341,7 +245,7 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     static void name##_##rows(Run *run) {                                                          \
         const Shape shape = {__VA_ARGS__, rows};                                                   \
         if (!IS_BUILT(rows, most, __VA_ARGS__)) return;                                            \
-        shape.format == FORMAT_PAIRS ? sum_pairs(shape, run) : sum_run(shape, run);                \
+        sum_run(shape, run);                                                                       \
     }
 #define NAME_LOOP(rows, name, ...) IS_BUILT(rows, __VA_ARGS__) ? name##_##rows : NULL,
 #define EACH_HEIGHT(X, ...)                                                                        \
@@ -384,11 +288,12 @@ static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height)
 }
 
 void sum_band(const Matrix *matrix, const Band *band) {
+    if (HAS_QUICK_BYTES && matrix->format == FORMAT_PAIRS) return sum_pairs(matrix, band);
     const Codes *codes = &matrix->codes;
     const int num_blocks = codes->width / BLOCK_COLUMNS, height = band->height;
     const int num_tiles = ceil_div(band->num_rows, height), words = row_words(matrix);
     const bool is_few = num_tiles <= FEW_TILES;
-    const bool stays_packed = is_few || codes->bits == 8 || matrix->format == FORMAT_PAIRS;
+    const bool stays_packed = is_few || codes->bits == 8;
     const Loops *loops = stays_packed ? find_loops(matrix, true, height) : NULL;
     const bool unpacks = !loops;
     if (unpacks) loops = find_loops(matrix, false, height);
@@ -420,10 +325,7 @@ void sum_band(const Matrix *matrix, const Band *band) {
             // Many tiles prefetch the next slab between them.
             const bool is_last = first + slab_blocks >= num_blocks;
             run.ahead = (uintptr_t)(is_last ? band->following : slab + SLAB_CHUNKS * size);
-            if (is_few) run.ahead = (uintptr_t)slab + AHEAD_BYTES;
-            const uintptr_t end = (uintptr_t)(band->weights + panel_words(matrix));
-            if (HAS_WINDOWS && is_few && run.ahead >= end)
-                run.ahead += (uintptr_t)band->following - end;
+            if (is_few) run.ahead = ahead_of(slab, band->weights + panel_words(matrix), band);
             for (int row = 0; row < band->num_rows; row += height) {
                 run.rows = band->rows + (int64_t)row * words + first * run.stride;
                 run.totals = totals + row;

@@ -8,7 +8,7 @@
 
 // Ice Lake reads a quarter quicker from eight pages in turn than from one after another. So there
 // weights are prefetched a window of pages at a time, and 512 bytes stand for a line of each page.
-#define HAS_WINDOWS (LANES == 16 && !HAS_BF16)
+#define HAS_WINDOWS IS_INTEL_AVX512
 #define WINDOW_PAGES 8
 #define WINDOW_BYTES (WINDOW_PAGES * 4096)
 
@@ -45,4 +45,16 @@ typedef struct {
     Words (*sums)[2];
 } Band;
 
+// A chunk's factors are read long before the prefetch of its blocks would reach them. So a single
+// stream must run more than a chunk ahead, or it reads at half the speed.
+#define AHEAD_BYTES (HAS_WINDOWS ? WINDOW_BYTES : LANES == 16 ? 8192 : 64 * PANEL)
+
+// Where to prefetch from, for weights in a panel that has this `end`.
+INLINE uintptr_t ahead_of(const uint32_t *weights, const uint32_t *end, const Band *band) {
+    uintptr_t ahead = (uintptr_t)weights + AHEAD_BYTES;
+    if (!HAS_WINDOWS || ahead < (uintptr_t)end) return ahead;
+    return (uintptr_t)band->following + (ahead - (uintptr_t)end);
+}
+
 void sum_band(const Matrix *matrix, const Band *band);
+void sum_pairs(const Matrix *matrix, const Band *band);
