@@ -1,11 +1,12 @@
 """Each engine under each of the settings that are worth trying, and its worker process."""
 
 import json
+import os
 import select
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ class Contestant:
     adapter: str
     settings: dict[str, Any]
     python: str = sys.executable
+    environment: dict[str, str] = field(default_factory=dict)
 
     @property
     def entry(self) -> Entry:
@@ -48,6 +50,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [contestant.python, "-m", "benchmarks.worker", contestant.adapter, settings],
                 cwd=ROOT,
+                env=os.environ | contestant.environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -111,6 +114,26 @@ def has_peer(name: str, module: str) -> bool:
 def llama_cpp(model: str, kind: str, bits: int) -> Contestant:
     settings = {"path": str(gguf_file(model, kind))}
     return Contestant("llama.cpp", kind, bits, "llama_cpp", settings, str(_PEERS_PYTHON))
+
+
+def ik_llama_cpp(model: str, kind: str, folder: Path) -> Iterator[Contestant]:
+    for repacks in (False, True):
+        settings = {"folder": str(folder), "path": str(gguf_file(model, kind)), "repacks": repacks}
+        yield Contestant("ik_llama.cpp", kind + " -rtr" * repacks, 0, "ik_llama_cpp", settings)
+
+
+def vllm(model: str, venv: Path) -> Iterator[Contestant]:
+    # It needs Intel's OpenMP first, and would keep a core for a server that is not there.
+    environment = {
+        "LD_PRELOAD": str(venv / "lib" / "libiomp5.so"),
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    for dtype in ["bfloat16"] + ["float32"] * (not runnable_paths()[0].has_bf16):
+        settings = {"folder": str(model_folder(model)), "dtype": dtype}
+        yield Contestant("vLLM", dtype, 16, "vllm", settings, f"{venv}/bin/python", environment)
 
 
 def openvino_int4(model: str, batched_tokens: int | None) -> Contestant:

@@ -8,19 +8,10 @@ import argparse
 import time
 from typing import Any
 
+from benchmarks.inputs import QUESTIONS
 from benchmarks.timing import spread
 from tokenmill import LLM
 
-_QUESTIONS = [
-    "Why is the sky blue?",
-    "How do I prepare for a job interview?",
-    "What caused the fall of the Roman Empire?",
-    "Write a short story about a lighthouse keeper.",
-    "What is the difference between a process and a thread?",
-    "Should a city build more roads or more railways?",
-    "Explain how vaccines work.",
-    "What makes a good friend?",
-]
 _SCHEMA = {
     "type": "object",
     "properties": {"answer": {"type": "string", "minLength": 400}},
@@ -56,7 +47,7 @@ def _row(name: str, plain: LLM, drafting: LLM, rounds: int, num_tokens: int) -> 
     before, seconds = engine.stats(), {plain: [], drafting: []}
     for round_ in range(rounds):
         requests = [
-            {"prompt": _QUESTIONS[seed % len(_QUESTIONS)], "seed": seed, "max_tokens": num_tokens}
+            {"prompt": QUESTIONS[seed % len(QUESTIONS)], "seed": seed, "max_tokens": num_tokens}
             | sampling
             for seed in range(round_ * size, (round_ + 1) * size)
         ]

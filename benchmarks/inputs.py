@@ -17,6 +17,16 @@ MODELS = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 SMALL_MODELS = ["135M", "360M", "gpt2"]
+QUESTIONS = [
+    "Why is the sky blue?",
+    "How do I prepare for a job interview?",
+    "What caused the fall of the Roman Empire?",
+    "Write a short story about a lighthouse keeper.",
+    "What is the difference between a process and a thread?",
+    "Should a city build more roads or more railways?",
+    "Explain how vaccines work.",
+    "What makes a good friend?",
+]
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "build" / "benchmarks"
 
@@ -45,3 +55,12 @@ def passages(model: str, count: int, length: int, seed: int = 0) -> list[list[in
     tokens = english_tokens(model)
     starts = random.Random(seed).sample(range(len(tokens) - length), count)
     return [tokens[start : start + length] for start in starts]
+
+
+def question(model: str, index: int) -> list[int]:
+    """An open question in the model's chat template."""
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": QUESTIONS[index % len(QUESTIONS)]}]
+    template = AutoTokenizer.from_pretrained(model_folder(model)).apply_chat_template
+    return template(messages, add_generation_prompt=True, return_dict=False)

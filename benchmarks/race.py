@@ -1,7 +1,7 @@
-"""Tokenmill and llama.cpp on the same GGUF files, beside our int8 and OpenVINO's int4.
+"""Tokenmill and its peers on the same file, or in 16 bits on the same weights.
 
-python -m benchmarks.race --model 1.7B --types q4_0 q4_k_m
-python -m benchmarks.race --model granite --types f16 q4_0 --others
+python -m benchmarks.race --types q4_0 q4_k_m --ik FOLDER --others int8
+python -m benchmarks.race --types bf16 --workloads questions 1x128 --ik FOLDER --vllm VENV
 """
 
 import argparse
@@ -15,20 +15,26 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contestants import Contestant, Worker, gguf_file, has_peer, llama_cpp, openvino_int4
-from benchmarks.inputs import MODELS, RESULTS, model_folder, passages
-from benchmarks.limits import Limits, cache_bytes_per_token, measure_limits
+from benchmarks import contestants
+from benchmarks.contestants import Contestant, Worker, gguf_file, has_peer
+from benchmarks.inputs import MODELS, RESULTS, model_folder, passages, question
+from benchmarks.limits import cache_bytes_per_token, measure_limits
 from benchmarks.timing import spread
 from tokenmill.backends.machine import available_threads
 from tokenmill.models.checkpoint import open_checkpoint
 
-WORKLOADS = {"1x128": (1, 128, 64), "16x128": (16, 128, 64), "1x2048": (1, 2048, 1)}
-"""Requests, prompt tokens and output tokens."""
+WORKLOADS = {
+    "1x128": (1, 128, 64),
+    "16x128": (16, 128, 64),
+    "1x2048": (1, 2048, 16),
+    "questions": (1, 40, 96),
+}
+"""Requests, prompt tokens and output tokens. Only for questions does Tokenmill speculate."""
 OTHERS = ["int8", "int4", "openvino"]
 
 _COLUMNS = (
-    "Requests × prompt | Engine | Tokens/s (least–most) | First token, ms | Gap, ms | "
-    "To llama.cpp | To our int8 | Of bandwidth | Peak MB"
+    "Workload | Engine | Tokens/s (least–most) | First token, ms | Gap, ms | "
+    "To the fastest peer | Decode, GB/s | Peak MB"
 )
 _SETTLE_SECONDS = 0.15
 _LEAST_AGREEMENT = 0.5
@@ -41,58 +47,80 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     parser.add_argument("--model", choices=list(MODELS), default="1.7B")
     parser.add_argument("--types", nargs="+", type=str.lower, default=["q4_0", "q4_k_m"])
-    parser.add_argument("--others", nargs="*", choices=OTHERS, default=["int8", "openvino"])
-    parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--others", nargs="*", choices=OTHERS, default=[])
+    parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=[*WORKLOADS][:3])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's folder, built as shared libraries")
+    parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM for the CPU")
+    parser.add_argument("--only", nargs="+", default=[""], help='the peers, as "llama.cpp, f16"')
     options = parser.parse_args()
     model, threads = options.model, available_threads()
     if not has_peer("llama.cpp", "llama_cpp"):
         raise SystemExit(1)
     if "openvino" in options.others and not has_peer("OpenVINO GenAI", "openvino_genai"):
         options.others.remove("openvino")
-    field = list(_field(model, options.types, options.others, options.workloads))
-    limits = measure_limits(threads)
-    lines = [f"{model}, {limits.describe(threads)}", "", f"| {_COLUMNS} |"]
+    lines = [f"{model}, {measure_limits(threads).describe(threads)}", "", f"| {_COLUMNS} |"]
     lines.append("|---" * (_COLUMNS.count("|") + 1) + "|")
-    with ExitStack() as stack:
-        workers = [stack.enter_context(closing(Worker(each, threads))) for each in field]
-        for workload in options.workloads:
-            runs = _interleave(workers, model, workload, options.rounds)
-            lines += _rows(model, workload, runs, limits)
-            record = {" ".join(entry): own for entry, own in runs.items()}
-            (RESULTS / f"race-{model}-{workload}.json").write_text(json.dumps(record))
+    for kind in options.types:
+        peers = (each for each in _peers(kind, options) if str(each).startswith((*options.only,)))
+        with ExitStack() as stack:
+            field = [*_ours(kind, options), *peers]
+            workers = [stack.enter_context(closing(Worker(each, threads))) for each in field]
+            for workload in options.workloads:
+                runs = _interleave(workers, model, workload, options.rounds)
+                lines += _rows(model, kind, workload, runs)
+                record = {" ".join(entry): own for entry, own in runs.items()}
+                (RESULTS / f"race-{model}-{kind}-{workload}.json").write_text(json.dumps(record))
     print("\n".join(lines))
 
 
-def _field(
-    model: str, types: list[str], others: list[str], workloads: list[str]
-) -> Iterator[Contestant]:
-    for kind in types:
-        file = gguf_file(model, kind)
-        yield Contestant("Tokenmill", kind, 0, "tokenmill", {"folder": str(file)})
-        yield llama_cpp(model, kind, 0)
-    for quantize in (each for each in others if each != "openvino"):
-        settings = {"folder": str(model_folder(model)), "quantize": quantize}
+def _ours(kind: str, options: argparse.Namespace) -> Iterator[Contestant]:
+    settings = {"folder": str(_weights(options.model, kind))}
+    if set(options.workloads) != {"questions"}:
+        yield Contestant("Tokenmill", kind, 0, "tokenmill", settings)
+    if "questions" in options.workloads:
+        yield Contestant("Tokenmill", f"{kind}, defaults", 0, "tokenmill_defaults", settings)
+    for quantize in (each for each in options.others if each != "openvino"):
+        settings = {"folder": str(model_folder(options.model)), "quantize": quantize}
         yield Contestant("Tokenmill", quantize, 0, "tokenmill", settings)
-    if "openvino" in others:
-        steps = {1024 if WORKLOADS[name][0] > 1 else None for name in workloads}
-        yield from (openvino_int4(model, tokens) for tokens in steps)
+
+
+def _peers(kind: str, options: argparse.Namespace) -> Iterator[Contestant]:
+    model = options.model
+    for each in ("f16", "bf16") if kind == "bf16" else (kind,):
+        yield contestants.llama_cpp(model, each, 0)
+        if options.ik:
+            yield from contestants.ik_llama_cpp(model, each, options.ik)
+    if kind == "bf16" and options.vllm:
+        yield from contestants.vllm(model, options.vllm)
+    if "openvino" in options.others:
+        steps = {1024 if WORKLOADS[name][0] > 1 else None for name in options.workloads}
+        yield from (contestants.openvino_int4(model, tokens) for tokens in steps)
+
+
+def _weights(model: str, kind: str) -> Path:
+    return model_folder(model) if kind == "bf16" else gguf_file(model, kind)
+
+
+def _enters(contestant: Contestant, workload: str) -> bool:
+    if contestant.engine == "Tokenmill":
+        return (contestant.adapter == "tokenmill_defaults") == (workload == "questions")
+    if contestant.adapter == "openvino":
+        # Its stateful pipeline is for one request, and its batching one for many.
+        return bool(contestant.settings["batched_tokens"]) == (WORKLOADS[workload][0] > 1)
+    return True
 
 
 def _interleave(workers: list[Worker], model: str, workload: str, rounds: int) -> Runs:
     count, length, num_tokens = WORKLOADS[workload]
-    # OpenVINO's stateful pipeline is for one request, and its batching one for many.
-    workers = [
-        each
-        for each in workers
-        if each.contestant.adapter != "openvino"
-        or bool(each.contestant.settings["batched_tokens"]) == (count > 1)
-    ]
+    workers = [each for each in workers if _enters(each.contestant, workload)]
     runs: Runs = {}
     for worker in workers:
         worker.run(passages(model, min(count, 2), 16), 2)
     for round_ in range(rounds):
         prompts = passages(model, count, length, seed=round_)
+        if workload == "questions":
+            prompts = [question(model, round_)]
         for worker in reversed(workers) if round_ % 2 else workers:
             time.sleep(_SETTLE_SECONDS)
             entry = (worker.contestant.engine, worker.contestant.variant)
@@ -101,39 +129,37 @@ def _interleave(workers: list[Worker], model: str, workload: str, rounds: int) -
     return runs
 
 
-def _rows(model: str, workload: str, runs: Runs, limits: Limits) -> Iterator[str]:
+def _rows(model: str, kind: str, workload: str, runs: Runs) -> Iterator[str]:
     count, length, num_tokens = WORKLOADS[workload]
     first_ids = {
         entry: np.array([ids[0] for run in own for ids in run["ids"]])
         for entry, own in runs.items()
     }
     ours = next(iter(first_ids.values()))
-
-    def lead(entry: tuple[str, str], other: tuple[str, str]) -> str:
-        if entry[0] != "Tokenmill" or other == entry or other not in runs:
-            return ""
-        pairs = zip(runs[entry], runs[other], strict=True)
-        return f"{median(_seconds(theirs) / _seconds(mine) for mine, theirs in pairs):.2f}×"
+    peers = [own for (engine, _), own in runs.items() if engine != "Tokenmill"]
+    fastest = min(peers, key=lambda own: median(map(_seconds, own)), default=[])
 
     for (engine, variant), own in runs.items():
         is_broken = (
             len(ours) >= 16 and (first_ids[engine, variant] == ours).mean() < _LEAST_AGREEMENT
         )
         streams = [times for run in own for times in run["times"]]
-        gap = float(np.median(np.diff(streams))) if num_tokens > 1 else 0.0
-        share = ""
-        if gap and count == 1 and (file := RESULTS / model / f"{variant}.gguf").exists():
+        gap = float(np.median(np.diff(streams)))
+        rate = ""
+        if count == 1 and workload != "questions" and variant not in OTHERS:
             cached = (length + num_tokens / 2) * cache_bytes_per_token(model)
-            share = f"{(_bytes_per_step(file) + cached) / gap / limits.bytes_per_second:.0%}"
+            rate = f"{(_bytes_per_step(_weights(model, kind)) + cached) / gap / 1e9:.1f}"
+        leads = [
+            _seconds(theirs) / _seconds(mine) for mine, theirs in zip(own, fastest, strict=False)
+        ]
         cells = [
-            f"{count} × {length}",
+            workload,
             f"{engine}, {variant}{' (GIVES OTHER TOKENS)' * bool(is_broken)}",
-            spread([count * num_tokens / _seconds(run) for run in own], ".1f") if gap else "",
+            spread([count * num_tokens / _seconds(run) for run in own], ".1f"),
             f"{1000 * median(times[0] for times in streams):.0f}",
-            f"{1000 * gap:.1f}" if gap else "",
-            lead((engine, variant), ("llama.cpp", variant)),
-            lead((engine, variant), ("Tokenmill", "int8")),
-            share,
+            f"{1000 * gap:.1f}",
+            spread(leads) if leads and engine == "Tokenmill" else "",
+            rate,
             f"{max(run['peak_bytes'] for run in own) / 1e6:.0f}",
         ]
         yield f"| {' | '.join(cells)} |"
