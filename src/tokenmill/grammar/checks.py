@@ -10,28 +10,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenmill.children import Cancelled, Child, ChildEndedError
+from tokenmill.children import Cancelled, Child, ChildEndedError, ForkServer
 from tokenmill.errors import Code, RequestError
 from tokenmill.grammar.compiler import Turns
 from tokenmill.grammar.dialects import caller_s_path
 from tokenmill.grammar.grammar import Grammar
 from tokenmill.grammar.lark import Subject
 from tokenmill.grammar.matcher import bad_constraint
-from tokenmill.grammar.validator import Fault, serve
+from tokenmill.grammar.validator import Fault, prepare
 
 _MAX_LISTED = 100
 
 
 class Validators:
-    """The processes that run validator.py. Safe on any thread. The first check starts one."""
+    """The processes that run validator.py. Safe on any thread."""
 
     def __init__(self) -> None:
         self._turns = Turns()
         self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
+        self._forks = ForkServer(prepare)
         weakref.finalize(self, _end_all, self._idle)
+
+    def warm_up(self) -> None:
+        """Otherwise the first answer waits for an interpreter to start."""
+        self._idle.put(self._forks.fork())
 
     def close(self) -> None:
         _end_all(self._idle)
+        self._forks.close()
 
     def fault(
         self, schema: bytes, text: str | None, cancelled: Cancelled, caller: str | None
@@ -40,7 +46,7 @@ class Validators:
         with self._turns.take(cancelled, caller):
             with contextlib.suppress(queue.Empty, ChildEndedError):  # It may have been killed.
                 return self._ask(self._idle.get_nowait(), schema, text, cancelled)
-            return self._ask(Child.start(serve), schema, text, cancelled)
+            return self._ask(self._forks.fork(), schema, text, cancelled)
 
     def _ask(
         self, child: Child, schema: bytes, text: str | None, cancelled: Cancelled

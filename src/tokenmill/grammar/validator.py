@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 from jsonschema_rs import FancyRegexOptions, JsonTextValidator, ValidationError, ValidationErrorKind
 
-from tokenmill.children import limit_memory, limit_time
+from tokenmill.children import Main, limit_memory, limit_time
 
 Fault = tuple[str, list[str | int]]
 """A fault's kind, and its place in the schema."""
@@ -44,7 +44,13 @@ def _fault(schema: bytes, text: str | None) -> Fault | None:
     return None
 
 
-def serve(parent: Connection) -> None:
+def prepare() -> Main:
+    """Runs once, in the process of which the others are copies. They share the metaschemas."""
+    _fault(b"{}", "0")
+    return _serve
+
+
+def _serve(parent: Connection) -> None:
     """Answers each schema and text with a `Fault`, or None."""
     limit_memory(_MAX_MEMORY)
     while True:

@@ -144,9 +144,10 @@ class InputProcessor:
         with self._lock:
             return self._adapted.setdefault(key, other)
 
-    def index_vocabulary(self) -> None:
-        """Otherwise the first constraint does, and pauses every other thread for it."""
+    def warm_up(self) -> None:
+        """Otherwise the first constraint waits for its processes, and pauses every other thread."""
         self._compiler.warm_up()
+        self._validators.warm_up()
 
     def close(self) -> None:
         self._validators.close()

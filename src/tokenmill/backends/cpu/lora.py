@@ -1,9 +1,11 @@
 """LoRA on a linear layer. kernels/lora.c has the layout of the factors."""
 
 import ctypes
+import mmap
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -19,7 +21,6 @@ from tokenmill.backends.cpu.tape import Tape, Value
 from tokenmill.backends.protocol import LoraFactors, LoraSpec
 
 _PANEL = 16
-_CACHE_LINE = 64
 _ARENA_NUMBERS = 4 << 20
 _ROW_LENGTH = 32000
 """No number of such a row passes 16 bits, and no dot product with the kernel's rows passes 32."""
@@ -33,7 +34,7 @@ class PreparedLora:
 
 
 class _Arena(threading.local):
-    """Hands out pieces of arrays so large that NumPy puts them in huge pages.
+    """Hands out pieces of arrays that lie in huge pages.
 
     That makes an adapter 30% quicker to read. An array is freed with its last piece, so adapters
     must not share one: each thread has its own, and a layer that comes again begins another.
@@ -51,14 +52,21 @@ class _Arena(threading.local):
         self._layers.add(layer)
         array = self._array() if self._array else None
         if array is None or self._used + count > len(array):
-            array = np.empty(max(count + _CACHE_LINE, _ARENA_NUMBERS), np.int16)
-            self._array = weakref.ref(array)
-            self._used = -array.ctypes.data % _CACHE_LINE // array.itemsize
+            array = _in_huge_pages(max(count, _ARENA_NUMBERS))
+            self._array, self._used = weakref.ref(array), 0
         self._used += count
         return array[self._used - count : self._used]
 
 
 _arena = _Arena()
+
+
+def _in_huge_pages(count: int) -> NDArray[np.int16]:
+    """NumPy would mark a part of malloc's heap, which the kernel then fills in again and again."""
+    memory = mmap.mmap(-1, 2 * count, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Not every system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.int16)
 
 
 class LoraProjection:

@@ -43,4 +43,5 @@ if "cog.server.http" in sys.orig_argv and lifeline.VARIABLE not in os.environ:
     # Cog's ids are the time alone. Two threads could give two predictions one id, and so one
     # caller the other's answer.
     os.environ["TOKIO_WORKER_THREADS"] = "1"
+    os.environ.update(lifeline.FEW_ARENAS | os.environ)
     _follow_own_log()

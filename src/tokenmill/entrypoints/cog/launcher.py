@@ -181,6 +181,7 @@ def _prepare(folder: Path, settings: Settings, model: Path | str, address: str) 
     }
     return {
         "COG_MAX_CONCURRENCY": str(signature.concurrency),
+        **lifeline.FEW_ARENAS,
         **os.environ,
         **paths,
         "COG_PREDICT_TYPE_STUB": f"{predictor_file()}:{CLASS_NAME}",

@@ -17,6 +17,8 @@ from typing import NamedTuple, Self
 
 VARIABLE = "_TOKENMILL_LINKS"
 EXIT_SECONDS = 5.0
+FEW_ARENAS = {"MALLOC_ARENA_MAX": "2"}
+"""For the worker. glibc would make eight for each core, and each grows to the most it has held."""
 PREDICTIONS_FOLDER = Path("/tmp/coglet/predictions")
 """Cog's server makes a folder here for each prediction, whatever TMPDIR says."""
 WEBHOOK_SECONDS = 1.0

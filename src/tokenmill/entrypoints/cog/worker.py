@@ -88,6 +88,7 @@ class Worker:
         # collector walks all that torch has imported.
         sys.setswitchinterval(0.001)
         gc.freeze()
+        gc.collect()  # Until it counts again, it lets garbage grow to a quarter of what is frozen.
         log.info("Set-up took %.1f s.", time.monotonic() - started)
         time.sleep(0.05)  # Cog's set-up log lacks the lines that are still on their way
 
@@ -186,7 +187,7 @@ class Worker:
 
     def _warm_up(self) -> None:
         """Takes both ways through the code once. Too short to enter the prefix cache."""
-        self._service.processor.index_vocabulary()
+        self._service.processor.warm_up()
         for inputs in (
             {"prompt": "a", "dry_run": True},
             {"prompt": "a", "prompt_template": "{prompt}", "max_tokens": 2},
