@@ -54,7 +54,7 @@ class Child:
         """Gives the exit status."""
         self._messages = select.poll()
         self._messages.register(connection, select.POLLIN)
-        self.was_slow = False
+        self.has_given_way = False
         """Whether its priority has been lowered, which cannot be undone."""
 
     @classmethod
@@ -84,10 +84,8 @@ class Child:
         slow_at = time.monotonic() + _SLOW_SECONDS
 
         def has_message() -> bool:
-            if not self.was_slow and time.monotonic() > slow_at:
-                self.was_slow = True
-                with contextlib.suppress(OSError):
-                    lower_priority(self.pid)
+            if time.monotonic() > slow_at:
+                self.give_way()
             return bool(self._messages.poll(POLL_SECONDS * 1000))
 
         wait_until(has_message, cancelled)
@@ -95,6 +93,12 @@ class Child:
             return self.connection.recv()
         except (EOFError, OSError):
             raise ChildEndedError(self.close()) from None
+
+    def give_way(self) -> None:
+        if not self.has_given_way:
+            self.has_given_way = True
+            with contextlib.suppress(OSError):
+                lower_priority(self.pid)
 
     def close(self) -> int:
         """Ends the process, and gives its exit status."""

@@ -12,13 +12,13 @@ from unittest.mock import patch
 import psutil
 import pytest
 
-from tests.processing.harness import allowed_ids, tokenizer_in
+from tests.processing.harness import allowed_ids, processor_for, tokenizer_in
 from tests.support.hub import model_folder
 from tests.support.waiting import wait_until
 from tokenmill.children import ChildEndedError
 from tokenmill.errors import RequestError
 from tokenmill.grammar import matcher as matchers
-from tokenmill.grammar.compiler import Compiler
+from tokenmill.grammar.compiler import Compiler, Turns
 from tokenmill.grammar.masks import MAX_BYTES
 
 EXPLOSION = "a?" * 45_000
@@ -173,11 +173,11 @@ def test_slow_compiles_hold_up_no_other_caller_and_no_smaller_grammar(
 ):
     try_out, held, release = matchers.Workers.try_out, [], threading.Event()
 
-    def slowly(workers, source, cancelled):
+    def slowly(workers, source, *rest):
         if "slow" in source:
             held.append(source)
             release.wait()
-        return try_out(workers, source, cancelled)
+        return try_out(workers, source, *rest)
 
     monkeypatch.setattr(matchers.Workers, "try_out", slowly)
     with ThreadPoolExecutor(3) as pool, ExitStack() as stack:
@@ -188,3 +188,36 @@ def test_slow_compiles_hold_up_no_other_caller_and_no_smaller_grammar(
         wait_until(lambda: len(held) == 2)
         assert compiler.compile("regex", "start: /a/", lambda: False, other)().allowed().any()
         assert len(held) == 2
+
+
+def test_only_a_grammar_that_has_waited_its_turn_lets_the_engine_go_first(compiler, monkeypatch):
+    matcher_for(compiler, "alone")
+    monkeypatch.setattr(compiler, "_compiling", Turns(1))
+    with ExitStack() as turn:
+        turn.enter_context(compiler._compiling.take(bool, (None, False)))
+        matcher_for(compiler, "in a crowd", cancelled=turn.close)
+    alone, crowded = (psutil.Process(each._child.pid).nice() for each in compiler._workers._all)
+    assert crowded > alone == os.nice(0)
+
+
+def test_a_request_that_is_cancelled_while_it_waits_does_not_use_its_turn():
+    turns, answers = Turns(1), iter([False, True])
+    with ExitStack() as turn:
+        turn.enter_context(turns.take(bool))
+        with pytest.raises(CancelledError), turns.take(lambda: turn.close() or next(answers)):
+            pytest.fail("It has had its turn.")
+    with turns.take(bool) as had_to_wait:
+        assert not had_to_wait
+
+
+def test_a_waiting_request_leaves_the_collector_little_to_walk():
+    def validated(size):
+        keys = {f"k{i}": {"type": ["integer", "null"]} for i in range(size)}
+        return processor.validate({"prompt": "Hi", "json_schema": {"properties": keys}})
+
+    processor = processor_for()
+    validated(1)
+    gc.collect()
+    before, request = len(gc.get_objects()), validated(300)
+    gc.collect()
+    assert request.schemas and len(gc.get_objects()) - before < 300

@@ -13,7 +13,6 @@ from typing import Any
 from tokenmill.children import Cancelled, Child, ChildEndedError, ForkServer
 from tokenmill.errors import Code, RequestError
 from tokenmill.grammar.compiler import Turns
-from tokenmill.grammar.dialects import caller_s_path
 from tokenmill.grammar.grammar import Grammar
 from tokenmill.grammar.lark import Subject
 from tokenmill.grammar.matcher import bad_constraint
@@ -55,7 +54,7 @@ class Validators:
         try:
             child.send((schema, text))
             fault: Fault | None = child.receive(cancelled)
-            is_reusable = not child.was_slow
+            is_reusable = not child.has_given_way
             return fault
         except ChildEndedError as error:
             if error.is_over_limit:
@@ -89,10 +88,10 @@ class SchemaChecks:
         """Refuses a schema that neither the grammar nor the validator could hold an output to."""
         for subject in grammar.subjects.values():
             if subject.unenforced and (
-                fault := validators.fault(_line(subject), None, cancelled, caller)
+                fault := validators.fault(subject.standard, None, cancelled, caller)
             ):
                 kind, steps = fault
-                reason = f"{caller_s_path(subject.schema, steps)} is not valid, or is too large"
+                reason = f"{subject.path_to(steps)} is not valid, or is too large"
                 raise bad_constraint(
                     subject.place, "it is too complex" if kind == "costly" else reason
                 )
@@ -118,12 +117,12 @@ class SchemaChecks:
                     )
                 continue
             with self._turn.take(cancelled):
-                fault = self.validators.fault(_line(subject), text, cancelled, self.caller)
+                fault = self.validators.fault(subject.standard, text, cancelled, self.caller)
             if fault is None:
                 continue
             kind, steps = fault
             what = "the model's call" if name else "the output"
-            path = caller_s_path(subject.schema, steps)
+            path = subject.path_to(steps)
             if kind == "broken":
                 raise RequestError(
                     Code.SCHEMA_VIOLATION,
@@ -136,7 +135,3 @@ class SchemaChecks:
                     f"{subject.place} takes too long to check against {what}, at {path}. "
                     "Simplify it.",
                 )
-
-
-def _line(subject: Subject) -> bytes:
-    return json.dumps(subject.schema).encode()

@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
 
@@ -28,12 +29,15 @@ class Turns:
         self._free: dict[Hashable, threading.Semaphore] = {}
 
     @contextmanager
-    def take(self, cancelled: Cancelled, queue: Hashable = None) -> Iterator[None]:
-        """Each `queue`, such as a caller's, has turns of its own. There must be few."""
+    def take(self, cancelled: Cancelled, queue: Hashable = None) -> Iterator[bool]:
+        """Says whether it had to wait. Each of a few queues, as of callers, has its own turns."""
         free = self._free.setdefault(queue, threading.Semaphore(self._count))
-        wait_until(lambda: free.acquire(timeout=5 * POLL_SECONDS), cancelled)
+        if is_crowded := not free.acquire(blocking=False):
+            wait_until(lambda: free.acquire(timeout=5 * POLL_SECONDS), cancelled)
         try:
-            yield
+            if is_crowded and cancelled():
+                raise CancelledError
+            yield is_crowded
         finally:
             free.release()
 
@@ -71,9 +75,10 @@ class Compiler:
         workers, key = self._started(), hashlib.sha256(scope + source.encode()).digest()
         source = sys.intern(source)  # Workers are then found without comparing texts.
         if not (first := self._recall(key)):
-            with self._compiling.take(cancelled, (caller, len(source) > _LARGE_CHARACTERS)):
+            queue = caller, len(source) > _LARGE_CHARACTERS
+            with self._compiling.take(cancelled, queue) as is_crowded:
                 # Another request may have compiled it in the meantime.
-                first = self._recall(key) or _try_out(workers, source, cancelled)
+                first = self._recall(key) or _try_out(workers, source, cancelled, is_crowded)
                 with self._lock:
                     self._verdicts[key] = first
         if first.objection:
@@ -108,15 +113,17 @@ class Compiler:
             return self._workers
 
 
-def _try_out(workers: Workers, source: str, cancelled: Cancelled, may_retry: bool = True) -> Mask:
+def _try_out(
+    workers: Workers, source: str, cancelled: Cancelled, is_crowded: bool, may_retry: bool = True
+) -> Mask:
     """Gives a verdict on the grammar, which a process that was killed from outside is not."""
     try:
-        first = workers.try_out(source, cancelled)
+        first = workers.try_out(source, cancelled, is_crowded)
     except ChildEndedError as error:
         if error.is_over_limit:
             reason = f"compiling it takes more than {COMPILE_SECONDS} s, or too much memory"
             return Mask(objection=reason)
         if may_retry:
-            return _try_out(workers, source, cancelled, may_retry=False)
+            return _try_out(workers, source, cancelled, is_crowded, may_retry=False)
         raise
     return Mask(objection=reason_in(first.objection)) if first.objection else first

@@ -79,14 +79,14 @@ def _with_its_place(
 ) -> RequestError:
     """llguidance does not say which schema it objects to, so each is tried by itself."""
     for subject in grammar.subjects.values():
-        source = json.dumps({"grammars": [{"json_schema": subject.prepared.schema}]})
+        source = json.dumps({"grammars": [{"json_schema": json.loads(subject.prepared)}]})
         try:
             if grammar.input_name != subject.place:
                 compile_it(subject.place, source)
                 continue
         except RequestError as own:
             error = own
-        if _UNSATISFIABLE.search(error.detail) and (paths := subject.prepared.impossible):
+        if _UNSATISFIABLE.search(error.detail) and (paths := subject.impossible):
             return RequestError(error.code, f"{error.detail} No value fits {quoted(paths[0])}.")
         break
     return error

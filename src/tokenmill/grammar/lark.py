@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from tokenmill.grammar.dialects import Node, Schema, UnenforceableError, standard_schema
+from tokenmill.grammar.dialects import Schema, UnenforceableError, caller_s_path, standard_schema
 from tokenmill.grammar.schema import Omit, Prepared
 from tokenmill.output.call_format import ID, ID_PATTERN
 
@@ -34,19 +34,31 @@ def either(alternatives: Iterable[str]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """A schema that the answer, or one tool's arguments, have to fit."""
+    """A schema that the answer, or one tool's arguments, have to fit.
+
+    It is kept as JSON text. The collector stops every thread while it walks what requests hold.
+    """
 
     place: str
     """The schema's name in errors."""
-    schema: Node
-    prepared: Prepared
+    given: str
+    standard: bytes
+    prepared: str
+    paths: dict[str, tuple[str, ...]]
+    omitted: tuple[str, ...]
+    impossible: tuple[str, ...]
+    """These three are `Prepared`'s `paths`, `unenforced` and `impossible`."""
     left_out: set[str] = field(default_factory=set)
     """Keywords of the prepared schema that the rules cannot always follow."""
 
     @property
     def unenforced(self) -> list[str]:
-        paths = (self.prepared.paths.get(keyword, ["#"]) for keyword in sorted(self.left_out))
-        return list(dict.fromkeys(chain(self.prepared.unenforced, *paths)))
+        paths = (self.paths.get(keyword, ["#"]) for keyword in sorted(self.left_out))
+        return list(dict.fromkeys(chain(self.omitted, *paths)))
+
+    def path_to(self, steps: list[str | int]) -> str:
+        """Where the caller wrote what `steps` lead to in the standard schema."""
+        return caller_s_path(standard_schema(json.loads(self.given)), steps)
 
 
 class Rules:
@@ -67,9 +79,18 @@ class Rules:
     def begin_subject(self, name: str, place: str, schema: Schema) -> Schema:
         """Gives as much of a caller's schema as llguidance can enforce."""
         standard = standard_schema(schema)
-        subject = Subject(place, standard, Prepared(standard, self._omit))
+        prepared = Prepared(standard, self._omit)
+        subject = Subject(
+            place,
+            json.dumps(schema),
+            json.dumps(standard).encode(),
+            json.dumps(prepared.schema),
+            {keyword: tuple(paths) for keyword, paths in prepared.paths.items()},
+            tuple(prepared.unenforced),
+            tuple(prepared.impossible),
+        )
         self.subjects[name], self.unenforced = subject, subject.left_out
-        return subject.prepared.schema
+        return prepared.schema
 
     def new_name(self) -> str:
         self._num_names += 1

@@ -120,10 +120,13 @@ class Workers:
     def num_bytes(self) -> int:
         return sum(each.num_bytes for each in self._all)
 
-    def try_out(self, source: str, cancelled: Cancelled) -> Mask:
-        """Compiles a new grammar, and gives its first mask. Raises `ChildEndedError`."""
+    def try_out(self, source: str, cancelled: Cancelled, is_crowded: bool) -> Mask:
+        """Compiles a new grammar, and gives its first mask. Raises `ChildEndedError`.
+
+        One of a crowd lets the engine go first, so the crowd comes no faster than it is served.
+        """
         worker = Worker(self, source)
-        first = worker.compile(cancelled, is_new=True)
+        first = worker.compile(cancelled, is_new=True, gives_way=is_crowded)
         if not first.objection:
             with self._lock:
                 self._start(worker)
@@ -184,9 +187,13 @@ class Worker:
         self._goes_singly = False
         """Once a process has ended amid several steps, each is sent alone, to show the cause."""
 
-    def compile(self, cancelled: Cancelled = lambda: False, is_new: bool = False) -> Mask:
+    def compile(
+        self, cancelled: Cancelled = lambda: False, is_new: bool = False, gives_way: bool = False
+    ) -> Mask:
         try:
             self._child = self._workers.forks.fork()
+            if gives_way:
+                self._child.give_way()
             self._child.send((self.source, is_new))
             [first] = self._receive(cancelled)
             self.num_bytes = first.process_bytes

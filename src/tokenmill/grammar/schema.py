@@ -89,12 +89,6 @@ class Prepared:
             self.schema.setdefault("$defs", {})[reference.removeprefix(DEFINITIONS)] = definition
         self.schema["x-guidance"] = _OPTIONS
 
-    def __eq__(self, other: object) -> bool:
-        """Lets the prompts of one request hold one copy between them."""
-        if not isinstance(other, Prepared):
-            return NotImplemented
-        return (self._root, self._omit) == (other._root, other._omit)
-
     def _schema(self, node: Node | bool, depth: int) -> Any:
         if isinstance(node, Node) and _is_impossible(node):
             self.impossible.append(node.path)
