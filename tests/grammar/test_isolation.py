@@ -221,3 +221,17 @@ def test_a_waiting_request_leaves_the_collector_little_to_walk():
     before, request = len(gc.get_objects()), validated(300)
     gc.collect()
     assert request.schemas and len(gc.get_objects()) - before < 300
+
+
+@pytest.mark.parametrize("name", ["json_schema", "tools"])
+def test_nothing_keeps_a_schema_once_its_request_has_gone(name):
+    def send():
+        part = {"$anchor": "part", "enum": ["to be forgotten"]}
+        schema = {"type": "object", "properties": {"a": {"$ref": "#part"}}, "$defs": {"a": part}}
+        value = [{"name": "f", "parameters": schema}] if name == "tools" else schema
+        processor_for().validate({"prompt": "Hi", name: value})
+
+    send()
+    gc.collect()
+    lists = (each for each in gc.get_objects() if type(each) is list and len(each) == 1)
+    assert not any(type(each[0]) is str and each[0] == "to be forgotten" for each in lists)

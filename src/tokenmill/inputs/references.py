@@ -24,13 +24,14 @@ class References:
         """For each object, its path and its base address."""
         self._num_dynamic = Counter[str]()
         self._named = {"": root}
-        self._anchors = defaultdict[int, list[Anchor[Any]]](list)
+        # Nothing in the registry may lead back to `self`: the collector cannot see into its maps.
+        self._anchors = anchors = defaultdict[int, list[Anchor[Any]]](list)
         self._index(root, "#", "")
         any_draft = Specification[Any](  # type: ignore[call-arg]
             name="any draft",
             id_of=lambda _: None,
             subresources_of=lambda _: (),
-            anchors_in=lambda _, schema: reversed(self._anchors[id(schema)]),  # The first wins.
+            anchors_in=lambda _, schema: reversed(anchors[id(schema)]),  # The first wins.
             maybe_in_subresource=lambda segments, resolver, subresource: resolver,
         )
         named = ((uri, any_draft.create_resource(each)) for uri, each in self._named.items())
