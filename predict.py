@@ -156,7 +156,7 @@ class Predictor(BaseRunner):
         ),
         reasoning_effort: str | None = Input(
             default=None,
-            description="How much a reasoning model thinks: none, low, medium or high.",
+            description="How much a reasoning model thinks: none, low, medium or high. Other models ignore it.",
         ),
         max_reasoning_tokens: int | None = Input(
             default=None,
@@ -171,6 +171,10 @@ class Predictor(BaseRunner):
         ),
         lora_scale: float = Input(
             default=1.0, description="Multiplies the adapter's effect. 0 is the base model."
+        ),
+        suffix: str = Input(
+            default="",
+            description="The text after the answer, for a code model that can fill in the middle.",
         ),
         cache_salt: str | None = Input(
             default=None,

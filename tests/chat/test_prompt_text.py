@@ -54,6 +54,8 @@ HABITS = {
     "demands a field for the thinking": chat(
         CALL, before="{{ raise_exception('Think') if m.reasoning_content is undefined }}"
     ),
+    "gathers the system turns": "{% for m in messages if m.role == 'system' %}{{ m.content }}"
+    "{% endfor %}" + chat(CALL).replace("m in messages", "m in messages if m.role != 'system'"),
     "drops words beside a call": HARMONY,
     "has other names for its variables": "{{ datetime + functions }}"
     + chat(CALL).partition("{% endif %}")[2],
@@ -83,6 +85,17 @@ def test_the_check_finds_what_a_template_loses_when_nothing_is_reshaped(monkeypa
     assert found["uct in parts"].startswith("a repr")
     assert found["tool: $ref"].endswith("shows 0 times")
     assert "TypeError" in found["tool: integer enum"]
+
+
+@pytest.mark.parametrize("habit", ["gathers the system turns", "demands a question"])
+def test_a_late_system_turn_leaves_the_prompt_s_start_as_it_was(habit):
+    speaker, messages, prompts = Model(HABITS[habit]), [say("system", "Be brief.")], []
+    for turn in range(3):
+        messages += [say("user", f"Question {turn}"), say("system", f"Reminder {turn}")]
+        prompts.append(speaker.prompt(messages=messages).partition(f"Reminder {turn}")[0])
+        messages.append(say("assistant", f"Answer {turn}"))
+    assert prompts[2].startswith(prompts[1]) and prompts[1].startswith(prompts[0])
+    assert prompts[2].count("Question") == 3
 
 
 def test_a_text_that_no_reshaping_shows_is_refused_by_name():

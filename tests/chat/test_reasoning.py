@@ -213,8 +213,6 @@ def test_a_model_that_does_not_think_has_it_off_already():
 @pytest.mark.parametrize(
     ("inputs", "words"),
     [
-        ({"reasoning_effort": "high"}, "reasoning_effort asks for thinking"),
-        (ON, "enable_thinking asks for thinking"),
         (ON | {"reasoning_effort": "none"}, "disagree"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "true or false"),
         ({"chat_template_kwargs": {"personna": "a"}}, "never reads"),
@@ -227,6 +225,20 @@ def test_a_model_that_does_not_think_has_it_off_already():
 )
 def test_what_cannot_be_honoured_is_refused(inputs, words):
     assert words in refusal(model("no thinking").processor, prompt="Hi", **inputs)
+
+
+@pytest.mark.parametrize("raw", [{}, {"prompt_template": "{prompt}"}])
+def test_a_model_that_cannot_think_ignores_an_effort(raw):
+    speaker = model("no thinking")
+    for wish in ({"reasoning_effort": "low"}, {"reasoning_effort": "max"}, {} if raw else ON):
+        assert speaker.prompt(**raw, **wish) == speaker.prompt(**raw)
+        assert budget(speaker, **raw, **wish) is None
+
+
+def test_other_efforts_are_the_nearest_of_ours():
+    for theirs, ours in {"minimal": "low", "xhigh": "high", "max": "high"}.items():
+        prompts = [model("gpt-oss").prompt(reasoning_effort=e) for e in (theirs, ours, "medium")]
+        assert prompts[0] == prompts[1] != prompts[2]
 
 
 def test_a_template_s_variables_are_text():

@@ -9,7 +9,7 @@ import typer
 from tests.support.doc_examples import DOCS, PAGES, ROOT
 from tokenmill.entrypoints.cli.main import app
 from tokenmill.entrypoints.http.app import create_app
-from tokenmill.entrypoints.openai.translation import IGNORED
+from tokenmill.entrypoints.openai.spellings import IGNORED, RENAMED
 from tokenmill.errors import Code
 from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.settings import PREFIX, Settings
@@ -68,8 +68,9 @@ def test_every_route_and_ignored_field_of_the_openai_api_is_listed():
     page = text_of("openai.md")
     routes = create_app(SimpleNamespace(), Settings()).routes
     served = {f"{min(route.methods)} {re.sub('{.*}', 'NAME', route.path)}" for route in routes}
-    assert served == set(re.findall(r"^\| `((?:GET|POST) .*?)`", page, re.MULTILINE))
-    assert set(re.findall(r"`(\w+)`", re.search(r"^\| Ignored.*", page, re.M)[0])) == IGNORED
+    assert served == set(re.findall(r"^\| `((?:GET|POST|DELETE) .*?)`", page, re.MULTILINE))
+    assert set(re.findall(r"`([\w.]+)`", re.search(r"^\| Ignored.*", page, re.M)[0])) == IGNORED
+    assert not [name for name in RENAMED if f"`{name}`" not in page]
 
 
 def test_every_make_target_is_listed():

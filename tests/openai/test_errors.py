@@ -12,6 +12,7 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 from tests.openai.calls import CHAT, KEY, QUESTION, TEXT, chat, is_idle, send
 from tests.support.waiting import wait_until
 from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.entrypoints.openai.spellings import RENAMED
 from tokenmill.entrypoints.openai.translation import translate
 from tokenmill.inputs.json_steps import LONG_TEXT
 from tokenmill.inputs.json_values import MAX_MARKS, parse_document
@@ -48,6 +49,13 @@ def error_of(response, status):
         (CHAT, {"ignore_eos": True}, "ignore_eos"),
         (CHAT, {"stream_options": True}, "stream_options"),
         (CHAT, {"output_format": "text"}, "output_format"),
+        (CHAT, {"suffix": "b"}, "suffix"),
+        (CHAT, {"guided_regex": "("}, "guided_regex"),
+        (CHAT, {"guided_regex": "a", "regex": "b"}, "guided_regex"),
+        (CHAT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        (CHAT, {"reasoning": {"effort": "some"}}, "reasoning.effort"),
+        (CHAT, {"repeat_penalty": 0}, "repeat_penalty"),
+        (CHAT, {"tools": [], "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         (TEXT, {"prompt": None}, "prompt"),
         (TEXT, {"prompt": []}, "prompt"),
         (TEXT, {"prompt": ["a", 1]}, "prompt[1]"),
@@ -77,9 +85,9 @@ def test_a_bad_field_is_named_before_any_stream_begins(client, service, path, fi
         (
             CHAT,
             ChatParams,
-            "audio function_call functions modalities moderation verbosity web_search_options",
+            "audio function_call functions modalities moderation web_search_options",
         ),
-        (TEXT, TextParams, "best_of suffix"),
+        (TEXT, TextParams, "best_of"),
     ],
 )
 def test_these_are_all_of_openais_fields_that_are_refused(path, params, refused):
@@ -127,7 +135,7 @@ _VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
     max_leaves=3,
 )
-_NAMES = {*ChatParams.__annotations__, *TextParams.__annotations__, *Inputs.model_fields}
+_NAMES = {*ChatParams.__annotations__, *TextParams.__annotations__, *Inputs.model_fields, *RENAMED}
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -149,7 +157,7 @@ def test_every_route_but_health_needs_the_key(client, header):
 
 
 def test_other_routes(client):
-    assert CHAT in error_of(send(client, "/v1/responses", {}), 404).message
+    assert CHAT in error_of(send(client, "/v1/nothing", {}), 404).message
     assert error_of(send(client, CHAT, None, "GET"), 405).type == "invalid_request_error"
 
 

@@ -2,14 +2,14 @@
 
 import asyncio
 import json
-from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from tests.openai.calls import KEY, QUESTION, TEXT, WEATHER, chat, complete, send, serving
+from tests.support.scripts import CALLS, CITIES, THOUGHT, follow_script
 from tokenmill import LLM
 from tokenmill.backends.step import Token
 from tokenmill.engine.generation import Generation, Update
@@ -18,36 +18,6 @@ from tokenmill.entrypoints.batch.runner import answer_lines
 from tokenmill.entrypoints.cli.chat import Conversation
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.settings import Settings
-
-THOUGHT = "<think>\nLet me see.\n</think>\n\nIt is Paris."
-CALL = '<tool_call>\n{{"name": "weather", "arguments": {{"city": "{}"}}}}\n</tool_call>'
-CALLS = f"<think>\nBoth.\n</think>\n\n{CALL.format('Zürich')}\n{CALL.format('Oslo')}"
-CITIES = [{"city": "Zürich"}, {"city": "Oslo"}]
-
-
-class Script:
-    """A constraint that allows one text, and fails if the request's own would not."""
-
-    def __init__(self, token_ids, vocab_size, own):
-        self._left, self._vocab_size, self._own = list(token_ids), vocab_size, own
-
-    def allowed(self):
-        mask = np.zeros(-(-self._vocab_size // 32), np.uint32)
-        mask[self._left[0] // 32] = 1 << self._left[0] % 32
-        own = self._own.allowed() if self._own else None
-        assert own is None or own.view(np.uint32)[self._left[0] // 32] & mask.max()
-        return mask.view(np.int32)
-
-    def accept(self, token_id):
-        del self._left[0]
-        if self._own:
-            self._own.accept(token_id)
-
-    def is_complete(self):
-        return not self._left
-
-    def copy(self):
-        return None
 
 
 @pytest.fixture(scope="module")
@@ -64,19 +34,7 @@ def client(llm):
 
 @pytest.fixture
 def script(llm, monkeypatch):
-    service = llm._service
-    submit_all = service.engine.submit_all
-
-    def script(text):
-        token_ids, vocab_size = service.tokenizer.encode(text), service.limits.vocab_size
-
-        def scripted(request):
-            own = request.new_matcher or (lambda: None)
-            return replace(request, new_matcher=lambda: Script(token_ids, vocab_size, own()))
-
-        monkeypatch.setattr(service.engine, "submit_all", lambda r: submit_all(map(scripted, r)))
-
-    return script
+    return partial(follow_script, llm._service, monkeypatch)
 
 
 def as_cog_gives_it(llm, **inputs):

@@ -6,6 +6,7 @@ import os
 import subprocess
 import time
 from contextlib import closing, suppress
+from functools import partial
 from unittest.mock import patch
 
 import openai
@@ -169,6 +170,12 @@ class TestServe:
         # One prompt in many sessions: it is new once to each replica.
         misses = (n for n in range(40) if not is_cached(" same" * 64, session=str(n)))
         assert 0 == next(misses) < next(misses)
+
+    def test_a_response_is_found_on_the_replica_that_made_it(self, client):
+        ask = partial(client.responses.create, model="any", max_output_tokens=1)
+        for number in range(6):
+            second = ask(input="Go on.", previous_response_id=ask(input=str(number)).id)
+            assert client.responses.retrieve(second.id).output_text == second.output_text
 
     @pytest.mark.parametrize("stream", [True, False])
     def test_a_client_that_leaves_frees_its_replica(self, client, stream):

@@ -11,7 +11,7 @@ from tokenmill.backends import machine
 from tokenmill.entrypoints.http.admission import Uploads
 from tokenmill.entrypoints.http.guard import Guard
 from tokenmill.entrypoints.ray import build_openai_app, placement
-from tokenmill.entrypoints.ray.affinity import session_of
+from tokenmill.entrypoints.ray.affinity import session_of, session_of_response
 from tokenmill.entrypoints.ray.placement import Share, load_replica, settings_to_send, share_out
 from tokenmill.entrypoints.ray.serve import Router
 from tokenmill.runtime.settings import Settings
@@ -94,6 +94,16 @@ def test_a_session_lasts_through_its_turns_and_is_not_shared_by_a_system_prompt(
         first, longer, other = (session_of({"prompt": p}) for p in (start, start + more, more))
         assert first == longer != other
     assert {session_of(body) for body in ([], {"messages": 1}, {"prompt": []})} == {None}
+
+
+def test_a_response_s_id_leads_back_to_its_session():
+    question = {"role": "user", "content": "a"}
+    session = session_of({"input": "a"})
+    assert session == session_of({"input": [question, {"type": "reasoning"}]})
+    assert session != session_of({"input": "b"})
+    response_id = f"resp_{'0' * 32}{session}"
+    assert session_of({"previous_response_id": response_id, "input": "b"}) == session
+    assert session_of_response(f"/v1/responses/{response_id}") == session
 
 
 def test_the_router_reads_no_body_from_a_caller_without_a_key():

@@ -25,7 +25,7 @@ def conversation_of(inputs: Inputs) -> list[Message]:
         _check_continuation(messages[-1])
     if inputs.prompt_template is not None:
         _check_raw_template(inputs.prompt_template, inputs)
-    elif not any(m.tool_calls or m.image_urls or any(m.texts) for m in messages):
+    elif not (inputs.suffix or any(m.tool_calls or m.image_urls or any(m.texts) for m in messages)):
         raise prompt_required()
     return messages
 

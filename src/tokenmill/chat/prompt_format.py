@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from tokenmill.chat.conversation import image_urls
+from tokenmill.chat.infill import Infill
 from tokenmill.chat.reasoning import ReasoningModel, Thinking
 from tokenmill.chat.reshaping import reshaped
 from tokenmill.chat.template import (
@@ -57,6 +58,8 @@ class PromptPlan:
     thinking: Thinking
     raw_template: str = ""
     call_format: CallFormat = PLAIN_CALLS
+    end_ids: Sequence[int] = ()
+    """Tokens that end this kind of answer, beside the model's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +100,10 @@ class PromptFormat:
         )
 
     def plan(self, inputs: Inputs, tools: Sequence[Tool]) -> PromptPlan:
+        if suffix := inputs.suffix:
+            infill, thinking = self._infill, self._reasoning.without_template(inputs)
+            render = partial(infill.render, suffix)
+            return PromptPlan(render, infill.encode, suffix, thinking, end_ids=infill.end_ids)
         is_given_whole = inputs.prompt_token_ids or inputs.prompt_embeds is not None
         if inputs.prompt_template is None and "default" in self._templates and not is_given_whole:
             return self._chat_plan(inputs, tools)
@@ -129,6 +136,10 @@ class PromptFormat:
         spellings, text = self._tokenizer.added_tokens, "\0".join(texts)
         candidates = self._tokenizer.special_ids - set(self._tokenizer.end_ids)
         return frozenset(i for i in candidates if spellings[i] in text)
+
+    @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self._tokenizer)
 
     @property
     def _tool_template(self) -> ChatTemplate:

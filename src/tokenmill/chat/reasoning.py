@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tokenmill.chat.template import PROBE, ChatTemplate, JsonObject
 from tokenmill.inputs.fields import invalid
+from tokenmill.inputs.hints import ignore_hint
 from tokenmill.inputs.schema import Inputs
 from tokenmill.output.reasoning import Phase, ReasoningFormat, ReasoningOptions
 
@@ -68,6 +69,7 @@ _MAX_SPACE = 8
 _SWITCHES = ("enable_thinking", "thinking")
 _BUDGETS = {"low": 1024, "medium": 4096, "high": None}
 """What an effort means where the template knows no levels."""
+_CANNOT_THINK = "the wish for thinking, which neither the template nor the tokenizer knows"
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,10 +135,11 @@ class ReasoningModel:
         return replace(form, lead=lead[1] if lead else "", gap=gap[1] if gap else form.gap)
 
     def without_template(self, inputs: Inputs) -> Thinking:
-        for name in ("chat_template_kwargs", "reasoning_effort"):
-            is_idle = name == "reasoning_effort" and inputs.reasoning_effort == "none"
-            if getattr(inputs, name) and not (is_idle and not self._can_think):
-                raise invalid(f"{name} is for a chat template, and none is in use. Leave it out.")
+        if inputs.chat_template_kwargs or (inputs.reasoning_effort and self._can_think):
+            name = "chat_template_kwargs" if inputs.chat_template_kwargs else "reasoning_effort"
+            raise invalid(f"{name} is for a chat template, and none is in use. Leave it out.")
+        if inputs.reasoning_effort in _BUDGETS:
+            ignore_hint(_CANNOT_THINK)
         budget = inputs.max_reasoning_tokens
         return Thinking(self.format, {}, budget, self._can_think and budget is not None)
 
@@ -145,6 +148,9 @@ class ReasoningModel:
         effort = inputs.reasoning_effort
         is_on = self._wish(inputs)
         template.check_variables(name for name in variables if name not in _SWITCHES)
+        if is_on and not (self._can_think or self._switches or self._has_levels):
+            ignore_hint(_CANNOT_THINK)
+            effort = is_on = None
         if is_on is not None:
             variables |= dict.fromkeys(self._switches, is_on)
 
@@ -175,11 +181,6 @@ class ReasoningModel:
             wishes["reasoning_effort"] = inputs.reasoning_effort != "none"
         if len(set(wishes.values())) > 1:
             raise invalid(f"{' and '.join(wishes)} disagree. Send one of them.")
-        if any(wishes.values()) and not (self._can_think or self._switches or self._has_levels):
-            raise invalid(
-                f"{next(iter(wishes))} asks for thinking, and nothing in this model's template or "
-                "tokenizer says that it can think. Leave it out."
-            )
         return next(iter(wishes.values()), None)
 
     def _prompt(self, **variables: object) -> str:

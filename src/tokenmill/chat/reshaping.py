@@ -3,13 +3,16 @@
 Templates skip or refuse what their authors did not expect, each in its own way. So the template
 first prints a sample: the same turns, with a numbered mark in place of each text. Where marks are
 missing, remedies are tried on the sample, and those that it needs are applied to the real turns.
+
+A late system turn must also stay late. Agents add one at each turn, and a template that gathers
+them at the top would leave nothing of the conversation to the prefix cache.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from tokenmill.chat.template import MARK, mark
 from tokenmill.chat.turns import Call, Turn, paragraphs
@@ -58,11 +61,18 @@ class _Sample:
         self._render = render
         self._sources: list[str] = []
         """For each mark, the input that its text came in."""
+        self._system_marks: set[int] = set()
         self._turns = list(map(self._marked, turns))
         self._seen: list[tuple[list[Turn], Counter[int] | None]] = []
 
     def shows_once(self, remedies: Sequence[Remedy]) -> bool:
-        return self.shows(remedies) and max((self._counts(remedies) or {0: 1}).values()) == 1
+        """And moves no system turn from within the conversation to before it."""
+        counts = self._counts(remedies) or Counter()
+        if not self.shows(remedies) or max(counts.values(), default=1) > 1:
+            return False
+        first = min(counts.keys() - self._system_marks, default=len(self._sources))
+        before = takewhile(lambda mark: mark != first, counts)  # They are in the order of the text.
+        return not any(mark > first and mark in self._system_marks for mark in before)
 
     def shows(self, remedies: Sequence[Remedy]) -> bool:
         return self._counts(remedies) is not None and not self.lost(remedies)
@@ -86,6 +96,8 @@ class _Sample:
         """Earlier thinking gets no mark, since models are trained to go on without it."""
 
         def marked(text: str) -> str:
+            if turn.role == "system":
+                self._system_marks.add(len(self._sources))
             self._sources.append(turn.source)
             word = mark(len(self._sources) - 1)
             return word.join(_RESULT_TAGS) if text.startswith(_RESULT_TAGS) else word

@@ -19,6 +19,8 @@ _EXCLUSIVE = (
     ("prompt", "messages", "prompt_embeds", "prompt_token_ids"),
     ("prompt_template", "messages", "prompt_embeds", "prompt_token_ids"),
     *(("prompt_token_ids", name) for name in ("system_prompt", "image", "tools")),
+    ("suffix", "prompt_template", "messages", "prompt_embeds", "prompt_token_ids"),
+    *(("suffix", name) for name in ("system_prompt", "image", "tools")),
     _CONSTRAINTS,
     *(("prompt_embeds", name) for name in ("system_prompt", "image", "tools", "prompt_logprobs")),
 )

@@ -51,6 +51,7 @@ _TokenId = Annotated[Integer, Field(ge=0)]
 _Count = Annotated[Integer, Field(ge=0, lt=2**64)]
 _CountOrOff = Annotated[Integer, Field(ge=-1, lt=2**64), AfterValidator(lambda n: max(n, 0))]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
+_NEAREST_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _LIST_OF_STRINGS = re.compile(r'\ufeff?\s{0,100}\[\s{0,100}"')
 
 
@@ -151,7 +152,7 @@ class Inputs(Strict):
     parallel_tool_calls: bool = True
     """Lets the model call several tools in one answer."""
     reasoning_effort: Literal["none", "low", "medium", "high"] | None = None
-    """How much a reasoning model thinks: none, low, medium or high."""
+    """How much a reasoning model thinks: none, low, medium or high. Other models ignore it."""
     max_reasoning_tokens: _Count | None = None
     """Closes the thinking after this many tokens, and the answer follows."""
     chat_template_kwargs: Annotated[dict[str, Any], _Schema] = Field(default_factory=dict)
@@ -161,6 +162,8 @@ class Inputs(Strict):
     an https URL."""
     lora_scale: float = Field(1.0, ge=-100, le=100)
     """Multiplies the adapter's effect. 0 is the base model."""
+    suffix: Text = ""
+    """The text after the answer, for a code model that can fill in the middle."""
     cache_salt: Text | None = Field(None, max_length=MAX_SALT_CHARACTERS)
     """A secret of yours. Requests share cached prompts and pictures only if theirs are equal."""
 
@@ -185,6 +188,11 @@ class Inputs(Strict):
                 case {"disable_parallel_tool_use": True}:
                     return given | {"parallel_tool_calls": False}
         return given
+
+    @field_validator("reasoning_effort", mode="before")
+    @classmethod
+    def _nearest_effort(cls, value: Any) -> Any:
+        return _NEAREST_EFFORTS.get(value, value) if isinstance(value, str) else value
 
     @field_validator("image", mode="before")
     @classmethod

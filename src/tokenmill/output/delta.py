@@ -30,5 +30,7 @@ class Delta:
     """The entries of the content's tokens, each with its bytes there. They may follow the text."""
     finish_reason: str | None = None
     """Set in an answer's last delta."""
+    stop: str | None = None
+    """The stop sequence, or the stop token's spelling, that ended the answer."""
     is_cut: bool = False
     """Whether a limit or a stop ended the answer before its constraint or a call was complete."""

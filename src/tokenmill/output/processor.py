@@ -105,8 +105,10 @@ class OutputProcessor:
 
     def _stop_at(self, token_id: int) -> None:
         self._finish("stop")
-        if self._options.include_stop and not (self._stops and self._stops.has_stopped):
-            text = self._options.token_bytes[token_id].decode(errors="replace")
+        if self._stops and self._stops.has_stopped:
+            return
+        self._delta.stop = text = self._options.token_bytes[token_id].decode(errors="replace")
+        if self._options.include_stop:
             if self._content and self.logprobs:
                 self._content.add_token(self.logprobs[-1], b"", text)
             self._add_content(text)
@@ -150,7 +152,7 @@ class OutputProcessor:
             self._calls.pass_marker(is_end)
         # A stop that names the end of the thinking can be meant for nothing else.
         if is_end and self._may_stop() and text in map(str.strip, self._options.stops):
-            self.finish_reason = "stop"
+            self.finish_reason, self._delta.stop = "stop", text
             text = text if self._options.include_stop else ""
         self._add_thinking_text(text)
 
@@ -176,7 +178,7 @@ class OutputProcessor:
         if self._stops:
             piece = self._stops.feed(piece, self.num_output_tokens > self._options.min_tokens)
             if self._stops.has_stopped:
-                self.finish_reason = "stop"
+                self.finish_reason, self._delta.stop = "stop", self._stops.stop
         self._add_content(piece)
 
     def _add_content(self, text: str) -> None:

@@ -171,7 +171,7 @@ class CallParser:
             self._pieces = []
             self._emit("", name)
             yield from self._arguments(name, form.notation) if form.notation else self._value()
-            self.calls.append({"name": name, "arguments": _parsed("".join(self._pieces))})
+            self.calls.append({"name": name, "arguments": parse_arguments("".join(self._pieces))})
             before = _any_of(form.separators)
 
     def _arguments(self, name: str, notation: Notation) -> _Reading[None]:
@@ -315,7 +315,7 @@ def _typed(text: str, types: Set[str]) -> str:
     return _json(text) if is_string else spelled
 
 
-def _parsed(arguments: str) -> Any:
+def parse_arguments(arguments: str) -> Any:
     try:
         return json.loads(arguments, parse_float=_finite_float, parse_int=_integer)
     except RecursionError:

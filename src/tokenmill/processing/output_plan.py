@@ -61,7 +61,8 @@ class OutputPlanner:
             hidden_ids=hidden_ids,
             stops=tuple(dict.fromkeys(stops)),
             stop_ids=hidden_ids & self._ids_spelled(stops),
-            stop_token_ids=frozenset(inputs.stop_token_ids) - self._end_ids,
+            stop_token_ids=frozenset((*inputs.stop_token_ids, *prompt_plan.end_ids))
+            - self._end_ids,
             include_stop=inputs.include_stop_sequence,
             is_shaped=is_shaped or inputs.tool_choice not in ("auto", "none"),
             logprobs=inputs.logprobs is not None,

@@ -258,7 +258,9 @@ class InputProcessor:
             group=caller.group,
         )
         others = (replace(request, seed=request.seed + i) for i in range(1, inputs.n))
-        is_raw = bool(inputs.prompt_template or inputs.prompt_token_ids or inputs.prompt_embeds)
+        is_raw = any(
+            (inputs.prompt_template, inputs.prompt_token_ids, inputs.prompt_embeds, inputs.suffix)
+        )
         return ValidatedRequest(
             (request, *others),
             output,

@@ -88,7 +88,9 @@ class CompletionWriter:
             del call["index"]
         if self._is_chat:
             content = answer.content or (None if fields else "")
-            fields = {"message": {"role": "assistant", "content": content} | fields}
+            fields = {
+                "message": {"role": "assistant", "content": content, "refusal": None} | fields
+            }
         return self._choice(index, answer, fields)
 
     def _fields(self, index: int, delta: Delta) -> Json:
@@ -121,7 +123,8 @@ class CompletionWriter:
         reason = delta.finish_reason and _FINISH_REASONS.get(delta.finish_reason, "length")
         if delta.is_cut:
             reason = "length"
-        return {"index": index} | fields | {"logprobs": logprobs, "finish_reason": reason}
+        stop = {"stop_reason": delta.stop} if delta.stop else {}
+        return {"index": index} | fields | {"logprobs": logprobs, "finish_reason": reason} | stop
 
     def _length(self, token_id: int) -> int:
         """The characters that begin in a token."""
@@ -196,5 +199,6 @@ def _joined(deltas: list[Delta]) -> Delta:
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         content_logprobs=[each for delta in deltas for each in delta.content_logprobs],
         finish_reason=deltas[-1].finish_reason,
+        stop=deltas[-1].stop,
         is_cut=deltas[-1].is_cut,
     )

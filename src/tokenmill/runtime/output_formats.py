@@ -55,7 +55,7 @@ def to_json_in_steps(value: object, key: str = "") -> Iterator[str]:
             yield f"{',' if index else '{'}{to_json(name)}:"
             yield from to_json_in_steps(item, name)
         yield "}"
-    elif isinstance(value, list) and value and key == "choices":
+    elif isinstance(value, list) and value and (key in ("choices", "output") or len(value) == 1):
         for index, choice in enumerate(value):
             yield "," if index else "["
             yield from to_json_in_steps(choice)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from functools import partial
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import SecretStr
@@ -11,6 +12,9 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tokenmill.entrypoints.anthropic.errors import lengths_in
+from tokenmill.entrypoints.anthropic.translation import MESSAGES_PATH, read_message_request
+from tokenmill.entrypoints.anthropic.writer import MessageWriter
 from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
 from tokenmill.entrypoints.http.replies import (
@@ -19,17 +23,23 @@ from tokenmill.entrypoints.http.replies import (
     while_connected,
 )
 from tokenmill.entrypoints.http.sockets import is_loopback
+from tokenmill.entrypoints.openai.blocks import BlockWriter, Chat
 from tokenmill.entrypoints.openai.completion import Completion
 from tokenmill.entrypoints.openai.errors import ApiError
 from tokenmill.entrypoints.openai.models import adapter_named, model_list, model_object
 from tokenmill.entrypoints.openai.tokens import detokenize, tokenize
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
+from tokenmill.entrypoints.responses.store import stores_for
+from tokenmill.entrypoints.responses.translation import RESPONSES_PATH, read_response_request
+from tokenmill.entrypoints.responses.writer import ResponseWriter
 from tokenmill.errors import Code
 from tokenmill.inputs.json_values import parse_document
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.prediction import pause_among
 from tokenmill.runtime.service import MAX_QUEUE, Service
 from tokenmill.runtime.settings import NO_KEY, Settings
+
+AnyChat = TypeVar("AnyChat", bound=Chat)
 
 
 def create_app(
@@ -44,6 +54,11 @@ def create_app(
         [
             ("POST", CHAT_PATH, partial(routes.complete, CHAT_PATH)),
             ("POST", TEXT_PATH, partial(routes.complete, TEXT_PATH)),
+            ("POST", RESPONSES_PATH, routes.respond),
+            ("GET", RESPONSES_PATH + "/resp_{id}", routes.stored),
+            ("DELETE", RESPONSES_PATH + "/resp_{id}", routes.forget),
+            ("POST", MESSAGES_PATH, routes.message),
+            ("POST", MESSAGES_PATH + "/count_tokens", routes.count_tokens),
             ("GET", "/v1/models", routes.models),
             ("GET", "/v1/models/{name:path}", routes.model),
             ("POST", "/tokenize", routes.tokenize),
@@ -73,6 +88,7 @@ class _Routes:
         self._service, self._max_queue, self._uploads = service, max_queue, uploads
         self._num_validating = self._num_streams = 0
         self._num_keys, self._num_open = num_keys, Counter[str | None]()
+        self._stores = stores_for(num_keys)
 
     async def health(self, is_stopping: Callable[[], bool], request: Request) -> Response:
         if is_stopping() or self._service.engine.fault():
@@ -96,18 +112,70 @@ class _Routes:
         async with self._admitted(request) as body:
             return json_response(await detokenize(self._service, body))
 
+    async def count_tokens(self, request: Request) -> Response:
+        async with self._admitted(request, read_message_request) as chat:
+            try:
+                work = tokenize(self._service, chat.body, caller_of(request), chat.field_names)
+                count = (await while_connected(request.receive, work))["count"]
+            except ApiError as error:  # Callers count in order to learn whether a prompt fits.
+                if not (lengths := lengths_in(error)):
+                    raise
+                count = lengths[0]
+            return json_response({"input_tokens": count})
+
     async def complete(self, path: str, request: Request) -> Response:
+        return await self._generate(request, path, lambda body: Chat(body, {}), lambda *_: None)
+
+    async def message(self, request: Request) -> Response:
+        return await self._generate(
+            request, CHAT_PATH, read_message_request, lambda run, _: MessageWriter(run)
+        )
+
+    async def respond(self, request: Request) -> Response:
+        store = self._stores[caller_of(request)]
+        write = partial(ResponseWriter, store=store, session=request.scope.get("session", ""))
+        read = partial(read_response_request, store)
+        return await self._generate(request, CHAT_PATH, read, write)
+
+    async def stored(self, request: Request) -> Response:
+        return json_response(self._stored(request))
+
+    async def forget(self, request: Request) -> Response:
+        response = self._stored(request)
+        self._stores[caller_of(request)].delete(response)
+        return json_response({"id": response["id"], "object": "response", "deleted": True})
+
+    def _stored(self, request: Request) -> Json:
+        if found := self._stores[caller_of(request)].get(f"resp_{request.path_params['id']}"):
+            return found
+        raise ApiError(404, "This server holds no such response for this key.", code="not_found")
+
+    async def _generate(
+        self,
+        request: Request,
+        path: str,
+        read: Callable[[Any], AnyChat],
+        new_writer: Callable[[Completion, AnyChat], BlockWriter | None],
+    ) -> Response:
+        """`read` translates the body into one for `path`, whose answer a writer may reword."""
         caller = caller_of(request)
         with ExitStack() as stack:
-            async with self._admitted(request) as body:
+            async with self._admitted(request, read) as chat:
                 group = stack.enter_context(self._group_for(caller))
-                completion = Completion(self._service, path, body, caller, group)
-                del body
+                completion = Completion(
+                    self._service, path, chat.body, caller, group, chat.field_names
+                )
                 stack.callback(completion.close)
                 await while_connected(request.receive, completion.start())
-            if completion.request.stream:
-                return EventStream(self._paced(completion), stack.pop_all().close)
-            return json_response(await while_connected(request.receive, completion.whole()))
+                writer = new_writer(completion, chat)
+                del chat
+            if not completion.request.stream:
+                work = (writer or completion).whole()
+                return json_response(await while_connected(request.receive, work))
+            chunks, on_end = self._paced(completion), stack.pop_all().close
+            if writer:
+                return EventStream(writer.events(chunks), on_end, writer.failure)
+            return EventStream(chunks, on_end)
 
     @contextmanager
     def _group_for(self, caller: str | None) -> Iterator[bytes | None]:
@@ -131,8 +199,10 @@ class _Routes:
             self._num_streams -= 1
 
     @asynccontextmanager
-    async def _admitted(self, request: Request) -> AsyncIterator[object]:
-        """Gives the body. Within the block, the request counts as waiting in the queue."""
+    async def _admitted(
+        self, request: Request, read: Callable[[Any], Any] = lambda body: body
+    ) -> AsyncIterator[Any]:
+        """Gives the body, as read. Within the block, the request counts as waiting in the queue."""
         async with self._uploads.body_of(request) as content:
             num_waiting = self._num_validating + self._service.engine.num_queued()
             if num_waiting >= self._max_queue:
@@ -141,6 +211,6 @@ class _Routes:
                 raise overloaded(f"The queue is full, with {num_waiting} requests waiting")
             self._num_validating += 1
             try:
-                yield await self._uploads.parsed(parse_document, content)
+                yield await self._uploads.parsed(lambda data: read(parse_document(data)), content)
             finally:
                 self._num_validating -= 1

@@ -12,8 +12,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Scope
 
-from tokenmill.entrypoints.http.replies import error_response
+from tokenmill.entrypoints.http.failures import (
+    ID_HEADERS,
+    body_for,
+    log_failure,
+    path_of,
+    request_id_for,
+)
+from tokenmill.entrypoints.http.replies import json_response
 from tokenmill.entrypoints.http.sockets import WEBHOOK_HEADER
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error
 from tokenmill.runtime.settings import Settings
@@ -26,10 +34,10 @@ _LOCAL_HOST = re.compile(r"(|([\w.-]+\.)?localhost\.?|[\d.]+|\[[\da-f:.]+\])(:\d
 
 
 class Guard:
-    """`show` words an error in the manner of the routes that it guards."""
+    """`show` words an error for routes that are neither OpenAI's nor Anthropic's."""
 
     def __init__(
-        self, settings: Settings, show: Callable[[ApiError], Response] = error_response
+        self, settings: Settings, show: Callable[[ApiError], Response] | None = None
     ) -> None:
         # Digests have one length, so that the time of a comparison tells nothing.
         self._digests = [sha256(key.encode()).digest() for key in settings.accepted_keys]
@@ -61,18 +69,24 @@ class Guard:
 
     async def answer(self, request: Request, handler: Handler) -> Response:
         """Lets no exception reach the web server, whose log would quote it."""
-        origin = request.headers.get("origin")
+        origin, scope = request.headers.get("origin"), request.scope
+        scope["request_id"] = request_id_for(request)
+        is_probe = path_of(scope) in _HEALTH_PATHS
         try:
             if request.method == "OPTIONS" and origin:
                 response = self._preflight(request)
             else:
-                if path_of(request) not in _HEALTH_PATHS:
-                    request.scope["caller"] = self.identify(request)
+                if not is_probe:
+                    scope["caller"] = self.identify(request)
                 response = await handler(request)
         except ClientDisconnect:
             response = Response(status_code=499)
         except Exception as error:
-            response = self._show(as_api_error(error))
+            response = self._refusal(scope, refusal := as_api_error(error))
+            if not is_probe:
+                log_failure(scope, refusal)
+        for name in ID_HEADERS:  # Behind Ray's router, the replica has set and logged its own.
+            response.headers.setdefault(name, scope["request_id"])
         if origin and self._allows(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "*"
@@ -98,6 +112,11 @@ class Guard:
             raise ApiError(403, message, code="forbidden_host")
         return "loopback"
 
+    def _refusal(self, scope: Scope, error: ApiError) -> Response:
+        if self._show:
+            return self._show(error)
+        return json_response(body_for(scope, error), error.status, error.headers)
+
     def _check_key(self, request: Request) -> str:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         sent = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
@@ -120,7 +139,11 @@ class Guard:
         """A browser sends no key with this."""
         self._check_origin(request)
         wanted = request.headers.get("access-control-request-headers", "*")
-        allowed = {"Methods": "GET, POST, PUT", "Headers": wanted, "Private-Network": "true"}
+        allowed = {
+            "Methods": "GET, POST, PUT, DELETE",
+            "Headers": wanted,
+            "Private-Network": "true",
+        }
         headers = {f"Access-Control-Allow-{name}": value for name, value in allowed.items()}
         return Response(status_code=204, headers=headers | {"Access-Control-Max-Age": "600"})
 
@@ -128,8 +151,3 @@ class Guard:
 def caller_of(request: Request) -> str | None:
     caller: str | None = request.scope["caller"]
     return caller
-
-
-def path_of(request: Request) -> str:
-    """Without the prefix under which Ray Serve may run the application."""
-    return str(request.scope["path"]).removeprefix(request.scope.get("root_path", ""))

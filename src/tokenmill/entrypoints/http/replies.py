@@ -1,7 +1,7 @@
 """HTTP responses whose work ends when the client leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
@@ -9,19 +9,22 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from tokenmill.entrypoints.http.failures import is_anthropics, log_failure
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.output_formats import to_json, to_json_in_steps
 
 T = TypeVar("T")
 
+KEEP_ALIVE_SECONDS = 5.0
+"""No stream is silent for twice as long."""
 _BYTES_AT_ONCE = 2**16
 
 
 def json_response(
     body: Json, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    if body.keys() & {"choices", "tokens"}:
+    if body.keys() & {"choices", "tokens", "output"}:
         return _LongJson(body)
     return Response(to_json(body), status, headers, "application/json")
 
@@ -81,32 +84,78 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
 class EventStream(StreamingResponse):
     """Starlette's own may learn of a closed connection only at its next write."""
 
-    def __init__(self, chunks: AsyncGenerator[Json, None], on_end: Callable[[], None]) -> None:
-        self._events = _events(chunks)
-        self._on_end = on_end
+    def __init__(
+        self,
+        events: AsyncGenerator[Json, None],
+        on_end: Callable[[], None],
+        failure: Callable[[ApiError], Iterable[Json]] = lambda error: [error.body],
+    ) -> None:
+        """`failure` gives the events that end the stream after an error."""
+        self._events, self._on_end, self._failure = events, on_end, failure
+        self._is_silent = True
         # The second header keeps nginx from holding events back.
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._events, headers=headers, media_type="text/event-stream")
+        super().__init__((), headers=headers, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with aclosing(self._events):
                 with suppress(ClientDisconnect, OSError):
-                    await while_connected(receive, self.stream_response(send))
+                    await while_connected(receive, self._send_all(scope, send))
         finally:
             self._on_end()
 
+    async def _send_all(self, scope: Scope, send: Send) -> None:
+        async def write(piece: bytes) -> None:
+            self._is_silent = False
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
 
-async def _events(chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[bytes, None]:
-    try:
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                if chunk["choices"] and not chunk["choices"][0]["logprobs"]:
-                    yield f"data: {to_json(chunk)}\n\n".encode()
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        pinging = asyncio.create_task(self._keep_alive(scope, write))
+        try:
+            async with aclosing(self._pieces(scope)) as pieces:
+                async for piece in pieces:
+                    await write(piece)
+                    # Writing to a closed connection never waits, and the watcher needs its turn.
+                    await asyncio.sleep(0)
+        finally:
+            pinging.cancel()
+        await send({"type": "http.response.body", "body": last_line(scope)})
+
+    async def _pieces(self, scope: Scope) -> AsyncGenerator[bytes, None]:
+        try:
+            async for event in self._events:
+                if _is_short(event):
+                    yield framed(event)
                 else:
-                    yield b"".join([b"data: ", *[each async for each in _encoded(chunk)], b"\n\n"])
-                # Writing to a closed connection never waits, and the watcher needs its turn.
-                await asyncio.sleep(0)
-    except Exception as error:
-        yield f"data: {to_json(as_api_error(error).body)}\n\n".encode()
-    yield b"data: [DONE]\n\n"
+                    yield framed(event, b"".join([each async for each in _encoded(event)]))
+        except Exception as error:
+            log_failure(scope, refusal := as_api_error(error))
+            yield b"".join(map(framed, self._failure(refusal)))
+
+    async def _keep_alive(self, scope: Scope, write: Callable[[bytes], Awaitable[None]]) -> None:
+        """Proxies and clients give up on a stream that says nothing while a long prompt is read."""
+        ping = framed({"type": "ping"}) if is_anthropics(scope) else b": keep-alive\n\n"
+        with suppress(OSError):
+            while True:
+                self._is_silent = True
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if self._is_silent:
+                    await write(ping)
+
+
+def framed(event: Json, encoded: bytes | None = None) -> bytes:
+    """A chat's chunks have no type, and so no name."""
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return b"%sdata: %s\n\n" % (name.encode(), encoded or to_json(event).encode())
+
+
+def last_line(scope: Scope) -> bytes:
+    return b"" if is_anthropics(scope) else b"data: [DONE]\n\n"
+
+
+def _is_short(event: Json) -> bool:
+    """Whether it is a piece of text with no log probabilities."""
+    if choices := event.get("choices"):
+        return not choices[0]["logprobs"]
+    return "delta" in event and not event.get("logprobs")

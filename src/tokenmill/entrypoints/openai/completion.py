@@ -6,6 +6,7 @@ from contextlib import aclosing, closing
 from functools import partial
 from typing import Any
 
+from tokenmill.engine.request import Request
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import lora_input
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH, translate
@@ -49,8 +50,9 @@ class Completion:
         body: object,
         caller: str | None = ONLY_CALLER,
         group: bytes | None = None,
+        field_names: dict[str, str] | None = None,
     ) -> None:
-        self.request = translate(path, body, service.limits.context_length)
+        self.request = translate(path, body, service.limits.context_length, field_names)
         if chosen := lora_input(service, body):
             self.request.field_names["lora"] = "model"
             for inputs in self.request.prompts:
@@ -73,6 +75,14 @@ class Completion:
                     await asyncio.sleep(0)  # Others' streams go on while a long list is queued.
         except RequestError as error:
             raise as_api_error(error) from None
+
+    @property
+    def first_prediction(self) -> Prediction:
+        return self._predictions[0][0]
+
+    @property
+    def first_request(self) -> Request:
+        return self._predictions[0][1].request
 
     def close(self) -> None:
         for prediction, _ in self._predictions:

@@ -7,6 +7,8 @@ from tokenmill.errors import Code, RequestError, as_request_error, log_server_fa
 from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.completions import Json
 
+TOO_LONG = "context_length_exceeded"
+
 _STATUSES = {
     Code.LORA_NOT_FOUND: 404,
     Code.ENGINE_ERROR: 500,
@@ -27,7 +29,7 @@ _SUBJECTS = {
     Code.BAD_CONSTRAINT: "json_schema",
 }
 """The input at fault, for a sentence that does not begin with its name."""
-_LEADING_PATH = re.compile(r"(\w+)((?:\[\d+\]|\.\w+)*)")
+_LEADING_PATH = re.compile(r"(\w+)(\[\d+\]|)((?:\[\d+\]|\.\w+)*)")
 
 
 class ApiError(Exception):
@@ -48,7 +50,7 @@ def bad_field(param: str | None, message: str) -> ApiError:
 
 
 def as_api_error(error: Exception, field_names: Mapping[str, str] | None = None) -> ApiError:
-    """`field_names` has the body's name for each input that it calls otherwise."""
+    """`field_names` has the body's name for each input, or item of one, that it calls otherwise."""
     if isinstance(error, ApiError):
         return error
     if not isinstance(error, RequestError):
@@ -58,13 +60,13 @@ def as_api_error(error: Exception, field_names: Mapping[str, str] | None = None)
     param = None
     path = _LEADING_PATH.match(message)
     if path and path[1] in Inputs.model_fields:
-        param = names.get(path[1], path[1]) + path[2]
+        param = names.get(path[1] + path[2], names.get(path[1], path[1]) + path[2]) + path[3]
         message = param + message[path.end() :]
     elif subject := _SUBJECTS.get(error.code):
         param = names.get(subject, subject)
     code = error.code.value
     if error.code is Code.PROMPT_TOO_LONG:
         # LangChain and LiteLLM know this error by these words, not by its code.
-        code, message = "context_length_exceeded", f"The prompt is too long. {message}"
+        code, message = TOO_LONG, f"The prompt is too long. {message}"
     status = _STATUSES.get(error.code, 500 if error.code.is_server_fault else 400)
     return ApiError(status, message, param, code)

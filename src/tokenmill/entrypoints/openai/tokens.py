@@ -5,13 +5,8 @@ from functools import partial
 
 from tokenmill.entrypoints.openai.errors import as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import lora_input
-from tokenmill.entrypoints.openai.translation import (
-    CHAT_PATH,
-    fields_of,
-    refuse_others,
-    take_flag,
-    translate,
-)
+from tokenmill.entrypoints.openai.spellings import fields_of, refuse_others, take_flag
+from tokenmill.entrypoints.openai.translation import CHAT_PATH, translate
 from tokenmill.errors import RequestError
 from tokenmill.inputs.combinations import check_token_ids
 from tokenmill.inputs.schema import read_inputs
@@ -25,11 +20,16 @@ from tokenmill.runtime.service import Service
 MAX_CHARACTERS = 1_000_000
 
 
-async def tokenize(service: Service, body: object, caller: str | None = ONLY_CALLER) -> Json:
+async def tokenize(
+    service: Service,
+    body: object,
+    caller: str | None = ONLY_CALLER,
+    field_names: dict[str, str] | None = None,
+) -> Json:
     fields = _fields_of(service, body)
     wants_strings = take_flag(fields, "return_token_strs")
     if "messages" in fields:
-        token_ids, count = await _of_chat(service, fields, caller)
+        token_ids, count = await _of_chat(service, fields, caller, field_names)
     else:
         token_ids, count = await on_a_thread("long", partial(_of_text, service, fields))
     reply = {"count": count, "max_model_len": service.limits.context_length, "tokens": token_ids}
@@ -77,10 +77,12 @@ def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:
     return token_ids, len(token_ids)
 
 
-async def _of_chat(service: Service, fields: Json, caller: str | None) -> tuple[list[int], int]:
+async def _of_chat(
+    service: Service, fields: Json, caller: str | None, names: dict[str, str] | None
+) -> tuple[list[int], int]:
     if fields.get("add_special_tokens") is False:  # The template decides, as in vLLM by default.
         del fields["add_special_tokens"]
-    request = translate(CHAT_PATH, fields | {"dry_run": True}, service.limits.context_length)
+    request = translate(CHAT_PATH, fields | {"dry_run": True}, service.limits.context_length, names)
     try:
         with closing(Prediction(service, caller=caller)) as prediction:
             async for _ in prediction.adeltas(await prediction.avalidate(request.prompts[0])):

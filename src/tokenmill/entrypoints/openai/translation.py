@@ -4,6 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenmill.entrypoints.openai.errors import bad_field
+from tokenmill.entrypoints.openai.spellings import (
+    fields_of,
+    read_other_names,
+    refuse_others,
+    take_flag,
+)
 from tokenmill.inputs.schema import ALIASES, MAX_ANSWERS, Inputs
 from tokenmill.runtime.completions import Json
 
@@ -15,44 +21,10 @@ _DEFAULT_TEXT_TOKENS = 16
 MAX_CHOICES = 1024
 """The most that the number of prompts times `n` may be."""
 
-IGNORED = frozenset(
-    {
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
-"""None of these changes the answer."""
-_WITHOUT_EFFECT: Json = {
-    "add_generation_prompt": True,
-    "best_of": 1,
-    "echo": False,
-    "length_penalty": 1,
-    "modalities": ["text"],
-    "suffix": "",
-    "use_beam_search": False,
-    "verbosity": "medium",
-}
-"""Fields that are not supported, each with the value at which it asks for nothing."""
-_ADVICE = {
-    "best_of": "Use n.",
-    "function_call": "Use tool_choice.",
-    "functions": "Use tools.",
-    "messages": f"Send it to {CHAT_PATH}.",
-    "output_format": "Use stream.",
-    "prompt": f"Use messages, or send it to {TEXT_PATH}.",
-}
 _OWN_INPUTS = Inputs.model_fields.keys() - {"output_format", "prompt_template"}
-_CHAT_INPUTS = _OWN_INPUTS - {"prompt", "prompt_embeds", "prompt_token_ids"}
+_CHAT_INPUTS = _OWN_INPUTS - {"prompt", "prompt_embeds", "prompt_token_ids", "suffix"}
 _TEXT_INPUTS = _OWN_INPUTS - {"messages", "system_prompt", "tools"}
 _MAXIMUMS = [name for name in Inputs.model_fields if ALIASES.get(name, name) == "max_tokens"]
-_MAX_QUOTED_NAME = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +41,13 @@ class CompletionRequest:
     """Whether they are a field of the response. `echo` has them computed too."""
 
 
-def translate(path: str, body: object, context_length: int) -> CompletionRequest:
-    """For `CHAT_PATH` or `TEXT_PATH`. Raises `ApiError`."""
+def translate(
+    path: str, body: object, context_length: int, field_names: dict[str, str] | None = None
+) -> CompletionRequest:
+    """For `CHAT_PATH` or `TEXT_PATH`. Raises `ApiError`.
+
+    For a body that was made from another API's, `field_names` has that API's names.
+    """
     is_chat = path == CHAT_PATH
     fields = fields_of(body)
     stream = take_flag(fields, "stream")
@@ -81,15 +58,19 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
     wants_prompt_logprobs = fields.get("prompt_logprobs") is True
     wants_last_chunk = include_usage or wants_prompt_logprobs or fields.get("dry_run") is True
 
-    names = {
-        name: alias for alias, name in ALIASES.items() if alias in fields and name not in fields
+    names = read_other_names(fields)
+    names |= {
+        name: names.get(alias, alias)
+        for alias, name in ALIASES.items()
+        if alias in fields and name not in fields
     }
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    _read_vllm_names(fields)
     _read_ignore_eos(fields, None if is_chat else _DEFAULT_TEXT_TOKENS)
     defaults = _DEFAULTS | {"max_tokens": context_length if is_chat else _DEFAULT_TEXT_TOKENS}
     echo = not is_chat and take_flag(fields, "echo")
+    if echo and fields.get("suffix"):
+        raise bad_field("echo", "echo and suffix cannot be used together. Send one of them.")
     if echo and (fields.get("logprobs") is not None or fields.get("max_tokens") == 0):
         fields["prompt_logprobs"] = True
     prompts = [_chat_inputs(fields, names)] if is_chat else _prompt_inputs(fields, names)
@@ -98,46 +79,12 @@ def translate(path: str, body: object, context_length: int) -> CompletionRequest
             "prompt_logprobs", "prompt_logprobs is for one prompt. Use echo with logprobs."
         )
     refuse_others(fields, _CHAT_INPUTS if is_chat else _TEXT_INPUTS)
+    if field_names:
+        names = field_names | {ours: field_names.get(name, name) for ours, name in names.items()}
     inputs = [fields | prompt | {"output_format": "json"} for prompt in prompts]
     return CompletionRequest(
         inputs, defaults, names, stream, wants_last_chunk, echo, wants_prompt_logprobs
     )
-
-
-def fields_of(body: object) -> Json:
-    """The body's fields, without `model` and those that are null or change nothing."""
-    if not isinstance(body, dict):
-        raise bad_field(None, "The body should be a JSON object.")
-    fields = {k: v for k, v in body.items() if v is not None and k not in IGNORED}
-    if not isinstance(fields.pop("model", ""), str):
-        raise bad_field("model", "model should be a string.")
-    return fields
-
-
-def take_flag(fields: Json, name: str, default: bool = False) -> bool:
-    value = fields.pop(name, None)
-    if not isinstance(value, bool | None):
-        raise bad_field(name, f"{name} should be true or false.")
-    return default if value is None else value
-
-
-def refuse_others(fields: Json, supported: set[str]) -> None:
-    for name in [name for name in fields if name not in supported]:
-        if fields.pop(name) != _WITHOUT_EFFECT.get(name):
-            shown = name[:_MAX_QUOTED_NAME]
-            advice = _ADVICE.get(name, "Leave it out, or check its spelling.")
-            raise bad_field(shown, f"The field {shown!a} is not supported here. {advice}")
-
-
-def _read_vllm_names(fields: Json) -> None:
-    if take_flag(fields, "include_stop_str_in_output"):
-        fields["include_stop_sequence"] = True
-    if not take_flag(fields, "skip_special_tokens", default=True):
-        fields["output_special_tokens"] = True
-    if fields.get("continue_final_message") and fields.get("add_generation_prompt") is False:
-        del fields["add_generation_prompt"]
-    if fields.get("best_of") == fields.get("n", 1):
-        del fields["best_of"]
 
 
 def _read_ignore_eos(fields: Json, default: int | None) -> None:
@@ -176,16 +123,16 @@ def _prompt_inputs(fields: Json, names: dict[str, str]) -> list[Json]:
         raise bad_field("prompt", "prompt and prompt_token_ids cannot be used together.")
     names["prompt_token_ids"] = "prompt"
     if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-        return [_one_prompt(prompt)]
+        return [_one_prompt(prompt, fields)]
     n = fields.get("n", 1)
     if len(prompt) * (n if n in range(1, MAX_ANSWERS + 1) else 1) > MAX_CHOICES:
         raise bad_field(
             "prompt", f"prompt and n ask for more than {MAX_CHOICES} choices. Split the request."
         )
-    return [_one_prompt(each) for each in prompt]
+    return [_one_prompt(each, fields) for each in prompt]
 
 
-def _one_prompt(prompt: Any) -> Json:
+def _one_prompt(prompt: Any, fields: Json) -> Json:
     if isinstance(prompt, list):
         return {"prompt_token_ids": prompt}
-    return {"prompt": prompt, "prompt_template": "{prompt}"}
+    return {"prompt": prompt} | ({} if fields.get("suffix") else {"prompt_template": "{prompt}"})

@@ -50,6 +50,7 @@ class InputKeywords(TypedDict, total=False):
     chat_template_kwargs: str | dict[Any, Any] | None
     lora: str | None
     lora_scale: float | None
+    suffix: str | None
     cache_salt: str | None
     max_new_tokens: int | None
     max_completion_tokens: int | None

@@ -1,7 +1,6 @@
 """The Ray Serve application: a router that picks a replica, and replicas that run the API."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
@@ -20,10 +19,12 @@ from starlette.types import Message, Scope
 
 from tokenmill.entrypoints.http.admission import MAX_HELD_BYTES, Uploads, overloaded
 from tokenmill.entrypoints.http.app import create_app
-from tokenmill.entrypoints.http.guard import Guard, path_of
+from tokenmill.entrypoints.http.failures import body_for, log_failure, path_of
+from tokenmill.entrypoints.http.guard import Guard
+from tokenmill.entrypoints.http.replies import framed, last_line
 from tokenmill.entrypoints.http.sockets import require_key_beyond_loopback
 from tokenmill.entrypoints.openai.errors import ApiError
-from tokenmill.entrypoints.ray.affinity import session_of
+from tokenmill.entrypoints.ray.affinity import session_of, session_of_response
 from tokenmill.entrypoints.ray.placement import (
     cluster_nodes,
     load_replica,
@@ -139,11 +140,14 @@ class Router:
             return await self._forward(request, b"", None)
         async with self._uploads.body_of(request) as body:
             session = request.headers.get("x-session-id")
+            session = session and session_of({"prompt_cache_key": session})
+            session = session or session_of_response(path_of(request.scope))
             session = session or await self._uploads.parsed(_session_in, body)
             return await self._forward(request, bytes(body), session)
 
     async def _forward(self, request: Request, body: bytes, session: str | None) -> Response:
-        scope = {key: request.scope[key] for key in _SCOPE_KEYS} | {"path": path_of(request)}
+        scope = {key: request.scope[key] for key in _SCOPE_KEYS}
+        scope |= {"path": path_of(request.scope), "session": session or ""}
         replicas = self._replicas.options(session_id=session) if session else self._replicas
         # Until the client has a byte, another replica can take a lost one's place.
         for _ in range(_ATTEMPTS):
@@ -152,7 +156,8 @@ class Router:
                 start = await anext(messages)
                 headers = {name.decode(): value.decode() for name, value in start["headers"]}
                 if headers.get("content-type", "").startswith("text/event-stream"):
-                    return StreamingResponse(_events(messages), start["status"], headers)
+                    events = _events(messages, scope | {"request_id": headers["x-request-id"]})
+                    return StreamingResponse(events, start["status"], headers)
                 content = b"".join([message["body"] async for message in messages])
                 return Response(content, start["status"], headers)
             except BackPressureError:
@@ -178,13 +183,16 @@ async def _messages_of(response: Any) -> AsyncGenerator[Message, None]:
         raise
 
 
-async def _events(messages: AsyncGenerator[Message, None]) -> AsyncGenerator[bytes, None]:
+async def _events(
+    messages: AsyncGenerator[Message, None], scope: Scope
+) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(messages):
             async for message in messages:
                 yield message["body"]
     except RayActorError:
-        yield f"data: {json.dumps(_replica_lost().body)}\n\ndata: [DONE]\n\n".encode()
+        log_failure(scope, error := _replica_lost())
+        yield framed(body_for(scope, error)) + last_line(scope)
 
 
 def _replica_lost() -> ApiError:

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as a translator and a writer over its chat."""
