@@ -61,6 +61,18 @@ def test_every_weight_is_kept_exactly_in_a_shard_that_cuts_groups(path, kind):
     torch.testing.assert_close(products / rounding, expected, **tiny)
 
 
+def test_a_table_of_whole_q4_k_chunks_gives_its_rows_back(path):
+    weight = random_quantized("Q4_K", 70, 512)
+    rows = embedded(cpu_backend(path, threads=1), weight, [0, *range(70)], torch.zeros(1, 512))
+    torch.testing.assert_close(rows[1:], weight.dequantize(), rtol=1e-5, atol=1e-6)
+
+
+def test_the_errors_of_a_long_q4_k_row_do_not_lean_one_way(path):
+    weight, x = random_quantized("Q4_K", 64, 8192), randn(256, 8192)
+    errors = linear(cpu_backend(path), weight)(x) - x @ weight.dequantize().T
+    assert errors.mean(0).abs().mean() < 0.1 * errors.std()
+
+
 @pytest.mark.parametrize("kind", ["Q4_0", "Q2_K", "Q8_0", "GPTQ-desc_act", "FP8-block"])
 def test_gated_matrices_agree_on_any_number_of_threads(path, kind):
     both, x = random_quantized(kind, 150, 300), randn(301, 300)
