@@ -131,8 +131,12 @@ def vllm(model: str, venv: Path) -> Iterator[Contestant]:
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_NO_USAGE_STATS": "1",
     }
-    for dtype in ["bfloat16"] + ["float32"] * (not runnable_paths()[0].has_bf16):
-        settings = {"folder": str(model_folder(model)), "dtype": dtype}
+    variants: dict[str, dict[str, int]] = {"bfloat16": {}}
+    if not runnable_paths()[0].has_bf16:
+        # It warms up on a whole step, which takes many minutes where bf16 is emulated.
+        variants = {"float32": {}, "bfloat16": {"max_num_batched_tokens": 256}}
+    for dtype, options in variants.items():
+        settings = {"folder": str(model_folder(model)), "dtype": dtype, **options}
         yield Contestant("vLLM", dtype, 16, "vllm", settings, f"{venv}/bin/python", environment)
 
 

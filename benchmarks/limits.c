@@ -4,15 +4,15 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "dot.h"
+#include "dense.c"
 
 #define BYTES (256 << 20)
 #define SUMS (LANES == 16 ? 24 : 8)
 #define EACH_SUM _Pragma("GCC unroll 24") for (int i = 0; i < SUMS; i++)
 #define TURNS (1 << 21)
 
-static const int STREAMS[] = {1, 2, 3, 4, 6, 8};
-#define KINDS (2 + 2 * (int)(sizeof STREAMS / sizeof *STREAMS))
+static const int STREAMS[] = {1, 2, 3, 4, 8, 16};
+#define KINDS (3 + 2 * (int)(sizeof STREAMS / sizeof *STREAMS))
 
 static double now(void) {
     struct timespec clock;
@@ -26,13 +26,27 @@ INLINE double read_bytes(const char *memory, int num_streams, bool prefetches) {
     const int length = (BYTES / num_streams / 128 * 2 - 33) * 64;
     Words total = {0};
     for (int at = 0; at < length; at += 64)
-        _Pragma("GCC unroll 8") for (int stream = 0; stream < num_streams; stream++) {
+        _Pragma("GCC unroll 16") for (int stream = 0; stream < num_streams; stream++) {
             const char *line = memory + stream * length + at;
             if (prefetches) prefetch((uintptr_t)line + 4096);
             for (int part = 0; part < 64; part += sizeof total) total += (Words)load(line + part);
         }
     __asm__ volatile("" : : "r"(total[0]));
     return (double)length * num_streams;
+}
+
+// Zen 5 reads more in a decode step than in any plain loop, so that is tried too.
+static double decode(const char *memory) {
+    const int num_words = 1024, panel = num_words * PANEL, count = BYTES / 4 / panel / MAX_ABREAST;
+    Tile tile = {.rows = (const uint32_t *)memory, .num_words = num_words, .height = 1};
+    tile.panel_stride = count * panel, tile.ahead_step = MIN(PANEL * 4, 64);
+    for (int at = 0; at < count; at++) {
+        tile.weights = (const uint32_t *)memory + at * panel;
+        tile.ahead = (uintptr_t)tile.weights + NEAR_BYTES;
+        sum_tile(HAS_BF16 ? FORMAT_BF16 : FORMAT_INT16, 1, MAX_ABREAST, &tile);
+    }
+    __asm__ volatile("" : : "r"(&tile) : "memory");
+    return 4.0 * count * panel * MAX_ABREAST;
 }
 
 INLINE double multiply(int format, const char *memory) {
@@ -59,9 +73,9 @@ static double multiply_bf16(const char *memory) {
 static double work(int kind, const char *memory) {
     if (kind == 0) return HAS_BF16 ? multiply_bf16(memory) : multiply(FORMAT_INT16, memory);
     if (kind == 1) return multiply(FORMAT_INT8, memory);
-    UNROLL for (int each = 2; each < KINDS; each++)
+    UNROLL for (int each = 2; each < KINDS - 1; each++)
         if (each == kind) return read_bytes(memory, STREAMS[each / 2 - 1], each % 2);
-    return 0;
+    return decode(memory);
 }
 
 int main(void) {

@@ -9,8 +9,8 @@ from benchmarks.worker import Stream
 
 
 class Adapter:
-    def __init__(self, folder: str, dtype: str, threads: int) -> None:
-        llm = LLM(folder, dtype=dtype, max_model_len=4200, enable_prefix_caching=False)
+    def __init__(self, folder: str, threads: int, **options: str | int) -> None:
+        llm = LLM(folder, max_model_len=2304, enable_prefix_caching=False, **options)
         self._engine, self._ids = llm.llm_engine, map(str, count())
 
     def generate(self, prompts: list[list[int]], num_tokens: int) -> list[Stream]:

@@ -2,8 +2,6 @@
 #include "activation.h"
 #include "tile.h"
 
-// With one tile of rows, the bus is kept busiest by prefetching this far ahead in the same panel.
-#define NEAR_BYTES (HAS_WINDOWS ? WINDOW_BYTES : 4096)
 // From this many rows for each thread, rows stay on their core and each core reads all weights.
 #define OWN_ROWS 60
 
@@ -145,7 +143,8 @@ static void multiply_bundle(const void *work, int task, int thread) {
     int first = share_start(product->num_tiles, part, product->num_parts);
     int end = share_start(product->num_tiles, part + 1, product->num_parts);
     const uint32_t *following = weights_after(schedule, task, thread);
-    if (is_quantized(matrix->format)) {
+    const bool is_pairs = matrix->format == FORMAT_PAIRS;
+    if (is_quantized(matrix->format) && !is_pairs) {
         int end_row = MIN(end * product->height, call->num_rows);
         return multiply_quantized(product, panel, abreast, first * product->height, end_row,
                                   following);
@@ -153,27 +152,30 @@ static void multiply_bundle(const void *work, int task, int thread) {
 
     Tile tile;
     tile.weights = panel_of(matrix, panel);
-    tile.num_words = num_words(matrix);
+    tile.num_words = panel_words(matrix) / PANEL;
     tile.height = product->height;
     tile.panel_stride = (int64_t)product->num_bundles * tile.num_words * PANEL;
     tile.ahead_step = ceil_div(MIN(PANEL * 4, 64), end - first);
     tile.following = (uintptr_t)following;
     tile.end = end - first == 1 ? (uintptr_t)panel_of(matrix, panel + 1) : 0;
-    tile.ahead = end - first == 1 ? (uintptr_t)tile.weights + NEAR_BYTES : tile.following;
+    tile.ahead = (uintptr_t)tile.weights + (is_pairs ? AHEAD_BYTES : NEAR_BYTES);
+    if (!tile.end) tile.ahead = tile.following;
     if (HAS_WINDOWS && tile.end && tile.ahead > tile.end) tile.ahead += tile.following - tile.end;
 
     for (int each = panel; each < product->num_panels; each += product->num_bundles)
-        if (matrix->format != FORMAT_BF16)
+        if (matrix->format != FORMAT_BF16 && !is_pairs)
             prefetch_span(matrix->scales + each * PANEL, PANEL * sizeof(float));
 
-    Rows residual = call->op->residual;
+    const Rows out = call->op->residual.data ? call->op->residual : call->op->out;
+    const int width = outputs_per_panel(matrix);
     for (int row = first * tile.height; row < end * tile.height; row += tile.height) {
         int num_rows = MIN(tile.height, call->num_rows - row);
-        for (int each = row; residual.data && each < row + num_rows; each++)
-            prefetch_span(row_of(residual, each) + panel * PANEL, PANEL * sizeof(float));
+        for (int each = row; !out.encoded_for && each < row + num_rows; each++)
+            prefetch_span(row_of(out, each) + panel * width, width * sizeof(float));
         tile.rows = tile_in(call->op->in, call->num_rows, row);
         tile.scales = scales_in(call->op->in) + row;
-        sum_tile(matrix->format, num_rows, abreast, &tile);
+        if (is_pairs) sum_pairs(num_rows, &tile);
+        else sum_tile(matrix->format, num_rows, abreast, &tile);
         for (int each = 0; each < abreast; each++)
             finish_tile(product, panel + each * product->num_bundles, tile.sums + each * num_rows,
                         row, num_rows);

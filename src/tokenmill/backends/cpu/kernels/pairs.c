@@ -13,7 +13,7 @@
 #define FACTOR_WORDS (20 * PANEL / 4)
 #define PAIR_WORDS (CODE_WORDS * PANEL)
 #define NUM_PAIRS (CHUNK_BLOCKS / 2)
-#define PAIRS_CHUNK_WORDS (FACTOR_WORDS + NUM_PAIRS * PAIR_WORDS)
+#define CHUNK_BYTES (4 * (FACTOR_WORDS + NUM_PAIRS * PAIR_WORDS))
 #define ROW_WORDS (CODE_WORDS + TAIL_WORDS)
 
 #if HAS_QUICK_BYTES
@@ -138,39 +138,34 @@ INLINE void sum_chunk(int num_rows, const uint32_t *chunk, const uint32_t *x, in
     add_chunk(num_rows, (const uint8_t *)chunk, x, stride, parts, totals);
 }
 
-// Many tiles prefetch the next panel between them, each of them so little that it `is_sparse`.
-INLINE void sum_panel(int num_rows, bool is_sparse, const Matrix *matrix, const Band *band,
-                      int first_row) {
-    const int num_chunks = matrix->codes.width / CHUNK_COLUMNS;
-    const int num_tiles = ceil_div(band->num_rows, band->height);
-    const int64_t step = ceil_div(4 * PAIRS_CHUNK_WORDS, NUM_PAIRS * num_tiles);
-    const int64_t stride = band->height * ROW_WORDS;
-    const uint32_t *chunk = band->weights, *end = chunk + num_chunks * PAIRS_CHUNK_WORDS;
-    const uint32_t *x = band->rows + (int64_t)first_row * row_words(matrix);
-    uintptr_t ahead = (uintptr_t)band->following;
-    ahead += first_row / band->height * num_chunks * NUM_PAIRS * step;
-    for (; chunk < end; chunk += PAIRS_CHUNK_WORDS, x += CHUNK_BLOCKS * stride) {
-        if (num_tiles == 1) ahead = ahead_of(chunk, end, band);
-        sum_chunk(num_rows, chunk, x, stride, ahead, step, is_sparse,
-                  (Floats(*)[2])band->sums + first_row);
-        ahead += NUM_PAIRS * step;
+// Of three tiles or more, each prefetches so little that it `is_sparse`.
+INLINE void sum_panel(int num_rows, bool is_sparse, Tile *tile) {
+    const int64_t step = ceil_div(tile->ahead_step * CHUNK_BYTES, 64 * NUM_PAIRS);
+    const int64_t stride = tile->height * ROW_WORDS;
+    const uint32_t *chunk = tile->weights, *end = chunk + (int64_t)tile->num_words * PANEL;
+    uintptr_t ahead = tile->ahead;
+    memset(tile->sums, 0, num_rows * sizeof *tile->sums);
+    for (const uint32_t *x = tile->rows; chunk < end; x += CHUNK_BLOCKS * stride) {
+        if (HAS_WINDOWS && ahead - tile->end < CHUNK_BYTES) ahead += tile->following - tile->end;
+        sum_chunk(num_rows, chunk, x, stride, ahead, step, is_sparse, (Floats(*)[2])tile->sums);
+        chunk += CHUNK_BYTES / 4, ahead += NUM_PAIRS * step;
+        // Or the compiler keeps the totals in registers too, and spills the sums.
+        __asm__("" ::: "memory");
     }
+    tile->ahead = ahead;
 }
 
-void sum_pairs(const Matrix *matrix, const Band *band) {
-    memset(band->sums, 0, band->num_rows * sizeof *band->sums);
-    const bool is_sparse = band->num_rows > 2 * band->height;
-    for (int row = 0; row < band->num_rows; row += band->height)
-        UNROLL for (int count = 1; count <= MAX_BLOCK_ROWS; count++) {
-            if (count != MIN(band->height, band->num_rows - row)) continue;
-            if (count > 3 && is_sparse) sum_panel(count, true, matrix, band, row);
-            else sum_panel(count, false, matrix, band, row);
-        }
+void sum_pairs(int num_rows, Tile *tile) {
+    UNROLL for (int count = 1; count <= MAX_BLOCK_ROWS; count++) {
+        if (count != num_rows) continue;
+        if (count > 3 && tile->ahead_step <= ceil_div(64, 3)) sum_panel(count, true, tile);
+        else sum_panel(count, false, tile);
+    }
 }
 
 #else
 
 void reorder_pairs(uint32_t *chunk, bool is_undone) { __builtin_trap(); }
-void sum_pairs(const Matrix *matrix, const Band *band) { __builtin_trap(); }
+void sum_pairs(int num_rows, Tile *tile) { __builtin_trap(); }
 
 #endif

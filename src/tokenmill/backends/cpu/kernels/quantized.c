@@ -288,7 +288,6 @@ static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height)
 }
 
 void sum_band(const Matrix *matrix, const Band *band) {
-    if (HAS_QUICK_BYTES && matrix->format == FORMAT_PAIRS) return sum_pairs(matrix, band);
     const Codes *codes = &matrix->codes;
     const int num_blocks = codes->width / BLOCK_COLUMNS, height = band->height;
     const int num_tiles = ceil_div(band->num_rows, height), words = row_words(matrix);
@@ -301,6 +300,7 @@ void sum_band(const Matrix *matrix, const Band *band) {
         return loops->abreast(codes, band);
 
     const int slab_blocks = (is_few ? 1 : SLAB_CHUNKS) * CHUNK_BLOCKS, size = chunk_words(codes);
+    const uintptr_t end = (uintptr_t)(band->weights + panel_words(matrix));
     Affine groups[SLAB_CHUNKS * 2 * CHUNK_BLOCKS];
     _Alignas(64) uint32_t levels[SLAB_CHUNKS * CHUNK_COLUMNS / 4 * PANEL];
     Run run = {codes, .groups = groups, .gap = unpacks ? 0 : factor_words(codes)};
@@ -325,7 +325,9 @@ void sum_band(const Matrix *matrix, const Band *band) {
             // Many tiles prefetch the next slab between them.
             const bool is_last = first + slab_blocks >= num_blocks;
             run.ahead = (uintptr_t)(is_last ? band->following : slab + SLAB_CHUNKS * size);
-            if (is_few) run.ahead = ahead_of(slab, band->weights + panel_words(matrix), band);
+            if (is_few) run.ahead = (uintptr_t)slab + AHEAD_BYTES;
+            if (is_few && HAS_WINDOWS && run.ahead >= end)
+                run.ahead += (uintptr_t)band->following - end;
             for (int row = 0; row < band->num_rows; row += height) {
                 run.rows = band->rows + (int64_t)row * words + first * run.stride;
                 run.totals = totals + row;

@@ -17,6 +17,12 @@ INLINE void prefetch_in_window(uintptr_t ahead, int page) {
     prefetch(ahead - ahead % WINDOW_BYTES + 64 * line + 4096 * page);
 }
 
+// With one tile of rows, the bus is kept busiest by prefetching this far ahead in the same panel.
+#define NEAR_BYTES (HAS_WINDOWS ? WINDOW_BYTES : 4096)
+// A chunk's factors are read long before the prefetch of its blocks would reach them. So a single
+// stream of quantized weights must run more than a chunk ahead, or it reads at half the speed.
+#define AHEAD_BYTES (HAS_WINDOWS ? WINDOW_BYTES : LANES == 16 ? 8192 : 64 * PANEL)
+
 typedef struct {
     const uint32_t *weights, *rows;
     const RowScale *scales;
@@ -32,8 +38,9 @@ typedef struct {
 } Tile;
 
 void sum_tile(int format, int num_rows, int abreast, Tile *tile);
+void sum_pairs(int num_rows, Tile *tile);
 
-// For quantized weights: whole tiles of rows, or one row and several panels.
+// For other quantized weights: whole tiles of rows, or one row and several panels.
 #define MAX_BAND_ROWS 264
 
 typedef struct {
@@ -45,16 +52,4 @@ typedef struct {
     Words (*sums)[2];
 } Band;
 
-// A chunk's factors are read long before the prefetch of its blocks would reach them. So a single
-// stream must run more than a chunk ahead, or it reads at half the speed.
-#define AHEAD_BYTES (HAS_WINDOWS ? WINDOW_BYTES : LANES == 16 ? 8192 : 64 * PANEL)
-
-// Where to prefetch from, for weights in a panel that has this `end`.
-INLINE uintptr_t ahead_of(const uint32_t *weights, const uint32_t *end, const Band *band) {
-    uintptr_t ahead = (uintptr_t)weights + AHEAD_BYTES;
-    if (!HAS_WINDOWS || ahead < (uintptr_t)end) return ahead;
-    return (uintptr_t)band->following + (ahead - (uintptr_t)end);
-}
-
 void sum_band(const Matrix *matrix, const Band *band);
-void sum_pairs(const Matrix *matrix, const Band *band);
