@@ -3,6 +3,7 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -27,6 +28,8 @@ class Exchange:
 Segment = ctypes.Array[abi.Op] | Exchange
 
 _Places = dict[Value | None, abi.Rows]
+_Buffers = defaultdict[tuple[bool, int, int], list[int]]
+"""The addresses for each layout."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +46,11 @@ class Program:
 def assemble(logits: Value, runtime: Runtime, limits: StepLimits) -> Program:
     entries = [*logits.tape.entries, Entry(Kind.SAMPLE, None, logits, None)]
     loras = [entry.layer for entry in entries if entry.action == Kind.LORA and entry.layer]
-    plain = _segments(_without_adapters(entries), runtime, limits)
+    buffers: _Buffers = defaultdict(list)  # A step runs one list or the other, so they share.
+    plain = _segments(_without_adapters(entries), runtime, limits, buffers)
     return Program(
         plain,
-        _segments(entries, runtime, limits) if loras else plain,
+        _segments(entries, runtime, limits, buffers) if loras else plain,
         min((abi.Lora.from_address(layer).num_slots for layer in loras), default=0),
         logits.tape.given_width,
     )
@@ -60,9 +64,11 @@ def _without_adapters(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _segments(entries: list[Entry], runtime: Runtime, limits: StepLimits) -> list[Segment]:
+def _segments(
+    entries: list[Entry], runtime: Runtime, limits: StepLimits, buffers: _Buffers
+) -> list[Segment]:
     entries = fuse(entries)
-    places = _place_values(entries, runtime, limits)
+    places = _place_values(entries, runtime, limits, buffers)
     matrices = [entry.layer for entry in entries if entry.action == Kind.MATMUL]
     upcoming = iter(matrices[1:] + matrices[:1])
     parts = [_part(entry, places, upcoming) for entry in entries]
@@ -77,13 +83,15 @@ def _segments(entries: list[Entry], runtime: Runtime, limits: StepLimits) -> lis
     return segments
 
 
-def _place_values(entries: list[Entry], runtime: Runtime, limits: StepLimits) -> _Places:
+def _place_values(
+    entries: list[Entry], runtime: Runtime, limits: StepLimits, buffers: _Buffers
+) -> _Places:
     """Reuses a value's memory after its last reader, so all layers share a few warm buffers.
 
     Only for a value of the same layout: ops that are chained work on different rows at once.
     """
     last_reader = {value: entry for entry in entries for value in entry.inputs}
-    spare: dict[tuple[bool, int, int], list[int]] = defaultdict(list)
+    spare = deepcopy(buffers)
     layouts = {}
     places: _Places = {None: abi.Rows()}
     for entry in entries:
@@ -95,7 +103,10 @@ def _place_values(entries: list[Entry], runtime: Runtime, limits: StepLimits) ->
             if value.encoded_for:
                 stride, floats = 0, runtime.encoded_floats(value.encoded_for, max_rows)
             layouts[value] = layout = (value.is_on_logit_rows, stride, floats)
-            address = spare[layout].pop() if spare[layout] else runtime.allocate(4 * floats)
+            if spare[layout]:
+                address = spare[layout].pop()
+            else:
+                buffers[layout].append(address := runtime.allocate(4 * floats))
             places[value] = abi.Rows(address, stride, value.width, value.encoded_for)
         for value in entry.inputs:
             if last_reader[value] is entry:
