@@ -37,14 +37,14 @@ def _images(rng, count, side):
     return _chat(1, [*parts, {"type": "text", "text": "Compare these."}])
 
 
-def _schema(rng, size):
+def random_schema(rng, size):
     kinds = [{"type": "string", "maxLength": 500}, {"type": "integer"}, {"pattern": "^[a-f]+-.*$"}]
     keys = {f"k{rng.getrandbits(32)}": rng.choice(kinds) for _ in range(size)}
     return {"type": "object", "properties": keys, "required": list(keys)[:5]}
 
 
 def _tools(rng, count):
-    functions = ({"name": f"f{i}", "parameters": _schema(rng, 3)} for i in range(count))
+    functions = ({"name": f"f{i}", "parameters": random_schema(rng, 3)} for i in range(count))
     return [{"type": "function", "function": each} for each in functions]
 
 
@@ -73,7 +73,7 @@ CONSTRAINTS = {
     "early regex": (45_000, lambda r, k: {"regex": "x" * 70 + "a?" * k}),
     "late regex": (45_000, lambda r, k: {"regex": "[0-9]{66}" + ".?" * k}),
     "slow regex": (30, lambda r, k: {"regex": f"(.*[a-m].{{{k}}}[n-z])+"}),
-    "properties": (15_000, lambda r, k: {"json_schema": _schema(r, k)}),
+    "properties": (15_000, lambda r, k: {"json_schema": random_schema(r, k)}),
     "choices": (10_000, lambda r, k: {"choices": [_text(r, 80) for _ in range(k)]}),
     "tools": (128, lambda r, k: {"tools": _tools(r, k), "tool_choice": "required"}),
 }
