@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import mul
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from tokenmill.weights.code_blocks import CodeBlocks
 
 FP4_LEVELS = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 """The value of each E2M1 code."""
@@ -87,13 +90,14 @@ class Factor:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class QuantizedWeight:
-    """Always `[out, in]`. It takes a byte for each weight, so hold few at a time."""
+    """Always `[out, in]`. It may take a byte for each weight, so hold few at a time."""
 
-    codes: Tensor
-    """Uint8, one code to a byte. It need not be contiguous."""
+    stored: Tensor
+    """Uint8: one code to a byte, or rows of `blocks`. It need not be contiguous."""
     format: QuantizedFormat
     scales: tuple[Factor, ...]
     mins: tuple[Factor, ...] = ()
+    blocks: CodeBlocks | None = None
 
     def __post_init__(self) -> None:
         formats = (*self.format.scales, *self.format.mins)
@@ -103,17 +107,24 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        if self.blocks:
+            return torch.Size((len(self.stored), self.blocks.width_of(self.stored)))
+        return self.stored.shape
+
+    @property
+    def codes(self) -> Tensor:
+        """One to a byte. Blocks are unpacked each time."""
+        return self.blocks.unpack(self.stored) if self.blocks else self.stored
 
     def rows(self, span: range | Tensor) -> Self:
         """A range, which may have a step, copies nothing. A tensor of indices does."""
         index = as_index(span)
-        return self._with(self.codes[index], lambda each: Factor(each.values[index], each.groups))
+        return self._with(lambda e: Factor(e.values[index], e.groups), stored=self.stored[index])
 
     def columns(self, span: range | Tensor) -> Self:
         """The first and last groups may be left short."""
         index = as_index(span)
-        return self._with(self.codes[:, index], lambda each: each.columns(index))
+        return self._with(lambda e: e.columns(index), stored=self.codes[:, index], blocks=None)
 
     def dequantize(self) -> Tensor:
         """Gives float32. Take `rows` first to keep the result small."""
@@ -121,7 +132,7 @@ class QuantizedWeight:
         if isinstance(levels, int):
             result = self.codes.float().sub_(levels)
         else:
-            result = self.format.level_table().to(self.codes.device)[self.codes.int()]
+            result = self.format.level_table().to(self.stored.device)[self.codes.int()]
         result.mul_(_product(self.scales))
         return result.sub_(_product(self.mins)) if self.mins else result
 
@@ -130,21 +141,31 @@ class QuantizedWeight:
         pairs = zip((*self.scales, *self.mins), (*other.scales, *other.mins), strict=False)
         return self.format == other.format and all(a.groups.equal(b.groups) for a, b in pairs)
 
-    def _with(self, codes: Tensor, change: Callable[[Factor], Factor]) -> Self:
+    def _with(self, change: Callable[[Factor], Factor], **others: Any) -> Self:
         scales, mins = tuple(map(change, self.scales)), tuple(map(change, self.mins))
-        return replace(self, codes=codes, scales=scales, mins=mins)
+        return replace(self, scales=scales, mins=mins, **others)
 
 
 def join_quantized(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    blocks = parts[0].blocks if len({part.blocks for part in parts}) == 1 else None
+    join = _join_on_one_thread if blocks else torch.cat
+
     def stack(factors: Sequence[Factor]) -> Factor:
-        return Factor(torch.cat([each.values for each in factors]), factors[0].groups)
+        return Factor(join([each.values for each in factors]), factors[0].groups)
 
     return QuantizedWeight(
-        torch.cat([part.codes for part in parts]),
+        join([part.stored if blocks else part.codes for part in parts]),
         parts[0].format,
         tuple(map(stack, zip(*(part.scales for part in parts), strict=True))),
         tuple(map(stack, zip(*(part.mins for part in parts), strict=True))),
+        blocks,
     )
+
+
+def _join_on_one_thread(parts: list[Tensor]) -> Tensor:
+    """torch's threads would go on spinning, on the cores that pack the result."""
+    joined = np.concatenate([each.view(torch.uint8).numpy() for each in parts])
+    return torch.from_numpy(joined).view(parts[0].dtype)
 
 
 def as_index(span: range | Tensor) -> slice | Tensor:

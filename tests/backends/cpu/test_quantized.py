@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -11,8 +13,9 @@ from tests.support.probes import Probe, cpu_backend, randn
 from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.cpu.linear import Matrix
 from tokenmill.backends.cpu.paths import runnable_paths
+from tokenmill.weights.gguf import blocks
 from tokenmill.weights.int4 import quantize_int4
-from tokenmill.weights.quantized import Factor
+from tokenmill.weights.quantized import Factor, join_quantized
 
 # What rounding the activations to bytes costs. llama.cpp's rounding costs 5.4e-3 on normal rows.
 TOLERANCE = 6.5e-3
@@ -91,7 +94,7 @@ def test_sums_do_not_overflow_at_the_extreme_levels(path, kind):
     levels = weight.format.level_table()
     codes = torch.stack([levels.argmax(), levels.argmin()]).byte()[:, None].expand(2, 512)
     scales = [Factor(each.values[:, :1], each.groups * 0) for each in weight.scales]
-    weight = replace(weight, codes=codes, scales=tuple(scales))
+    weight = replace(weight, stored=codes, scales=tuple(scales))
     x = torch.stack([torch.ones(512), -torch.ones(512), (torch.arange(512) % 16 < 9).float()])
     ours = linear(cpu_backend(path), weight)(x)
     torch.testing.assert_close(ours, x @ weight.dequantize().T, rtol=1.6e-2, atol=0)
@@ -135,3 +138,23 @@ def test_a_matrix_takes_what_its_layout_says_and_little_more_than_its_file(kind)
     if len(stated.mins) > len(stated.scales):
         in_file -= stated.mins[1].bits_per_weight
     assert bits <= 1.06 * in_file
+
+
+@pytest.mark.parametrize("name", blocks.FORMATS)
+def test_codes_that_are_read_from_a_file_s_blocks_give_the_bits_of_unpacked_ones(path, name):
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    count = 512 // block_size + 1  # Short blocks leave the last chunk short.
+    rows = np.random.default_rng(0).integers(0, 256, (150, count * block_bytes), np.uint8)
+    read = blocks.unpack(rows, name, count * block_size)
+    # Random bytes would give scales that are not finite.
+    tame = random_quantized(name, *read.shape)
+    read = replace(read, scales=tame.scales, mins=tame.mins)
+    unpacked, x = replace(read, stored=read.codes, blocks=None), randn(3, read.shape[1])
+    even, odd = range(0, 150, 2), range(1, 150, 2)
+    expected = gated(cpu_backend(path), unpacked.rows(even), unpacked.rows(odd))(x)
+    for gate in read, unpacked:
+        assert torch.equal(gated(cpu_backend(path), gate.rows(even), read.rows(odd))(x), expected)
+    for last in read, unpacked:
+        joined = join_quantized([read.rows(range(70)), last.rows(range(70, 150))])
+        assert torch.equal(joined.codes, unpacked.codes)
+    assert torch.equal(read.columns(range(40, 300)).codes, unpacked.codes[:, 40:300])

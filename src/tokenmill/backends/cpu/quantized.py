@@ -13,6 +13,7 @@ from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.protocol import Layout
 from tokenmill.weights.alignment import align
+from tokenmill.weights.code_blocks import Plane
 from tokenmill.weights.quantized import FactorFormat, QuantizedFormat, QuantizedWeight
 
 _BLOCK, _CHUNK = 32, 256
@@ -40,7 +41,11 @@ class _FactorSource(ctypes.Structure):
 
 class _Source(ctypes.Structure):
     _fields_ = abi.fields(
-        (c_void_p, "codes"), (c_int64, "row_bytes"), (_FactorSource * _NUM_FACTORS, "factors")
+        (c_void_p, "codes"),
+        (c_int64, "row_bytes"),
+        (c_int32, "block_codes block_bytes flip"),
+        (c_int32 * len(Plane._fields) * 2, "planes"),
+        (_FactorSource * _NUM_FACTORS, "factors"),
     )
 
 
@@ -83,7 +88,7 @@ def pack_codes(
     # Wide levels have only loops with one scale to a block.
     codes.is_split = codes.max_level < 64 and (stated.group_size or _BLOCK) % _BLOCK != 0
     group = _BLOCK >> codes.is_split
-    aligned = [align(half, group, _BLOCK) for half in halves]
+    aligned = [(half, None) if half.blocks else align(half, group, _BLOCK) for half in halves]
     weights, order = [weight for weight, _ in aligned], aligned[0][1]
     codes.width = weights[0].shape[1]
     if order is not None:
@@ -92,9 +97,12 @@ def pack_codes(
 
     sources = (_Source * len(weights))()
     # The sources point into these.
-    held = [_with_dense_rows(weight.codes) for weight in weights]
-    for source, tensor in zip(sources, held, strict=True):
+    held = [_with_dense_rows(weight.stored) for weight in weights]
+    for source, weight, tensor in zip(sources, weights, held, strict=True):
         source.codes, source.row_bytes = tensor.data_ptr(), tensor.stride(0)
+        if blocks := weight.blocks:
+            source.block_codes, source.block_bytes = blocks.num_codes, blocks.num_bytes
+            source.flip, source.planes = blocks.flip, blocks.planes
     for which, (kept, shift, offset, groups, values) in _place_factors(weights, group, codes):
         codes.factors[which] = _Factor(kept.number, shift, offset)
         held += [groups, *values]

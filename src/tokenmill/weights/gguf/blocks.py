@@ -1,14 +1,14 @@
-"""Unpacks GGUF's blocks into codes, scales and mins, without changing a value."""
+"""Reads GGUF's blocks as codes, scales and mins, without changing a value."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import float16, int8, uint8
 
+from tokenmill.weights.code_blocks import Bytes, CodeBlocks, Plane, field_of, spread
 from tokenmill.weights.quantized import (
     FP4_LEVELS,
     Factor,
@@ -17,112 +17,67 @@ from tokenmill.weights.quantized import (
     QuantizedWeight,
 )
 
-Bytes = NDArray[Any]
-"""An array of uint8, a type which numpy's annotations lose in a shift."""
-
-_BYTES_AT_ONCE = 1 << 18
-"""Each pass over this many bytes finds them in the processor's cache."""
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _PER_32, _PER_256 = FactorFormat(float16, 32), FactorFormat(float16, 256)
+
+_Field = Callable[[int, int], Bytes]
+"""Gives `[blocks, size]` for a start and a size."""
 
 
 @dataclass(frozen=True, slots=True)
 class _BlockType:
     format: QuantizedFormat
-    sizes: tuple[int, ...]
-    """The bytes of each field of a block."""
-    unpack: Callable[..., tuple[Bytes, ...]]
-    """From the fields, each `[blocks, size]`, to the bytes of the codes, scales and mins."""
+    codes: CodeBlocks
+    factors: Callable[[_Field], tuple[Bytes, ...]]
+    """Gives the bytes of the scales and mins."""
 
 
 def unpack(rows: Bytes, type_name: str, width: int) -> QuantizedWeight:
-    """`rows` is `[out, bytes of a row]`."""
-    block_type = _TYPES[type_name]
-    format_ = block_type.format
-    factor_formats = (*format_.scales, *format_.mins)
-    codes = torch.empty(len(rows), width, dtype=uint8)
-    values = [
-        torch.empty(len(rows), width // (each.group_size or width), dtype=each.dtype)
-        for each in factor_formats
-    ]
-    targets = [tensor.view(uint8).numpy() for tensor in (codes, *values)]
-    # A field is copied as one item, since numpy is slow on short rows of bytes.
-    layout = np.dtype([("", f"V{size}") for size in block_type.sizes])
-    step = max(1, _BYTES_AT_ONCE // rows.shape[1])
-    for first in range(0, len(rows), step):
-        blocks = rows[first : first + step].reshape(-1).view(layout)
-        fields = [blocks[name].copy()[:, None].view(np.uint8) for name in layout.names or ()]
-        for target, result in zip(targets, block_type.unpack(*fields), strict=True):
-            target[first : first + step] = result.reshape(-1, target.shape[1])
+    """`rows` is `[out, bytes of a row]`. The codes stay in it."""
+    kind = _TYPES[type_name]
+    format_ = kind.format
+    values = kind.factors(partial(field_of, rows.reshape(-1, kind.codes.num_bytes)))
     factors = tuple(
-        Factor.regular(each, width, stated.group_size)
-        for each, stated in zip(values, factor_formats, strict=True)
+        Factor.regular(
+            torch.from_numpy(each.reshape(len(rows), -1)).view(stated.dtype),
+            width,
+            stated.group_size,
+        )
+        for each, stated in zip(values, (*format_.scales, *format_.mins), strict=True)
     )
-    num_scales = len(format_.scales)
-    return QuantizedWeight(codes, format_, factors[:num_scales], factors[num_scales:])
+    scales, mins = factors[: len(format_.scales)], factors[len(format_.scales) :]
+    return QuantizedWeight(torch.from_numpy(rows), format_, scales, mins, kind.codes)
 
 
-def _spread(packed: Bytes, bits: int, run: int) -> Bytes:
-    """A byte for each number. `run` bytes give their lowest `bits` first, then the next, and on."""
-    packed = np.ascontiguousarray(packed)
-    result = np.empty((packed.size // run, 8 // bits), f"V{run}")
-    for index in range(8 // bits):
-        numbers = (packed >> index * bits) & ((1 << bits) - 1)
-        result[:, index] = numbers.reshape(-1).view(result.dtype)
-    return result.view(np.uint8).reshape(len(packed), -1)
+def _scale(field: _Field) -> tuple[Bytes, ...]:
+    return (field(0, 2),)
 
 
-def _five_bits(high: Bytes, low: Bytes) -> Bytes:
-    top = np.unpackbits(high.reshape(-1), bitorder="little").reshape(len(high), -1)
-    codes: Bytes = _spread(low, 4, 16) | top << 4
-    return codes
+def _scale_and_added_min(field: _Field) -> tuple[Bytes, ...]:
+    return field(0, 2), (field(2, 2).view(np.uint16) ^ 0x8000).view(np.uint8)
 
 
-def _negated(halves: Bytes) -> Bytes:
-    """Q4_1 and Q5_1 add their min."""
-    return (halves.view(np.uint16) ^ 0x8000).view(np.uint8)
+def _q2_k(field: _Field) -> tuple[Bytes, ...]:
+    small = field(0, 16)
+    return small & 15, field(80, 2), small >> 4, field(82, 2)
 
 
-def _q2_k(small: Bytes, codes: Bytes, scale: Bytes, min_: Bytes) -> tuple[Bytes, ...]:
-    return _spread(codes, 2, 32), small & 15, scale, small >> 4, min_
+def _q3_k(field: _Field) -> tuple[Bytes, ...]:
+    return (spread(field(96, 8), 4, 8) | spread(field(104, 4), 2, 4) << 4) - 32, field(108, 2)
 
 
-def _q3_k(high: Bytes, low: Bytes, small: Bytes, scale: Bytes) -> tuple[Bytes, ...]:
-    small_scales = _spread(small[:, :8], 4, 8) | _spread(small[:, 8:], 2, 4) << 4
-    return _spread(low, 2, 32) | _spread(high, 1, 32) << 2, small_scales - 32, scale
-
-
-def _with_six_bit_factors(
-    codes: Bytes, scale: Bytes, min_: Bytes, small: Bytes
-) -> tuple[Bytes, ...]:
+def _six_bit_factors(field: _Field) -> tuple[Bytes, ...]:
     """Four scales and four mins have a byte each, whose top bits help out the other four."""
-    scales, mins, rest = small.view(np.uint32).T
+    head = field(0, 16)
+    _, scales, mins, rest = head.view(np.uint32).T.copy()
     six, four, two = 0x3F3F3F3F, 0x0F0F0F0F, 0x30303030
     scales = np.stack([scales & six, rest & four | scales >> 2 & two], 1).view(np.uint8)
     mins = np.stack([mins & six, rest >> 4 & four | mins >> 2 & two], 1).view(np.uint8)
-    return codes, scales, scale, mins, min_
+    return scales, field_of(head, 0, 2), mins, field_of(head, 2, 2)
 
 
-def _q4_k(scale: Bytes, min_: Bytes, small: Bytes, codes: Bytes) -> tuple[Bytes, ...]:
-    return _with_six_bit_factors(_spread(codes, 4, 32), scale, min_, small)
-
-
-def _q5_k(scale: Bytes, min_: Bytes, small: Bytes, high: Bytes, low: Bytes) -> tuple[Bytes, ...]:
-    codes = _spread(low, 4, 32) | _spread(high, 1, 32) << 4
-    return _with_six_bit_factors(codes, scale, min_, small)
-
-
-def _q6_k(low: Bytes, high: Bytes, small: Bytes, scale: Bytes) -> tuple[Bytes, ...]:
-    return _spread(low, 4, 64) | _spread(high, 2, 32) << 4, small, scale
-
-
-def _iq4_xs(scale: Bytes, high: Bytes, low: Bytes, codes: Bytes) -> tuple[Bytes, ...]:
-    small_scales = _spread(low, 4, 1) | _spread(high, 2, 1) << 4
-    return _spread(codes, 4, 16), small_scales - 32, scale
-
-
-def _nibbles(scale: Bytes, codes: Bytes) -> tuple[Bytes, ...]:
-    return _spread(codes, 4, 16), scale
+def _iq4_xs(field: _Field) -> tuple[Bytes, ...]:
+    return (spread(field(4, 4), 4, 1) | spread(field(2, 2), 2, 1) << 4) - 32, field(0, 2)
 
 
 def _k_with_mins(name: str, bits: int, group_size: int, factor_bits: int) -> QuantizedFormat:
@@ -131,48 +86,68 @@ def _k_with_mins(name: str, bits: int, group_size: int, factor_bits: int) -> Qua
 
 
 _TYPES = {
-    format_.name: _BlockType(format_, sizes, function)
-    for format_, sizes, function in (
-        (QuantizedFormat("Q8_0", 8, 128, (_PER_32,)), (2, 32), lambda d, codes: (codes ^ 128, d)),
-        (QuantizedFormat("Q4_0", 4, 8, (_PER_32,)), (2, 16), _nibbles),
-        (
+    each.format.name: each
+    for each in (
+        _BlockType(
+            QuantizedFormat("Q8_0", 8, 128, (_PER_32,)),
+            CodeBlocks(32, 34, (Plane(2, 8, 32),), flip=128),
+            _scale,
+        ),
+        _BlockType(
+            QuantizedFormat("Q4_0", 4, 8, (_PER_32,)),
+            CodeBlocks(32, 18, (Plane(2, 4, 16),)),
+            _scale,
+        ),
+        _BlockType(
             QuantizedFormat("Q4_1", 4, 0, (_PER_32,), (_PER_32,)),
-            (2, 2, 16),
-            lambda d, min_, codes: (_spread(codes, 4, 16), d, _negated(min_)),
+            CodeBlocks(32, 20, (Plane(4, 4, 16),)),
+            _scale_and_added_min,
         ),
-        (
+        _BlockType(
             QuantizedFormat("Q5_0", 5, 16, (_PER_32,)),
-            (2, 4, 16),
-            lambda d, high, low: (_five_bits(high, low), d),
+            CodeBlocks(32, 22, (Plane(6, 4, 16), Plane(2, 1, 1))),
+            _scale,
         ),
-        (
+        _BlockType(
             QuantizedFormat("Q5_1", 5, 0, (_PER_32,), (_PER_32,)),
-            (2, 2, 4, 16),
-            lambda d, min_, high, low: (_five_bits(high, low), d, _negated(min_)),
+            CodeBlocks(32, 24, (Plane(8, 4, 16), Plane(4, 1, 1))),
+            _scale_and_added_min,
         ),
-        (_k_with_mins("Q2_K", 2, 16, 4), (16, 64, 2, 2), _q2_k),
-        (
+        _BlockType(_k_with_mins("Q2_K", 2, 16, 4), CodeBlocks(256, 84, (Plane(16, 2, 32),)), _q2_k),
+        _BlockType(
             QuantizedFormat("Q3_K", 3, 4, (FactorFormat(int8, 16, 6), _PER_256)),
-            (32, 64, 12, 2),
+            CodeBlocks(256, 110, (Plane(32, 2, 32), Plane(0, 1, 32))),
             _q3_k,
         ),
-        (_k_with_mins("Q4_K", 4, 32, 6), (2, 2, 12, 128), _q4_k),
-        (_k_with_mins("Q5_K", 5, 32, 6), (2, 2, 12, 32, 128), _q5_k),
-        (
-            QuantizedFormat("Q6_K", 6, 32, (FactorFormat(int8, 16), _PER_256)),
-            (128, 64, 16, 2),
-            _q6_k,
+        _BlockType(
+            _k_with_mins("Q4_K", 4, 32, 6),
+            CodeBlocks(256, 144, (Plane(16, 4, 32),)),
+            _six_bit_factors,
         ),
-        (QuantizedFormat("IQ4_NL", 4, _IQ4_LEVELS, (_PER_32,)), (2, 16), _nibbles),
-        (
+        _BlockType(
+            _k_with_mins("Q5_K", 5, 32, 6),
+            CodeBlocks(256, 176, (Plane(48, 4, 32), Plane(16, 1, 32))),
+            _six_bit_factors,
+        ),
+        _BlockType(
+            QuantizedFormat("Q6_K", 6, 32, (FactorFormat(int8, 16), _PER_256)),
+            CodeBlocks(256, 210, (Plane(0, 4, 64), Plane(128, 2, 32))),
+            lambda field: (field(192, 16), field(208, 2)),
+        ),
+        _BlockType(
+            QuantizedFormat("IQ4_NL", 4, _IQ4_LEVELS, (_PER_32,)),
+            CodeBlocks(32, 18, (Plane(2, 4, 16),)),
+            _scale,
+        ),
+        _BlockType(
             QuantizedFormat("IQ4_XS", 4, _IQ4_LEVELS, (FactorFormat(int8, 32, 6), _PER_256)),
-            (2, 2, 4, 128),
+            CodeBlocks(256, 136, (Plane(8, 4, 16),)),
             _iq4_xs,
         ),
-        (
+        _BlockType(
             QuantizedFormat("MXFP4", 4, FP4_LEVELS, (FactorFormat(torch.float8_e8m0fnu, 32),)),
-            (1, 16),
-            _nibbles,
+            CodeBlocks(32, 17, (Plane(1, 4, 16),)),
+            lambda field: (field(0, 1),),
         ),
     )
 }

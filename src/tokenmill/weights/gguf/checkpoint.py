@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.gguf.blocks import FORMATS, Bytes, unpack
+from tokenmill.weights.code_blocks import Bytes
+from tokenmill.weights.gguf.blocks import FORMATS, unpack
 from tokenmill.weights.gguf.header import read_header
 from tokenmill.weights.gguf.metadata import Config, Metadata
 from tokenmill.weights.gguf.reader import Readers, Source, unused_tensor

@@ -26,10 +26,17 @@ typedef struct {
     Floats scales[2], offsets[2];
 } Affine;
 
+typedef struct {
+    int32_t start, bits, run;
+} Plane;
+
 // A checkpoint's matrix, or one half of a gated one. quantized.py mirrors this.
 typedef struct {
     const uint8_t *codes;
     int64_t row_bytes;
+    // As `CodeBlocks`, or zeros if each code has a byte.
+    int32_t block_codes, block_bytes, flip;
+    Plane planes[2];
     struct {
         // In the type that is kept, and with a byte for each 4-bit value.
         const uint8_t *values;

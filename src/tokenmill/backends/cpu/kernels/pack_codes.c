@@ -1,10 +1,56 @@
 // Puts a checkpoint's quantized matrix into panels, once, at load.
 #include "codes.h"
 
+typedef uint8_t Group __attribute__((vector_size(GROUP_COLUMNS)));
+typedef uint64_t GroupHalves __attribute__((vector_size(GROUP_COLUMNS)));
+
+// Where a plane has its bits of a group's codes, from the start of their chunk.
+typedef struct {
+    int byte, shift;
+} Place;
+typedef Place Places[2][CHUNK_COLUMNS / GROUP_COLUMNS];
+
 typedef struct {
     const Matrix *matrix;
     const Source *sources;
+    Places places[2];
 } Packing;
+
+static void find_places(const Source *source, Places places) {
+    for (int plane = 0; plane < 2 && source->planes[plane].bits; plane++)
+        for (int at = 0; at < CHUNK_COLUMNS; at += GROUP_COLUMNS) {
+            int bits = source->planes[plane].bits, run = source->planes[plane].run;
+            int start = source->planes[plane].start;
+            start += at / source->block_codes * source->block_bytes;
+            int code = at % source->block_codes, per_byte = 8 / bits;
+            places[plane][at / GROUP_COLUMNS] = (Place){
+                start + code / (run * per_byte) * run + code % run, code / run % per_byte * bits};
+        }
+}
+
+INLINE GroupHalves read_plane(const uint8_t *chunk, Place place, int bits, int run) {
+    const uint64_t ones = 0x0101010101010101;
+    const uint8_t *from = chunk + place.byte;
+    GroupHalves x;
+    if (run == 1) {
+        x = (GroupHalves){from[0] * ones, from[1] * ones} & 0x8040201008040201;
+        return (GroupHalves)((Group)x != 0) & ones;
+    }
+    memcpy(&x, from, sizeof x);
+    return x >> place.shift & ((1u << bits) - 1) * ones;
+}
+
+// Gives a byte for each code of a chunk that lies in a file's blocks.
+INLINE const uint8_t *read_codes(const Source *source, const Places places, const uint8_t *chunk,
+                                 int count, Group *restrict codes) {
+    const Plane low = source->planes[0], high = source->planes[1];
+    for (int group = 0; group < 2 * count; group++) {
+        GroupHalves x = read_plane(chunk, places[0][group], low.bits, low.run);
+        if (high.bits) x |= read_plane(chunk, places[1][group], high.bits, high.run) << low.bits;
+        codes[group] = (Group)x ^ (uint8_t)source->flip;
+    }
+    return (const uint8_t *)codes;
+}
 
 INLINE void pack_factor(int type, const Source *source, int which, int output, int column,
                         int first, int count, uint8_t *to) {
@@ -78,7 +124,17 @@ static void pack_panel(const void *work, int panel, int thread) {
                 FOR_TYPE(factor.type, pack_factor(TYPE, source, which, output, column, first, kept,
                                                   (uint8_t *)to + factor.offset * PANEL))
             }
-            const uint8_t *row = source->codes + output * source->row_bytes + start;
+            const uint8_t *row = source->codes + output * source->row_bytes;
+            Group read[CHUNK_COLUMNS / GROUP_COLUMNS];
+            if (source->block_codes) {
+                int chunk_bytes = CHUNK_COLUMNS / source->block_codes * source->block_bytes;
+                row += start / CHUNK_COLUMNS * chunk_bytes;
+                // The processor does not follow this many rows by itself.
+                prefetch_span(row + chunk_bytes, chunk_bytes);
+                row = read_codes(source, packing->places[column / per_panel], row, count, read);
+            } else {
+                row += start;
+            }
             int format = matrix->format;
             if (format == FORMAT_BYTES) spread_codes(FORMAT_BYTES, row, count, column, words);
             else spread_codes(format, row, count, column, words);
@@ -120,6 +176,8 @@ EXPORT bool tokenmill_pack_codes(Runtime *runtime, Matrix *matrix, const Source 
     matrix->panels = tokenmill_allocate(runtime, num_panels(matrix) * panel_words(matrix) * 4);
     if (!matrix->panels || !reserve_scratch(runtime, matrix_scratch_bytes(matrix))) return false;
     Packing packing = {matrix, sources};
+    for (int half = 0; half <= matrix->is_gated; half++)
+        find_places(sources + half, packing.places[half]);
     pool_run(runtime->pool, pack_panel, &packing, num_panels(matrix));
     return true;
 }

@@ -23,9 +23,10 @@ void reorder_pairs(uint32_t *chunk, bool is_undone) {
         uint8_t *factors = (uint8_t *)chunk + at / NUM_PAIRS * MINS_AT + at % NUM_PAIRS * 2 * PANEL;
         uint8_t old[2 * PANEL];
         memcpy(old, factors, sizeof old);
-        for (int byte = 0; byte < 2 * PANEL; byte++)
-            factors[byte] = old[is_undone ? byte % PANEL * 2 + byte / PANEL
-                                          : byte % 2 * PANEL + byte / 2];
+        for (int i = 0; is_undone && i < PANEL; i++)
+            factors[i] = old[2 * i], factors[PANEL + i] = old[2 * i + 1];
+        for (int i = 0; !is_undone && i < PANEL; i++)
+            ((uint16_t *)factors)[i] = old[i] | old[PANEL + i] << 8;
     }
     for (int pair = 0; pair < NUM_PAIRS; pair++)
         for (int at = 0; at < PAIR_WORDS / 2; at += LANES) {
