@@ -1,15 +1,15 @@
 """The whole product from outside: Cog's server under load, its memory, and the time to start."""
 
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.engines.tokenmill import run, start_engine
+from benchmarks.first_token import PREDICT, first_byte
 from benchmarks.inputs import model_folder, passages, tokenizer
 from benchmarks.limits import cache_bytes_per_token
 from benchmarks.timing import Figures, ratios, seconds_of, spread
-from tests.support.server import TOKENMILL, clean_environment, running_server
+from tests.support.server import running_server
 from tokenmill.engine.request import Request
 
 _CALLERS = 16
@@ -27,20 +27,10 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush
 def serving(model: str, rounds: int) -> Figures:
     yield from _over_http(model, rounds)
     folder = model_folder(model)
-    ours = [*TOKENMILL, "predict", "-i", "prompt=Hello", "-i", "max_tokens=1", "-i", "seed=0"]
     theirs = [sys.executable, "-c", _TRANSFORMERS_FIRST_TOKEN, str(folder)]
-
-    def first_byte(command: list[str]) -> float:
-        start = time.perf_counter()
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(command, env=clean_environment(model=folder), **pipes) as process:
-            if not process.stdout.read(1):
-                raise RuntimeError(f"{command[:3]} printed nothing.")
-            seconds = time.perf_counter() - start
-            process.communicate()
-        return seconds
-
-    shares = ratios(lambda _: first_byte(ours), lambda _: first_byte(theirs), rounds)
+    shares = ratios(
+        lambda _: first_byte(PREDICT, folder), lambda _: first_byte(theirs, folder), rounds
+    )
     yield "Process start to first token ÷ transformers'", spread(shares)
 
 

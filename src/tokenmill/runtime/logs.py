@@ -27,13 +27,13 @@ class _ServerHandler(logging.Handler):
 @contextmanager
 def loading(model: object) -> Iterator[None]:
     """Shows a spinner on a terminal, and writes nothing to a file or a pipe."""
+    if not sys.stderr.isatty():
+        yield
+        return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(
-        *columns, console=console, transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         bar.add_task(f"Loading {model}")
         yield

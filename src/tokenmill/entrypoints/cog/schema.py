@@ -101,7 +101,9 @@ def _input(parameter: ast.arg, call: ast.expr, source: str) -> Schema:
 
 
 def _literal(node: ast.expr, source: str) -> Any:
-    text = ast.get_source_segment(source, node) or ""
+    # `ast.get_source_segment` would go through the whole source each time, a character at a time.
+    lines = source.encode().splitlines(keepends=True)[node.lineno - 1 : node.end_lineno]
+    text = b"".join([*lines[:-1], lines[-1][: node.end_col_offset]])[node.col_offset :].decode()
     if not isinstance(node, ast.Constant):
         raise ValueError(f"Cog reads only literals, not {text}")
     if isinstance(node.value, str) and text[1:-1] != node.value:

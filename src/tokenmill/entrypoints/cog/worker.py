@@ -33,6 +33,7 @@ from tokenmill.runtime.logs import configure_logging
 from tokenmill.runtime.prediction import Prediction, pause_among
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings, read_settings
+from tokenmill.runtime.startup import import_torch
 from tokenmill.runtime.telemetry import Telemetry
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class Worker:
             front = self._open_front(settings, lifeline) if lifeline else None
             folder = find_model(settings.model, str(cog_weights) if cog_weights else None)
             log.info("Loading %s", folder)
+            import_torch()
             self._service = Service(folder, settings)
             atexit.register(self._service.close)
             log.info("\n".join(self._service.describe()))

@@ -1,0 +1,14 @@
+"""For programs of our own, whose collector is ours to tune."""
+
+import gc
+from importlib import import_module
+
+
+def import_torch() -> None:
+    """Its objects last as long as the process. The collector would walk them again and again."""
+    gc.disable()
+    try:
+        import_module("torch")
+    finally:
+        gc.freeze()
+        gc.enable()
