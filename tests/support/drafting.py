@@ -23,12 +23,13 @@ def always_drafting():
         yield
 
 
-def answers(requests, model, draft=None, drafter=None, **options):
-    """The requests' outputs, asked together and then in turn, and the engine's counts."""
+def answers(requests, model, draft=None, drafter=None, again=True, **options):
+    """The requests' outputs, asked together and then `again` in turn, and the engine's counts."""
     with always_drafting():
         engine = Engine(model, EngineOptions(**{"kv_cache_tokens": 1024} | options), draft, drafter)
         try:
             together = list(map(drain, engine.submit_all(requests)))
-            return together + [drain(engine.submit(each)) for each in requests], engine.stats()
+            in_turn = [drain(engine.submit(each)) for each in requests if again]
+            return together + in_turn, engine.stats()
         finally:
             engine.shutdown()

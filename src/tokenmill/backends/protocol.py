@@ -121,6 +121,8 @@ class AttentionSpec:
     """Float32 `[positions]`, shared by layers. Multiplies the query at each position."""
     is_bidirectional: bool = False
     """Whether rows see up to `Batch.last_visible`. A window still begins where it did."""
+    skips_first: bool = False
+    """Whether later rows do not see position 0. Not with a window, or where rows see ahead."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +220,15 @@ class LoraLinear(Protocol):
         """Replaces all that the slot held, after any step in flight. None empties it."""
 
 
+class HiddenStates(Protocol):
+    """A row of numbers for each position, in the pages of the cache and rounded to 16 bits."""
+
+    def keep(self, x: Tensor, step: Step) -> None: ...
+
+    def previous(self, step: Step) -> Tensor:
+        """For each row, what was kept at the position before its own. Position 0 gets zeros."""
+
+
 class Backend(Protocol):
     @property
     def name(self) -> str: ...
@@ -283,6 +294,12 @@ class Backend(Protocol):
         reads that layer's cache. Layers may differ in their heads, which are up to 512 wide.
         """
 
+    def fill_cache(self, layer: Attention, qkv: Tensor, step: Step) -> None:
+        """Caches the keys and values as a result of `attention` would, and attends to nothing."""
+
+    def hidden_states(self, width: int) -> HiddenStates:
+        """Neither of its methods can follow `logit_rows`."""
+
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         """Goes on from `Batch.state_reads`, and fills the slots of `Batch.state_writes`."""
 
@@ -318,6 +335,13 @@ class Backend(Protocol):
         """Allocates the cache and does all one-time work, so that no step pauses for it.
 
         None gives the layers with a window `num_pages` too.
+        """
+
+    def compile_draft(self, forward: Forward) -> Launch:
+        """A second pass over the same cache, for steps within `StepLimits.for_drafts`.
+
+        Called before `cache_budget`, and its result only after `compile`. It has neither adapters
+        nor recurrent layers, and `Batch.carried` means its own last step.
         """
 
     def close(self) -> None:

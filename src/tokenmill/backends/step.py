@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,6 +46,10 @@ class StepLimits:
     """Whether a page takes memory only once it has been used."""
     min_prefill_tokens: int = 16
     """A smaller chunk would hardly shorten a step."""
+
+    def for_drafts(self) -> StepLimits:
+        most = self.free_rows
+        return replace(self, max_tokens=most, max_sequences=most, max_logit_rows=most)
 
 
 @dataclass(frozen=True, slots=True)

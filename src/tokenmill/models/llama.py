@@ -3,7 +3,7 @@
 Most families subclass it, and replace the methods that make the blocks in which they differ.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -48,6 +48,14 @@ class Mixer(Protocol):
     """Whether the back ends can drop rows between the block and `out`."""
 
     def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+
+
+class Tap(Protocol):
+    """Reads the residual stream of every row, as a `DraftHead` does."""
+
+    taps: Sequence[int]
+
+    def remember(self, tapped: Sequence[Tensor], step: Step) -> None: ...
 
 
 class Layer:
@@ -96,12 +104,22 @@ class Llama(Family):
         ]
         self.layers[-1].drops_rows = self.layers[-1].mixer.can_drop_rows
         self.last_norm = self.final_norm(build)
+        self._draft_head: Tap | None = None
+
+    def feed(self, draft_head: Tap) -> None:
+        self._draft_head = draft_head
+        self.layers[-1].drops_rows &= len(self.layers) not in draft_head.taps
 
     def forward(self, step: Step) -> Tensor:
         x = self.embed(step)  # [rows, hidden_size]
         residual: Tensor | None = None
-        for layer in self.layers:
+        head, tapped = self._draft_head, []
+        for count, layer in enumerate(self.layers, 1):
             x, residual = layer(x, residual, step)
+            if head and count in head.taps:
+                tapped.append(self.ops.add(x, residual))
+                if count == head.taps[-1]:
+                    head.remember(tapped, step)
         if not self.layers[-1].drops_rows:
             x, residual = self.ops.logit_rows(x, residual, step)
         return self.last_norm(x, residual)[0]

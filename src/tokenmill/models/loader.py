@@ -13,6 +13,7 @@ from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture, read_architecture
 from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.config import Config, UnsupportedError
+from tokenmill.models.draft_heads.eagle3 import is_eagle3
 from tokenmill.models.families import FAMILIES, VISION_WRAPPERS
 from tokenmill.models.loading.source import WeightSource
 from tokenmill.models.options import ModelOptions
@@ -47,6 +48,8 @@ def check_config(path: Path, options: ModelOptions | None = None) -> None:
     Without `options` no setting or device has a say, as for a download for another machine.
     """
     config = read_config(path)
+    if is_eagle3(config):
+        return  # Only the model that it is to draft for can tell whether it fits.
     if options:
         check_device(config, options)
     plan_model(path, config, options or ModelOptions())
@@ -68,8 +71,19 @@ def check_device(config: Config, options: ModelOptions) -> None:
 def load_model(path: Path, options: ModelOptions) -> Model:
     """Loads a folder or a GGUF file. Of a vision checkpoint, it loads the language model."""
     config = read_config(path)
+    if is_eagle3(config):
+        raise SetupError(
+            f"{path} is an EAGLE-3 head. Serve the model that it was trained for, and give the "
+            "head as TOKENMILL_DRAFT_MODEL."
+        )
     check_device(config, options)
     plan = plan_model(path, config, options)
+    is_tuned_and_whole = isinstance(plan, Architecture) and options.tensor_parallel == 1
+    if isinstance(options.draft_head, Path) and not is_tuned_and_whole:
+        raise SetupError(
+            "TOKENMILL_DRAFT_MODEL is an EAGLE-3 head, which drafts only for a tuned family, and "
+            "without TOKENMILL_TENSOR_PARALLEL. Set it to none."
+        )
     checkpoint = open_checkpoint(path)
     for note in checkpoint.notes:
         logger.warning("%s", note)

@@ -1,6 +1,7 @@
 """How a model is to be served."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from tokenmill.backends.protocol import BackendOptions
@@ -15,3 +16,5 @@ class ModelOptions:
     tensor_parallel: int = 1
     quantize: Quantization | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    draft_head: Path | Literal["own"] | None = None
+    """An EAGLE-3 head's folder, or the checkpoint's own MTP layer if it has one."""

@@ -69,6 +69,8 @@ class Drafter(Protocol):
 
 class Model(Protocol):
     info: ModelInfo
+    drafter: Drafter | None = None
+    """Its draft head, if it was loaded with one."""
 
     def cache_budget(self) -> CacheBudget:
         """Measured from the memory that is free now, before `open_cache`."""

@@ -9,6 +9,8 @@ from tokenmill.backends.selection import fall_back
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
+from tokenmill.models.draft_heads.loading import NewDraftHead, find_draft_head
+from tokenmill.models.llama import Llama
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.shard import Peers, Shard
 from tokenmill.models.loading.sizes import Slice
@@ -32,6 +34,7 @@ class TunedModel(Model):
         context_length: int | None = None,
         peers: Peers | None = None,
         options: BackendOptions | None = None,
+        new_draft_head: NewDraftHead | None = None,
     ) -> None:
         options, served = options or BackendOptions(), architecture.context_length(context_length)
         shard = Shard(peers.rank, peers.size) if peers else Shard()
@@ -47,6 +50,10 @@ class TunedModel(Model):
         )
         family, head = architecture.build(build)
         self.architecture, self._family = architecture, family
+        if draft_head := new_draft_head and new_draft_head(build, family, head):
+            assert isinstance(family, Llama)
+            family.feed(draft_head)
+            self.drafter = draft_head.compile()
         self._forward: Forward = lambda step: head(family.forward(step))
         self.backend, self._lora_targets = backend, build.lora_targets
         self._launch: Launch | None = None
@@ -113,7 +120,8 @@ def load_tuned(
         architecture, read = find_language_model(
             checkpoint, architecture, options.quantize, options.kv_cache_dtype
         )
-        rest = options.context_length, peers, options.backend
+        new_draft_head = find_draft_head(architecture, checkpoint, options)
+        rest = options.context_length, peers, options.backend, new_draft_head
         model = TunedModel(architecture, read, backend, *rest)
         if not peers or peers.rank == 0:  # The others skip what counts once.
             checkpoint.check_all_read()

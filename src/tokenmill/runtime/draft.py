@@ -7,6 +7,8 @@ from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.config import UnsupportedError
+from tokenmill.models.draft_heads.eagle3 import is_eagle3
+from tokenmill.models.draft_heads.loading import naming_the_draft
 from tokenmill.models.loader import ModelOptions, load_model
 from tokenmill.models.protocol import Model
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -14,15 +16,21 @@ from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 def load_draft(path: Path, tokenizer: Tokenizer, options: ModelOptions) -> Model:
     """`tokenizer` and `options` are the served model's. Raises `SetupError`."""
-    try:
+    with naming_the_draft(path):
         _check_tokens(tokenizer, load_tokenizer(path))
         own = draft_options(options)
         if own.backend.device.type == "cpu" and _can_be_int8(path):
             # That nearly halves a draft's time, and no output depends on it.
             own = replace(own, quantize="int8")
         return load_model(path, own)
-    except SetupError as error:
-        raise SetupError(f"TOKENMILL_DRAFT_MODEL ({path}) cannot be used. {error}") from error
+
+
+def with_draft_head(options: ModelOptions, draft: Path | None, is_auto: bool) -> ModelOptions:
+    """A head is loaded with the served model, and any other draft after it."""
+    if not draft:
+        return replace(options, draft_head="own" if is_auto else None)
+    with naming_the_draft(draft):
+        return replace(options, draft_head=draft if is_eagle3(read_config(draft)) else None)
 
 
 def draft_options(served: ModelOptions) -> ModelOptions:

@@ -59,9 +59,10 @@ class Service:
             from tokenmill.models.loader import load_model
             from tokenmill.models.quantized_copy import QuantizedCopy, would_pay
             from tokenmill.processing.processor import InputProcessor, Limits
-            from tokenmill.runtime.draft import load_draft
+            from tokenmill.runtime.draft import load_draft, with_draft_head
 
             options = model_options(settings, files.adapter is not None)
+            options = with_draft_head(options, files.draft, drafts_by_default(settings))
             model = load_model(files.weights, options)
             on_failure.callback(model.close)
             self.model_info = model.info
@@ -86,13 +87,14 @@ class Service:
             )
             self.loras = Loras(model, lora, files.adapter)
             on_failure.callback(self.loras.close)
-            draft = load_draft(files.draft, self.tokenizer, options) if files.draft else None
-            if draft:
+            draft, self.draft_copy = None, None
+            if files.draft and not model.drafter:
+                draft = load_draft(files.draft, self.tokenizer, options)
                 on_failure.callback(draft.close)
-            self.draft_copy = None
-            if not draft and drafts_by_default(settings) and would_pay(model):
+            elif drafts_by_default(settings) and not model.drafter and would_pay(model):
                 self.draft_copy = QuantizedCopy(model, files.weights, memory_share)
-            drafting = draft.info if draft else self.draft_copy
+            drafter = model.drafter or self.draft_copy
+            drafting = draft.info if draft else drafter
             self._draft_description = f"Draft model: {drafting.description}" if drafting else ""
             engine = _fill(
                 EngineOptions,
@@ -101,7 +103,7 @@ class Service:
                 max_queue=max_queue,
                 memory_share=memory_share,
             )
-            self.engine = Engine(model, engine, draft, self.draft_copy)
+            self.engine = Engine(model, engine, draft, drafter)
             on_failure.pop_all()
         return_freed_memory()
         if self.draft_copy:

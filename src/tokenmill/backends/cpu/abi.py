@@ -11,7 +11,8 @@ MAX_LANES = 16
 
 Kind = IntEnum(
     "Kind",
-    "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN MATMUL LORA EXPERTS ATTEND DELTA SAMPLE",
+    "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN KEEP RECALL "
+    "MATMUL LORA EXPERTS ATTEND DELTA SAMPLE",
     start=0,
 )
 CacheType = IntEnum("CacheType", "FP16 BF16 INT8", start=0)
@@ -44,7 +45,7 @@ class PoolPart(ctypes.Structure):
 class Attention(ctypes.Structure):
     _fields_ = fields(
         (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs cache_type"),
-        (c_int32, "key_width value_width head_bytes is_bidirectional shares_cache"),
+        (c_int32, "key_width value_width head_bytes is_bidirectional shares_cache skips_first"),
         (c_float, "scale soft_cap"),
         (c_void_p, "cos sin query_scales sinks rotary_axes query_norm key_norm value_norm"),
         (PoolPart, "pool"),

@@ -28,13 +28,16 @@ class PagedAttention:
         return abi.Attention.from_address(self.address)
 
     def __call__(self, qkv: Any, tape: Tape) -> Any:
+        result = Value(tape, self.fields.num_heads * self.fields.head_dim)
+        return tape.record(Kind.ATTEND, self.address, self.fill_cache(qkv, tape), result)
+
+    def fill_cache(self, qkv: Any, tape: Tape) -> Value:
+        """Gives the queries."""
         layer = self.fields
         num_cached = 0 if layer.shares_cache else 2 * layer.num_kv_heads
         qkv.check_width((layer.num_heads + num_cached) * layer.head_dim)
         queries = Value(tape, layer.num_heads * layer.key_width)
-        tape.record(Kind.CACHE, self.address, qkv, queries)
-        result = Value(tape, layer.num_heads * layer.head_dim)
-        return tape.record(Kind.ATTEND, self.address, queries, result)
+        return tape.record(Kind.CACHE, self.address, qkv, queries)
 
 
 class AttentionLayers:
@@ -63,6 +66,7 @@ class AttentionLayers:
             head_bytes=PAGE_SIZE * (numbers + _INT8_SCALE_BYTES if is_int8 else 2 * numbers),
             is_bidirectional=spec.is_bidirectional,
             shares_cache=shared is not None,
+            skips_first=spec.skips_first,
             scale=spec.scale,
             soft_cap=spec.soft_cap or 0.0,
             cos=rotary and self._keep_table(rotary.cos),

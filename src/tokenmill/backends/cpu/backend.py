@@ -14,6 +14,7 @@ from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
 from tokenmill.backends.cpu.delta import pack_gated_delta
 from tokenmill.backends.cpu.experts import pack_experts
+from tokenmill.backends.cpu.hidden_states import add_hidden_states
 from tokenmill.backends.cpu.launcher import Launcher
 from tokenmill.backends.cpu.linear import (
     PackedLinear,
@@ -41,6 +42,7 @@ from tokenmill.backends.protocol import (
     ExpertsSpec,
     Forward,
     GatedDeltaSpec,
+    HiddenStates,
     Launch,
     Layout,
     Linear,
@@ -177,6 +179,13 @@ class CpuBackend:
             self.limits = replace(self.limits, max_tokens=_MAX_TOKENS_WITH_IMAGES)
         return self._attentions.add(spec, shared)
 
+    def fill_cache(self, layer: Attention, qkv: Any, step: Tape) -> None:
+        assert isinstance(layer, PagedAttention)
+        layer.fill_cache(qkv, step)
+
+    def hidden_states(self, width: int) -> HiddenStates:
+        return add_hidden_states(self._runtime, self._attentions.pages, width)
+
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         return pack_gated_delta(self._runtime, spec, self._states)
 
@@ -224,6 +233,11 @@ class CpuBackend:
         )
         self._states.open(self._runtime, num_states)
         return Launcher(self._runtime, program, self.limits)
+
+    def compile_draft(self, forward: Forward) -> Launch:
+        logits: Any = forward(Tape())
+        limits = self.limits.for_drafts()
+        return Launcher(self._runtime, assemble(logits, self._runtime, limits), limits)
 
     def close(self) -> None:
         self._runtime.close()

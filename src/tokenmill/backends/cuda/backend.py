@@ -15,12 +15,14 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
+from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.layers import (
     Cache,
     Dense,
     GatedDelta,
     Head,
     PagedAttention,
+    PagedHiddenStates,
     Pool,
     TokenEmbedding,
 )
@@ -40,6 +42,7 @@ from tokenmill.backends.protocol import (
     ExpertsSpec,
     Forward,
     GatedDeltaSpec,
+    HiddenStates,
     Launch,
     Layout,
     Linear,
@@ -49,7 +52,7 @@ from tokenmill.backends.protocol import (
     NormWeights,
     Rotary,
 )
-from tokenmill.backends.step import CacheBudget
+from tokenmill.backends.step import PAGE_SIZE, Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.weights.quantized import QuantizedFormat
 from tokenmill.weights.weight import AnyWeight, WeightFormat
@@ -79,6 +82,8 @@ class CudaBackend:
         self._upload_once = cache(device.upload_if_given)
         """Uploads a table only once, however many layers share it."""
         self._runner: GraphRunner | None = None
+        self._draft_forward: Forward | None = None
+        self._draft_runner: GraphRunner | None = None
         self._caches: list[Tensor] = []
 
     @property
@@ -178,6 +183,18 @@ class CudaBackend:
         self._add(trials.of_logit_rows(spec.num_heads * spec.head_dim))
         return layer
 
+    def fill_cache(self, layer: Attention, qkv: Tensor, step: Step) -> None:
+        assert isinstance(layer, PagedAttention)
+        rotate_and_cache(self._device, layer.spec, layer.cache.cell, qkv, step, is_writer=True)
+
+    def hidden_states(self, width: int) -> HiddenStates:
+        device = self._device
+        cell = device.empty(1, dtype=torch.int64).zero_()
+        self._shares.append(Cache("pages", PAGE_SIZE * width, device.card.dtype, cell))
+        layer = PagedHiddenStates(device, self._shares[-1])
+        self._add(trials.of_hidden_states(layer))
+        return layer
+
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         upload = self._device.upload
         spec = replace(
@@ -235,12 +252,21 @@ class CudaBackend:
             device.synchronize()
         return runner.launch
 
+    def compile_draft(self, forward: Forward) -> Launch:
+        self._draft_forward = forward  # Its graphs are captured with the model's.
+
+        def launch(batch: Batch, samples: Samples) -> PendingTokens:
+            assert self._draft_runner, "compile comes first"
+            return self._draft_runner.launch(batch, samples)
+
+        return launch
+
     def close(self) -> None:
         # A step in flight must end before its memory is reused. On a lost context none does.
         with suppress(RuntimeError):
             self._device.synchronize()
         self._device.drop_graphs()
-        self._runner = None
+        self._runner = self._draft_runner = None
         self._caches = []
 
     def _prepare(self, forward: Forward, context_length: int) -> GraphRunner:
@@ -253,6 +279,10 @@ class CudaBackend:
             self._runner = GraphRunner(
                 self._device, self._sizes, self._needs, forward, context_length
             )
+            if draft := self._draft_forward:
+                sizes = replace(self._sizes, limits=self.limits.for_drafts())
+                needs = replace(self._needs, has_adapters=False, has_states=False)
+                self._draft_runner = GraphRunner(self._device, sizes, needs, draft, context_length)
         return self._runner
 
     def _add(self, trial: trials.Trial) -> None:

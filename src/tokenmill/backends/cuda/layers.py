@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels import hidden_states
 from tokenmill.backends.cuda.kernels.attention import attend
 from tokenmill.backends.cuda.kernels.embedding import embed
 from tokenmill.backends.cuda.kernels.gated_delta import gated_delta, shape_of
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
-from tokenmill.backends.cuda.kernels.rowwise import activate, cap_in_place
+from tokenmill.backends.cuda.kernels.rowwise import activate, cap_in_place, downcast
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.planning import TaskPlanner, Tiles
 from tokenmill.backends.cuda.records import Step
@@ -109,6 +110,22 @@ class PagedAttention:
         device, spec, cell = self.device, self.spec, self.cache.cell
         queries = rotate_and_cache(device, spec, cell, qkv, step, self.is_writer)
         return attend(device, spec, self.tiles, self.planner, cell, queries, step)
+
+
+@dataclass(frozen=True, slots=True)
+class PagedHiddenStates:
+    device: Device
+    cache: Cache
+
+    @property
+    def width(self) -> int:
+        return self.cache.size // PAGE_SIZE
+
+    def keep(self, x: Tensor, step: Step) -> None:
+        hidden_states.keep(self.device, self.cache.cell, downcast(self.device, x), step)
+
+    def previous(self, step: Step) -> Tensor:
+        return hidden_states.previous(self.device, self.cache.cell, self.width, step)
 
 
 @dataclass(frozen=True, slots=True)

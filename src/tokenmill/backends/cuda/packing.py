@@ -66,6 +66,7 @@ class Needs:
     has_states: bool = False
     has_experts: bool = False
     has_adapters: bool = False
+    has_hidden_states: bool = False
 
     @property
     def num_page_tables(self) -> int:
@@ -79,6 +80,7 @@ class Needs:
             self.has_states or other.has_states,
             self.has_experts or other.has_experts,
             self.has_adapters or other.has_adapters,
+            self.has_hidden_states or other.has_hidden_states,
         )
 
 
@@ -108,7 +110,14 @@ class Bucket:
         self.padding = np.zeros(num_words, np.int32)
         """The tables of a step without tokens, which touches neither cache nor results."""
         _, rows, tags, _, logit_row_tags, *_ = self._tables(self.padding)
-        for field in ("token_id", "slot", "window_slot", "carried", "embedding_at"):
+        for field in (
+            "token_id",
+            "slot",
+            "window_slot",
+            "previous_slot",
+            "carried",
+            "embedding_at",
+        ):
             rows[field] = NONE
         rows["sequence"] = rows["state_write"] = tags["adapter"] = logit_row_tags["adapter"] = NONE
 
@@ -153,6 +162,10 @@ class Bucket:
         if needs.has_windows:
             own = batch.window_page_table
             window_table_at = place(batch.page_table if own is None else own, "window_slot")
+        if needs.has_hidden_states:
+            before = positions - 1
+            slots = batch.page_table[owners, before // PAGE_SIZE] * PAGE_SIZE + before % PAGE_SIZE
+            rows["previous_slot"] = np.where(before < 0, NONE, slots)
         pages_at = table_at + np.arange(len(counts)) * width
         for planner, tasks in zip(needs.planners, plans, strict=True):
             planner.plan(batch, pages_at, self._max_partials, tasks)

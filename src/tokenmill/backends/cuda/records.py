@@ -23,6 +23,7 @@ ROW = np.dtype(
         ("ahead", "i4"),  # How many later positions it sees, within an image.
         ("sequence", "i4"),  # This and the next only for models with recurrent layers.
         ("state_write", "i4"),
+        ("previous_slot", "i4"),  # Of the position before, only for models with a draft head.
     ]
 )
 

@@ -20,14 +20,21 @@ from tokenmill.backends.cuda.kernels.gated_delta import shape_of
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
-from tokenmill.backends.cuda.layers import Dense, GatedDelta, Head, PagedAttention, TokenEmbedding
+from tokenmill.backends.cuda.layers import (
+    Dense,
+    GatedDelta,
+    Head,
+    PagedAttention,
+    PagedHiddenStates,
+    TokenEmbedding,
+)
 from tokenmill.backends.cuda.lora import LoraDense
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import Activation, ClampedSwiglu, LoraFactors, Norm, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.reference.rows import ACTIVATIONS
-from tokenmill.backends.step import Batch
+from tokenmill.backends.step import PAGE_SIZE, Batch
 
 _NEAR_TIE = 1e-3
 """Router logits within this share of their row's spread may be ranked by the order of a sum."""
@@ -315,11 +322,37 @@ def of_attention(layer: PagedAttention) -> Trial:
             (spec.num_kv_heads, spec.scale, spec.soft_cap, norms, layer.cache.dtype),
             rotary and (rotary.cos.shape, rotary.axes is None),
             (spec.sinks is None, spec.query_scales is None, spec.is_bidirectional, layer.is_writer),
+            spec.skips_first,
         ),
         (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
         launch,
         layer,
         needs=Needs((layer.planner,), has_windows=bool(spec.window)),
+    )
+
+
+def of_hidden_states(layer: PagedHiddenStates) -> Trial:
+    num_pages = 2
+
+    @contextmanager
+    def with_pages() -> Iterator[None]:
+        _memory = layer.cache.allocate(layer.device, num_pages)
+        yield
+
+    def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
+        own = replace(layer, device=device)
+        own.keep(x, step)
+        return [own.previous(step)]
+
+    return RowwiseTrial(
+        f"the cache of hidden states of {layer.width} numbers",
+        None,
+        layer.width,
+        launch,
+        lambda x, batch: [torch.cat([torch.zeros_like(x[:1]), x[:-1]])],
+        num_pages * PAGE_SIZE,
+        arranged=with_pages,
+        needs=Needs(has_hidden_states=True),
     )
 
 

@@ -23,6 +23,7 @@ from tokenmill.backends.protocol import (
     ExpertsSpec,
     Forward,
     GatedDeltaSpec,
+    HiddenStates,
     Launch,
     Layout,
     Linear,
@@ -31,7 +32,12 @@ from tokenmill.backends.protocol import (
     Norm,
     NormWeights,
 )
-from tokenmill.backends.reference.mixers import GatedDelta, KVCache, PagedAttention
+from tokenmill.backends.reference.mixers import (
+    GatedDelta,
+    KVCache,
+    PagedAttention,
+    PagedHiddenStates,
+)
 from tokenmill.backends.reference.rows import (
     ACTIVATIONS,
     Dense,
@@ -73,7 +79,7 @@ class ReferenceBackend:
             free_rows=8,
             has_lazy_pages=self.device.type == "cpu",
         )
-        self._caches: list[KVCache] = []
+        self._caches: list[KVCache | PagedHiddenStates] = []
         self._recurrent: list[GatedDelta] = []
         self._place_once = cache(self._place)
 
@@ -143,8 +149,16 @@ class ReferenceBackend:
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         if isinstance(shared, PagedAttention):
             return PagedAttention(spec, shared.cache, False, self._place_once)
-        self._caches.append(KVCache(spec, self._dtype, self.device))
-        return PagedAttention(spec, self._caches[-1], True, self._place_once)
+        self._caches.append(own := KVCache(spec, self._dtype, self.device))
+        return PagedAttention(spec, own, True, self._place_once)
+
+    def fill_cache(self, layer: Attention, qkv: Tensor, step: Step) -> None:
+        assert isinstance(layer, PagedAttention)
+        layer.fill_cache(qkv, step)
+
+    def hidden_states(self, width: int) -> HiddenStates:
+        self._caches.append(layer := PagedHiddenStates(width, self._dtype, self.device))
+        return layer
 
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         self._recurrent.append(GatedDelta(spec, self._place))
@@ -190,7 +204,9 @@ class ReferenceBackend:
             each.allocate(PAGE_SIZE * (window_pages if each.has_window else num_pages))
         for layer in self._recurrent:
             layer.allocate(num_states)
+        return self.compile_draft(forward)
 
+    def compile_draft(self, forward: Forward) -> Launch:
         @torch.no_grad()
         def launch(batch: Batch, samples: Samples) -> PendingTokens:
             with device_errors():

@@ -53,7 +53,8 @@ class PagedAttention:
         queries = self._rotate(self._normalize(heads[:, : spec.num_heads], spec.query_norm), step)
         if spec.query_scales is not None:
             queries = queries * self._place(spec.query_scales)[step.positions, None, None]
-        fresh = self._keys_and_values(heads[:, spec.num_heads :], step) if self._is_writer else None
+        if self._is_writer:
+            self.fill_cache(x, step)
         last_visible = step.last_visible if spec.is_bidirectional else step.positions
         all_slots = step.window_slots if spec.window else step.slots
         results = []
@@ -61,8 +62,6 @@ class PagedAttention:
             position = int(step.batch.positions[start])
             oldest = max(0, position + 1 - spec.window) if spec.window else 0
             length = position + end - start
-            if fresh is not None:
-                self.cache.write(slots[position:length], fresh[:, start:end])
             keys, values = self.cache.read(slots[oldest:length])
             seen = torch.arange(oldest, length, device=x.device)
             size = max(1, _SCORES_AT_ONCE // (len(seen) * spec.num_heads))
@@ -71,8 +70,17 @@ class PagedAttention:
                 hidden = seen > last_visible[rows, None]
                 if spec.window:
                     hidden |= seen <= step.positions[rows, None] - spec.window
+                if spec.skips_first:
+                    hidden |= (seen == 0) & (step.positions[rows, None] > 0)
                 results.append(self._attend(queries[rows], keys, values, hidden))
         return torch.cat(results)
+
+    def fill_cache(self, x: Tensor, step: Step) -> None:
+        heads = x.unflatten(1, (-1, self.spec.head_dim))[:, self.spec.num_heads :]
+        slots = step.window_slots if self.spec.window else step.slots
+        self.cache.write(
+            slots[step.row_sequences, step.positions], self._keys_and_values(heads, step)
+        )
 
     def _keys_and_values(self, heads: Tensor, step: Step) -> Tensor:
         keys, values = heads.split(self.spec.num_kv_heads, dim=1)
@@ -106,6 +114,24 @@ class PagedAttention:
             scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
         weights = scores.softmax(dim=-1)[..., : len(keys)]
         return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+
+class PagedHiddenStates:
+    has_window = False
+
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._kept = torch.empty(0, width, dtype=dtype, device=device)
+        self.token_bytes = width * dtype.itemsize
+
+    def allocate(self, num_slots: int) -> None:
+        self._kept = self._kept.new_empty(num_slots, self._kept.shape[1])
+
+    def keep(self, x: Tensor, step: Step) -> None:
+        self._kept[step.slots[step.row_sequences, step.positions]] = x.to(self._kept)
+
+    def previous(self, step: Step) -> Tensor:
+        slots = step.slots[step.row_sequences, (step.positions - 1).clamp(min=0)]
+        return self._kept[slots].float().masked_fill(step.positions[:, None] == 0, 0)
 
 
 class GatedDelta:

@@ -14,9 +14,9 @@ from tokenmill.backends.cpu.paths import PATHS
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import choose_model
 from tokenmill.models.options import ModelOptions
-from tokenmill.runtime.draft import draft_options
+from tokenmill.runtime.draft import draft_options, with_draft_head
 from tokenmill.runtime.logs import configure_logging
-from tokenmill.runtime.model_files import ModelFiles
+from tokenmill.runtime.model_files import ModelFiles, drafts_by_default
 from tokenmill.runtime.service import model_options
 from tokenmill.runtime.settings import read_settings
 
@@ -57,7 +57,10 @@ def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
         log.warning("Each start on a GPU will compile its kernels. %s", error)
         return []
     options = model_options(settings.model_copy(update={"backend": "cuda"}), bool(files.adapter))
-    drafts = [(files.draft, draft_options(options))] if files.draft else []
+    options = with_draft_head(options, files.draft, drafts_by_default(settings))
+    drafts = (
+        [] if options.draft_head or not files.draft else [(files.draft, draft_options(options))]
+    )
     return [(files.weights, options), *drafts]
 
 

@@ -124,6 +124,7 @@ class Attention:
             soft_cap=build.config["attn_logit_softcapping"],
             query_norm=self._head_norm(build, "q_norm"),
             key_norm=self._head_norm(build, "k_norm") if self.has_keys else None,
+            skips_first=build.is_draft_head,
             kv_cache_dtype=build.kv_cache_dtype,
             query_scales=build.by_position(Rope.query_scales, rope) if rope else None,
         )

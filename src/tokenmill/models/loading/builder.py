@@ -83,6 +83,7 @@ class Builder:
         self.hidden_size, self.prefix = config.size("hidden_size"), ""
         self.ops = Ops(self.backend, peers, self.hidden_size)
         self.tied_table: Linear | None = None
+        self.is_draft_head = False
         self.sizes = Sizes(config.size("max_position_embeddings"))
         self.formats: set[WeightFormat] = set()
         self.lora_targets: dict[LoraLinear, Sequence[Slice]] = {}
@@ -98,6 +99,14 @@ class Builder:
         inner = copy(self)
         inner.prefix = f"{self.prefix}{module}."
         return inner
+
+    def for_draft_head(self, read: WeightSource, config: FamilyConfig) -> Self:
+        """For more layers on the same back end, which take no adapter and count towards no size."""
+        own = copy(self)
+        own.config, own._read, own._options, own._held = config, read, BackendOptions(), {}
+        own.sizes, own.formats, own.tied_table = Sizes(self.sizes.stated_positions), set(), None
+        own.is_draft_head = True
+        return own
 
     def split(self, total: int, what: str, block: int = 1) -> range:
         """This rank's share of `total`, which no more ranks than that can then split."""

@@ -85,14 +85,21 @@ class LanguageModel:
     """The `WeightSource` of a checkpoint."""
 
     def __init__(
-        self, checkpoint: Checkpoint, naming: Naming, tied: bool, quantize: Quantization | None
+        self,
+        checkpoint: Checkpoint,
+        naming: Naming,
+        tied: bool,
+        quantize: Quantization | None,
+        prefix: str = "",
     ) -> None:
+        """`prefix` is for layers that are stored beside the language model."""
         self._checkpoint, self._naming, self._quantize = checkpoint, naming, quantize
         self._experts = ExpertReader(checkpoint, naming.interleaves_experts)
         self._expert_formats: dict[tuple[str, ...], WeightFormat] = {}
         self._read_names: set[str] = set()
         landmark, stored = f"{naming.final_norm}.weight", checkpoint.tensors
-        self._prefix = next((e for e in _BODY_PREFIXES if e + landmark in stored), "model.")
+        found = (each for each in _BODY_PREFIXES if each + landmark in stored)
+        self._prefix = prefix or next(found, "model.")
         self._tables = self._prefix + naming.embedding
         self._table = f"{self._tables}.weight"
         self._layers = f"{self._prefix}{naming.layers}."

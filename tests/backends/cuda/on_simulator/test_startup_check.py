@@ -12,6 +12,7 @@ from tests.backends.cuda.support.probe import exact
 from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
 from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
 from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
+from tests.support.draft_heads import Mtp
 from tests.support.quantized import random_quantized
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
@@ -91,6 +92,19 @@ def test_what_other_families_add_raises_no_false_alarm(
     device.card = replace(device.card, capability=capability)
     options = ModelOptions(backend=BackendOptions("cuda", batch_invariant=True))
     assert load_model(save_tiny_model(tmp_path, family), options).info.backend == "cuda"
+
+
+@pytest.mark.parametrize("is_spoiled", [False, True])
+@slow_to_interpret
+def test_a_draft_heads_kernels_are_checked_too(
+    device, made_up_model_passes, monkeypatch, tmp_path, is_spoiled
+):
+    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    Mtp(folder := save_tiny_model(tmp_path, "qwen3_5", **layers))
+    plant(monkeypatch, device, "_move", lambda _, settings: is_spoiled and settings["KEEPS"])
+    model = load_model(folder, ModelOptions(draft_head="own"))
+    assert model.drafter and model.info.backend == ("reference" if is_spoiled else "cuda")
+    model.open_cache(4)
 
 
 @slow_to_interpret

@@ -102,6 +102,7 @@ def attention_specs(card):
         AttentionSpec(64, 8, 64, 0.1, window=128, kv_cache_dtype=torch.int8, sinks=torch.ones(64)),
         AttentionSpec(28, 4, 80, 0.1, rotary(16), query_scales=torch.ones(_CONTEXT_LENGTH)),
     ]
+    specs[-1] = replace(specs[-1], skips_first=True)
     return specs[: {90: 5, 75: 3, 89: 3, 80: 2}.get(card.capability, 1) if RUNS_SLOW else 1]
 
 
@@ -143,11 +144,13 @@ def _prepare_experts_states_and_adapters(device):
     recurrent = backend.gated_delta(GatedDeltaSpec(16, 32, 128, 128, *vectors, norm))
     shuffled = backend.linear(random_quantized("GPTQ-desc_act", 96, width))
     adapted = backend.lora(shuffled, LoraSpec((64, 16, 16), 8, 128))
+    kept = backend.hidden_states(width)
     # The products of these small matrices would only repeat builds.
     device.unwanted = ("_matmul", "_add_splits")
 
     def forward(step):
         x = embed(step)
+        kept.keep(x, step), kept.previous(step)
         backend.gate(backend.add(x, experts(x, x, step)), x, "sigmoid")
         recurrent(device.empty(len(x), 12352), step), adapted(x, step)
         return device.empty(len(step.logit_rows), _VOCAB_SIZE, dtype=torch.float32)

@@ -13,7 +13,7 @@
 
 // Those before OP_MATMUL work a row at a time.
 enum {
-    OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN,
+    OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN, OP_KEEP, OP_RECALL,
     OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_DELTA, OP_SAMPLE
 };
 enum { CACHE_FP16, CACHE_BF16, CACHE_INT8 };
@@ -54,7 +54,7 @@ typedef struct {
     // What one head takes of a page.
     int32_t head_bytes;
     // A layer that shares an earlier one's cache is given only queries.
-    int32_t is_bidirectional, shares_cache;
+    int32_t is_bidirectional, shares_cache, skips_first;
     float scale, soft_cap;
     const float *cos, *sin, *query_scales, *sinks;
     const int32_t *rotary_axes;

@@ -38,7 +38,7 @@ static void advance(const Plan *plan, Cursor *cursor) {
 }
 
 static int first_key(const Attention *layer, int position) {
-    return layer->window ? MAX(0, position + 1 - layer->window) : 0;
+    return layer->window ? MAX(0, position + 1 - layer->window) : layer->skips_first && position;
 }
 
 static int last_key(const Plan *plan, int row) {

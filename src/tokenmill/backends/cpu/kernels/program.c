@@ -16,7 +16,8 @@ static void run_chain(const void *work, int task, int thread) {
     static RowKernel *const kernels[] = {
         [OP_EMBED] = embed_row,   [OP_NORM] = norm_row,   [OP_SELECT] = select_row,
         [OP_ENCODE] = encode_row, [OP_CACHE] = cache_row, [OP_ADD] = add_row,
-        [OP_GATE] = gate_row,     [OP_JOIN] = join_row,
+        [OP_GATE] = gate_row,     [OP_JOIN] = join_row,     [OP_KEEP] = keep_row,
+        [OP_RECALL] = recall_row,
     };
     const Chain *chain = work;
     int start = task * chain->rows_per_task;
@@ -33,8 +34,11 @@ static void run_chain(const void *work, int task, int thread) {
 // Returns how many ops it ran.
 static int run_row_ops(const Call *call, const Op *end) {
     const Op *op = call->op;
-    for (; op < end && op->kind < OP_MATMUL; op++)
-        if (op->is_on_logit_rows != call->op->is_on_logit_rows) break;
+    for (; op < end && op->kind < OP_MATMUL; op++) {
+        // It reads what was kept for another row, which another thread may have.
+        bool starts_anew = op->kind == OP_RECALL && op != call->op;
+        if (starts_anew || op->is_on_logit_rows != call->op->is_on_logit_rows) break;
+    }
     int share = ceil_div(call->num_rows, 8 * call->runtime->num_threads);
     Chain chain = {*call, op - call->op, MAX(share, MIN_TASK_ROWS)};
     pool_run(call->runtime->pool, run_chain, &chain, ceil_div(call->num_rows, chain.rows_per_task));

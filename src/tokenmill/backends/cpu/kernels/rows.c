@@ -87,3 +87,34 @@ void join_row(const Call *call, int row, char *scratch) {
     memcpy(out, row_of(op->in, row), op->in.width * sizeof *out);
     memcpy(out + op->in.width, row_of(op->second, row), op->second.width * sizeof *out);
 }
+
+// Hidden states are kept in bf16, which has the range of a residual stream.
+static uint16_t *hidden_state(const Call *call, int row, int position, int width) {
+    const Step *step = call->step;
+    const PoolPart *pool = call->op->layer;
+    int64_t sequence = owner_of(step->row_starts, step->num_sequences, row);
+    int page = step->page_table[sequence * step->table_width + position / PAGE_SIZE];
+    return (uint16_t *)(pool->start + page * pool->stride) + position % PAGE_SIZE * width;
+}
+
+void keep_row(const Call *call, int row, char *scratch) {
+    int width = call->op->in.width;
+    const float *x = row_of(call->op->in, row);
+    uint16_t *kept = hidden_state(call, row, call->step->positions[row], width);
+    for (int at = 0; at < width; at++) {
+        uint32_t bits;
+        memcpy(&bits, x + at, sizeof bits);
+        kept[at] = (bits + 0x8000) >> 16;
+    }
+}
+
+void recall_row(const Call *call, int row, char *scratch) {
+    int width = call->op->out.width, position = call->step->positions[row];
+    float *x = memset(row_of(call->op->out, row), 0, width * sizeof *x);
+    if (!position) return;
+    const uint16_t *kept = hidden_state(call, row, position - 1, width);
+    for (int at = 0; at < width; at++) {
+        uint32_t bits = (uint32_t)kept[at] << 16;
+        memcpy(x + at, &bits, sizeof bits);
+    }
+}

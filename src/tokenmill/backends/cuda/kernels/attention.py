@@ -73,6 +73,7 @@ def attend(
             *(out, sums, scales, queries, cache_cell, tasks, step.words, spec.sinks),
             *(step.rows if spec.is_bidirectional else None, window),
             HAS_WINDOW=bool(spec.window),
+            SKIPS_FIRST=spec.skips_first,
             IS_INT8=spec.kv_cache_dtype == torch.int8,
             SCALE=float(spec.scale),
             SOFT_CAP=float(spec.soft_cap or 0),
@@ -141,6 +142,7 @@ def _attend(
     records: tl.tensor,
     window: tl.tensor,
     HAS_WINDOW: tl.constexpr,
+    SKIPS_FIRST: tl.constexpr,
     IS_INT8: tl.constexpr,
     SCALE: tl.constexpr,
     SOFT_CAP: tl.constexpr,
@@ -212,12 +214,14 @@ def _attend(
             scores = soft_cap(scores * SCALE, SOFT_CAP)
         # Only a split on the diagonal or at the window's edge hides a key from some row.
         hides_keys = (first_key + SPLIT - 1 > first_position) | (end_key - first_key > window)
-        if hides_keys if SKIPS_MASKS else True:
+        if hides_keys if SKIPS_MASKS and not SKIPS_FIRST else True:
             # Bits 1 and 2 of a slot are its thread's. The others are constants, in no register.
             distances = (first_position - first_key + rows)[:, None] + ahead - (slots & 6)[None, :]
             distances -= (slots & ~6)[None, :]
             # Unsigned, a later key is further away than any window reaches.
             is_seen = distances.to(tl.uint32) < (window + ahead).to(tl.uint32)
+            if SKIPS_FIRST:
+                is_seen &= distances < tl.maximum(first_position + rows, 1)[:, None]
             scores = tl.where(is_seen, scores, -float("inf"))
         split_peak = tl.maximum(tl.max(scores, axis=1) * TO_BASE_2, NO_SCORE)
         weights = tl.exp2(tl.fma(scores, TO_BASE_2, -split_peak[:, None]))

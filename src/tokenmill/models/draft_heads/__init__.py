@@ -1,0 +1,1 @@
+"""Small layers that guess a model's next tokens from its hidden states: MTP and EAGLE-3."""
