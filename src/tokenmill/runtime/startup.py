@@ -1,14 +1,13 @@
 """For programs of our own, whose collector is ours to tune."""
 
 import gc
-from importlib import import_module
 
 
 def import_torch() -> None:
     """Its objects last as long as the process. The collector would walk them again and again."""
     gc.disable()
     try:
-        import_module("torch")
+        import torch  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()
