@@ -17,7 +17,8 @@ from benchmarks.timing import spread
 from tokenmill.backends.cuda.card import Card, sizes_for
 from tokenmill.backends.cuda.graph_runner import GraphRunner, _Graphs
 from tokenmill.backends.cuda.packing import Needs
-from tokenmill.backends.cuda.planning import planner_for
+from tokenmill.backends.cuda.planning import planner_for, tiles_for
+from tokenmill.backends.cuda.precompile import DryDevice
 from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import CacheBudget, SamplingParams
 from tokenmill.engine.cache.manager import KVCacheManager
@@ -71,7 +72,8 @@ class _Model:
     def __init__(self) -> None:
         sizes, specs = sizes_for(_H100), (KVCacheSpec.FULL_ATTENTION,)
         self.info = ModelInfo("cuda", "", _VOCAB, _HIDDEN, _CONTEXT, 26_624, sizes.limits, specs)
-        planner = planner_for(_H100, sizes, AttentionSpec(32, 8, 128, scale=128**-0.5))
+        spec = AttentionSpec(32, 8, 128, scale=128**-0.5)
+        planner = planner_for(_H100, sizes, spec, tiles_for(DryDevice(_H100), sizes, spec, False))
         self._runner = _Runner(_IdleCard(), sizes, Needs((planner,), _HIDDEN), _nothing, _CONTEXT)
         self.launch = self._runner.launch
         self._random = np.random.default_rng(0)

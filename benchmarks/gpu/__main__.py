@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
-from benchmarks.gpu import figures
+from benchmarks.gpu import figures, table
 from benchmarks.gpu.plan import FULL, PEERS, ROOT, TOY, Job
 from benchmarks.gpu.report import Report
 
@@ -36,11 +36,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--again", action="store_true", help="also run the jobs that have already ended")
     add("--toy", action="store_true", help="on the CPU, to try the command itself")
     add(
+        "--rewrite",
+        nargs="?",
+        const=table.TABLE,
+        type=Path,
+        metavar="TABLE",
+        help="put what the tune jobs that passed have found into the table of choices",
+    )
+    add(
         "--vllm-python",
         default=sys.executable if find_spec("vllm") else None,
         help="the Python of an environment that has vLLM, if this one has not",
     )
     arguments = parser.parse_args()
+    if arguments.toy and arguments.rewrite == table.TABLE:
+        parser.error("The interpreter's timings mean nothing. Give --rewrite a copy of the table.")
     plan = TOY if arguments.toy else FULL
     jobs = [job for job in plan.jobs.values() if job.contender != "vLLM" or arguments.vllm_python]
     for pattern in arguments.jobs:
@@ -138,6 +148,11 @@ def main() -> int:
             with ThreadPoolExecutor(at_once if is_shared else 1) as pool:
                 list(pool.map(lambda job: run(job, arguments, card, deadline), jobs))
         known = figures.read(arguments.figures)
+
+    tuned = [job for job in arguments.jobs if job.kind == "tune" and status(job) == "passed"]
+    if arguments.rewrite and tuned:
+        records = [each for job in tuned for each in known[job.name]]
+        table.rewrite(arguments.rewrite, records, records[0]["started_on"])
 
     print(f"\n{Report(TOY if arguments.toy else FULL, known)}")
     if left := [job.name for job in arguments.jobs if not status(job)]:

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu.contenders import open_backend, open_device
 from benchmarks.gpu.plan import Plan, Shape
-from benchmarks.gpu.tiles import seconds_of
+from benchmarks.gpu.tuning import seconds_of
 from benchmarks.gpu.weights import number_format
 from tokenmill.backends.protocol import AttentionSpec, BackendOptions, Step
 from tokenmill.backends.step import Batch, pages_for

@@ -33,11 +33,12 @@ from tokenmill.weights.weight import AnyWeight, Quantization, Weight
 def tokenmill(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
     shape, variant = job.shape, dict(VARIANTS[job.contender])
     quantize, stored = variant.pop("quantize", None), variant.pop("stored", None)
+    has_fp8_activations = variant.pop("has_fp8_activations", False)
 
     def make_weight(name: str, size: tuple[int, ...]) -> AnyWeight:
         values = random_weight(name, size, device)
         if stored and len(size) == 2 and name.startswith("layers."):
-            return as_stored(values, stored)
+            return as_stored(values, stored, has_fp8_activations)
         return Weight(values, quantize or "bf16")
 
     def generate(prompts: list[list[int]], load: Workload) -> list[list[int]]:
@@ -56,6 +57,9 @@ def tokenmill(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
     if not backend._device.pipelines:
         backend.close()
         raise RuntimeError("The check passed only with unpipelined kernels. The log says why.")
+    if dropped := [f"{each} for {name}" for name, each in backend._device.choices.dropped]:
+        backend.close()
+        raise RuntimeError(f"The check passed only without {', '.join(dropped)}. The log says why.")
     cache_tokens = plan.context_length if job.shares_the_card else None
     engine = Engine(model, EngineOptions(cache_tokens, prefix_cache=False, speculation=False))
     try:
@@ -64,11 +68,13 @@ def tokenmill(job: Job, plan: Plan, device: torch.device) -> Iterator[Generate]:
         engine.shutdown()
 
 
-def as_stored(values: Tensor, stored: str) -> QuantizedWeight:
+def as_stored(values: Tensor, stored: str, has_fp8_activations: bool = False) -> QuantizedWeight:
     """On the host, as a checkpoint's reader gives it."""
     levels, scales = quantized(values, stored)
     if stored == "FP8":
-        stated = QuantizedFormat(stored, 8, "fp8", (FactorFormat(scales.dtype),))
+        stated = QuantizedFormat(
+            stored, 8, "fp8", (FactorFormat(scales.dtype),), (), has_fp8_activations
+        )
         codes = levels.view(torch.uint8)
     else:
         stated = QuantizedFormat(stored, 4, 8, (FactorFormat(scales.dtype, levels.shape[2]),))

@@ -108,13 +108,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "batch-invariant": {"batch_invariant": True},
     "W4A16": {"stored": "W4A16"},
     "FP8": {"stored": "FP8"},
+    "FP8A8": {"stored": "FP8", "has_fp8_activations": True},
     "int8": {"quantize": "int8"},
 }
 """Tokenmill's. `stored` is the format of a checkpoint's layers, whose tables have 16 bits."""
 W4A16_GROUP = 128
 PEERS = ("vLLM", "generate", "generate_batch")
-CHECKED = (*VARIANTS, "vLLM")
-"""The contenders whose tokens are held against transformers'."""
+CHECKED = (*(each for each in VARIANTS if each != "FP8A8"), "vLLM")
+"""The contenders whose tokens are held against transformers', which rounds no activation."""
 
 
 def bytes_per_weight(contender: str) -> tuple[float, float]:
@@ -155,7 +156,8 @@ class Plan:
     later_workloads: tuple[Workload, ...]
     tests: tuple[str, ...]
     """In tests/backends/cuda/on_device."""
-    matmul_rows: tuple[int, ...]
+    tuned: tuple[str, ...]
+    tuned_rows: tuple[int, ...]
     attention_lengths: tuple[int, ...]
     num_runs: int
     """At most, after one that warms up."""
@@ -192,7 +194,7 @@ class Plan:
             *(Job(f"tests/{each}", llama) for each in self.tests),
             *timing(llama, "bf16", self.later_workloads, "/later"),
             *timings(VARIANTS),
-            *(Job(f"tiles/{each}", llama, each) for each in ("bf16", "W4A16", "FP8")),
+            *(Job(f"tune/{each}", llama, each) for each in self.tuned),
             Job("attention", llama),
             *timings(PEERS),
         ]
@@ -246,7 +248,8 @@ def _full() -> Plan:
             Workload("long contexts", 2, 16384, 128),
         ),
         tests=tuple(sorted(file.name for file in TESTS.glob("test_*.py"))),
-        matmul_rows=(1, 16, 64, 256, 4096),
+        tuned=("W4A16", "FP8", "mixers", "MXFP4", "float", "int8"),
+        tuned_rows=(8, 16, 32, 64, 128, 256, 512, 2048),
         attention_lengths=(4096, 16384),
         num_runs=3,
     )
@@ -268,7 +271,8 @@ def _toy() -> Plan:
         first_workloads=(Workload("one stream", 1, 2, 2),),
         later_workloads=(Workload("2 at once, sampled", 2, 2, 2, is_sampled=True),),
         tests=("test_layers.py::test_norms_add_the_residual_and_pass_it_on",),
-        matmul_rows=(2,),
+        tuned=("W4A16", "mixers"),
+        tuned_rows=(2,),
         attention_lengths=(8,),
         num_runs=1,
     )

@@ -1,6 +1,5 @@
 """Turns the figures so far into tables, and holds them against the targets."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
@@ -8,6 +7,7 @@ from typing import Any
 
 from benchmarks.gpu.figures import Record, find
 from benchmarks.gpu.plan import CHECKED, Job, Plan, Workload
+from benchmarks.gpu.table import ranked
 
 _KERNELS_SHOWN = 8
 _TARGET_CARD = "H100"
@@ -42,7 +42,7 @@ class Report:
         """The verdicts come last, where a log that is cut short still has them."""
         if not self._jobs:
             return "Nothing was measured."
-        parts = self._tiles, self._kernels, self._rates, self._targets, self._verdicts
+        parts = self._candidates, self._kernels, self._rates, self._targets, self._verdicts
         return "\n\n".join(filter(None, ("\n".join(part()) for part in parts)))
 
     def _find(self, job: str, key: str, **about: Any) -> Any:
@@ -96,19 +96,17 @@ class Report:
                         each = f"{count:6} x {1e6 * seconds / count:7.1f} us"
                         yield f"  {seconds / total:4.0%} {each}  {name[:60]}"
 
-    def _tiles(self) -> Iterator[str]:
-        for job in (each for each in self._jobs if each.kind == "tiles"):
-            cases: dict[str, list[Record]] = defaultdict(list)
-            for record in self._by_job[job.name]:
-                if "seconds" in record:
-                    cases[f"{record['matrix']}, {record['rows']} rows"].append(record)
-            yield f"{job.name} in us, with the best tile's rows, outputs, depth, warps and stages:"
-            for name, records in cases.items():
-                swept = [each for each in records if each.get("tile", "chosen") != "chosen"]
-                best = sorted(swept, key=lambda each: each["seconds"])[:1]
-                shown = [each for each in records if each not in swept or each in best]
-                times = (f"{e.get('tile') or e['rival']} {1e6 * e['seconds']:.1f}" for e in shown)
-                yield f"  {name}: {', '.join(times)}"
+    def _candidates(self) -> Iterator[str]:
+        for job in (each for each in self._jobs if each.kind == "tune"):
+            records = self._by_job[job.name]
+            yield f"{job.name}, the quickest candidates and their time over the best:"
+            for operation, span, best in ranked(records):
+                yield f"  {operation}, rows {span}: {', '.join(f'{c} ({r:.2f})' for c, r in best)}"
+            failures = {
+                (e["operation"], e["candidate"]): e["unfit"] for e in records if "unfit" in e
+            }
+            for (operation, candidate), reason in failures.items():
+                yield f"  {operation}: {candidate} failed with {reason[:100]}"
 
     def _shares(self, job: Job, load: Workload) -> tuple[float, float] | None:
         bandwidth = self._find("machine", "bytes_per_second")

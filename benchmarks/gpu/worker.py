@@ -140,10 +140,10 @@ def measure_attention(job: Job, plan: Plan, device: torch.device) -> Iterator[Re
         yield {"length": length, "sdpa_seconds": [time_sdpa(job.shape, length, device)]}
 
 
-def sweep_tiles(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
-    from benchmarks.gpu.tiles import sweep
+def race_candidates(job: Job, plan: Plan, device: torch.device) -> Iterator[Record]:
+    from benchmarks.gpu.tuning import tune
 
-    return sweep(job, plan, device)
+    return tune(job, plan, device)
 
 
 def judge(job: Job, plan: Plan, device: torch.device, timed: list[Record]) -> Iterator[Record]:
@@ -195,7 +195,7 @@ def main(path: Path, name: str, is_toy: bool) -> int:
         "check": check,
         "time": measure,
         "judge": lambda *usual: judge(*usual, timed),
-        "tiles": sweep_tiles,
+        "tune": race_candidates,
         "attention": measure_attention,
     }[job.kind]
     has_failed = False

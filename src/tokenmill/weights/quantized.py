@@ -48,6 +48,8 @@ class QuantizedFormat:
     mins: tuple[FactorFormat, ...] = ()
     """Each has one or two factors, smallest groups first, and groups nest. A zero point is the
     first of two mins, and the scale is the second."""
+    has_fp8_activations: bool = False
+    """Whether the checkpoint was made for activations in FP8, which a back end may then use."""
 
     @property
     def bits_per_weight(self) -> float:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.backends.cuda.support.children import ROOT
-from tests.backends.cuda.support.slow import slow
+from tests.backends.cuda.support.slow import RUNS_SLOW, slow
 from tests.support.quantized_checkpoints import gptq, quantize_folder
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.models.checkpoint import open_checkpoint
@@ -59,8 +59,16 @@ def built(tmp_path_factory):
 def test_a_start_compiles_nothing(built, tmp_path):
     start, folder = built
     seen = run("start", *start, as_in_an_image(folder, tmp_path / "image"))
-    assert seen["kernels"] == seen["modules"] == []
+    assert seen["kernels"] == seen["modules"] == seen["dropped"] == []
     assert seen["found"] == len(list(folder.glob("*/*.cubin"))) > 50
+    assert seen["launches"] > 1000
+
+
+@pytest.mark.only_if(RUNS_SLOW or "TEST_BARE" in os.environ)
+def test_a_build_that_tritons_launcher_refuses_costs_only_its_candidate(built):
+    start, folder = built
+    seen = run("start", *start, folder, SHARED_BYTES=str(200 << 10))
+    assert (seen["dropped"], seen["kernels"]) == (["prefill 128"], ["_attend"])
     assert seen["launches"] > 1000
 
 

@@ -2,15 +2,17 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from benchmarks.gpu import figures, oracle
+from benchmarks.gpu import figures, oracle, table
 from benchmarks.gpu.contenders import as_stored
 from benchmarks.gpu.oracle import find_fault
 from benchmarks.gpu.plan import (
@@ -29,6 +31,7 @@ from tests.models.checkpoints import FLOAT32_ROUNDING
 from tests.support.scoring import oracle_score, score
 from tests.support.waiting import wait_until
 from tokenmill.backends.cuda.backend import CudaBackend
+from tokenmill.backends.cuda.choices import Choices, read_table
 from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.precompile import DryDevice
 from tokenmill.backends.protocol import BackendOptions
@@ -70,8 +73,9 @@ def have_ended(processes):
 
 
 @pytest.mark.only_if(RUNS_SLOW or "TEST_BARE" in os.environ)
-def test_every_job_passes_at_toy_size_and_is_in_the_report(start):
-    code, output = finish(start())
+def test_every_job_passes_at_toy_size_and_is_in_the_report(start, tmp_path):
+    copy = shutil.copy(table.TABLE, tmp_path)
+    code, output = finish(start(f"--rewrite={copy}"))
     print(output)
     assert code == 0, start.path.with_suffix(".log").read_text()
     jobs = [job for job in TOY.jobs.values() if job.contender != "vLLM"]
@@ -80,8 +84,29 @@ def test_every_job_passes_at_toy_size_and_is_in_the_report(start):
         count = sum(len(job.workloads) for job in jobs if job.kind == kind)
         assert len(re.findall(cell, output)) == count
     assert re.search(r"tests/\S+ passed; [1-9]\d* passed", output)
-    for text in ("ms in kernels", "_scaled_mm", "_weight_int4pack_mm", "torch's attention"):
+    for text in ("ms in kernels", "linear packed4, rows -: ", "torch's attention"):
         assert text in output
+    assert "failed with" not in output
+    timed = {each.operations for each in read_table(Path(copy)) if each.timed_on}
+    assert timed == {"linear packed4", "delta rule"}
+
+
+def test_tuning_puts_the_quickest_right_candidates_first_and_replaces_only_its_own_lines(tmp_path):
+    def race(rows, **results):
+        about = {"operation": "linear fp4", "listed_as": 90, "rows": rows, "layer": "one"}
+        return [about | {"candidate": name} | result for name, result in results.items()]
+
+    def chosen(capability, rows):
+        choices = Choices(read_table(copy))
+        return str(choices.choose(CARDS[capability], "linear fp4", rows, lambda each: True))
+
+    copy, slow, quick = Path(shutil.copy(table.TABLE, tmp_path)), {"seconds": 2}, {"seconds": 1}
+    usual = chosen(80, 8)
+    table.rewrite(copy, race(8, stale=quick), "H100")
+    records = race(8, a=slow, b=quick, c={"seconds": 0.1}) + race(64, a=quick, c={"unfit": "off"})
+    table.rewrite(copy, records, "H100")
+    assert [chosen(90, rows) for rows in (1, 8, 9, 4096)] == ["b", "b", "a", "a"]
+    assert chosen(80, 8) == usual and read_table(copy)[3:] == read_table()
 
 
 def test_a_run_that_is_killed_keeps_its_figures_leaves_no_child_and_resumes(start):
@@ -123,13 +148,13 @@ def test_a_selection_names_jobs_by_their_parts_and_a_wrong_one_is_refused(start)
         "check/W4A16",
         "time/toy/W4A16",
         "judge/toy/W4A16",
-        "tiles/W4A16",
+        "tune/W4A16",
     ]
     assert finish(start("chek")) == (2, "")
 
 
 def test_the_checks_and_then_an_8b_at_1_and_256_streams_come_first():
-    kinds = ("bf16", "batch-invariant", "W4A16", "FP8", "experts", "hybrid", "wide-heads")
+    kinds = ("bf16", "batch-invariant", "W4A16", "FP8", "FP8A8", "experts", "hybrid", "wide-heads")
     first = ["machine", *(f"check/{each}" for each in kinds), "time/8B/bf16/first"]
     assert list(FULL.jobs)[: len(first)] == first
     assert [each.num_requests for each in FULL.jobs[first[-1]].workloads] == [1, 256]

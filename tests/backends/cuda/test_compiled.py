@@ -14,7 +14,12 @@ import pytest
 
 from tests.backends.cuda.support.cards import CARDS
 from tests.backends.cuda.support.children import ROOT, bare_environment
-from tests.backends.cuda.support.compiling import PRODUCTS_ONLY, attention_specs
+from tests.backends.cuda.support.compiling import (
+    PAIRED_FORMATS,
+    PRODUCTS,
+    PRODUCTS_ONLY,
+    attention_specs,
+)
 from tests.backends.cuda.support.slow import slow
 from tokenmill.backends.cuda import kernels as kernels_package
 
@@ -71,7 +76,9 @@ def test_every_kernel_that_is_launched_compiles_and_fits_the_card(kernels, card)
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "launch"
     }
-    expected = set(_PRODUCTS) if card.capability in PRODUCTS_ONLY else launched
+    expected = set(PRODUCTS) if card.capability in PRODUCTS_ONLY else launched
+    if card.capability == 75:
+        expected -= {"_round_to_fp8", "_solve_chunks", "_recur_in_chunks"}
     assert {each["name"] for each in kernels} == expected
     for kernel in kernels:
         assert kernel["shared_bytes"] <= card.shared_bytes, kernel
@@ -90,23 +97,52 @@ def test_products_run_on_tensor_cores_while_the_next_tiles_load(kernels, card):
         assert kernel["tensor_core"], kernel
         assert all(each.startswith(family) for each in kernel["tensor_core"]), kernel
         assert kernel["spilled_bytes"] <= 256, kernel
-        if settings.get("HEAD_DIM") == 512 and not card.has_large_shared_memory:
-            assert kernel["loads_asynchronously"], "though there is room for one stage only"
-        elif card.capability == 90 and settings["num_stages"] == 1:
-            # This tile counts on a second program instead.
-            assert 2 * kernel["shared_bytes"] < card.shared_bytes, kernel
-            assert 2 * kernel["registers"] * kernel["threads"] <= _REGISTERS_PER_BLOCK, kernel
-        else:
-            assert kernel["loads_asynchronously"] and kernel["loads_during_arithmetic"], kernel
+        assert kernel["loads_asynchronously"], kernel
+        # With two stages, all loads are awaited together.
+        assert kernel["loads_during_arithmetic"] or settings["num_stages"] == 2, kernel
+
+
+@on(80, 89, 90)
+def test_attention_spills_nothing_on_sm_90_and_every_head_has_a_prefill_tile(kernels, card):
+    builds = named(kernels, "_attend")
+    tiles = [each for each in builds if each["settings"]["IS_PREFILL"]]
+    head_sizes = {spec.head_dim for spec in attention_specs(card)}
+    assert {each["settings"]["HEAD_DIM"] for each in tiles} == head_sizes
+    for kernel in builds if card.capability == 90 else tiles:
+        is_tight = card.capability < 90 and kernel["settings"]["HEAD_DIM"] > 128
+        assert kernel["spilled_bytes"] <= (32 if is_tight else 0), kernel
+    for kernel in tiles:
+        skips_masks = card.capability == 90 and not kernel["settings"]["SKIPS_FIRST"]
+        assert kernel["branches_on_scores"] == skips_masks, kernel
 
 
 @on(80, 90)
-def test_the_prefill_tile_spills_nothing(kernels, card):
-    tiles = [each for each in named(kernels, "_attend") if each["settings"]["IS_PREFILL"]]
-    assert 128 in [each["settings"]["HEAD_DIM"] for each in tiles]
-    for kernel in tiles:
-        assert kernel["spilled_bytes"] == 0, kernel
-        assert kernel["branches_on_scores"] == (card.capability == 90), "to skip the mask"
+def test_packed_weights_cost_at_most_three_instructions_each(kernels):
+    """In the whole loop of a step of up to 8 rows, with its loads, products and counters."""
+    builds = [each for each in kernels if each["settings"].get("METHOD") == "pairs"]
+    few = [each["name"] for each in builds if each["settings"]["BLOCK_ROWS"] == 8]
+    assert sorted(few) == sorted(["_matmul", "_grouped_matmul"] * len(PAIRED_FORMATS))
+    for kernel in builds:
+        settings, loop = kernel["settings"], kernel["loop"]
+        num_weights = settings["BLOCK_OUTPUTS"] * settings["BLOCK_DEPTH"] / kernel["threads"]
+        # One product for each 8 weights and 8 rows shows that this is the loop, and not unrolled.
+        assert loop["HMMA"] == num_weights * settings["BLOCK_ROWS"] / 64, kernel
+        budget = {8: 3, 16: 3.25, 32: 4}[settings["BLOCK_ROWS"]]
+        assert sum(loop.values()) <= budget * num_weights, kernel
+        assert not {"STS", "LDG"} & loop.keys() and not kernel["spilled_bytes"], kernel
+
+
+@on(80, 89, 90)
+def test_the_delta_rules_chunks_run_on_tensor_cores_and_spill_nothing(kernels):
+    for kernel in named(kernels, "_solve_chunks", "_recur_in_chunks"):
+        assert {each[:8] for each in kernel["tensor_core"]} == {"mma.sync"}, kernel
+        assert not kernel["spilled_bytes"], kernel
+
+
+@on(89, 90)
+def test_fp8_activations_are_multiplied_as_fp8(kernels):
+    builds = [each for each in kernels if each["settings"].get("METHOD") == "fp8"]
+    assert builds and all("e4m3.e4m3" in str(each["tensor_core"]) for each in builds)
 
 
 @on(90)
@@ -139,9 +175,12 @@ def test_small_floats_keep_their_subnormal_numbers(kernels):
 def test_one_compiled_kernel_serves_every_step_size(kernels, card):
     """Set-up launched each of these for every bucket, from 1 row to the most."""
     for name in ("_attend", "merge_splits", "_rotate_and_cache"):
-        settings = [each["settings"] for each in named(kernels, name)]
+        builds = named(kernels, name)
+        settings = [
+            each["settings"] for each in builds if each["batch_invariant"] or name != "_attend"
+        ]
         head_sizes = [each["HEAD_DIM"] for each in settings if not each.get("IS_PREFILL")]
-        assert head_sizes == [spec.head_dim for spec in attention_specs(card)]
+        assert sorted(head_sizes) == sorted(spec.head_dim for spec in attention_specs(card))
     assert len(named(kernels, *_PASSES)) == 3
     for name in ("_route", "_shrink", "_expand", "_convolve", "_recur", "_normalize_and_gate"):
         (kernel,) = named(kernels, name)
@@ -153,10 +192,11 @@ def arithmetic_of(kernel):
 
 
 @on(80, 89, 90, 100, 120)
-def test_both_attention_tiles_do_the_same_arithmetic(kernels):
+def test_both_batch_invariant_attention_tiles_do_the_same_arithmetic(kernels):
     builds = {
         (each["settings"]["HEAD_DIM"], each["settings"]["IS_PREFILL"]): each
         for each in named(kernels, "_attend")
+        if each["batch_invariant"]
     }
     assert (128, True) in builds
     for (head_dim, _), kernel in builds.items():
@@ -173,7 +213,8 @@ def test_all_batch_invariant_tiles_multiply_with_one_kind_of_instruction(kernels
     """Only the number of outputs that `wgmma` takes at once may differ."""
     by_format = defaultdict(list)
     for each in kernels:
-        if each["name"] in ("_matmul", "_grouped_matmul") and "*i8" not in each["types"]:
+        is_product = each["name"] in ("_matmul", "_grouped_matmul")
+        if is_product and each["batch_invariant"] and "*i8" not in each["types"]:
             by_format[each["settings"]["LAYOUT"]].append(each)
     assert len(by_format) > 1
     for builds in by_format.values():

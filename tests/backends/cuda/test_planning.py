@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,21 +11,23 @@ from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.probe import batch_of
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.device_weight import DeviceWeight
-from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.linear import linear
 from tokenmill.backends.cuda.packing import Bucket, Needs, bucket_sizes
-from tokenmill.backends.cuda.planning import planner_for
+from tokenmill.backends.cuda.planning import planner_for, tiles_for
+from tokenmill.backends.cuda.precompile import DryDevice
 from tokenmill.backends.cuda.records import NONE, ROW, TASK
 
 H100 = CARDS[90]
 SIZES = sizes_for(H100)
-LIMITS, SPLIT = SIZES.limits, SIZES.split_keys
+DEVICE = DryDevice(H100)
+LIMITS, SPLIT = SIZES.limits, tiles_for(DEVICE, SIZES, ATTENTION_8B, True).decode.depth
 
 
 def plan(spans, spec=ATTENTION_8B):
     """The rows, and the real merges, decode tasks and prefill tasks, as kernels would find them."""
     batch = batch_of(spans, np.zeros((len(spans), 1 << 12), np.int32))
     size = next(size for size in bucket_sizes(LIMITS) if size[0] >= len(batch.positions))
-    planner = planner_for(H100, SIZES, spec)
+    planner = planner_for(H100, SIZES, spec, tiles_for(DEVICE, SIZES, spec, True))
     bucket = Bucket(size, LIMITS.max_sequences, SIZES.max_partials, Needs((planner,)))
     words = torch.zeros(1 << 21, dtype=torch.int32)
     bucket.pack(batch, torch.bfloat16, words.numpy())
@@ -60,7 +61,7 @@ def test_every_split_of_every_row_is_done_once_and_has_its_own_place(seed):
     merged_from = dict(zip(merges["first_row"], merges["first_partial"], strict=True))
     assert len(merged_from) == len(merges)
 
-    done = np.zeros((len(rows), 512), int)
+    done = np.zeros((len(rows), 1024), int)
     places = []
     for task in np.concatenate([decodes, prefills]):
         splits = range(task["first_split"], task["end_split"])
@@ -75,7 +76,7 @@ def test_every_split_of_every_row_is_done_once_and_has_its_own_place(seed):
                 first = task["first_partial"] + nth * task["partials_per_row"]
                 assert merged_from[row] == first
                 places += [first + split for split in splits]
-    assert (done[np.arange(512) <= rows["position"][:, None] // SPLIT] == 1).all()
+    assert (done[np.arange(1024) <= rows["position"][:, None] // SPLIT] == 1).all()
     assert len(set(places)) == len(places) and max(places, default=0) < SIZES.max_partials
 
 
@@ -95,7 +96,7 @@ def test_many_streams_need_no_merge():
 
 
 def test_a_prompt_among_streams_gets_the_prefill_tile_longest_first():
-    _, _, decodes, prefills = plan({0: (50, 51), 1: (0, 2048), 2: (70, 71)})
+    _, _, decodes, prefills = plan({0: (50, 51), 1: (0, 2048), 2: (60, 61)})
     assert len(decodes) == 2 and prefills["num_rows"].tolist() == [32] * 64
     assert (np.diff(prefills["end_split"]) <= 0).all()
 
@@ -103,17 +104,18 @@ def test_a_prompt_among_streams_gets_the_prefill_tile_longest_first():
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize(("width", "depth"), MATRICES_8B)
 def test_the_matmul_fills_the_card_at_every_size(width, depth, batch_invariant):
-    def empty(*shape, dtype=None):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
     def launch(kernel, grid, *arguments, **settings):
         launches.append((math.prod(grid), settings))
 
-    device = SimpleNamespace(card=H100, empty=empty, launch=launch)
+    device = DryDevice(H100)
+    device.launch, empty = launch, device.empty
     for num_rows in dict(bucket_sizes(LIMITS)):
         launches, x, weight = [], empty(num_rows, depth), empty(width, depth)
-        weight = DeviceWeight(weight if batch_invariant else weight.char(), width, depth)
-        matmul(device, empty(num_rows, width), x, weight, None, batch_invariant)
+        if batch_invariant:
+            weight, shifts = DeviceWeight(weight, width, depth), None
+        else:  # As an int8 table, which cuBLAS never takes.
+            weight, shifts = DeviceWeight(weight.char(), width, depth, empty(width)), x
+        linear(device, empty(num_rows, width), x, weight, shifts, batch_invariant)
         num_programs, tile = launches[0]
         # Large tiles take a multiprocessor each, and one nearly full wave of them is best.
         assert num_programs >= H100.num_multiprocessors * (1 if num_rows <= 64 else 0.9), num_rows

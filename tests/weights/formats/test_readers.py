@@ -75,6 +75,16 @@ def test_a_format_gives_its_own_dequantization(folder, kind):
     assert_reads_as(folder, write.quantize_folder(folder, *WRITERS[kind]()))
 
 
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize("kind", ["FP8 by block", "FP8_DYNAMIC"])
+def test_fp8_activations_are_offered_only_if_the_config_declares_them(folder, kind, is_declared):
+    pack, settings = WRITERS[kind]()
+    for part in () if is_declared else (settings, *settings.get("config_groups", {}).values()):
+        part.update(activation_scheme=None, input_activations=None)
+    write.quantize_folder(folder, pack, settings)
+    assert open_checkpoint(folder).load(f"{UP}.weight").format.has_fp8_activations == is_declared
+
+
 def test_compressed_tensors_with_reordered_groups(folder):
     """Earlier versions of the library wrote `weight_g_idx`, and this one cannot."""
     pack, settings = WRITERS["W4A16"]()

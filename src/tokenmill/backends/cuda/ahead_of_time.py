@@ -63,7 +63,7 @@ class _CompilingBackend(CudaBackend):
     def _build(self, trial: trials.Trial) -> None:
         if trial.key not in self._seen:
             self._seen.add(trial.key)
-            start_builds(self._device.card, self._sizes, trial)
+            start_builds(self._device, self._sizes, trial)
 
 
 @cache

@@ -29,7 +29,6 @@ from tokenmill.backends.cuda.layers import (
 from tokenmill.backends.cuda.lora import LoraDense
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.packing import Needs
-from tokenmill.backends.cuda.planning import planner_for, tiles_for
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import (
     Activation,
@@ -77,7 +76,8 @@ class CudaBackend:
         self._sizes = sizes or sizes_for(device.card)
         self.device = device.where
         self.limits = self._sizes.limits
-        self._needs = Needs()
+        self._layer_needs = Needs()
+        self._attentions: list[PagedAttention] = []
         self._shares: list[Cache] = []
         self._upload_once = cache(device.upload_if_given)
         """Uploads a table only once, however many layers share it."""
@@ -176,9 +176,10 @@ class CudaBackend:
             query_scales=once(spec.query_scales),
         )
         assert shared is None or isinstance(shared, PagedAttention)
-        tiles, planner = tiles_for(device.card, sizes, spec), planner_for(device.card, sizes, spec)
         share = shared.cache if shared else self._new_share(spec)
-        layer = PagedAttention(device, spec, tiles, planner, share, is_writer=shared is None)
+        batch_invariant, is_writer = self._options.batch_invariant, shared is None
+        layer = PagedAttention(device, spec, sizes, batch_invariant, share, is_writer)
+        self._attentions.append(layer)
         self._add(trials.of_attention(layer))
         self._add(trials.of_logit_rows(spec.num_heads * spec.head_dim))
         return layer
@@ -204,7 +205,9 @@ class CudaBackend:
             time_bias=upload(spec.time_bias),
             norm=self._upload_norm(spec.norm),
         )
-        layer = GatedDelta(self._device, spec, self._new_share(spec))
+        sizes = self._sizes
+        longest = sizes.limits.max_tokens if self._options.batch_invariant else sizes.longest_decode
+        layer = GatedDelta(self._device, spec, longest, self._new_share(spec))
         self._add(trials.of_gated_delta(layer))
         self._add(trials.of_logit_rows(spec.num_value_heads * spec.value_dim))
         return layer
@@ -269,6 +272,11 @@ class CudaBackend:
         self._runner = self._draft_runner = None
         self._caches = []
 
+    @property
+    def _needs(self) -> Needs:
+        planners = dict.fromkeys(layer.planner for layer in self._attentions)
+        return replace(self._layer_needs, planners=tuple(planners))
+
     def _prepare(self, forward: Forward, context_length: int) -> GraphRunner:
         runner = self._runner
         if runner and runner.forward == forward and runner.context_length >= context_length:
@@ -286,7 +294,7 @@ class CudaBackend:
         return self._runner
 
     def _add(self, trial: trials.Trial) -> None:
-        self._needs |= trial.needs
+        self._layer_needs |= trial.needs
         self._on_layer(trial)
 
     def _new_share(self, spec: AttentionSpec | GatedDeltaSpec) -> Cache:

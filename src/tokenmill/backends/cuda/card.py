@@ -1,5 +1,4 @@
-"""What a card is, and the sizes chosen for it. Nothing is tuned by timing, which would let the
-machine's load decide the order of a sum."""
+"""What a card is, and the sizes chosen for it."""
 
 from dataclasses import dataclass
 
@@ -34,6 +33,9 @@ class Card:
         """Whether products of 64 rows or more take other instructions than smaller ones."""
         return 90 <= self.capability < 120
 
+    def uses_warpgroups(self, left_rows: int, num_warps: int) -> bool:
+        return self.has_warpgroups and left_rows >= 64 and num_warps >= 4
+
     @property
     def headroom_bytes(self) -> int:
         """The memory kept out of the KV pool, for a vision tower's work and for the driver."""
@@ -58,7 +60,8 @@ class Sizes:
     """Attention sums keys in splits of at most this many positions. Part of the arithmetic."""
     longest_decode: int = 256
     """Up to this many rows of a sequence take attention's decode tile. So few would not fill the
-    card with the prefill tile, and steps that only decode need not launch it."""
+    card with the prefill tile, and steps that only decode need not launch it. The delta rule's
+    chunks likewise take only longer sequences."""
     max_partials: int = 4096
     """How many (row, split) results of one step may wait in memory to be merged."""
     spare_words: int = 1 << 22

@@ -1,15 +1,15 @@
 """Every call into the CUDA runtime, so that a test can stand a simulated card in its place."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, cuda
-from torch.nn import functional
 
 from tokenmill.backends.cuda.card import Card
+from tokenmill.backends.cuda.choices import Candidate, Choices
 from tokenmill.errors import DeviceLostError
 
 
@@ -18,6 +18,7 @@ class Device:
 
     pipelines = True
     """Whether kernels may overlap a loop's loads with its arithmetic."""
+    _warmed: set[Hashable] | None = None
 
     def __init__(self, index: int) -> None:
         facts: Any = cuda.get_device_properties(index)
@@ -29,6 +30,7 @@ class Device:
             total_bytes=facts.total_memory,
         )
         self.where = torch.device("cuda", index)
+        self.choices = Choices()
         self._index = index
         # -1 is high priority, so that steps do not queue behind the vision encoder's kernels.
         self._stream = cuda.Stream(index, priority=-1)
@@ -50,6 +52,9 @@ class Device:
             if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
                 raise MemoryError(_first_line(error)) from error
             raise
+
+    def choose(self, operation: str, num_rows: int, fits: Callable[[Candidate], bool]) -> Candidate:
+        return self.choices.choose(self.card, operation, num_rows, fits)
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.card.dtype, device=self.where)
@@ -75,11 +80,43 @@ class Device:
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **settings: Any) -> None:
         kernel[grid](*arguments, **(settings if self.pipelines else settings | {"num_stages": 1}))
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         """Multiplies with cuBLAS. Only a result of the inputs' type can take a bias."""
-        if dtype == x.dtype:
-            return functional.linear(x, weight, bias)
-        return torch.mm(x, weight.T, out_dtype=dtype)
+        if bias is not None:
+            torch.addmm(bias, x, weight.T, out=out)
+        elif out.dtype == x.dtype:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+
+    def scaled_matmul(
+        self,
+        out: Tensor,
+        x: Tensor,
+        x_scales: Tensor,
+        weight: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+    ) -> None:
+        """Multiplies in FP8, with a column of scales for `x` and a row of them for the weight."""
+        torch._scaled_mm(x, weight.T, x_scales, scales, bias, out_dtype=out.dtype, out=out)
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Surrounds steps that only load kernels, and whose results nobody reads."""
+        self._warmed = set()
+        try:
+            yield
+        finally:
+            self._warmed = None
+
+    def may_skip(self, work: Hashable) -> bool:
+        """Whether this warm-up has done the like before."""
+        if self._warmed is None:
+            return False
+        is_repeat = work in self._warmed
+        self._warmed.add(work)
+        return is_repeat
 
     def exchange(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         return exchange(x.contiguous()).contiguous()

@@ -33,6 +33,10 @@ class DeviceWeight:
     regular: tuple[QuantizedWeight, RowLayout] | None = None
     """No rows of a weight that needed no aligning, and its layout. A model may have thousands of
     experts with the same columns."""
+    takes_fp8: bool = False
+    """Whether the checkpoint has FP8 codes, and asks for activations in FP8 too."""
+    row_scales: Tensor | None = None
+    """A float32 copy of such a matrix's scales, if it has one for each row."""
 
     @classmethod
     def like(cls, device: Device, weight: AnyWeight, width: int, count: int = 1) -> Self:
@@ -43,16 +47,28 @@ class DeviceWeight:
             aligned, layout, _ = packed.lay_out(columns)
             regular = (columns, layout) if aligned is columns else None
             values = device.empty(height, layout.row_bytes, dtype=torch.uint8)
-            return cls(values.zero_(), width, depth, layout=layout, regular=regular)
+            made = cls(values.zero_(), width, depth, layout=layout, regular=regular)
+            made.takes_fp8 = weight.format.has_fp8_activations
+            if made.takes_fp8 and not weight.format.group_size:
+                made.row_scales = device.empty(1, height, dtype=torch.float32).zero_()
+            return made
         if weight.format != "int8":
             return cls(device.empty(height, depth).zero_(), width, depth)
         values = device.empty(height, depth, dtype=torch.int8).zero_()
         return cls(values, width, depth, device.empty(height, dtype=torch.float32).zero_())
 
     @property
+    def kind(self) -> str:
+        """The format's name in the table of choices."""
+        if not self.layout:
+            return "float" if self.scales is None else "int8"
+        bits = sum(plane.bits for plane in self.layout.planes)
+        return f"{'fp' if self.layout.levels.startswith('fp') else 'packed'}{bits}"
+
+    @property
     def variant(self) -> tuple[object, ...]:
         """All that a kernel's build depends on."""
-        has = (self.orders is not None, self.bias is not None)
+        has = (self.orders is not None, self.bias is not None, self.takes_fp8)
         return self.values.shape, self.values.dtype, self.depth, self.layout, has
 
     def load(
@@ -122,6 +138,8 @@ class DeviceWeight:
             own = device.empty(chunk.shape[0], layout.row_bytes, dtype=torch.uint8)
             packed.pack(chunk, layout, own)
             packed.refit(own, layout, self.layout, self.values[rows])
+        if self.row_scales is not None:
+            self.row_scales[0, rows] = chunk.scales[0].values[:, 0].contiguous()
         if order is not None:
             if self.orders is None:
                 plain = packed.padded_order(None, self.depth, self.layout.depth)

@@ -26,6 +26,8 @@ from tokenmill.backends.step import (
     unpack_tokens,
 )
 
+_FEW_ROWS = 128
+
 
 class _PendingStep:
     """A launched step. Its tokens are copied out of pinned memory the first time it is called."""
@@ -152,17 +154,20 @@ class GraphRunner:
         device.synchronize()
         # Kernels are compiled and loaded, and cuBLAS and NCCL set up, outside any capture.
         # One bucket for each number of rows meets every shape: the rest only mix them anew.
-        for bucket in reversed({each.num_rows: each for each in self._buckets}.values()):
-            self._send_padding(bucket)
-            step = bucket.step(self._words, self._results, has_adapters)
-            sample_tokens(device, self.forward(step), step)
+        with device.warming_up():
+            for bucket in reversed({each.num_rows: each for each in self._buckets}.values()):
+                self._send_padding(bucket)
+                step = bucket.step(self._words, self._results, has_adapters)
+                sample_tokens(device, self.forward(step), step)
         device.synchronize()
         captured = [self._capture(each, has_adapters) for each in reversed(self._buckets)]
-        # A graph's first replay uploads it, which takes time and memory.
+        # A graph's first replay uploads it, which takes time and memory. Larger steps hardly notice
+        # the time, and the card's headroom has the memory.
         for bucket, graphs in zip(reversed(self._buckets), captured, strict=True):
-            self._send_padding(bucket)
-            graphs.forward()
-            graphs.sample()
+            if bucket.num_rows <= _FEW_ROWS or bucket is self._buckets[-1]:
+                self._send_padding(bucket)
+                graphs.forward()
+                graphs.sample()
         device.synchronize()
         return captured[::-1]
 

@@ -14,7 +14,7 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.layers import Cache
 from tokenmill.backends.cuda.packing import Bucket, pack_samples
 from tokenmill.backends.cuda.precompile import Size
-from tokenmill.backends.cuda.records import words_in
+from tokenmill.backends.cuda.records import Step, words_in
 from tokenmill.backends.protocol import Attention, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.sampler import sample
@@ -63,10 +63,13 @@ class LayerChecks:
                     self._check_rows(trial, sorted(steps))
 
     def _check_rows(self, trial: trials.RowwiseTrial, steps: Sequence[Size]) -> None:
-        x = self._rounded(_noise(steps[-1][0], trial.width))
+        x = noise(steps[-1][0], trial.width)
+        # What is FP8 already loses nothing in a candidate that rounds activations.
+        x = self._rounded(x if self._batch_invariant else x.to(torch.float8_e4m3fn).float())
         smaller: list[Tensor] = []
         for size in steps:
-            batch = _batch_of(0, min(size[0], trial.max_positions or size[0]), size[1])
+            self._device.choices.replaceable.clear()
+            batch = batch_of(0, min(size[0], trial.max_positions or size[0]), size[1])
             batch = trial.vary(batch)
             expected = trial.expect(x[: len(batch.positions)].float(), batch)
             results = self._launch(trial, x, batch, size)
@@ -81,7 +84,7 @@ class LayerChecks:
         device, sizes, layer = self._device, self._sizes, trial.layer
         spec, max_tokens = layer.spec, sizes.limits.max_tokens
         num_last = min(sizes.longest_decode + 1, max_tokens)
-        length = min(spec.window or 0, _LONGEST_WINDOW) + layer.tiles.keys + num_last
+        length = min(spec.window or 0, _LONGEST_WINDOW) + layer.tiles.decode.depth + num_last
         for table in (spec.rotary.cos if spec.rotary else None, spec.query_scales):
             length = length if table is None else min(length, len(table))
         # Scores get a spread of 2. Real gains can make them so sharp that rounding decides.
@@ -92,31 +95,31 @@ class LayerChecks:
             return norm and replace(norm, weight=gain)
 
         spec = replace(spec, query_norm=made_up(spec.query_norm), key_norm=made_up(spec.key_norm))
-        cache, _memory = self._own_cache(layer.cache, pages_for(length))
+        cache, _memory = own_cache(self._device, layer.cache, pages_for(length))
         layer = replace(layer, spec=spec, cache=cache)
-        x = self._rounded(_noise(length, trial.width) * spread)
+        x = self._rounded(noise(length, trial.width) * spread)
         last_chunk = max(0, length - num_last)
         # The last row may have a tile to itself. This one lies far into one, before hidden keys.
         tile_rows = max(layer.planner.prefill_rows, layer.planner.decode_rows)
         inner = last_chunk + min(tile_rows, length - last_chunk) * 3 // 4
 
-        def batch_of(start: int, stop: int) -> Batch:
+        def with_image(start: int, stop: int) -> Batch:
             """The rows between those two are an image, for the layers that know of one."""
-            batch = _batch_of(start, stop, 0, length)
+            batch = batch_of(start, stop, 0, length)
             at = batch.positions
             axes = np.stack([at, at // 2, at // 3], axis=1)
             last_visible = np.where(at > inner, np.maximum(at, length - 2), at)
             return replace(batch, rotary_positions=axes, last_visible=last_visible)
 
         def attend(start: int, stop: int, max_partials: int = 1) -> Tensor:
-            batch, size = batch_of(start, stop), (stop - start, 1)
+            batch, size = with_image(start, stop), (stop - start, 1)
             # A copy, as a row in the middle of a tensor may lack the alignment of a real input.
             rows = x[start:stop].clone()
             return self._launch(trials.of_attention(layer), rows, batch, size, max_partials)[0]
 
         cuts = pairwise([*range(0, last_chunk, max_tokens), last_chunk, length])
         prompt = torch.cat([attend(*each) for each in cuts])
-        expected = _on_reference(lambda plain: plain.attention(spec), x, batch_of(0, length))
+        expected = _on_reference(lambda plain: plain.attention(spec), x, with_image(0, length))
         _assert_close(prompt, expected)
         # Without room for partial sums one program takes all splits. With it, they are merged.
         for row, max_partials in ((inner, 1), (length - 1, length)):
@@ -127,37 +130,34 @@ class LayerChecks:
 
     def _check_gated_delta(self, trial: trials.GatedDeltaTrial) -> None:
         """A prompt with a snapshot, the next row in place, and two rows again from the snapshot."""
-        cache, _memory = self._own_cache(trial.layer.cache, 2)
+        cache, _memory = own_cache(self._device, trial.layer.cache, 2)
         layer, length = replace(trial.layer, cache=cache), _RECURRENT_ROWS
-        x = self._rounded(_noise(length, trial.width))
+        if layer.longest_recurrent < self._sizes.limits.max_tokens:
+            length = layer.longest_recurrent + 3
+        x = self._rounded(noise(length, trial.width))
 
         def run(start: int, stop: int, read: int, writes: dict[int, int]) -> Tensor:
             slots = np.array([writes.get(row, NO_SLOT) for row in range(start, stop)], np.int32)
             reads = np.array([read], np.int32)
-            batch = replace(_batch_of(start, stop, 0), state_reads=reads, state_writes=slots)
+            batch = replace(batch_of(start, stop, 0), state_reads=reads, state_writes=slots)
             rows = x[start:stop].clone()
             return self._launch(trials.of_gated_delta(layer), rows, batch, (stop - start, 1))[0]
 
         steps = [run(0, length - 2, NO_SLOT, {5: 0, length - 3: 1})]
         steps += [run(row, row + 1, 1, {row: 1}) for row in (length - 2, length - 1)]
         again = run(6, 8, 0, {})
-        whole = _batch_of(0, length, 0)
+        whole = batch_of(0, length, 0)
         expected = _on_reference(lambda plain: plain.gated_delta(layer.spec), x, whole)
         _assert_close(torch.cat([*steps, again]), torch.cat([expected, expected[6:8]]))
         if self._batch_invariant:
             _assert_same_bits(again, steps[0][6:8])
-
-    def _own_cache(self, like: Cache, count: int) -> tuple[Cache, Tensor]:
-        """Full of NaN, and good for as long as the second result is held."""
-        cache = replace(like, cell=self._device.empty(1, dtype=torch.int64))
-        return cache, cache.allocate(self._device, count).view(torch.uint8).fill_(255)
 
     def _check_sampler(self, trial: trials.SamplerTrial, size: Size) -> None:
         num_rows, vocab_size = size[1], trial.vocab_size
         # A ladder of likely tokens from the last id to the first, turned by a step in each row.
         # No cut and no random number falls near a rung, so rounding cannot change a token.
         likely = torch.linspace(vocab_size - 1, 0, _LIKELY_TOKENS).long()
-        logits = _noise(size[0], trial.width)
+        logits = noise(size[0], trial.width)
         for turn, row in enumerate(logits):
             row[likely.roll(turn)] = 20 - torch.arange(_LIKELY_TOKENS) / 4
         logits = self._rounded(logits)
@@ -166,7 +166,7 @@ class LayerChecks:
             for row in range(num_rows)
         ]
         samples[-1].sampling = SamplingParams() if num_rows > 1 else DEFAULT_SAMPLING
-        batch = _batch_of(0, size[0], num_rows)
+        batch = batch_of(0, size[0], num_rows)
         (results,) = self._launch(trial, logits, batch, size, samples=samples)
         tokens = unpack_tokens(results.cpu().numpy().view(RESULT), [1] * num_rows)
         expected = sample(logits[:num_rows, :vocab_size].float().cpu(), samples)
@@ -182,6 +182,19 @@ class LayerChecks:
         max_partials: int = 1,
         samples: Sequence[SamplingMetadata] = (),
     ) -> list[Tensor]:
+        step = self.step_for(trial, batch, size, max_partials, samples)
+        outputs = trial.launch(self._device, x[: size[0]], step)
+        self._device.record_event()()
+        return list(outputs)
+
+    def step_for(
+        self,
+        trial: trials.Trial,
+        batch: Batch,
+        size: Size,
+        max_partials: int,
+        samples: Sequence[SamplingMetadata] = (),
+    ) -> Step:
         device = self._device
         bucket = Bucket(size, self._sizes.limits.max_sequences, max_partials, trial.needs)
         num_given = sum(given.numel() for _, given in batch.embeddings)
@@ -191,20 +204,23 @@ class LayerChecks:
             pack_samples(samples, words, end)
         results = device.empty(size[1] * words_in(RESULT), dtype=torch.int32)
         sent = device.upload(torch.from_numpy(words), torch.int32)
-        step = bucket.step(sent, results, trial.needs.has_adapters)
-        outputs = trial.launch(device, x[: size[0]], step)
-        device.record_event()()
-        return list(outputs)
+        return bucket.step(sent, results, trial.needs.has_adapters)
 
     def _rounded(self, x: Tensor) -> Tensor:
         return self._device.upload(x, self._device.card.dtype)
 
 
-def _noise(num_rows: int, width: int) -> Tensor:
+def own_cache(device: Device, like: Cache, count: int) -> tuple[Cache, Tensor]:
+    """Full of NaN, and good for as long as the second result is held."""
+    cache = replace(like, cell=device.empty(1, dtype=torch.int64))
+    return cache, cache.allocate(device, count).view(torch.uint8).fill_(255)
+
+
+def noise(num_rows: int, width: int) -> Tensor:
     return torch.randn(num_rows, width, generator=torch.Generator().manual_seed(0))
 
 
-def _batch_of(start: int, stop: int, num_logit_rows: int, length: int | None = None) -> Batch:
+def batch_of(start: int, stop: int, num_logit_rows: int, length: int | None = None) -> Batch:
     """A batch of one sequence, whose pages run backwards."""
     positions = np.arange(start, stop, dtype=np.int32)
     return Batch(

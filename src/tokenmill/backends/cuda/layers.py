@@ -6,15 +6,17 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels import hidden_states
 from tokenmill.backends.cuda.kernels.attention import attend
+from tokenmill.backends.cuda.kernels.delta_shape import shape_of
 from tokenmill.backends.cuda.kernels.embedding import embed
-from tokenmill.backends.cuda.kernels.gated_delta import gated_delta, shape_of
+from tokenmill.backends.cuda.kernels.gated_delta import gated_delta
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import activate, cap_in_place, downcast
 from tokenmill.backends.cuda.matrix import Matrix
-from tokenmill.backends.cuda.planning import TaskPlanner, Tiles
+from tokenmill.backends.cuda.planning import TaskPlanner, Tiles, planner_for, tiles_for
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import Activation, AttentionSpec, GatedDeltaSpec
 from tokenmill.backends.step import PAGE_SIZE
@@ -100,11 +102,20 @@ class PagedAttention:
     device: Device
     spec: AttentionSpec
     """The spec's tensors are on the device."""
-    tiles: Tiles
-    planner: TaskPlanner
+    sizes: Sizes
+    batch_invariant: bool
     cache: Cache
     is_writer: bool = True
     """A layer that writes nothing takes only queries, and reads an earlier layer's cache."""
+
+    @property
+    def tiles(self) -> Tiles:
+        """Asked for anew, since the start-up check may drop one."""
+        return tiles_for(self.device, self.sizes, self.spec, self.batch_invariant)
+
+    @property
+    def planner(self) -> TaskPlanner:
+        return planner_for(self.device.card, self.sizes, self.spec, self.tiles)
 
     def __call__(self, qkv: Tensor, step: Step) -> Tensor:
         device, spec, cell = self.device, self.spec, self.cache.cell
@@ -133,7 +144,8 @@ class GatedDelta:
     device: Device
     spec: GatedDeltaSpec
     """The spec's tensors are on the device."""
+    longest_recurrent: int
     cache: Cache
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return gated_delta(self.device, self.spec, self.cache.cell, x, step)
+        return gated_delta(self.device, self.spec, self.longest_recurrent, self.cache.cell, x, step)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.device_weight import DeviceWeight
-from tokenmill.backends.cuda.kernels.matmul import matmul
 from tokenmill.backends.cuda.kernels.rowwise import apply_columns, downcast, reorder
+from tokenmill.backends.cuda.linear import linear
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.weights.weight import AnyWeight, Weight, can_join, measure_columns
 
@@ -58,17 +58,16 @@ class Matrix:
         return tuple(part.variant for part in self.parts)
 
     def multiply(self, device: Device, x: Tensor, dtype: torch.dtype) -> Tensor:
-        x, (first, *others) = downcast(device, x), self.parts
-        if first.values.is_floating_point() and not others and not self._batch_invariant:
-            return device.matmul(x, first.values, first.bias, dtype)
+        x, out = downcast(device, x), device.empty(len(x), self.width, dtype=dtype)
+        if device.may_skip((self.variant, self.columns is None, len(x), dtype)):
+            return out
         shifts = None
         if self.columns is not None:
             x, shifts = apply_columns(device, x, self.columns)
-        out = device.empty(len(x), self.width, dtype=dtype)
         targets = out.split([part.width for part in self.parts], dim=1)
         for part, target in zip(self.parts, targets, strict=True):
             inputs = x if part.orders is None else reorder(device, x, part.orders)
-            matmul(device, target, inputs, part, shifts, self._batch_invariant)
+            linear(device, target, inputs, part, shifts, self._batch_invariant)
         return out
 
     def in_float32(self, rows: Tensor) -> Tensor:

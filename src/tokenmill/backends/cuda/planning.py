@@ -1,6 +1,6 @@
 """Chooses attention's tiles, and cuts a step into tasks that keep the whole card busy.
 
-The cut decides only who computes what. The kernel gives the same bits for any of them.
+With batch-invariant tiles, the cut decides only who computes what, and changes no bit.
 """
 
 from dataclasses import dataclass, replace
@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from tokenmill.backends.cuda.card import Card, Sizes
+from tokenmill.backends.cuda.choices import Candidate
+from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.records import NONE
 from tokenmill.backends.protocol import AttentionSpec
 from tokenmill.backends.step import Batch
@@ -23,45 +25,48 @@ _LAST_KEY = "last_key"
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
-    lanes: int
-    """A lane is one query head of one row. A tile holds all heads of a group, for some rows."""
-    num_warps: int
-    num_stages: int
-
-
-@dataclass(frozen=True, slots=True)
 class Tiles:
-    decode: Tile
-    prefill: Tile | None
+    """A tile's rows are lanes. A lane is one query head of one row, and a tile holds all heads of a
+    group, for some rows."""
+
+    decode: Candidate
+    """Its depth is the length of a split."""
+    prefill: Candidate | None
     """None where the decode tile serves prompts too."""
-    keys: int
-    """The length of a split. Part of the arithmetic, so both tiles share it."""
     dims: int
 
 
-def tiles_for(card: Card, sizes: Sizes, spec: AttentionSpec) -> Tiles:
-    """Both tiles multiply with the same instruction, which from Hopper on takes 64 lanes."""
-    dims = max(16, 1 << (spec.head_dim - 1).bit_length())
-    prefill: Tile | None = Tile(128, 8, 3)
-    if dims > 256 and card.has_large_shared_memory:
-        decode, prefill, keys = Tile(32, 8, 3), None, 32 if card.has_warpgroups else 16
-    elif dims > 256:
-        decode, prefill, keys = Tile(16, 8, 2 if card.capability >= 80 else 1), None, 16
-    elif card.capability < 80:
-        decode, prefill, keys = Tile(16, 4, 1), None, 32
-    elif dims > 128:
-        decode, prefill, keys = Tile(32, 4, 3), None, 32
-    elif card.capability == 90 and spec.kv_cache_dtype != torch.int8:
-        # Stages of 128 keys would leave no room for the second program, whose loads overlap
-        # this one's arithmetic and also hide its start.
-        decode, keys = Tile(64, 4, 1), 128
-    else:
-        decode, keys = Tile(64 if card.has_warpgroups else 32, 4, 3), 64
-    group = spec.num_heads // spec.num_kv_heads
-    if group > decode.lanes:
-        decode, prefill = replace(decode, lanes=1 << (group - 1).bit_length()), None
-    return Tiles(decode, prefill, min(keys, sizes.split_keys), dims)
+def tiles_for(device: Device, sizes: Sizes, spec: AttentionSpec, batch_invariant: bool) -> Tiles:
+    card, dims = device.card, max(16, 1 << (spec.head_dim - 1).bit_length())
+    heads = str(min(max(128, dims), 512))
+    if spec.kv_cache_dtype == torch.int8:
+        heads += " int8"
+    elif dims <= 128 and (
+        spec.window or spec.soft_cap or spec.is_bidirectional or spec.skips_first
+    ):
+        heads += " masked"  # These need registers that the longest tile has not got to spare.
+    least_lanes = 1 << (spec.num_heads // spec.num_kv_heads - 1).bit_length()
+
+    def fitted(tile: Candidate) -> Candidate:
+        lanes, keys = max(tile.rows, least_lanes), min(tile.depth, sizes.split_keys)
+        outputs = min(tile.outputs, dims) if tile.method == "running" else dims
+        return replace(tile, rows=lanes, outputs=outputs, depth=keys)
+
+    def arithmetic(tile: Candidate) -> tuple[str, int, bool]:
+        tile = fitted(tile)
+        return tile.method, tile.depth, card.uses_warpgroups(tile.rows, tile.num_warps)
+
+    def may_decode(tile: Candidate) -> bool:
+        """Batch-invariant prompts take the decode tile's instruction, so it must be a fast one."""
+        return not batch_invariant or dims > 128 or arithmetic(tile)[2] == card.has_warpgroups
+
+    def may_prefill(tile: Candidate) -> bool:
+        is_allowed = not batch_invariant or arithmetic(tile) == arithmetic(decode)
+        return tile.method == "decode" or (tile.rows >= least_lanes and is_allowed)
+
+    decode = device.choose(f"decode {heads}", 1, may_decode)
+    prefill = device.choose(f"prefill {heads}", sizes.limits.max_tokens, may_prefill)
+    return Tiles(fitted(decode), None if prefill.method == "decode" else fitted(prefill), dims)
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,14 +163,14 @@ class TaskPlanner:
         merges["first_partial"] = first_partial[block] + nth * num_splits[block]
 
 
-def planner_for(card: Card, sizes: Sizes, spec: AttentionSpec) -> TaskPlanner:
+def planner_for(card: Card, sizes: Sizes, spec: AttentionSpec, tiles: Tiles) -> TaskPlanner:
     """Layers with equal planners share one table of tasks."""
-    tiles, group = tiles_for(card, sizes, spec), spec.num_heads // spec.num_kv_heads
+    group = spec.num_heads // spec.num_kv_heads
     num_programs = _PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors
     return TaskPlanner(
-        split_keys=tiles.keys,
-        decode_rows=tiles.decode.lanes // group,
-        prefill_rows=tiles.prefill.lanes // group if tiles.prefill else 1,
+        split_keys=tiles.decode.depth,
+        decode_rows=tiles.decode.rows // group,
+        prefill_rows=tiles.prefill.rows // group if tiles.prefill else 1,
         longest_decode=sizes.longest_decode if tiles.prefill else sizes.limits.max_tokens,
         tasks_to_fill_card=-(-num_programs // spec.num_kv_heads),
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 from triton.runtime.jit import JITCallable
 
 from tokenmill.backends.cuda.card import Card, Sizes
+from tokenmill.backends.cuda.choices import Choices
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.packing import Bucket, bucket_sizes
 from tokenmill.backends.cuda.trials import Trial
@@ -37,8 +38,8 @@ if sys.version_info < (3, 12):
 class DryDevice(Device):
     """Has no memory and runs nothing. It notes each launch, and starts its build."""
 
-    def __init__(self, card: Card) -> None:
-        self.card = card
+    def __init__(self, card: Card, choices: Choices | None = None) -> None:
+        self.card, self.choices = card, choices or Choices()
         self.where = torch.device("meta")
         self.builds: list[Any] = []
 
@@ -63,15 +64,19 @@ class DryDevice(Device):
         self.builds.append((kernel, types, frozenset(settings.items())))
         kernel.run(*arguments, grid=grid, warmup=True, **settings)
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return self.empty(len(x), len(weight), dtype=dtype)
+    def matmul(self, *arguments: Any) -> None:
+        self.builds.append("matmul")
+
+    def scaled_matmul(self, *arguments: Any) -> None:
+        self.builds.append("scaled_matmul")
 
 
-def start_builds(card: Card, sizes: Sizes, trial: Trial) -> list[Size]:
+def start_builds(like: Device, sizes: Sizes, trial: Trial) -> list[Size]:
     """Gives a small step for each set of builds that any step would launch."""
     smallest: dict[Hashable, Size] = {}
     for size in sorted(dict(bucket_sizes(sizes.limits)).items(), key=_several_rows_first):
-        device, bucket = DryDevice(card), Bucket(size, sizes.limits.max_sequences, 1, trial.needs)
+        device = DryDevice(like.card, like.choices)
+        bucket = Bucket(size, sizes.limits.max_sequences, 1, trial.needs)
         words = device.empty(len(bucket.padding), dtype=torch.int32)
         step = bucket.step(words, words, trial.needs.has_adapters)
         trial.launch(device, device.empty(size[0], trial.width), step)
@@ -97,9 +102,13 @@ class _Builders(ThreadPoolExecutor):
 
 
 @contextmanager
-def building(num_threads: int) -> Iterator[None]:
-    """This thread's dry launches only start their builds. Leaving waits for all of them."""
-    with _Builders(num_threads) as pool, triton.AsyncCompileMode(pool):
+def building(num_threads: int, ignore_errors: bool = False) -> Iterator[None]:
+    """This thread's dry launches only start their builds. Leaving waits for all of them.
+
+    With `ignore_errors`, a build that fails does so again at its launch, where the start-up check
+    can drop its candidate.
+    """
+    with _Builders(num_threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=ignore_errors):
         yield
 
 
@@ -132,9 +141,9 @@ class Precompiler:
         device = self._device
         try:
             # Triton builds for the calling thread's current device.
-            with device.active(), building(num_threads):
+            with device.active(), building(num_threads, ignore_errors=True):
                 for trial in iter(self._waiting.get, None):
                     if trial.key not in self._steps:
-                        self._steps[trial.key] = start_builds(device.card, self._sizes, trial)
+                        self._steps[trial.key] = start_builds(device, self._sizes, trial)
         except Exception as error:
             self._error = error

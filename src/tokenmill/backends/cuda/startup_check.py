@@ -1,17 +1,19 @@
 """The start-up check: once the weights are in, the kernels must prove right on this very card."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tokenmill.backends.cuda import trials
 from tokenmill.backends.cuda.backend import CudaBackend, no_room_for
 from tokenmill.backends.cuda.card import Sizes
+from tokenmill.backends.cuda.choices import Choices
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
-from tokenmill.backends.cuda.precompile import Precompiler, Size
+from tokenmill.backends.cuda.precompile import Precompiler, Size, building, start_builds
 from tokenmill.backends.machine import available_threads
 from tokenmill.backends.protocol import BackendOptions, Forward
 from tokenmill.backends.selfcheck import SelfCheck
@@ -24,6 +26,8 @@ _CHECK_TOKENS = 160
 """Enough for a step to reach every kind of bucket and tile, in few graphs."""
 _FEW_ROWS = (4, 4)
 
+_Check = Callable[[], None]
+
 
 class CheckedBackend(CudaBackend):
     def __init__(
@@ -35,8 +39,9 @@ class CheckedBackend(CudaBackend):
         quantize: Quantization | None,
     ) -> None:
         """`spare` is another stream of the card, so that the check's graphs share nothing."""
-        self._spare = spare
-        self._precompiler = Precompiler(device, sizes, options.threads or available_threads())
+        self._spare, spare.choices = spare, device.choices
+        self._num_threads = options.threads or available_threads()
+        self._precompiler = Precompiler(device, sizes, self._num_threads)
         self._trials: dict[Hashable, trials.Trial] = {}
         super().__init__(device, options, sizes, self._note)
         self._self_check = made_up_model(spare, options, sizes, quantize, self._precompiler.add)
@@ -47,7 +52,7 @@ class CheckedBackend(CudaBackend):
         try:
             return self._find_fault()
         except Exception as error:
-            cause = error.__cause__ if isinstance(error, SetupError) else error
+            cause = _cause_of(error)
             if isinstance(cause, DeviceLostError):
                 raise DeviceLostError(
                     f"{cause} This happened in the cuda back end's start-up check. "
@@ -71,7 +76,9 @@ class CheckedBackend(CudaBackend):
     def _prepare(self, forward: Forward, context_length: int) -> GraphRunner:
         """Sums and gates have no weights, so only the forward pass shows their builds."""
         runner = super()._prepare(forward, context_length)
-        faults = list(self._layer_faults(lambda key: [_FEW_ROWS]))
+        # The graphs hold their candidates, so it is too late to drop one.
+        checks = self._layer_checks(lambda key: [_FEW_ROWS])
+        faults = [fault for each in checks if (fault := _fault_of(self._device.choices, *each))]
         self._trials.clear()
         if faults:
             raise SetupError(self._wrong_results(faults))
@@ -83,35 +90,86 @@ class CheckedBackend(CudaBackend):
 
     def _find_fault(self) -> str | None:
         steps = self._precompiler.finish()
-
-        def find_faults() -> Iterator[str]:
-            if not (agreement := self._self_check.run()).holds:
-                yield str(agreement)
-            yield from self._layer_faults(steps.__getitem__)
-
-        if faults := list(find_faults()):
+        if faults := self._check_all(dict(steps)):
             # Triton's known wrong sums come from pipelining loops. Builds without that give the
             # same bits, and are far quicker than `reference`.
             self._device.pipelines = self._spare.pipelines = False
-            if any(find_faults()):
+            self._device.choices.dropped.clear()
+            if self._check_all(steps):
                 return self._wrong_results(faults)
             logger.warning("Serving with slower, unpipelined kernels, since %s.", "; ".join(faults))
         logger.info("The cuda back end passed its start-up check.")
         return None
 
-    def _layer_faults(self, steps_of: Callable[[Hashable], Sequence[Size]]) -> Iterator[str]:
+    def _check_all(self, steps: dict[Hashable, list[Size]]) -> list[str]:
+        """Gives the faults that no other candidate mends."""
+        device, choices = self._device, self._device.choices
+        checks = [*self._layer_checks(steps.__getitem__), ("a made-up model", self._check_whole)]
+        while True:
+            num_dropped = len(choices.dropped)
+            faults = [fault for each in checks if (fault := _drop_until_right(choices, *each))]
+            if len(choices.dropped) == num_dropped:
+                return faults
+            # Layers that had passed may now take builds that nothing has checked.
+            with device.active(), building(self._num_threads, ignore_errors=True):
+                for key, trial in self._trials.items():
+                    if isinstance(trial, trials.RowwiseTrial):
+                        steps[key] = start_builds(device, self._sizes, trial)
+
+    def _check_whole(self) -> None:
+        if not (agreement := self._self_check.run()).holds:
+            raise WrongResultError(f"is wrong: {agreement}")
+
+    def _layer_checks(self, steps_of: Callable[[Hashable], list[Size]]) -> list[tuple[str, _Check]]:
         checks = LayerChecks(self._device, self._sizes, self._options.batch_invariant)
-        for key, trial in self._trials.items():
-            try:
-                checks.run(trial, steps_of(key))
-            except WrongResultError as error:
-                yield f"{trial.name} {error}"
+
+        def check(trial: trials.Trial) -> None:
+            checks.run(trial, steps_of(trial.key))
+
+        return [(trial.name, partial(check, trial)) for trial in self._trials.values()]
 
     def _wrong_results(self, faults: list[str]) -> str:
         return (
             f"The cuda back end gives wrong results on {self._device.card.name}: "
             f"{'; '.join(faults)}. TOKENMILL_BACKEND=reference serves without its kernels."
         )
+
+
+def _drop_until_right(choices: Choices, name: str, check: _Check) -> str | None:
+    """Gives the fault if no candidate is to blame, and then drops none."""
+    before = choices.dropped
+    first = fault = _fault_of(choices, name, check)
+    while fault and (suspects := tuple(choices.replaceable)):
+        dropped = choices.dropped
+        # One alone if that is enough, and else all that the failed step chose.
+        for blamed in dict.fromkeys([*((each,) for each in reversed(suspects)), suspects]):
+            choices.dropped = dropped.union(blamed)
+            if not (fault := _fault_of(choices, name, check)):
+                break
+    if fault:
+        choices.dropped = before
+        return first
+    for operation, candidate in choices.dropped - before:
+        logger.warning("Dropped `%s` for %s, since %s.", candidate, operation, first)
+    return None
+
+
+def _fault_of(choices: Choices, name: str, check: _Check) -> str | None:
+    """Raises an error that no other candidate could mend."""
+    choices.replaceable.clear()
+    try:
+        check()
+    except WrongResultError as error:
+        return f"{name} {error}"
+    except Exception as error:
+        if not choices.replaceable or isinstance(_cause_of(error), DeviceLostError | MemoryError):
+            raise
+        return f"{name} fails with {type(error).__name__}: {error}"
+    return None
+
+
+def _cause_of(error: Exception) -> BaseException | None:
+    return error.__cause__ if isinstance(error, SetupError) else error
 
 
 def made_up_model(

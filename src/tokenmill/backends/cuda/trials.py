@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.experts import RoutedExperts
-from tokenmill.backends.cuda.kernels.gated_delta import shape_of
+from tokenmill.backends.cuda.kernels.delta_shape import shape_of
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens

@@ -34,8 +34,9 @@ class Scheme:
         notes = []
         if self.quantizes_activations:
             notes.append(
-                f"This {self.name} checkpoint also describes how to round activations. Only its "
-                "weights' scales are applied, and activations keep the back end's own precision."
+                f"This {self.name} checkpoint also describes how to round activations. Its "
+                "scales for them are not applied. They keep the back end's own precision, except "
+                "where a GPU multiplies FP8 weights by FP8 activations."
             )
         if self.quantizes_cache:
             notes.append(
@@ -179,7 +180,8 @@ _FUSED_TRANSFORMS = ("weight_input", "weight_output")
 """These are in the weights already. The others would have to run on the activations."""
 
 
-def _compressed_packing(weights: Settings) -> Packing:
+def _compressed_packing(weights: Settings, activations: Settings) -> Packing:
+    in_fp8 = (activations.get("type"), activations.get("num_bits", 8)) == ("float", 8)
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
     strategy = weights.get("strategy") or ("group" if weights.get("group_size") else "tensor")
     group_size = _read_group_size(weights.get("group_size")) if "group" in strategy else None
@@ -188,9 +190,9 @@ def _compressed_packing(weights: Settings) -> Packing:
         return Integers(int(bits), group_size, bool(is_symmetric))
     if kind == "float" and is_symmetric:
         if bits == 8 and strategy == "block":
-            return Fp8(_read_block(weights["block_structure"]))
+            return Fp8(_read_block(weights["block_structure"]), has_fp8_activations=in_fp8)
         if bits == 8 and strategy in ("tensor", "channel", "group"):
-            return Fp8((1, group_size) if group_size else None)
+            return Fp8((1, group_size) if group_size else None, has_fp8_activations=in_fp8)
         if (bits, strategy, group_size) == (4, "tensor_group", 16):
             return Nvfp4("weight_packed", "weight_global_scale", is_divisor=True)
         if (bits, strategy, group_size) == (4, "group", 32):
@@ -202,7 +204,7 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     groups: list[Settings] = list((settings.get("config_groups") or {}).values())
     _refuse_extras(settings, groups)
     packings = {
-        target: _compressed_packing(group["weights"])
+        target: _compressed_packing(group["weights"], group.get("input_activations") or {})
         for group in groups
         if group.get("weights")
         for target in _read_names(group.get("targets"))
@@ -256,8 +258,8 @@ _FP8_SETTINGS = {
 }
 _NVFP4 = Nvfp4("weight", "weight_scale_2", is_divisor=False)
 _MODELOPT_PACKINGS: dict[str, Packing] = {
-    "FP8": Fp8(),
-    "FP8_PER_CHANNEL_PER_TOKEN": Fp8(),
+    "FP8": Fp8(has_fp8_activations=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8(has_fp8_activations=True),
     "FP8_PB_WO": Fp8((128, 128)),
     "MXFP8": Fp8((1, 32)),
     "NVFP4": _NVFP4,
@@ -280,7 +282,8 @@ def _fp8(settings: Settings) -> Scheme:
         if settings.get(key) not in (None, *known):
             raise unsupported(f"FP8 whose {key} is {settings[key]}")
     is_divisor = settings.get("weight_scale_semantics") == "inverse"
-    packing = Fp8(_read_block(settings.get("weight_block_size")), is_divisor)
+    in_fp8 = bool(settings.get("activation_scheme") or settings.get("activation_scale_ub"))
+    packing = Fp8(_read_block(settings.get("weight_block_size")), is_divisor, in_fp8)
     skipped = _read_names(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
     return Scheme(
         "FP8",

@@ -251,11 +251,12 @@ class Fp8(Packing):
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale."""
     is_divisor: bool = False
+    has_fp8_activations: bool = False
 
     def format(self, scale_type: torch.dtype) -> QuantizedFormat:
         scale_type = torch.float32 if self.is_divisor else scale_type
         scale = FactorFormat(scale_type, self.block[1] if self.block else None)
-        return QuantizedFormat("FP8", 8, "fp8", (scale,))
+        return QuantizedFormat("FP8", 8, "fp8", (scale,), (), self.has_fp8_activations)
 
     def check(self, parts: Parts) -> tuple[Shape, QuantizedFormat]:
         num_rows, width = parts.shape("weight", ["F8_E4M3"], rank=2)

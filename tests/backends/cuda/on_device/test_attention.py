@@ -104,7 +104,7 @@ def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capabi
     length, num_late = 2 * LONG + 10, 14
     late = length - num_late
     (rows,) = inputs_for(widths, [length])
-    backend = new_backend(capability)
+    backend = new_backend(capability, batch_invariant=True)
     backend._sizes = replace(backend._sizes, max_partials=20)
     probe = Probe(backend, build, widths, [length, 20])
     assert (length % probe.max_tokens or length) > backend._sizes.longest_decode

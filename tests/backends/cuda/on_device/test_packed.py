@@ -26,7 +26,9 @@ def assert_exact_product(backend, weight, num_rows=3):
         exact(num_rows, weight.shape[1]),
         weight.dequantize().to(backend._device.card.dtype),
     )
-    assert_close(multiplier(backend, [weight])(x), x @ rounded.float().T, 1e-4)
+    assert_close(
+        multiplier(backend, [weight], batch_invariant=True)(x), x @ rounded.float().T, 1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -40,7 +42,9 @@ def test_every_format_whole_and_as_a_shard_that_cuts_its_groups(new_backend, kin
 def test_small_floats_are_widened_exactly_down_to_their_subnormal_numbers(new_backend, kind):
     weight, backend = random_quantized(kind, 64, 64), new_backend()
     rounded = weight.dequantize().to(backend._device.card.dtype)
-    assert torch.equal(multiplier(backend, [weight])(torch.eye(64)), rounded.float().T)
+    assert torch.equal(
+        multiplier(backend, [weight], batch_invariant=True)(torch.eye(64)), rounded.float().T
+    )
 
 
 @pytest.mark.parametrize("kind", ["Q5_K", "NVFP4", "W8A16"])

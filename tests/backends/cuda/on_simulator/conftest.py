@@ -24,7 +24,7 @@ _CONFIG = {
 def new_model():
     """Gives the same tiny Llama each time, and its simulated device."""
 
-    def new(sizes=TOY_SIZES):
+    def new(sizes=TOY_SIZES, num_layers=1):
         generator = torch.Generator().manual_seed(0)
 
         def make_weight(name, shape):
@@ -32,6 +32,8 @@ def new_model():
 
         device = interpreted_device()
         backend = CudaBackend(device, BackendOptions(), sizes)
-        return build_model(_CONFIG, make_weight, backend), device
+        return build_model(
+            _CONFIG | {"num_hidden_layers": num_layers}, make_weight, backend
+        ), device
 
     return new

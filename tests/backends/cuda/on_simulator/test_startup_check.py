@@ -3,12 +3,14 @@
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
+from tests.backends.cuda.support import ptx
 from tests.backends.cuda.support.cards import TOY_SIZES
-from tests.backends.cuda.support.probe import exact
+from tests.backends.cuda.support.probe import exact, prefer
 from tests.backends.cuda.support.runtime import ILLEGAL_ACCESS
 from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_device
 from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
@@ -20,6 +22,7 @@ from tokenmill.backends.cuda import loader, matrix, trials
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
+from tokenmill.backends.cuda.startup_check import CheckedBackend
 from tokenmill.backends.protocol import (
     AttentionSpec,
     BackendOptions,
@@ -34,6 +37,7 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.loader import ModelOptions, load_model
+from tokenmill.weights.weight import Weight
 
 
 @pytest.fixture
@@ -180,6 +184,93 @@ def test_a_build_that_is_wrong_only_when_pipelined_does_not_cost_the_back_end(
     assert load().info.backend == "cuda"
     assert "unpipelined kernels, since attention with 4 heads of 32" in caplog.text
     assert stages.count(1) == stages.count(3) > 5, "every new build is checked"
+
+
+@pytest.fixture
+def check_alone(device, made_up_model_passes):
+    """Checks just the layers that `make` adds. Gives the fault and the drops."""
+
+    def check(make):
+        backend = CheckedBackend(device, device, BackendOptions(), TOY_SIZES, None)
+        make(backend)
+        fault = backend._find_fault()
+        return fault, {(name, str(each)) for name, each in device.choices.dropped}
+
+    return check
+
+
+def packed_layers(backend):
+    backend.linear(random_quantized("W4A16", 16, 128))
+    backend.linear(Weight(exact(16, 16)))
+
+
+def fail_to_launch(arguments, settings):
+    if settings["METHOD"] == "pairs" and settings["BLOCK_ROWS"] == 16:
+        raise RuntimeError("Out of resource: shared memory.")
+
+
+def test_a_candidate_that_does_not_launch_is_dropped_alone(
+    device, check_alone, monkeypatch, caplog
+):
+    plant(monkeypatch, device, "_matmul", fail_to_launch)
+    # The next candidate for 16 rows has as many.
+    dropped = {("linear packed4", f"pairs 16x64x{depth} 2 3") for depth in (256, 512)}
+    assert check_alone(packed_layers) == (None, dropped)
+    assert device.pipelines and "Dropped `pairs 16x64x256 2 3` for linear packed4" in caplog.text
+
+
+@slow_to_interpret
+def test_ptx_that_a_card_reads_otherwise_costs_only_its_method(device, check_alone, monkeypatch):
+    monkeypatch.setitem(ptx._INSTRUCTIONS, "shr.u32", np.left_shift)
+    fault, dropped = check_alone(packed_layers)
+    assert not fault and {each.split()[0] for _, each in dropped} == {"pairs"}
+
+
+def test_torchs_fp8_product_is_dropped_for_ours_if_it_ignores_strides(
+    device, check_alone, monkeypatch
+):
+    weight, multiply = random_quantized("FP8-channel", 16, 32), device.scaled_matmul
+    weight = replace(weight, format=replace(weight.format, has_fp8_activations=True))
+
+    def as_on_sm_89(out, x, x_scales, codes, *rest):
+        multiply(out, x, x_scales, codes.as_strided(codes.shape, (32, 1)), *rest)
+
+    monkeypatch.setattr(device, "scaled_matmul", as_on_sm_89)
+    assert check_alone(lambda backend: backend.linear(weight)) == (
+        None,
+        {("linear fp8", "scaled_mm")},
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_wrong", "dropped"),
+    [
+        ("_attend", lambda _, settings: settings["IS_RUNNING"], "prefill 128"),
+        slow_case("_recur_in_chunks", lambda *_: True, "delta rule"),
+    ],
+)
+def test_a_wrong_kernel_for_prompts_is_dropped_and_steps_are_planned_for_the_next(
+    device, monkeypatch, made_up_model_passes, kernel, is_wrong, dropped
+):
+    plant(monkeypatch, device, kernel, is_wrong)
+    backend, ones = CheckedBackend(device, device, BackendOptions(), TOY_SIZES, None), torch.ones(1)
+    prefer(backend, "prefill *", "running 16x16x16 4 2")
+    norm, spec = NormWeights(torch.ones(16), 1e-6), AttentionSpec(1, 1, 16, 0.2)
+    if dropped == "delta rule":
+        backend.gated_delta(GatedDeltaSpec(1, 1, 16, 16, exact(48, 4), -ones / 9, ones, norm))
+    layer = backend.attention(spec)
+    assert backend._find_fault() is None
+    assert {name for name, _ in device.choices.dropped} == {dropped}
+    assert backend._needs.planners == (layer.planner,)
+    assert layer.planner.prefill_rows == (128 if kernel == "_attend" else 16)
+
+
+def test_a_fault_that_no_candidate_mends_drops_none(device, check_alone, monkeypatch):
+    plant(monkeypatch, device, "_activate", lambda *_: True)
+    fault, dropped = check_alone(
+        lambda backend: backend.linear(Weight(exact(16, 16)), None, "silu")
+    )
+    assert "linear layer from 16 to 16 is off" in fault and not dropped
 
 
 def small_layers(backend):

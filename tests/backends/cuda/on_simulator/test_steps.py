@@ -133,7 +133,7 @@ def test_a_step_is_one_transfer_each_way_and_two_replays_from_any_thread(opened)
 
 def test_padding_and_what_earlier_steps_left_behind_write_nothing(opened):
     model, _ = opened
-    (cache,) = model._backend._caches
+    (cache,) = model.backend._caches
     for _ in range(2):  # Leaves four real rows in both pinned buffers.
         model.launch(batch_of({2: (0, 4)}, PAGE_TABLE, [1, 2, 3, 4], [3]), samples(0.5))()
     cache.fill_(np.nan)
@@ -159,20 +159,24 @@ def test_warm_up_needs_no_cache_and_the_pool_is_sized_after_it(new_model):
 
 
 @pytest.mark.parametrize("capability", [75, 90])
-def test_warm_up_shows_cublas_every_captured_shape_and_each_step_size_once(new_model, capability):
-    model, device = new_model(sizes_for(CARDS[capability]))
+def test_warm_up_shows_cublas_every_captured_shape_once_and_replays_few_rows(new_model, capability):
+    sizes = sizes_for(CARDS[capability])
+    model, device = new_model(sizes, num_layers=2)
     warmed, captured, multiply = [], [], device.matmul
 
-    def matmul(x, weight, *rest):
+    def matmul(out, x, weight, bias):
         seen = warmed if device.runtime.recording is None else captured
-        seen.append((len(x), weight.data_ptr()))
-        return multiply(x, weight, *rest)
+        seen.append((len(x), weight.shape, out.dtype))
+        multiply(out, x, weight, bias)
 
     device.matmul = matmul
     model.open_cache(NUM_PAGES)
-    assert set(captured) == set(warmed)
-    first_layer = [shape for shape in warmed if shape[1] == warmed[0][1]]
-    assert len(first_layer) == len(set(first_layer))
+    assert sorted(set(captured), key=str) == sorted(warmed, key=str)
+    rows = [num_rows for num_rows, _ in bucket_sizes(sizes.limits)]
+    replays = [graph.num_replays for graph in device.runtime.graphs[-2::-2]]
+    assert replays[0] == replays[-1] == 1
+    # A model of 32 layers, of which one multiplies, against a whole pass and replay for each size.
+    assert sum(set(rows)) / 32 + np.dot(rows, replays) < (sum(set(rows)) + sum(rows)) / 10
 
 
 def test_a_pool_that_does_not_fit_fails_set_up_and_names_the_setting(new_model):

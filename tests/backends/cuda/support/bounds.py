@@ -1,6 +1,6 @@
-"""Fails an interpreted kernel that reads or writes outside its tensors.
+"""Fails an interpreted kernel that reads or writes outside its tensors, or whose programs race.
 
-Left alone, the interpreter would follow such an address into the process's own heap.
+Left alone, the interpreter would follow a wild address into the process's own heap.
 """
 
 import threading
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
+from tests.backends.cuda.support.races import Accesses
 from tokenmill.backends.cuda.layers import Cache
 
 _pools = weakref.WeakValueDictionary()
@@ -28,12 +29,14 @@ def check_bounds():
 
     def remember_spans(self, *arguments, **settings):
         _launch.spans = list(_spans((*arguments, *settings.values())))
-        return execute(self, *arguments, **settings)
+        _launch.accesses = Accesses()
+        execute(self, *arguments, **settings)
+        _launch.accesses.assert_no_race()
 
     Cache.allocate, executor.__call__ = remember_pool, remember_spans
-    builder.create_masked_load = _checked(builder.create_masked_load, 0, 1)
-    builder.create_masked_store = _checked(builder.create_masked_store, 0, 2)
-    builder.create_atomic_rmw = _checked(builder.create_atomic_rmw, 1, 3)
+    builder.create_masked_load = _checked(builder.create_masked_load, "load", 0, 1)
+    builder.create_masked_store = _checked(builder.create_masked_store, "store", 0, 2)
+    builder.create_atomic_rmw = _checked(builder.create_atomic_rmw, "atomic", 1, 3)
 
 
 def _spans(arguments):
@@ -47,7 +50,7 @@ def _spans(arguments):
             yield from _spans([each.untyped_storage(), is_cell and _pools.get(each.item())])
 
 
-def _checked(access, pointers_at, mask_at):
+def _checked(access, kind, pointers_at, mask_at):
     def checked(self, *arguments):
         pointers, mask = arguments[pointers_at], arguments[mask_at]
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -56,6 +59,7 @@ def _checked(access, pointers_at, mask_at):
             first, end = int(used.min()), int(used.max()) + size
             if not any(start <= first and end <= stop for start, stop in _launch.spans):
                 raise IndexError(f"{first:#x} to {end:#x} is outside the kernel's tensors")
+            _launch.accesses.add(kind, hash(self.grid_idx), used, first, end)
         return access(self, *arguments)
 
     return checked

@@ -9,7 +9,9 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -24,8 +26,10 @@ from tokenmill.backends.cuda import packed
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.device_weight import DeviceWeight
-from tokenmill.backends.cuda.kernels.matmul import matmul
+from tokenmill.backends.cuda.kernels.experts import grouped_matmul
+from tokenmill.backends.cuda.linear import linear
 from tokenmill.backends.cuda.packing import bucket_sizes
+from tokenmill.backends.cuda.records import Groups
 from tokenmill.backends.protocol import (
     AttentionSpec,
     BackendOptions,
@@ -40,10 +44,13 @@ from tokenmill.backends.protocol import (
 from tokenmill.weights.weight import Weight
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 151936, 2048
+PRODUCTS = ("_attend", "_matmul", "_grouped_matmul", "_solve_chunks", "_recur_in_chunks")
 PRODUCTS_ONLY = (80, 89)
 """Only the products differ much between cards, and the other four compile everything."""
 PACKED_FORMATS = {75: "W4A16", 80: "IQ4_XS", 89: "AWQ", 90: "Q5_K", 100: "NVFP4", 120: "FP8-block"}
 """Between them, every kind of level and of factor. `--all-formats` tries each on each card."""
+PAIRED_FORMATS = {"W4A16": 768, "FP8-block": 2048, "MXFP4": 2880}
+"""With the depth of some real experts."""
 
 
 def driver_for(card, number=None):
@@ -67,8 +74,10 @@ class CompilingDevice(SimulatedDevice):
     def empty(self, *shape, dtype=None):
         return torch.empty(shape, dtype=dtype or self.card.dtype)
 
-    def matmul(self, x, weight, bias, dtype):
-        return self.empty(len(x), len(weight), dtype=dtype)
+    def matmul(self, *arguments):
+        """Nothing is computed."""
+
+    scaled_matmul = matmul
 
     def launch(self, kernel, grid, *arguments, **settings):
         if (
@@ -84,7 +93,7 @@ class CompilingDevice(SimulatedDevice):
 
 
 def attention_specs(card):
-    """Llama 3 8B's, Gemma 4's two, gpt-oss's, and an odd one.
+    """Llama 3 8B's, Gemma 4's two, gpt-oss's, and two odd ones.
 
     Attention is slow to compile. So one card takes them all, and the widest go to the cards
     whose shared memory they fill.
@@ -101,9 +110,9 @@ def attention_specs(card):
         AttentionSpec(16, 8, 256, 0.1, turns, 1024, 50.0, *norms, is_bidirectional=True),
         AttentionSpec(64, 8, 64, 0.1, window=128, kv_cache_dtype=torch.int8, sinks=torch.ones(64)),
         AttentionSpec(28, 4, 80, 0.1, rotary(16), query_scales=torch.ones(_CONTEXT_LENGTH)),
+        AttentionSpec(30, 15, 112, 0.1, rotary(56), 4096, 50.0, skips_first=True),
     ]
-    specs[-1] = replace(specs[-1], skips_first=True)
-    return specs[: {90: 5, 75: 3, 89: 3, 80: 2}.get(card.capability, 1) if RUNS_SLOW else 1]
+    return specs[: {90: 6, 75: 3, 89: 3, 80: 2}.get(card.capability, 1) if RUNS_SLOW else 1]
 
 
 def _prepare_every_layer(device, spec):
@@ -131,6 +140,12 @@ def _prepare_every_layer(device, spec):
     backend.close()
 
 
+def _recurrent_heads(backend):
+    vectors = torch.zeros(8192, 4), torch.zeros(32), torch.zeros(32)
+    norm = NormWeights(torch.ones(128), 1e-6)
+    return backend.gated_delta(GatedDeltaSpec(16, 32, 128, 128, *vectors, norm))
+
+
 def _prepare_experts_states_and_adapters(device):
     """gpt-oss's experts, but narrow, Qwen 3.5's recurrent heads, and GPTQ's shuffled columns."""
     backend, width = CudaBackend(device, BackendOptions(batch_invariant=True)), 2880
@@ -139,9 +154,7 @@ def _prepare_experts_states_and_adapters(device):
     expert = Expert(narrow, narrow, random_quantized("MXFP4", width, 64), bias, bias)
     routing = ExpertsSpec(torch.zeros(32, width), 4, ClampedSwiglu(1.702, 7.0), torch.zeros(32))
     experts = backend.experts(routing, [expert] * 32)
-    vectors = torch.zeros(8192, 4), torch.zeros(32), torch.zeros(32)
-    norm = NormWeights(torch.ones(128), 1e-6)
-    recurrent = backend.gated_delta(GatedDeltaSpec(16, 32, 128, 128, *vectors, norm))
+    recurrent = _recurrent_heads(backend)
     shuffled = backend.linear(random_quantized("GPTQ-desc_act", 96, width))
     adapted = backend.lora(shuffled, LoraSpec((64, 16, 16), 8, 128))
     kept = backend.hidden_states(width)
@@ -160,29 +173,83 @@ def _prepare_experts_states_and_adapters(device):
     device.unwanted = ()
 
 
+def _prepare_mixer(device, make, width, **options):
+    backend = CudaBackend(device, BackendOptions(**options))
+    layer, wanted = make(backend), device.wanted
+
+    def forward(step):
+        layer(device.empty(len(step.rows), width), step)
+        return device.empty(len(step.logit_rows), _VOCAB_SIZE, dtype=torch.float32)
+
+    device.wanted = wanted or ("_attend", "_solve_chunks", "_recur_in_chunks")
+    backend.compile(forward, 1, _CONTEXT_LENGTH)
+    backend.close()
+    device.wanted = wanted
+
+
+def _untouched(device, kind, width, depth):
+    """Its tensors take no memory."""
+    if kind in ("float", "int8"):
+        values = device.empty(width, depth, dtype=torch.int8 if kind == "int8" else None)
+        scales = device.empty(width, dtype=torch.float32) if kind == "int8" else None
+        return DeviceWeight(values, width, depth, scales)
+    _, layout, _ = packed.lay_out(random_quantized(kind, 1, depth))
+    values = device.empty(width, layout.row_bytes, dtype=torch.uint8)
+    return DeviceWeight(values, width, depth, layout=layout, takes_fp8=layout.levels == "fp8")
+
+
+def _multiply(device, weight, rows, batch_invariant):
+    for num_rows in rows:
+        out, x = device.empty(num_rows, weight.width), device.empty(num_rows, weight.depth)
+        linear(device, out, x, weight, None, batch_invariant)
+
+
 def _multiply_8b(device, kind, matrices):
-    """Batch-invariant, for every size of step. The tensors are never touched, so take no memory."""
-    for width, depth in matrices:
-        if kind in ("float", "int8"):
-            values = device.empty(width, depth, dtype=torch.int8 if kind == "int8" else None)
-            scales = device.empty(width, dtype=torch.float32) if kind == "int8" else None
-            weight = DeviceWeight(values, width, depth, scales)
-        else:
-            _, layout, _ = packed.lay_out(random_quantized(kind, 1, depth))
-            values = device.empty(width, layout.row_bytes, dtype=torch.uint8)
-            weight = DeviceWeight(values, width, depth, layout=layout)
-        for num_rows in dict(bucket_sizes(sizes_for(device.card).limits)):
-            x = device.empty(num_rows, depth)
-            matmul(device, device.empty(num_rows, width), x, weight, None, batch_invariant=True)
+    """Batch-invariant, for every size of step."""
+    rows = dict(bucket_sizes(sizes_for(device.card).limits))
+    for shape in matrices:
+        _multiply(device, _untouched(device, kind, *shape), rows, batch_invariant=True)
+
+
+def _multiply_quickly(device):
+    """One row in a linear layer and in experts, for each format that has a budget. Then prompts."""
+    counts, members = (device.empty(32, *more, dtype=torch.int32) for more in [(), (1,)])
+    for kind, depth in PAIRED_FORMATS.items() if device.card.capability >= 80 else ():
+        _multiply(
+            device, _untouched(device, kind, 4096, 4096), [1, 16, 32][: 1 + 2 * RUNS_SLOW], False
+        )
+        out, x, experts = device.empty(4, 4096), device.empty(1, depth), Groups(counts, members, 4)
+        grouped_matmul(device, out, x, 4, _untouched(device, kind, 4096, depth), experts, False)
+    for kind in ("W4A16", "FP8-block"):
+        _multiply(device, _untouched(device, kind, 4096, 4096), [2048, 64][: 1 + RUNS_SLOW], False)
+
+
+def _disassembled(compiled, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+def _loop_of(compiled):
+    """The machine instructions of the longest loop."""
+    lines = re.findall(
+        r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*);", _disassembled(compiled, "-sass")
+    )
+    places = [place for place, *_ in lines]
+    jumps = (
+        (places.index(f"{int(rest.split()[-1], 16):04x}"), end)
+        for end, (_, name, rest) in enumerate(lines)
+        if name == "BRA"
+    )
+    start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
+    return [name for _, name, _ in lines[start : end + 1]]
 
 
 def _facts(compiled, settings):
     ptx, ttgir = compiled.asm["ptx"], compiled.asm["ttgir"]
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    usage = _disassembled(compiled, "-res-usage")
     return {
         "name": compiled.name,
         "settings": {
@@ -193,6 +260,7 @@ def _facts(compiled, settings):
         "threads": 32 * compiled.metadata.num_warps,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loop": Counter(_loop_of(compiled) if settings.get("METHOD") == "pairs" else ()),
         "tensor_core": sorted(
             set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S+", ptx))
         ),
@@ -219,9 +287,16 @@ def compile_for(card, formats):
     triton.runtime.driver.set_active(driver_for(card))
     device = CompilingDevice(card)
     if card.capability in PRODUCTS_ONLY:
-        device.wanted = ("_attend", "_matmul")
+        device.wanted = PRODUCTS
     for spec in attention_specs(card):
         _prepare_every_layer(device, spec)
+    _prepare_mixer(device, _recurrent_heads, 12352)
+    _multiply_quickly(device)
+    invariant = device.launched = set()
+    for spec in attention_specs(card):
+        width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
+        make = partial(CudaBackend.attention, spec=spec)
+        _prepare_mixer(device, make, width, batch_invariant=True)
     if card.capability not in PRODUCTS_ONLY:
         _prepare_experts_states_and_adapters(device)
     _multiply_8b(device, "float", MATRICES_8B[1 : 3 if RUNS_SLOW else 2])
@@ -229,7 +304,10 @@ def compile_for(card, formats):
         _multiply_8b(device, kind, MATRICES_8B[1:2])
     if card.capability == 90 and RUNS_SLOW:  # The others have had int8 in the output layer.
         _multiply_8b(device, "int8", MATRICES_8B[1:3])
-    return [_facts(*each) for each in device.kernels.values()]
+    return [
+        _facts(*build) | {"batch_invariant": key in invariant}
+        for key, build in device.kernels.items()
+    ]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from tokenmill.backends.cuda.choices import Choices, Entry, listed_as, read_table
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
@@ -90,7 +91,22 @@ class Probe:
         return [torch.cat(parts) for parts in outputs if parts]
 
 
-def multiplier(backend, weights, bias=None, batch_invariant=False):
+def prefer(backend, operations, *candidates):
+    """Puts candidates ahead of the table's, and gives the list of all that get chosen."""
+    device, chosen = backend._device, []
+    first = [Entry(operations, str(listed_as(device.card)), "-", each) for each in candidates]
+    device.choices = Choices([*first, *read_table()])
+    choose = device.choices.choose
+
+    def choose_and_note(*arguments):
+        chosen.append(str(candidate := choose(*arguments)))
+        return candidate
+
+    device.choices.choose = choose_and_note
+    return chosen
+
+
+def multiplier(backend, weights, bias=None, batch_invariant=False, dtype=torch.float32):
     """Without graphs, for more rows than the simulated card's steps hold."""
     device = backend._device
     matrix = Matrix(device, BackendOptions(batch_invariant=batch_invariant), weights, bias)
@@ -99,9 +115,9 @@ def multiplier(backend, weights, bias=None, batch_invariant=False):
         x = device.upload(x, device.card.dtype)
         with device.active():
             device.synchronize()
-            out = matrix.multiply(device, x, torch.float32)
+            out = matrix.multiply(device, x, dtype)
             device.record_event()()
-        return out.cpu()
+        return out.float().cpu()
 
     return multiply
 

@@ -1,7 +1,9 @@
 """The back end's own `Device`, on a simulated card whose memory is the host's."""
 
+import random
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ class SimulatedDevice(device_module.Device):
         self.runtime = device_module.cuda = Runtime(card)
         self.copies = []
         self.num_launches = 0
+        self._orders = random.Random(0)
         super().__init__(0)
         self.where = torch.device("cpu")
 
@@ -52,27 +55,38 @@ class SimulatedDevice(device_module.Device):
         self.num_launches += 1
 
         def run():
+            # Where two runs must give the same bits, they may well differ in this.
+            interpreter.order.is_reversed = self._orders.random() < 0.5
             # Lanes that are masked off compute with anything, as on a card.
             with np.errstate(all="ignore"):
                 kernel[grid](*arguments, **settings)
 
         self.runtime.enqueue(run, is_kernel=True)
 
-    def matmul(self, x, weight, bias, dtype):
+    def matmul(self, out, x, weight, bias):
         # Torch checks the real call's arguments, though only a card can compute it.
-        on_meta = [None if each is None else each.to("meta") for each in (x, weight, bias)]
-        shape = super().matmul(*on_meta, dtype).shape
-        out = self.empty(*shape, dtype=dtype)
+        super().matmul(*map(_without_memory, (out, x, weight, bias)))
         shift = 0 if bias is None else bias.double()
         self.runtime.enqueue(
             lambda: out.copy_(x.double() @ weight.double().T + shift), is_kernel=True
         )
-        return out
+
+    def scaled_matmul(self, *arguments):
+        """By torch's kernel for the CPU, once torch has checked the arguments as for a card."""
+        out, x, x_scales, weight, *rest = map(_without_memory, arguments)
+        torch._scaled_mm(x, weight.T, x_scales, *rest, out_dtype=out.dtype)
+        self.runtime.enqueue(partial(super().scaled_matmul, *arguments), is_kernel=True)
 
     def exchange(self, exchange, x, width):
         out, real = self.empty(len(x), width, dtype=x.dtype), super().exchange
         self.runtime.enqueue(lambda: out.copy_(real(exchange, x, width)), is_kernel=True)
         return out
+
+
+def _without_memory(x):
+    if x is None:
+        return None
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
 def interpreted_device(capability=90):

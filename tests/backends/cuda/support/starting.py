@@ -47,8 +47,10 @@ class _LaunchingDevice(SimulatedDevice):
     def empty(self, *shape, dtype=None):
         return torch.empty(shape, dtype=dtype or self.card.dtype)
 
-    def matmul(self, x, weight, bias, dtype):
-        return self.empty(len(x), len(weight), dtype=dtype)
+    def matmul(self, *arguments):
+        """Nothing is computed."""
+
+    scaled_matmul = matmul
 
 
 def _install_driver(card, folder):
@@ -56,7 +58,8 @@ def _install_driver(card, folder):
     idle = set(re.findall(_CALL, callers)) - set(re.findall(_CALL, _LIBCUDA))
     source = _LIBCUDA + "".join(f"int {name}() {{ return 0; }}\n" for name in idle)
     library = str(Path(folder, "libcuda.so.1"))
-    flags = [f"-DSHARED_BYTES={card.shared_bytes}", "-Wl,-soname,libcuda.so.1", "-o", library]
+    shared_bytes = os.environ.get("SHARED_BYTES", card.shared_bytes)
+    flags = [f"-DSHARED_BYTES={shared_bytes}", "-Wl,-soname,libcuda.so.1", "-o", library]
     command = ["gcc", "-shared", "-fPIC", *flags, "-x", "c", "-"]
     subprocess.run(command, input=source, text=True, check=True)
     os.environ["TRITON_LIBCUDA_PATH"] = folder
@@ -113,6 +116,7 @@ def start(path, options, card):
     with tempfile.TemporaryDirectory() as folder:
         libcuda = _install_driver(REPLICATE_CARDS[card], folder)
         for model in _load_ranks(path, options):
+            seen["dropped"] = [name for name, _ in loader.Device(0).choices.dropped]
             model.open_cache(4, num_states=1)
             model.close()
     seen["launches"] = ctypes.c_long.in_dll(libcuda, "num_launches").value

@@ -1,6 +1,7 @@
 """Paged attention, with a tile for decode and one for prefill.
 
-A row's result has the same bits however the step is made up, because:
+The method `running` keeps one sum for all keys, which leaves registers for wide heads. With the
+method `folded` in both tiles, a row has the same bits however the step is made up, because:
 
 - keys are read in splits that are anchored at absolute positions, and a key that a row cannot see
   adds an exact zero;
@@ -17,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill.backends.cuda.choices import Candidate
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import (
     LOG2_E,
@@ -37,7 +39,7 @@ from tokenmill.backends.cuda.kernels.softmax import (
     nothing_seen,
     sum_in_any_order,
 )
-from tokenmill.backends.cuda.planning import TaskPlanner, Tile, Tiles
+from tokenmill.backends.cuda.planning import TaskPlanner, Tiles
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec
 
@@ -61,15 +63,14 @@ def attend(
     shape = {
         "NUM_HEADS": spec.num_heads,
         "HEAD_DIM": spec.head_dim,
-        "SPLIT": tiles.keys,
         "BLOCK_DIM": tiles.dims,
         "enable_fp_fusion": False,
     }
 
-    def launch(tasks: Tensor, tile: Tile, is_prefill: bool) -> None:
+    def launch(tasks: Tensor, tile: Candidate, is_prefill: bool) -> None:
         device.launch(
             _attend,
-            (spec.num_kv_heads, len(tasks)),
+            (spec.num_kv_heads * tiles.dims // tile.outputs, len(tasks)),
             *(out, sums, scales, queries, cache_cell, tasks, step.words, spec.sinks),
             *(step.rows if spec.is_bidirectional else None, window),
             HAS_WINDOW=bool(spec.window),
@@ -81,7 +82,10 @@ def attend(
             IS_PREFILL=is_prefill,
             # Before Hopper, a branch between the products makes Triton lay them out badly.
             SKIPS_MASKS=is_prefill and device.card.capability == 90,
-            LANES=tile.lanes,
+            IS_RUNNING=tile.method == "running",
+            LANES=tile.rows,
+            SPLIT=tile.depth,
+            BLOCK_VALUES=tile.outputs,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             **shape,
@@ -97,6 +101,7 @@ def attend(
         merge_splits,
         (spec.num_heads, len(merges)),
         *(out, sums, scales, merges, spec.sinks, window),
+        SPLIT=tiles.decode.depth,
         num_warps=max(1, tiles.dims // 64),
         **shape,
     )
@@ -152,13 +157,19 @@ def _attend(
     SPLIT: tl.constexpr,
     IS_PREFILL: tl.constexpr,
     SKIPS_MASKS: tl.constexpr,
+    IS_RUNNING: tl.constexpr,
     LANES: tl.constexpr,
+    BLOCK_VALUES: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """A program does one task for one key head. With the rows' `records`, they may see ahead."""
+    """A program does one task for one key head, and `BLOCK_VALUES` dimensions of its values.
+
+    With the rows' `records`, they may see ahead.
+    """
+    PARTS: tl.constexpr = BLOCK_DIM // BLOCK_VALUES
     GROUP: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     TO_BASE_2: tl.constexpr = LOG2_E if SOFT_CAP > 0 else SCALE * LOG2_E
-    kv_head, nth = tl.program_id(0), tl.program_id(1)
+    kv_head, nth = tl.program_id(0) // PARTS, tl.program_id(1)
     task = tasks + (tl.num_programs(1) - 1 - nth if IS_PREFILL else nth) * TASK.words
     num_rows = tl.load(task + TASK.num_rows)
     if num_rows == 0:
@@ -174,12 +185,14 @@ def _attend(
     live = rows < num_rows
     wanted = live[:, None] & (dims < HEAD_DIM)
     first_cell = (tl.load(task + TASK.first_row) * NUM_HEADS + kv_head * GROUP) * HEAD_DIM
-    lane_cells = (rows * NUM_HEADS + lanes % GROUP)[:, None] * HEAD_DIM + dims
-    query = tl.load(queries + first_cell + lane_cells, wanted, 0.0)
+    lane_cells = (rows * NUM_HEADS + lanes % GROUP)[:, None] * HEAD_DIM
+    query = tl.load(queries + first_cell + (lane_cells + dims), wanted, 0.0)
+    own_dims = tl.program_id(0) % PARTS * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
     slots = tl.arange(0, SPLIT)
     first_page = tl.full([], 0, tl.int32)
     cache += page_start(first_page, kv_head, NUM_KV_HEADS, HEAD_DIM, IS_INT8)
-    in_first_page = cache + ((slots % PAGE_SIZE)[:, None] * HEAD_DIM + dims)
+    first_keys = cache + ((slots % PAGE_SIZE)[:, None] * HEAD_DIM + dims)
+    first_values = cache + ((slots % PAGE_SIZE)[:, None] * HEAD_DIM + own_dims)
     first_scales = cache + 2 * PAGE_SIZE * HEAD_DIM + 4 * (slots % PAGE_SIZE)[:, None]
 
     end_key, ahead = first_position + num_rows, 0
@@ -191,19 +204,21 @@ def _attend(
     start_key = tl.maximum(first_position - window + 1, 0)
     first_split = tl.maximum(start_key // SPLIT, tl.load(task + TASK.first_split))
     next_pages = _pages_of(pages, first_split, end_key, SPLIT)
-    peak, mass, total = nothing_seen(LANES, BLOCK_DIM)
-    for split in range(first_split, tl.load(task + TASK.end_split)):
+    end_split = (end_key + SPLIT - 1) // SPLIT if IS_PREFILL else tl.load(task + TASK.end_split)
+    peak, mass, total = nothing_seen(LANES, BLOCK_VALUES)
+    for split in range(first_split, end_split):
         first_key = split * SPLIT
         starts = page_start(next_pages, 0, NUM_KV_HEADS, HEAD_DIM, IS_INT8)
-        cached, key_scales = in_first_page + starts, as_floats(first_scales + starts)
+        key_scales = as_floats(first_scales + starts)
         # Slots past the end, or before the window, may hold NaN, which a weight of zero would
         # not cancel.
         is_cached = slots // PAGE_SIZE * PAGE_SIZE < end_key - first_key - slots % PAGE_SIZE
         if HAS_WINDOW:
             is_cached &= slots // PAGE_SIZE * PAGE_SIZE >= start_key - first_key - slots % PAGE_SIZE
         readable = is_cached[:, None] & (dims < HEAD_DIM)
-        keys = _read(cached, key_scales, is_cached, readable, query.dtype)
-        cached += PAGE_SIZE * HEAD_DIM
+        keys = _read(first_keys + starts, key_scales, is_cached, readable, query.dtype)
+        cached = first_values + starts + PAGE_SIZE * HEAD_DIM
+        readable = is_cached[:, None] & (own_dims < HEAD_DIM)
         values = _read(cached, key_scales + PAGE_SIZE, is_cached, readable, query.dtype)
         # Loaded in the turn that uses them, page numbers would take up a stage of Triton's
         # pipeline, and no keys would be fetched during the arithmetic.
@@ -224,20 +239,28 @@ def _attend(
                 is_seen &= distances < tl.maximum(first_position + rows, 1)[:, None]
             scores = tl.where(is_seen, scores, -float("inf"))
         split_peak = tl.maximum(tl.max(scores, axis=1) * TO_BASE_2, NO_SCORE)
-        weights = tl.exp2(tl.fma(scores, TO_BASE_2, -split_peak[:, None]))
-        split_mass = sum_in_any_order(weights)
-        # No mass is negative. Unless the product waits for the sum, ptxas puts the sum after it,
-        # and spills to keep the unrounded weights that long.
-        weights = tl.where((split_mass < 0)[:, None] & (slots & ~6 == 0)[None, :], 0.0, weights)
-        split_total = tl.dot(weights.to(values.dtype), values)
+        if IS_RUNNING:
+            split_peak = tl.maximum(peak, split_peak)
+            weights = tl.exp2(tl.fma(scores, TO_BASE_2, -split_peak[:, None]))
+            peak, old = split_peak, tl.exp2(peak - split_peak)
+            mass = tl.fma(mass, old, tl.sum(weights, axis=1))
+            total = tl.dot(weights.to(values.dtype), values, total * old[:, None])
+        else:
+            weights = tl.exp2(tl.fma(scores, TO_BASE_2, -split_peak[:, None]))
+            split_mass = sum_in_any_order(weights)
+            # No mass is negative. Unless the product waits for the sum, ptxas puts the sum after
+            # it, and spills to keep the unrounded weights that long.
+            weights = tl.where((split_mass < 0)[:, None] & (slots & ~6 == 0)[None, :], 0.0, weights)
+            split_total = tl.dot(weights.to(values.dtype), values)
 
-        if first_partial >= 0:
-            cells = (first_partial + rows * partials_per_row + split) * NUM_HEADS + heads
-            tl.store(scales + 2 * cells, split_peak, live)
-            tl.store(scales + 2 * cells + 1, split_mass, live)
-            tl.store(sums + cells[:, None] * HEAD_DIM + dims, split_total, wanted)
-        peak, mass, total = fold(peak, mass, total, split_peak, split_mass, split_total)
+            if first_partial >= 0:
+                cells = (first_partial + rows * partials_per_row + split) * NUM_HEADS + heads
+                tl.store(scales + 2 * cells, split_peak, live)
+                tl.store(scales + 2 * cells + 1, split_mass, live)
+                tl.store(sums + cells[:, None] * HEAD_DIM + dims, split_total, wanted)
+            peak, mass, total = fold(peak, mass, total, split_peak, split_mass, split_total)
 
     if first_partial < 0:
         result = normalized(peak, mass, total, sinks, heads)
-        tl.store(out + first_cell + lane_cells, result, wanted)
+        is_own = live[:, None] & (own_dims < HEAD_DIM)
+        tl.store(out + first_cell + (lane_cells + own_dims), result, is_own)

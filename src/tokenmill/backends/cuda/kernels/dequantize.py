@@ -37,17 +37,17 @@ def dequantize(
     if len(LAYOUT.planes) > 1:
         high = _load_plane(rows, cells, LAYOUT, HAS_TAIL, 1)
     NUM_SCALES: tl.constexpr = len(LAYOUT.scales)
-    scale = _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, 0)
+    scale = load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, 0)
     if NUM_SCALES > 1:
-        scale *= _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, 1)
+        scale *= load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, 1)
     least = scale
     if len(LAYOUT.mins) > 0:
-        least = _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, NUM_SCALES)
+        least = load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, NUM_SCALES)
         if LAYOUT.has_zero_point:
             least *= scale
         if len(LAYOUT.mins) > 1:
             LAST: tl.constexpr = NUM_SCALES + 1
-            least *= _load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAST)
+            least *= load_factor(rows, first_column, groups, LAYOUT, HAS_TAIL, GROUP, LAST)
         least = -least
     weights = _columns(low, high, scale, least, LAYOUT, DTYPE, 0, 1)
     return tl.reshape(weights, [rows.shape[0], BLOCK_DEPTH])
@@ -77,7 +77,7 @@ def _load_plane(
 
 
 @triton.jit
-def _load_factor(
+def load_factor(
     rows: tl.tensor,
     first_column: tl.tensor,
     groups: tl.tensor,

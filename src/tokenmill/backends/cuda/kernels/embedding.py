@@ -8,7 +8,7 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.common import RESULT, ROW
 from tokenmill.backends.cuda.kernels.dequantize import dequantize
-from tokenmill.backends.cuda.kernels.matmul import rows_of
+from tokenmill.backends.cuda.kernels.products import rows_of
 from tokenmill.backends.cuda.records import NONE, Step
 
 _BLOCK = tl.constexpr(1024)

@@ -13,7 +13,14 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.common import TAG
 from tokenmill.backends.cuda.kernels.grouping import find_tile, load_members, max_tiles
-from tokenmill.backends.cuda.kernels.matmul import add_product, rows_of, tile_for
+from tokenmill.backends.cuda.kernels.products import (
+    add_product,
+    can_multiply,
+    inputs_for,
+    restore,
+    rows_of,
+    settings_of,
+)
 from tokenmill.backends.cuda.records import Groups
 from tokenmill.backends.protocol import ExpertsSpec
 
@@ -88,15 +95,19 @@ def grouped_matmul(
 ) -> None:
     """Each choice's row of `out` is its row of `x` times its expert's matrix, plus the bias."""
     num_experts, num_rows = groups.members.shape
-    tile = tile_for(device.card, groups.num_choices // num_experts, batch_invariant)
+    tile = device.choose(
+        f"experts {weight.kind}",
+        -(-groups.num_choices // num_experts),
+        lambda each: can_multiply(device.card, each, weight, batch_invariant),
+    )
     device.launch(
         _grouped_matmul,
         (-(-weight.width // tile.outputs), max_tiles(groups, tile.rows)),
-        *(out, x, weight.values, weight.scales, weight.bias, groups.counts, groups.members),
+        *(out, *inputs_for(device, tile, x), weight.values, weight.scales, weight.bias),
+        *(groups.counts, groups.members),
         *(out.stride(0), num_rows, weight.width, x.shape[1], choices_per_input),
-        LAYOUT=weight.layout,
         NUM_EXPERTS=num_experts,
-        **tile.settings,
+        **settings_of(tile, weight),
     )
 
 
@@ -104,6 +115,7 @@ def grouped_matmul(
 def _grouped_matmul(
     out: tl.tensor,
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -114,8 +126,9 @@ def _grouped_matmul(
     width: tl.tensor,
     depth: tl.tensor,
     choices_per_input: tl.tensor,
-    LAYOUT: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    METHOD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_DEPTH: tl.constexpr,
@@ -127,13 +140,13 @@ def _grouped_matmul(
     outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     stacked = expert * width + tl.minimum(outputs, width - 1)
     weight_rows = rows_of(weight, stacked, depth, LAYOUT)
-    inputs = tl.arange(0, BLOCK_DEPTH)
-    x_cells = x + (choices // choices_per_input).to(tl.int64) * depth + inputs[None, :]
+    rows = choices // choices_per_input
     total = tl.full([BLOCK_ROWS, BLOCK_OUTPUTS], 0.0, tl.float32)
     for done in range(0, depth, BLOCK_DEPTH):
-        inside = inputs < depth - done
-        left = tl.load(x_cells + done, live & inside[None, :], 0.0)
-        total = add_product(total, left, weight_rows, done, inside, LAYOUT)
+        total = add_product(
+            total, x, x_scales, rows, live, depth, weight_rows, done, LAYOUT, METHOD, BLOCK_DEPTH
+        )
+    total = restore(total, LAYOUT, METHOD)
     if scales is not None:
         total *= tl.load(scales + stacked)[None, :]
     if bias is not None:

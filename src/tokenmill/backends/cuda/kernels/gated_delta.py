@@ -1,14 +1,12 @@
 """The gated delta rule in its recurrent form: a convolution, the recurrence, and a gated norm.
 
 One build of each kernel serves every step, and the state is float32 in registers as in memory. So
-the places at which a sequence is cut into steps change no bit.
+the places at which a sequence is cut into steps change no bit, unless long ones go in chunks.
 
 A slot holds each head's matrix as `[value, key]`, and then the convolution's last inputs. Those are
 read by the first kernel alone and written by the last, since one row may overwrite what another
 reads.
 """
-
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -17,6 +15,8 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import ROW, SEQUENCE, inverse_rms, pointer_in
+from tokenmill.backends.cuda.kernels.delta_chunks import recur_in_chunks
+from tokenmill.backends.cuda.kernels.delta_shape import shape_of
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import GatedDeltaSpec
 
@@ -24,55 +24,18 @@ _VALUES_AT_ONCE = 16
 """A head's matrix is shared among programs by value, so that one sequence fills the card."""
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """The layer's sizes, which the kernels take as a constant."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    history: int
-    """How many earlier rows the convolution reads."""
-
-    @property
-    def group(self) -> int:
-        return self.value_heads // self.key_heads
-
-    @property
-    def keys(self) -> int:
-        return self.key_heads * self.key_dim
-
-    @property
-    def values(self) -> int:
-        return self.value_heads * self.value_dim
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.keys + self.values
-
-    @property
-    def width(self) -> int:
-        return self.channels + self.values + 2 * self.value_heads
-
-    @property
-    def history_at(self) -> int:
-        return self.values * self.key_dim
-
-    @property
-    def slot_size(self) -> int:
-        return self.history_at + self.history * self.channels
-
-
-def shape_of(spec: GatedDeltaSpec) -> Shape:
-    heads = (spec.num_key_heads, spec.num_value_heads, spec.key_dim, spec.value_dim)
-    return Shape(*heads, spec.convolution.shape[1] - 1)
-
-
 def gated_delta(
-    device: Device, spec: GatedDeltaSpec, state_cell: Tensor, x: Tensor, step: Step
+    device: Device,
+    spec: GatedDeltaSpec,
+    longest_recurrent: int,
+    state_cell: Tensor,
+    x: Tensor,
+    step: Step,
 ) -> Tensor:
-    """The tensors of `spec` are on the device, and its convolution lies there tap by tap."""
+    """The tensors of `spec` are on the device, and its convolution lies there tap by tap.
+
+    A sequence with more than `longest_recurrent` rows in the step may go in chunks.
+    """
     shape, num_rows, f32 = shape_of(spec), len(x), torch.float32
     mixed = device.empty(num_rows, shape.channels, dtype=f32)
     gates = device.empty(num_rows, shape.value_heads, 2, dtype=f32)
@@ -85,7 +48,17 @@ def gated_delta(
     device.launch(_convolve, by_row, mixed, gates, histories, x, *weights, *tables, SHAPE=shape)
     block = min(_VALUES_AT_ONCE, triton.next_power_of_2(shape.value_dim))
     grid = (-(-shape.value_dim // block), shape.value_heads, len(step.sequences))
-    device.launch(_recur, grid, results, mixed, gates, *tables, SHAPE=shape, BLOCK_VALUES=block)
+    may_chunk = num_rows > longest_recurrent
+    tile = device.choose(
+        "delta rule",
+        num_rows,
+        lambda each: each.method == "recurrent" or (may_chunk and shape.key_dim <= each.depth),
+    )
+    tensors, most_rows = (results, mixed, gates, *tables), num_rows
+    if tile.method == "chunked":
+        most_rows = longest_recurrent
+        recur_in_chunks(device, tile, shape, most_rows + 1, *tensors)
+    device.launch(_recur, grid, *tensors, most_rows, SHAPE=shape, BLOCK_VALUES=block)
     device.launch(
         _normalize_and_gate,
         by_row,
@@ -173,11 +146,11 @@ def _convolve(
     time += tl.load(time_bias + heads, wanted, 0.0)
     softplus = tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
     cells = gates + 2 * (row * SHAPE.value_heads + heads)
-    tl.store(cells, tl.exp(tl.load(decay_rates + heads, wanted, 0.0) * softplus), wanted)
+    tl.store(cells, tl.load(decay_rates + heads, wanted, 0.0) * softplus, wanted)
     tl.store(cells + 1, tl.sigmoid(tl.load(b, wanted, 0.0).to(tl.float32)), wanted)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["most_rows"])
 def _recur(
     results: tl.tensor,
     mixed: tl.tensor,
@@ -185,13 +158,14 @@ def _recur(
     state_cell: tl.tensor,
     rows: tl.tensor,
     sequences: tl.tensor,
+    most_rows: tl.tensor,
     SHAPE: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
 ) -> None:
     """A program holds some values of one head's matrix, and takes a sequence's rows in turn."""
     head, record = tl.program_id(1), sequences + tl.program_id(2) * SEQUENCE.words
     num_rows = tl.load(record + SEQUENCE.num_rows)
-    if num_rows == 0:
+    if (num_rows == 0) | (num_rows > most_rows):
         return
     first_row, read = tl.load(record + SEQUENCE.first_row), tl.load(record + SEQUENCE.state_read)
     dims = tl.arange(0, triton.next_power_of_2(SHAPE.key_dim))[None, :]
@@ -209,7 +183,7 @@ def _recur(
         key = tl.load(inputs + SHAPE.keys + keys, is_key, 0.0)
         value = tl.load(inputs + 2 * SHAPE.keys + values, is_value, 0.0)
         write = tl.load(rows + row * ROW.words + ROW.state_write)
-        matrix *= tl.load(gate)
+        matrix *= tl.exp(tl.load(gate))
         update = (value - tl.sum(matrix * key, axis=1, keep_dims=True)) * tl.load(gate + 1)
         matrix += update * key
         result = tl.sum(matrix * query, axis=1, keep_dims=True)
