@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.batches import openai_line, without_timings
 from tokenmill.entrypoints.batch import runner
-from tokenmill.entrypoints.batch.input_file import Line
+from tokenmill.entrypoints.batch.input_file import InputFile, Line
 from tokenmill.entrypoints.batch.runner import answer_lines
 from tokenmill.entrypoints.openai.completion import respond
 from tokenmill.entrypoints.python.results import Result, result_of
@@ -37,6 +37,20 @@ def test_a_line_gets_what_the_other_doors_give(service):
     assert (theirs["custom_id"], theirs["error"]) == ("c", None)
     assert theirs["response"]["status_code"] == 200
     assert [theirs["response"]["body"]] == without_timings(json.dumps(body))
+
+
+def test_a_data_set_s_columns_are_carried_to_the_output(service, tmp_path):
+    row = {"prompt": "Hi", "url": "a", "choices": ["x"], "score": float("nan"), "text": "é"}
+    rows = [INPUTS | row, INPUTS | {"label": 1, "url": "b"}, OPENAI | {"text": "c"}]
+    (path := tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
+    source = InputFile.scan(path, tuple(row))
+    good, refused, _ = (json.loads(each.text) for each in answer_lines(service, source))
+    assert good["columns"] == row | {"score": None}
+    assert good["text"] == next(answers(service, INPUTS))["text"]
+    assert "--keep" in refused["error"] and refused["columns"]["url"] == "b"
+    *_, theirs = answer_lines(service, InputFile.scan(path, ("text",)))
+    assert json.loads(theirs.text)["columns"] == {"text": "c"} and not theirs.is_error
+    assert set(source.hashes).isdisjoint(InputFile.scan(path).hashes)
 
 
 def test_a_bad_request_gets_an_error_line(service):

@@ -105,6 +105,30 @@ def test_every_setting_is_a_flag_that_wins_over_its_variable(tiny_model, monkeyp
         assert json.loads(result.stdout)["context_length"] == expected
 
 
+def test_the_help_explains_every_setting_whole_on_a_narrow_terminal():
+    assert not [n for n, f in Settings.model_fields.items() if not f.description and n != "model"]
+    text = CliRunner().invoke(app, ["serve", "--help"], terminal_width=80).stdout
+    assert max(map(len, text.splitlines())) <= 80
+    assert "--max-model-len" in "".join(text.split())
+    assert text.index("\nServer:") < text.index("\n  --api-key KEY")
+
+
+def test_one_error_gives_our_name_for_each_of_vllm_s_flags(monkeypatch):
+    flags = "--model a --max-model-len=9 -tp 2 --no-enable-prefix-caching --tool_call_parser hermes"
+    result = CliRunner().invoke(app, ["serve", *flags.split()])
+    assert result.exit_code == 2
+    for words in (
+        "first argument",
+        "Use --context-length.",
+        "Use --tensor-parallel.",
+        "Use --prefix-cache.",
+        "is not needed",
+    ):
+        assert words in result.stderr
+    monkeypatch.setenv("VLLM_API_KEY", "a")
+    assert "Set TOKENMILL_API_KEY" in str(CliRunner().invoke(app, ["serve"]).exception)
+
+
 def test_the_version_and_the_inputs_are_shown_without_a_model(tmp_path):
     assert run_tokenmill("--version", cwd=tmp_path).stdout == f"tokenmill {version('tokenmill')}\n"
     lines = run_tokenmill("predict", "--help", cwd=tmp_path).stdout.splitlines()

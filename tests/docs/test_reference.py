@@ -59,7 +59,7 @@ def test_every_error_is_listed():
 def test_every_command_is_listed_with_its_options():
     rows = dict(re.findall(r"^\| `(\w+) (.*?)` \|", text_of("serve.md"), re.MULTILINE))
     for name, command in typer.main.get_command(app).commands.items():
-        own = [each for each in command.params if each.rich_help_panel != "Settings"]
+        own = [each for each in command.params if not each.rich_help_panel]
         options = {each.opts[0] for each in own if each.opts[0][0] == "-"}
         assert options == set(re.findall(r"\[(--?[a-z-]+)", rows[name])), name
 

@@ -8,7 +8,8 @@ import pytest
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import DEFAULT_MODEL, choose_model
-from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.settings import Settings, read_settings
+from tokenmill.runtime.vllm_names import RENAMED
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +92,15 @@ def test_a_misspelt_setting_is_refused_and_what_kubernetes_sets_is_not(monkeypat
     read_settings()
     monkeypatch.setenv("TOKENMILL_APIKEY", "secret")
     with pytest.raises(SetupError, match="Did you mean TOKENMILL_API_KEY"):
+        read_settings()
+
+
+def test_vllm_s_name_for_a_setting_gets_ours(monkeypatch):
+    assert set(RENAMED.values()) <= Settings.model_fields.keys()
+    with pytest.raises(SetupError, match="Use context_length"):
+        read_settings(max_model_len=100)
+    monkeypatch.setenv("TOKENMILL_MAX_MODEL_LEN", "100")
+    with pytest.raises(SetupError, match="Use TOKENMILL_CONTEXT_LENGTH"):
         read_settings()
 
 

@@ -23,6 +23,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenmill.errors import SetupError
+from tokenmill.runtime.vllm_names import advice_for
 
 PREFIX = "TOKENMILL_"
 
@@ -61,26 +62,30 @@ class Settings(BaseSettings):
     template_date: date | None = None
     """The date that chat templates see, as 2026-01-31."""
     backend: Literal["auto", "cuda", "cpu", "reference"] = "auto"
+    """What runs the model. reference is plain torch."""
     quantize: Literal["int8", "int4"] | None = None
     """Rounds the weights as they load."""
     batch_invariant: bool = False
     """Keeps a seed's bytes under any load."""
     threads: PositiveInt | None = None
-    """The threads of the cpu back end."""
+    """The threads of the cpu back end. By default, one for each core."""
     tensor_parallel: PositiveInt = 1
     """The number of GPUs that share the model."""
 
     context_length: TokenCount | None = None
-    """The most tokens of prompt and output together."""
+    """The most tokens of prompt and output together. By default, the model's limit."""
     max_input_tokens: PositiveInt | None = None
     """The most tokens of a prompt."""
     kv_cache_tokens: TokenCount | None = None
-    """The size of the KV pool."""
+    """The size of the KV pool. By default, it follows from the free memory."""
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    """int8 about halves the memory of the KV pool."""
     prefix_cache: Literal["on", "off", "shared"] = "on"
+    """Reuses the start of a caller's earlier prompts. shared does so among strangers too."""
     prefix_cache_tokens: NonNegativeInt | None = None
     """The most that the prefix cache keeps."""
     speculation: bool = True
+    """Speculative decoding, which never changes an answer."""
     draft_model: str | None = "auto"
     """What drafts for speculation: auto, none, a smaller model or an EAGLE-3 head."""
 
@@ -91,20 +96,25 @@ class Settings(BaseSettings):
     lora_dir: Path = Field(Path("weights/loras"), validate_default=True)
     """A folder with an adapter in each subfolder."""
     max_loras: Annotated[int, Field(ge=1, le=256)] = 8
+    """The most adapters in one step."""
     max_lora_rank: Annotated[int, Field(ge=1, le=1024)] = 128
+    """The largest rank of an adapter."""
     allow_remote_loras: bool = False
     """Lets a request name an adapter by its id or URL."""
 
     max_image_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(20 * 2**20)
+    """The largest image, fetched or inline."""
     allow_private_urls: bool = False
     """Lets images, adapters and webhooks name private hosts."""
     image_proxy: HttpUrl | None = Field(None, repr=False)
     """An http(s) proxy for those URLs."""
     enable_prompt_embeds: bool = False
+    """Accepts the input prompt_embeds."""
 
     openai_port: Port | None = None
     """A further port, with every route but Cog's."""
     openai_host: str = "0.0.0.0"
+    """The address of that port, if it is not the server's."""
     api_key: Annotated[tuple[SecretStr, ...], NoDecode] = ()
     """A key that callers must send, or none. May be repeated."""
     cors_origins: Annotated[tuple[Origin, ...], NoDecode] = ()
@@ -112,6 +122,7 @@ class Settings(BaseSettings):
     metrics_port: Port | None = None
     """A further port, on which /metrics needs no key."""
     metrics_host: str = "0.0.0.0"
+    """The address of that port, if it is not the server's."""
     shutdown_seconds: Annotated[float, Field(ge=0, le=86400)] = 20.0
     """How long running requests may go on after a signal."""
 
@@ -184,7 +195,8 @@ def read_settings(**overrides: Any) -> Settings:
     given = {name: value for name, value in overrides.items() if value is not None}
     if unknown := given.keys() - Settings.model_fields.keys():
         raise SetupError(
-            f"There is no setting named {min(unknown)}. "
+            advice_for(min(unknown), str)
+            or f"There is no setting named {min(unknown)}. "
             f"The settings are {', '.join(Settings.model_fields)}."
         )
     try:
@@ -199,6 +211,13 @@ def read_settings(**overrides: Any) -> Settings:
         ) from None
 
 
+def refuse_vllm_variables() -> None:
+    """Whoever set one of these relies on it. Others may be meant for a vLLM on the same machine."""
+    for name in ("API_KEY", "BATCH_INVARIANT"):
+        if os.environ.get(f"VLLM_{name}") and not os.environ.get(PREFIX + name):
+            raise SetupError(f"VLLM_{name} is vLLM's name. Set {PREFIX}{name}, or unset it.")
+
+
 def _refuse_misspellings() -> None:
     """Only near misses, since Kubernetes sets variables with the name of each service."""
     known = [name.upper() for name in Settings.model_fields]
@@ -206,5 +225,7 @@ def _refuse_misspellings() -> None:
         name = variable.removeprefix(PREFIX)
         if name == variable or name in known:
             continue
+        if advice := advice_for(name.lower(), lambda each: PREFIX + each.upper()):
+            raise SetupError(advice)
         for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.8):
             raise SetupError(f"{variable} is not a setting. Did you mean {PREFIX}{meant}?")

@@ -8,9 +8,12 @@ from tokenmill.entrypoints.batch.input_file import MAX_LINE_CHARACTERS, OPENAI_F
 from tokenmill.errors import RequestError
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.json_values import parse_document
+from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.completions import Json
 
 _OPENAI_ID = "batch_req_"
+_READ_IF_KEPT = ("id", "custom_id", "prompt", "messages")
+"""Any other column that is kept is no input, even if it has one's name, as `choices` may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,7 @@ class LineRequest:
     id: object = None
     fields: Json = field(default_factory=dict)
     """The inputs, or OpenAI's `url` and `body`."""
+    columns: Json = field(default_factory=dict)
     error: RequestError | None = None
     """Why the line cannot be run."""
 
@@ -44,7 +48,8 @@ class LineRequest:
     def answer(self, fields: Json, is_error: bool = False) -> Answer:
         body = self.fields.get("body") if self.is_openai else self.fields
         lora = body.get("lora") or body.get("model") if isinstance(body, dict) else None
-        return Answer(json.dumps(self.head | fields) + "\n", is_error, lora)
+        columns = {"columns": self.columns} if self.line.kept else {}
+        return Answer(json.dumps(self.head | columns | fields) + "\n", is_error, lora)
 
     def response(self, status: int, body: Json) -> Answer:
         response = {"status_code": status, "request_id": f"req_{self.line.hash}", "body": body}
@@ -61,11 +66,21 @@ def read_request(line: Line) -> LineRequest:
     request = LineRequest(line, line.is_in_openai_file)
     try:
         request.fields = fields = _parse(line)
+        request.columns = _take_columns(fields, line.kept)
         request.is_openai = bool(fields.keys() & OPENAI_FIELDS)
         request.id = _take_id(fields, "custom_id" if request.is_openai else "id")
         _check_encoding(line)
         if request.is_openai:
             _check_openai_fields(fields)
+        elif unknown := [
+            name
+            for name in fields
+            if name not in Inputs.model_fields and fields[name] not in (None, "")
+        ]:
+            raise invalid(
+                f"There is no input named {unknown[0][:40]!a}. Check its spelling, or name it "
+                "with --keep to carry it to the output."
+            )
     except RequestError as error:
         request.error = error.with_traceback(None)
     return request
@@ -106,6 +121,12 @@ def _parse(line: Line) -> Json:
     return fields
 
 
+def _take_columns(fields: Json, kept: tuple[str, ...]) -> Json:
+    """A data set may have NaN for a missing value, which is not JSON."""
+    columns = {n: fields.get(n) if n in _READ_IF_KEPT else fields.pop(n, None) for n in kept}
+    return dict(json.loads(json.dumps(columns), parse_constant=lambda _: None)) if kept else {}
+
+
 def _take_id(fields: Json, name: str) -> object:
     given = fields.pop(name, None)
     if isinstance(given, str | int | None) or (isinstance(given, float) and math.isfinite(given)):
@@ -128,7 +149,7 @@ def _check_openai_fields(fields: Json) -> None:
     if unknown := fields.keys() - OPENAI_FIELDS:
         raise invalid(
             "A line in OpenAI's format has only custom_id, method, url and body, "
-            f"but this one has {min(unknown)[:40]!a}. Put inputs in body, or use id beside them."
+            f"but this one has {min(unknown)[:40]!a}. Put inputs in body, or name it with --keep."
         )
     if missing := {"url", "body"} - fields.keys():
         raise invalid(f"{min(missing)} is missing. A line in OpenAI's format needs it.")

@@ -24,10 +24,14 @@ class Line:
     """A byte that is not UTF-8 is a lone surrogate here. Cut off just past the limit."""
     is_in_openai_file: bool = False
     """Gives the format of the error for a line that cannot be read."""
+    kept: tuple[str, ...] = ()
+    """The columns that are carried to the output. They are part of what the line asks for."""
 
     @property
     def hash(self) -> str:
-        content = f"{self.number} {self.text}".encode(errors="surrogatepass")
+        content = "\n".join([f"{self.number} {self.text}", *self.kept]).encode(
+            errors="surrogatepass"
+        )
         return blake2b(content, digest_size=8).hexdigest()
 
 
@@ -39,18 +43,19 @@ class InputFile:
     hashes: Sequence[int]
     """The hash of each line as it was at the scan."""
     is_openai: bool
+    kept: tuple[str, ...] = ()
 
     @classmethod
-    def scan(cls, path: Path) -> Self:
+    def scan(cls, path: Path, kept: tuple[str, ...] = ()) -> Self:
         if path.exists() and not path.is_file():
             raise SetupError(f"The input {path} should be a file, not a folder or a pipe.")
         hashes, first, is_openai = array("Q"), "", None
         for number, text in _read(path):
-            hashes.append(int(Line(number, text).hash, 16))
+            hashes.append(int(Line(number, text, kept=kept).hash, 16))
             first = first or text
             if is_openai is None:
                 with suppress(ValueError, RecursionError, AttributeError):
-                    is_openai = bool(json.loads(text).keys() & OPENAI_FIELDS)
+                    is_openai = bool(json.loads(text).keys() & OPENAI_FIELDS.difference(kept))
         if first == "[" or (first.startswith("[{") and is_openai is None):
             raise SetupError(
                 f"The input {path} is a JSON array. Write one object on each line, "
@@ -58,14 +63,14 @@ class InputFile:
             )
         if "\0" in first and is_openai is None:
             raise _not_text(path)
-        return cls(path.absolute(), hashes, bool(is_openai))
+        return cls(path.absolute(), hashes, bool(is_openai), kept)
 
     @property
     def num_lines(self) -> int:
         return len(self.hashes)
 
     def __iter__(self) -> Iterator[Line]:
-        lines = (Line(number, text, self.is_openai) for number, text in _read(self.path))
+        lines = (Line(number, text, self.is_openai, self.kept) for number, text in _read(self.path))
         for line, scanned in zip_longest(lines, self.hashes):
             if line is None or int(line.hash, 16) != scanned:
                 raise SetupError(f"The input {self.path} has changed during the run.")

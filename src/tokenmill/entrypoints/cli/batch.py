@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -32,8 +32,9 @@ def batch(
     model: str | None = None,
     replicas: int | None = None,
     ray_address: str | None = None,
+    keep: Iterable[str] = (),
 ) -> None:
-    source = InputFile.scan(input_path)
+    source = InputFile.scan(input_path, tuple(sorted(set(keep))))
     with open_output(output_path, source) as output:
         settings, num_kept = read_settings(model=model), output.num_lines
         is_elsewhere = False

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
-from tokenmill.entrypoints.cli.flags import with_settings
+from tokenmill.entrypoints.cli.flags import SettingsCommand, with_settings
 from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.errors import RequestError, SetupError
 from tokenmill.runtime.logs import configure_logging
-from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.settings import read_settings, refuse_vllm_variables
 
 _HELP = "A Hugging Face model id, a folder or a GGUF file. Wins over TOKENMILL_MODEL."
 
@@ -22,21 +21,17 @@ ModelArgument = Annotated[str | None, typer.Argument(help=_HELP, show_default=Fa
 ModelOption = Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_HELP)]
 
 
-class PredictCommand(TyperCommand):
+class PredictCommand(SettingsCommand):
     """Its help lists the inputs."""
 
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        from rich import print as show
-        from rich.table import Table
-        from rich.text import Text
-
-        super().format_help(ctx, formatter)
-        table = Table("Input", "Default", "Meaning", box=None)
-        table.columns[0].no_wrap = True
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        rows = []
         for name, schema in read_signature().inputs.items():
-            default = "" if schema["default"] in (None, "") else json.dumps(schema["default"])
-            table.add_row(name, default, Text(schema["description"]))
-        show(table)
+            default = schema["default"]
+            shown = "" if default in (None, "") else f" Default: {json.dumps(default)}."
+            rows.append((name, schema["description"] + shown))
+        with formatter.section("Inputs"):
+            formatter.write_dl(rows)
 
 
 def predict(
@@ -75,12 +70,21 @@ def chat(
 
 def serve(
     model: ModelArgument = None,
-    host: Annotated[str, typer.Option(help="Any but loopback needs --api-key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port of every API.")] = 5000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, metavar="N", help="The port of every API.")
+    ] = 5000,
 ) -> None:
-    """Serve OpenAI's API and Cog's on one port, without Docker."""
+    """Serve OpenAI's, Anthropic's and Cog's APIs on one port.
+
+    Tool calls, thinking, structured output and the prefix cache need no flag. Each flag under the
+    later headings is also a variable, such as TOKENMILL_CONTEXT_LENGTH.
+    """
     from tokenmill.entrypoints.cog import launcher
 
+    refuse_vllm_variables()
     launcher.serve(read_settings(model=model), host, port)
 
 
@@ -90,6 +94,10 @@ def batch(
         Path, typer.Argument(metavar="OUT.jsonl", help="Lines that it has are not run again.")
     ],
     model: ModelOption = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="A column to carry to the output. May be repeated."),
+    ] = None,
     replicas: Annotated[
         int | None, typer.Option(min=1, help="Run this many copies of the model, on Ray.")
     ] = None,
@@ -104,7 +112,7 @@ def batch(
     """Answer a file of requests. After an interruption, run it again to do what is missing."""
     from tokenmill.entrypoints.cli import batch
 
-    batch.batch(input_path, output_path, model, replicas, ray_address)
+    batch.batch(input_path, output_path, model, replicas, ray_address, keep or ())
 
 
 def download(
@@ -156,10 +164,12 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
 )
 app.command(cls=PredictCommand)(with_settings(predict))
 for command in (chat, serve, batch, download, inspect, check):
-    app.command()(with_settings(command, is_server=command is serve))
+    app.command(cls=SettingsCommand)(with_settings(command, is_server=command is serve))
 
 
 @app.callback(invoke_without_command=True)
