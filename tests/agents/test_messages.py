@@ -46,6 +46,17 @@ def test_a_tool_loop_has_the_chat_s_prompts(client, claude, script, prompts, ask
     assert last.usage.cache_read_input_tokens + last.usage.input_tokens == usage.prompt_tokens
 
 
+def test_the_package_s_tool_runner_goes_on_without_a_thread(claude, script):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        script("It rains.")
+        return "Rain"
+
+    script(CALLS)
+    ask = {"model": "any", "max_tokens": 99, "messages": QUESTION, "tools": [weather]}
+    assert claude.beta.messages.tool_runner(**ask).until_done().content[0].text == "It rains."
+
+
 @BOTH_WAYS
 def test_each_end_has_its_reason(claude, script, ask):
     script("One, two, three, four, five, six, seven, eight, nine, ten, eleven, twelve.")

@@ -247,6 +247,12 @@ def test_a_webhook_has_the_callers_id_and_is_retried_and_redirected(keyed):
     assert {(payload["id"], payload["status"]) for _, payload in calls} == {("hooked", "succeeded")}
 
 
+def test_a_failed_prediction_is_logged_by_its_id(keyed):
+    result = keyed.stream(id="too-hot", prompt="Hi", temperature=101).finish()
+    assert (result.code, result.logs) == ("E1100", "")
+    wait_until(lambda: "Prediction 'too-hot' failed: E1100." in keyed.log(), "the line")
+
+
 def test_a_webhook_cannot_have_the_server_call_itself(keyed):
     mark = len(keyed.log())
     by_webhook(keyed, f"{keyed.url}/shutdown")

@@ -23,6 +23,9 @@ def error_body(error: ApiError, request_id: str | None = None) -> Json:
     if lengths := lengths_in(error):
         # Agents shorten their history when they read these words.
         fields["message"] = "prompt is too long: {} tokens > {} maximum".format(*lengths)
+    if fields["param"] == "thread":
+        # By this the SDK's tool runner knows to go on without one.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": fields, "request_id": request_id}
 
 

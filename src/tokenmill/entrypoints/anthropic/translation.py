@@ -24,6 +24,8 @@ _TOOL_KEYS = {
 def read_message_request(body: object) -> Chat:
     """Raises `ApiError`."""
     fields, history = given_fields(body), _History()
+    if "thread" in fields:
+        raise bad_field("thread", "thread is not served. Send the whole conversation instead.")
     if system := history.system(fields.pop("system", [])):
         history.add("system", "system", system)
     if not isinstance(messages := fields.get("messages"), list):

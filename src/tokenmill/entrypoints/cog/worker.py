@@ -143,6 +143,8 @@ class Worker:
                 caller, inputs = None, with_schemas_in_order(inputs)
             prediction = Prediction(self._service, reads_text_files=True, caller=caller)
             stack.callback(self._report, prediction)
+            if self._tickets:  # In an image, Cog's own lines are shown.
+                stack.callback(_log_if_failed, ticket.id, prediction)
             if not cancellation.on_cancel(prediction.cancel):
                 self._report_lost_cancels()
             try:
@@ -241,6 +243,11 @@ def _check_temporary_folder() -> None:
             f"Cog keeps temporary files in {PREDICTIONS_FOLDER}, which cannot be written: "
             f"{error.strerror}. With a read-only root, mount a writable /tmp, as by --tmpfs /tmp."
         ) from None
+
+
+def _log_if_failed(prediction_id: str, prediction: Prediction) -> None:
+    if prediction.error:
+        log.info("Prediction %a failed: %s.", prediction_id, prediction.error.code)
 
 
 def _record_list(scope: Any, name: str, items: list[Any]) -> None:
