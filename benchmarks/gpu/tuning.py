@@ -45,28 +45,27 @@ def seconds_of(work: Callable[[], object], device: Device) -> float:
     return time.perf_counter() - start
 
 
-class _UnfitError(Exception):
-    """The layer does not take the candidate at this size."""
-
-
 class _Forced(Choices):
-    """Gives one operation a given candidate, and notes the rows that each was asked for."""
+    """Gives one operation a given candidate where that fits, and notes what it is asked."""
 
     def __init__(self, operation: str = "", candidate: Candidate | None = None) -> None:
         super().__init__()
         self._forced = {operation: candidate}
         self.asked: dict[str, int] = {}
+        self.has_fitted = True
 
     def choose(
         self, card: Card, operation: str, num_rows: int, fits: Callable[[Candidate], bool]
     ) -> Candidate:
         self.asked[operation] = num_rows
-        if (candidate := self._forced.get(operation)) and not fits(candidate):
-            raise _UnfitError
-        return candidate or super().choose(card, operation, num_rows, fits)
+        if candidate := self._forced.get(operation):
+            if fits(candidate):
+                return candidate
+            self.has_fitted = False
+        return super().choose(card, operation, num_rows, fits)
 
 
-def rivals_for(operation: str, num_rows: int) -> list[Candidate]:
+def _rivals(operation: str, num_rows: int) -> list[Candidate]:
     """What the table has for any card, and each tile with a stage more."""
     listed = [Candidate.parse(each.candidate) for each in read_table() if each.names(operation)]
     deeper = [replace(each, num_stages=each.num_stages + 1) for each in listed if each.rows]
@@ -115,8 +114,8 @@ def tune(job: Job, plan: Plan, where: torch.device) -> Iterator[Record]:
     for kind in _KINDS.get(job.contender, (job.contender,)):
         is_mixer = kind == "mixers"
         layers = _mixers(backend, job.shape) if is_mixer else _products(backend, job.shape, kind)
-        # The interpreter gets one layer.
-        for prefix, trial in list(layers)[: None if on_card else 1]:
+        # The interpreter gets one layer for each operation.
+        for prefix, trial in layers if on_card else dict(layers).items():
             for num_rows in steps.get(prefix, plan.tuned_rows):
                 about = {"layer": f"{trial.name}, {kind}", "listed_as": listed_as(device.card)}
                 bench = _Bench(device, sizes, trial, num_rows, max(most, plan.context_length))
@@ -143,32 +142,30 @@ class _Bench:
             self._trial = trials.of_attention(replace(trial.layer, cache=cache))
 
     def race(self, prefix: str) -> Iterator[Record]:
-        device, usual = self._device, _Forced()
-        idle = DryDevice(device.card, usual)
-        idle.launch = lambda *arguments, **settings: None
-        self._work(usual, idle)()
-        operation, rows = next(each for each in usual.asked.items() if each[0].startswith(prefix))
-        rivals = {each: _Forced(operation, each) for each in rivals_for(operation, rows)}
-        if device.where.type == "cuda":
-            with building(available_threads(), ignore_errors=True):
-                rivals = {each: own for each, own in rivals.items() if self._builds(own)}
-        for candidate, forced in rivals.items():
-            about = {"operation": operation, "rows": rows, "candidate": str(candidate)}
+        on_card, asked = self._device.where.type == "cuda", self._dry_run(_Forced()).asked
+        operation, rows = next(each for each in asked.items() if each[0].startswith(prefix))
+        forced = {
+            each: self._dry_run(_Forced(operation, each)) for each in _rivals(operation, rows)
+        }
+        rivals = [each for each in forced if forced[each].has_fitted][: None if on_card else 2]
+        with building(available_threads(), ignore_errors=True):
+            for candidate in rivals if on_card else ():
+                self._dry_run(forced[candidate], builds=True)
+        for candidate in rivals:
             try:
-                yield about | {"seconds": self._check_and_time(forced)}
-            except _UnfitError:
-                continue
+                result = {"seconds": self._check_and_time(forced[candidate])}
             except DeviceLostError:
                 raise
             except Exception as error:
-                yield about | {"unfit": f"{type(error).__name__}: {error}".splitlines()[0]}
+                result = {"unfit": f"{type(error).__name__}: {error}".splitlines()[0]}
+            yield {"operation": operation, "rows": rows, "candidate": str(candidate)} | result
 
-    def _builds(self, forced: _Forced) -> bool:
-        try:
-            self._work(forced, DryDevice(self._device.card, forced))()
-        except _UnfitError:
-            return False
-        return True
+    def _dry_run(self, forced: _Forced, builds: bool = False) -> _Forced:
+        dry = DryDevice(self._device.card, forced)
+        if not builds:
+            dry.launch = lambda *arguments, **settings: None
+        self._work(forced, dry)()
+        return forced
 
     def _check_and_time(self, forced: _Forced) -> float:
         device = self._device
