@@ -99,7 +99,7 @@ class Predictor(BaseRunner):
         ),
         truncate: str = Input(
             default="off",
-            description="off refuses a prompt that is too long. left drops its oldest text, or a chat's oldest turns.",
+            description="off refuses a prompt that is too long. left drops its oldest text, or a chat's oldest turns. For texts, right drops the end.",
         ),
         time_limit: float | None = Input(
             default=None, description="Ends the output after this many seconds, and keeps it."
@@ -179,6 +179,20 @@ class Predictor(BaseRunner):
         cache_salt: str | None = Input(
             default=None,
             description="A secret of yours. Requests share cached prompts and pictures only if theirs are equal.",
+        ),
+        texts: str | list[str] | None = Input(
+            default=None,
+            description="For an embedding model or a reranker: one text or a list. Use it instead of prompt.",
+        ),
+        query: str | None = Input(
+            default=None, description="For a reranker: what the texts are ranked for."
+        ),
+        dimensions: int | None = Input(
+            default=None, description="Keeps only this many of an embedding's first numbers."
+        ),
+        prompt_name: str | None = Input(
+            default=None,
+            description="Which of an embedding model's own prompts goes before each text, such as query.",
         ),
         max_new_tokens: int | None = Input(
             default=None, description="Another name for max_tokens."

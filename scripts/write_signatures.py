@@ -91,6 +91,8 @@ def _types(annotation: Any, for_cog: bool) -> list[str]:
         return [annotation.__name__]
     if annotation in _CONVERTED:
         return _CONVERTED[annotation]
+    if origin is tuple:
+        return ["str", f"list[str | {_PATH}]"]
     if origin is list:
         item = _types(arguments[0], for_cog)[-1]
         return ["str", f"list[{item if for_cog or item.isalpha() else 'Any'}]"]

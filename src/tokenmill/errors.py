@@ -14,6 +14,7 @@ class Code(StrEnum):
     PROMPT_REQUIRED = "E1001", "PromptRequired"
     PROMPT_TOO_LONG = "E1002", "PromptTooLong"
     BAD_PROMPT_TEMPLATE = "E1003", "BadPromptTemplate"
+    WRONG_TASK = "E1004", "WrongTask"
     INVALID_ARGUMENT = "E1100", "InvalidArgument"
     INVALID_MIN_TOKENS = "E1101", "InvalidArgumentMinTokens"
     INVALID_MAX_TOKENS = "E1102", "InvalidArgumentMaxTokens"

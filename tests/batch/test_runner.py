@@ -65,7 +65,7 @@ def test_a_bad_request_gets_an_error_line(service):
 
 
 def test_thinking_has_a_field_of_its_own(service, monkeypatch):
-    monkeypatch.setattr(runner, "aresult_of", lambda *_: asyncio.sleep(0, Result("4", "2 + 2")))
+    monkeypatch.setattr(runner, "answer", lambda *_: asyncio.sleep(0, Result("4", "2 + 2")))
     (record,) = answers(service, INPUTS)
     assert (record["text"], record["reasoning_content"]) == ("4", "2 + 2")
 

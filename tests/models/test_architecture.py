@@ -77,7 +77,7 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
     ("name", "changes", "reason"),
     [
         ("llama", {"hidden_act": "relu"}, "activation is 'relu'"),
-        ("gpt2", {"activation_function": "gelu"}, "activation is 'gelu'"),
+        ("gpt2", {"activation_function": "relu"}, "activation is 'relu'"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"sliding_window": 16}, "sliding_window"),
         ("llama", {"is_causal": False}, "is_causal"),

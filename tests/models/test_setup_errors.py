@@ -86,8 +86,8 @@ def test_remote_code_is_never_run(whole, changes):
 @pytest.mark.parametrize(
     ("model_type", "phrase"),
     [
-        ("bert", "encoder-only"),
-        ("modernbert", "encoder-only"),
+        ("distilbert", "encoder-only"),
+        ("electra", "encoder-only"),
         ("t5", "encoder-decoder"),
         ("vit", "does not generate text"),
     ],
@@ -105,7 +105,7 @@ def test_a_model_that_does_not_continue_text(tmp_path, model_type, phrase):
         {"model_type": "llama", "num_key_value_heads": 5},
         {"model_type": "llama", "auto_map": {"AutoModelForCausalLM": "mine.HomemadeLM"}},
         {"model_type": "mixtral", "hidden_size": "wide"},
-        *({"model_type": name} for name in ("bert", "t5", "vit", "novel", None)),
+        *({"model_type": name} for name in ("distilbert", "t5", "vit", "novel", None)),
         [],
     ],
     ids=str,

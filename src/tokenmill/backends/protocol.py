@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
 from tokenmill.weights.weight import AnyWeight, WeightFormat
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 Step = Any
 """A back end's own form of a `Batch`. The decoder only passes it on."""
@@ -26,6 +28,12 @@ Forward = Callable[[Step], Tensor]
 
 Launch = Callable[[Batch, Samples], PendingTokens]
 """Starts a step. Raises `MemoryError` when out of memory, `DeviceLostError` when none can run."""
+
+Pause = Callable[[], None]
+"""Called between the parts of an encoder's step. It may raise, or run one other step."""
+
+Encode = Callable[[Batch, Pause], NDArray[np.float32]]
+"""Gives the hidden states of a `packed_batch`'s logit rows. No sequence changes another's bits."""
 
 Linear = Callable[[Tensor], Tensor]
 Embedding = Callable[[Step], Tensor]
@@ -123,6 +131,9 @@ class AttentionSpec:
     """Whether rows see up to `Batch.last_visible`. A window still begins where it did."""
     skips_first: bool = False
     """Whether later rows do not see position 0. Not with a window, or where rows see ahead."""
+    distance_bias: Tensor | None = None
+    """Only for `packed_attention`, and shared by layers: `[num_heads, 2 * n + 1]`. Column `n + d`
+    is added to the scaled score of a key that lies `d` before its query."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -300,6 +311,13 @@ class Backend(Protocol):
     def hidden_states(self, width: int) -> HiddenStates:
         """Neither of its methods can follow `logit_rows`."""
 
+    def packed_attention(self, spec: AttentionSpec) -> Attention:
+        """For `compile_encoder`: as `attention`, over whole sequences and with no cache.
+
+        Rows turn by their place in the sequence. A bidirectional layer sees all of it, or as far
+        ahead as its window reaches back. It has no cap, sinks, query scales, value norm or M-RoPE.
+        """
+
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         """Goes on from `Batch.state_reads`, and fills the slots of `Batch.state_writes`."""
 
@@ -343,6 +361,9 @@ class Backend(Protocol):
         Called before `cache_budget`, and its result only after `compile`. It has neither adapters
         nor recurrent layers, and `Batch.carried` means its own last step.
         """
+
+    def compile_encoder(self, forward: Forward, max_rows: int) -> Encode:
+        """In place of `compile`, for a forward pass that gives the logit rows' hidden states."""
 
     def close(self) -> None:
         """Ends the back end's threads."""

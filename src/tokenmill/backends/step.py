@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -130,6 +131,19 @@ class Batch:
     deepstack: Sequence[tuple[int, Tensor]] = ()
     """(first row, `[n, k, hidden_size]` on the CPU): `[:, i]` is added to those rows' residual
     stream after layer `i`. Every rank gets it, unlike `embeddings`."""
+
+
+def packed_batch(
+    token_ids: Sequence[Ints], positions: Sequence[Ints], wanted: Sequence[Ints]
+) -> Batch:
+    """An encoder's step: whole sequences, with no pages, and some `wanted` rows of each.
+
+    Its positions only choose rows of an embedding's learned table, and may be in any order.
+    """
+    starts = np.array([0, *accumulate(map(len, token_ids))], np.int32)
+    logit_rows = np.concatenate([rows + at for rows, at in zip(wanted, starts, strict=False)])
+    no_pages = np.zeros((len(token_ids), 0), np.int32)
+    return Batch(np.concatenate(token_ids), np.concatenate(positions), starts, no_pages, logit_rows)
 
 
 @dataclass(frozen=True)

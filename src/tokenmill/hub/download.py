@@ -7,15 +7,16 @@ so a folder that has one holds a whole model.
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
 from tokenmill.hub.adapters import explaining_base, named_base
 from tokenmill.hub.failures import explaining_failures
-from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, RECEIPT, STAGING
+from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, EXTRA, RECEIPT, STAGING
 from tokenmill.hub.gguf_files import files_in, gguf_models
 from tokenmill.hub.names import ModelId, Receipt, read_receipt
 from tokenmill.hub.repository import Repository
@@ -28,8 +29,9 @@ def download(
     base_model: str | None = None,
     draft_model: str | None = None,
     check_adapter: Callable[[bytes, str], None] = lambda config, name: None,
+    extra_models: Sequence[str] = (),
 ) -> None:
-    """An adapter's base and a draft model go into subfolders.
+    """An adapter's base, a draft model and extra models go into subfolders.
 
     `base_model` replaces the one that an adapter names. `check_adapter` may refuse its config.
     """
@@ -47,6 +49,8 @@ def download(
     if draft_model:
         complaint = "is a LoRA adapter, so it cannot be a draft model."
         beside[DRAFT] = draft_model, _servable(draft_model, None, complaint)
+    for number, name in enumerate(extra_models, 1):
+        beside[f"{EXTRA}/{number}"] = name, _extra(name)
     _fill(folder, model, repository, beside)
 
 
@@ -57,6 +61,17 @@ def _servable(model: str, revision: str | None, if_adapter: str = "") -> Reposit
         if if_adapter and repository.is_adapter:
             raise SetupError(f"{model} {if_adapter}")
         repository.check_servable()
+    return repository
+
+
+def _extra(model: str) -> Repository:
+    from tokenmill.models.checkpoint import read_config  # These import torch.
+    from tokenmill.models.pooling.recipe import is_pooling
+
+    repository = _servable(model, None, complaint := "is no embedder or reranker.")
+    with TemporaryDirectory() as scratch, explaining_failures(repository.model.repository):
+        if not is_pooling(path := repository.describe_in(Path(scratch)), read_config(path)):
+            raise SetupError(f"{model} {complaint}")
     return repository
 
 
@@ -73,7 +88,8 @@ def _fill(
         wanted = [name for name in names if name not in kept]
         repository.fetch([n for n in wanted if not repository.is_intact(n, staging / n)], staging)
 
-        for name in (BASE, DRAFT):
+        extras = (f"{EXTRA}/{path.name}" for path in folder.glob(f"{EXTRA}/*"))
+        for name in dict.fromkeys([BASE, DRAFT, *extras, *beside]):
             if name in beside:
                 _fill(folder / name, *beside[name], {})
             else:

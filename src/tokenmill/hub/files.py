@@ -12,6 +12,8 @@ BASE = "base"
 """The folder inside a downloaded adapter's that holds its base model."""
 DRAFT = "draft"
 """The folder inside a downloaded model's that holds its draft model."""
+EXTRA = "extra"
+"""The folder inside a downloaded model's that has a folder for each of its `EXTRA_MODELS`."""
 RECEIPT = ".download.json"
 """Names the model, its commit and its files: only these may be replaced by a later download."""
 STAGING = ".partial"
@@ -27,6 +29,15 @@ _TOKEN_LISTS = ["special_tokens_map.json", "added_tokens.json", "merges.txt"]
 TOKENIZER_FILES = [*TOKENIZERS, "tokenizer_config.json", *_TOKEN_LISTS]
 _CONFIGS = [CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"]
 SMALL_FILES = [*_CONFIGS, *TOKENIZER_FILES, "chat_template.*", *QUANTIZATION_CONFIGS]
+POOLING_CONFIGS = [
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_Pooling/config.json",
+    "[0-9]*_Dense/config.json",
+]
+"""The files of sentence-transformers, which say how an embedder pools."""
+_POOLING_WEIGHTS = f"[0-9]*_Dense/{SINGLE_FILE}"
 _LICENCES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 """An image that holds the weights passes them on, so it should hold their terms too."""
 _WHOLE_WEIGHTS = ["model*.safetensors*", "pytorch_model.bin*", "pytorch_model-*"]
@@ -36,11 +47,12 @@ _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 def needed_files(names: list[str]) -> list[str]:
     """Gives a model's files but for its shards, without other formats, training state or code."""
-    templates = [name for name in matching(names, [_MORE_TEMPLATES]) if name.count("/") == 1]
+    others = matching(names, [_MORE_TEMPLATES, *POOLING_CONFIGS, _POOLING_WEIGHTS])
+    others = [name for name in others if name.count("/") <= 1]
     names = [name for name in names if "/" not in name]
     extras = [] if "tokenizer.json" in names else [TEKKEN]
     weights = matching(names, [SINGLE_FILE]) or matching(names, [SHARD_INDEX])
-    return matching(names, SMALL_FILES + extras + _LICENCES) + templates + weights
+    return matching(names, SMALL_FILES + extras + _LICENCES) + others + weights
 
 
 def shards_in(index: bytes, model: object) -> list[str]:

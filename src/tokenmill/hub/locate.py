@@ -8,14 +8,14 @@ from pathlib import Path
 
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
-from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, RECEIPT, STAGING
+from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, EXTRA, RECEIPT, STAGING
 from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
 from tokenmill.hub.names import ModelId
 from tokenmill.weights.gguf.header import MAGIC, part_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WEIGHTS = Path("weights")
-_COMPANIONS = {"loras", DRAFT, "lost+found"}
+_COMPANIONS = {"loras", DRAFT, EXTRA, "lost+found"}
 """These may be in `weights/` while the default model is served."""
 _SIGNS_OF_A_DOWNLOAD = {STAGING, RECEIPT, ".cache"}
 

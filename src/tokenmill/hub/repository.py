@@ -75,7 +75,10 @@ class Repository:
                 retried(partial(self._fetch_header, name, folder / name))
             return folder / self.needed[0]
         configs = [ADAPTER_CONFIG] if self.is_adapter else [CONFIG, *files.QUANTIZATION_CONFIGS]
+        if not self.is_adapter and files.matching(self.needed, files.POOLING_CONFIGS):
+            configs += [*files.POOLING_CONFIGS, "tokenizer_config.json"]
         for name in files.matching(self.needed, configs):
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(self.read(name))
         return folder
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from tokenmill.backends.step import SamplingParams
 from tokenmill.errors import Code, RequestError
 from tokenmill.inputs.fields import invalid
-from tokenmill.inputs.schema import ALIASES, Inputs
+from tokenmill.inputs.schema import ALIASES, TEXT_INPUTS, Inputs
 
 GREEDY_BELOW = 1e-5
 """Dividing logits by a lower temperature could overflow, and would pick the best token anyway."""
@@ -54,6 +54,12 @@ def check_combinations(inputs: Inputs) -> None:
     def is_given(name: str) -> bool:
         return getattr(inputs, name) not in (None, "", [], False)
 
+    if for_texts := sorted(filter(is_given, TEXT_INPUTS)):
+        raise invalid(
+            f"{for_texts[0]} is for embedding or reranking, not for generating. Leave it out."
+        )
+    if inputs.truncate == "right":
+        raise invalid("truncate should be off or left for a prompt, whose end is what is answered.")
     with_tools = [("tools", "regex", "choices")] if inputs.tool_choice != "none" else []
     for names in (*_EXCLUSIVE, *with_tools):
         if len(given := list(filter(is_given, names))) > 1:

@@ -42,6 +42,9 @@ ALIASES = {
     "response_format": "json_schema",
 }
 
+TEXT_INPUTS = frozenset(["texts", "query", "dimensions", "prompt_name"])
+"""These are for embedders and rerankers alone."""
+
 ToolMode = Literal["auto", "none", "required"]
 
 _Json = BeforeValidator(lambda value: read_json(value))
@@ -110,9 +113,9 @@ class Inputs(Strict):
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     """Makes sampling repeatable: exactly so on the CPU kernels and in batch-invariant mode. If
     unset, one is drawn and reported in the metrics."""
-    truncate: Literal["off", "left"] = "off"
+    truncate: Literal["off", "left", "right"] = "off"
     """off refuses a prompt that is too long. left drops its oldest text, or a chat's oldest
-    turns."""
+    turns. For texts, right drops the end."""
     time_limit: float | None = Field(None, gt=0, le=MAX_TIME_LIMIT)
     """Ends the output after this many seconds, and keeps it."""
 
@@ -167,6 +170,15 @@ class Inputs(Strict):
     cache_salt: Text | None = Field(None, max_length=MAX_SALT_CHARACTERS)
     """A secret of yours. Requests share cached prompts and pictures only if theirs are equal."""
 
+    texts: list[Text] = _list_of_at_most(None)
+    """For an embedding model or a reranker: one text or a list. Use it instead of prompt."""
+    query: Text | None = None
+    """For a reranker: what the texts are ranked for."""
+    dimensions: Integer | None = Field(None, ge=1)
+    """Keeps only this many of an embedding's first numbers."""
+    prompt_name: Text | None = None
+    """Which of an embedding model's own prompts goes before each text, such as query."""
+
     max_new_tokens: _Count | None = None
     """Another name for max_tokens."""
     max_completion_tokens: _Count | None = None
@@ -194,7 +206,7 @@ class Inputs(Strict):
     def _nearest_effort(cls, value: Any) -> Any:
         return _NEAREST_EFFORTS.get(value, value) if isinstance(value, str) else value
 
-    @field_validator("image", mode="before")
+    @field_validator("image", "texts", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return _strings_in_json(value) or [value] if isinstance(value, str) else value

@@ -26,6 +26,8 @@ class Architecture:
     tied: bool
     """Whether the output layer is the embedding table."""
     kv_cache_dtype: torch.dtype = torch.float16
+    has_head: bool = True
+    """Whether it has an output layer, as an embedder has not."""
     _sizes: dict[tuple[Shard, bool], Sizes] = field(default_factory=dict, repr=False)
 
     def build(self, build: Builder) -> tuple[Family, LogitsHead]:
@@ -37,7 +39,8 @@ class Architecture:
     def sizes_on(self, shard: Shard) -> Sizes:
         """Builds the model with no weights, so that sizes cannot differ from what is loaded."""
         if (shard, self.tied) not in self._sizes:
-            self.build(build := Builder(self.config, shard))
+            build = Builder(self.config, shard)
+            (self.build if self.has_head else self.family)(build)
             self._sizes[shard, self.tied] = build.sizes
         return self._sizes[shard, self.tied]
 
@@ -63,14 +66,15 @@ class Architecture:
         self.sizes_on(Shard(0, num_ranks))  # A family may have limits of its own.
 
 
-def read_architecture(config: Config) -> Architecture:
+def read_architecture(config: Config, has_head: bool = True) -> Architecture:
     """Raises `UnsupportedError` for a config that no tuned family would follow in full."""
     try:
         outer = settle_rope(config, reads_outer=config.get("model_type") not in VISION_WRAPPERS)
-        family, written = find_family(outer)
+        family, written = find_family(outer, with_encoders=not has_head)
         keys = FamilyConfig(written, outer, family.defaults, family.spellings, family.fixed)
         widths = keys.size("vocab_size"), keys.size("hidden_size")
-        architecture = Architecture(family, keys, *widths, bool(keys["tie_word_embeddings"]))
+        tied = has_head and bool(keys["tie_word_embeddings"])
+        architecture = Architecture(family, keys, *widths, tied, has_head=has_head)
         architecture.context_length(None)  # Building the model checks every key.
         return architecture
     except _BAD_VALUES as error:

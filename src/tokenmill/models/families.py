@@ -1,6 +1,7 @@
 """The tuned families, by the names that checkpoints give them."""
 
 from tokenmill.models import (
+    bert,
     gemma2,
     gemma3,
     gemma4,
@@ -9,6 +10,8 @@ from tokenmill.models import (
     granite,
     llama,
     mistral,
+    modernbert,
+    mpnet,
     phi3,
     qwen2,
     qwen3,
@@ -17,7 +20,7 @@ from tokenmill.models import (
     smollm3,
 )
 from tokenmill.models.config import Config, UnsupportedError, remote_class
-from tokenmill.models.family import Family
+from tokenmill.models.family import Encoder, Family
 from tokenmill.weights.gguf.reader import GgufReader
 
 FAMILIES: dict[str, type[Family]] = {
@@ -45,6 +48,16 @@ FAMILIES: dict[str, type[Family]] = {
 }
 """The families, by `model_type`."""
 
+ENCODERS: dict[str, type[Encoder]] = {
+    "bert": bert.Bert,
+    "roberta": bert.Roberta,
+    "xlm-roberta": bert.XlmRoberta,
+    "mpnet": mpnet.Mpnet,
+    "modernbert": modernbert.ModernBert,
+}
+DECODER_EMBEDDERS = ("qwen3", "qwen2", "llama", "mistral")
+"""Those of `FAMILIES` that need no more than `Backend.packed_attention` has."""
+
 VISION_WRAPPERS = {
     **{name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")},
     **dict.fromkeys(("idefics3", "llava", "smolvlm"), "llama"),
@@ -68,10 +81,10 @@ GGUF_READERS: dict[str, type[GgufReader]] = {
 """The readers of GGUF files, by `general.architecture`."""
 
 
-def find_family(config: Config) -> tuple[type[Family], Config]:
+def find_family(config: Config, with_encoders: bool = False) -> tuple[type[Family], Config]:
     """The family of the language model, and the part of `config` that describes it."""
     model_type = str(config.get("model_type"))
-    family = FAMILIES.get(model_type)
+    family = FAMILIES.get(model_type) or (ENCODERS.get(model_type) if with_encoders else None)
     if family is None and model_type not in VISION_WRAPPERS:
         raise UnsupportedError(f"{model_type!r} is not a tuned family")
     if remote_class(config) not in (None, family and family.class_name):

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from tokenmill.backends.protocol import Step
-from tokenmill.backends.step import Batch
+from tokenmill.backends.step import Batch, Ints
 from tokenmill.models.config import Config, UnsupportedError
+from tokenmill.models.heads import Classifier
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.source import Naming
 
@@ -42,6 +44,10 @@ class Family(ABC):
         """Puts all that goes with `batch.embeddings` where the family's layers read it."""
         return batch
 
+    def positions(self, token_ids: Ints, second_start: int) -> Ints:
+        """For pooling: each token's row in the learned table of positions. See `Text`."""
+        return np.arange(len(token_ids), dtype=np.int32)
+
     @classmethod
     def text_config(cls, wrapper: Config) -> dict[str, Any]:
         """The language model's keys, from the config of a vision model that holds this family."""
@@ -49,3 +55,11 @@ class Family(ABC):
             raise UnsupportedError("its language model is not described in a text_config")
         tied = {"tie_word_embeddings": True} if wrapper.get("tie_word_embeddings") else {}
         return {**(wrapper.get("text_config") or {}), **tied}
+
+
+class Encoder(Family):
+    """Its tokens all see each other, so it cannot generate. It embeds or reranks."""
+
+    @abstractmethod
+    def classifier(self, build: Builder) -> Classifier:
+        """The head of transformers' class for sequence classification, with one label."""

@@ -11,6 +11,7 @@ from tokenmill.backends.protocol import Step
 from tokenmill.models.config import Config
 from tokenmill.models.layers.attention import FULL, Attention
 from tokenmill.models.layers.embedding import Embedding
+from tokenmill.models.layers.mlp import PlainMlp
 from tokenmill.models.layers.norm import LAYER_NORM
 from tokenmill.models.llama import FeedForward, Layer, Llama, Mixer
 from tokenmill.models.loading.builder import Builder
@@ -65,10 +66,7 @@ class Gpt2(Llama):
 
     def feed_forward(self, build: Builder, index: int) -> FeedForward:
         size = self.config.size("intermediate_size", 4 * build.hidden_size)
-        part = size, build.split(size, "MLP channels")
-        up = build.linear(build.rows(["mlp.c_fc"], part), True, self.config.activation)
-        down = build.linear(build.columns("mlp.c_proj", *part), has_bias=build.shard.is_first)
-        return lambda x, step: down(up(x, step), step)
+        return PlainMlp(build.at("mlp"), "c_fc", "c_proj", size)
 
 
 class Gguf(GgufReader):

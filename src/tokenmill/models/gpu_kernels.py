@@ -16,6 +16,8 @@ from tokenmill.models.architecture import Architecture
 from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.loader import plan_model
 from tokenmill.models.options import ModelOptions
+from tokenmill.models.pooling.loader import PoolingPlan, plan_pooling
+from tokenmill.models.pooling.recipe import is_pooling
 from tokenmill.models.tuned import load_tuned
 from tokenmill.weights.protocol import Checkpoint, TensorInfo
 from tokenmill.weights.quantized import QuantizedWeight
@@ -35,15 +37,21 @@ def prebuild(
     A start finds the default folder by itself, and another if TRITON_CACHE_DIR names it. This
     needs a C compiler and memory for one layer, and leaves the process unable to use a real card.
     """
-    plan = plan_model(path, read_config(path), options)
-    if not isinstance(plan, Architecture):
+    config = read_config(path)
+    plan = (plan_pooling if is_pooling(path, config) else plan_model)(path, config, options)
+    if isinstance(plan, PoolingPlan):
+        options = plan.options
+    elif not isinstance(plan, Architecture):
         return  # transformers serves it, with none of our kernels.
     checkpoint, size = _FirstOfEachKind(open_checkpoint(path)), options.tensor_parallel
     for name, rank in product(cards, range(size)):
         logger.info("Compiling the kernels of %s for the %s.", path, name)
         card, peers = REPLICATE_CARDS[name], _AbsentPeers(rank, size) if size > 1 else None
         with compiling_backend(card, folder, options.backend, options.quantize) as backend:
-            load_tuned(plan, checkpoint, backend, options, peers).cache_budget()
+            if isinstance(plan, PoolingPlan):
+                plan.load(checkpoint, backend)
+            else:
+                load_tuned(plan, checkpoint, backend, options, peers).cache_budget()
 
 
 class _FirstOfEachKind(Checkpoint):

@@ -20,6 +20,8 @@ from tokenmill.models.loader import check_device, plan_model
 from tokenmill.models.loading.source import HEAD, format_at_load
 from tokenmill.models.memory import size_text, stored_formats, tuned_bytes
 from tokenmill.models.options import ModelOptions
+from tokenmill.models.pooling.loader import PoolingPlan, plan_pooling
+from tokenmill.models.pooling.recipe import is_pooling
 from tokenmill.models.vision.loader import tower_bytes
 from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.formats.packings import Fp8
@@ -58,10 +60,12 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
     try:
         config = read_config(path)
         check_device(config, options)
-        plan = plan_model(path, config, options)
+        plan = (plan_pooling if is_pooling(path, config) else plan_model)(path, config, options)
         gguf, scheme = open_checkpoint(path) if is_gguf(path) else None, read_scheme(config)
         notes = gguf.notes if gguf else scheme.notes if scheme else ()
-        if isinstance(plan, Architecture):
+        if isinstance(plan, PoolingPlan):
+            found = _pooling(config, plan, options)
+        elif isinstance(plan, Architecture):
             found = _tuned(gguf, config, plan, options)
         else:
             found = _through_transformers(gguf, config, plan, options)
@@ -107,6 +111,17 @@ def _tuned(
         context_length=length,
         device=str(backend.device),
         free_bytes=free,
+    )
+
+
+def _pooling(config: Config, plan: PoolingPlan, options: ModelOptions) -> Inspection:
+    found = _tuned(None, config, plan.architecture, options)
+    return replace(
+        found,
+        reason=f"{found.reason} It {plan.recipe.purpose}, and generates no text.",
+        kv_bytes_per_token=0,
+        kv_bytes_per_sequence=0,
+        context_length=plan.context_length,
     )
 
 

@@ -17,6 +17,8 @@ from tokenmill.models.draft_heads.eagle3 import is_eagle3
 from tokenmill.models.families import FAMILIES, VISION_WRAPPERS
 from tokenmill.models.loading.source import WeightSource
 from tokenmill.models.options import ModelOptions
+from tokenmill.models.pooling.loader import plan_pooling
+from tokenmill.models.pooling.recipe import is_pooling
 from tokenmill.models.protocol import Model
 from tokenmill.models.tuned import TunedModel, load_tuned
 
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architecture | Plan":
     """How a model is to be served: by a tuned family, or through transformers. Reads no weight."""
+    if is_pooling(path, config):
+        raise SetupError(f"{path} embeds or reranks, and generates no text.")
     try:
         architecture = read_architecture(config)
     except UnsupportedError as reason:
@@ -52,7 +56,8 @@ def check_config(path: Path, options: ModelOptions | None = None) -> None:
         return  # Only the model that it is to draft for can tell whether it fits.
     if options:
         check_device(config, options)
-    plan_model(path, config, options or ModelOptions())
+    plan = plan_pooling if is_pooling(path, config) else plan_model
+    plan(path, config, options or ModelOptions())
 
 
 def check_device(config: Config, options: ModelOptions) -> None:

@@ -1,14 +1,19 @@
 """What the engine needs from a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.backends.step import Batch, CacheBudget, Ints, PendingTokens, Samples, StepLimits
 
 if TYPE_CHECKING:
     from tokenmill.weights.weight import Adapter
+
+Floats = NDArray[np.float32]
 
 PreparedAdapter = Any
 """A model's own form of a LoRA adapter. The engine only passes it back."""
@@ -102,5 +107,31 @@ class Model(Protocol):
     def check_alive(self) -> None:
         """Raises `DeviceLostError` if no step could run. Quick, and safe on any thread."""
         return  # A device in this process only shows that it is lost when a step runs.
+
+    def close(self) -> None: ...
+
+
+class Text(NamedTuple):
+    """What an embedder or a reranker makes one result of."""
+
+    token_ids: Ints
+    second_start: int
+    """Where the tokens of the second type begin, which are a reranker's document."""
+    num_skipped: int = 0
+    """So many first tokens are a prompt that is left out of the pooling."""
+
+
+class PoolingModel(Protocol):
+    """An embedder or a reranker. It keeps nothing of a text."""
+
+    info: ModelInfo
+    width: int
+    """The numbers in one result."""
+
+    def run(self, texts: Sequence[Text], pause: Callable[[], None]) -> Floats:
+        """Gives a row for each: of one text, or of several within `info.limits`.
+
+        See `backends.protocol.Pause`. Raises as `Model.launch` does.
+        """
 
     def close(self) -> None: ...

@@ -1,6 +1,8 @@
 """A tuned family on one back end, as the engine sees it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -21,6 +23,13 @@ from tokenmill.models.protocol import Model, ModelInfo, PreparedAdapter
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.quantized import as_index
 from tokenmill.weights.weight import Adapter, LoraWeights, Quantization, WeightFormat
+
+
+class _HasSpare(Protocol):
+    spare: list[str]
+
+
+Loaded = TypeVar("Loaded", bound=_HasSpare)
 
 
 class TunedModel(Model):
@@ -63,7 +72,7 @@ class TunedModel(Model):
         sizes, targets = architecture.sizes, build.lora_targets.values()
         self.info = ModelInfo(
             backend=backend.name,
-            description=_describe(architecture, backend, build.formats, served),
+            description=describe(architecture, backend, build.formats, served),
             vocab_size=architecture.vocab_size,
             hidden_size=architecture.hidden_size,
             context_length=served,
@@ -114,15 +123,36 @@ def load_tuned(
     peers: Peers | None = None,
 ) -> TunedModel:
     try:
-        check_room(architecture, checkpoint, backend, options)
-        if peers:
-            peers.wait_for_all()  # Or a slow rank would count a quick one's weights as taken.
         architecture, read = find_language_model(
             checkpoint, architecture, options.quantize, options.kv_cache_dtype
         )
         new_draft_head = find_draft_head(architecture, checkpoint, options)
+    except BaseException:
+        backend.close()
+        raise
+
+    def make(backend: Backend) -> TunedModel:
         rest = options.context_length, peers, options.backend, new_draft_head
-        model = TunedModel(architecture, read, backend, *rest)
+        return TunedModel(architecture, read, backend, *rest)
+
+    return load_checked(make, architecture, read, checkpoint, backend, options, peers)
+
+
+def load_checked(
+    make: Callable[[Backend], Loaded],
+    architecture: Architecture,
+    read: LanguageModel,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    options: ModelOptions,
+    peers: Peers | None = None,
+) -> Loaded:
+    """Makes the model if it fits, and again on `reference` if the kernels fail their check."""
+    try:
+        check_room(architecture, checkpoint, backend, options)
+        if peers:
+            peers.wait_for_all()  # Or a slow rank would count a quick one's weights as taken.
+        model = make(backend)
         if not peers or peers.rank == 0:  # The others skip what counts once.
             checkpoint.check_all_read()
             refuse_unread(read.unread(model.spare), checkpoint)
@@ -133,7 +163,7 @@ def load_tuned(
         backend.close()
         backend = fall_back(options.backend, backend.name, SetupError(fault))
         check_room(architecture, checkpoint, backend, options)  # Packed weights are widened there.
-        return TunedModel(architecture, read, backend, *rest)
+        return make(backend)
     except BaseException:
         backend.close()
         raise
@@ -167,7 +197,7 @@ def _factors(weights: LoraWeights | None, part: Slice) -> LoraFactors | None:
     return a.float(), b.float() * weights.scale
 
 
-def _describe(
+def describe(
     architecture: Architecture, backend: Backend, formats: set[WeightFormat], context_length: int
 ) -> str:
     millions = architecture.num_weights / 1e6

@@ -12,7 +12,15 @@ from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
-_THREADS = {"plain": 8, "long": 8, "reply": 2, "constraint": 1024, "media": 64, "lora": 64}
+_THREADS = {
+    "plain": 8,
+    "long": 8,
+    "reply": 2,
+    "texts": 2,
+    "constraint": 1024,
+    "media": 64,
+    "lora": 64,
+}
 """The last three mostly wait, for a child process or for the network."""
 _TURNS = 4
 """Threads of one kind that compute at once. Hundreds would keep the GIL from all the others."""

@@ -7,7 +7,7 @@ from typing import Self
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, has_tokenizer, is_adapter, text_files
-from tokenmill.hub.files import ADAPTER_CONFIG, DRAFT, adapter_files
+from tokenmill.hub.files import ADAPTER_CONFIG, DRAFT, EXTRA, adapter_files
 from tokenmill.hub.locate import find_model, folder_or_hub_id
 from tokenmill.hub.names import read_receipt
 from tokenmill.lora.config import LoraError, read_config
@@ -72,6 +72,26 @@ class ModelFiles:
             tokenizer.chat_templates = read_chat_templates(adapter) or tokenizer.chat_templates
         tokenizer.template_date = self.template_date
         return tokenizer
+
+
+def downloaded_extras(model: Path) -> dict[str, Path]:
+    """The folders that `tokenmill download --extra-models` filled, by their models' ids."""
+    places = [model] if model.is_dir() else model.parents[:2]
+    folders = sorted(folder for place in places for folder in place.glob(f"{EXTRA}/*"))
+    return {receipt["model"]: each for each in folders if (receipt := read_receipt(each))}
+
+
+def find_extras(model: Path, settings: Settings) -> dict[str, Path]:
+    """`EXTRA_MODELS` by name, or else those that were downloaded with `model`. May download."""
+    here = downloaded_extras(model)
+    try:
+        return {
+            name: here.get(name) or find_model(str(folder_or_hub_id(name, "It")))
+            for name in settings.extra_models or here
+            if name != "none"
+        }
+    except SetupError as error:
+        raise SetupError(f"A model of TOKENMILL_EXTRA_MODELS cannot be used. {error}") from None
 
 
 def adapter_in(model: Path, settings: Settings) -> Path | None:

@@ -15,7 +15,9 @@ def absolute_paths(settings: Settings, model: Path | str) -> dict[str, str]:
         named["base_model"] = str(choose_base(model, settings.base_model))
     found = {name: Path(value) for name, value in named.items() if value and is_here(value)}
     paths = found | {"lora_dir": settings.lora_dir, "chat_template": settings.chat_template}
-    return {name: str(path.absolute()) for name, path in paths.items() if path}
+    extras = (str(Path(e).absolute()) if is_here(e) else e for e in settings.extra_models)
+    listed = {"extra_models": ",".join(extras)} if settings.extra_models else {}
+    return {name: str(path.absolute()) for name, path in paths.items() if path} | listed
 
 
 def is_here(name: str) -> bool:

@@ -143,6 +143,7 @@ class Prediction:
     ) -> ValidatedRequest | None:
         """None while it waits for room, such as for its adapter."""
         with self._coding_errors("reading the request"):
+            self._service.require_generation()
             given = {k: v for k, v in inputs.items() if v is not None and v != ""}
             try:
                 validated = self._service.processor.validate(

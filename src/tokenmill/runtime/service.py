@@ -4,11 +4,11 @@ import logging
 import sys
 import time
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tokenmill.errors import SetupError
+from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.files import ADAPTER_CONFIG
 from tokenmill.hub.names import served_name
 from tokenmill.processing.generation_config import read_generation_config
@@ -19,10 +19,20 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
     from tokenmill.backends.protocol import BackendOptions
+    from tokenmill.engine.engine import Engine
+    from tokenmill.engine.pooling import PoolingEngine
+    from tokenmill.engine.scheduler import EngineStats
     from tokenmill.models.options import ModelOptions
+    from tokenmill.models.pooling.recipe import Task
+    from tokenmill.runtime.pooling import ServedPooler
     from tokenmill.runtime.telemetry import Telemetry
 
 MAX_QUEUE = 1024
+_WAYS = {
+    "generate": "send a prompt or messages",
+    "embed": "send texts, or call /v1/embeddings or LLM.embed",
+    "rerank": "send a query and texts, or call /v1/rerank or LLM.rerank",
+}
 Options = TypeVar("Options", bound="DataclassInstance")
 
 log = logging.getLogger(__name__)
@@ -60,8 +70,23 @@ class Service:
             from tokenmill.models.quantized_copy import QuantizedCopy, would_pay
             from tokenmill.processing.processor import InputProcessor, Limits
             from tokenmill.runtime.draft import load_draft, with_draft_head
+            from tokenmill.runtime.pooling import load_poolers
 
             options = model_options(settings, files.adapter is not None)
+            self.poolers: list[ServedPooler] = []
+            # These go first, so that the cache is sized for the memory that they leave.
+            for pooler in load_poolers(folder, files, settings, options, max_queue):
+                on_failure.callback(pooler.engine.shutdown)
+                self.poolers.append(pooler)
+            self.generates = not self.poolers or self.poolers[0].name != self.model_name
+            """If it does not, it has no `engine`, `processor` or `loras`."""
+            if not self.generates:
+                own = self.poolers[0]
+                self.model_info, self.tokenizer = own.info, own.tokenizer
+                self.limits = own.limits
+                on_failure.pop_all()
+                return_freed_memory()
+                return
             options = with_draft_head(options, files.draft, drafts_by_default(settings))
             model = load_model(files.weights, options)
             on_failure.callback(model.close)
@@ -125,6 +150,9 @@ class Service:
     def describe(self) -> list[str]:
         from tokenmill.backends.step import PAGE_SIZE
 
+        poolers = [each.description for each in self.poolers]
+        if not self.generates:
+            return poolers
         return [
             self.model_info.description,
             self._media.description,
@@ -132,16 +160,71 @@ class Service:
             f"Served context: {self.limits.context_length} tokens, of which a prompt may take "
             f"{self.limits.max_input_tokens}. "
             f"The KV pool holds {self.engine.stats().num_pages * PAGE_SIZE}.",
+            *poolers,
         ]
+
+    def pooler_named(self, model: object) -> "ServedPooler | None":
+        """`model` is whatever a request gave."""
+        poolers = self.poolers if isinstance(model, str) else []
+        return next((each for each in poolers if model in each.aliases), None)
+
+    def pooler_for(self, task: "Task", model: str = "") -> "ServedPooler":
+        """The one of that name, or else the first that does the task. Raises E1004."""
+        named = self.pooler_named(model)
+        candidates = [named] if named else [] if model in self.model_aliases else self.poolers
+        for each in candidates:
+            if each.recipe.task == task:
+                return each
+        if named or not self.generates:
+            raise _wrong_task(candidates[0].name, candidates[0].recipe.task, task)
+        raise _wrong_task(self.model_name, "generate", task)
+
+    def require_generation(self, model: object = None) -> None:
+        """Raises E1004 if the model of that name, or else the first, embeds or reranks."""
+        if wrong := self.pooler_named(model) or (None if self.generates else self.poolers[0]):
+            raise _wrong_task(wrong.name, wrong.recipe.task, "generate")
+
+    def stats(self) -> "EngineStats":
+        """Requests and prompt tokens are those of all the models."""
+        total, *others = (each.stats() for each in self._engines)
+        return replace(
+            total,
+            num_waiting=total.num_waiting + sum(each.num_waiting for each in others),
+            num_running=total.num_running + sum(each.num_running for each in others),
+            prompt_tokens=total.prompt_tokens + sum(each.prompt_tokens for each in others),
+        )
+
+    def num_queued(self) -> int:
+        """See `Engine.num_queued`. An embedder's requests wait where they were admitted."""
+        return self.engine.num_queued() if self.generates else 0
+
+    def fault(self) -> str | None:
+        """Why one of the models can serve no request any more, if that is so."""
+        return next(filter(None, (each.fault() for each in self._engines)), None)
+
+    @property
+    def _engines(self) -> "list[Engine | PoolingEngine]":
+        return [*([self.engine] if self.generates else []), *(e.engine for e in self.poolers)]
 
     def close(self, grace_seconds: float = 0.0) -> None:
         """Running predictions may finish within the grace period; the rest get E2000."""
-        self.engine.shutdown(grace_seconds)
+        deadline = time.monotonic() + grace_seconds
+        for engine in self._engines:
+            engine.shutdown(max(0.0, deadline - time.monotonic()))
+        if not self.generates:
+            return
         if self.draft_copy:
             self.draft_copy.close()
         self._media.close()
         self.loras.close()
         self.processor.close()
+
+
+def _wrong_task(name: str, own: str, wanted: str) -> RequestError:
+    cure = "Name a model that can" if wanted == "generate" else "Name one of EXTRA_MODELS that can"
+    return RequestError(
+        Code.WRONG_TASK, f"{name} cannot {wanted}. {cure}, or use this one to {own}: {_WAYS[own]}."
+    )
 
 
 def _fill(options: type[Options], settings: Settings, **others: Any) -> Options:

@@ -57,6 +57,8 @@ class Settings(BaseSettings):
     model: str | None = None
     served_model_name: str | None = None
     """The name in answers. By default, the model's id."""
+    extra_models: Annotated[tuple[str, ...], NoDecode] = ()
+    """Embedders and rerankers to serve beside the model, comma-separated."""
     chat_template: FilePath | None = None
     """A Jinja file, in place of the model's."""
     template_date: date | None = None
@@ -174,6 +176,12 @@ class Settings(BaseSettings):
             return value
         choice = value.strip().lower()
         return None if choice == "none" else choice
+
+    @field_validator("extra_models", mode="before")
+    @classmethod
+    def _read_names(cls, value: Any) -> list[str]:
+        listed = value if isinstance(value, list | tuple) else str(value).split(",")
+        return [name for each in listed if (name := str(each).strip())]
 
     @field_validator("base_model", "draft_model", mode="before")
     @classmethod

@@ -113,7 +113,7 @@ def _summarise(before: EngineStats, now: EngineStats, seconds: float) -> str:
     hits = (now.cached_tokens - before.cached_tokens) / max(prompt_tokens, 1)
     return (
         f"running {now.num_running}, waiting {now.num_waiting}, "
-        f"pool {now.num_pages_in_use / now.num_pages:.0%}, "
+        f"pool {now.num_pages_in_use / max(now.num_pages, 1):.0%}, "
         f"prompt {prompt_tokens / seconds:.0f} tokens/s ({hits:.0%} cached), "
         f"output {(now.output_tokens - before.output_tokens) / seconds:.0f} tokens/s, "
         f"preemptions {now.preemptions - before.preemptions}"

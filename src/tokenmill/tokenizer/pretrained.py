@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, pre_tokenizers, processors
+from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from tokenmill.errors import SetupError
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
@@ -15,6 +15,7 @@ Settings = dict[str, Any]
 
 _ANY_CLASS = {"PreTrainedTokenizer", "TokenizersBackend"}
 _CLASSES_READ_DIRECTLY = {
+    "bert": {"BertTokenizer"},
     "gemma2": {"GemmaTokenizer"},
     "gemma3": {"GemmaTokenizer"},
     "gemma3_text": {"GemmaTokenizer"},
@@ -124,12 +125,19 @@ def _read_directly(
         return None
     pipeline = tokenizers.Tokenizer.from_file(str(path))
     named_tokens = _named_tokens((_GPT2_TOKENS if class_name == "GPT2Tokenizer" else {}) | settings)
-    if "eos_token" not in named_tokens or not _holds_all(pipeline, settings, named_tokens):
+    end = "sep_token" if class_name == "BertTokenizer" else "eos_token"
+    if end not in named_tokens or not _holds_all(pipeline, settings, named_tokens):
         return None
 
-    # These two classes split text their own way, whatever the file says.
+    # These classes split text their own way, whatever the file says.
     is_byte_level = isinstance(pipeline.decoder, tokenizers.decoders.ByteLevel)
-    if class_name == "GPT2Tokenizer":
+    if class_name == "BertTokenizer":
+        pipeline.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+            strip_accents=settings.get("strip_accents"),
+            lowercase=settings.get("do_lower_case", True),
+        )
+    elif class_name == "GPT2Tokenizer":
         pipeline.normalizer = None
         pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
     elif class_name == "LlamaTokenizer" and model_type == "llama" and not is_byte_level:

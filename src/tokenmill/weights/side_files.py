@@ -12,6 +12,7 @@ from tokenmill.errors import SetupError
 
 DOWNLOAD_AGAIN = "Download the model again, for example with `tokenmill download`."
 GENERATION_CONFIG = "generation_config.json"
+_MEND = "Mend it, or download the model again."
 _TEXT_FILES = ("*.json", "*.txt", "*.jinja")
 
 
@@ -41,14 +42,23 @@ def truncated(path: Path, size: int, needed: int) -> SetupError:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    cure = "Mend it, or download the model again."
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is damaged: it is not valid JSON ({error}). {cure}") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} is damaged: it holds no JSON object. {cure}")
+    if not isinstance(content := _parse(path), dict):
+        raise SetupError(f"{path} is damaged: it holds no JSON object. {_MEND}")
     return content
+
+
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    content = _parse(path)
+    if not isinstance(content, list) or not all(isinstance(each, dict) for each in content):
+        raise SetupError(f"{path} is damaged: it holds no list of JSON objects. {_MEND}")
+    return content
+
+
+def _parse(path: Path) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is damaged: it is not valid JSON ({error}). {_MEND}") from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ MAX_LANES = 16
 Kind = IntEnum(
     "Kind",
     "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN KEEP RECALL "
-    "MATMUL LORA EXPERTS ATTEND DELTA SAMPLE",
+    "MATMUL LORA EXPERTS ATTEND DELTA SAMPLE PACKED",
     start=0,
 )
 CacheType = IntEnum("CacheType", "FP16 BF16 INT8", start=0)
@@ -52,6 +52,14 @@ class Attention(ctypes.Structure):
     )
 
 
+class PackedAttention(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "num_heads num_kv_heads head_dim before after num_rotary_pairs max_distance"),
+        (c_float, "scale"),
+        (c_void_p, "cos sin distance_bias query_norm key_norm"),
+    )
+
+
 class GatedDelta(ctypes.Structure):
     _fields_ = fields(
         (c_int32, "num_key_heads num_value_heads key_dim value_dim num_taps key_width value_width"),
@@ -83,7 +91,12 @@ class Lora(ctypes.Structure):
 
 
 class Rows(ctypes.Structure):
-    _fields_ = fields((c_void_p, "data"), (c_int32, "stride width"), (c_void_p, "encoded_for"))
+    _fields_ = fields(
+        (c_void_p, "data"),
+        (c_int32, "stride width"),
+        (c_void_p, "encoded_for"),
+        (c_int32, "spans_step"),
+    )
 
 
 class Op(ctypes.Structure):
@@ -92,6 +105,14 @@ class Op(ctypes.Structure):
         (c_void_p, "layer upcoming"),
         (Rows, "in_ residual out second"),
     )
+
+
+class EncoderStage(ctypes.Structure):
+    _fields_ = fields((c_void_p, "ops"), (c_int32, "num_ops"))
+
+
+class Progress(ctypes.Structure):
+    _fields_ = fields((c_int32, "stage row"))
 
 
 # These two are made on every step, for which `struct` is quicker than ctypes.

@@ -13,6 +13,7 @@ from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
 from tokenmill.backends.cpu.delta import pack_gated_delta
+from tokenmill.backends.cpu.encoder import EncoderLauncher, PackedAttentions
 from tokenmill.backends.cpu.experts import pack_experts
 from tokenmill.backends.cpu.hidden_states import add_hidden_states
 from tokenmill.backends.cpu.launcher import Launcher
@@ -37,6 +38,7 @@ from tokenmill.backends.protocol import (
     AttentionSpec,
     BackendOptions,
     Embedding,
+    Encode,
     Expert,
     Experts,
     ExpertsSpec,
@@ -84,13 +86,14 @@ class CpuBackend:
 
     def __init__(self, options: BackendOptions, path: KernelPath) -> None:
         self._options, self._path = options, path
-        num_threads = options.threads or available_threads()
+        self._num_threads = num_threads = options.threads or available_threads()
         self.description = (
             f"C kernels for {path.name} on {num_threads} thread{'s' * (num_threads > 1)}"
         )
         self._runtime = Runtime(path, num_threads)
         self._pack = partial(pack_linear, self._runtime, path)
         self._attentions = AttentionLayers(self._runtime, path)
+        self._packed = PackedAttentions(self._runtime)
         self._states = Pool()
         self.limits = StepLimits(
             max_tokens=512,
@@ -186,6 +189,9 @@ class CpuBackend:
     def hidden_states(self, width: int) -> HiddenStates:
         return add_hidden_states(self._runtime, self._attentions.pages, width)
 
+    def packed_attention(self, spec: AttentionSpec) -> Any:
+        return self._packed.add(spec)
+
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         return pack_gated_delta(self._runtime, spec, self._states)
 
@@ -238,6 +244,11 @@ class CpuBackend:
         logits: Any = forward(Tape())
         limits = self.limits.for_drafts()
         return Launcher(self._runtime, assemble(logits, self._runtime, limits), limits)
+
+    def compile_encoder(self, forward: Forward, max_rows: int) -> Encode:
+        hidden: Any = forward(Tape())
+        self._packed.keep_table.cache_clear()
+        return EncoderLauncher(self._runtime, hidden, max_rows, self._num_threads)
 
     def close(self) -> None:
         self._runtime.close()

@@ -20,7 +20,7 @@ from tokenmill.backends.step import (
 )
 
 
-class _Arguments:
+class Arguments:
     """Keeps the arrays whose addresses go into a step alive until it has run."""
 
     def __init__(self) -> None:
@@ -58,7 +58,25 @@ class _Arguments:
             0 if allowed is None else len(allowed),
         )
 
-    def given_rows(self, batch: Batch, width: int) -> int:
+    def step(self, batch: Batch, given_width: int, samples: int = 0, results: int = 0) -> bytes:
+        arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.page_table)
+        windows = batch.page_table if batch.window_page_table is None else batch.window_page_table
+        states = (batch.state_reads, batch.state_writes)
+        others = (batch.rotary_positions, batch.last_visible, batch.adapter_slots)
+        return abi.STEP.pack(
+            len(batch.token_ids),
+            len(batch.page_table),
+            len(batch.logit_rows),
+            batch.page_table.shape[1],
+            *map(self.address, (*arrays, batch.logit_rows, windows)),
+            *map(self.optional, (*states, *others)),
+            self.optional(batch.adapter_scales, np.float32),
+            self._given_rows(batch, given_width),
+            samples,
+            results,
+        )
+
+    def _given_rows(self, batch: Batch, width: int) -> int:
         if not batch.embeddings or not width:
             return 0
         addresses = np.zeros(len(batch.token_ids), np.int64)
@@ -86,23 +104,10 @@ class Launcher:
         if highest_slot >= program.num_adapter_slots:
             raise ValueError(f"The model has no slot {highest_slot} for an adapter.")
         samples = resolve_samples(batch, samples)
-        arguments = _Arguments()
+        arguments = Arguments()
         packed_samples = np.frombuffer(b"".join(map(arguments.metadata, samples)), np.uint8)
-        arrays = (batch.token_ids, batch.positions, batch.row_starts, batch.page_table)
-        windows = batch.page_table if batch.window_page_table is None else batch.window_page_table
-        states = (batch.state_reads, batch.state_writes)
-        step = abi.STEP.pack(
-            num_rows,
-            len(batch.page_table),
-            len(samples),
-            batch.page_table.shape[1],
-            *map(arguments.address, (*arrays, batch.logit_rows, windows)),
-            *map(arguments.optional, (*states, batch.rotary_positions, batch.last_visible, slots)),
-            arguments.optional(batch.adapter_scales, np.float32),
-            arguments.given_rows(batch, program.given_width),
-            arguments.address(packed_samples, np.uint8),
-            self._results_address,
-        )
+        sampling = arguments.address(packed_samples, np.uint8), self._results_address
+        step = arguments.step(batch, program.given_width, *sampling)
         for segment in program.plain if highest_slot == NO_SLOT else program.adapted:
             if isinstance(segment, Exchange):
                 _exchange(segment, len(samples) if segment.is_on_logit_rows else num_rows)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -28,7 +28,7 @@ class Exchange:
 Segment = ctypes.Array[abi.Op] | Exchange
 
 _Places = dict[Value | None, abi.Rows]
-_Buffers = defaultdict[tuple[bool, int, int], list[int]]
+_Buffers = defaultdict[tuple[bool, bool, int, int], list[int]]
 """The addresses for each layout."""
 
 
@@ -67,11 +67,11 @@ def _without_adapters(entries: list[Entry]) -> list[Entry]:
 def _segments(
     entries: list[Entry], runtime: Runtime, limits: StepLimits, buffers: _Buffers
 ) -> list[Segment]:
+    def num_rows(value: Value) -> int:
+        return limits.max_logit_rows if value.is_on_logit_rows else limits.max_tokens
+
     entries = fuse(entries)
-    places = _place_values(entries, runtime, limits, buffers)
-    matrices = [entry.layer for entry in entries if entry.action == Kind.MATMUL]
-    upcoming = iter(matrices[1:] + matrices[:1])
-    parts = [_part(entry, places, upcoming) for entry in entries]
+    parts = to_parts(entries, place_values(entries, runtime, num_rows, buffers))
     segments: list[Segment] = []
     for _, group in groupby(parts, key=type):
         alike = list(group)
@@ -83,8 +83,12 @@ def _segments(
     return segments
 
 
-def _place_values(
-    entries: list[Entry], runtime: Runtime, limits: StepLimits, buffers: _Buffers
+def place_values(
+    entries: list[Entry],
+    runtime: Runtime,
+    num_rows: Callable[[Value], int],
+    buffers: _Buffers,
+    spanning: Container[Value] = (),
 ) -> _Places:
     """Reuses a value's memory after its last reader, so all layers share a few warm buffers.
 
@@ -96,27 +100,33 @@ def _place_values(
     places: _Places = {None: abi.Rows()}
     for entry in entries:
         if value := entry.result:
-            max_rows = limits.max_logit_rows if value.is_on_logit_rows else limits.max_tokens
+            max_rows, spans_step = num_rows(value), value in spanning
             # The extra vector also keeps rows from falling into the same cache sets.
             stride = abi.round_up(value.width, abi.ROW_ALIGN) + abi.MAX_LANES
             floats = max_rows * stride
             if value.encoded_for:
                 stride, floats = 0, runtime.encoded_floats(value.encoded_for, max_rows)
-            layouts[value] = layout = (value.is_on_logit_rows, stride, floats)
+            layouts[value] = layout = (value.is_on_logit_rows, spans_step, stride, floats)
             if spare[layout]:
                 address = spare[layout].pop()
             else:
                 buffers[layout].append(address := runtime.allocate(4 * floats))
-            places[value] = abi.Rows(address, stride, value.width, value.encoded_for)
+            places[value] = abi.Rows(address, stride, value.width, value.encoded_for, spans_step)
         for value in entry.inputs:
             if last_reader[value] is entry:
                 spare[layouts[value]].append(places[value].data)
     return places
 
 
+def to_parts(entries: list[Entry], places: _Places) -> list[abi.Op | Exchange]:
+    matrices = [entry.layer for entry in entries if entry.action == Kind.MATMUL]
+    upcoming = iter(matrices[1:] + matrices[:1])
+    return [_part(entry, places, upcoming) for entry in entries]
+
+
 def _part(entry: Entry, places: _Places, upcoming: Iterator[int | None]) -> abi.Op | Exchange:
     values = (entry.source, entry.residual, entry.result, entry.second)
-    is_on_logit_rows = any(value.is_on_logit_rows for value in values if value)
+    is_on_logit_rows = entry.is_on_logit_rows
     if not isinstance(entry.action, Kind):
         return Exchange(entry.action, places[entry.source], places[entry.result], is_on_logit_rows)
     following = next(upcoming) if entry.action == Kind.MATMUL else None

@@ -14,6 +14,8 @@ from torch import Tensor
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.build import load_library
 from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.backends.cpu.turns import ALL_CORES, Turns
+from tokenmill.backends.machine import available_threads
 from tokenmill.backends.protocol import NormWeights
 
 
@@ -26,6 +28,8 @@ class Runtime:
         self._closer = weakref.finalize(self, self._library.tokenmill_close, self._handle)
         # At exit the engine's thread may still be inside a step.
         self._closer.atexit = False
+        self.turn = ALL_CORES if 2 * num_threads > available_threads() else Turns()
+        """Models that have been given few threads each run side by side."""
 
     def close(self) -> None:
         self._closer()
@@ -65,7 +69,8 @@ class Runtime:
 
     def run(self, ops: ctypes.Array[abi.Op], step: bytes) -> None:
         """Releases the GIL."""
-        self._library.tokenmill_run(self._open_handle(), ops, len(ops), step)
+        with self.turn:
+            self._library.tokenmill_run(self._open_handle(), ops, len(ops), step)
 
     def check_open(self) -> None:
         if not self._closer.alive:

@@ -44,6 +44,10 @@ class Entry:
     def inputs(self) -> set[Value]:
         return {value for value in (self.source, self.residual, self.second) if value}
 
+    @property
+    def is_on_logit_rows(self) -> bool:
+        return any(value.is_on_logit_rows for value in (*self.inputs, self.result) if value)
+
 
 class Tape:
     def __init__(self) -> None:

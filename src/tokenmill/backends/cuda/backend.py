@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from tokenmill.backends.cuda import packed, trials
 from tokenmill.backends.cuda.card import Sizes, sizes_for
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.encoder import PackedAttention, encode
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
@@ -36,6 +37,7 @@ from tokenmill.backends.protocol import (
     AttentionSpec,
     BackendOptions,
     Embedding,
+    Encode,
     Expert,
     Experts,
     ExpertsSpec,
@@ -161,20 +163,7 @@ class CudaBackend:
         return add_and_normalize
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
-        device, sizes, once = self._device, self._sizes, self._upload_once
-        if rotary := spec.rotary:
-            cos, sin = once(rotary.cos), once(rotary.sin)
-            assert cos is not None and sin is not None
-            rotary = Rotary(cos, sin, once(rotary.axes, torch.int32))
-        spec = replace(
-            spec,
-            rotary=rotary,
-            query_norm=spec.query_norm and self._upload_norm(spec.query_norm),
-            key_norm=spec.key_norm and self._upload_norm(spec.key_norm),
-            value_norm=spec.value_norm and self._upload_norm(spec.value_norm),
-            sinks=device.upload_if_given(spec.sinks),
-            query_scales=once(spec.query_scales),
-        )
+        device, sizes, spec = self._device, self._sizes, self._upload_spec(spec)
         assert shared is None or isinstance(shared, PagedAttention)
         share = shared.cache if shared else self._new_share(spec)
         batch_invariant, is_writer = self._options.batch_invariant, shared is None
@@ -194,6 +183,11 @@ class CudaBackend:
         self._shares.append(Cache("pages", PAGE_SIZE * width, device.card.dtype, cell))
         layer = PagedHiddenStates(device, self._shares[-1])
         self._add(trials.of_hidden_states(layer))
+        return layer
+
+    def packed_attention(self, spec: AttentionSpec) -> Attention:
+        layer = PackedAttention(self._device, self._upload_spec(spec))
+        self._add(trials.of_packed_attention(layer))
         return layer
 
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
@@ -264,6 +258,11 @@ class CudaBackend:
 
         return launch
 
+    def compile_encoder(self, forward: Forward, max_rows: int) -> Encode:
+        self._upload_once.cache_clear()
+        self._device.synchronize()
+        return partial(encode, self._device, forward)
+
     def close(self) -> None:
         # A step in flight must end before its memory is reused. On a lost context none does.
         with suppress(RuntimeError):
@@ -303,6 +302,23 @@ class CudaBackend:
 
     def _table(self, weight: AnyWeight) -> Matrix:
         return Matrix(self._device, self._options, [weight], table=True)
+
+    def _upload_spec(self, spec: AttentionSpec) -> AttentionSpec:
+        device, once = self._device, self._upload_once
+        if rotary := spec.rotary:
+            cos, sin = once(rotary.cos), once(rotary.sin)
+            assert cos is not None and sin is not None
+            rotary = Rotary(cos, sin, once(rotary.axes, torch.int32))
+        return replace(
+            spec,
+            rotary=rotary,
+            query_norm=spec.query_norm and self._upload_norm(spec.query_norm),
+            key_norm=spec.key_norm and self._upload_norm(spec.key_norm),
+            value_norm=spec.value_norm and self._upload_norm(spec.value_norm),
+            sinks=device.upload_if_given(spec.sinks),
+            query_scales=once(spec.query_scales),
+            distance_bias=once(spec.distance_bias),
+        )
 
     def _upload_norm(self, weights: NormWeights) -> NormWeights:
         bias = self._device.upload_if_given(weights.bias)

@@ -26,6 +26,7 @@ from tokenmill.backends.step import (
     SamplingMetadata,
     SamplingParams,
     Token,
+    packed_batch,
     pages_for,
     unpack_tokens,
 )
@@ -36,6 +37,7 @@ _LONGEST_WINDOW = 8192
 """A longer window is the same build, and would make the reference slow."""
 _LIKELY_TOKENS = 24
 _RECURRENT_ROWS = 12
+_PACKED_ROWS = 150
 
 
 class WrongResultError(Exception):
@@ -52,6 +54,8 @@ class LayerChecks:
             self._device.synchronize()
             if isinstance(trial, trials.AttentionTrial):
                 self._check_attention(trial)
+            elif isinstance(trial, trials.PackedAttentionTrial):
+                self._check_packed_attention(trial)
             elif isinstance(trial, trials.GatedDeltaTrial):
                 self._check_gated_delta(trial)
             elif isinstance(trial, trials.SamplerTrial):
@@ -127,6 +131,25 @@ class LayerChecks:
             _assert_close(decoded, expected[row, None])
             if self._batch_invariant:
                 _assert_same_bits(decoded, prompt[row, None])
+
+    def _check_packed_attention(self, trial: trials.PackedAttentionTrial) -> None:
+        """A short sequence, and then one of several tiles."""
+        spec, longest = trial.layer.spec, _PACKED_ROWS
+        if spec.rotary:
+            longest = min(longest, len(spec.rotary.cos))
+        if spec.distance_bias is not None:
+            longest = min(longest, spec.distance_bias.shape[1] // 2)
+        # Real gains can make scores so sharp that rounding decides.
+        ones = self._device.upload(torch.ones(spec.head_dim))
+        norms = (norm and replace(norm, weight=ones) for norm in (spec.query_norm, spec.key_norm))
+        spec = replace(spec, query_norm=next(norms), key_norm=next(norms))
+        rows = [np.arange(length, dtype=np.int32) for length in (min(9, longest), longest)]
+        batch = packed_batch(rows, rows, [each[:0] for each in rows])
+        batch = replace(batch, page_table=np.zeros((2, pages_for(longest)), np.int32))
+        x = self._rounded(noise(len(batch.positions), trial.width))
+        made_up = trials.of_packed_attention(replace(trial.layer, spec=spec))
+        expected = _on_reference(lambda plain: plain.packed_attention(spec), x, batch)
+        _assert_close(self._launch(made_up, x, batch, (len(x), 1))[0], expected)
 
     def _check_gated_delta(self, trial: trials.GatedDeltaTrial) -> None:
         """A prompt with a snapshot, the next row in place, and two rows again from the snapshot."""

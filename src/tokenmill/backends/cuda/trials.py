@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.encoder import PackedAttention
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.kernels.delta_shape import shape_of
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
@@ -70,6 +71,11 @@ class RowwiseTrial(Trial):
 @dataclass(frozen=True, slots=True)
 class AttentionTrial(Trial):
     layer: PagedAttention
+
+
+@dataclass(frozen=True, slots=True)
+class PackedAttentionTrial(Trial):
+    layer: PackedAttention
 
 
 @dataclass(frozen=True, slots=True)
@@ -353,6 +359,18 @@ def of_hidden_states(layer: PagedHiddenStates) -> Trial:
         num_pages * PAGE_SIZE,
         arranged=with_pages,
         needs=Needs(has_hidden_states=True),
+    )
+
+
+def of_packed_attention(layer: PackedAttention) -> Trial:
+    spec = layer.spec
+    return PackedAttentionTrial(
+        f"an encoder's attention with {spec.num_heads} heads of {spec.head_dim}",
+        spec.window,  # An encoder's layers differ in nothing else.
+        (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
+        lambda device, x, step: [replace(layer, device=device)(x, step)],
+        layer,
+        needs=Needs(has_states=True),  # Such a step has the table of sequences.
     )
 
 

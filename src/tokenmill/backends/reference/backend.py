@@ -1,7 +1,7 @@
 """The `reference` implementation of `Backend`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -18,6 +18,7 @@ from tokenmill.backends.protocol import (
     Attention,
     AttentionSpec,
     Embedding,
+    Encode,
     Expert,
     Experts,
     ExpertsSpec,
@@ -38,6 +39,7 @@ from tokenmill.backends.reference.mixers import (
     PagedAttention,
     PagedHiddenStates,
 )
+from tokenmill.backends.reference.packed import PackedAttention, encode
 from tokenmill.backends.reference.rows import (
     ACTIVATIONS,
     Dense,
@@ -160,6 +162,9 @@ class ReferenceBackend:
         self._caches.append(layer := PagedHiddenStates(width, self._dtype, self.device))
         return layer
 
+    def packed_attention(self, spec: AttentionSpec) -> Attention:
+        return PackedAttention(spec, self._place_once)
+
     def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
         self._recurrent.append(GatedDelta(spec, self._place))
         return self._recurrent[-1]
@@ -214,6 +219,9 @@ class ReferenceBackend:
             return lambda: tokens
 
         return launch
+
+    def compile_encoder(self, forward: Forward, max_rows: int) -> Encode:
+        return partial(encode, forward, self.device)
 
     def close(self) -> None:
         """There are no threads of ours to end."""

@@ -11,7 +11,7 @@ from tokenmill.backends.reference.rows import Place, normalize, soft_cap
 from tokenmill.backends.reference.step import Step
 from tokenmill.backends.step import NO_SLOT
 
-_SCORES_AT_ONCE = 1 << 24
+SCORES_AT_ONCE = 1 << 24
 """Bounds attention's temporaries, whatever the context."""
 
 
@@ -43,16 +43,72 @@ class KVCache:
         return values * self._scales[:, slots] if self._is_int8 else values
 
 
-class PagedAttention:
+class AttentionHeads:
+    """The arithmetic of attention, wherever its keys are kept. `heads` are `[rows, head, dim]`."""
+
+    def __init__(self, spec: AttentionSpec, place: Place) -> None:
+        self.spec, self._place = spec, place
+
+    def queries(self, heads: Tensor, positions: Tensor, by_axis: Tensor | None) -> Tensor:
+        spec = self.spec
+        queries = self._normalize(heads[:, : spec.num_heads], spec.query_norm)
+        queries = self._rotate(queries, positions, by_axis)
+        if spec.query_scales is None:
+            return queries
+        return queries * self._place(spec.query_scales)[positions, None, None]
+
+    def keys_and_values(self, heads: Tensor, positions: Tensor, by_axis: Tensor | None) -> Tensor:
+        spec = self.spec
+        keys, values = heads[:, spec.num_heads :].split(spec.num_kv_heads, dim=1)
+        keys = self._rotate(self._normalize(keys, spec.key_norm), positions, by_axis)
+        return torch.stack([keys, self._normalize(values, spec.value_norm)])
+
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        hidden: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        spec = self.spec
+        grouped = queries.unflatten(1, (spec.num_kv_heads, -1))
+        scores = soft_cap(torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale, spec.soft_cap)
+        if bias is not None:
+            scores = scores + bias.unflatten(0, (spec.num_kv_heads, -1))
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if spec.sinks is not None:
+            sinks = self._place(spec.sinks).view(spec.num_kv_heads, -1, 1, 1)
+            scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
+        weights = scores.softmax(dim=-1)[..., : len(keys)]
+        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+    def _normalize(self, heads: Tensor, norm: NormWeights | None) -> Tensor:
+        return normalize(heads, self._place(norm.weight), norm.eps) if norm else heads
+
+    def _rotate(self, heads: Tensor, positions: Tensor, by_axis: Tensor | None) -> Tensor:
+        if not (rotary := self.spec.rotary):
+            return heads
+        n = rotary.cos.shape[1]
+        if rotary.axes is None or by_axis is None:
+            positions = positions[:, None].expand(-1, n)
+        else:
+            positions = by_axis[:, rotary.axes.tolist()]
+        cos, sin = (
+            self._place(table).gather(0, positions)[:, None] for table in (rotary.cos, rotary.sin)
+        )
+        low, high, rest = heads[..., :n], heads[..., n : 2 * n], heads[..., 2 * n :]
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+class PagedAttention(AttentionHeads):
     def __init__(self, spec: AttentionSpec, cache: KVCache, is_writer: bool, place: Place) -> None:
-        self.spec, self.cache = spec, cache
-        self._is_writer, self._place = is_writer, place
+        super().__init__(spec, place)
+        self.cache, self._is_writer = cache, is_writer
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         spec, heads = self.spec, x.unflatten(1, (-1, self.spec.head_dim))
-        queries = self._rotate(self._normalize(heads[:, : spec.num_heads], spec.query_norm), step)
-        if spec.query_scales is not None:
-            queries = queries * self._place(spec.query_scales)[step.positions, None, None]
+        queries = self.queries(heads, step.positions, step.rotary_positions)
         if self._is_writer:
             self.fill_cache(x, step)
         last_visible = step.last_visible if spec.is_bidirectional else step.positions
@@ -64,7 +120,7 @@ class PagedAttention:
             length = position + end - start
             keys, values = self.cache.read(slots[oldest:length])
             seen = torch.arange(oldest, length, device=x.device)
-            size = max(1, _SCORES_AT_ONCE // (len(seen) * spec.num_heads))
+            size = max(1, SCORES_AT_ONCE // (len(seen) * spec.num_heads))
             for first in range(start, end, size):
                 rows = slice(first, min(first + size, end))
                 hidden = seen > last_visible[rows, None]
@@ -72,48 +128,14 @@ class PagedAttention:
                     hidden |= seen <= step.positions[rows, None] - spec.window
                 if spec.skips_first:
                     hidden |= (seen == 0) & (step.positions[rows, None] > 0)
-                results.append(self._attend(queries[rows], keys, values, hidden))
+                results.append(self.attend(queries[rows], keys, values, hidden))
         return torch.cat(results)
 
     def fill_cache(self, x: Tensor, step: Step) -> None:
-        heads = x.unflatten(1, (-1, self.spec.head_dim))[:, self.spec.num_heads :]
+        heads = x.unflatten(1, (-1, self.spec.head_dim))
+        fresh = self.keys_and_values(heads, step.positions, step.rotary_positions)
         slots = step.window_slots if self.spec.window else step.slots
-        self.cache.write(
-            slots[step.row_sequences, step.positions], self._keys_and_values(heads, step)
-        )
-
-    def _keys_and_values(self, heads: Tensor, step: Step) -> Tensor:
-        keys, values = heads.split(self.spec.num_kv_heads, dim=1)
-        keys = self._rotate(self._normalize(keys, self.spec.key_norm), step)
-        return torch.stack([keys, self._normalize(values, self.spec.value_norm)])
-
-    def _normalize(self, heads: Tensor, norm: NormWeights | None) -> Tensor:
-        return normalize(heads, self._place(norm.weight), norm.eps) if norm else heads
-
-    def _rotate(self, heads: Tensor, step: Step) -> Tensor:
-        if not (rotary := self.spec.rotary):
-            return heads
-        n = rotary.cos.shape[1]
-        if rotary.axes is None:
-            positions = step.positions[:, None].expand(-1, n)
-        else:
-            positions = step.rotary_positions[:, rotary.axes.tolist()]
-        cos, sin = (
-            self._place(table).gather(0, positions)[:, None] for table in (rotary.cos, rotary.sin)
-        )
-        low, high, rest = heads[..., :n], heads[..., n : 2 * n], heads[..., 2 * n :]
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
-
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor) -> Tensor:
-        spec = self.spec
-        grouped = queries.unflatten(1, (spec.num_kv_heads, -1))
-        scores = soft_cap(torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale, spec.soft_cap)
-        scores = scores.masked_fill(hidden, -torch.inf)
-        if spec.sinks is not None:
-            sinks = self._place(spec.sinks).view(spec.num_kv_heads, -1, 1, 1)
-            scores = torch.cat([scores, sinks.expand(-1, -1, len(queries), 1)], dim=-1)
-        weights = scores.softmax(dim=-1)[..., : len(keys)]
-        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+        self.cache.write(slots[step.row_sequences, step.positions], fresh)
 
 
 class PagedHiddenStates:

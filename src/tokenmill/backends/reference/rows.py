@@ -29,6 +29,7 @@ _Parts = Sequence[LoraFactors | None]
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
 }

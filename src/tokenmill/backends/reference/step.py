@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill.backends.protocol import Pause
 from tokenmill.backends.step import PAGE_SIZE, Batch, Ints
 
 
 class Step:
-    def __init__(self, batch: Batch, device: torch.device) -> None:
-        self.batch, self._device = batch, device
+    def __init__(self, batch: Batch, device: torch.device, pause: Pause = lambda: None) -> None:
+        self.batch, self._device, self.pause = batch, device, pause
         self.token_ids = self._place(batch.token_ids)
         self.positions = self._place(batch.positions)
         self.last_visible = self._place(batch.last_visible, batch.positions)

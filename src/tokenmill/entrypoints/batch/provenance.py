@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tokenmill.errors import SetupError
-from tokenmill.hub.files import ADAPTER_CONFIG, SMALL_FILES, TEKKEN, matching
+from tokenmill.hub.files import ADAPTER_CONFIG, POOLING_CONFIGS, SMALL_FILES, TEKKEN, matching
 from tokenmill.hub.locate import find_model
 from tokenmill.hub.names import served_name
 from tokenmill.lora.directory import is_installed
-from tokenmill.runtime.model_files import ModelFiles
+from tokenmill.runtime.model_files import ModelFiles, find_extras
 from tokenmill.runtime.settings import PREFIX, Settings
 from tokenmill.weights.gguf.header import part_names
 
@@ -39,7 +39,9 @@ class Provenance:
         if not is_elsewhere:
             folder = find_model(settings.model)
             files = ModelFiles.find(folder, settings)
-            paths = filter(None, [files.weights, files.adapter])
+            paths = filter(
+                None, [files.weights, files.adapter, *find_extras(folder, settings).values()]
+            )
             self._made_by = {"model": served_name(folder), "files": _digest(paths)}
         self._made_by["settings"] = chosen
         self._lora_dir = settings.lora_dir
@@ -79,7 +81,8 @@ def _files_of(model: Path) -> list[Path]:
     folder = model if model.is_dir() else model.parent
     names = sorted(each.name for each in folder.iterdir() if each.is_file())
     if model.is_dir():
-        return [folder / name for name in matching(names, _FILES)]
+        pooling = (each for name in POOLING_CONFIGS for each in sorted(folder.glob(name)))
+        return [*(folder / name for name in matching(names, _FILES)), *pooling]
     return [folder / name for name in part_names(model.name) + matching(names, _BESIDE_GGUF)]
 
 

@@ -5,10 +5,10 @@ from collections.abc import Generator, Iterable
 from tokenmill.entrypoints.batch.formats import Answer, LineRequest, read_request
 from tokenmill.entrypoints.batch.input_file import Line
 from tokenmill.entrypoints.openai.completion import respond
-from tokenmill.entrypoints.python.results import aresult_of
+from tokenmill.entrypoints.python.results import answer
 from tokenmill.errors import RequestError, SetupError
-from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
+from tokenmill.runtime.text_prediction import prediction_class
 from tokenmill.runtime.window import concurrency_of, map_in_order
 
 _ATTEMPTS = 3
@@ -36,7 +36,7 @@ async def answer_line(service: Service, line: Line) -> Answer:
             return await (_respond if request.is_openai else _predict)(service, request)
         except _ServerFault as fault:
             reason = str(fault)
-        if engine_fault := service.engine.fault():
+        if engine_fault := service.fault():
             raise SetupError(f"The job stopped at line {line.number}. {engine_fault}")
     raise SetupError(
         f"The job stopped at line {line.number}, which failed {_ATTEMPTS} times. {reason} "
@@ -45,9 +45,9 @@ async def answer_line(service: Service, line: Line) -> Answer:
 
 
 async def _predict(service: Service, request: LineRequest) -> Answer:
-    prediction = Prediction(service)
+    prediction = prediction_class(request.fields)(service)
     try:
-        result = await aresult_of(prediction, await prediction.avalidate(request.fields))
+        result = await answer(prediction, request.fields)
     except RequestError as error:
         if error.code.is_server_fault:
             raise _ServerFault(error) from None

@@ -51,6 +51,8 @@ def _report(settings: Settings) -> Iterator[str]:
     yield f"Model     {folder}"
     with closing(Service(folder, settings)) as service:
         yield from (f"          {line}" for line in service.describe())
+        if not service.generates:
+            return
         _measure(service, 1)
         speed, first_token = _measure(service, 1)
         yield f"Speed     {speed:.0f} tokens/s alone, the first after {first_token * 1000:.0f} ms"

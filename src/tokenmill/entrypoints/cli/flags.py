@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 from tokenmill.runtime.settings import PREFIX, SERVER_SETTINGS, Settings
 from tokenmill.runtime.vllm_names import RENAMED, advice_for
 
-_LISTS = {"api_key": json.dumps, "cors_origins": ",".join}
+_LISTS = {"api_key": json.dumps, "cors_origins": ",".join, "extra_models": ",".join}
 _SECTIONS = {
     "served_model_name": "Model and hardware",
     "context_length": "Memory and speed",

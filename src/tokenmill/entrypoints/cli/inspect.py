@@ -46,9 +46,10 @@ def _lines(found: Inspection) -> Iterator[str]:
         )
         yield f"Weights   {found.weight_format}, which take {weights}"
         yield f"Context   {found.context_length:,} tokens"
-        yield (
-            f"Cache     {(found.kv_bytes_per_token or 0) / 1e3:,.1f} kB for a token, "
-            f"and {per_sequence} for a full context"
-        )
+        if found.kv_bytes_per_sequence:
+            yield (
+                f"Cache     {(found.kv_bytes_per_token or 0) / 1e3:,.1f} kB for a token, "
+                f"and {per_sequence} for a full context"
+            )
         yield f"Fits      {'yes' if found.fits else 'no'}: {free} is free on {found.device}"
     yield from (f"Note      {note}" for note in found.notes)

@@ -126,6 +126,13 @@ def download(
         str | None,
         typer.Option(help="A smaller model, for speculation. Wins over TOKENMILL_DRAFT_MODEL."),
     ] = None,
+    extra_models: Annotated[
+        str,
+        typer.Option(
+            envvar="TOKENMILL_EXTRA_MODELS",
+            help="Embedders and rerankers to serve beside it, comma-separated.",
+        ),
+    ] = "",
 ) -> None:
     """Fill weights/ with a model. Run it again to resume."""
     from tokenmill.hub.download import download
@@ -136,10 +143,14 @@ def download(
     if not draft_model and named:
         is_hub_id = isinstance(folder_or_hub_id(named, "TOKENMILL_DRAFT_MODEL"), str)
         draft_model = named if is_hub_id else None
-    download(model, revision, WEIGHTS, base_model, draft_model, check_adapter)
+    listed = [name for name in map(str.strip, extra_models.split(",")) if name not in ("", "none")]
+    extras = [name for name in listed if isinstance(folder_or_hub_id(name, "--extra-models"), str)]
+    download(model, revision, WEIGHTS, base_model, draft_model, check_adapter, extras)
     print(f"{model} is in {WEIGHTS.absolute()}.")
     if draft_model:
         print(f"It will be served with {draft_model} as its draft model.")
+    if extras:
+        print(f"It will be served beside {', '.join(extras)}.")
 
 
 def inspect(

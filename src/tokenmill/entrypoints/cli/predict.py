@@ -1,13 +1,16 @@
 """`tokenmill predict`."""
 
 import json
+from collections.abc import Iterator
 
 from tokenmill.entrypoints.cli.arguments import inputs_from_flags, inputs_from_json
 from tokenmill.entrypoints.cli.model import loaded
 from tokenmill.entrypoints.cog.schema import read_signature
 from tokenmill.inputs.fields import invalid
 from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.reading import finish
 from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.text_prediction import TextPrediction, prediction_class
 
 # Metrics that are the answer itself, which a caller would otherwise not see.
 _RESULT_METRICS = ("tool_calls", "logprobs", "prompt_logprobs")
@@ -23,10 +26,20 @@ def run(model: str | None, flags: list[str], as_json: str | None) -> None:
         inputs = inputs_from_json(as_json, schemas)
     with loaded(read_settings(model=model)) as service:
         show = _show_stream if as_json is None else _show_json
-        show(Prediction(service, reads_text_files=True), inputs)
+        show(prediction_class(inputs)(service, reads_text_files=True), inputs)
+
+
+def _output(prediction: Prediction, inputs: dict[str, object]) -> Iterator[str]:
+    if not isinstance(prediction, TextPrediction):
+        return prediction.stream(prediction.validate(inputs))
+    finish(prediction.start(inputs, blocks=True))
+    return prediction.output()
 
 
 def _show_stream(prediction: Prediction, inputs: dict[str, object]) -> None:
+    if isinstance(prediction, TextPrediction):
+        print(*_output(prediction, inputs), sep="")
+        return
     validated = prediction.validate(inputs)
     piece = ""
     try:
@@ -41,6 +54,6 @@ def _show_stream(prediction: Prediction, inputs: dict[str, object]) -> None:
 
 
 def _show_json(prediction: Prediction, inputs: dict[str, object]) -> None:
-    output = list(prediction.stream(prediction.validate(inputs)))
+    output = list(_output(prediction, inputs))
     result = {"status": "succeeded", "output": output, "metrics": prediction.metrics}
     print(json.dumps(result, indent=2, ensure_ascii=False))

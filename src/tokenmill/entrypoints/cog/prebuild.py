@@ -16,7 +16,7 @@ from tokenmill.hub.locate import choose_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.runtime.draft import draft_options, with_draft_head
 from tokenmill.runtime.logs import configure_logging
-from tokenmill.runtime.model_files import ModelFiles, drafts_by_default
+from tokenmill.runtime.model_files import ModelFiles, downloaded_extras, drafts_by_default
 from tokenmill.runtime.service import model_options
 from tokenmill.runtime.settings import read_settings
 
@@ -52,6 +52,7 @@ def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
         if not isinstance(model := choose_model(settings.model), Path):
             raise SetupError(f"{model} is not in weights/.")
         files = ModelFiles.find(model, settings)
+        extras = downloaded_extras(model).values()
     except SetupError as error:
         # A setting may name a file that only the running container has.
         log.warning("Each start on a GPU will compile its kernels. %s", error)
@@ -61,7 +62,8 @@ def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
     drafts = (
         [] if options.draft_head or not files.draft else [(files.draft, draft_options(options))]
     )
-    return [(files.weights, options), *drafts]
+    beside = [(each, ModelOptions(options.backend)) for each in extras]
+    return [(files.weights, options), *drafts, *beside]
 
 
 def _hand_back() -> None:

@@ -28,13 +28,13 @@ from tokenmill.entrypoints.cog.tickets import CONTEXT_KEY, Ticket, Tickets
 from tokenmill.entrypoints.http.sockets import listen, require_key_beyond_loopback
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.locate import find_model
-from tokenmill.processing.processor import ValidatedRequest
 from tokenmill.runtime.logs import configure_logging
 from tokenmill.runtime.prediction import Prediction, pause_among
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings, read_settings
 from tokenmill.runtime.startup import import_torch
 from tokenmill.runtime.telemetry import Telemetry
+from tokenmill.runtime.text_prediction import TextPrediction, prediction_class
 
 if TYPE_CHECKING:
     from tokenmill.entrypoints.cog.front import Front
@@ -74,7 +74,7 @@ class Worker:
             atexit.register(self._service.close)
             log.info("\n".join(self._service.describe()))
             self._warm_up()
-            self._service.telemetry = Telemetry(self._service.engine.stats)
+            self._service.telemetry = Telemetry(self._service.stats)
             atexit.register(self._service.telemetry.close)
             if front or settings.openai_port or settings.metrics_port:
                 self._open_ports(settings, front)
@@ -128,7 +128,7 @@ class Worker:
             front.add_routes(app)
 
     def is_healthy(self) -> bool:
-        return not self._is_shutting_down and self._service.engine.fault() is None
+        return not self._is_shutting_down and self._service.fault() is None
 
     async def predict(self, inputs: Mapping[str, object]) -> Iterator[str]:
         """Validates, then gives a plain generator, which Cog iterates on a thread of its own."""
@@ -141,20 +141,21 @@ class Worker:
                 ticket.inputs.clear()
             else:
                 caller, inputs = None, with_schemas_in_order(inputs)
-            prediction = Prediction(self._service, reads_text_files=True, caller=caller)
+            kind = prediction_class(inputs)
+            prediction = kind(self._service, reads_text_files=True, caller=caller)
             stack.callback(self._report, prediction)
             if self._tickets:  # In an image, Cog's own lines are shown.
                 stack.callback(_log_if_failed, ticket.id, prediction)
             if not cancellation.on_cancel(prediction.cancel):
                 self._report_lost_cancels()
             try:
-                validated = await prediction.avalidate(inputs)
+                output = await self._start(prediction, inputs)
             except RequestError as error:
                 if "cancelled" in str(error).lower():
                     # Raised from here, Cog would take it for a cancel and drop the message.
                     return _failing(error)
                 raise
-            pieces = self._stream(prediction, validated, stack.pop_all())
+            pieces = self._stream(prediction, output, stack.pop_all())
         if self._tickets:
             weakref.finalize(pieces, end_ticket)  # Cog may drop it unstarted, after a cancel.
         return _in_context(contextvars.copy_context(), pieces)
@@ -167,13 +168,20 @@ class Worker:
             Code.INVALID_ARGUMENT, "This is Cog's private address. Call the server's own port."
         )
 
+    async def _start(self, prediction: Prediction, inputs: Mapping[str, object]) -> Iterator[str]:
+        if isinstance(prediction, TextPrediction):
+            await prediction.start(inputs)
+            return prediction.output()
+        validated = await prediction.avalidate(inputs)
+        return prediction.stream(validated, lambda: pause_among(len(self._streams)))
+
     def _stream(
-        self, prediction: Prediction, validated: ValidatedRequest, on_end: ExitStack
+        self, prediction: Prediction, output: Iterator[str], on_end: ExitStack
     ) -> Generator[str, None, None]:
         with on_end:
             self._streams.add(prediction)
             try:
-                yield from prediction.stream(validated, lambda: pause_among(len(self._streams)))
+                yield from output
             except CancelledError:
                 raise cog.CancelationException from None
             finally:
@@ -191,6 +199,8 @@ class Worker:
 
     def _warm_up(self) -> None:
         """Takes both ways through the code once. Too short to enter the prefix cache."""
+        if not self._service.generates:
+            return
         self._service.processor.warm_up()
         for inputs in (
             {"prompt": "a", "dry_run": True},

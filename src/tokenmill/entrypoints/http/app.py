@@ -19,14 +19,16 @@ from tokenmill.entrypoints.http.admission import Uploads, overloaded
 from tokenmill.entrypoints.http.guard import Guard, caller_of
 from tokenmill.entrypoints.http.replies import (
     EventStream,
+    json_in_pieces,
     json_response,
     while_connected,
 )
 from tokenmill.entrypoints.http.sockets import is_loopback
 from tokenmill.entrypoints.openai.blocks import BlockWriter, Chat
 from tokenmill.entrypoints.openai.completion import Completion
+from tokenmill.entrypoints.openai.embeddings import TEXT_PATHS, TextCall
 from tokenmill.entrypoints.openai.errors import ApiError
-from tokenmill.entrypoints.openai.models import adapter_named, model_list, model_object
+from tokenmill.entrypoints.openai.models import model_list, model_object
 from tokenmill.entrypoints.openai.tokens import detokenize, tokenize
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH
 from tokenmill.entrypoints.responses.store import stores_for
@@ -59,6 +61,7 @@ def create_app(
             ("DELETE", RESPONSES_PATH + "/resp_{id}", routes.forget),
             ("POST", MESSAGES_PATH, routes.message),
             ("POST", MESSAGES_PATH + "/count_tokens", routes.count_tokens),
+            *(("POST", path, partial(routes.pool, path)) for path in TEXT_PATHS),
             ("GET", "/v1/models", routes.models),
             ("GET", "/v1/models/{name:path}", routes.model),
             ("POST", "/tokenize", routes.tokenize),
@@ -91,7 +94,7 @@ class _Routes:
         self._stores = stores_for(num_keys)
 
     async def health(self, is_stopping: Callable[[], bool], request: Request) -> Response:
-        if is_stopping() or self._service.engine.fault():
+        if is_stopping() or self._service.fault():
             message = "The server is shutting down." if is_stopping() else "The engine has failed."
             raise ApiError(503, message, code=Code.ENGINE_ERROR.value)
         return json_response({"status": "ok"})
@@ -100,8 +103,12 @@ class _Routes:
         return json_response(model_list(self._service))
 
     async def model(self, request: Request) -> Response:
-        adapter = adapter_named(self._service, request.path_params["name"])
-        return json_response(model_object(self._service, adapter))
+        return json_response(model_object(self._service, request.path_params["name"]))
+
+    async def pool(self, path: str, request: Request) -> Response:
+        async with self._admitted(request, partial(TextCall.read, path)) as call:
+            pooled = await while_connected(request.receive, call.run(self._service))
+        return json_in_pieces(call.reply(pooled))
 
     async def tokenize(self, request: Request) -> Response:
         async with self._admitted(request) as body:
@@ -204,7 +211,7 @@ class _Routes:
     ) -> AsyncIterator[Any]:
         """Gives the body, as read. Within the block, the request counts as waiting in the queue."""
         async with self._uploads.body_of(request) as content:
-            num_waiting = self._num_validating + self._service.engine.num_queued()
+            num_waiting = self._num_validating + self._service.num_queued()
             if num_waiting >= self._max_queue:
                 if self._service.telemetry:
                     self._service.telemetry.count("failed", Code.OVERLOADED, None)

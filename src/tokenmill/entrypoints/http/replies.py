@@ -1,8 +1,17 @@
 """HTTP responses whose work ends when the client leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import aclosing, suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
@@ -29,6 +38,14 @@ def json_response(
     return Response(to_json(body), status, headers, "application/json")
 
 
+def json_in_pieces(steps: Iterator[str]) -> Response:
+    """A long one is written as the client reads it, and so is never held whole."""
+    pieces = _joined(steps)
+    if len(first := next(pieces)) <= _BYTES_AT_ONCE:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(_in_turn(chain([first], pieces)), media_type="application/json")
+
+
 class _LongJson(StreamingResponse):
     """Is encoded and sent a piece at a time, and the event loop serves others in between."""
 
@@ -45,15 +62,26 @@ class _LongJson(StreamingResponse):
             await send({"type": "http.response.body", "body": piece, "more_body": more})
 
 
-async def _encoded(value: Json) -> AsyncGenerator[bytes, None]:
+def _encoded(value: Json) -> AsyncGenerator[bytes, None]:
+    return _in_turn(_joined(to_json_in_steps(value)))
+
+
+def _joined(steps: Iterable[str]) -> Iterator[bytes]:
+    """Only the last piece may be short."""
     piece = bytearray()
-    for step in to_json_in_steps(value):
+    for step in steps:
         if len(piece) > _BYTES_AT_ONCE:
             yield bytes(piece)
             piece.clear()
-            await asyncio.sleep(0)
         piece += step.encode()
     yield bytes(piece)
+
+
+async def _in_turn(pieces: Iterable[bytes]) -> AsyncGenerator[bytes, None]:
+    for number, piece in enumerate(pieces):
+        if number:
+            await asyncio.sleep(0)
+        yield piece
 
 
 def error_response(error: ApiError) -> Response:

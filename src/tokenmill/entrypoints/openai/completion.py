@@ -1,14 +1,16 @@
 """One request for completions, run as a prediction for each of its prompts."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
 from functools import partial
 from typing import Any
 
 from tokenmill.engine.request import Request
+from tokenmill.entrypoints.openai.embeddings import TEXT_PATHS, TextCall
 from tokenmill.entrypoints.openai.errors import ApiError, as_api_error, bad_field
-from tokenmill.entrypoints.openai.models import lora_input
+from tokenmill.entrypoints.openai.models import lora_input, require_generation
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, TEXT_PATH, translate
 from tokenmill.errors import RequestError
 from tokenmill.inputs.fields import invalid
@@ -30,8 +32,11 @@ _COUNTS = ("input_token_count", "output_token_count", "cached_token_count", "rea
 async def respond(service: Service, path: str, body: object) -> tuple[int, Json]:
     """The status and the body of the whole response, whatever `stream` says."""
     try:
-        if path not in (CHAT_PATH, TEXT_PATH):
-            raise ApiError(404, f"The URL should be {CHAT_PATH} or {TEXT_PATH}.", "url")
+        if path not in (known := (CHAT_PATH, TEXT_PATH, *TEXT_PATHS)):
+            raise ApiError(404, f"The URL should be one of {', '.join(known)}.", "url")
+        if path in TEXT_PATHS:
+            call = TextCall.read(path, body)
+            return 200, json.loads("".join(call.reply(await call.run(service))))
         with closing(Completion(service, path, body)) as completion:
             await completion.start()
             return 200, await completion.whole()
@@ -52,6 +57,7 @@ class Completion:
         group: bytes | None = None,
         field_names: dict[str, str] | None = None,
     ) -> None:
+        require_generation(service, body)
         self.request = translate(path, body, service.limits.context_length, field_names)
         if chosen := lora_input(service, body):
             self.request.field_names["lora"] = "model"

@@ -20,6 +20,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _SUBJECTS = {
     Code.PROMPT_REQUIRED: "prompt",
     Code.PROMPT_TOO_LONG: "prompt",
+    Code.WRONG_TASK: "model",
     Code.INVALID_MIN_TOKENS: "min_tokens",
     Code.IMAGE_TOO_LARGE: "image",
     Code.IMAGE_UNREADABLE: "image",

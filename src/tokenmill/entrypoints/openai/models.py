@@ -1,39 +1,51 @@
-"""What `model` may name: the served model, or an installed LoRA adapter."""
+"""What `model` may name: the served model, an installed LoRA adapter, or an extra model."""
 
-from tokenmill.entrypoints.openai.errors import ApiError, bad_field
+from functools import partial
+
+from tokenmill.entrypoints.openai.errors import ApiError, as_api_error, bad_field
+from tokenmill.errors import RequestError
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.service import Service
 
 _MAX_QUOTED_NAME = 100
 
 
-def model_object(service: Service, adapter: str | None) -> Json:
+def model_object(service: Service, name: str) -> Json:
+    """Raises `ApiError`."""
     served = {
-        "id": adapter or service.model_name,
+        "id": service.model_name,
         "object": "model",
         "created": service.started_at,
         "owned_by": "tokenmill",
         "max_model_len": service.limits.context_length,
     }
-    return served | ({"parent": service.model_name} if adapter else {})
+    if pooler := service.pooler_named(name):
+        return served | {"id": pooler.name, "max_model_len": pooler.limits.context_length}
+    adapter = adapter_named(service, name)
+    return served | ({"id": adapter, "parent": service.model_name} if adapter else {})
 
 
 def model_list(service: Service) -> Json:
-    adapters = [name for name in service.loras.names() if name not in service.model_aliases]
-    return {"object": "list", "data": [model_object(service, each) for each in (None, *adapters)]}
+    adapters = service.loras.names() if service.generates else []
+    names = [service.model_name, *(each.name for each in service.poolers), *adapters]
+    objects = {each["id"]: each for each in map(partial(model_object, service), names)}
+    return {"object": "list", "data": list(objects.values())}
 
 
 def adapter_named(service: Service, model: str) -> str | None:
-    """None for the served model. Once there are adapters, a misspelt name must not get it."""
-    if not model or model in service.model_aliases:
+    """None for any other model. Once there is a choice, a misspelt name must not get the first."""
+    if not model or model in service.model_aliases or service.pooler_named(model):
         return None
-    if service.loras.is_installed(model):
-        return model
-    if not service.loras.names() and not service.loras.has_folder(model):
+    has_choice = len(service.poolers) + service.generates > 1
+    if service.generates:
+        if service.loras.is_installed(model):
+            return model
+        has_choice = has_choice or bool(service.loras.names()) or service.loras.has_folder(model)
+    if not has_choice:
         return None
     message = (
         f"The model {model[:_MAX_QUOTED_NAME]!a} does not exist. "
-        f"Use {service.model_name}, or an adapter that GET /v1/models lists."
+        f"Use {service.model_name}, or another that GET /v1/models lists."
     )
     raise ApiError(404, message, "model", "model_not_found")
 
@@ -47,3 +59,11 @@ def lora_input(service: Service, body: object) -> Json:
     if body.get("lora") not in (None, "", adapter):
         raise bad_field("lora", "lora and model name different adapters. Send only one of them.")
     return {"lora": adapter}
+
+
+def require_generation(service: Service, body: object) -> None:
+    """Raises `ApiError` if a body's `model` is an embedder or a reranker."""
+    try:
+        service.require_generation(body.get("model") if isinstance(body, dict) else None)
+    except RequestError as error:
+        raise as_api_error(error) from None

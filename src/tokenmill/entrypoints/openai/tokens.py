@@ -2,9 +2,10 @@
 
 from contextlib import closing
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tokenmill.entrypoints.openai.errors import as_api_error, bad_field
-from tokenmill.entrypoints.openai.models import lora_input
+from tokenmill.entrypoints.openai.models import lora_input, require_generation
 from tokenmill.entrypoints.openai.spellings import fields_of, refuse_others, take_flag
 from tokenmill.entrypoints.openai.translation import CHAT_PATH, translate
 from tokenmill.errors import RequestError
@@ -16,6 +17,10 @@ from tokenmill.runtime.completions import Json
 from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
+from tokenmill.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.runtime.pooling import ServedPooler
 
 MAX_CHARACTERS = 1_000_000
 
@@ -26,15 +31,16 @@ async def tokenize(
     caller: str | None = ONLY_CALLER,
     field_names: dict[str, str] | None = None,
 ) -> Json:
-    fields = _fields_of(service, body)
+    served, fields = _served(service, body), fields_of(body)
     wants_strings = take_flag(fields, "return_token_strs")
     if "messages" in fields:
+        require_generation(service, body)
         token_ids, count = await _of_chat(service, fields, caller, field_names)
     else:
-        token_ids, count = await on_a_thread("long", partial(_of_text, service, fields))
-    reply = {"count": count, "max_model_len": service.limits.context_length, "tokens": token_ids}
+        token_ids, count = await on_a_thread("long", partial(_of_text, served.tokenizer, fields))
+    reply = {"count": count, "max_model_len": served.limits.context_length, "tokens": token_ids}
     if wants_strings:
-        strings = (spelled(service.tokenizer.token_bytes[i]) for i in token_ids)
+        strings = (spelled(served.tokenizer.token_bytes[i]) for i in token_ids)
         reply["token_strs"] = await on_a_thread("long", partial(list, strings))
     return reply
 
@@ -44,25 +50,26 @@ async def detokenize(service: Service, body: object) -> Json:
 
 
 def _text_of(service: Service, body: object) -> Json:
-    fields = _fields_of(service, body)
+    served, fields = _served(service, body), fields_of(body)
     refuse_others(fields, {"tokens"})
     if "tokens" not in fields:
         raise bad_field("tokens", "tokens is missing. Add it.")
     try:
         token_ids = read_inputs({"prompt_token_ids": fields["tokens"]}).prompt_token_ids
-        check_token_ids("prompt_token_ids", token_ids, service.limits.vocab_size)
+        check_token_ids("prompt_token_ids", token_ids, served.limits.vocab_size)
     except RequestError as error:
         raise as_api_error(error, {"prompt_token_ids": "tokens"}) from None
-    return {"prompt": service.tokenizer.decode(token_ids)}
+    return {"prompt": served.tokenizer.decode(token_ids)}
 
 
-def _fields_of(service: Service, body: object) -> Json:
-    """`model` is only checked, since all adapters share the served tokenizer."""
+def _served(service: Service, body: object) -> "Service | ServedPooler":
+    """Whose tokenizer `model` stands for. All adapters share the first model's."""
     lora_input(service, body)
-    return fields_of(body)
+    model = body.get("model") if isinstance(body, dict) else None
+    return service.pooler_named(model) or service
 
 
-def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:
+def _of_text(tokenizer: Tokenizer, fields: Json) -> tuple[list[int], int]:
     """Unvalidated, because a caller may want to count a text that the model cannot take."""
     wants_start = take_flag(fields, "add_special_tokens", default=True)
     refuse_others(fields, {"prompt"})
@@ -71,9 +78,9 @@ def _of_text(service: Service, fields: Json) -> tuple[list[int], int]:
         raise bad_field(
             "prompt", f"prompt should be a string of at most {MAX_CHARACTERS} characters."
         )
-    token_ids = service.tokenizer.encode(text)
+    token_ids = tokenizer.encode(text)
     if wants_start:
-        token_ids = service.tokenizer.with_start(token_ids)
+        token_ids = tokenizer.with_start(token_ids)
     return token_ids, len(token_ids)
 
 

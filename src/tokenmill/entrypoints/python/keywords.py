@@ -28,7 +28,7 @@ class InputKeywords(TypedDict, total=False):
     include_stop_sequence: bool | None
     output_special_tokens: bool | None
     seed: int | None
-    truncate: Literal["off", "left"] | None
+    truncate: Literal["off", "left", "right"] | None
     time_limit: float | None
     json_schema: str | dict[Any, Any] | None
     regex: str | None
@@ -52,6 +52,10 @@ class InputKeywords(TypedDict, total=False):
     lora_scale: float | None
     suffix: str | None
     cache_salt: str | None
+    texts: str | list[str] | None
+    query: str | None
+    dimensions: int | None
+    prompt_name: str | None
     max_new_tokens: int | None
     max_completion_tokens: int | None
     min_new_tokens: int | None
@@ -64,6 +68,7 @@ class SettingKeywords(TypedDict, total=False):
 
     # Written by `python -m scripts.write_signatures`, from runtime/settings.py.
     served_model_name: str | None
+    extra_models: str | list[str | os.PathLike[str]] | None
     chat_template: str | os.PathLike[str] | None
     template_date: date | str | None
     backend: Literal["auto", "cuda", "cpu", "reference"] | None

@@ -5,25 +5,31 @@ import sys
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
 from contextlib import aclosing, closing
-from typing import Self, Unpack
+from typing import Literal, Self, Unpack, cast
 
 from tokenmill.entrypoints.python.keywords import InputKeywords, SettingKeywords
 from tokenmill.entrypoints.python.results import (
     Piece,
     Result,
+    answer,
     apieces_of,
-    aresult_of,
     pieces_of,
-    result_of,
 )
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.hub.locate import find_model
+from tokenmill.inputs.fields import invalid
+from tokenmill.models.protocol import Floats
 from tokenmill.runtime.prediction import Prediction
+from tokenmill.runtime.reading import finish
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import read_settings
+from tokenmill.runtime.text_prediction import TextPrediction, prediction_class
 from tokenmill.runtime.window import concurrency_of, map_in_order
 
 __all__ = ["LLM", "Result"]
+
+Truncation = bool | Literal["off", "left", "right"]
+"""True is right, which drops a text's end."""
 
 _loaded_in: int | None = None
 """The process that has loaded a model."""
@@ -52,8 +58,7 @@ class LLM:
 
     def generate(self, **inputs: Unpack[InputKeywords]) -> Result:
         """Waits for the whole answer."""
-        prediction = self._prediction()
-        return result_of(prediction, prediction.validate(inputs))
+        return finish(answer(self._prediction(prediction_class(inputs)), inputs, blocks=True))
 
     def stream(self, **inputs: Unpack[InputKeywords]) -> Generator[Piece, None, None]:
         """Gives the answer as it is written. Leaving the loop early cancels it."""
@@ -65,8 +70,7 @@ class LLM:
 
     async def agenerate(self, **inputs: Unpack[InputKeywords]) -> Result:
         """`generate` for asyncio. Cancelling the task cancels the request."""
-        prediction = self._prediction()
-        return await aresult_of(prediction, await prediction.avalidate(inputs))
+        return await answer(self._prediction(prediction_class(inputs)), inputs)
 
     async def astream(self, **inputs: Unpack[InputKeywords]) -> AsyncGenerator[Piece, None]:
         """`stream` for asyncio."""
@@ -87,19 +91,61 @@ class LLM:
                         Code.INVALID_ARGUMENT,
                         'A request should be a dict of inputs, such as {"prompt": "Hi"}.',
                     )
-                return await aresult_of(prediction, await prediction.avalidate(inputs))
+                prediction = self._prediction(prediction_class(inputs))
+                return await answer(prediction, inputs)
             except RequestError as error:
                 return Result(metrics=prediction.metrics, error=error.with_traceback(None))
 
         return list(map_in_order(run, requests, concurrency_of(self._service)))
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: Truncation = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        model: str = "",
+    ) -> Floats:
+        """A row for each text, or one vector for a string. `model` is one of `extra_models`."""
+        inputs = {"dimensions": dimensions, "prompt_name": prompt_name}
+        vectors = self._pool("embed", model, texts, truncate, inputs)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: Truncation = False, model: str = ""
+    ) -> Floats:
+        """A score for each text, in their order. A higher one is a better answer to the query."""
+        return self._pool("rerank", model, texts, truncate, {"query": query})
+
+    def _pool(
+        self,
+        task: Literal["embed", "rerank"],
+        model: str,
+        texts: object,
+        truncate: Truncation,
+        others: Mapping[str, object],
+    ) -> Floats:
+        _refuse_a_fork()
+        if model and not self._service.pooler_named(model):
+            raise invalid(
+                f"model should name an embedder or a reranker of this LLM, not {model!a}."
+            )
+        is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping)
+        listed = list(cast(Iterable[object], texts)) if is_many else [texts]
+        side = ("right" if truncate else "off") if isinstance(truncate, bool) else truncate
+        inputs = {"texts": listed, "truncate": side, **others}
+        with closing(TextPrediction(self._service)) as prediction:
+            finish(prediction.start(inputs, task, model, is_limited=False, blocks=True))
+            return finish(prediction.result(blocks=True)).values
+
     def close(self) -> None:
         """Stops the engine. Requests that still run get E2000."""
         self._close()
 
-    def _prediction(self) -> Prediction:
+    def _prediction(self, kind: type[Prediction] = Prediction) -> Prediction:
         _refuse_a_fork()
-        return Prediction(self._service)
+        return kind(self._service)
 
     def __enter__(self) -> Self:
         return self

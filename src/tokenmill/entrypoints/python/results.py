@@ -1,6 +1,6 @@
 """A prediction as Python values: a stream of pieces, or one result."""
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.output_formats import OutputWriter
 from tokenmill.runtime.prediction import Pause, Prediction, no_pause, pause_when_unwatched
 from tokenmill.runtime.reading import blocking, finish
+from tokenmill.runtime.text_prediction import TextPrediction
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,18 @@ async def aresult_of(
     pieces = apieces_of(prediction, validated, pause_when_unwatched(validated), blocks)
     *_, last = [piece async for piece in pieces]
     return cast(Result, last.result)
+
+
+async def answer(
+    prediction: Prediction, inputs: Mapping[str, object], blocks: bool = False
+) -> Result:
+    """For a prediction of `prediction_class(inputs)`. The text of a pooling is its JSON."""
+    if not isinstance(prediction, TextPrediction):
+        validated = await prediction.avalidate(inputs, blocks=blocks)
+        return await aresult_of(prediction, validated, blocks)
+    await prediction.start(inputs, blocks=blocks)
+    write = partial("".join, (await prediction.result(blocks)).pieces())
+    return Result(await on_a_thread(None if blocks else "reply", write), metrics=prediction.metrics)
 
 
 def pieces_of(prediction: Prediction, validated: ValidatedRequest) -> Generator[Piece, None, None]:

@@ -117,7 +117,7 @@ class Replica:
             task.cancel()
 
     def check_health(self) -> None:
-        if fault := self._service.engine.fault():
+        if fault := self._service.fault():
             raise RuntimeError(fault)
 
 

@@ -94,9 +94,10 @@ class Attention:
         queries = num_heads * head_dim, widen(self.own_heads, head_dim)
         keys = num_kv_heads * head_dim, widen(self.own_kv_heads, head_dim)
         self.project(build, build.rows(self.qkv_names, queries, keys, keys))
-        spec, make = self.spec(build), build.backend.attention
+        spec, backend = self.spec(build), build.backend
+        make = backend.attention if build.keeps_cache else backend.packed_attention
         self.attend: Callable[[Tensor, Step], Tensor] = (
-            make(spec, shared.attend) if shared else make(spec)
+            backend.attention(spec, shared.attend) if shared else make(spec)
         )
         has_bias = (self.always_out_bias or config["attention_bias"]) and build.shard.is_first
         self.out = build.linear(build.columns(self.out_name, *queries), bool(has_bias))
@@ -147,6 +148,11 @@ class Attention:
         if rope := self.rope:
             sizes.reaches.append(rope.reach)
             sizes.short_context = sizes.short_context or rope.short_context
+
+
+class EncoderAttention(Attention):
+    def spec(self, build: Builder) -> AttentionSpec:
+        return replace(super().spec(build), is_bidirectional=True)
 
 
 def _reordered(part: Slice, order: Sequence[int]) -> Slice:

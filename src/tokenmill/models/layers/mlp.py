@@ -17,15 +17,32 @@ class Mlp:
     """`down(activation(gate(x)) * up(x))`. One name in `into` means that the two are stacked."""
 
     def __init__(
-        self, build: Builder, size: int = 0, into: Sequence[str] = ("gate_proj", "up_proj")
+        self,
+        build: Builder,
+        size: int = 0,
+        into: Sequence[str] = ("gate_proj", "up_proj"),
+        out: str = "down_proj",
     ) -> None:
         size = size or build.config.size("intermediate_size")
         part = size, build.split(size, "MLP channels")
         self._gate_up = build.gated_linear(build.rows(into, part, part), build.config.activation)
-        self._down = build.linear(build.columns("down_proj", *part))
+        self._down = build.linear(build.columns(out, *part))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return self._down(self._gate_up(x, step), step)
+
+
+class PlainMlp:
+    """`down(activation(up(x)))`, with biases."""
+
+    def __init__(self, build: Builder, up: str, down: str, size: int = 0) -> None:
+        size = size or build.config.size("intermediate_size")
+        part = size, build.split(size, "MLP channels")
+        self._up = build.linear(build.rows([up], part), True, build.config.activation)
+        self._down = build.linear(build.columns(down, *part), has_bias=build.shard.is_first)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return self._down(self._up(x, step), step)
 
 
 class Experts:

@@ -11,6 +11,7 @@ class NormKind:
     offset: float = 0.0
     """Added to the stored weight."""
     centered: bool = False
+    has_bias: bool = False
 
     def __call__(self, build: Builder, module: str, scale: float = 1.0) -> Norm:
         return build.backend.norm(self.weights(build, module, build.hidden_size, scale))
@@ -20,10 +21,10 @@ class NormKind:
         if self.offset or scale != 1:
             # In 16 bits, adding the offset would round most of a small weight away.
             weight = (weight.float() + self.offset) * scale
-        bias = build.floats(f"{module}.bias", size) if self.centered else None
+        bias = build.floats(f"{module}.bias", size) if self.has_bias else None
         return NormWeights(weight, float(build.config["rms_norm_eps"]), bias, self.centered)
 
 
 RMS_NORM = NormKind()
 RMS_NORM_PLUS_ONE = NormKind(offset=1.0)
-LAYER_NORM = NormKind(centered=True)
+LAYER_NORM = NormKind(centered=True, has_bias=True)

@@ -84,6 +84,8 @@ class Builder:
         self.ops = Ops(self.backend, peers, self.hidden_size)
         self.tied_table: Linear | None = None
         self.is_draft_head = False
+        self.keeps_cache = True
+        """A model that is given each sequence whole, in one step, needs none."""
         self.sizes = Sizes(config.size("max_position_embeddings"))
         self.formats: set[WeightFormat] = set()
         self.lora_targets: dict[LoraLinear, Sequence[Slice]] = {}

@@ -27,6 +27,9 @@ _BODY_PREFIXES = (
     "model.",
     "",
     "transformer.",
+    "bert.",
+    "roberta.",
+    "mpnet.",
     "model.text_model.",
     "model.language_model.",
     "language_model.model.",
@@ -46,6 +49,7 @@ class Naming:
     embedding: str = "embed_tokens"
     layers: str = "layers"
     final_norm: str = "norm"
+    """Or any module that is always stored, since it also shows the body's prefix."""
     respellings: Mapping[str, str] = field(default_factory=dict)
     """Parts of names, and what transformers 5 may save in their place."""
     is_transposed: bool = False
@@ -53,6 +57,8 @@ class Naming:
     interleaves_experts: bool = False
     """Whether the rows of a stacked gate and up take turns."""
     never_int4: tuple[str, ...] = ()
+    beside_body: tuple[str, ...] = ()
+    """The starts of the names that are stored without the body's prefix."""
 
 
 def read_floats(read: WeightSource, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -177,7 +183,8 @@ class LanguageModel:
     def _stored_name(self, name: str) -> str:
         if name == HEAD:
             return self._head
-        name = self._prefix + name
+        if not name.startswith(self._naming.beside_body):
+            name = self._prefix + name
         names = (name, *(name.replace(*each) for each in self._naming.respellings.items()))
         return next((each for each in names if each in self._checkpoint.tensors), name)
 

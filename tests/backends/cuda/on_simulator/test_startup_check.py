@@ -16,6 +16,7 @@ from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_d
 from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
 from tests.support.draft_heads import Mtp
 from tests.support.quantized import random_quantized
+from tests.support.tiny_encoders import random_texts, save_tiny_reranker
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
 from tokenmill.backends.cuda import loader, matrix, trials
@@ -37,6 +38,7 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.loader import ModelOptions, load_model
+from tokenmill.models.pooling.loader import load_pooling_model
 from tokenmill.weights.weight import Weight
 
 
@@ -400,3 +402,12 @@ def test_a_lost_context_or_a_full_card_is_not_fallen_back_on(
 def test_a_card_that_is_not_there_is_named(device, load):
     with pytest.raises(SetupError, match=r"needs GPU 1.*sees 1"):
         load("cuda", device_index=1)
+
+
+def test_a_reranker_is_checked_and_served(device, made_up_model_passes, tmp_path):
+    folder, texts = save_tiny_reranker(tmp_path, num_hidden_layers=1), random_texts(9, 4)
+    scores = [
+        load_pooling_model(folder, ModelOptions(BackendOptions(name))).run(texts, lambda: None)
+        for name in ("reference", "cuda")
+    ]
+    assert 0 < abs(scores[0] - scores[1]).max() < 0.02

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -41,6 +42,7 @@ from tokenmill.backends.protocol import (
     NormWeights,
     Rotary,
 )
+from tokenmill.backends.step import packed_batch
 from tokenmill.weights.weight import Weight
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 151936, 2048
@@ -204,6 +206,18 @@ def _multiply(device, weight, rows, batch_invariant):
         linear(device, out, x, weight, None, batch_invariant)
 
 
+def _prepare_an_encoder(device):
+    """Qwen3-Embedding's attention, with MPNet's bias, and BERT's activation."""
+    backend, norm = CudaBackend(device, BackendOptions()), NormWeights(torch.ones(128), 1e-6)
+    rotary, bias = Rotary(*torch.zeros(2, 8, 64)), torch.zeros(16, 17)
+    spec = AttentionSpec(16, 8, 128, 0.1, rotary, None, None, norm, norm, distance_bias=bias)
+    attend = backend.packed_attention(spec)
+    gelu = backend.linear(Weight(torch.zeros(16, 2048)), activation="gelu")
+    encode = backend.compile_encoder(lambda step: gelu(attend(device.empty(8, 4096), step)), 8)
+    rows = [np.arange(8, dtype=np.int32)]
+    encode(packed_batch(rows, rows, rows), lambda: None)
+
+
 def _multiply_8b(device, kind, matrices):
     """Batch-invariant, for every size of step."""
     rows = dict(bucket_sizes(sizes_for(device.card).limits))
@@ -299,6 +313,7 @@ def compile_for(card, formats):
         _prepare_mixer(device, make, width, batch_invariant=True)
     if card.capability not in PRODUCTS_ONLY:
         _prepare_experts_states_and_adapters(device)
+        _prepare_an_encoder(device)
     _multiply_8b(device, "float", MATRICES_8B[1 : 3 if RUNS_SLOW else 2])
     for kind in formats:
         _multiply_8b(device, kind, MATRICES_8B[1:2])

@@ -14,7 +14,7 @@
 // Those before OP_MATMUL work a row at a time.
 enum {
     OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN, OP_KEEP, OP_RECALL,
-    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_DELTA, OP_SAMPLE
+    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_DELTA, OP_SAMPLE, OP_PACKED
 };
 enum { CACHE_FP16, CACHE_BF16, CACHE_INT8 };
 
@@ -63,6 +63,14 @@ typedef struct {
 } Attention;
 
 typedef struct {
+    // A query sees the keys from `before` places before it to `after` places after it.
+    int32_t num_heads, num_kv_heads, head_dim, before, after, num_rotary_pairs, max_distance;
+    float scale;
+    const float *cos, *sin, *distance_bias;
+    const Norm *query_norm, *key_norm;
+} PackedAttention;
+
+typedef struct {
     int32_t num_key_heads, num_value_heads, key_dim, value_dim, num_taps;
     // The two dimensions, padded.
     int32_t key_width, value_width;
@@ -105,6 +113,8 @@ typedef struct {
     int32_t stride, width;
     // If set, these are not rows of floats but the operand of that matrix.
     const Matrix *encoded_for;
+    // In an encoder: whether it has all the rows of the step, and not only those of one block.
+    int32_t spans_step;
 } Rows;
 
 typedef struct {
@@ -119,6 +129,16 @@ typedef struct {
     // The other input: a term, gates, a right half, router logits, or what adapters add.
     Rows second;
 } Op;
+
+// See encoder.c.
+typedef struct {
+    const Op *ops;
+    int32_t num_ops;
+} EncoderStage;
+
+typedef struct {
+    int32_t stage, row;
+} Progress;
 
 typedef struct {
     double uniform, temperature, top_p, min_p;

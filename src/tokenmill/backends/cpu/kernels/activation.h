@@ -3,13 +3,29 @@
 
 #include "simd.h"
 
-enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SWIGLU };
+enum {
+    ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SWIGLU,
+    ACTIVATION_GELU,
+};
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + power_of_two(of * -LOG2_E)); }
+
+// max(x, 0) less |x| times the normal distribution's tail beyond |x|, to within 1e-6. The
+// polynomial is a fit of that tail's logarithm.
+INLINE Floats gelu(Floats x) {
+    Floats size = magnitude(x);
+    Floats tail = mul_add(splat(-0.000475584886f), size, splat(0.00710205253f));
+    tail = mul_add(tail, size, splat(-0.0518761294f));
+    tail = mul_add(tail, size, splat(-0.45993208f));
+    tail = mul_add(tail, size, splat(-1.15082015f));
+    tail = mul_add(tail, size, splat(-1.0000319f));
+    return mul_add(-size, power_of_two(tail), larger(splat(0), x));
+}
 
 // For all but the clamped gate, which has no meaning without its other half.
 INLINE Floats activate(int activation, Floats x) {
     if (activation == ACTIVATION_NONE) return x;
+    if (activation == ACTIVATION_GELU) return gelu(x);
     // Both are x times a sigmoid. GELU's is of 2 sqrt(2 / pi) (x + 0.044715 x^3).
     Floats inner = x;
     if (activation == ACTIVATION_GELU_TANH)

@@ -80,6 +80,7 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops, int 
     for (const Op *op = ops; op < ops + num_ops; op++) {
         if (op->kind == OP_SAMPLE) scratch = MAX(scratch, sample_scratch_bytes(op->in.width));
         if (op->kind == OP_ATTEND) scratch = MAX(scratch, attention_scratch_bytes(op->layer));
+        if (op->kind == OP_PACKED) scratch = MAX(scratch, packed_scratch_bytes(op->layer));
         if (op->kind == OP_DELTA) scratch = MAX(scratch, delta_scratch_bytes(op->layer));
         if (op->kind == OP_LORA) scratch = MAX(scratch, lora_scratch_bytes(op));
         if (op->kind == OP_EXPERTS)

@@ -180,6 +180,15 @@ INLINE Floats dot_bf16(Floats sum, Floats a, Floats b) { __builtin_trap(); }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
+INLINE Floats square_root(Floats x) {
+#if LANES == 16
+    return _mm512_sqrt_ps(x);
+#else
+    UNROLL for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
+    return x;
+#endif
+}
+
 // Both give the result in every lane.
 INLINE Floats sum_lanes(Floats x) {
     UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += swap_lanes(x, distance);

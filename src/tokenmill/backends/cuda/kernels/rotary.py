@@ -104,7 +104,7 @@ def _rotate_and_cache(
     wanted = (members < GROUP) & inside
     heads = (kv_head * GROUP + members) * HEAD_DIM
     first_query = qkv + row * ((GROUP + (2 if IS_WRITER else 0)) * NUM_KV_HEADS * HEAD_DIM)
-    query = _prepare(
+    query = prepare_heads(
         first_query + heads, dims, wanted, cos, sin, query_gain, QUERY_EPS, PAIRS, HEAD_DIM
     )
     if query_scales is not None:
@@ -112,8 +112,10 @@ def _rotate_and_cache(
     if IS_WRITER:
         first_key = first_query + (GROUP * NUM_KV_HEADS + kv_head) * HEAD_DIM
         first_value = first_key + NUM_KV_HEADS * HEAD_DIM
-        key = _prepare(first_key, dims, inside, cos, sin, key_gain, KEY_EPS, PAIRS, HEAD_DIM)
-        value = _prepare(first_value, dims, inside, cos, sin, value_gain, VALUE_EPS, 0, HEAD_DIM)
+        key = prepare_heads(first_key, dims, inside, cos, sin, key_gain, KEY_EPS, PAIRS, HEAD_DIM)
+        value = prepare_heads(
+            first_value, dims, inside, cos, sin, value_gain, VALUE_EPS, 0, HEAD_DIM
+        )
         page = cache + page_start(slot // PAGE_SIZE, kv_head, NUM_KV_HEADS, HEAD_DIM, IS_INT8)
         _keep(page, slot % PAGE_SIZE, key, dims, HEAD_DIM, IS_INT8)
         _keep(page, PAGE_SIZE + slot % PAGE_SIZE, value, dims, HEAD_DIM, IS_INT8)
@@ -138,7 +140,7 @@ def _keep(
 
 
 @triton.jit
-def _prepare(
+def prepare_heads(
     heads: tl.tensor,
     dims: tl.tensor,
     wanted: tl.tensor,

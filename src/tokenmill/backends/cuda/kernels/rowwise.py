@@ -184,6 +184,8 @@ def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = tl.sigmoid(x)
     elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh")
         # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
