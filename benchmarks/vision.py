@@ -1,6 +1,6 @@
 """A whole request with a picture, beside transformers; and what it costs a running stream.
 
-python -m benchmarks.vision [--size 400x90] [--runs 3] [--only requests|streams|reading]
+python -m benchmarks.vision [--size 400x90] [--runs 3] [--only requests|streams|reading|tower]
 """
 
 import argparse
@@ -10,17 +10,20 @@ import itertools
 import statistics
 import threading
 import time
+from contextlib import closing
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 
-from benchmarks.timing import seconds_of
+from benchmarks.timing import ratios, seconds_of, spread
 from tests.support.hub import model_folder
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.backends.machine import available_threads
+from tokenmill.models.vision.encoder import Encoder
 from tokenmill.runtime.prediction import Prediction
 from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings
@@ -38,14 +41,14 @@ def new_pictures(width, height):
         yield file.getvalue()
 
 
-def ask_tokenmill(service, picture):
+def ask_tokenmill(service, picture, num_tokens=OUTPUT_TOKENS):
     prediction = Prediction(service)
     inputs = {
         "image": "data:image/jpeg;base64," + base64.b64encode(picture).decode(),
         "prompt": QUESTION,
         "temperature": 0,
-        "min_tokens": OUTPUT_TOKENS,
-        "max_tokens": OUTPUT_TOKENS,
+        "min_tokens": num_tokens,
+        "max_tokens": num_tokens,
     }
     return "".join(prediction.stream(prediction.validate(inputs)))
 
@@ -105,6 +108,21 @@ def compare_requests(service, peer, pictures, num_runs):
     print(f"Tokenmill takes {medians['Tokenmill'] / medians['transformers']:.0%} of the time")
 
 
+def compare_towers(service, folder, pictures, num_runs):
+    """The time to the first token, with the tower in torch and on our kernels."""
+    with patch.object(Encoder, "_replace_layers", return_value=None):
+        in_torch = Service(folder, Settings(speculation=False))
+
+    def first_token(name, served, _):
+        seconds = seconds_of(partial(ask_tokenmill, served, next(pictures), 1))
+        print(f"{name}: {seconds:.2f} s", flush=True)
+        return seconds
+
+    with closing(in_torch):
+        both = partial(first_token, "torch", in_torch), partial(first_token, "kernels", service)
+        print(f"Torch takes {spread(ratios(*both, num_runs))} times as long. The target is 2.")
+
+
 def report_gaps(service, pictures):
     actions = {
         "alone": lambda: time.sleep(1),
@@ -134,7 +152,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--size", default="400x90", help="the picture's width x height")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", choices=["requests", "streams", "reading"])
+    parser.add_argument("--only", choices=["requests", "streams", "reading", "tower"])
     arguments = parser.parse_args()
 
     folder = model_folder(arguments.model)
@@ -148,6 +166,8 @@ def main():
             torch.set_num_threads(available_threads())
             peer = Transformers(folder, "cuda" if torch.cuda.is_available() else "cpu")
             compare_requests(service, peer, pictures, arguments.runs)
+        if arguments.only in (None, "tower"):
+            compare_towers(service, folder, pictures, arguments.runs)
         if arguments.only in (None, "streams"):
             report_gaps(service, pictures)
     finally:

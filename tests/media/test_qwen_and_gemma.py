@@ -18,6 +18,7 @@ from tests.media.refusals import refused
 from tests.models.checkpoints import edit_tensors
 from tests.support.hub import model_folder
 from tests.support.tiny_models import randomize, tiny_config
+from tokenmill.backends.protocol import BackendOptions
 from tokenmill.models.vision.loader import load_encoder, tower_bytes
 
 CPU = torch.device("cpu")
@@ -206,6 +207,17 @@ def test_a_tower_in_bfloat16_as_published_ones_run_on_a_gpu(tiny, kind, monkeypa
     assert (found - expected).norm() < 0.05 * expected.norm()
     with serving(tiny(kind).folder, backend="cpu") as service:
         assert len(about_pictures(service, min_tokens=8).ids) == 8
+
+
+def test_gemma_3_s_tower_on_our_kernels_agrees_with_torch_and_can_be_stopped(tiny, monkeypatch):
+    monkeypatch.setattr("tokenmill.backends.cpu.encoder._SLICE_SECONDS", 0)
+    folder, pixels = tiny("gemma3").folder, np.array(PICTURES[0]).transpose(2, 0, 1)
+    towers = load_encoder(folder, CPU), load_encoder(folder, CPU, BackendOptions("cpu"))
+    assert "C kernels" in towers[1].description
+    with pytest.raises(ZeroDivisionError):
+        towers[1].encode(towers[1].cut(pixels), lambda: 1 / 0)
+    expected, found = (each.encode(each.cut(pixels)) for each in towers)
+    assert 0 < (found - expected).norm() < 2e-3 * expected.norm()
 
 
 def test_qwen_refuses_a_picture_that_is_too_thin(tiny):

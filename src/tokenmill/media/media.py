@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from tokenmill.backends.machine import available_threads
+from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.step import Ints
 from tokenmill.children import Cancelled
 from tokenmill.engine.request import EmbeddedSpan
@@ -66,8 +67,14 @@ class Media:
     """Every method blocks, is safe on any thread, and raises `CancelledError` once `cancelled`."""
 
     def __init__(
-        self, folder: Path, hidden_size: int, device: torch.device | str, options: MediaOptions
+        self,
+        folder: Path,
+        hidden_size: int,
+        device: torch.device | str,
+        options: MediaOptions,
+        kernels: BackendOptions | None = None,
     ) -> None:
+        """`kernels` are the back end for a tower that can run on one."""
         self._hidden_size = hidden_size
         self._options = options
         # A fixed number of threads bounds the memory that many payloads at once can take.
@@ -82,7 +89,7 @@ class Media:
         self.image_margin = ""
         """Text that goes on both sides of that token."""
         try:
-            self._encoder = encoder = load_encoder(folder, torch.device(device))
+            self._encoder = encoder = load_encoder(folder, torch.device(device), kernels)
         except NoVisionError as reason:
             self._refusal, self.description = str(reason), f"No images: {reason}."
             return
@@ -179,6 +186,7 @@ class Media:
         self._encoded.close()
         self._tiles.close()
         if self._encoder:
+            self._encoder.close()
             self._decoder.close()
 
     def _cut(self, file: ImageFile, stop_if_unwanted: Callable[[], object]) -> Tiles:

@@ -99,7 +99,8 @@ class Service:
             )
             # Before the engine, which gives the cache the memory that the vision tower has left.
             device = options.backend.device
-            self._media = Media(files.weights, model.info.hidden_size, device, media)
+            kernels = options.backend if model.info.backend == "cpu" else None
+            self._media = Media(files.weights, model.info.hidden_size, device, media, kernels)
             on_failure.callback(self._media.close)
             self.tokenizer = files.tokenizer()
             lora = LoraOptions(

@@ -3,14 +3,19 @@
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tokenmill.backends.machine import compute_dtype, device_errors
+from tokenmill.backends.protocol import Backend, BackendOptions
+from tokenmill.backends.selection import open_backend
 from tokenmill.errors import SetupError
+from tokenmill.models.config import UnsupportedError
 from tokenmill.models.vision.family import Pixels, Tiles, VisionFamily
+from tokenmill.models.vision.siglip import SiglipLayers
 from tokenmill.weights.protocol import Checkpoint
 
 _OPTIONAL_WRAPPERS = re.compile(
@@ -22,16 +27,28 @@ _OPTIONAL_WRAPPERS = re.compile(
 _TILES_AT_ONCE = {"cpu": 1, "cuda": 8}
 """One tile fills a CPU and stays in its cache."""
 
+_Read = Callable[[str, tuple[int, ...]], Tensor]
+
 
 class Encoder:
     """A picture's embeddings depend on that picture alone: no batch ever mixes two."""
 
-    def __init__(self, family: VisionFamily, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(
+        self,
+        family: VisionFamily,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        kernels: BackendOptions | None = None,
+    ) -> None:
+        """With `kernels`, SigLIP's layers run on that back end."""
         self.family = family
         self._device = device
-        self._dtype = _load_weights(family, checkpoint, device)
+        self._backend: Backend | None = None
+        read = _reader(checkpoint)
+        on_kernels = self._replace_layers(read, kernels) if kernels else None
+        self._dtype = _load_weights(family, read, device)
         number_format = str(self._dtype).removeprefix("torch.")
-        self.description = f"{family.name} tower on {device} in {number_format}"
+        self.description = f"{family.name} tower {on_kernels or f'on {device} in {number_format}'}"
         self._scale, self._mean, self._deviation = self._normalization()
         self._between_layers: Callable[[], None] = lambda: None
         for part in family.parts.values():
@@ -65,6 +82,30 @@ class Encoder:
             raise FloatingPointError("the vision tower gave values that are not finite")
         return embeddings
 
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()
+
+    def _replace_layers(self, read: _Read, kernels: BackendOptions) -> str | None:
+        """Gives how they now run, unless they have stayed in torch."""
+        if not (prefix := self.family.siglip):
+            return None
+        tower: Any = self.family.parts[prefix]
+        # Older releases of transformers have a wrapper around the tower.
+        tower, backend = getattr(tower, "vision_model", tower), open_backend(kernels)
+        try:
+            tower.encoder = layers = SiglipLayers(
+                tower.config,
+                lambda name, shape: read(f"{prefix}.encoder.{name}", shape),
+                backend,
+                lambda: self._between_layers(),
+            )
+        except UnsupportedError:
+            backend.close()
+            return None
+        self._backend = backend
+        return f"in {layers.layouts} on {backend.description}"
+
     def _normalized(self, pixels: Tensor) -> Tensor:
         levels = pixels.to(self._device).float() * self._scale
         return ((levels - self._mean) / self._deviation).to(self._dtype)
@@ -89,17 +130,18 @@ class Encoder:
             ) from error
 
 
-def _load_weights(
-    family: VisionFamily, checkpoint: Checkpoint, device: torch.device
-) -> torch.dtype:
+def _reader(checkpoint: Checkpoint) -> _Read:
+    stored = {_plain(name): name for name in checkpoint.tensors}
+    return lambda name, shape: checkpoint.read(stored.get(_plain(name), _plain(name)), shape)
+
+
+def _load_weights(family: VisionFamily, read: _Read, device: torch.device) -> torch.dtype:
     """Gives the type that they now have."""
-    stored_names = {_plain(name): name for name in checkpoint.tensors}
     dtype = None
     for prefix, part in family.parts.items():
         weights = {}
         for key, blank in part.state_dict().items():
-            name = _plain(f"{prefix}.{key}")
-            stored = checkpoint.read(stored_names.get(name, name), tuple(blank.shape))
+            stored = read(f"{prefix}.{key}", tuple(blank.shape))
             dtype = dtype or tower_dtype(stored.dtype, device)
             weights[key] = stored.to(device, dtype, copy=True)
         part.load_state_dict(weights, assign=True)

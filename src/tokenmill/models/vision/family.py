@@ -46,6 +46,8 @@ class VisionFamily(Protocol):
     """transformers' image processor, for its scale, mean and deviation."""
     parts: dict[str, nn.Module]
     """Modules with no weights yet, each under its prefix in the checkpoint."""
+    siglip: str | None = None
+    """The part, if any, that is SigLIP's tower, and of which only the last states are used."""
 
     def cut(self, picture: Pixels) -> Tiles: ...
 

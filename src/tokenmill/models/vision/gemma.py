@@ -20,6 +20,7 @@ class Gemma3(VisionFamily):
     name = "Gemma 3"
     margin = "\n\n"
     is_bidirectional = True
+    siglip = "vision_tower"
 
     def __init__(self, folder: Path, config: Any) -> None:
         config.vision_config.vision_use_head = False

@@ -21,6 +21,7 @@ class Idefics3(VisionFamily):
     """SmolVLM's own classes in transformers are these under other names."""
 
     name = "Idefics3"
+    siglip = "vision_model"
 
     def __init__(self, folder: Path, config: Any) -> None:
         vision = config.vision_config

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from tokenmill.backends.protocol import BackendOptions
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import open_checkpoint, read_config
@@ -29,12 +30,14 @@ _ALSO_FOR_TEXT = {
 _NOT_FOR_IMAGES = ("language_model", "text_model", "audio_tower", "embed_audio")
 
 
-def load_encoder(folder: Path, device: torch.device) -> Encoder:
+def load_encoder(
+    folder: Path, device: torch.device, kernels: BackendOptions | None = None
+) -> Encoder:
     """Raises `NoVisionError` for a model that takes no images here."""
     config = read_config(folder)
     family_name = _family_name(config)
     try:
-        return _load(family_name, folder, device)
+        return _load(family_name, folder, device, kernels)
     except SetupError as error:
         if config["model_type"] in _FOR_IMAGES:
             raise
@@ -76,7 +79,9 @@ def _family_name(config: Config) -> str:
     return _ALSO_FOR_TEXT[model_type]
 
 
-def _load(family_name: str, folder: Path, device: torch.device) -> Encoder:
+def _load(
+    family_name: str, folder: Path, device: torch.device, kernels: BackendOptions | None
+) -> Encoder:
     from transformers import AutoConfig
     from transformers.initialization import no_init_weights
 
@@ -96,7 +101,7 @@ def _load(family_name: str, folder: Path, device: torch.device) -> Encoder:
         raise
     except Exception as error:
         raise _unreadable(error) from error
-    return Encoder(family, open_checkpoint(folder), device)
+    return Encoder(family, open_checkpoint(folder), device, kernels)
 
 
 def _unreadable(error: Exception) -> SetupError:
