@@ -10,6 +10,10 @@ pip="$peers/bin/pip"
 
 "$pip" install --quiet numpy openvino-genai==2026.4.1.0 nncf || echo "OpenVINO GenAI did not install."
 
+# benchmarks/embeddings.py adds this environment to the product's, whose torch these then use.
+"$pip" install --quiet onnxruntime==1.32.0 onnx==1.24.0 scikit-learn==1.9.1 &&
+    "$pip" install --quiet --no-deps sentence-transformers==6.3.0 || echo "The embedders did not install."
+
 # The source distribution holds llama.cpp and its converter. Prebuilt copies are not tuned for the
 # machine and run much slower, so they would be no fair peer.
 install_llama_cpp() {
