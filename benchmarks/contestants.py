@@ -140,16 +140,13 @@ def vllm(model: str, venv: Path) -> Iterator[Contestant]:
         yield Contestant("vLLM", dtype, 16, "vllm", settings, f"{venv}/bin/python", environment)
 
 
-def openvino_int4(model: str, batched_tokens: int | None) -> Contestant:
-    folder = RESULTS / model / "openvino-4"
-    if not (folder / "complete").exists():
-        _must(_PEERS_PYTHON, _SCRIPTS / "export_openvino.py", gguf_file(model, "f16"), folder)
-        (folder / "complete").touch()
+def openvino(model: str, kind: str, batched_tokens: int | None) -> Contestant:
     # In f32 it rounds activations to int8, which is its quick way with compressed weights.
-    properties = {"INFERENCE_PRECISION_HINT": "f32"}
-    settings = {"path": str(folder), "batched_tokens": batched_tokens, "properties": properties}
-    variant = f"int4, {batched_tokens} tokens a step" if batched_tokens else "int4, stateful"
-    return Contestant("OpenVINO GenAI", variant, 4, "openvino", settings, str(_PEERS_PYTHON))
+    properties = {} if kind == "f16" else {"INFERENCE_PRECISION_HINT": "f32"}
+    path = str(gguf_file(model, kind))
+    settings = {"path": path, "batched_tokens": batched_tokens, "properties": properties}
+    variant = f"{kind}, {batched_tokens} tokens a step" if batched_tokens else f"{kind}, stateful"
+    return Contestant("OpenVINO GenAI", variant, 0, "openvino", settings, str(_PEERS_PYTHON))
 
 
 def _llama_cpp(model: str) -> Iterator[tuple[str, int, str, dict[str, Any]]]:

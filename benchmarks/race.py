@@ -2,6 +2,8 @@
 
 python -m benchmarks.race --types q4_0 q4_k_m --ik FOLDER --others int8
 python -m benchmarks.race --types bf16 --workloads questions 1x128 --ik FOLDER --vllm VENV
+
+All are in memory at once, and in 16 bits OpenVINO takes 15 GB. `--only` chooses fewer.
 """
 
 import argparse
@@ -30,7 +32,7 @@ WORKLOADS = {
     "questions": (1, 40, 96),
 }
 """Requests, prompt tokens and output tokens. Only for questions does Tokenmill speculate."""
-OTHERS = ["int8", "int4", "openvino"]
+OTHERS = ["int8", "int4"]
 
 _COLUMNS = (
     "Workload | Engine | Tokens/s (least–most) | First token, ms | Gap, ms | "
@@ -57,8 +59,7 @@ def main() -> None:
     model, threads = options.model, available_threads()
     if not has_peer("llama.cpp", "llama_cpp"):
         raise SystemExit(1)
-    if "openvino" in options.others and not has_peer("OpenVINO GenAI", "openvino_genai"):
-        options.others.remove("openvino")
+    options.openvino = has_peer("OpenVINO GenAI", "openvino_genai")
     lines = [f"{model}, {measure_limits(threads).describe(threads)}", "", f"| {_COLUMNS} |"]
     lines.append("|---" * (_COLUMNS.count("|") + 1) + "|")
     for kind in options.types:
@@ -80,7 +81,7 @@ def _ours(kind: str, options: argparse.Namespace) -> Iterator[Contestant]:
         yield Contestant("Tokenmill", kind, 0, "tokenmill", settings)
     if "questions" in options.workloads:
         yield Contestant("Tokenmill", f"{kind}, defaults", 0, "tokenmill_defaults", settings)
-    for quantize in (each for each in options.others if each != "openvino"):
+    for quantize in options.others:
         settings = {"folder": str(model_folder(options.model)), "quantize": quantize}
         yield Contestant("Tokenmill", quantize, 0, "tokenmill", settings)
 
@@ -93,9 +94,11 @@ def _peers(kind: str, options: argparse.Namespace) -> Iterator[Contestant]:
             yield from contestants.ik_llama_cpp(model, each, options.ik)
     if kind == "bf16" and options.vllm:
         yield from contestants.vllm(model, options.vllm)
-    if "openvino" in options.others:
+    if options.openvino:
         steps = {1024 if WORKLOADS[name][0] > 1 else None for name in options.workloads}
-        yield from (contestants.openvino_int4(model, tokens) for tokens in steps)
+        yield from (
+            contestants.openvino(model, kind.replace("bf16", "f16"), tokens) for tokens in steps
+        )
 
 
 def _weights(model: str, kind: str) -> Path:

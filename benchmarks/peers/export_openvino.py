@@ -1,6 +1,6 @@
 """Turns a GGUF file into OpenVINO's own format. Runs in the peers' venv.
 
-Each folder's name ends in the bits of its weights: 16, 8 or 4.
+Each folder's name ends in the bits of its weights: 16 or 8.
 """
 
 import shutil
@@ -11,12 +11,6 @@ import nncf
 import openvino
 import openvino_genai
 
-_COMPRESSIONS = {
-    "8": {"mode": nncf.CompressWeightsMode.INT8_ASYM},
-    # As optimum-intel exports int4 by default.
-    "4": {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 128},
-}
-
 
 def export(gguf: Path, *folders: Path) -> None:
     openvino_genai.LLMPipeline(str(gguf), "CPU", enable_save_ov_model=True)
@@ -25,10 +19,11 @@ def export(gguf: Path, *folders: Path) -> None:
         folder.mkdir(exist_ok=True)
         for file in saved:
             shutil.copy(file, folder)
-        if options := _COMPRESSIONS.get(folder.name.rpartition("-")[2]):
+        if folder.name.endswith("-8"):
             model = openvino.Core().read_model(gguf.parent / "openvino_model.xml")
             openvino.save_model(
-                nncf.compress_weights(model, **options), folder / "openvino_model.xml"
+                nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM),
+                folder / "openvino_model.xml",
             )
     for file in saved:
         file.unlink()
