@@ -6,9 +6,17 @@ import pytest
 import torch
 
 from tests.backends.cuda.support.cards import IS_SIMULATED
-from tests.backends.cuda.support.probe import assert_close, exact, multiplier, prefer
+from tests.backends.cuda.support.probe import (
+    Probe,
+    assert_close,
+    exact,
+    multiplier,
+    on_reference,
+    prefer,
+)
 from tests.backends.cuda.support.slow import cases, slow_case
 from tests.support.quantized import FORMATS, random_quantized
+from tokenmill.backends.protocol import Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.weights.quantized import Factor, FactorFormat
 from tokenmill.weights.weight import Weight
@@ -105,6 +113,24 @@ def test_fp8_activations_lose_only_their_rounding(new_backend, capability, kind,
     assert_close(actual[lossless], expected[lossless], 0.005)
     assert_close(actual[16:], expected[16:], 0.04)
     assert chosen[0].split()[0] == method or not IS_SIMULATED
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # The rows of padding.
+def test_experts_round_their_activations_to_fp8_too(new_backend):
+    backend, x = on_a_card_with(new_backend, 89), exact(5, 256).to(torch.float8_e4m3fn).float()
+
+    def expert(seed):
+        shapes = enumerate([(160, 256), (160, 256), (256, 160)], 3 * seed)
+        return Expert(*(asking_for_fp8(random_quantized("FP8-block", *s, n)) for n, s in shapes))
+
+    def build(backend):
+        experts = backend.experts(ExpertsSpec(exact(3, 256) / 16, 2, "silu"), map(expert, range(3)))
+        return lambda x, step: experts(x, x, step)
+
+    chosen = prefer(backend, "experts *", "fp8 64x64x128 4 3")
+    (outputs,) = Probe(backend, build, (256, 256), [len(x)]).feed([x], [{0: (0, len(x))}])
+    assert_close(outputs, on_reference(build, (256, 256), [x])[0], 0.04)
+    assert set(chosen) == {"cublas", "fp8 64x64x128 4 3"}
 
 
 @pytest.mark.parametrize(("asks", "batch_invariant"), [(False, False), (True, True)])

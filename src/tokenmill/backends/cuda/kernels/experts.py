@@ -4,6 +4,8 @@ A choice is one of a row's `top_k` experts, and has the number `row * top_k + ra
 split along its depth, and a row's results are added by rank, so its neighbours change no bit.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -95,9 +97,11 @@ def grouped_matmul(
 ) -> None:
     """Each choice's row of `out` is its row of `x` times its expert's matrix, plus the bias."""
     num_experts, num_rows = groups.members.shape
+    # Few experts have more rows than this, and those read their weights a second time.
+    mean = groups.num_choices / num_experts
     tile = device.choose(
         f"experts {weight.kind}",
-        -(-groups.num_choices // num_experts),
+        min(num_rows, math.ceil(mean + 2 * mean**0.5)),
         lambda each: can_multiply(device.card, each, weight, batch_invariant),
     )
     device.launch(

@@ -30,7 +30,7 @@ def can_multiply(card: Card, tile: Candidate, weight: DeviceWeight, batch_invari
     if batch_invariant or not layout:
         return False
     if tile.method == "fp8":
-        return weight.takes_fp8 and layout.group >= tile.depth
+        return card.capability >= 89 and weight.takes_fp8 and layout.group >= tile.depth
     # A left operand that goes from registers into a pipelined `wgmma` has given wrong sums
     # (triton-lang/triton#9433).
     is_risky = card.uses_warpgroups(tile.outputs, tile.num_warps)
