@@ -3,7 +3,10 @@
 #include "matrix.h"
 
 // A job is up to this many queries of one sequence that share a KV head.
-#define JOB_QUERIES (8 * QUERY_TILE)
+#define JOB_QUERIES ((WIDENS_KEYS ? 16 : 8) * QUERY_TILE)
+#define MIN_WIDENED_QUERIES (5 * QUERY_TILE)
+// A widened tile has to stay in the L2 cache.
+#define MAX_WIDENED_BYTES (256 << 10)
 // With fewer jobs than this for each thread, every tile of keys is a task of its own.
 #define FEW_JOBS 4
 
@@ -71,6 +74,7 @@ static void find_keys(const Plan *plan, const Job *job, int tile, KeyTile *keys)
         int index = MIN(MAX(tile * TILE_PAGES + page, job->first_page), job->last_page);
         keys->pages[page] = keys_of(plan->layer, job->pages[index], job->head);
     }
+    keys->is_widened = false;
     keys->first_page = MAX(job->first_page - tile * TILE_PAGES, 0);
     keys->end_page = MIN(job->last_page + 1 - tile * TILE_PAGES, TILE_PAGES);
 }
@@ -85,15 +89,29 @@ static void find_next_keys(const Plan *plan, const Job *job, int index, int tile
     find_keys(plan, &next, next.first_tile, keys);
 }
 
-static void attend_job_tile(const Plan *plan, const Job *job, int index, int tile,
+static int64_t results_bytes(const Attention *layer) {
+    return JOB_QUERIES * 2 * partial_floats(layer) * sizeof(float);
+}
+
+// 0 if the layer's tiles are never widened.
+static int64_t widened_bytes(const Attention *layer) {
+    int64_t bytes = TILE_PAGES * 2 * layer->head_bytes;
+    return WIDENS_KEYS && layer->cache_type == CACHE_FP16 && bytes <= MAX_WIDENED_BYTES ? bytes : 0;
+}
+
+static void attend_job_tile(const Plan *plan, const Job *job, int index, int tile, int thread,
                             float *partials) {
     const Attention *layer = plan->layer;
     Rows in = plan->call.op->in;
+    char *scratch = plan->call.runtime->scratch[thread];
     KeyTile keys, next;
     find_keys(plan, job, tile, &keys);
     find_next_keys(plan, job, index, tile, &next);
     Cursor cursor = first_of(plan, job);
     for (int base = 0; base < job->num_queries; base += QUERY_TILE) {
+        // The first queries have prefetched the next tile while they read this one.
+        if (base == QUERY_TILE && job->num_queries >= MIN_WIDENED_QUERIES && widened_bytes(layer))
+            widen_tile(layer, &keys, (float *)(scratch + results_bytes(layer)));
         QueryTile queries;
         queries.count = MIN(QUERY_TILE, job->num_queries - base);
         for (int q = 0; q < queries.count; q++, advance(plan, &cursor)) {
@@ -164,9 +182,9 @@ static void run_job(const void *work, int index, int thread) {
     Job job = find_job(plan, index);
     float *totals = (float *)plan->call.runtime->scratch[thread];
     float *partials = totals + JOB_QUERIES * partial_floats(plan->layer);
-    attend_job_tile(plan, &job, index, job.first_tile, totals);
+    attend_job_tile(plan, &job, index, job.first_tile, thread, totals);
     for (int tile = job.first_tile + 1; tile < job.end_tile; tile++) {
-        attend_job_tile(plan, &job, index, tile, partials);
+        attend_job_tile(plan, &job, index, tile, thread, partials);
         merge(plan->layer, job.num_queries, totals, partials);
     }
     write_results(plan, &job, totals);
@@ -183,7 +201,7 @@ static void run_split_tile(const void *work, int task, int thread) {
     Job job = find_job(plan, index);
     int tile = job.first_tile + task % plan->num_tiles;
     if (tile >= job.end_tile) return;
-    attend_job_tile(plan, &job, index, tile, stored_partials(plan, task));
+    attend_job_tile(plan, &job, index, tile, thread, stored_partials(plan, task));
 }
 
 static void merge_split_job(const void *work, int index, int thread) {
@@ -232,5 +250,5 @@ void attend(const Call *call) {
 }
 
 int64_t attention_scratch_bytes(const Attention *layer) {
-    return JOB_QUERIES * 2 * partial_floats(layer) * sizeof(float);
+    return results_bytes(layer) + widened_bytes(layer);
 }

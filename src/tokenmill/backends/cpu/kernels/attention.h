@@ -8,11 +8,14 @@
 #define KEY_TILE 256
 #define TILE_PAGES (KEY_TILE / PAGE_SIZE)
 #define QUERY_TILE 6
+// Intel converts fp16 on the ports that multiply, so many queries share one conversion there.
+#define WIDENS_KEYS IS_INTEL_AVX512
 
 typedef struct {
     // The keys of each page of the tile. Outside the pages in use, the nearest is repeated.
     const char *pages[TILE_PAGES];
     int first_page, end_page;
+    bool is_widened;
 } KeyTile;
 
 typedef struct {
@@ -29,3 +32,5 @@ INLINE int partial_floats(const Attention *layer) { return layer->value_width + 
 // Writes one partial result for each query. `next` is prefetched meanwhile, unless it is null.
 void attend_tile(const Attention *layer, const QueryTile *queries, const KeyTile *keys,
                  const KeyTile *next, float *partials);
+// Moves a tile in fp16 to `floats`, which takes twice its pages' bytes. No result changes.
+void widen_tile(const Attention *layer, KeyTile *keys, float *floats);

@@ -21,7 +21,11 @@ INLINE Floats load_int8_units(const char *from) {
 
 INLINE Floats load_units(int type, const char *from) {
     if (type == CACHE_INT8) return load_int8_units(from);
-    return type == CACHE_BF16 ? load(from) : load_fp16(from);
+    return type == CACHE_FP16 ? load_fp16(from) : load(from);
+}
+
+INLINE int values_at(int type, const Attention *layer) {
+    return keys_bytes(layer) << (type == CACHE_WIDENED);
 }
 
 // For a vector of slots in int8.
@@ -58,7 +62,7 @@ INLINE void score_keys(int type, int count, const Attention *layer, const QueryT
         int key = start + v * LANES;
         keys[v] = tile->pages[key / PAGE_SIZE] + key % PAGE_SIZE * unit_bytes(type);
     }
-    int64_t end = keys_bytes(layer);
+    int64_t end = values_at(type, layer);
     for (int64_t at = 0, word = 0; at < end; at += PAGE_SIZE * unit_bytes(type), word++) {
         Floats units[SPAN];
         UNROLL for (int v = 0; v < SPAN; v++) {
@@ -117,7 +121,7 @@ INLINE void sum_values(int type, int count, const Attention *layer, Scores weigh
     int bytes = unit_bytes(type), page_units = PAGE_SIZE / unit_numbers(type);
     int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(type));
     for (int page = start / PAGE_SIZE; page * PAGE_SIZE < end; page++) {
-        const char *values = tile->pages[page] + keys_bytes(layer) + dimension * bytes;
+        const char *values = tile->pages[page] + values_at(type, layer) + dimension * bytes;
         // Each span of dimensions prefetches its own stretch of the next keys.
         uintptr_t ahead = (uintptr_t)values;
         if (next) ahead = (uintptr_t)next->pages[page] + dimension * bytes * page_units;
@@ -178,7 +182,23 @@ INLINE void attend_in_format(int type, const Attention *layer, const QueryTile *
 void attend_tile(const Attention *layer, const QueryTile *queries, const KeyTile *keys,
                  const KeyTile *next, float *partials) {
     int type = layer->cache_type;
-    if (type == CACHE_FP16) attend_in_format(CACHE_FP16, layer, queries, keys, next, partials);
+    if (WIDENS_KEYS && keys->is_widened)
+        attend_in_format(CACHE_WIDENED, layer, queries, keys, NULL, partials);
+    else if (type == CACHE_FP16) attend_in_format(CACHE_FP16, layer, queries, keys, next, partials);
     else if (type == CACHE_INT8) attend_in_format(CACHE_INT8, layer, queries, keys, next, partials);
     else if (HAS_BF16) attend_in_format(CACHE_BF16, layer, queries, keys, next, partials);
+}
+
+void widen_tile(const Attention *layer, KeyTile *keys, float *floats) {
+    int count = layer->head_bytes / unit_bytes(CACHE_FP16);
+    for (int page = keys->first_page; page < keys->end_page; page++) {
+        const char *from = keys->pages[page];
+        for (int at = 0; at < count; at += LANES)
+            store(floats + page * count + at, load_fp16(from + 2 * at));
+    }
+    for (int page = 0; page < TILE_PAGES; page++) {
+        int nearest = MIN(MAX(page, keys->first_page), keys->end_page - 1);
+        keys->pages[page] = (const char *)(floats + nearest * count);
+    }
+    keys->is_widened = true;
 }

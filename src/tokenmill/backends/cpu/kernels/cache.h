@@ -8,8 +8,11 @@
 
 #include "runtime.h"
 
+// No pool has this type. It is that of fp16 pages that have been widened for many queries.
+#define CACHE_WIDENED (-1)
+
 INLINE int unit_numbers(int type) { return type == CACHE_BF16 ? 2 : 1; }
-INLINE int unit_bytes(int type) { return type == CACHE_BF16 ? 4 : type == CACHE_FP16 ? 2 : 1; }
+INLINE int unit_bytes(int type) { return type == CACHE_INT8 ? 1 : type == CACHE_FP16 ? 2 : 4; }
 
 INLINE int keys_bytes(const Attention *layer) {
     return PAGE_SIZE * layer->key_width * (layer->cache_type == CACHE_INT8 ? 1 : 2);
