@@ -56,7 +56,7 @@ class _Vocabulary:
     def __init__(self, tokens: list[bytes], end_id: int) -> None:
         self.eos_token_id, self.tokens = end_id, tokens
         self.encode: Callable[[str], list[int]] = lambda _: []
-        self._single_bytes = {token[0]: i for i, token in enumerate(tokens) if len(token) == 1}
+        self.single_bytes = {token[0]: i for i, token in enumerate(tokens) if len(token) == 1}
 
     def __call__(self, text: str) -> list[int]:
         """Tokenizes text that the grammar forces, so that it is spelled as the model expects."""
@@ -74,7 +74,7 @@ class _Vocabulary:
                 size += len(pieces[first])
             if b"".join(pieces[first:]) == wanted:
                 return ids[first:]
-        return [self._single_bytes[byte] for byte in wanted if byte in self._single_bytes]
+        return [self.single_bytes[byte] for byte in wanted if byte in self.single_bytes]
 
 
 def index_vocabulary(tokens: list[bytes], end_ids: list[int]) -> Main:
@@ -83,13 +83,12 @@ def index_vocabulary(tokens: list[bytes], end_ids: list[int]) -> Main:
 
     vocabulary = _Vocabulary(tokens, end_ids[0])
     index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=end_ids)
-    return partial(_serve, vocabulary, index, LLTokenizer("byte"), len(end_ids))
+    return partial(_serve, vocabulary, index, len(end_ids))
 
 
 def _serve(
     vocabulary: _Vocabulary,
     index: "LLTokenizer",
-    byte_index: "LLTokenizer",
     num_end_ids: int,
     parent: Connection,
 ) -> None:
@@ -106,10 +105,10 @@ def _serve(
     limit_memory(MAX_BYTES)
     source, is_new = parent.recv()
     limit_time(COMPILE_SECONDS)
-    if is_new and (objection := _walk(_compile(byte_index, source))):
+    start = _compile(index, source)
+    if is_new and (objection := _walk(start.deep_copy(), list(vocabulary.single_bytes.values()))):
         return parent.send([Mask(objection=objection)])
     limit_time(COMPILE_SECONDS)
-    start = _compile(index, source)
     first = mask_of(start)
     # llguidance stops only after a token, even where the one match is the empty text.
     is_only_empty = start.is_accepting() and int.from_bytes(first.bits).bit_count() <= num_end_ids
@@ -146,13 +145,17 @@ def _compile(index: "LLTokenizer", source: str) -> "LLMatcher":
     return LLMatcher(index, source, log_level=0, limits=limits)
 
 
-def _walk(matcher: "LLMatcher") -> str:
+def _walk(matcher: "LLMatcher", byte_ids: list[int]) -> str:
     """Goes a little way, byte by byte, for an objection while the grammar can still be loosened."""
     if matcher.is_error() or matcher.get_grammar_warnings():
         return matcher.get_error() or matcher.get_grammar_warnings()[0]
     draw = random.Random(0)
+    draw.shuffle(byte_ids)
     for _ in range(_WALKED_BYTES):
-        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:255]) if bias]
-        if not allowed or not matcher.consume_token(draw.choice(allowed)):
+        cut = draw.randint(0, len(byte_ids))
+        allowed = (i for i in byte_ids[cut:] + byte_ids[:cut] if matcher.validate_tokens([i]))
+        if (token_id := next(allowed, None)) is None or not matcher.consume_token(token_id):
             break
+    if not matcher.is_stopped():
+        matcher.compute_bitmask()  # Only a mask shows a dead end, or that masks cost too much.
     return matcher.get_error()
