@@ -17,8 +17,8 @@ _SCHEMA = {
     "properties": {"answer": {"type": "string", "minLength": 400}},
     "required": ["answer"],
 }
-_LONG_TEXT = " ".join(f"Shelf {n} holds {n * 37 % 101} books." for n in range(200))
-"""About 2,500 tokens. The prefix cache holds them, so that the answer is what is timed."""
+_LONG_TEXT = " ".join(f"Shelf {n} holds {n * 37 % 101} books." for n in range(150))
+"""About 2,000 tokens. The prefix cache holds them, so that the answer is what is timed."""
 _WORKLOADS: dict[str, tuple[int, dict[str, Any]]] = {
     "greedy": (1, {"temperature": 0}),
     "sampled": (1, {}),

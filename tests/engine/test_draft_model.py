@@ -197,6 +197,18 @@ def test_a_drafter_with_the_same_scores_is_always_right(async_scheduling, new_ma
     assert drafter.most_unread == 1 + (async_scheduling and not new_matcher)
 
 
+def test_a_budget_for_thinking_makes_drafts_wait_for_the_host_only_near_its_end():
+    class Budget(ToyMatcher):
+        def allowed(self):
+            return super().allowed() if len(self.tokens) >= 20 else None
+
+    rig, drafter = sharing(async_scheduling=True)
+    request = Request(STEM, 30, new_matcher=Budget, free_tokens=20)
+    assert drain(without_ngrams(rig).run(request).generation) == alone(request, 256)
+    assert rig.scheduler.stats.accepted_tokens == rig.scheduler.stats.drafted_tokens > 20
+    assert drafter.most_unread == 2
+
+
 def test_losses_in_a_small_crowd_do_not_stop_the_drafts_of_a_lone_request():
     rig, _ = sharing()
     without_ngrams(rig).add_all([Request((first, 1), 60) for first in range(4)])

@@ -174,9 +174,13 @@ class Sequence:
         forced = max(self.tokens[position + 1], 0)
         return SamplingMetadata(_UNTOUCHED, forced=forced, num_top=self.request.prompt_logprobs)
 
+    def may_be_masked(self, offset: int) -> bool:
+        """Whether a constraint may have a say in the token `offset` places after the next."""
+        return self.matcher is not None and self.length + offset >= self._free_until
+
     def allowed_part(self, draft: list[int], deadline: float) -> list[int]:
         """As much of the draft as the constraint allows, and has masks for by the deadline."""
-        if not (self.matcher and draft):
+        if not (self.matcher and draft and self.may_be_masked(len(draft))):
             return draft
         ahead = self._lookahead
         if not ahead or any(map(ne, ahead.tokens, draft)):
@@ -239,7 +243,7 @@ class Sequence:
         if self._next_sampling:
             sample.sampling = self._next_sampling(self.tokens)
         if self.matcher:
-            ahead = self._lookahead if offset else None
+            ahead = self._lookahead if offset and self.may_be_masked(offset) else None
             sample.allowed = ahead.masks[offset - 1] if ahead else self.matcher.allowed()
         is_early = index < request.min_tokens and not (self.matcher and self.matcher.is_complete())
         sample.banned = request.end_token_ids if is_early else ()

@@ -23,7 +23,7 @@ from tokenmill.weights.weight import AnyWeight
 
 logger = logging.getLogger(__name__)
 
-_MIN_WEIGHTS = 500_000_000
+_MIN_WEIGHTS = 300_000_000
 """A smaller model's copy is wrong too often, and not enough quicker."""
 _MIN_FREE_ROWS = 6
 """With fewer, arithmetic bounds a step, and fewer bits do not shorten it."""

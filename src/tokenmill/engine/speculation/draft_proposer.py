@@ -108,7 +108,8 @@ class DraftProposer:
         host. A constraint rules that out, since its next mask needs the token.
         """
         started = time.perf_counter()
-        runs_ahead = self._runner.is_async and not any(each.matcher for each in sequences)
+        needs_masks = any(each.may_be_masked(made.max_length) for each in sequences)
+        runs_ahead = self._runner.is_async and not needs_masks
         chances = dict.fromkeys(sequences, 1.0)
         step = self._launch(made, chances, None)
         while step:
