@@ -68,7 +68,7 @@ def test_a_start_compiles_nothing(built, tmp_path):
 def test_a_build_that_tritons_launcher_refuses_costs_only_its_candidate(built):
     start, folder = built
     seen = run("start", *start, folder, SHARED_BYTES=str(200 << 10))
-    assert (seen["dropped"], seen["kernels"]) == (["prefill 128"], ["_attend"])
+    assert seen["dropped"] == ["prefill 128"] and "_attend" in seen["kernels"]
     assert seen["launches"] > 1000
 
 

@@ -162,9 +162,10 @@ def _fault_of(choices: Choices, name: str, check: _Check) -> str | None:
     except WrongResultError as error:
         return f"{name} {error}"
     except Exception as error:
-        if not choices.replaceable or isinstance(_cause_of(error), DeviceLostError | MemoryError):
+        cause = _cause_of(error)
+        if not choices.replaceable or isinstance(cause, DeviceLostError | MemoryError):
             raise
-        return f"{name} fails with {type(error).__name__}: {error}"
+        return f"{name} fails with {type(cause).__name__}: {cause}"
     return None
 
 

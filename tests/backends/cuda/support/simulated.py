@@ -3,7 +3,7 @@
 import random
 import weakref
 from dataclasses import replace
-from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -72,10 +72,21 @@ class SimulatedDevice(device_module.Device):
         )
 
     def scaled_matmul(self, *arguments):
-        """By torch's kernel for the CPU, once torch has checked the arguments as for a card."""
-        out, x, x_scales, weight, *rest = map(_without_memory, arguments)
-        torch._scaled_mm(x, weight.T, x_scales, *rest, out_dtype=out.dtype)
-        self.runtime.enqueue(partial(super().scaled_matmul, *arguments), is_kernel=True)
+        """As `matmul`. Torch 2.11 has no kernel for this on the CPU."""
+        check = torch._scaled_mm
+
+        def multiply(*operands, out_dtype, out):
+            check(*map(_without_memory, operands), out_dtype=out_dtype)
+            left, right, left_scales, right_scales, bias = operands
+            shift = 0 if bias is None else bias.double()
+
+            def run():
+                out.copy_(left.double() @ right.double() * left_scales * right_scales + shift)
+
+            self.runtime.enqueue(run, is_kernel=True)
+
+        with mock.patch.object(torch, "_scaled_mm", multiply):
+            super().scaled_matmul(*arguments)
 
     def exchange(self, exchange, x, width):
         out, real = self.empty(len(x), width, dtype=x.dtype), super().exchange
