@@ -11,11 +11,12 @@ import pytest
 
 from tests.models.checkpoints import load
 from tests.support.drafting import always_drafting, answers
+from tests.support.gguf_files import convert, write_gguf
 from tests.support.tiny_models import random_tokens, save_tiny_model
 from tests.support.waiting import wait_until
 from tokenmill import LLM
 from tokenmill.backends.step import SamplingParams
-from tokenmill.engine.engine import Engine
+from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.models import quantized_copy
 from tokenmill.models.quantized_copy import QuantizedCopy, would_pay
@@ -127,7 +128,7 @@ def test_it_waits_while_requests_run(tiny_model):
 def test_a_program_that_ends_does_not_wait_for_it(tiny_model):
     program = f"""
 import threading, tokenmill
-from tokenmill.engine.engine import Engine
+from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.models import quantized_copy as q
 q._MIN_WEIGHTS = q._MIN_FREE_ROWS = 1
 q._REST_PER_WORK, has_begun = 1e9, threading.Event()
@@ -137,3 +138,29 @@ assert has_begun.wait(30)
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
+def test_a_checkpoint_that_is_overwritten_meanwhile_costs_only_the_copy(tmp_path, name, caplog):
+    if name.endswith("gguf"):
+        path = write_gguf(tmp_path / name, *convert("llama", lambda tensor: "F16")[:2])
+    else:
+        path = save_tiny_model(tmp_path)
+    model, quantize = load(path, "cpu"), quantized_copy.quantize_int4
+    engine = Engine(model, EngineOptions(kv_cache_tokens=1024))
+
+    def after_emptying(*arguments):
+        (tmp_path / name).write_bytes(b"")
+        return quantize(*arguments)
+
+    with (
+        closing(QuantizedCopy(model, path)) as copy,
+        patch.object(quantized_copy, "quantize_int4", side_effect=after_emptying) as rounding,
+    ):
+        copy.start(engine.is_idle)
+        assert copy.is_settled.wait(30)
+        assert rounding.called
+        assert not copy.is_ready
+    assert sum(len(update.tokens) for update in engine.submit(Request((1, 2, 3), 5))) == 5
+    engine.shutdown()
+    assert "Serving without a 4-bit copy" in caplog.text

@@ -61,9 +61,9 @@ class QuantizedCopy:
         assert isinstance(model, TunedModel)
         self._model, self._path, self._memory_share = model, path.absolute(), memory_share
         sizes = model.architecture.sizes
-        # A matrix is first rounded to a byte for each weight, and may then be joined to others.
+        # A matrix is read, rounded to a byte for each weight, and maybe joined to others.
         largest = max(each.size for each in sizes.slices.values())
-        self._num_bytes = int(sizes.num_weights * _BYTES_PER_WEIGHT) + 2 * largest
+        self._num_bytes = int(sizes.num_weights * _BYTES_PER_WEIGHT) + 4 * largest
         self._copy: TunedModel | None = None
         self._in_use = threading.Lock()
         self._stopping = threading.Event()
@@ -97,7 +97,8 @@ class QuantizedCopy:
 
     def _stop(self) -> None:
         self._stopping.set()
-        if self._thread:
+        # The collector can close an `LLM` on any thread.
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _run(self, is_idle: Callable[[], bool]) -> None:
@@ -126,8 +127,9 @@ class QuantizedCopy:
             def to_int4(self, values: Tensor, is_table: bool) -> AnyWeight:
                 return quantize_int4(values, is_table, pause)
 
-        naming = architecture.family.naming
-        read = Rounded(open_checkpoint(self._path), naming, architecture.tied, "int4")
+        checkpoint = open_checkpoint(self._path)
+        checkpoint.maps_floats = False
+        read = Rounded(checkpoint, architecture.family.naming, architecture.tied, "int4")
         backend = model.backend.twin()
         try:
             copy = TunedModel(architecture, read, backend, model.info.context_length)

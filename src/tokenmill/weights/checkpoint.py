@@ -86,7 +86,8 @@ class SafetensorsCheckpoint(Checkpoint):
             shape = (info.shape[-2], info.shape[-1])
             return packing.read(replace(parts, expert=expert), shape, info.format)
         self._float_type(name)
-        values = self._stored[name].map()
+        stored = self._stored[name]
+        values = stored.map() if self.maps_floats else stored.copy()
         return Weight(values if expert is None else values[expert])
 
     def main_dtype(self) -> torch.dtype:

@@ -44,6 +44,8 @@ class Checkpoint(ABC):
     be stacked or apart, in any of the spellings of `models/loading/expert_names.py`."""
     notes: Sequence[str] = ()
     """Sentences for the log at set-up: what is widened, and what is stored but not applied."""
+    maps_floats = True
+    """If not, they are copied. A mapped file that someone overwrites kills the process."""
 
     @abstractmethod
     def load(self, name: str, expert: int | None = None) -> AnyWeight:

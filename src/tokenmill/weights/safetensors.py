@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,6 +56,10 @@ class StoredTensor:
         # Early files do not pad their header, and kernels expect aligned numbers.
         aligned = data.clone() if self.start % dtype.itemsize else data
         return aligned.view(dtype).view(self.shape)
+
+    def copy(self) -> Tensor:
+        data = np.fromfile(self.file, np.uint8, self.end - self.start, offset=self.start)
+        return torch.from_numpy(data).view(DTYPES[self.dtype]).view(self.shape)
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -47,8 +47,11 @@ class GgufCheckpoint(Checkpoint):
         source = self._sources[name]
         self._unread.pop(name, None)
         stored, kind = source.stored, source.stored.type.name
-        mapped = np.memmap(stored.file, np.uint8, "c", stored.start, stored.num_bytes)
-        data: Bytes = np.asarray(mapped).reshape(*stored.shape[:-1], -1)
+        data: Bytes = (
+            np.asarray(np.memmap(stored.file, np.uint8, "c", stored.start, stored.num_bytes))
+            if self.maps_floats
+            else np.fromfile(stored.file, np.uint8, stored.num_bytes, offset=stored.start)
+        ).reshape(*stored.shape[:-1], -1)
         if data.ndim == 3 and expert is not None:
             data, expert = data[expert], None
         rows = (
