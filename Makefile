@@ -5,6 +5,7 @@ INSTALLED := .venv/installed
 IMAGE_PYTHON ?= python3.12
 IMAGE_VENV ?= .venv-image
 BARE_VENV ?= .venv-bare
+CLIENTS ?= .venv-clients
 COG ?= cog
 STAGE := .cog/push
 CONFIG = $(lastword cog.yaml $(filter %.yaml,$(ARGS)))
@@ -20,7 +21,7 @@ PYTEST := pytest --numprocesses=2 --dist=loadgroup
 export RUN_PROMPT := $(value PROMPT)
 unexport PROMPT
 
-.PHONY: run install test test-sanitized test-slow test-cog test-image test-bare lint test-cuda test-families soak peers bench push
+.PHONY: run install test test-sanitized test-slow test-cog test-clients test-image test-bare lint test-cuda test-families soak peers bench push
 
 run: $(INSTALLED)
 	@$(BIN)/tokenmill predict -i "prompt=$$RUN_PROMPT"
@@ -39,6 +40,9 @@ test-sanitized: $(INSTALLED)
 
 test-cog: $(INSTALLED)
 	TEST_COG=1 $(BIN)/pytest tests/image --capture=no --timeout=3600 $(ARGS)
+
+test-clients: $(INSTALLED) $(CLIENTS)/installed
+	TEST_CLIENTS=$(CLIENTS) $(BIN)/pytest tests/clients --capture=no $(ARGS)
 
 test-image: $(IMAGE_VENV)/installed
 	$(PYTEST_ENV) $(IMAGE_VENV)/bin/$(PYTEST) $(ARGS)
@@ -100,6 +104,13 @@ $(IMAGE_VENV)/installed: pyproject.toml requirements.txt requirements-dev.txt
 	$(IMAGE_PYTHON) -m venv $(IMAGE_VENV)
 	grep -Ev '^(torch|triton)==' requirements-dev.txt > $(IMAGE_VENV)/tools.txt
 	$(IMAGE_VENV)/bin/pip install --quiet --requirement requirements.txt --requirement $(IMAGE_VENV)/tools.txt --editable .
+	touch $@
+
+$(CLIENTS)/installed: tests/clients/requirements.txt tests/clients/package.json
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json $(CLIENTS)
+	npm install --prefix $(CLIENTS) --no-audit --no-fund
 	touch $@
 
 $(BARE_VENV)/installed: requirements-bare.txt

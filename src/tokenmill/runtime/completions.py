@@ -89,7 +89,13 @@ class CompletionWriter:
         if self._is_chat:
             content = answer.content or (None if fields else "")
             fields = {
-                "message": {"role": "assistant", "content": content, "refusal": None} | fields
+                "message": {
+                    "role": "assistant",
+                    "content": content,
+                    "refusal": None,
+                    "annotations": [],
+                }
+                | fields
             }
         return self._choice(index, answer, fields)
 
