@@ -39,7 +39,7 @@ def ranked(records: Iterable[Record]) -> Iterator[tuple[str, str, list[tuple[str
 
 def rewrite(path: Path, records: list[Record], card_name: str) -> None:
     """Replaces earlier timings of these operations on such a card, and keeps all other lines."""
-    cards = next((str(each["listed_as"]) for each in records if "listed_as" in each), "")
+    cards = next((str(each["capability"]) for each in records if "capability" in each), "")
     new = [
         [operation, cards, span, candidate, card_name]
         for operation, span, best in ranked(records)
@@ -47,6 +47,8 @@ def rewrite(path: Path, records: list[Record], card_name: str) -> None:
     ]
     with path.open(newline="") as file:
         header, *old = csv.reader(file)
+    if not any(cards in line[1].split() for line in old):
+        raise SystemExit(f"sm_{cards} shares another card's lines, so {path.name} stays as it is.")
     kept = [line for line in old if not (line[-1] and line[:2] in (each[:2] for each in new))]
     with path.open("w", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows([header, *new, *kept])

@@ -15,7 +15,7 @@ from tests.support.quantized import random_quantized
 from tokenmill.backends.cuda import trials
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import Card, Sizes
-from tokenmill.backends.cuda.choices import Candidate, Choices, listed_as, read_table
+from tokenmill.backends.cuda.choices import Candidate, Choices, read_table
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.layer_checks import LayerChecks, batch_of, noise, own_cache
 from tokenmill.backends.cuda.precompile import DryDevice, building
@@ -117,7 +117,7 @@ def tune(job: Job, plan: Plan, where: torch.device) -> Iterator[Record]:
         # The interpreter gets one layer for each operation.
         for prefix, trial in layers if on_card else dict(layers).items():
             for num_rows in steps.get(prefix, plan.tuned_rows):
-                about = {"layer": f"{trial.name}, {kind}", "listed_as": listed_as(device.card)}
+                about = {"layer": f"{trial.name}, {kind}", "capability": device.card.capability}
                 bench = _Bench(device, sizes, trial, num_rows, max(most, plan.context_length))
                 for record in bench.race(prefix):
                     yield about | record

@@ -93,7 +93,7 @@ def test_every_job_passes_at_toy_size_and_is_in_the_report(start, tmp_path):
 
 def test_tuning_puts_the_quickest_right_candidates_first_and_replaces_only_its_own_lines(tmp_path):
     def race(rows, **results):
-        about = {"operation": "linear fp4", "listed_as": 90, "rows": rows, "layer": "one"}
+        about = {"operation": "linear fp4", "capability": 90, "rows": rows, "layer": "one"}
         return [about | {"candidate": name} | result for name, result in results.items()]
 
     def chosen(capability, rows):
@@ -107,6 +107,8 @@ def test_tuning_puts_the_quickest_right_candidates_first_and_replaces_only_its_o
     table.rewrite(copy, records, "H100")
     assert [chosen(90, rows) for rows in (1, 8, 9, 4096)] == ["b", "b", "a", "a"]
     assert chosen(80, 8) == usual and read_table(copy)[3:] == read_table()
+    with pytest.raises(SystemExit, match="sm_86 shares"):
+        table.rewrite(copy, [each | {"capability": 86} for each in records], "A10")
 
 
 def test_a_run_that_is_killed_keeps_its_figures_leaves_no_child_and_resumes(start):

@@ -226,7 +226,7 @@ class CudaBackend:
         return None
 
     def cache_budget(self, forward: Forward, context_length: int) -> CacheBudget:
-        """Measured with every graph in place, after which a step needs no further memory."""
+        """Measured with every graph captured. Uploading the larger ones takes from the headroom."""
         self._prepare(forward, context_length)
         reserved = self._device.card.headroom_bytes + len(self._shares) * _ALLOCATION_SLACK
         pools: tuple[Pool, ...] = ("pages", "window_pages", "states")

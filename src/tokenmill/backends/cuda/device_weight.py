@@ -14,6 +14,8 @@ from tokenmill.weights.weight import AnyWeight, Weight
 
 NUMBERS_AT_ONCE = 1 << 24
 """Bounds the temporaries of loading and of checking."""
+SPARE_SCALES = 256
+"""Torch's FP8 product has read a whole tile of scales, past the last row (pytorch#133334)."""
 
 
 @dataclass(slots=True)
@@ -50,7 +52,8 @@ class DeviceWeight:
             made = cls(values.zero_(), width, depth, layout=layout, regular=regular)
             made.takes_fp8 = weight.format.has_fp8_activations
             if made.takes_fp8 and not weight.format.group_size:
-                made.row_scales = device.empty(1, height, dtype=torch.float32).zero_()
+                room = device.empty(height + SPARE_SCALES, dtype=torch.float32).zero_()
+                made.row_scales = room[:height].view(1, height)
             return made
         if weight.format != "int8":
             return cls(device.empty(height, depth).zero_(), width, depth)

@@ -95,7 +95,7 @@ class CompilingDevice(SimulatedDevice):
 
 
 def attention_specs(card):
-    """Llama 3 8B's, Gemma 4's two, gpt-oss's, and two odd ones.
+    """Llama 3 8B's, Gemma 4's two, gpt-oss's, two odd ones, and Qwen 3.5 27B's.
 
     Attention is slow to compile. So one card takes them all, and the widest go to the cards
     whose shared memory they fill.
@@ -113,8 +113,9 @@ def attention_specs(card):
         AttentionSpec(64, 8, 64, 0.1, window=128, kv_cache_dtype=torch.int8, sinks=torch.ones(64)),
         AttentionSpec(28, 4, 80, 0.1, rotary(16), query_scales=torch.ones(_CONTEXT_LENGTH)),
         AttentionSpec(30, 15, 112, 0.1, rotary(56), 4096, 50.0, skips_first=True),
+        AttentionSpec(24, 4, 256, 0.1, rotary(32)),
     ]
-    return specs[: {90: 6, 75: 3, 89: 3, 80: 2}.get(card.capability, 1) if RUNS_SLOW else 1]
+    return specs[: {90: 7, 75: 3, 89: 3, 80: 2}.get(card.capability, 1) if RUNS_SLOW else 1]
 
 
 def _prepare_every_layer(device, spec):

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.device_weight import SPARE_SCALES
 
 _LARGEST = tl.constexpr(448.0)
 
@@ -15,7 +16,8 @@ def round_to_fp8(device: Device, x: Tensor, group: int | None = None) -> tuple[T
     num_rows, width = x.shape
     block = max(triton.next_power_of_2(width), group or 0)
     codes = device.empty(num_rows, width, dtype=torch.float8_e4m3fn)
-    scales = device.empty(num_rows, -(-width // (group or block)), dtype=torch.float32)
+    num_groups = -(-width // (group or block))
+    scales = device.empty(num_rows + SPARE_SCALES, num_groups, dtype=torch.float32)[:num_rows]
     device.launch(
         _round_to_fp8,
         (num_rows,),
