@@ -74,6 +74,18 @@ def test_it_agrees_with_the_reference_and_no_sequence_changes_another(path, name
     check(path, SPECS[name], table_for(SPECS[name]))
 
 
+def test_a_sequence_of_several_blocks_and_tasks(path):
+    spec, rows = SPECS["bert"], [np.arange(2100, dtype=np.int32)]
+    table, batch = noise(2100, 192), packed_batch(rows, rows, rows)
+    expected, found = compiled(ReferenceBackend(), spec, table)(batch, lambda: None), set()
+    for threads in (1, 3):
+        with closing(CpuBackend(BackendOptions(threads=threads), path)) as backend:
+            actual = compiled(backend, spec, table)(batch, lambda: None)
+        found.add(actual.tobytes())
+    assert len(found) == 1
+    assert np.linalg.norm(actual - expected) < 2e-3 * np.linalg.norm(expected)
+
+
 def test_equal_keys_with_the_largest_values_overflow_no_sum(path):
     spec = SPECS["bert"]
     check(path, spec, torch.full_like(table_for(spec), 3.0))

@@ -6,6 +6,9 @@
 
 #include "runtime.h"
 
+// An attention's block may be larger, up to so many scores for each head.
+#define BLOCK_SCORES (2 << 20)
+
 static double now(void) {
     struct timespec clock;
     clock_gettime(CLOCK_MONOTONIC, &clock);
@@ -47,8 +50,9 @@ EXPORT bool tokenmill_encode(const Runtime *runtime, const EncoderStage *stages,
         const EncoderStage *stage = stages + progress->stage;
         int num_rows = stage->ops->is_on_logit_rows ? step->num_logit_rows : step->num_rows;
         int left = num_rows - progress->row;
+        int most = MAX(block_rows, stage->ops->kind == OP_PACKED ? BLOCK_SCORES / num_rows : 0);
         // Blocks are of even size, in whole vectors of queries.
-        int count = ceil_div(ceil_div(left, ceil_div(left, block_rows)), 16) * 16;
+        int count = ceil_div(ceil_div(left, ceil_div(left, most)), 16) * 16;
         run_block(runtime, stage, *step, progress->row, MIN(count, left));
         progress->row += count;
         if (count >= left) *progress = (Progress){progress->stage + 1};

@@ -6,7 +6,9 @@
 #include "dot.h"
 
 #define KEY_TILE 64
-#define MAX_QUERIES 256
+// Every task rounds the keys and values again, so it takes many queries, if all threads get some.
+#define MIN_QUERIES 128
+#define MAX_QUERIES 1024
 // The registers hold sums for this many keys or dimensions, for each of GROUP vectors of queries.
 #define SPAN (LANES == 16 ? 8 : 4)
 #define GROUP (LANES == 16 ? 3 : 2)
@@ -337,14 +339,16 @@ static void attend_piece(const void *all, int task, int thread) {
 void attend_packed(const Call *call, int first_row) {
     const int32_t *starts = call->step->row_starts;
     int sequence = owner_of(starts, call->step->num_sequences, first_row), count = 0;
+    int num_heads = ((const PackedAttention *)call->op->layer)->num_heads;
+    int share = ceil_div(call->num_rows, ceil_div(6 * call->runtime->num_threads, num_heads));
+    int most = MIN(MAX(ceil_div(share, LANES) * LANES, MIN_QUERIES), MAX_QUERIES);
     Piece pieces[call->num_rows];
     for (int row = first_row, end_row = row + call->num_rows; row < end_row; count++) {
         if (row == starts[sequence + 1]) sequence++;
         int start = starts[sequence], stop = starts[sequence + 1];
-        int end = MIN(MIN(stop, end_row), row + MAX_QUERIES);
+        int end = MIN(MIN(stop, end_row), row + most);
         pieces[count] = (Piece){start, stop - start, row - start, end - start};
         row = end;
     }
-    int num_heads = ((const PackedAttention *)call->op->layer)->num_heads;
     pool_run(call->runtime->pool, attend_piece, &(Work){call, pieces}, count * num_heads);
 }
