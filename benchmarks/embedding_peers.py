@@ -70,7 +70,8 @@ def openvino(model: str, folder: Path, bits: int, threads: int) -> Variants:
 
         return run
 
-    if file := _onnx_file(model, bits):
+    # Its quick way with 8 bits needs calibration. On ONNX Runtime's file it is slower than floats.
+    if bits == 16 and (file := _onnx_file(model, bits)):
         yield from _padded(folder, partial(session, file), threads, "")
 
 

@@ -41,11 +41,11 @@ _REST_SECONDS = 0.25
 
 
 def passages(count: int) -> list[str]:
-    """From Python's own manual: 5 to 150 words, of which the median has 50."""
+    """From Python's own manual: 5 to 130 words, of which the median has 50."""
     words = [word for word in english().split() if word.strip(".,").isalpha()]
     random = np.random.default_rng(0)
-    lengths = np.clip(random.lognormal(np.log(50), 0.7, count), 5, 150).astype(int)
-    starts = random.integers(len(words) - 150, size=count)
+    lengths = np.clip(random.lognormal(np.log(50), 0.7, count), 5, 130).astype(int)
+    starts = random.integers(len(words) - 130, size=count)
     return [" ".join(words[at : at + n]) for at, n in zip(starts, lengths, strict=True)]
 
 
