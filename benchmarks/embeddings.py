@@ -64,7 +64,7 @@ def all_of(texts: list[str], embed: Embed) -> float:
 
 
 def speed(options: argparse.Namespace) -> None:
-    """Each peer runs at the setting that was quickest in a short trial."""
+    """Each peer runs at the setting that was quickest in short trials."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     folder, texts = find_model(options.model), passages(options.passages)
     ours = LLM(folder, quantize="int8" if options.bits == 8 else None).embed
@@ -79,7 +79,10 @@ def speed(options: argparse.Namespace) -> None:
             if cosines(embed(trial[:4]), expected[:4]).min() < 0.95:
                 raise RuntimeError(f"{peer}, {name}, gives other vectors.")
         for workload, (try_out, measure, rounds) in workloads.items() if variants else ():
-            best = min(variants, key=lambda name: try_out(variants[name]))
+            times = {name: try_out(embed) for name, embed in variants.items()}
+            for name in sorted(times, key=times.get)[:4] * 2:  # One trial is too noisy to choose.
+                times[name] = min(times[name], try_out(variants[name]))
+            best = min(times, key=times.get)
             lead, own = _compare(measure, variants[best], ours, rounds)
             verdict = "met" if statistics.median(lead) >= TARGETS[peer] else "MISSED"
             print(

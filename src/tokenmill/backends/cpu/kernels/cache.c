@@ -31,7 +31,7 @@ static Angles angles_of(const Attention *layer, const Step *step, int row, float
     return (Angles){room, room + pairs};
 }
 
-static void rotate(int pairs, const float *cos, const float *sin, float *x) {
+void rotate(int pairs, const float *cos, const float *sin, float *x) {
     int at = 0;
     for (; at + LANES <= pairs; at += LANES) {
         Floats low = load(x + at), high = load(x + pairs + at);

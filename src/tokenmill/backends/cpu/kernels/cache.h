@@ -39,3 +39,6 @@ INLINE uint32_t *query_of(Rows queries, const Attention *layer, int row, int hea
 INLINE int query_bytes(const Attention *layer) {
     return layer->key_width * (layer->cache_type == CACHE_BF16 ? 2 : 4);
 }
+
+// Turns dimension `i` of a head with `i + pairs`, in place.
+void rotate(int pairs, const float *cos, const float *sin, float *x);

@@ -3,6 +3,7 @@
 // Each lane is one query, so a softmax needs no sum across lanes, and keys and values are read a
 // word at a time in their own order. Tiles of keys start at the sequence's start, so no query's
 // result depends on the queries beside it.
+#include "cache.h"
 #include "dot.h"
 
 #define KEY_TILE 64
@@ -89,21 +90,10 @@ INLINE Floats pair_up(Floats low, Floats high) {
 static void turn_head(const PackedAttention *layer, const Norm *norm, const float *from,
                       int position, float *x) {
     int size = layer->head_dim, pairs = layer->num_rotary_pairs;
-    _Alignas(64) float normal[size + 2 * LANES];
-    if (norm) normalize(norm, from, normal, size), from = normal;
-    const float *cos = layer->cos + (int64_t)position * pairs;
-    const float *sin = layer->sin + (int64_t)position * pairs;
-    int at = 0;
-    for (; at + LANES <= pairs; at += LANES) {
-        Floats low = load(from + at), high = load(from + pairs + at);
-        store(x + at, low * load(cos + at) - high * load(sin + at));
-        store(x + pairs + at, high * load(cos + at) + low * load(sin + at));
-    }
-    for (; at < pairs; at++) {
-        x[at] = from[at] * cos[at] - from[pairs + at] * sin[at];
-        x[pairs + at] = from[pairs + at] * cos[at] + from[at] * sin[at];
-    }
-    for (at = 2 * pairs; at < size; at++) x[at] = from[at];
+    if (norm) normalize(norm, from, x, size);
+    else for (int at = 0; at < size; at += LANES) store(x + at, load(from + at));
+    int64_t angles = (int64_t)position * pairs;
+    if (pairs) rotate(pairs, layer->cos + angles, layer->sin + angles, x);
 }
 
 // Rounds `count` queries or keys to `words`, and zeros up to a whole vector of them. Both sides
