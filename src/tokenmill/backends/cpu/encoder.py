@@ -22,7 +22,8 @@ from tokenmill.backends.protocol import AttentionSpec, Pause
 from tokenmill.backends.step import Batch
 
 _ROWS_PER_THREAD = 144
-"""So many rows of a small model's activations fit a core's L2 cache."""
+"""So many rows of a small model's activations fit a core's L2 cache. A multiple of 16, to which
+the kernels round a block up."""
 _UNLIMITED = 1 << 30
 _SLICE_SECONDS = 0.02
 _SHARE_OF_WAIT = 0.5

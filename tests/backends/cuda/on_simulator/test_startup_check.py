@@ -404,6 +404,7 @@ def test_a_card_that_is_not_there_is_named(device, load):
         load("cuda", device_index=1)
 
 
+@slow_to_interpret
 def test_a_reranker_is_checked_and_served(device, made_up_model_passes, tmp_path):
     folder, texts = save_tiny_reranker(tmp_path, num_hidden_layers=1), random_texts(9, 4)
     scores = [
