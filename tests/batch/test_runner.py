@@ -54,7 +54,7 @@ def test_a_data_set_s_columns_are_carried_to_the_output(service, tmp_path):
 
 
 def test_a_bad_request_gets_an_error_line(service):
-    urls = ("/v1/chat/completions", "/v1/embeddings", ["a list"])
+    urls = ("/v1/chat/completions", "/v1/moderations", ["a list"])
     typo, *refused, good = answers(
         service, {"promt": "Hi"}, *(openai_line("c", url) for url in urls), INPUTS
     )

@@ -17,6 +17,7 @@ LISTS = {
     "tools": [{"name": "a"}, {"name": "b"}],
     "stop_token_ids": [1, 2],
     "prompt_token_ids": [1, 2],
+    "texts": ["a,b", ""],
 }
 
 

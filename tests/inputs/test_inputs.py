@@ -63,7 +63,7 @@ BAD_VALUES = [
     ("max_tokens", 0, "but is 0"),
     ("logprobs", 21, "20"),
     ("time_limit", 0, "greater than 0"),
-    ("truncate", "right", "'off' or 'left'"),
+    ("truncate", "both", "'off', 'left' or 'right'"),
     ("dry_run", 1, "boolean"),
     ("prompt", b"bytes", "string"),
     ("prompt", "a\ud800", "surrogate"),

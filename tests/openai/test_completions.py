@@ -120,4 +120,4 @@ def test_a_request_runs_without_the_web_server(client, service):
     assert (status, reply["choices"]) == (200, send(client, CHAT, body).json()["choices"])
     bad = body | {"top_p": 2}
     assert asyncio.run(respond(service, CHAT, bad)) == (400, send(client, CHAT, bad).json())
-    assert asyncio.run(respond(service, "/v1/embeddings", body))[0] == 404
+    assert asyncio.run(respond(service, "/v1/moderations", body))[0] == 404
