@@ -10,6 +10,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.doc_examples import doc_examples
 from tests.support.hub import model_folder
 from tests.support.tiny_encoders import relative_errors
 from tokenmill import LLM, RequestError, SetupError
@@ -123,6 +124,11 @@ def test_the_inputs_of_a_prediction_give_the_same_numbers_as_json(llm):
     order = sorted(range(3), key=lambda index: -scores[index])
     expected = [{"index": index, "relevance_score": scores[index]} for index in order]
     assert json.loads(ranked.text)["results"] == expected
+
+
+def test_the_examples_in_the_docs(llm):
+    embedded, ranked = (json.loads(e.text) for e in llm.batch(doc_examples("embeddings.md")))
+    assert (len(embedded["data"][0]["embedding"]), len(ranked["results"])) == (32, 2)
 
 
 def test_each_model_says_what_it_is_for(llm, embedder, tiny_model):

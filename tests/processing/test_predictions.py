@@ -58,9 +58,10 @@ def test_an_example_in_the_docs(inputs, predict):
 
 
 def test_every_input_has_an_example_in_the_docs():
-    shown = [*EXAMPLES, *doc_examples("images.md")]
+    shown = [*EXAMPLES, *doc_examples("images.md"), *doc_examples("embeddings.md")]
     # A tensor is no JSON literal, so images.md has its examples in Python.
-    expected = Inputs.model_fields.keys() - {"prompt_embeds"}
+    # The model that runs the examples cannot fill in the middle.
+    expected = Inputs.model_fields.keys() - {"prompt_embeds", "suffix"}
     assert {name for inputs in shown for name in inputs} == expected
 
 
