@@ -217,3 +217,21 @@ def test_an_item_cannot_be_named_twice(client):
     [item] = respond(client, max_output_tokens=2).output
     with pytest.raises(openai.BadRequestError, match="twice"):
         respond(client, [{"type": "item_reference", "id": item.id}] * 2)
+
+
+@pytest.mark.parametrize("value", [float("nan"), "é" * 1_000_001], ids=["nan", "long"])
+def test_nothing_is_repeated_unchecked(client, value):
+    hidden = {"type": "function", "name": "g", "description": value}
+    choice = {"type": "allowed_tools", "mode": "none", "tools": [{"name": "weather"}]}
+    body = LEAST[RESPONSES] | {"tools": [FUNCTION], "tool_choice": choice}
+    repeated = send(client, RESPONSES, body).json()
+    cases = [{name: value} for name in repeated.keys() - {"model", "service_tier"}] + [
+        {"tools": [FUNCTION, hidden]},
+        {"tools": [FUNCTION, {"type": "namespace", "name": "n", "tools": [hidden]}]},
+        {"tool_choice": choice | {"a": value}},
+        {"reasoning": {"summary": value}},
+        {"text": {"format": {"type": "text", "a": value}}},
+    ]
+    assert repeated["status"] == "incomplete"
+    for fields in cases:
+        assert send(client, RESPONSES, body | fields).status_code == 400, list(fields)

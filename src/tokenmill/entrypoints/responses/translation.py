@@ -10,6 +10,7 @@ from tokenmill.entrypoints.responses.items import full_name, messages_of
 from tokenmill.entrypoints.responses.store import History, Store, size_of
 from tokenmill.inputs.hints import ignore_hint
 from tokenmill.inputs.json_values import read_json
+from tokenmill.inputs.tools import MAX_SCHEMA_CHARACTERS
 from tokenmill.runtime.completions import Json
 
 RESPONSES_PATH = "/v1/responses"
@@ -68,6 +69,8 @@ def read_response_request(store: Store, body: object) -> ResponseRequest:
 
     namespaced: dict[object, Json] = {}
     functions = dict(_functions(fields.pop("tools", []), namespaced))
+    # The chat never sees those that `allowed_tools` leaves out, but the response repeats them.
+    _require_json("tools", list(functions.values()))
     fields["tools"] = [{"type": "function", "function": each} for each in functions.values()]
     names |= {f"tools[{index}]": place for index, place in enumerate(functions)}
     match fields.get("tool_choice"):
@@ -91,11 +94,15 @@ def _echoed(name: str, value: object) -> object:
     """Nothing else checks some of these, and each is held until the response ends."""
     if size_of(value) > _MAX_ECHOED_BYTES:
         raise bad_field(name, f"{name} takes more than {_MAX_ECHOED_BYTES // 1024} KiB. Cut it.")
+    _require_json(name, [value])
+    return _ECHOED[name] | value if name == "reasoning" and isinstance(value, dict) else value
+
+
+def _require_json(name: str, values: list[object]) -> None:
     try:
-        read_json([value])
+        read_json(values, MAX_SCHEMA_CHARACTERS)
     except ValueError as error:
         raise bad_field(name, f"{name} {error}.") from None
-    return _ECHOED[name] | value if name == "reasoning" and isinstance(value, dict) else value
 
 
 def _earlier(store: Store, response_id: object) -> History:
