@@ -92,7 +92,8 @@ def as_request_error(error: BaseException, doing: str) -> RequestError:
 
 def log_server_fault(error: RequestError, *, may_quote_caller: bool = False) -> None:
     """Logs the tracebacks behind an E2xxx, once; without their texts if those may be private."""
-    if error.is_logged or not error.code.is_server_fault:
+    # A full queue is no fault, and clients that retry would flood the log.
+    if error.is_logged or not error.code.is_server_fault or error.code is Code.OVERLOADED:
         return
     error.is_logged = True
     lines = [f"{error}\n"]
