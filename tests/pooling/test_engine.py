@@ -122,6 +122,19 @@ def test_large_requests_cannot_fill_the_queue_for_small_ones(rig):
     assert not engine.submit(texts(*range(17))).done()
 
 
+def test_one_caller_takes_neither_another_s_places_nor_its_share(rig):
+    model, engine = rig
+    greedy = [engine.submit(texts(*[1] * 40), "greedy") for _ in range(2)]
+    greedy += [engine.submit(texts(*[1] * 16), "greedy") for _ in range(2)]
+    with pytest.raises(RequestError, match="E2001"):
+        engine.submit(texts(1), "greedy")
+    other = engine.submit(texts(*[2] * 40), "other")
+    model.go.set()
+    for each in (other, *greedy):
+        each.result(60)
+    assert 18 <= sum(step.count(2) for step in model.steps[1:11]) <= 22
+
+
 def test_a_shutdown_fails_what_outlasts_its_grace(rig):
     model, engine = rig
     endless = engine.submit(texts(ENDLESS, length=9))

@@ -1,6 +1,8 @@
 """Embeddings and reranking through HTTP, Cog, batches and the command line."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import httpx2
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from tests.openai.calls import KEY, serving
 from tests.support.batches import openai_line, write_lines
 from tests.support.server import running_server
+from tests.support.waiting import wait_until
 from tokenmill.entrypoints.batch.input_file import InputFile
 from tokenmill.entrypoints.batch.runner import answer_lines
 from tokenmill.entrypoints.cli import inspect
@@ -24,9 +27,9 @@ def client(llm):
         yield client
 
 
-def post(client, path, **body):
+def post(client, path, key=KEY, **body):
     url = client.base_url.copy_with(path=path)
-    reply = httpx2.post(str(url), json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
+    reply = httpx2.post(str(url), json=body, headers={"Authorization": f"Bearer {key}"}, timeout=60)
     return reply.status_code, reply.json()
 
 
@@ -91,6 +94,25 @@ def test_other_servers_ways_to_truncate(client, llm, spelling):
 def test_a_bad_body_gets_a_code_and_the_field_s_name(client, path, body, status, param, code):
     found, reply = post(client, f"/v1/{path}", **body)
     assert (found, reply["error"]["param"], reply["error"]["code"]) == (status, param, code)
+
+
+@pytest.mark.parametrize(("places", "engine_places"), [(1, 9), (9, 1)])
+def test_a_full_queue_is_one_key_s_and_no_fault(llm, monkeypatch, caplog, places, engine_places):
+    engine, go = llm._service.pooler_for("embed").engine, Event()
+    run, settings = engine._model.run, Settings(api_key=[KEY, f"{KEY}2"])
+    monkeypatch.setattr(engine._model, "run", lambda *given: go.wait(60) and run(*given))
+    monkeypatch.setattr(engine, "_max_queue", engine_places)
+    with serving(llm._service, settings, max_queue=places) as (client, _):
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(post, client, "/v1/embeddings", input=["a"] * 17)
+            wait_until(lambda: engine._live)
+            status, refusal = post(client, "/v1/embeddings", input="a")
+            other = pool.submit(post, client, "/v1/embeddings", f"{KEY}2", input=["a"] * 17)
+            wait_until(lambda: len(engine._live) == 2 or other.done())
+            go.set()
+        assert (status, first.result()[0], other.result()[0]) == (429, 200, 200)
+    assert refusal["error"]["message"].endswith("The queue is full. A retry in a moment can help.")
+    assert "Traceback" not in caplog.text
 
 
 def test_every_model_is_listed_and_counts_its_own_tokens(client):

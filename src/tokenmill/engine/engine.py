@@ -124,12 +124,10 @@ class Engine:
         with self._changed:
             if self._refusal:
                 raise RequestError(Code.ENGINE_ERROR, self._refusal)
-            excess = (num_waiting := self._num_waiting()) + len(sequences) - limit
+            excess = self._num_waiting() + len(sequences) - limit
             if excess > 0 and excess > self._num_uncounted(sequences):
                 raise RequestError(
-                    Code.OVERLOADED,
-                    f"The queue is full, with {num_waiting} requests waiting. "
-                    "A retry in a moment can help.",
+                    Code.OVERLOADED, "The queue is full. A retry in a moment can help."
                 )
             if not self._live:
                 self._changed.notify_all()

@@ -3,6 +3,7 @@
 import heapq
 import threading
 import time
+from collections import Counter
 from collections.abc import Container, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
@@ -28,6 +29,7 @@ _SHUTTING_DOWN = "The server is shutting down. A retry on another server can hel
 class _Job:
     texts: Sequence[Text]
     results: Floats
+    caller: str | None
     future: Future[Floats] = field(default_factory=Future)
     num_taken: int = 0
     num_done: int = 0
@@ -38,41 +40,43 @@ _Step = list[tuple[_Job, int]]
 
 
 class PoolingEngine:
-    """Requests get equal shares of the tokens. Every method is safe on any thread."""
+    """Callers get equal shares of the tokens, as do one caller's requests. Safe on any thread."""
 
     def __init__(self, model: PoolingModel, max_queue: int) -> None:
-        """Owns the model."""
+        """Owns the model. `max_queue` is for each caller, so that none can lock another out."""
         self._model, self._max_queue = model, max_queue
         self._changed = threading.Condition()
         self._live: set[_Job] = set()
         self._queue: list[tuple[int, int, _Job]] = []
         """A heap, by the `_clock` at which each one's next text is due."""
         self._clock, self._arrivals = 0, count()
-        self._num_texts = self._num_running = self._num_tokens = 0
+        self._num_jobs, self._num_texts = Counter[str | None](), Counter[str | None]()
+        self._num_running = self._num_tokens = 0
         self._refusal: str | None = None
         self._fault: str | None = None
         self._has_stopped, self._moved_at = False, 0.0
         self._thread = threading.Thread(target=self._loop, name="tokenmill-pooling", daemon=True)
         self._thread.start()
 
-    def submit(self, texts: Sequence[Text]) -> Future[Floats]:
+    def submit(self, texts: Sequence[Text], caller: str | None = None) -> Future[Floats]:
         """Gives a row for each text, or a `RequestError`. Cancelling the future ends the work."""
-        job = _Job(texts, np.empty((len(texts), self._model.width), np.float32))
+        job = _Job(texts, np.empty((len(texts), self._model.width), np.float32), caller)
         if not texts:
             job.future.set_result(job.results)
             return job.future
         with self._changed:
             if self._refusal:
                 raise RequestError(Code.ENGINE_ERROR, self._refusal)
-            is_full = self._num_texts >= self._max_queue * _TEXTS_PER_PLACE
-            if len(self._live) >= self._max_queue or (is_full and len(texts) > _SMALL_REQUEST):
+            is_full = self._num_texts[caller] >= self._max_queue * _TEXTS_PER_PLACE
+            if self._num_jobs[caller] >= self._max_queue or (
+                is_full and len(texts) > _SMALL_REQUEST
+            ):
                 raise RequestError(
-                    Code.OVERLOADED,
-                    f"The queue is full, with {self._num_texts} texts in {len(self._live)} "
-                    "requests. A retry in a moment can help.",
+                    Code.OVERLOADED, "The queue is full. A retry in a moment can help."
                 )
             self._live.add(job)
-            self._num_texts += len(texts)
+            self._num_jobs[caller] += 1
+            self._num_texts[caller] += len(texts)
             self._enqueue(job)
             job.future.add_done_callback(lambda _: self._retire(job))
             self._changed.notify_all()
@@ -96,13 +100,14 @@ class PoolingEngine:
         self._thread.join(_JOIN_SECONDS)
 
     def _enqueue(self, job: _Job) -> None:
-        due = self._clock + len(job.texts[job.num_taken].token_ids)
+        due = self._clock + len(job.texts[job.num_taken].token_ids) * self._num_jobs[job.caller]
         heapq.heappush(self._queue, (due, next(self._arrivals), job))
 
     def _retire(self, job: _Job) -> None:
         with self._changed:
             self._live.remove(job)
-            self._num_texts -= len(job.texts)
+            self._num_jobs[job.caller] -= 1
+            self._num_texts[job.caller] -= len(job.texts)
             if job.num_taken < len(job.texts):
                 self._queue = sorted(each for each in self._queue if each[2] is not job)
             if self._refusal:

@@ -131,7 +131,7 @@ class TextPrediction(Prediction):
                 yield False
         self.metrics["input_token_count"] = sum(len(text.token_ids) for text in texts)
         self._request.texts.clear()
-        self._future = pooler.engine.submit(texts)
+        self._future = pooler.engine.submit(texts, self._caller.name)
         if self._is_cancelled:
             self._future.cancel()
         if self._service.telemetry:

@@ -89,7 +89,7 @@ async def _metrics(service: Service, request: Request) -> Response:
 class _Routes:
     def __init__(self, service: Service, max_queue: int, uploads: Uploads, num_keys: int) -> None:
         self._service, self._max_queue, self._uploads = service, max_queue, uploads
-        self._num_validating = self._num_streams = 0
+        self._num_admitted, self._num_streams = Counter[str | None](), 0
         self._num_keys, self._num_open = num_keys, Counter[str | None]()
         self._stores = stores_for(num_keys)
 
@@ -107,7 +107,8 @@ class _Routes:
 
     async def pool(self, path: str, request: Request) -> Response:
         async with self._admitted(request, partial(TextCall.read, path)) as call:
-            pooled = await while_connected(request.receive, call.run(self._service))
+            work = call.run(self._service, caller_of(request))
+            pooled = await while_connected(request.receive, work)
         return json_in_pieces(call.reply(pooled))
 
     async def tokenize(self, request: Request) -> Response:
@@ -209,15 +210,15 @@ class _Routes:
     async def _admitted(
         self, request: Request, read: Callable[[Any], Any] = lambda body: body
     ) -> AsyncIterator[Any]:
-        """Gives the body, as read. Within the block, the request counts as waiting in the queue."""
+        """Gives the body, as read. Within the block, it takes one of its caller's places."""
+        caller = caller_of(request)
         async with self._uploads.body_of(request) as content:
-            num_waiting = self._num_validating + self._service.num_queued()
-            if num_waiting >= self._max_queue:
+            if self._num_admitted[caller] + self._service.num_queued() >= self._max_queue:
                 if self._service.telemetry:
                     self._service.telemetry.count("failed", Code.OVERLOADED, None)
-                raise overloaded(f"The queue is full, with {num_waiting} requests waiting")
-            self._num_validating += 1
+                raise overloaded("The queue is full")
+            self._num_admitted[caller] += 1
             try:
                 yield await self._uploads.parsed(lambda data: read(parse_document(data)), content)
             finally:
-                self._num_validating -= 1
+                self._num_admitted[caller] -= 1

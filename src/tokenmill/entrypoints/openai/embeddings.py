@@ -10,6 +10,7 @@ from tokenmill.entrypoints.openai.errors import as_api_error, bad_field
 from tokenmill.entrypoints.openai.models import adapter_named
 from tokenmill.entrypoints.openai.spellings import fields_of, given_fields, refuse_others, take_flag
 from tokenmill.errors import RequestError
+from tokenmill.processing.caller import ONLY_CALLER
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.output_formats import to_json
 from tokenmill.runtime.service import Service
@@ -88,11 +89,11 @@ class TextCall:
         repeats = take_flag(fields, "return_documents")
         self.documents = list(self.inputs["texts"]) if repeats else None
 
-    async def run(self, service: Service) -> Pooled:
+    async def run(self, service: Service, caller: str | None = ONLY_CALLER) -> Pooled:
         # An adapter generates, as the model does that it adapts.
         model = service.model_name if adapter_named(service, self.model) else self.model
         try:
-            with closing(TextPrediction(service)) as prediction:
+            with closing(TextPrediction(service, caller=caller)) as prediction:
                 await prediction.start(self.inputs, self.task, model)
                 self.inputs.clear()
                 return await prediction.result()
