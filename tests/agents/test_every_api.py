@@ -267,3 +267,43 @@ def test_no_value_anywhere_is_a_fault_of_the_server(client, path):
 
     assert status(_FULL[path]) == 200
     check()
+
+
+@pytest.mark.parametrize(("path", "field"), [(RESPONSES, "input"), (MESSAGES, "messages")])
+def test_content_under_an_unread_key_is_refused_and_a_label_is_not(client, path, field):
+    body = LEAST[path] | json.loads(json.dumps(_FULL[path]))
+    holders = {id(h): h for h, key in places_in(body[field]) if isinstance(key, str)}
+    assert len(holders) >= 7
+    for holder in holders.values():
+        for key in ("tool_calls", "images", "audio"):
+            holder[key] = ["x"]
+            error = send(client, path, body).json()["error"]
+            assert error["code"] == "E1100" and f"has {key}, which" in error["message"]
+            holder[key] = []
+        holder |= {"status": "completed", "cache_control": {"type": "ephemeral"}, "phase": "a"}
+    assert send(client, path, body).status_code == 200
+
+
+def test_all_that_describes_a_tool_reaches_the_model(client, claude, prompts):
+    for tool in (FUNCTION, TOOL | {"type": "function"}):
+        respond(client, tools=[tool], max_output_tokens=1)
+    message(claude, tools=[TOOL | {"input_examples": [{"city": "Bergen"}]}], max_tokens=1)
+    assert all("Zürich" in prompt for prompt in prompts) and "Bergen" in prompts[2]
+    with pytest.raises(openai.BadRequestError, match="should be parameters"):
+        respond(client, tools=[{"type": "function", "name": "f", "schema": TOOL["input_schema"]}])
+
+
+_OBJECT = {"type": "json_object"}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (RESPONSES, {"max_completion_tokens": 3}),
+        (RESPONSES, {"truncation": "auto", "truncate": "off"}),
+        (RESPONSES, {"text": {"format": _OBJECT}, "response_format": {"type": "text"}}),
+        (MESSAGES, {"output_format": _OBJECT, "response_format": {"type": "text"}}),
+    ],
+)
+def test_no_field_overwrites_another(client, path, fields):
+    assert "disagree" in send(client, path, LEAST[path] | fields).json()["error"]["message"]

@@ -17,7 +17,7 @@ _KEY_ALIASES = {
     "thinking": "reasoning_content",
     "tool_name": "name",
 }
-_UNREAD_CONTENT = (
+UNREAD_CONTENT = (
     *("attachments", "audio", "audios", "documents", "file", "files", "image", "image_url"),
     *("parts", "text", "tool_responses", "video", "videos"),
 )
@@ -90,7 +90,7 @@ class Message(Strict):
         if not isinstance(value, dict):
             return value
         fields = without_nulls(value)
-        for key in _UNREAD_CONTENT:
+        for key in UNREAD_CONTENT:
             if fields.get(key) and fields[key] != fields.get("content"):
                 raise ValueError(f"has {key}, which is not read: text and images go in content")
         for alias, key in _KEY_ALIASES.items():

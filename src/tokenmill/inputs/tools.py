@@ -69,16 +69,16 @@ class Tool(_Function):
         if not isinstance(value.get("function"), dict):
             flat = {key: item for key, item in value.items() if key != "type"}
             wrapper = {"type": "function", "function": flat}
-        function = _with_parameters(wrapper["function"])
+        function = with_parameters(wrapper["function"])
         if function.get("parameters") is None:
-            _require_no_stray_schema(function | wrapper | {"function": None})
+            require_no_stray_schema(function | wrapper | {"function": None})
             if value.get("type") == "custom":
                 raise ValueError("is a custom tool with no input_schema, and only functions work")
         definition = wrapper | {"function": function}
         return value | {"parameters": function.get("parameters"), "definition": definition}
 
 
-def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
+def with_parameters(function: dict[str, Any]) -> dict[str, Any]:
     given = (key for key in ("parameters", *_PARAMETERS_ALIASES) if function.get(key) is not None)
     if (name := next(given, None)) is None:
         return function
@@ -114,7 +114,7 @@ def _from_gemini(node: Any) -> Any:
     return schema
 
 
-def _require_no_stray_schema(fields: dict[str, Any]) -> None:
+def require_no_stray_schema(fields: dict[str, Any]) -> None:
     """Skipped, it would leave a tool that takes no arguments."""
     for key, value in fields.items():
         if not isinstance(value, dict) or _NOT_PARAMETERS.search(key):

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from tokenmill.entrypoints.openai.blocks import Chat, content_of, with_one_answer
+from tokenmill.entrypoints.openai.blocks import Chat, content_of, refuse_unread, with_one_answer
 from tokenmill.entrypoints.openai.errors import bad_field
-from tokenmill.entrypoints.openai.spellings import given_fields
+from tokenmill.entrypoints.openai.spellings import given_fields, set_once
 from tokenmill.runtime.completions import Json
 
 MESSAGES_PATH = "/v1/messages"
@@ -16,9 +16,19 @@ _TOOL_KEYS = {
     "name": "name",
     "description": "description",
     "input_schema": "parameters",
+    "input_examples": "input_examples",
     "strict": "strict",
 }
 """Others, such as `cache_control`, move from turn to turn, and templates print them."""
+_CONTENT_KEYS = {
+    "text": "text",
+    "image": "source",
+    "document": "source",
+    "thinking": "thinking",
+    "tool_use": "input",
+    "tool_result": "content",
+}
+"""Where each type of block has what the model is to see."""
 
 
 def read_message_request(body: object) -> Chat:
@@ -41,7 +51,7 @@ def read_message_request(body: object) -> Chat:
         fields["tools"] = [_function(tools[i], f"tools[{i}]") for i in shown]
         names |= {f"tools[{new}]": f"tools[{old}]" for new, old in enumerate(shown)}
     if isinstance(fields.get("output_format"), dict):  # The name that the beta had.
-        fields["response_format"] = fields.pop("output_format")
+        set_once(fields, "response_format", fields.pop("output_format"), "output_format")
         names["response_format"] = "output_format"
     return Chat(with_one_answer(fields), names)
 
@@ -76,6 +86,7 @@ class _History:
                 raise bad_field(
                     place, f"{place} should have content, and the role user, assistant or system."
                 )
+        refuse_unread(message, place, "content")
 
     def _user(self, content: object, place: str) -> None:
         """Results come first, since templates want them right after their calls."""
@@ -138,7 +149,12 @@ def _blocks(content: object, place: str) -> list[tuple[str, Any]]:
         return [(place, _text(content))]
     if not isinstance(content, list):
         raise bad_field(place, f"{place} should be a string or a list of blocks.")
-    return [(f"{place}[{index}]", block) for index, block in enumerate(content)]
+    blocks = [(f"{place}[{index}]", block) for index, block in enumerate(content)]
+    for at, block in blocks:
+        match block:
+            case {"type": str(kind)} if kind in _CONTENT_KEYS:
+                refuse_unread(block, at, _CONTENT_KEYS[kind])
+    return blocks
 
 
 def _text(text: str) -> Json:

@@ -7,11 +7,20 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenmill.entrypoints.openai.completion import Completion
-from tokenmill.entrypoints.openai.errors import ApiError
+from tokenmill.entrypoints.openai.errors import ApiError, bad_field
 from tokenmill.entrypoints.openai.spellings import refuse_others
+from tokenmill.inputs.messages import UNREAD_CONTENT
 from tokenmill.runtime.completions import Json
 
 _NOT_IN_BLOCKS = {"n", "logprobs", "top_logprobs", "prompt_logprobs", "dry_run"}
+_CONTENT_KEYS = frozenset(
+    {
+        *UNREAD_CONTENT,
+        *("content", "images", "refusal", "reasoning", "reasoning_content", "thinking", "source"),
+        *("tool_calls", "function_call", "arguments", "args", "input", "parameters", "output"),
+    }
+)
+"""Keys under which one API or another puts what the model is to see. Others are only labels."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +35,15 @@ def with_one_answer(fields: Json) -> Json:
     """Refuses the chat's fields whose results have no place in blocks, and asks for the usage."""
     refuse_others(fields, fields.keys() - _NOT_IN_BLOCKS)
     return fields | {"stream_options": {"include_usage": True}}
+
+
+def refuse_unread(given: object, place: str, read: str) -> None:
+    """For a message or a block whose content is under the key `read`. A copy of it is no loss."""
+    if isinstance(given, dict):
+        for key in sorted(_CONTENT_KEYS.intersection(given) - {read}):
+            if given[key] and given[key] != given.get(read):
+                advice = f"Put it in {read}, or in a block or an item of its own."
+                raise bad_field(place, f"{place} has {key}, which is not read there. {advice}")
 
 
 def content_of(parts: list[Json]) -> object:

@@ -93,6 +93,12 @@ def take_flag(fields: Json, name: str, default: bool = False) -> bool:
     return default if value is None else value
 
 
+def set_once(fields: Json, name: str, value: object, theirs: str, other: str | None = None) -> None:
+    """`value` came as `theirs`, and one that is already there as `other`, or else as `name`."""
+    if fields.setdefault(name, value) != value:
+        raise bad_field(theirs, f"{theirs} and {other or name} disagree. Send only one of them.")
+
+
 def refuse_others(fields: Json, supported: Set[str]) -> None:
     """Names them all in one error, so that the caller need not find them one by one."""
     others = [name for name in fields if name not in supported]
@@ -115,10 +121,7 @@ def read_other_names(fields: Json) -> dict[str, str]:
     names: dict[str, str] = {}
     for theirs, ours in RENAMED.items():
         if theirs in fields:
-            value = fields.pop(theirs)
-            if fields.setdefault(ours, value) != value:
-                other = names.get(ours, ours)
-                raise bad_field(theirs, f"{theirs} and {other} disagree. Send only one of them.")
+            set_once(fields, ours, fields.pop(theirs), theirs, names.get(ours))
             names[ours] = theirs
     if fields.get("max_tokens") == -1:  # llama.cpp's and Ollama's way to set no limit.
         del fields["max_tokens"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tokenmill.entrypoints.openai.blocks import content_of
+from tokenmill.entrypoints.openai.blocks import content_of, refuse_unread
 from tokenmill.entrypoints.openai.errors import bad_field
 from tokenmill.runtime.completions import Json
 
@@ -35,18 +35,24 @@ def full_name(namespace: object, name: object) -> object:
 def _message(item: Any, place: str) -> Json:
     match item:
         case {"type": "reasoning"}:
-            key = "content" if item.get("content") else "summary"
-            thoughts = _parts(item.get(key) or [], f"{place}.{key}")
-            return _assistant(thoughts=[part.get("text", "") for part in thoughts])
+            refuse_unread(item, place, key := "content" if item.get("content") else "summary")
+            thoughts = _parts(item.get(key) or [], at := f"{place}.{key}")
+            if not all("text" in part for part in thoughts):
+                raise bad_field(at, f"{at} should have only text.")
+            return _assistant(thoughts=[part["text"] for part in thoughts])
         case {"type": "function_call", "call_id": str(call_id), "name": str(name)}:
+            refuse_unread(item, place, "arguments")
             call = {"id": call_id, "name": full_name(item.get("namespace"), name)}
             return _assistant(tool_calls=[call | {"arguments": item.get("arguments")}])
         case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+            refuse_unread(item, place, "output")
             parts = _parts(output, f"{place}.output")
             return {"role": "tool", "content": parts, "tool_call_id": call_id}
         case {"role": "assistant", "content": content}:
+            refuse_unread(item, place, "content")
             return _assistant(content=_parts(content, f"{place}.content"))
         case {"role": "user" | "system" | "developer" as role, "content": content}:
+            refuse_unread(item, place, "content")
             return {"role": role, "content": _parts(content, f"{place}.content")}
     raise bad_field(
         place,
@@ -73,11 +79,15 @@ def _parts(content: object, place: str) -> list[Json]:
     return [_part(part, f"{place}[{index}]") for index, part in enumerate(content)]
 
 
-def _part(part: object, place: str) -> Json:
+def _part(part: Any, place: str) -> Json:
     match part:
         case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
+            refuse_unread(part, place, "image_url")
             return {"type": "image_url", "image_url": url}
+        case {"type": "input_image" | "input_file" | "input_audio"}:
+            pass  # Any text beside it is not what it holds.
         case {"text": str(text)} | {"refusal": str(text)}:
+            refuse_unread(part, place, "text" if part.get("text") == text else "refusal")
             return {"type": "text", "text": text}
     raise bad_field(
         place,

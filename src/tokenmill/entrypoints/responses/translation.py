@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from tokenmill.entrypoints.openai.blocks import Chat, with_one_answer
 from tokenmill.entrypoints.openai.errors import ApiError, bad_field
-from tokenmill.entrypoints.openai.spellings import given_fields, refuse_others, take_flag
+from tokenmill.entrypoints.openai.spellings import given_fields, refuse_others, set_once, take_flag
 from tokenmill.entrypoints.responses.items import full_name, messages_of
 from tokenmill.entrypoints.responses.store import History, Store, size_of
 from tokenmill.inputs.hints import ignore_hint
 from tokenmill.inputs.json_values import read_json
-from tokenmill.inputs.tools import MAX_SCHEMA_CHARACTERS
+from tokenmill.inputs.tools import MAX_SCHEMA_CHARACTERS, require_no_stray_schema, with_parameters
 from tokenmill.runtime.completions import Json
 
 RESPONSES_PATH = "/v1/responses"
@@ -80,11 +80,13 @@ def read_response_request(store: Store, body: object) -> ResponseRequest:
     echo |= {"instructions": instructions, "tools": [unset | each for each in functions.values()]}
 
     if "max_output_tokens" in fields:
-        fields["max_completion_tokens"] = fields.pop("max_output_tokens")
+        set_once(
+            fields, "max_completion_tokens", fields.pop("max_output_tokens"), "max_output_tokens"
+        )
     if (truncation := fields.pop("truncation", None)) is not None:
         if not isinstance(truncation, str) or truncation not in _TRUNCATIONS:
             raise bad_field("truncation", "truncation should be auto or disabled.")
-        fields["truncate"] = _TRUNCATIONS[truncation]
+        set_once(fields, "truncate", _TRUNCATIONS[truncation], "truncation")
     logprobs = _logprobs(fields)
     chat = with_one_answer(fields) | logprobs
     return ResponseRequest(chat, names, echo, history, size_of(echo), namespaced)
@@ -163,7 +165,13 @@ def _functions(tools: object, namespaced: dict[object, Json]) -> Iterator[tuple[
 def _function(tool: object, place: str) -> Json:
     match tool:
         case {"type": "function", "name": str()}:
-            return {key: v for key, v in given_fields(tool).items() if key in _FUNCTION_KEYS}
+            function = with_parameters(given_fields(tool))
+            try:
+                if "parameters" not in function:
+                    require_no_stray_schema(function)
+            except ValueError as error:
+                raise bad_field(place, f"{place} {error}.") from None
+            return {key: v for key, v in function.items() if key in _FUNCTION_KEYS}
     raise bad_field(
         place,
         f"{place} should be a function with a name. Built-in and custom tools are not served.",
@@ -177,9 +185,10 @@ def _read_text(fields: Json) -> Json:
     options = given_fields(text)
     match form := options.pop("format", {"type": "text"}):
         case {"type": "json_schema", **schema}:
-            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+            wrapped = {"type": "json_schema", "json_schema": schema}
+            set_once(fields, "response_format", wrapped, "text.format")
         case _ if form != {"type": "text"}:
-            fields["response_format"] = form
+            set_once(fields, "response_format", form, "text.format")
     fields |= {key if key == "verbosity" else f"text.{key}": v for key, v in options.items()}
     return {"format": form}
 
