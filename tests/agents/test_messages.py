@@ -127,6 +127,19 @@ def test_tokens_are_counted_as_they_are_served_and_past_the_limit(claude):
         message(claude, LONG, stream=True)
 
 
+def test_an_estimate_is_never_given_as_a_count(claude):
+    def count(words):
+        return claude.messages.count_tokens(model="any", messages=[say("user", text(words))])
+
+    uneven = "word " * 10_000 + "1 " * 80_000
+    assert count(uneven).input_tokens == count("word 1 ").input_tokens + 9_999 + 2 * 79_999
+    estimated = r"too long: \d+ tokens > 2040 maximum. The length is estimated"
+    with pytest.raises(anthropic.BadRequestError, match=estimated):
+        count(uneven * 5)
+    with pytest.raises(anthropic.BadRequestError, match=estimated):
+        message(claude, [say("user", text(uneven))])
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [

@@ -91,6 +91,7 @@ def test_nothing_is_fetched_for_a_request_that_fails_anyway(inputs, code, proces
 
 def test_the_tower_runs_neither_for_too_long_a_prompt_nor_for_a_dry_run(processor, media):
     assert "images take 300" in refusal(processor, prompt="one", image=["100", "200"])
+    assert "is estimated" in refusal(processor, prompt="one " * 400, image=["100"], dry_run=True)
     order = processor.validate({"image": "100", "dry_run": True})
     assert order.request.token_ids.count(media.image_token_id) == 100
     assert media.embedded == ()

@@ -1,7 +1,7 @@
 """Counts exactly the tokens that the model would get, and refuses or shortens what is too long."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenmill.chat.conversation import image_urls, with_last_characters
 from tokenmill.chat.prompt_format import PromptPlan
@@ -12,6 +12,8 @@ from tokenmill.tokenizer.tokenizer import Tokenizer
 
 ALWAYS_COUNTED = 200_000
 """Characters. Longer text is sampled first, and refused on the sample if that is too long."""
+COUNTED_ON_REQUEST = 1_000_000
+"""The same, for a caller who asks for the length alone."""
 MAX_CHARACTERS_PER_TOKEN = 64
 """Bounds the work on text that a tokenizer all but ignores."""
 _SAMPLE = 32_768
@@ -34,8 +36,9 @@ class PromptCounter:
     limit: int
     image_lengths: Mapping[str, int]
     """By URL. An image that has not been read yet counts as one token."""
+    always_counted: int = ALWAYS_COUNTED
 
-    def fit(self, messages: Sequence[Message], shorten_to: int | None) -> Counted:
+    def fit(self, messages: Sequence[Message], shorten_to: int | None, dry_run: bool) -> Counted:
         """Raises E1002. With `shorten_to`, too long a prompt is first cut to about that length."""
         counted = self._count(messages)
         if counted.length <= self.limit:
@@ -44,6 +47,10 @@ class PromptCounter:
             counted = self._shorten(counted, shorten_to)
             if counted.length <= self.limit:
                 return counted
+        if dry_run and counted.token_ids is None:
+            # Only the number in the error may differ from a real run's, and never the verdict.
+            again = replace(self, always_counted=COUNTED_ON_REQUEST)._count(counted.messages)
+            counted = again if again.length > self.limit else counted
         raise self._too_long(counted, was_shortened=shorten_to is not None)
 
     def _count(self, messages: Sequence[Message]) -> Counted:
@@ -64,7 +71,7 @@ class PromptCounter:
     def _estimate_if_huge(self, texts: list[str]) -> int | None:
         """Tokenizes no more than it takes to see that the texts are past the limit."""
         total = sum(map(len, texts))
-        if total <= ALWAYS_COUNTED:
+        if total <= self.always_counted:
             return None
         at_least = total // MAX_CHARACTERS_PER_TOKEN
         num_characters = num_tokens = 0
@@ -117,8 +124,9 @@ class PromptCounter:
         frame = self._count([with_last_characters(message, 0) for message in counted.messages])
         template = min(frame.length, counted.length) - images
         shares = f"The template, with any system_prompt and tools, takes {template} of these tokens"
+        has_unread = images and not self.image_lengths
         if images:
-            shares += f", and images take {'' if self.image_lengths else 'at least '}{images}"
+            shares += f", and images take {'at least ' if has_unread else ''}{images}"
         is_estimate = counted.token_ids is None
         advice = (
             "; truncate has dropped all that it can."
@@ -129,6 +137,7 @@ class PromptCounter:
             Code.PROMPT_TOO_LONG,
             f"Prompt length ({counted.length}) exceeds maximum input length ({self.limit}). "
             + ("The length is estimated from a part of the text. " if is_estimate else "")
+            + ("The length is estimated with the images unread. " if has_unread else "")
             + f"{shares}. Cut {'about' if is_estimate else 'at least'} "
             f"{counted.length - self.limit} tokens{advice}",
         )

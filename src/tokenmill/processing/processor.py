@@ -209,7 +209,9 @@ class InputProcessor:
                 messages = conversation_of(inputs)
                 if image_urls(messages):
                     self._media.require_vision()
-                messages, token_ids = self._tokenize(prompt_plan, messages, {}, shorten_to)
+                messages, token_ids = self._tokenize(
+                    prompt_plan, messages, {}, shorten_to, inputs.dry_run
+                )
         length.room_after(len(token_ids))
 
         output, new_matcher, schemas = self._planner.plan(
@@ -228,7 +230,9 @@ class InputProcessor:
             with pending.until_overdue(inputs) as unwanted:
                 read = self._media.read_images(urls, unwanted, cache_scope)
                 pictures = dict(zip(urls, read, strict=True))
-                messages, token_ids = self._tokenize(prompt_plan, messages, pictures, shorten_to)
+                messages, token_ids = self._tokenize(
+                    prompt_plan, messages, pictures, shorten_to, inputs.dry_run
+                )
                 shown = [pictures[url] for url in image_urls(messages)]
                 token_ids, placed = self._place(token_ids, shown)
                 length.room_after(len(token_ids))
@@ -305,11 +309,12 @@ class InputProcessor:
         messages: Sequence[Message],
         pictures: Mapping[str, Picture],
         shorten_to: int | None,
+        dry_run: bool,
     ) -> tuple[list[Message], list[int]]:
         """The messages that fit, and their tokens with one for each image."""
         lengths = {url: len(picture.token_ids) for url, picture in pictures.items()}
         counter = PromptCounter(self._tokenizer, prompt_plan, self._max_input_tokens, lengths)
-        counted = counter.fit(messages, shorten_to)
+        counted = counter.fit(messages, shorten_to, dry_run)
         if not (token_ids := counted.token_ids):
             raise prompt_required()
         if max(token_ids) >= self._limits.vocab_size:

@@ -14,23 +14,30 @@ _TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_LENGTHS = re.compile(r"\((\d+)\) exceeds maximum input length \((\d+)\)")
+_LENGTHS = re.compile(
+    r"\((?P<length>\d+)\) exceeds maximum input length \((?P<limit>\d+)\)"
+    r"(?P<caveat>\. The length is estimated [^.]*\.|)"
+)
 
 
 def error_body(error: ApiError, request_id: str | None = None) -> Json:
     """`param` and `code` are there too, as on the other routes."""
     fields = error.body["error"] | {"type": _TYPES.get(error.status, "invalid_request_error")}
-    if lengths := lengths_in(error):
+    if lengths := _lengths_in(error):
         # Agents shorten their history when they read these words.
-        fields["message"] = "prompt is too long: {} tokens > {} maximum".format(*lengths)
+        fields["message"] = "prompt is too long: {} tokens > {} maximum{}".format(*lengths.groups())
     if fields["param"] == "thread":
         # By this the SDK's tool runner knows to go on without one.
         fields["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": fields, "request_id": request_id}
 
 
-def lengths_in(error: ApiError) -> tuple[int, int] | None:
-    """The prompt's length and its limit, if the error is that the prompt is too long."""
+def count_in(error: ApiError) -> int | None:
+    """The length of a prompt that is too long, if it was counted and not estimated."""
+    lengths = _lengths_in(error)
+    return int(lengths["length"]) if lengths and not lengths["caveat"] else None
+
+
+def _lengths_in(error: ApiError) -> re.Match[str] | None:
     fields = error.body["error"]
-    found = _LENGTHS.search(fields["message"]) if fields["code"] == TOO_LONG else None
-    return (int(found[1]), int(found[2])) if found else None
+    return _LENGTHS.search(fields["message"]) if fields["code"] == TOO_LONG else None

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenmill.entrypoints.anthropic.errors import lengths_in
+from tokenmill.entrypoints.anthropic.errors import count_in
 from tokenmill.entrypoints.anthropic.translation import MESSAGES_PATH, read_message_request
 from tokenmill.entrypoints.anthropic.writer import MessageWriter
 from tokenmill.entrypoints.http.admission import Uploads, overloaded
@@ -126,9 +126,8 @@ class _Routes:
                 work = tokenize(self._service, chat.body, caller_of(request), chat.field_names)
                 count = (await while_connected(request.receive, work))["count"]
             except ApiError as error:  # Callers count in order to learn whether a prompt fits.
-                if not (lengths := lengths_in(error)):
+                if (count := count_in(error)) is None:
                     raise
-                count = lengths[0]
             return json_response({"input_tokens": count})
 
     async def complete(self, path: str, request: Request) -> Response:

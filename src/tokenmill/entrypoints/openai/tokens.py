@@ -13,6 +13,7 @@ from tokenmill.inputs.combinations import check_token_ids
 from tokenmill.inputs.schema import read_inputs
 from tokenmill.output.logprobs import spelled
 from tokenmill.processing.caller import ONLY_CALLER
+from tokenmill.processing.length import COUNTED_ON_REQUEST
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.lanes import on_a_thread
 from tokenmill.runtime.prediction import Prediction
@@ -21,8 +22,6 @@ from tokenmill.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.runtime.pooling import ServedPooler
-
-MAX_CHARACTERS = 1_000_000
 
 
 async def tokenize(
@@ -74,9 +73,9 @@ def _of_text(tokenizer: Tokenizer, fields: Json) -> tuple[list[int], int]:
     wants_start = take_flag(fields, "add_special_tokens", default=True)
     refuse_others(fields, {"prompt"})
     text = fields.get("prompt")
-    if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
+    if not isinstance(text, str) or len(text) > COUNTED_ON_REQUEST:
         raise bad_field(
-            "prompt", f"prompt should be a string of at most {MAX_CHARACTERS} characters."
+            "prompt", f"prompt should be a string of at most {COUNTED_ON_REQUEST} characters."
         )
     token_ids = tokenizer.encode(text)
     if wants_start:
