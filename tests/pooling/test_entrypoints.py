@@ -115,6 +115,13 @@ def test_a_full_queue_is_one_key_s_and_no_fault(llm, monkeypatch, caplog, places
     assert "Traceback" not in caplog.text
 
 
+def test_documents_that_come_back_count_whole(client):
+    body = {"query": "a", "documents": ["a " * 2_000_001] * 2, "truncate": True}
+    assert post(client, "/v1/rerank", **body)[0] == 200
+    status, reply = post(client, "/v1/rerank", **body, return_documents=True)
+    assert (status, reply["error"]["param"]) == (400, "documents")
+
+
 def test_every_model_is_listed_and_counts_its_own_tokens(client):
     listed = {each.id: each.max_model_len for each in client.models.list()}
     assert (list(listed), listed["embedder"]) == (["chat", "embedder", "reranker"], 40)

@@ -11,6 +11,7 @@ from tokenmill.entrypoints.openai.models import adapter_named
 from tokenmill.entrypoints.openai.spellings import fields_of, given_fields, refuse_others, take_flag
 from tokenmill.errors import RequestError
 from tokenmill.processing.caller import ONLY_CALLER
+from tokenmill.processing.texts import MAX_CHARACTERS
 from tokenmill.runtime.completions import Json
 from tokenmill.runtime.output_formats import to_json
 from tokenmill.runtime.service import Service
@@ -88,6 +89,10 @@ class TextCall:
         self.top_n = top_n or None
         repeats = take_flag(fields, "return_documents")
         self.documents = list(self.inputs["texts"]) if repeats else None
+        # They are kept and sent whole, however little of them the model reads.
+        if sum(len(e) for e in self.documents or () if isinstance(e, str)) > MAX_CHARACTERS:
+            message = f"documents has more than {MAX_CHARACTERS} characters to return."
+            raise bad_field("documents", f"{message} Split the request, or unset return_documents.")
 
     async def run(self, service: Service, caller: str | None = ONLY_CALLER) -> Pooled:
         # An adapter generates, as the model does that it adapts.
