@@ -82,6 +82,18 @@ def test_a_long_text_is_named_unless_it_may_be_cut(llm):
     assert np.array_equal(llm.embed("a " * 10**7, truncate=True), llm.embed("a " * 38))
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_does_not_cost_a_text_its_tokens(llm, monkeypatch, side):
+    padded = f"a{' ' * 9000}b{' ' * 9000}c"
+    assert np.array_equal(llm.embed(padded, truncate=side), llm.embed("a b c"))
+    assert llm.rerank(padded, [padded], truncate=side) == llm.rerank("a b c", ["a b c"])
+    with refused("E1002", r"texts\[0\] has too few tokens"):
+        llm.embed(f"a{' ' * 10**6}b", truncate=side)
+    monkeypatch.setattr(limits, "MAX_CHARACTERS", 20_000)
+    with refused("E1100", "more than 20000 characters"):
+        llm.generate(texts=[padded] * 2, truncate=side)
+
+
 @pytest.mark.parametrize(
     ("inputs", "code", "message"),
     [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from tokenmill.backends.step import Ints
 from tokenmill.errors import Code, RequestError
 from tokenmill.inputs.fields import invalid
 from tokenmill.inputs.schema import TEXT_INPUTS, Inputs, read_inputs
-from tokenmill.models.pooling.recipe import Recipe
 from tokenmill.models.protocol import Floats, Text
-from tokenmill.tokenizer.texts import TextTokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.models.pooling.recipe import Recipe
+    from tokenmill.tokenizer.texts import TextTokenizer
 
 MAX_TEXTS = 2048
 MAX_CHARACTERS = 8_000_000
@@ -23,6 +26,8 @@ CHARACTERS_PER_TOKEN = 32
 """A text with more for each token of the context is too long without being tokenized."""
 
 _CHARACTERS_AT_ONCE = 1 << 17
+_SPARE_TOKENS = 100
+"""A cut through a word changes its tokens, and WordPiece gives a word at most this many."""
 _LEAST_LENGTH = 1e-12
 _HARMLESS = {"truncate", "cache_salt", "seed", "output_format"}
 _PROMPT_SYNONYMS = ({"query", "search_query"}, {"document", "search_document", "passage", "corpus"})
@@ -42,12 +47,13 @@ class TextProcessor:
     """Safe on any thread. Raises `RequestError`."""
 
     def __init__(
-        self, tokenizer: TextTokenizer, recipe: Recipe, max_tokens: int, width: int
+        self, tokenizer: "TextTokenizer", recipe: "Recipe", max_tokens: int, width: int
     ) -> None:
         self._tokenizer, self._recipe, self._width = tokenizer, recipe, width
         self.max_tokens = max_tokens
         self.max_texts = min(MAX_TEXTS, MAX_NUMBERS // width)
         self.max_characters = CHARACTERS_PER_TOKEN * max_tokens
+        self._widest = self.max_characters + _CHARACTERS_AT_ONCE
         self._room = max_tokens - tokenizer.num_special
 
     def validate(self, given: Mapping[str, object], is_limited: bool) -> TextRequest:
@@ -77,19 +83,22 @@ class TextProcessor:
 
     def tokenize(self, request: TextRequest) -> Iterator[list[Text]]:
         """In parts, which bounds the tokenizer's memory and lets other requests take a turn."""
-        tokenizer, prompt, query, num_tokens = self._tokenizer, request.prompt, None, 0
+        tokenizer, prompt, query = self._tokenizer, request.prompt, None
+        num_tokens = num_characters = 0
         num_prompt = len(tokenizer.encode(prompt)) if prompt else 0
         if request.query is not None:
-            (query,) = tokenizer.encode_all([prompt + self._short(request, request.query, "query")])
+            (query,), _ = self._encode(request, prompt, {"query": request.query})
             prompt = ""
         skips = num_prompt and not self._recipe.includes_prompt
         num_skipped = len(tokenizer.start_ids) + num_prompt if skips else 0
-        for indices in _parts(request.texts, self.max_characters):
-            names = [f"texts[{index}]" for index in indices]
-            strings = (request.texts[index] for index in indices)
-            short = [prompt + self._short(request, *e) for e in zip(strings, names, strict=True)]
+        for indices in _parts(request.texts, self._widest):
+            named = {f"texts[{index}]": request.texts[index] for index in indices}
+            encoded, num_widened = self._encode(request, prompt, named)
+            num_characters += num_widened
+            if request.is_limited:
+                _check_characters(num_characters)
             texts = []
-            for ids, name in zip(tokenizer.encode_all(short), names, strict=True):
+            for ids, name in zip(encoded, named, strict=True):
                 parts = self._fit(
                     request, [ids] if query is None else [query, ids], name, num_prompt
                 )
@@ -119,8 +128,7 @@ class TextProcessor:
         self._check_count(texts)
         if not texts:
             raise RequestError(Code.PROMPT_REQUIRED, "texts is empty. Give at least one text.")
-        if sum(min(len(text), self.max_characters) for text in texts) > MAX_CHARACTERS:
-            raise invalid(f"texts has more than {MAX_CHARACTERS} characters. Split the request.")
+        _check_characters(sum(min(len(text), self.max_characters) for text in texts))
 
     def _prompt(self, name: str | None) -> str:
         """A query or a document for which the model has no prompt gets none."""
@@ -133,8 +141,27 @@ class TextProcessor:
             raise invalid(f"prompt_name should be one of this model's: {known}.")
         return next(filter(None, map(prompts.get, [name, *sorted(synonyms)])), "")
 
-    def _short(self, request: TextRequest, text: str, name: str) -> str:
-        most = self.max_characters
+    def _encode(
+        self, request: TextRequest, prompt: str, named: dict[str, str]
+    ) -> tuple[list[Ints], int]:
+        """Reads further where a cut leaves too few tokens, and counts the characters of those."""
+        most, enough, num_widened = self.max_characters, self._room + _SPARE_TOKENS, 0
+        short = [prompt + self._short(request, text, name, most) for name, text in named.items()]
+        encoded = self._tokenizer.encode_all(short)
+        for index, (name, text) in enumerate(named.items()):
+            if len(text) > most and len(encoded[index]) < enough:
+                wide = self._short(request, text, name, self._widest)
+                (encoded[index],) = self._tokenizer.encode_all([prompt + wide])
+                num_widened += len(wide)
+                if len(wide) < len(text) and len(encoded[index]) < enough:
+                    raise RequestError(
+                        Code.PROMPT_TOO_LONG,
+                        f"{name} has too few tokens in {len(wide)} characters to be truncated. "
+                        "Shorten it, or take out its padding.",
+                    )
+        return encoded, num_widened
+
+    def _short(self, request: TextRequest, text: str, name: str, most: int) -> str:
         if len(text) > most and request.truncate == "off":
             raise _too_long(f"{name} has {len(text)} characters, and the limit is {most}")
         return text[-most:] if request.truncate == "left" else text[:most]
@@ -156,6 +183,11 @@ class TextProcessor:
             np.delete(ids, slice(start, start + len(ids) - size))
             for ids, size, start in zip(parts, sizes, kept, strict=False)
         ]
+
+
+def _check_characters(count: int) -> None:
+    if count > MAX_CHARACTERS:
+        raise invalid(f"texts has more than {MAX_CHARACTERS} characters. Split the request.")
 
 
 def _longest_first(lengths: list[int], room: int) -> list[int]:
