@@ -307,3 +307,18 @@ _OBJECT = {"type": "json_object"}
 )
 def test_no_field_overwrites_another(client, path, fields):
     assert "disagree" in send(client, path, LEAST[path] | fields).json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "advice"),
+    [
+        (CHAT, {"messages": []}, "Put some text in messages."),
+        (MESSAGES, {"messages": []}, "Put some text in messages."),
+        (RESPONSES, {"input": None}, "Put some text in input."),
+        (RESPONSES, {"prompt": {"id": "a"}}, "Use instructions and input."),
+        (RESPONSES, {"max_output_tokens": 0}, "Raise it."),
+        (MESSAGES, {"max_tokens": 0}, "Raise it."),
+    ],
+)
+def test_an_error_advises_only_what_its_route_takes(client, path, fields, advice):
+    assert send(client, path, LEAST[path] | fields).json()["error"]["message"].endswith(advice)

@@ -34,6 +34,9 @@ class Chat:
 def with_one_answer(fields: Json) -> Json:
     """Refuses the chat's fields whose results have no place in blocks, and asks for the usage."""
     refuse_others(fields, fields.keys() - _NOT_IN_BLOCKS)
+    for name in ("max_tokens", "max_output_tokens"):
+        if fields.get(name) == 0:  # A chat's error would advise prompt_logprobs.
+            raise bad_field(name, f"{name} should be at least 1. Raise it.")
     return fields | {"stream_options": {"include_usage": True}}
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from tokenmill.chat.conversation import prompt_required
 from tokenmill.errors import Code, RequestError, as_request_error, log_server_fault
 from tokenmill.inputs.schema import Inputs
 from tokenmill.runtime.completions import Json
@@ -66,6 +67,8 @@ def as_api_error(error: Exception, field_names: Mapping[str, str] | None = None)
     elif subject := _SUBJECTS.get(error.code):
         param = names.get(subject, subject)
     code = error.code.value
+    if message == prompt_required().detail:  # Its advice names fields that a route may not have.
+        message = f"There is nothing to continue from. Put some text in {param}."
     if error.code is Code.PROMPT_TOO_LONG:
         # LangChain and LiteLLM know this error by these words, not by its code.
         code, message = TOO_LONG, f"The prompt is too long. {message}"

@@ -53,7 +53,7 @@ _WITHOUT_EFFECT: Json = {
 """Fields that a route may not support, each with the value at which it asks for nothing."""
 _ADVICE = {
     "best_of": "Use n.",
-    "conversation": "Use previous_response_id.",
+    "conversation": "Use previous_response_id, on /v1/responses.",
     "function_call": "Use tool_choice.",
     "functions": "Use tools.",
     "messages": "Send it to /v1/chat/completions.",

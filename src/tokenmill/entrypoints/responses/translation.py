@@ -53,6 +53,8 @@ def read_response_request(store: Store, body: object) -> ResponseRequest:
     """Raises `ApiError`."""
     fields = given_fields(body)
     refuse_others(fields, fields.keys() - {"messages"})
+    if "prompt" in fields:
+        raise bad_field("prompt", "Stored prompts are not served. Use instructions and input.")
     echo = {name: _echoed(name, fields.get(name, default)) for name, default in _ECHOED.items()}
     echo |= {"store": take_flag(fields, "store", default=True), "text": _read_text(fields)}
     fields.pop("metadata", None)
@@ -79,16 +81,14 @@ def read_response_request(store: Store, body: object) -> ResponseRequest:
     unset = {"type": "function"} | dict.fromkeys(_FUNCTION_KEYS)
     echo |= {"instructions": instructions, "tools": [unset | each for each in functions.values()]}
 
-    if "max_output_tokens" in fields:
-        set_once(
-            fields, "max_completion_tokens", fields.pop("max_output_tokens"), "max_output_tokens"
-        )
     if (truncation := fields.pop("truncation", None)) is not None:
         if not isinstance(truncation, str) or truncation not in _TRUNCATIONS:
             raise bad_field("truncation", "truncation should be auto or disabled.")
         set_once(fields, "truncate", _TRUNCATIONS[truncation], "truncation")
     logprobs = _logprobs(fields)
     chat = with_one_answer(fields) | logprobs
+    if (maximum := chat.pop("max_output_tokens", None)) is not None:
+        set_once(chat, "max_completion_tokens", maximum, "max_output_tokens")
     return ResponseRequest(chat, names, echo, history, size_of(echo), namespaced)
 
 
