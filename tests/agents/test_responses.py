@@ -235,3 +235,13 @@ def test_nothing_is_repeated_unchecked(client, value):
     assert repeated["status"] == "incomplete"
     for fields in cases:
         assert send(client, RESPONSES, body | fields).status_code == 400, list(fields)
+
+
+def test_a_route_that_is_not_served_has_a_code(client):
+    for use in (
+        lambda: client.responses.input_tokens.count(input="a"),
+        lambda: client.responses.input_items.list("resp_a"),
+    ):
+        with pytest.raises(openai.NotFoundError) as refusal:
+            use()
+        assert refusal.value.code == "not_found"

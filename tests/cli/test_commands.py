@@ -125,6 +125,8 @@ def test_one_error_gives_our_name_for_each_of_vllm_s_flags(monkeypatch):
         "is not needed",
     ):
         assert words in result.stderr
+    for flag in ("--task", "--runner", "--hf-overrides", "--tokenizer"):
+        assert f"{flag} is vLLM's" in CliRunner().invoke(app, ["serve", flag, "a"]).stderr
     monkeypatch.setenv("VLLM_API_KEY", "a")
     assert "Set TOKENMILL_API_KEY" in str(CliRunner().invoke(app, ["serve"]).exception)
 

@@ -20,12 +20,18 @@ RENAMED = {
 
 _FROM_TEMPLATE = "Tool calls and thinking are always read, in the format of the chat template."
 _FROM_SPEED = "The size of a step follows from the machine's measured speed and memory."
+_FROM_FILES = "The model's own files say whether it generates, embeds or reranks, and how it pools."
 _NEEDLESS = {
     **dict.fromkeys(
         ("enable_auto_tool_choice", "tool_call_parser", "reasoning_parser"), _FROM_TEMPLATE
     ),
     **dict.fromkeys(
         ("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill"), _FROM_SPEED
+    ),
+    **dict.fromkeys(("task", "runner", "convert", "pooler_config"), _FROM_FILES),
+    "hf_overrides": "Edit config.json in a copy of the model's folder.",
+    **dict.fromkeys(
+        ("tokenizer", "tokenizer_mode"), "The tokenizer is the one in the model's files."
     ),
     "dtype": "Each back end chooses its own number format.",
     "enforce_eager": "Every forward pass is recorded once and replayed.",

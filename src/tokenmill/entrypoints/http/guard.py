@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from hashlib import sha256
+from http import HTTPStatus
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -55,7 +56,10 @@ class Guard:
         async def no_such_route(request: Request, error: Exception) -> Response:
             assert isinstance(error, HTTPException)
             paths = ", ".join(dict.fromkeys(route.path_format for route in table))
-            refusal = ApiError(error.status_code, f"{error.detail}. The routes include {paths}.")
+            message = f"{error.detail}. The routes include {paths}."
+            refusal = ApiError(
+                error.status_code, message, code=HTTPStatus(error.status_code).name.lower()
+            )
             refusal.headers = dict(error.headers or {})
 
             async def refuse(_: Request) -> Response:
