@@ -72,6 +72,30 @@ def test_a_prompt_goes_first_and_survives_a_cut_on_the_left(embedder):
         embedder.embed("b", prompt_name="summary")
 
 
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        (
+            "tokenizer.json",
+            {"truncation": dict(direction="Left", max_length=9, strategy="LongestFirst", stride=0)},
+        ),
+    ],
+)
+def test_a_model_s_own_cuts_are_followed(embedder, folders, tmp_path, file, change):
+    folder = shutil.copytree(folders[0], tmp_path / "own")
+    for name, content in {
+        file: change,
+        "sentence_bert_config.json": {"tokenizer_args": {"model_max_length": 5}},
+        "config_sentence_transformers.json": {"truncate_dim": 7},
+    }.items():
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | content))
+    with LLM(folder) as own:
+        cut = own.embed("a b c d e", truncate=True, prompt_name="query")
+        assert np.array_equal(cut, embedder.embed("c d e")[:7])
+        assert np.array_equal(own.embed("a", dimensions=9), embedder.embed("a", dimensions=9))
+
+
 def test_a_long_text_is_named_unless_it_may_be_cut(llm):
     with refused("E1002", r"texts\[1\] has 41 tokens, and the limit is 40"):
         llm.embed(["a " * 38, "a " * 39])

@@ -31,7 +31,7 @@ _CONFIGS = [CONFIG, "generation_config.json", "preprocessor_config.json", "proce
 SMALL_FILES = [*_CONFIGS, *TOKENIZER_FILES, "chat_template.*", *QUANTIZATION_CONFIGS]
 POOLING_CONFIGS = [
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
     "[0-9]*_Pooling/config.json",
     "[0-9]*_Dense/config.json",

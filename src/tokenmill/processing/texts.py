@@ -39,7 +39,7 @@ class TextRequest:
     query: str | None
     prompt: str
     truncate: str
-    dimensions: int
+    dimensions: int | None
     is_limited: bool
 
 
@@ -59,6 +59,8 @@ class TextProcessor:
     def validate(self, given: Mapping[str, object], is_limited: bool) -> TextRequest:
         if is_limited and isinstance(texts := given.get("texts"), list):
             self._check_count(texts)  # Before each one is looked at.
+        if given.get("truncate") is True:
+            given = {**given, "truncate": self._tokenizer.truncation_side}
         inputs = read_inputs(given)
         _refuse_others(inputs)
         if is_limited:
@@ -75,10 +77,9 @@ class TextProcessor:
             raise invalid(
                 f"dimensions should be at most {self._width}, which the model's vectors have."
             )
-        dimensions = inputs.dimensions or self._recipe.dimensions or self._width
         prompt = self._prompt(inputs.prompt_name)
         return TextRequest(
-            inputs.texts, inputs.query, prompt, inputs.truncate, dimensions, is_limited
+            inputs.texts, inputs.query, prompt, inputs.truncate, inputs.dimensions, is_limited
         )
 
     def tokenize(self, request: TextRequest) -> Iterator[list[Text]]:
@@ -111,14 +112,14 @@ class TextProcessor:
             yield texts
 
     def finish(self, request: TextRequest, results: Floats) -> Floats:
-        """Gives the scores, or the vectors. Those are normalized once they are shortened."""
+        """Gives the scores, or the vectors. Only the model's own cut comes after normalizing."""
         if self._recipe.task == "rerank":
             return results[:, 0]
         vectors = np.ascontiguousarray(results[:, : request.dimensions])
         if self._recipe.normalizes:
             for vector in vectors:
                 vector /= max(math.sqrt(np.square(vector).sum()), _LEAST_LENGTH)
-        return vectors
+        return np.ascontiguousarray(vectors[:, : request.dimensions or self._recipe.dimensions])
 
     def _check_count(self, texts: Sized) -> None:
         if len(texts) > self.max_texts:
@@ -178,7 +179,8 @@ class TextProcessor:
         sizes = _longest_first([len(ids) for ids in parts], self._room)
         if request.truncate != "left":
             return [ids[:size] for ids, size in zip(parts, sizes, strict=True)]
-        kept = [min(num_prompt, sizes[0]), 0]
+        # A model that itself cuts on the left loses its prompt in sentence-transformers too.
+        kept = [0 if self._tokenizer.truncation_side == "left" else min(num_prompt, sizes[0]), 0]
         return [
             np.delete(ids, slice(start, start + len(ids) - size))
             for ids, size, start in zip(parts, sizes, kept, strict=False)

@@ -54,6 +54,7 @@ class TokenizerFiles:
     starts_chats: bool
     """Whether a chat gets the start token even if its template writes none. In transformers,
     processors add it and text tokenizers never do."""
+    truncation_side: str = "right"
 
 
 def read_tokenizer_files(folder: Path) -> TokenizerFiles:
@@ -82,6 +83,7 @@ def _read_files(folder: Path) -> TokenizerFiles:
         raise SetupError(f"The tokenizer in {folder} cannot be read ({error}). {cure}") from error
     _mend_mistral_regex(pipeline, config)
     pipeline.no_padding()
+    side = settings.get("truncation_side") or (pipeline.truncation or {}).get("direction", "right")
     pipeline.no_truncation()
     return TokenizerFiles(
         pipeline,
@@ -89,6 +91,7 @@ def _read_files(folder: Path) -> TokenizerFiles:
         _end_ids(_read_json(folder / "generation_config.json"), config),
         templates,
         any((folder / f"{kind}_config.json").is_file() for kind in ("processor", "preprocessor")),
+        side,
     )
 
 

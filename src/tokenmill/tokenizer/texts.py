@@ -16,7 +16,8 @@ class TextTokenizer(Tokenizer):
     """Frames texts itself, so that a query is encoded once, and any text can be cut first."""
 
     def __init__(self, folder: Path, is_for_pairs: bool, lowercases: bool) -> None:
-        super().__init__(read_tokenizer_files(folder))
+        super().__init__(files := read_tokenizer_files(folder))
+        self.truncation_side = files.truncation_side
         pipeline = self._pipeline
         if lowercases:
             steps = [normalizers.Lowercase(), *filter(None, [pipeline.normalizer])]

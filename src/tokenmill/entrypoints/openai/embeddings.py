@@ -24,7 +24,7 @@ TEXT_PATHS: dict[str, "Task"] = {
     "/v1/embeddings": "embed",
     **dict.fromkeys(("/v1/rerank", "/v2/rerank"), "rerank"),
 }
-_TRUNCATIONS = {"true": "right", "end": "right", "start": "left", "false": "off", "none": "off"}
+_TRUNCATIONS = {"true": True, "end": "right", "start": "left", "false": "off", "none": "off"}
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class TextCall:
             if limit != -1:
                 message = "truncate_prompt_tokens should be -1, which cuts at the model's limit."
                 raise bad_field("truncate_prompt_tokens", message)
-            call.inputs.setdefault("truncate", "right")
+            call.inputs.setdefault("truncate", True)
         (call._read_embedding if call.task == "embed" else call._read_reranking)(fields)
         refuse_others(fields, set())
         return call

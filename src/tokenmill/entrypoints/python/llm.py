@@ -133,8 +133,7 @@ class LLM:
             )
         is_many = isinstance(texts, Iterable) and not isinstance(texts, str | bytes | Mapping)
         listed = list(cast(Iterable[object], texts)) if is_many else [texts]
-        side = ("right" if truncate else "off") if isinstance(truncate, bool) else truncate
-        inputs = {"texts": listed, "truncate": side, **others}
+        inputs = {"texts": listed, "truncate": truncate or "off", **others}
         with closing(TextPrediction(self._service)) as prediction:
             finish(prediction.start(inputs, task, model, is_limited=False, blocks=True))
             return finish(prediction.result(blocks=True)).values

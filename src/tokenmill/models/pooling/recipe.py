@@ -22,6 +22,22 @@ _MODES = {
 }
 """By the older keys, in the order in which several are joined."""
 _ACTIVATIONS = ("Identity", "Sigmoid", "Tanh")
+_UNFOLLOWED = (
+    "query_length",
+    "document_length",
+    "query_expansion",
+    "processing_kwargs",
+    "tokenizer_name_or_path",
+)
+_SAFE_ARGUMENTS = {
+    "attn_implementation",
+    "dtype",
+    "model_max_length",
+    "padding_side",
+    "torch_dtype",
+    "trust_remote_code",
+}
+"""What the Transformer module may pass to transformers: it is followed, or changes no token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +57,7 @@ class Recipe:
     dense_modules: tuple[DenseModule, ...] = ()
     normalizes: bool = False
     dimensions: int | None = None
-    """How many of a vector's first numbers are kept, where a request does not say."""
+    """How many of a vector's first numbers are kept, after normalizing, unless a request says."""
     activation: str = "Identity"
     """Of a reranker's score."""
     max_tokens: int | None = None
@@ -64,11 +80,11 @@ def read_recipe(folder: Path, config: Config) -> Recipe:
     """With none of those files, it is their default: the mean, or a classifier's sigmoid."""
     try:
         general = _optional(folder / "config_sentence_transformers.json")
-        own = _optional(folder / "sentence_bert_config.json")
+        own = _transformer_config(folder)
         limit = _optional(folder / "tokenizer_config.json").get("model_max_length")
         prompts = {name: str(text or "") for name, text in (general.get("prompts") or {}).items()}
         default, dimensions = general.get("default_prompt_name"), general.get("truncate_dim")
-        limit = own.get("max_seq_length") or limit
+        limit = own.get("model_max_length") or own.get("max_seq_length") or limit
         return Recipe(
             **_head(folder, config, general),
             dimensions=dimensions and positive("truncate_dim", dimensions),
@@ -82,6 +98,23 @@ def read_recipe(folder: Path, config: Config) -> Recipe:
             f"The sentence-transformers files in {folder} do not describe a working model "
             f"({type(error).__name__}: {error}). Correct them, or download the model again."
         ) from error
+
+
+def _transformer_config(folder: Path) -> dict[str, Any]:
+    """With its arguments for transformers at the top. Early versions named the file by family."""
+    paths = [folder / "sentence_bert_config.json", *sorted(folder.glob("sentence_*_config.json"))]
+    config: dict[str, Any] = next(filter(None, map(_optional, paths)), {})
+    groups = (each or {} for key, each in config.items() if key.endswith(("_args", "_kwargs")))
+    arguments = {name: value for group in groups for name, value in group.items()}
+    others = [*filter(config.get, _UNFOLLOWED), *sorted(arguments.keys() - _SAFE_ARGUMENTS)]
+    if "message" in (config.get("modality_config") or ()):
+        others.append("the modality message, which puts texts into a chat template")
+    if others:
+        raise SetupError(
+            f"The sentence-transformers files in {folder} set {others[0]}. Tokenmill does not "
+            "follow that, so its results would differ. Take it out to serve the model without it."
+        )
+    return config | arguments
 
 
 def _head(folder: Path, config: Config, general: Config) -> dict[str, Any]:
