@@ -208,3 +208,16 @@ def test_real_weights_agree_with_transformers():
         scores = reranker.rerank(query, texts)
     assert relative_errors(scores, logits[:, 0].numpy()) < 1e-3
     assert scores[0] < 0 < scores[1]
+
+
+@torch.no_grad()
+def test_a_real_embedder_gives_the_unit_mean_of_256_tokens_as_its_files_say():
+    folder = model_folder("sentence-transformers/all-MiniLM-L6-v2")
+    texts = ["Naïve BREAD in 東京.", "", " " * 9000 + "cats", "first " * 200 + "last " * 200]
+    batch = transformers.AutoTokenizer.from_pretrained(folder)(
+        texts, padding=True, truncation=True, max_length=256, return_tensors="pt"
+    )
+    states = transformers.AutoModel.from_pretrained(folder)(**batch).last_hidden_state
+    expected = torch.nn.functional.normalize((states * batch.attention_mask[..., None]).sum(1))
+    with LLM(folder) as embedder:
+        assert relative_errors(embedder.embed(texts, truncate=True), expected.numpy()).max() < 2e-3

@@ -50,6 +50,6 @@ def model_folder(name=SMOL):
     with explaining_failures(name):
         # A mirror's page for a model can name a commit that it lacks. A file names one it has.
         commit = Path(hf_hub_download(name, "config.json")).parent.name
-        return Path(
-            snapshot_download(name, revision=commit, allow_patterns=_FILES, ignore_patterns=["*/*"])
-        )
+        # Of the subfolders, only an embedder's numbered modules are wanted.
+        patterns = {"allow_patterns": _FILES, "ignore_patterns": ["[!0-9]*/*"]}
+        return Path(snapshot_download(name, revision=commit, **patterns))
