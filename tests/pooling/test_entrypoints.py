@@ -86,6 +86,8 @@ def test_other_servers_ways_to_truncate(client, llm, spelling):
         ("rerank", {"documents": ["a"]}, 400, "query", "E1001"),
         ("rerank", {"query": "a", "documents": "b"}, 400, "documents", "E1100"),
         ("rerank", {"query": "a", "documents": [{}]}, 400, "documents[0]", "E1100"),
+        ("rerank", {"documents": [{"title": "a", "text": "b"}]}, 400, "documents[0]", "E1100"),
+        ("rerank", {"max_tokens_per_doc": 0}, 400, "max_tokens_per_doc", "E1100"),
         ("rerank", {"query": "a", "documents": ["b"], "top_n": -1}, 400, "top_n", "E1100"),
         ("completions", {"prompt": "a", "model": "embedder"}, 400, "model", "E1004"),
         ("completions", {"prompt": "a", "model": "other"}, 404, "model", "model_not_found"),
@@ -113,6 +115,13 @@ def test_a_full_queue_is_one_key_s_and_no_fault(llm, monkeypatch, caplog, places
         assert (status, first.result()[0], other.result()[0]) == (429, 200, 200)
     assert refusal["error"]["message"].endswith("The queue is full. A retry in a moment can help.")
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(2, 2), (4096, 36)])
+def test_cohere_s_limit_cuts_each_document(client, llm, limit, kept):
+    body = {"query": "g", "documents": ["a " * 99], "max_tokens_per_doc": limit}
+    (result,) = post(client, "/v2/rerank", **body)[1]["results"]
+    assert result["relevance_score"] == llm.rerank("g", ["a " * kept]).item()
 
 
 def test_documents_that_come_back_count_whole(client):

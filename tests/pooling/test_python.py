@@ -78,7 +78,14 @@ def test_a_prompt_goes_first_and_survives_a_cut_on_the_left(embedder):
         ("tokenizer_config.json", {"truncation_side": "left"}),
         (
             "tokenizer.json",
-            {"truncation": dict(direction="Left", max_length=9, strategy="LongestFirst", stride=0)},
+            {
+                "truncation": {
+                    "direction": "Left",
+                    "max_length": 9,
+                    "strategy": "LongestFirst",
+                    "stride": 0,
+                }
+            },
         ),
     ],
 )

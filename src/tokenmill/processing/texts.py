@@ -82,7 +82,9 @@ class TextProcessor:
             inputs.texts, inputs.query, prompt, inputs.truncate, inputs.dimensions, is_limited
         )
 
-    def tokenize(self, request: TextRequest) -> Iterator[list[Text]]:
+    def tokenize(
+        self, request: TextRequest, tokens_per_text: int | None = None
+    ) -> Iterator[list[Text]]:
         """In parts, which bounds the tokenizer's memory and lets other requests take a turn."""
         tokenizer, prompt, query = self._tokenizer, request.prompt, None
         num_tokens = num_characters = 0
@@ -100,9 +102,8 @@ class TextProcessor:
                 _check_characters(num_characters)
             texts = []
             for ids, name in zip(encoded, named, strict=True):
-                parts = self._fit(
-                    request, [ids] if query is None else [query, ids], name, num_prompt
-                )
+                parts = [ids] if query is None else [query, ids[:tokens_per_text]]
+                parts = self._fit(request, parts, name, num_prompt)
                 texts.append(Text(*tokenizer.framed(*parts), num_skipped))
                 if not len(texts[-1].token_ids):
                     raise RequestError(Code.PROMPT_REQUIRED, f"{name} has no tokens. Leave it out.")

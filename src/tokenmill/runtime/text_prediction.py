@@ -82,6 +82,7 @@ class TextPrediction(Prediction):
         model: str = "",
         *,
         is_limited: bool = True,
+        tokens_per_text: int | None = None,
         blocks: bool = False,
     ) -> None:
         """Validates, tokenizes and queues. Without a `task`, a query makes it a reranking.
@@ -95,7 +96,7 @@ class TextPrediction(Prediction):
             self._pooler = pooler = self._service.pooler_for(task, model)
             self.model_name, limit = pooler.name, pooler.processor.max_tokens
             self.metrics |= {"max_input_tokens": limit, "context_length": limit}
-            steps = self._prepare(pooler, given, is_limited)
+            steps = self._prepare(pooler, given, is_limited, tokens_per_text)
             while not await on_a_thread(None if blocks else lane, steps.__next__):
                 self._raise_if_cancelled()
 
@@ -119,13 +120,17 @@ class TextPrediction(Prediction):
             self._future.cancel()
 
     def _prepare(
-        self, pooler: "ServedPooler", given: Mapping[str, object], is_limited: bool
+        self,
+        pooler: "ServedPooler",
+        given: Mapping[str, object],
+        is_limited: bool,
+        tokens_per_text: int | None,
     ) -> Iterator[bool]:
         """Each step is short. Only the last gives True."""
         given = with_text_files_read(given) if self._reads_text_files else given
         self._request: TextRequest = pooler.processor.validate(given, is_limited)
         texts: list[Text] = []
-        for part in pooler.processor.tokenize(self._request):
+        for part in pooler.processor.tokenize(self._request, tokens_per_text):
             texts += part
             if len(texts) < len(self._request.texts):
                 yield False

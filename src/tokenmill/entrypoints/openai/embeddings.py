@@ -37,6 +37,7 @@ class TextCall:
     field_names: dict[str, str]
     in_base64: bool = False
     top_n: int | None = None
+    tokens_per_text: int | None = None
     documents: list[str] | None = None
     """Kept only if the reply is to repeat them."""
 
@@ -83,7 +84,12 @@ class TextCall:
         documents, self.field_names["texts"] = fields.pop("documents", []), "documents"
         if not isinstance(documents, list):
             raise bad_field("documents", "documents should be a list of strings.")
-        self.inputs["texts"] = [e.get("text") if isinstance(e, dict) else e for e in documents]
+        self.inputs["texts"] = [_text_of(*each) for each in enumerate(documents)]
+        if (limit := fields.pop("max_tokens_per_doc", None)) is not None:
+            if type(limit) is not int or limit < 1:
+                raise bad_field("max_tokens_per_doc", "max_tokens_per_doc should be 1 or more.")
+            self.tokens_per_text = limit
+            self.inputs.setdefault("truncate", "right")
         if type(top_n := fields.pop("top_n", 0)) is not int or top_n < 0:
             raise bad_field("top_n", "top_n should be a whole number. 0 gives all documents.")
         self.top_n = top_n or None
@@ -99,7 +105,9 @@ class TextCall:
         model = service.model_name if adapter_named(service, self.model) else self.model
         try:
             with closing(TextPrediction(service, caller=caller)) as prediction:
-                await prediction.start(self.inputs, self.task, model)
+                await prediction.start(
+                    self.inputs, self.task, model, tokens_per_text=self.tokens_per_text
+                )
                 self.inputs.clear()
                 return await prediction.result()
         except RequestError as error:
@@ -119,3 +127,12 @@ class TextCall:
             )
             yield "," * (number > 0) + to_json(result | document)
         yield "]}"
+
+
+def _text_of(index: int, document: object) -> object:
+    if not isinstance(document, dict):
+        return document
+    if len(document) > 1:
+        name = f"documents[{index}]"
+        raise bad_field(name, f"{name} should have only text. Join what is to be ranked in it.")
+    return document.get("text")
