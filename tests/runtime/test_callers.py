@@ -56,7 +56,7 @@ def test_each_scope_compiles_a_grammar_for_itself_and_all_use_one_worker(tiny, m
         assert result_of(prediction, prediction.validate(inputs)).text == "Ada Secret"
         counts.append(len(tried))
     assert counts == [1, 1, 2, 3, 4]
-    workers, source, _ = tried[0]
+    workers, source, *_ = tried[0]
     assert sum(each.source == source for each in workers._all) == 1
 
 

@@ -149,6 +149,12 @@ def _drop_until_right(choices: Choices, name: str, check: _Check) -> str | None:
     if fault:
         choices.dropped = before
         return first
+    # Where several went together, some may have been right.
+    added = sorted(choices.dropped - before, key=str)
+    for each in added if len(added) > 1 else ():
+        choices.dropped = choices.dropped - {each}
+        if _fault_of(choices, name, check):
+            choices.dropped = choices.dropped | {each}
     for operation, candidate in choices.dropped - before:
         logger.warning("Dropped `%s` for %s, since %s.", candidate, operation, first)
     return None

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -255,8 +256,9 @@ def test_a_wrong_kernel_for_prompts_is_dropped_and_steps_are_planned_for_the_nex
     device, monkeypatch, made_up_model_passes, kernel, is_wrong, dropped
 ):
     plant(monkeypatch, device, kernel, is_wrong)
+    # A checked back end starts compiling at once, so the table must be in place before it.
+    prefer(SimpleNamespace(_device=device), "prefill *", "running 16x16x16 4 2")
     backend, ones = CheckedBackend(device, device, BackendOptions(), TOY_SIZES, None), torch.ones(1)
-    prefer(backend, "prefill *", "running 16x16x16 4 2")
     norm, spec = NormWeights(torch.ones(16), 1e-6), AttentionSpec(1, 1, 16, 0.2)
     if dropped == "delta rule":
         backend.gated_delta(GatedDeltaSpec(1, 1, 16, 16, exact(48, 4), -ones / 9, ones, norm))
