@@ -86,7 +86,7 @@ static void try_codes(const char *name, int format, int bits, bool is_split, boo
             weights[output][at] = level * scales[output][at / (32 >> is_split)];
         }
     }
-    Source source = {stored[0], INPUTS, {{(uint8_t *)scales, sizeof *scales, groups}}};
+    Source source = {stored[0], INPUTS, .factors = {{(uint8_t *)scales, sizeof *scales, groups}}};
     if (tokenmill_pack_codes(runtime, &matrix, &source)) report(name, &matrix);
 }
 
