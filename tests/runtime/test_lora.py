@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -218,3 +219,13 @@ def test_a_folder_in_which_no_adapter_can_be_found_is_refused(base, tmp_path, na
     write_adapter(tmp_path / "a", {})
     with pytest.raises(SetupError, match=why):
         LLM(base, lora_dir=tmp_path / name)
+
+
+def test_a_request_waits_for_room_until_two_tries_in_a_row_find_the_engine_idle(llm, monkeypatch):
+    """Between one request's end and the next one's start, the engine is idle for a moment."""
+    idle = llm._service.engine.stats()
+    seen = iter([replace(idle, num_running=1), idle, idle])
+    prediction = llm._prediction()
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._service.engine, "stats", lambda: next(seen))
+        assert [prediction._may_wait() for _ in range(3)] == [True, True, False]

@@ -83,7 +83,7 @@ class Prediction:
         self._is_cancelled = False
         self._has_only_text = False
         """Then only an error can say that an answer is not whole: Replicate drops the metrics."""
-        self._last_prompt_tokens = -1
+        self._last_seen: int | None = None
         self._uncounted = [service.telemetry] if service.telemetry else []
         self.error: RequestError | None = None
         self.metrics: dict[str, Any] = {
@@ -173,8 +173,10 @@ class Prediction:
     def _may_wait(self) -> bool:
         """Not if the engine has been idle since the last try: nothing is going to make room."""
         stats = self._service.engine.stats()
-        before, self._last_prompt_tokens = self._last_prompt_tokens, stats.prompt_tokens
-        is_busy = stats.num_running + stats.num_waiting > 0 or stats.prompt_tokens > before
+        is_running = stats.num_running + stats.num_waiting > 0
+        # What ran at the last try may have left its room to a request that is not submitted yet.
+        before, self._last_seen = self._last_seen, None if is_running else stats.prompt_tokens
+        is_busy = is_running or stats.prompt_tokens != before
         return self._service.waits_for_room and is_busy and not self._is_cancelled
 
     def submit(self, validated: ValidatedRequest) -> None:
