@@ -88,8 +88,8 @@ def test_the_command_exits_with_0_for_a_model_too_large_and_for_a_refused_one(tm
     assert result.returncode == 0
     assert "Served    tuned" in result.stdout
     assert "Fits      no" in result.stdout
-    edit_config(tmp_path, quantization_config={"quant_method": "bitsandbytes"})
+    edit_config(tmp_path, quantization_config={"quant_method": "hqq"})
     result = run_tokenmill("inspect", str(tmp_path), "--json", cwd=tmp_path)
     found = json.loads(result.stdout)
     assert (result.returncode, found["served"], found["weight_bytes"]) == (0, "refused", None)
-    assert "bitsandbytes" in found["reason"]
+    assert "(hqq)" in found["reason"]

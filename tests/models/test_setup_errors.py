@@ -61,7 +61,7 @@ def test_a_config_that_is_missing_or_not_json(tmp_path):
     assert_refused(tmp_path, "not valid JSON")
 
 
-@pytest.mark.parametrize("method", ["bitsandbytes", "hqq", "exl2"])
+@pytest.mark.parametrize("method", ["hqq", "exl2"])
 def test_a_kind_of_quantization_that_is_not_read(whole, method):
     edit_config(whole, quantization_config={"quant_method": method})
     assert_refused(whole, f"quantized ({method})", "16-bit checkpoint")

@@ -27,6 +27,15 @@ _CODES = ("qweight", "weight_packed", "blocks", "weight")
 _STACK = re.compile(r"(.*\.experts\.(?:gate_up_proj|down_proj))(?:_(\w+))?")
 """Stacked experts are a parameter and not a module, so their tensors' names have no dot."""
 _STACK_KEYS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
+_OF_WEIGHT = re.compile(
+    r"(.*)\.weight\.((?:nested_)?(?:absmax|quant_map)|quant_state)(?:\.\w+)?|(.*)\._weight_(\w+)"
+)
+"""bitsandbytes and torchao name a matrix's tensors after its weight."""
+_TORCHAO_KEYS = {
+    "qdata": "weight",
+    **{key: f"weight_{key}" for key in ("scale", "zero_point")},
+    **{f"act_quant_{key}": f"input_{key}" for key in ("scale", "zero_point")},
+}
 _UNAPPLIED = re.compile(
     r"(?:input|output|activation|q|k|v|kv|prob)_(?:global_)?(?:scale|scale_ub|zero_point)|[kv]_bias"
 )
@@ -111,7 +120,7 @@ class SafetensorsCheckpoint(Checkpoint):
         for module, names in modules.items():
             parts = Parts(module, {key: self._stored[name] for key, name in names.items()})
             codes = parts.stored.get(parts.first_of(*_CODES))
-            if codes and codes.dtype not in FLOATS:
+            if codes and (codes.dtype not in FLOATS or "quant_state" in parts):
                 self._add_matrix(parts, scheme)
                 claimed.update(names.values())
             elif module.endswith((".act", ".gelu_impl")) and "scales" in names:
@@ -155,6 +164,8 @@ class SafetensorsCheckpoint(Checkpoint):
 def _split(name: str) -> tuple[str, str]:
     if match := _STACK.fullmatch(name):
         return match[1], _STACK_KEYS.get(match[2], match[2])
+    if match := _OF_WEIGHT.fullmatch(name):
+        return match[1] or match[3], match[2] or _TORCHAO_KEYS.get(match[4], match[4])
     module, _, key = name.rpartition(".")
     return module, key
 

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.formats.bitsandbytes import LEVELS, Bnb4, Bnb8
 from tokenmill.weights.formats.packings import Awq, Fp8, Gptq, Integers, Mxfp4, Nvfp4, Packing
 
 Settings = Mapping[str, Any]
@@ -57,11 +58,11 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     method = settings.get("quant_method") or ("quant_algo" in settings and "modelopt")
     read = _METHODS.get(str(method).lower().replace("_", "-"))
     if read is None:
-        raise unsupported(method or "in an unnamed format")
+        raise unsupported(method or "in an unnamed format", f"GGUF, {', '.join(_METHODS)}")
     if step := next(filter(settings.get, _EXTRA_STEPS), None):
         raise unsupported(f"{method} with the setting {step!r}")
     try:
-        return read(settings)
+        return read({"transformers_version": config.get("transformers_version")} | settings)
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise SetupError(
             f"The quantization_config in config.json is not as {method} writes it "
@@ -69,11 +70,11 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
         ) from error
 
 
-def unsupported(how: str) -> SetupError:
+def unsupported(how: str, others: str = "docs/quantization.md lists them") -> SetupError:
     return SetupError(
-        f"The checkpoint is quantized ({how}), which Tokenmill does not read. It reads GGUF, AWQ, "
-        "GPTQ, compressed-tensors, FP8, NVFP4 and MXFP4. Use one of those, or the 16-bit "
-        "checkpoint, which TOKENMILL_QUANTIZE=int8 or int4 shrinks at load."
+        f"The checkpoint is quantized ({how}), which Tokenmill does not read. Use a format that it "
+        f"reads ({others}), or the 16-bit checkpoint, which TOKENMILL_QUANTIZE=int8 or int4 "
+        "shrinks at load."
     )
 
 
@@ -86,6 +87,13 @@ _AUTO_ROUND_VERSIONS = {
     "auto_round:gptqmodel": "gptq_v2",
     **dict.fromkeys(("auto", "auto_round:gptq", "auto_round:auto_gptq"), "gptq"),
     **dict.fromkeys(("auto_round:awq", "auto_round:auto_awq"), "gemm"),
+}
+_COMPRESSED_NVFP4 = Nvfp4("weight_packed", "weight_global_scale", is_divisor=True)
+_COMPRESSED_MXFP4 = Mxfp4("weight_packed", "weight_scale")
+_AUTO_ROUND_FLOATS: dict[tuple[str, Any, Any], Packing] = {
+    ("nv_fp", 4, 16): _COMPRESSED_NVFP4,
+    ("mx_fp", 4, 32): _COMPRESSED_MXFP4,
+    ("mx_fp", 8, 32): Fp8((1, 32)),
 }
 
 
@@ -133,23 +141,33 @@ def _gptq(settings: Settings) -> Scheme:
     return Scheme("GPTQ", packing, skips)
 
 
-def _auto_round(settings: Settings) -> Scheme:
-    """auto-round's own label, on GPTQ's or AWQ's packing. `extra_config` is as `dynamic`."""
+def _auto_round_packing(settings: Settings) -> Packing | None:
+    """Integers are in GPTQ's or AWQ's packing, and floats in compressed-tensors'."""
+    own = {key: settings.get(key) for key in ("bits", "group_size", "sym")}
+    kind, bits, size = settings.get("data_type", "int"), own["bits"], own["group_size"]
     stated = settings.get("packing_format") or settings.get("backend") or "auto_round:auto_gptq"
-    if stated not in _AUTO_ROUND_VERSIONS or settings.get("data_type", "int") != "int":
-        raise unsupported(f"auto-round's {settings.get('data_type')} in {stated}")
-    version = _AUTO_ROUND_VERSIONS[stated]
-
-    def read(changes: Settings) -> Packing | None:
-        own = {key: changes.get(key, settings.get(key)) for key in ("bits", "group_size", "sym")}
-        if (own["bits"] or 0) >= 16:
-            return None
+    if (bits or 0) >= 16:
+        return None
+    if kind == "int":
+        if (version := _AUTO_ROUND_VERSIONS.get(stated)) is None:
+            raise unsupported(f"auto-round's integers, packed as {stated}")
         return _awq_packing(own) if version == "gemm" else _gptq_packing(own | {"format": version})
+    if kind in ("fp", "fp8") and bits == 8:
+        in_fp8 = settings.get("act_bits") == 8
+        block = size if isinstance(size, list) else (1, size) if (size or 0) > 0 else None
+        return Fp8(_read_block(block), has_fp8_activations=in_fp8)
+    name = re.sub(r"(?<=_fp)[48]|_rceil|_with_static_gs", "", kind)
+    if packing := _AUTO_ROUND_FLOATS.get((name, bits, size)):
+        return packing
+    raise unsupported(f"auto-round's {bits}-bit {kind} in groups of {size}")
 
+
+def _auto_round(settings: Settings) -> Scheme:
+    """`extra_config` is as GPTQModel's `dynamic`."""
     extra = settings.get("extra_config") or {}
-    exact = {name: read(changes) for name, changes in extra.items()}
+    exact = {name: _auto_round_packing({**settings, **changes}) for name, changes in extra.items()}
     patterns = {re.compile(name): each for name, each in exact.items() if re.search(r"[*\\]", name)}
-    by_pattern = _first_match(patterns, read({}), re.Pattern.search)
+    by_pattern = _first_match(patterns, _auto_round_packing(settings), re.Pattern.search)
 
     def packing(module: str) -> Packing | None:
         named = (exact[name] for name in _spellings(module) if name in exact)
@@ -194,9 +212,9 @@ def _compressed_packing(weights: Settings, activations: Settings) -> Packing:
         if bits == 8 and strategy in ("tensor", "channel", "group"):
             return Fp8((1, group_size) if group_size else None, has_fp8_activations=in_fp8)
         if (bits, strategy, group_size) == (4, "tensor_group", 16):
-            return Nvfp4("weight_packed", "weight_global_scale", is_divisor=True)
+            return _COMPRESSED_NVFP4
         if (bits, strategy, group_size) == (4, "group", 32):
-            return Mxfp4("weight_packed", "weight_scale")
+            return _COMPRESSED_MXFP4
     raise unsupported(f"compressed-tensors' {bits}-bit {kind} by {strategy}")
 
 
@@ -341,15 +359,79 @@ def _modelopt_packing(settings: Settings) -> Packing | None:
     return packing
 
 
+# bitsandbytes and torchao, as transformers saves them
+
+
+def _bitsandbytes(settings: Settings) -> Scheme:
+    kind = settings.get("bnb_4bit_quant_type", "fp4")
+    if kind not in LEVELS:
+        raise unsupported(f"bitsandbytes' {kind}")
+    is_nested = bool(settings.get("bnb_4bit_use_double_quant"))
+    packing = Bnb8() if settings.get("load_in_8bit") else Bnb4(kind, is_nested)
+    skips = _skipped_by_transformers(settings, "llm_int8_skip_modules")
+    return Scheme("bitsandbytes", lambda module: packing, skips)
+
+
+def _torchao_packing(config: Settings | None) -> Packing | None:
+    if config is None:
+        return None
+    name, options = config["_type"], config["_data"]
+    if not (match := re.fullmatch(r"(Int8|Float8)(\w+Activation\1)?Weight(?:Only)?Config", name)):
+        raise unsupported(f"torchao's {name}")
+    if "e4m3fn" not in (dtype := options.get("weight_dtype", {}).get("_data", "e4m3fn")).split("_"):
+        raise unsupported(f"torchao's {dtype}")
+    grain = options.get("granularity") or {}
+    if isinstance(grain, list):  # That of the activations comes first.
+        grain = grain[1]
+    sizes = grain.get("_data") or {}
+    if sizes.get("dim", -1) not in (-1, 1) or grain.get("_type") == "PerAxis":
+        raise unsupported(f"torchao's {name} with {grain['_type']}{sizes}")
+    group_size = _read_group_size(sizes.get("group_size") or options.get("group_size"))
+    if match[1] == "Int8":
+        return Integers(8, group_size, is_symmetric=True, tool="torchao")
+    block = sizes.get("block_size") or (group_size and (1, group_size))
+    return Fp8(_read_block(block), has_fp8_activations=bool(match[2]))
+
+
+def _torchao(settings: Settings) -> Scheme:
+    """A config may hold another for each module, by its name or by a pattern after `re:`."""
+    if isinstance(stated := settings["quant_type"], str):
+        raise unsupported(f"torchao's {stated}, from before it saved safetensors")
+    options = stated["default"]["_data"]
+    configs = options.get("fqn_to_config") or options.get("module_fqn_to_config")
+    packings = {
+        name.removesuffix(".weight"): _torchao_packing(each)
+        for name, each in (configs or {"_default": stated["default"]}).items()
+    }
+    rules = {
+        re.compile(name[3:] if name.startswith("re:") else re.escape(name)): packings[name]
+        for name in sorted(packings, key=lambda name: name.startswith("re:"))
+    }
+    packing = _first_match(rules, packings.get("_default"), re.Pattern.fullmatch)
+    skips = _skipped_by_transformers(settings, "modules_to_not_convert")
+    rounds = "Activation" in str(stated)
+    return Scheme("torchao", packing, lambda module: not packing(module) or skips(module), rounds)
+
+
+def _skipped_by_transformers(settings: Settings, key: str) -> Callable[[str], bool]:
+    """It quantizes linear layers, which experts have not been since its version 5."""
+    skipped = _read_names(settings.get(key)) or ["lm_head"]
+    if not str(settings["transformers_version"]).startswith("4."):
+        skipped.append("experts")
+    return lambda module: _listed(module, skipped)
+
+
 _METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "auto-round": _auto_round,
     "awq": _awq,
+    "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
     "fbgemm-fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "torchao": _torchao,
 }
 
 

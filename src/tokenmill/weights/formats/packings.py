@@ -187,15 +187,15 @@ class Gptq(Packing):
 
 @dataclass(frozen=True)
 class Integers(Packing):
-    """compressed-tensors' signed integers: one to a byte, or packed with half their range added."""
+    """Signed integers: one to a byte, or packed with half their range added."""
 
     bits: int
     group_size: int | None
     is_symmetric: bool
+    tool: str = "compressed-tensors"
 
     def format(self, scale_type: torch.dtype) -> QuantizedFormat:
-        name = "compressed-tensors"
-        return _integer_format(name, self.bits, self.group_size, scale_type, self.is_symmetric)
+        return _integer_format(self.tool, self.bits, self.group_size, scale_type, self.is_symmetric)
 
     def check(self, parts: Parts) -> tuple[Shape, QuantizedFormat]:
         if "weight_packed" in parts:
@@ -228,6 +228,9 @@ class Integers(Packing):
             codes = self._unsigned(parts.read("weight"))
         scales = _grouped(parts, "weight_g_idx", by_row("weight_scale"), width, self.group_size)
         if self.is_symmetric:
+            has_zeros = "weight_zero_point" in parts and not _has_packed_zeros(parts)
+            if has_zeros and parts.read("weight_zero_point").any():
+                raise parts.mismatch("it is called symmetric, but its zero points are not 0")
             return QuantizedWeight(codes, format, (scales,))
         if _has_packed_zeros(parts):
             packed = parts.read("weight_zero_point").reshape(-1, num_groups)
