@@ -18,7 +18,8 @@ from torch import Tensor
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
 from tokenmill.weights.weight import AnyWeight, WeightFormat
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+Scoring = Literal["softmax", "sigmoid", "given"]
 
 Step = Any
 """A back end's own form of a `Batch`. The decoder only passes it on."""
@@ -138,14 +139,20 @@ class AttentionSpec:
 
 @dataclass(frozen=True, slots=True)
 class Expert:
-    """`down(activation(gate(x)) * up(x))`. The three may differ in format."""
+    """`down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))`. Formats may differ."""
 
-    gate: AnyWeight
+    gate: AnyWeight | None
     up: AnyWeight
     down: AnyWeight
     gate_bias: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+    @property
+    def matrices(self) -> list[tuple[AnyWeight, Tensor | None]]:
+        """The two or three, each with its bias."""
+        gate = [] if self.gate is None else [(self.gate, self.gate_bias)]
+        return [*gate, (self.up, self.up_bias), (self.down, self.down_bias)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,21 +165,33 @@ class ClampedSwiglu:
 
 @dataclass(frozen=True, slots=True)
 class ExpertsSpec:
-    """A row's result is a weighted sum over the `top_k` experts with the highest router logits.
+    """A row's result is a weighted sum over the `top_k` experts that rank highest.
 
-    Among equals the lowest index wins. The weights are the softmax of the logits. Logits, bias,
-    weights and the sum are float32, and the order of the sum depends on the row alone.
+    Among equals the lowest index wins. Logits, biases, weights and the sum are float32, and the
+    order of the sum depends on the row alone.
     """
 
     router: Tensor
-    """`[num_experts, hidden_size]`, in floats."""
+    """`[num_experts, width of what it reads]`, in floats."""
     top_k: int
     activation: Activation | ClampedSwiglu
     router_bias: Tensor | None = None
     renormalize: bool = True
-    """Whether the softmax is over the chosen experts, and not over all."""
+    """Whether the chosen experts' weights are made to add up to 1."""
     expert_scales: Tensor | None = None
     """`[num_experts]`. Multiplies each one's weight, last."""
+    scoring: Scoring = "softmax"
+    """What makes weights of the logits. Experts rank by weight.
+
+    With "given" the router has no columns. In place of what it reads, the layer takes the float32
+    `[rows, num_experts]` weights themselves, which are 0 for all but `top_k` experts or fewer.
+    """
+    selection_bias: Tensor | None = None
+    """`[num_experts]`. Added to each sigmoid for the ranking, and not for the weight."""
+    num_groups: int = 1
+    top_groups: int = 1
+    """Experts lie in equal groups of neighbours, and a row chooses only within so many. A group
+    ranks as its best expert, or with "sigmoid" as the sum of its best two."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,7 @@ NEUTRAL: Config = {
 _ACTIVATIONS: Mapping[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     "gelu": "gelu",
+    "relu2": "relu2",
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
 }
 _SYNONYMS = {"num_experts": "num_local_experts", "num_local_experts": "num_experts"}

@@ -9,7 +9,7 @@ from tests.support.probes import Probe, cpu_backend, randn, weight_in
 from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
 
-WIDTH, HIDDEN, NUM_EXPERTS = 72, 45, 11
+WIDTH, HIDDEN, NUM_EXPERTS = 72, 45, 12
 
 PLAIN = ExpertsSpec(torch.eye(NUM_EXPERTS, WIDTH), 3, "silu")
 SPECS = {
@@ -23,11 +23,21 @@ SPECS = {
         router_bias=torch.arange(NUM_EXPERTS) % 4 / 8,
         top_k=NUM_EXPERTS - 1,
     ),
+    "sigmoid in groups": replace(
+        PLAIN, scoring="sigmoid", selection_bias=randn(NUM_EXPERTS), num_groups=3, top_groups=2
+    ),
+    "softmax in groups": replace(PLAIN, renormalize=False, num_groups=6, top_groups=2),
+    "no gate": replace(PLAIN, activation="relu2", scoring="sigmoid", renormalize=False),
+    "given": replace(PLAIN, router=torch.empty(NUM_EXPERTS, 0), scoring="given", renormalize=False),
 }
 CASES = [
     ("plain", ("float",) * 3, 1e-3),
     ("over all", ("bf16",) * 3, 0.01),
     ("clamped", ("float",) * 3, 1e-3),
+    ("sigmoid in groups", ("float",) * 3, 1e-3),
+    ("softmax in groups", ("float",) * 3, 1e-3),
+    ("no gate", ("float",) * 3, 1e-3),
+    ("given", ("float",) * 3, 1e-3),
     ("plain", ("int8",) * 3, 0.03),
     ("clamped", ("float", "int8", "bf16"), 0.03),
     ("plain", ("Q4_K", "Q4_K", "Q6_K"), 0.03),
@@ -47,11 +57,12 @@ def experts_in(formats, has_biases):
 
 def probe_of(backend, spec, experts):
     """The router reads an input of its own, which is given to the right of the experts'."""
-    layer = backend.experts(spec, experts)
+    layer, width = backend.experts(spec, experts), spec.router.shape[1] or NUM_EXPERTS
 
     def layers(x, step):
         left = backend.collective(lambda rows: rows[:, :WIDTH], x, WIDTH)
-        return layer(left, backend.collective(lambda rows: rows[:, WIDTH:], x, WIDTH), step)
+        right = backend.collective(lambda rows: rows[:, WIDTH : WIDTH + width], x, width)
+        return layer(left, right, step)
 
     return Probe(backend, 2 * WIDTH, layers)
 
@@ -67,6 +78,8 @@ def rows(count):
 def test_experts_agree_and_a_row_never_depends_on_its_batch(path, name, formats, tolerance):
     spec, x = SPECS[name], rows(512)
     experts = list(experts_in(formats, has_biases=name == "clamped"))
+    if name == "no gate":
+        experts = [replace(each, gate=None) for each in experts]
     whole = probe_of(cpu_backend(path, threads=1), spec, experts)(x)
     expected = probe_of(ReferenceBackend(), spec, experts)(x[:64])
     assert (whole[:64] - expected).norm() < tolerance * expected.norm()

@@ -182,7 +182,8 @@ def test_one_compiled_kernel_serves_every_step_size(kernels, card):
         head_sizes = [each["HEAD_DIM"] for each in settings if not each.get("IS_PREFILL")]
         assert sorted(head_sizes) == sorted(spec.head_dim for spec in attention_specs(card))
     assert len(named(kernels, *_PASSES)) == 3
-    for name in ("_route", "_shrink", "_expand", "_convolve", "_recur", "_normalize_and_gate"):
+    assert [each["spilled_bytes"] for each in named(kernels, "_route")] == [0, 0]
+    for name in ("_shrink", "_expand", "_convolve", "_recur", "_normalize_and_gate"):
         (kernel,) = named(kernels, name)
         assert kernel["spilled_bytes"] == 0, kernel
 

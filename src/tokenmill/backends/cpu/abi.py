@@ -74,8 +74,8 @@ class Expert(ctypes.Structure):
 
 class Experts(ctypes.Structure):
     _fields_ = fields(
-        (c_void_p, "experts scales"),
-        (c_int32, "num_experts top_k renormalizes activation"),
+        (c_void_p, "experts scales selection_bias"),
+        (c_int32, "num_experts top_k renormalizes scoring num_groups top_groups activation"),
         (c_float, "alpha limit"),
     )
 

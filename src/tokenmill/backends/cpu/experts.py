@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
-from tokenmill.backends.cpu.linear import activation_fields, can_gate, pack_linear
+from tokenmill.backends.cpu.linear import Matrix, activation_fields, can_gate, pack_linear
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape
-from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec
+from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec, Scoring
 from tokenmill.weights.weight import Weight
 
 
@@ -20,7 +20,9 @@ def pack_experts(
     pack = partial(pack_linear, runtime, path)
 
     def pack_expert(expert: Expert) -> abi.Expert:
-        if can_gate(expert.gate, expert.up):
+        if expert.gate is None:
+            gate, up = pack(expert.up, bias=expert.up_bias, activation=spec.activation), None
+        elif can_gate(expert.gate, expert.up):
             gate = pack(
                 expert.gate, expert.up, expert.gate_bias, spec.activation, up_bias=expert.up_bias
             )
@@ -30,8 +32,8 @@ def pack_experts(
             up = pack(expert.up, bias=expert.up_bias).address
         return abi.Expert(gate.address, up, pack(expert.down, bias=expert.down_bias).address)
 
-    num_experts, width = spec.router.shape
-    router = pack(Weight(spec.router), bias=spec.router_bias)
+    num_experts = len(spec.router)
+    router = None if spec.scoring == "given" else pack(Weight(spec.router), bias=spec.router_bias)
     packed = [pack_expert(expert) for expert in experts]
     if len(packed) != num_experts or not 0 < spec.top_k <= num_experts:
         raise ValueError(f"A router that picks {spec.top_k} of {num_experts} got {len(packed)}.")
@@ -41,13 +43,18 @@ def pack_experts(
         num_experts=num_experts,
         top_k=spec.top_k,
         renormalizes=spec.renormalize,
+        scoring=get_args(Scoring).index(spec.scoring),
+        selection_bias=runtime.keep_floats(spec.selection_bias),
+        num_groups=spec.num_groups,
+        top_groups=spec.top_groups,
     )
     layer.activation, layer.alpha, layer.limit = activation_fields(spec.activation)
-    address = runtime.keep(layer)
+    address, width = runtime.keep(layer), Matrix.from_address(packed[0].down).num_outputs
 
     def mix(x: Any, router_input: Any, tape: Tape) -> Any:
         x.check_width(width)
-        logits = router(router_input)
+        logits = router(router_input) if router else router_input
+        logits.check_width(num_experts)
         return tape.record(Kind.EXPERTS, address, x, x.like(width), second=logits)
 
     return mix

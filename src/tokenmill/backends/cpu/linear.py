@@ -20,7 +20,7 @@ from tokenmill.weights.quantized import QuantizedFormat, QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, can_join, measure_columns
 
 Format = IntEnum("Format", ["BF16", "INT16", "INT8", "BYTES", "SHORTS", "FLOATS"], start=0)
-_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 4}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 4, "relu2": 5}
 _CLAMPED_SWIGLU = 3
 _SOURCES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 

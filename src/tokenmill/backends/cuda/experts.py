@@ -24,40 +24,47 @@ class RoutedExperts:
     device: Device
     spec: ExpertsSpec
     """The spec's tensors are on the device."""
-    router: Matrix
+    router: Matrix | None
     gate_and_up: tuple[DeviceWeight, ...]
     """Gate and up are one matrix for each expert if their formats allow, or else two."""
     down: DeviceWeight
+    is_gated: bool
     batch_invariant: bool
 
     @classmethod
     def load(
         cls, device: Device, options: BackendOptions, spec: ExpertsSpec, experts: Iterable[Expert]
     ) -> Self:
-        count = len(spec.router)
+        count, is_gated = len(spec.router), True
         stacks: list[DeviceWeight] = []
         for index, expert in enumerate(experts):
             stacks = stacks or _stacks_like(device, expert, count)
-            (gate, *_, up), down = stacks[:1] + stacks[:-1], stacks[-1]
-            for stack, first_row, weight, bias in (
-                (gate, 0, expert.gate, expert.gate_bias),
-                (up, up.width - expert.up.shape[0], expert.up, expert.up_bias),
-                (down, 0, expert.down, expert.down_bias),
-            ):
+            is_gated = expert.gate is not None
+            up, down = stacks[-2:]
+            places = [(stacks[0], 0)] * is_gated + [(up, up.width - expert.up.shape[0]), (down, 0)]
+            for (stack, first_row), (weight, bias) in zip(places, expert.matrices, strict=True):
                 stack.load(device, index * stack.width + first_row, weight)
                 stack.load_bias(device, index * stack.width + first_row, bias)
-        router = Matrix(device, options, [Weight(spec.router)])
-        bias, scales = map(device.upload_if_given, (spec.router_bias, spec.expert_scales))
-        spec = replace(spec, router=router.parts[0].values, router_bias=bias, expert_scales=scales)
-        return cls(device, spec, router, tuple(stacks[:-1]), stacks[-1], options.batch_invariant)
+        router = None
+        if spec.scoring != "given":
+            router = Matrix(device, options, _terms_of(spec.router, device.card.dtype))
+        spec = replace(
+            spec,
+            router=device.empty(count, 0),
+            router_bias=device.upload_if_given(spec.router_bias),
+            expert_scales=device.upload_if_given(spec.expert_scales),
+            selection_bias=device.upload_if_given(spec.selection_bias),
+        )
+        *into, down = stacks
+        return cls(device, spec, router, tuple(into), down, is_gated, options.batch_invariant)
 
     def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
         device, spec = self.device, self.spec
-        logits = self.router.multiply(device, routed, torch.float32)
+        logits = self.router.multiply(device, routed, torch.float32) if self.router else routed
         choices, weights = route(device, spec, logits, step.tags)
         groups = group(device, choices, len(spec.router))
         hidden = self._multiply(downcast(device, x), self.gate_and_up, choices, groups)
-        hidden = activate(device, hidden, spec.activation, gated=True)
+        hidden = activate(device, hidden, spec.activation, self.is_gated)
         return weighted_sum(device, self._multiply(hidden, (self.down,), choices, groups), weights)
 
     def _multiply(
@@ -73,12 +80,19 @@ class RoutedExperts:
         return out
 
 
+def _terms_of(router: Tensor, dtype: torch.dtype) -> list[Weight]:
+    """A router in float32 is also multiplied by what rounding it to 16 bits has left over."""
+    rest = router - router.to(dtype)
+    has_rest = router.dtype == torch.float32 and bool(rest.any())
+    return [Weight(router), Weight(rest)] if has_rest else [Weight(router)]
+
+
 def _stacks_like(device: Device, expert: Expert, count: int) -> list[DeviceWeight]:
     gate, up, down = expert.gate, expert.up, expert.down
-    if can_join(gate, up) and not _is_shuffled(gate):
+    if gate is not None and can_join(gate, up) and not _is_shuffled(gate):
         heights = [(gate, 2 * gate.shape[0]), (down, down.shape[0])]
     else:
-        heights = [(each, each.shape[0]) for each in (gate, up, down)]
+        heights = [(each, each.shape[0]) for each, _ in expert.matrices]
     return [DeviceWeight.like(device, weight, height, count) for weight, height in heights]
 
 

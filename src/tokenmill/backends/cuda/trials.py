@@ -34,7 +34,7 @@ from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import Activation, ClampedSwiglu, LoraFactors, Norm, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.reference.rows import ACTIVATIONS
+from tokenmill.backends.reference.rows import ACTIVATIONS, activate, route
 from tokenmill.backends.step import PAGE_SIZE, Batch
 
 _NEAR_TIE = 1e-3
@@ -143,34 +143,37 @@ def of_embedding(layer: TokenEmbedding) -> Trial:
 
 
 def of_experts(layer: RoutedExperts) -> Trial:
-    spec, stacks = layer.spec, (*layer.gate_and_up, layer.down)
+    spec, router, stacks = layer.spec, layer.router, (*layer.gate_and_up, layer.down)
+    count, width = len(spec.router), layer.down.width
+    routed_width = router.depth if router else count
+
+    def inputs_in(x: Tensor) -> tuple[Tensor, Tensor]:
+        routed = x[:, :routed_width].contiguous()
+        return x[:, :width].contiguous(), routed if router else routed.float()
 
     def expect(x: Tensor, batch: Batch) -> list[Tensor]:
-        logits = layer.router.multiply_in_float32(x)
-        logits += 0 if spec.router_bias is None else spec.router_bias
-        ranked, experts = logits.sort(dim=1, descending=True)
-        weights = ranked[:, : spec.top_k if spec.renormalize else None].softmax(dim=1)
-        chosen, out = experts[:, : spec.top_k], torch.zeros_like(x)
+        x, logits = inputs_in(x)
+        if router:
+            logits = router.multiply_in_float32(logits).unflatten(1, (-1, count)).sum(dim=1)
+        (chosen, weights, margins), out = route(spec, logits), torch.zeros_like(x)
         for index in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == index)
             *wide, down = (stack.matrix(index) for stack in stacks)
             hidden = torch.cat([each.multiply_in_float32(x[rows]) for each in wide], dim=1)
-            result = down.multiply_in_float32(_activate(hidden, spec.activation, gated=True))
-            scale = 1.0 if spec.expert_scales is None else spec.expert_scales[index]
-            out[rows] += result * weights[rows, ranks, None] * scale
-        gaps = -ranked[:, spec.top_k - 1 : spec.top_k + 1].diff(dim=1)
-        is_near_tie = (gaps <= _NEAR_TIE * (ranked[:, :1] - ranked[:, -1:])).any(dim=1)
-        return [out.masked_fill(is_near_tie[:, None], torch.nan)]
+            result = down.multiply_in_float32(_activate(hidden, spec.activation, layer.is_gated))
+            out[rows] += result * weights[rows, ranks, None]
+        return [out.masked_fill(~(margins > _NEAR_TIE)[:, None], torch.nan)]
 
+    vectors = spec.router_bias, spec.expert_scales, spec.selection_bias
     return RowwiseTrial(
-        f"the layer of {len(spec.router)} experts",
+        f"the layer of {count} experts",
         (
-            tuple(stack.variant for stack in stacks),
-            (spec.top_k, spec.activation, spec.renormalize),
-            (spec.router_bias is None, spec.expert_scales is None),
+            (router and router.variant, *(stack.variant for stack in stacks)),
+            (spec.top_k, spec.activation, spec.renormalize, spec.scoring),
+            (spec.num_groups, spec.top_groups, *(each is None for each in vectors)),
         ),
-        layer.router.depth,
-        lambda device, x, step: [replace(layer, device=device)(x, x, step)],
+        max(width, routed_width),
+        lambda device, x, step: [replace(layer, device=device)(*inputs_in(x), step)],
         expect,
         needs=Needs(has_experts=True),
     )
@@ -220,13 +223,7 @@ def of_lora(layer: LoraDense) -> Trial:
 
 
 def _activate(x: Tensor, activation: Activation | ClampedSwiglu | None, gated: bool) -> Tensor:
-    if isinstance(activation, ClampedSwiglu):
-        gate, up = x.clamp(max=activation.limit).chunk(2, dim=1)
-        return gate * torch.sigmoid(activation.alpha * gate) * (up.clamp(-activation.limit) + 1)
-    if not gated:
-        return ACTIVATIONS[activation](x)
-    gate, up = x.chunk(2, dim=1)
-    return ACTIVATIONS[activation](gate) * up
+    return x if activation is None else activate(activation, *x.chunk(1 + gated, dim=1))
 
 
 def of_norm(weights: NormWeights) -> Trial:

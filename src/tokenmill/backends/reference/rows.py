@@ -1,7 +1,7 @@
 """The layers that take each row alone: matrices, adapters and experts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -31,6 +31,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
 }
 
@@ -130,46 +131,75 @@ class LoraDense:
         self._slots[slot] = prepared
 
 
+def activate(activation: Activation | ClampedSwiglu, *projected: Tensor) -> Tensor:
+    """Takes the results of gate and up, or of up alone."""
+    if not isinstance(activation, ClampedSwiglu):
+        first = ACTIVATIONS[activation](projected[0])
+        return first * projected[1] if projected[1:] else first
+    limit = activation.limit
+    gate, up = projected[0].clamp(max=limit), projected[1].clamp(-limit, limit)
+    return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+
+
+def route(spec: ExpertsSpec, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's experts, their weights, and its closest call as a share of the ranks' spread."""
+    logits = logits if spec.router_bias is None else logits + spec.router_bias
+    keys, weights = logits.abs(), logits
+    if spec.scoring == "softmax":
+        keys, weights = logits, logits.softmax(dim=1)
+    elif spec.scoring == "sigmoid":
+        weights = logits.sigmoid()
+        keys = weights if spec.selection_bias is None else weights + spec.selection_bias
+    spread, gaps = keys.amax(dim=1) - keys.amin(dim=1), []
+
+    def best(keys: Tensor, count: int) -> Tensor:
+        ranked, order = functional.pad(keys, (0, 1), value=-torch.inf).sort(
+            dim=1, descending=True, stable=True
+        )
+        gaps.append(ranked[:, count - 1] - ranked[:, count])
+        return order[:, :count]
+
+    if spec.top_groups < spec.num_groups:
+        grouped = keys.unflatten(1, (spec.num_groups, -1))
+        group_keys = grouped.topk(2 if spec.scoring == "sigmoid" else 1).values.sum(dim=2)
+        is_out = torch.ones_like(group_keys).scatter(1, best(group_keys, spec.top_groups), 0) > 0
+        keys = grouped.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    chosen = best(keys, spec.top_k)
+    weights = weights.gather(1, chosen)
+    if spec.renormalize:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    if spec.expert_scales is not None:
+        weights = weights * spec.expert_scales[chosen]
+    return chosen, weights, torch.stack(gaps).amin(dim=0) / spread
+
+
 class RoutedExperts:
     def __init__(self, spec: ExpertsSpec, experts: Iterable[Expert], place: Place) -> None:
-        self._top_k, self._renormalize = spec.top_k, spec.renormalize
-        self._activation = spec.activation
-        self._router = place(spec.router)
-        self._bias = 0.0 if spec.router_bias is None else place(spec.router_bias)
-        ones = torch.ones(len(spec.router))
-        self._scales = place(ones if spec.expert_scales is None else spec.expert_scales)
+        def placed(vector: Tensor | None) -> Tensor | None:
+            return None if vector is None else place(vector)
+
+        self._spec = replace(
+            spec,
+            router=place(spec.router),
+            router_bias=placed(spec.router_bias),
+            expert_scales=placed(spec.expert_scales),
+            selection_bias=placed(spec.selection_bias),
+        )
 
         def dense(weight: AnyWeight, bias: Tensor | None) -> Dense:
-            matrix = Matrix(weight, self._router.device)
+            matrix = Matrix(weight, self._spec.router.device)
             return Dense([matrix], 0.0 if bias is None else place(bias))
 
-        self._experts = [
-            (dense(e.gate, e.gate_bias), dense(e.up, e.up_bias), dense(e.down, e.down_bias))
-            for e in experts
-        ]
+        self._experts = [[dense(*each) for each in expert.matrices] for expert in experts]
 
     def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
-        chosen, weights = self._route(routed)
+        spec = self._spec
+        logits = routed if spec.scoring == "given" else routed @ spec.router.T
+        chosen, weights, _ = route(spec, logits)
         result = torch.zeros_like(x)
         for index in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == index)
-            gate, up, down = self._experts[index]
-            hidden = self._activate(gate(x[rows]), up(x[rows]))
+            *into, down = self._experts[index]
+            hidden = activate(spec.activation, *(each(x[rows]) for each in into))
             result[rows] += down(hidden) * weights[rows, ranks, None]
         return result
-
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = x @ self._router.T + self._bias
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : self._top_k]
-        if self._renormalize:
-            weights = logits.gather(1, chosen).softmax(dim=1)
-        else:
-            weights = logits.softmax(dim=1).gather(1, chosen)
-        return chosen, weights * self._scales[chosen]
-
-    def _activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        if not isinstance(self._activation, ClampedSwiglu):
-            return ACTIVATIONS[self._activation](gate) * up
-        alpha, limit = self._activation.alpha, self._activation.limit
-        gate = gate.clamp(max=limit)
-        return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)

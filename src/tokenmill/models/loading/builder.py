@@ -158,7 +158,7 @@ class Builder:
     ) -> Projection:
         """One matmul that gives the slices' results side by side."""
         parts = join_runs(self.weights(slices))
-        bias = self._bias(slices) if has_bias else None
+        bias = self.bias(slices) if has_bias else None
         layer = self.backend.linear(parts[0] if len(parts) == 1 else parts, bias, activation)
         return self._adaptable(layer, slices)
 
@@ -178,7 +178,7 @@ class Builder:
                 self.formats.add(whole.format)
         return [_cut(self._held[each.module], each) for each in slices]
 
-    def _bias(self, slices: Sequence[Slice]) -> Tensor | None:
+    def bias(self, slices: Sequence[Slice]) -> Tensor | None:
         if self._read is None:
             return None
         shapes = {each.module: each.shape[:1] for each in slices}

@@ -12,7 +12,8 @@ EXPERT_NAME = re.compile(
 )
 """What blocks ask a `WeightSource` for, as `[out, in]`: a layer, an expert and its tensor."""
 
-_PARENTS = ("mlp.experts.", "block_sparse_moe.experts.", "experts.", "moe.experts.", "moe.")
+_BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.", "feed_forward.", "", "moe.")
+_PARENTS = (*(f"{block}experts." for block in _BLOCKS), "moe.")
 _MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _GRANITE = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}
 
@@ -32,8 +33,10 @@ class ExpertReader:
             for module in (projection, _MIXTRAL[projection]):
                 if self._has(own := f"{layer}{parent}{index}.{module}.{kind}"):
                     return own, self._checkpoint.read_weight(own, shape)
-            if self._has(stack := f"{layer}{parent}{projection}.{kind}"):
-                return stack, self._entry(stack, int(index), shape)
+            # Experts with no gate have a stack of ups.
+            for module in (f"{projection}.{kind}", projection + "_bias" * (kind == "bias")):
+                if self._has(stack := layer + parent + module):
+                    return stack, self._entry(stack, int(index), shape)
         stored = self._stack(
             layer, "down_proj" if projection == "down_proj" else "gate_up_proj", kind
         )

@@ -21,7 +21,7 @@ def matrix(kind, outputs, inputs, seed):
 def layer_of(count, top_k, kinds=("float",) * 3, activation="silu", has_biases=False, **more):
     def expert(seed):
         shapes = [(INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)]
-        weights = [matrix(kinds[n], *shape, 3 * seed + n) for n, shape in enumerate(shapes)]
+        weights = [kind and matrix(kind, *shapes[n], 3 * seed + n) for n, kind in enumerate(kinds)]
         biases = [exact(shape[0], seed=3 * seed + n) for n, shape in enumerate(shapes)]
         return Expert(*weights, *(biases if has_biases else ()))
 
@@ -46,6 +46,20 @@ CASES = {
         layer_of(3, 2, ["Q4_K", "Q6_K", "int8"], "gelu_tanh", expert_scales=exact(3) + 2),
     ),
     "shuffled columns": (90, layer_of(4, 2, ["GPTQ-desc_act"] * 3)),
+    "DeepSeek V3, with a router in float32": (
+        90,
+        layer_of(
+            9,
+            4,
+            router=exact(9, HIDDEN, seed=9) / 7,
+            scoring="sigmoid",
+            selection_bias=exact(9) / 5,
+            num_groups=3,
+            top_groups=2,
+        ),
+    ),
+    "DeepSeek V2": (90, layer_of(6, 3, renormalize=False, num_groups=3, top_groups=2)),
+    "no gate": (80, layer_of(3, 2, [None, "Q4_K", "float"], "relu2", scoring="sigmoid")),
     "ties in float16": (75, layer_of(4, 2, router=torch.zeros(4, HIDDEN))),
 }
 
@@ -55,6 +69,19 @@ def test_experts_match_the_reference(new_backend, name):
     (capability, build), x = CASES[name], exact(19, HIDDEN)
     probe = Probe(new_backend(capability), build, (HIDDEN, HIDDEN), [len(x)])
     (outputs,) = probe.feed([x], [{0: (0, len(x))}])
+    assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
+
+
+def test_given_weights_take_the_place_of_a_router(new_backend):
+    def build(backend):
+        spec = ExpertsSpec(torch.empty(HIDDEN, 0), 2, "relu2", renormalize=False, scoring="given")
+        shapes = [(INNER, HIDDEN), (HIDDEN, INNER)]
+        stock = [Expert(None, *(matrix("float", *each, n) for each in shapes)) for n in range(3)]
+        experts = backend.experts(spec, (stock[index % 3] for index in range(HIDDEN)))
+        return lambda x, step: experts(x, backend.add(x, x), step)
+
+    x = exact(2, HIDDEN)
+    (outputs,) = Probe(new_backend(), build, (HIDDEN, HIDDEN), [2]).feed([x], [{0: (0, 2)}])
     assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
 
 

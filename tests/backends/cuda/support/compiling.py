@@ -27,7 +27,7 @@ from tokenmill.backends.cuda import packed
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.device_weight import DeviceWeight
-from tokenmill.backends.cuda.kernels.experts import grouped_matmul
+from tokenmill.backends.cuda.kernels.experts import grouped_matmul, route
 from tokenmill.backends.cuda.linear import linear
 from tokenmill.backends.cuda.packing import bucket_sizes
 from tokenmill.backends.cuda.records import Groups
@@ -157,6 +157,9 @@ def _prepare_experts_states_and_adapters(device):
     expert = Expert(narrow, narrow, random_quantized("MXFP4", width, 64), bias, bias)
     routing = ExpertsSpec(torch.zeros(32, width), 4, ClampedSwiglu(1.702, 7.0), torch.zeros(32))
     experts = backend.experts(routing, [expert] * 32)
+    # Nemotron's router in float32, with DeepSeek's groups.
+    grouped = ExpertsSpec(device.empty(512, 0), 22, "relu2", scoring="sigmoid", num_groups=8)
+    grouped = replace(grouped, selection_bias=device.upload(torch.zeros(512)), top_groups=4)
     recurrent = _recurrent_heads(backend)
     shuffled = backend.linear(random_quantized("GPTQ-desc_act", 96, width))
     adapted = backend.lora(shuffled, LoraSpec((64, 16, 16), 8, 128))
@@ -168,6 +171,7 @@ def _prepare_experts_states_and_adapters(device):
         x = embed(step)
         kept.keep(x, step), kept.previous(step)
         backend.gate(backend.add(x, experts(x, x, step)), x, "sigmoid")
+        route(device, grouped, device.empty(len(x), 1024, dtype=torch.float32), step.tags)
         recurrent(device.empty(len(x), 12352), step), adapted(x, step)
         return device.empty(len(step.logit_rows), _VOCAB_SIZE, dtype=torch.float32)
 

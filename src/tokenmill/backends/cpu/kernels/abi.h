@@ -17,6 +17,7 @@ enum {
     OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_DELTA, OP_SAMPLE, OP_PACKED
 };
 enum { CACHE_FP16, CACHE_BF16, CACHE_INT8 };
+enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_GIVEN };
 
 // See matrix.h.
 typedef struct Matrix Matrix;
@@ -81,15 +82,15 @@ typedef struct {
     PoolPart pool;
 } GatedDelta;
 
-// `up` is null if `gate` is a gated matrix, which holds both.
+// `up` is null if `gate` is a gated matrix, which holds both, or the up of an expert with no gate.
 typedef struct {
     const Matrix *gate, *up, *down;
 } Expert;
 
 typedef struct {
     const Expert *experts;
-    const float *scales;
-    int32_t num_experts, top_k, renormalizes;
+    const float *scales, *selection_bias;
+    int32_t num_experts, top_k, renormalizes, scoring, num_groups, top_groups;
     // For a separate `up`.
     int32_t activation;
     float alpha, limit;

@@ -5,7 +5,7 @@
 
 enum {
     ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SWIGLU,
-    ACTIVATION_GELU,
+    ACTIVATION_GELU, ACTIVATION_RELU2,
 };
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + power_of_two(of * -LOG2_E)); }
@@ -26,6 +26,7 @@ INLINE Floats gelu(Floats x) {
 INLINE Floats activate(int activation, Floats x) {
     if (activation == ACTIVATION_NONE) return x;
     if (activation == ACTIVATION_GELU) return gelu(x);
+    if (activation == ACTIVATION_RELU2) return larger(splat(0), x) * x;
     // Both are x times a sigmoid. GELU's is of 2 sqrt(2 / pi) (x + 0.044715 x^3).
     Floats inner = x;
     if (activation == ACTIVATION_GELU_TANH)

@@ -52,23 +52,58 @@ static void run_stage(const Mixture *mixture, Stage *stage, int num_items) {
     pool_run(runtime->pool, run_items, &(Round){mixture, stage, num_items, num_tasks}, num_tasks);
 }
 
-// Logits that are NaN still choose distinct experts.
+// The `count` highest keys, best first, as weights. Keys that are NaN still give distinct places.
+static void rank_top(const float *keys, int num_keys, Choice *best, int count) {
+    for (int at = 0; at < num_keys; at++) {
+        int rank = MIN(at, count);
+        for (; rank && keys[at] > best[rank - 1].weight; rank--)
+            if (rank < count) best[rank] = best[rank - 1];
+        if (rank < count) best[rank] = (Choice){at, .weight = keys[at]};
+    }
+}
+
+static void keep_top_groups(const Experts *layer, float *keys) {
+    int size = layer->num_experts / layer->num_groups;
+    bool adds_two = layer->scoring == SCORING_SIGMOID, is_kept[layer->num_groups];
+    float group_keys[layer->num_groups];
+    Choice best[MAX(2, layer->top_groups)];
+    for (int group = 0; group < layer->num_groups; group++) {
+        rank_top(keys + group * size, size, best, 1 + adds_two);
+        group_keys[group] = adds_two ? best[0].weight + best[1].weight : best[0].weight;
+        is_kept[group] = false;
+    }
+    rank_top(group_keys, layer->num_groups, best, layer->top_groups);
+    for (int rank = 0; rank < layer->top_groups; rank++) is_kept[best[rank].expert] = true;
+    for (int expert = 0; expert < layer->num_experts; expert++)
+        if (!is_kept[expert / size]) keys[expert] = -INFINITY;
+}
+
+// A softmax's is yet to be divided by the sum.
+static float weight_of(const Experts *layer, float logit, float peak) {
+    if (layer->scoring == SCORING_SOFTMAX) return expf(logit - peak);
+    return layer->scoring == SCORING_SIGMOID ? 1 / (1 + expf(-logit)) : logit;
+}
+
 static void route(const Mixture *mixture, int row, char *scratch) {
     const Experts *layer = mixture->layer;
     const float *logits = row_of(mixture->call->op->second, row);
-    int top_k = layer->top_k;
-    Choice *best = mixture->choices + row * top_k;
-    for (int expert = 0; expert < layer->num_experts; expert++) {
-        int rank = MIN(expert, top_k);
-        for (; rank && logits[expert] > best[rank - 1].weight; rank--)
-            if (rank < top_k) best[rank] = best[rank - 1];
-        if (rank < top_k) best[rank] = (Choice){expert, .weight = logits[expert]};
+    int top_k = layer->top_k, num_experts = layer->num_experts;
+    bool is_softmax = layer->scoring == SCORING_SOFTMAX;
+    float keys[num_experts];
+    for (int expert = 0; expert < num_experts; expert++) {
+        keys[expert] = is_softmax ? logits[expert] : fabsf(weight_of(layer, logits[expert], 0));
+        if (layer->selection_bias) keys[expert] += layer->selection_bias[expert];
     }
-    float peak = best->weight, total = 0;
-    for (int rank = 0; rank < top_k; rank++) best[rank].weight = expf(best[rank].weight - peak);
-    for (int rank = 0; layer->renormalizes && rank < top_k; rank++) total += best[rank].weight;
-    for (int expert = 0; !layer->renormalizes && expert < layer->num_experts; expert++)
-        total += expf(logits[expert] - peak);
+    if (layer->top_groups < layer->num_groups) keep_top_groups(layer, keys);
+    Choice *best = mixture->choices + row * top_k;
+    rank_top(keys, num_experts, best, top_k);
+    float peak = best->weight, total = layer->renormalizes || is_softmax ? 1e-20f : 1;
+    for (int rank = 0; rank < top_k; rank++) {
+        best[rank].weight = weight_of(layer, logits[best[rank].expert], peak);
+        if (layer->renormalizes) total += best[rank].weight;
+    }
+    for (int expert = 0; is_softmax && !layer->renormalizes && expert < num_experts; expert++)
+        total += weight_of(layer, logits[expert], peak);
     for (int rank = 0; rank < top_k; rank++) {
         best[rank].weight /= total;
         if (layer->scales) best[rank].weight *= layer->scales[best[rank].expert];

@@ -27,19 +27,30 @@ from tokenmill.backends.cuda.records import Groups
 from tokenmill.backends.protocol import ExpertsSpec
 
 _BLOCK = tl.constexpr(1024)
-_LOWEST = tl.constexpr(-3e38)
+_LOWEST = tl.constexpr(-1e38)
+"""Two of these still add up to a finite number."""
 
 
 def route(device: Device, spec: ExpertsSpec, logits: Tensor, tags: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's experts and their weights. Padding gets none, and so makes none be read."""
+    """Each row's experts and their weights. Padding gets none, and so makes none be read.
+
+    A row of `logits` may hold several terms of them, side by side.
+    """
     choices = device.empty(len(logits), spec.top_k, dtype=torch.int32)
     weights = device.empty(len(logits), spec.top_k, dtype=torch.float32)
+    num_experts = len(spec.router)
+    num_groups = spec.num_groups if spec.top_groups < spec.num_groups else 1
     device.launch(
         _route,
         (len(logits),),
-        *(choices, weights, logits, spec.router_bias, spec.expert_scales, tags),
-        NUM_EXPERTS=logits.shape[1],
+        *(choices, weights, logits, spec.router_bias, spec.selection_bias, spec.expert_scales),
+        tags,
+        NUM_TERMS=logits.shape[1] // num_experts,
+        NUM_GROUPS=num_groups,
+        GROUP_SIZE=num_experts // num_groups,
+        TOP_GROUPS=spec.top_groups,
         TOP_K=spec.top_k,
+        SCORING=spec.scoring,
         RENORMALIZE=spec.renormalize,
         num_warps=1,
     )
@@ -52,38 +63,73 @@ def _route(
     weights: tl.tensor,
     all_logits: tl.tensor,
     bias: tl.tensor,
+    selection_bias: tl.tensor,
     expert_scales: tl.tensor,
     tags: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
+    NUM_TERMS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
+    SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr,
 ) -> None:
+    NUM_EXPERTS: tl.constexpr = NUM_GROUPS * GROUP_SIZE
     row = tl.program_id(0)
-    experts = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    groups = tl.arange(0, triton.next_power_of_2(NUM_GROUPS))[:, None]
+    places = tl.arange(0, triton.next_power_of_2(GROUP_SIZE))[None, :]
     ranks = tl.arange(0, triton.next_power_of_2(TOP_K))
-    inside = experts < NUM_EXPERTS
-    logits = tl.load(all_logits + row * NUM_EXPERTS + experts, inside, -float("inf"))
+    inside = (groups < NUM_GROUPS) & (places < GROUP_SIZE)
+    experts = tl.where(inside, groups * GROUP_SIZE + places, NUM_EXPERTS)
+    logits, terms = tl.full(experts.shape, 0.0, tl.float32), all_logits + experts
+    for term in tl.static_range(NUM_TERMS):
+        logits += tl.load(terms + (row * NUM_TERMS + term) * NUM_EXPERTS, inside, 0.0)
     if bias is not None:
         logits += tl.load(bias + experts, inside, 0.0)
+    masses = tl.sigmoid(logits) if SCORING == "sigmoid" else logits
+    left = tl.abs(masses) if SCORING == "given" else masses
+    if selection_bias is not None:
+        left += tl.load(selection_bias + experts, inside, 0.0)
     # A row that is not finite still gets distinct experts, and NaN for weights.
-    left = tl.where(inside, tl.where(logits > _LOWEST, logits, _LOWEST), -float("inf"))
-    peak = tl.max(left)
-    masses = tl.exp(logits - peak)
-    chosen, bests = tl.full(ranks.shape, 0, tl.int32), tl.full(ranks.shape, 0.0, tl.float32)
+    left = tl.where(inside, tl.where(left > _LOWEST, left, _LOWEST), -float("inf"))
+    if SCORING == "softmax":
+        masses = tl.where(inside, tl.exp(logits - tl.max(left)), 0.0)
+        masses /= tl.sum(masses)
+    if NUM_GROUPS > 1:
+        left = _keep_top_groups(left, groups, places, TOP_GROUPS, SCORING == "sigmoid")
+    chosen, shares = tl.full(ranks.shape, 0, tl.int32), tl.full(ranks.shape, 0.0, tl.float32)
     for rank in range(TOP_K):
-        best = tl.max(left)
-        expert = tl.min(tl.where(left == best, experts, NUM_EXPERTS))
+        expert = tl.min(tl.where(left == tl.max(left), experts, NUM_EXPERTS))
         chosen = tl.where(ranks == rank, expert, chosen)
-        bests = tl.where(ranks == rank, best, bests)
+        shares = tl.where(ranks == rank, tl.sum(tl.where(experts == expert, masses, 0.0)), shares)
         left = tl.where(experts == expert, -float("inf"), left)
     if RENORMALIZE:
-        masses *= (left == -float("inf")).to(tl.float32)
-    shares = tl.exp(bests - peak) / tl.sum(masses)
+        shares /= tl.sum(shares) + 1e-20
     if expert_scales is not None:
         shares *= tl.load(expert_scales + chosen)
     is_real = tl.load(tags + row * TAG.words + TAG.is_real) != 0
     tl.store(choices + row * TOP_K + ranks, tl.where(is_real, chosen, -1), ranks < TOP_K)
     tl.store(weights + row * TOP_K + ranks, shares, ranks < TOP_K)
+
+
+@triton.jit
+def _keep_top_groups(
+    keys: tl.tensor,
+    groups: tl.tensor,
+    places: tl.tensor,
+    TOP_GROUPS: tl.constexpr,
+    ADDS_TWO: tl.constexpr,
+) -> tl.tensor:
+    left = tl.max(keys, axis=1, keep_dims=True)
+    if ADDS_TWO:
+        first = tl.min(tl.where(keys == left, places, keys.shape[1]), axis=1, keep_dims=True)
+        left += tl.max(tl.where(places == first, -float("inf"), keys), axis=1, keep_dims=True)
+    is_kept = groups < 0
+    for _ in range(TOP_GROUPS):
+        group = tl.min(tl.where(left == tl.max(left), groups, keys.shape[0]))
+        is_kept |= groups == group
+        left = tl.where(is_kept, -float("inf"), left)
+    return tl.where(is_kept, keys, -float("inf"))
 
 
 def grouped_matmul(

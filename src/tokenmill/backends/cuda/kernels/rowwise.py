@@ -184,6 +184,8 @@ def _activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = tl.sigmoid(x)
     elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "relu2":
+        x *= tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
