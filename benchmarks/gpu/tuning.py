@@ -98,8 +98,8 @@ def _mixers(backend: CudaBackend, shape: Shape) -> Iterator[tuple[str, trials.Tr
     size, heads = shape.head_dim, shape.num_heads
     convolution, ones = noise(2 * heads * size, 4), torch.ones(heads)
     rest = convolution, -ones / 9, ones, NormWeights(torch.ones(size), 1e-6)
-    recurrent = backend.gated_delta(GatedDeltaSpec(heads // 2, heads, size, size, *rest))
-    yield "delta", trials.of_gated_delta(recurrent)
+    recurrent = backend.recurrent(GatedDeltaSpec(heads // 2, heads, size, size, *rest))
+    yield "scan", trials.of_recurrent(recurrent)
     for factor in (1, 2, 4):
         counts = (max(1, each // factor) for each in (heads, shape.num_kv_heads))
         layer = backend.attention(AttentionSpec(*counts, factor * size, size**-0.5))
@@ -110,7 +110,7 @@ def tune(job: Job, plan: Plan, where: torch.device) -> Iterator[Record]:
     backend = open_backend(BackendOptions("cuda"), None, where, is_checked=False)
     device, sizes, on_card = backend._device, backend._sizes, where.type == "cuda"
     most = sizes.limits.max_tokens
-    steps = {"decode": [1], "prefill": [most], "delta": [most]}
+    steps = {"decode": [1], "prefill": [most], "scan": [most]}
     for kind in _KINDS.get(job.contender, (job.contender,)):
         is_mixer = kind == "mixers"
         layers = _mixers(backend, job.shape) if is_mixer else _products(backend, job.shape, kind)

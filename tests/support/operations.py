@@ -66,8 +66,8 @@ class ListingBackend(ReferenceBackend):
     def attention(self, spec, shared=None):
         return self._layer("attention", spec, shared)
 
-    def gated_delta(self, spec):
-        return self._layer("gated_delta", spec)
+    def recurrent(self, spec):
+        return self._layer("recurrent", spec)
 
     def add(self, x, y, scale=1.0):
         return self._run("add", x, y, scale)

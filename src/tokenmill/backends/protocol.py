@@ -7,7 +7,7 @@ forward function once to record it and replay that for every step.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -195,19 +195,29 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class GatedDeltaSpec:
-    """Gated DeltaNet, between its projections. All of it is float32, the state included.
+class ShortConvSpec:
+    """`c * convolution(b * v)`, of each channel over the last rows, for a row of v, b and c.
 
-    A row holds q, k, v, z, b and a side by side: q and k by key head, v and z by value head, and
-    one b and one a for each value head. Value head `h` uses key head `h // (value / key heads)`.
+    A sequence's state is the convolution's last `kernel - 1` inputs, in float32.
+    """
+
+    convolution: Tensor
+    """`[channels, kernel]`. The last tap is for the row itself."""
+    convolution_bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ScanSpec:
+    """What Gated DeltaNet and Mamba-2 share between their projections. All of it is float32.
+
+    A row begins with q and k by key head, and v and z by value head. It ends with one a for each
+    value head. Value head `h` uses key head `h // (value / key heads)`.
 
         q, k, v = silu(convolution of each channel of q, k, v over the last rows)
-        q, k = each over sqrt(its sum of squares + 1e-6), and q over sqrt(key_dim) too
-        S *= exp(decay_rates * softplus(a + time_bias))     S is [key_dim, value_dim]
-        S += outer(k, sigmoid(b) * (v - k @ S))
-        result = norm(q @ S) * silu(z)
+        time = softplus(a + time_bias)
+        S *= exp(decay_rates * time)     S is [key_dim, value_dim]
 
-    A sequence's state is each head's S and the convolution's last `kernel - 1` inputs.
+    A sequence's state is each value head's S and the convolution's last `kernel - 1` inputs.
     """
 
     num_key_heads: int
@@ -220,7 +230,33 @@ class GatedDeltaSpec:
     """`[num_value_heads]`, negative."""
     time_bias: Tensor
     norm: NormWeights
-    """An RMS norm over each value head."""
+    convolution_bias: Tensor | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class GatedDeltaSpec(ScanSpec):
+    """Between z and a, a row has one b for each value head. The RMS norm is over each value head.
+
+    q, k = each over sqrt(its sum of squares + 1e-6), and q over sqrt(key_dim) too
+    S += outer(k, sigmoid(b) * (v - k @ S))
+    result = norm(q @ S) * silu(z)
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class Mamba2Spec(ScanSpec):
+    """Mamba calls q, k and v C, B and x, and a key head a group. The RMS norm is over each group's
+    values, with a weight for every value of the row.
+
+        S += outer(k, time * v)
+        result = norm((q @ S + skips * v) * silu(z))
+    """
+
+    skips: Tensor
+    """`[num_value_heads]`."""
+
+
+RecurrentSpec = ShortConvSpec | GatedDeltaSpec | Mamba2Spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -337,7 +373,7 @@ class Backend(Protocol):
         ahead as its window reaches back. It has no cap, sinks, query scales, value norm or M-RoPE.
         """
 
-    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
+    def recurrent(self, spec: RecurrentSpec) -> Attention:
         """Goes on from `Batch.state_reads`, and fills the slots of `Batch.state_writes`."""
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
@@ -349,7 +385,7 @@ class Backend(Protocol):
     def logit_rows(self, x: Tensor, step: Step) -> Tensor:
         """Keeps the rows whose logits are wanted. All later layers take only those rows.
 
-        Neither `attention`, `gated_delta` nor `embedding` can follow.
+        Neither `attention`, `recurrent` nor `embedding` can follow.
         """
 
     def collective(self, exchange: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:

@@ -88,7 +88,7 @@ def test_every_job_passes_at_toy_size_and_is_in_the_report(start, tmp_path):
         assert text in output
     assert "failed with" not in output
     timed = {each.operations for each in read_table(Path(copy)) if each.timed_on}
-    assert timed == {"linear packed4", "experts packed4", "delta rule", "decode 128", "prefill 128"}
+    assert timed == {"linear packed4", "experts packed4", "scan", "decode 128", "prefill 128"}
 
 
 def test_tuning_puts_the_quickest_right_candidates_first_and_replaces_only_its_own_lines(tmp_path):

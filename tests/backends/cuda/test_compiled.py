@@ -133,7 +133,7 @@ def test_packed_weights_cost_at_most_three_instructions_each(kernels):
 
 
 @on(80, 89, 90)
-def test_the_delta_rules_chunks_run_on_tensor_cores_and_spill_nothing(kernels):
+def test_the_chunks_of_scans_run_on_tensor_cores_and_spill_nothing(kernels):
     for kernel in named(kernels, "_solve_chunks", "_recur_in_chunks"):
         assert {each[:8] for each in kernel["tensor_core"]} == {"mma.sync"}, kernel
         assert not kernel["spilled_bytes"], kernel
@@ -183,9 +183,11 @@ def test_one_compiled_kernel_serves_every_step_size(kernels, card):
         assert sorted(head_sizes) == sorted(spec.head_dim for spec in attention_specs(card))
     assert len(named(kernels, *_PASSES)) == 3
     assert [each["spilled_bytes"] for each in named(kernels, "_route")] == [0, 0]
-    for name in ("_shrink", "_expand", "_convolve", "_recur", "_normalize_and_gate"):
+    for name in ("_shrink", "_expand"):
         (kernel,) = named(kernels, name)
         assert kernel["spilled_bytes"] == 0, kernel
+    for name, num_rules in {"_convolve": 3, "_recur": 2, "_normalize_and_gate": 2}.items():
+        assert [each["spilled_bytes"] for each in named(kernels, name)] == [0] * num_rules
 
 
 def arithmetic_of(kernel):

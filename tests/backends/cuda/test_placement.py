@@ -64,7 +64,7 @@ def load_and_check():
         spec = ExpertsSpec(exact(2, 64), 1, "silu", ones, expert_scales=ones)
         backend.experts(spec, [Expert(*shards, *exact(3, 64)), Expert(*shards[::-1])])
         backend.attention(AttentionSpec(2, 1, 16, 0.2, turns, 5, None, norm, norm, sinks=ones))
-        backend.gated_delta(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones, ones, norm))
+        backend.recurrent(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones, ones, norm))
         backend.norm(norm)
         for trial in made:
             layer_checks.LayerChecks(device, TOY_SIZES, False).run(trial, [(4, 4), (48, 16)])

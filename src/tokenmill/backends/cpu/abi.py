@@ -12,7 +12,7 @@ MAX_LANES = 16
 Kind = IntEnum(
     "Kind",
     "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN KEEP RECALL "
-    "MATMUL LORA EXPERTS ATTEND DELTA SAMPLE PACKED",
+    "MATMUL LORA EXPERTS ATTEND RECUR SAMPLE PACKED",
     start=0,
 )
 CacheType = IntEnum("CacheType", "FP16 BF16 INT8", start=0)
@@ -60,10 +60,11 @@ class PackedAttention(ctypes.Structure):
     )
 
 
-class GatedDelta(ctypes.Structure):
+class Recurrent(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "num_key_heads num_value_heads key_dim value_dim num_taps key_width value_width"),
-        (c_void_p, "convolution decay_rates time_bias norm"),
+        (c_int32, "num_key_heads num_value_heads key_dim value_dim"),
+        (c_int32, "num_channels num_taps value_width"),
+        (c_void_p, "convolution convolution_bias decay_rates time_bias skips norm"),
         (PoolPart, "pool"),
     )
 

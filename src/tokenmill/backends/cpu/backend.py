@@ -12,7 +12,6 @@ from torch import Tensor
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
-from tokenmill.backends.cpu.delta import pack_gated_delta
 from tokenmill.backends.cpu.encoder import EncoderLauncher, PackedAttentions
 from tokenmill.backends.cpu.experts import pack_experts
 from tokenmill.backends.cpu.hidden_states import add_hidden_states
@@ -29,6 +28,7 @@ from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
 from tokenmill.backends.cpu.pools import Pool
 from tokenmill.backends.cpu.program import assemble
 from tokenmill.backends.cpu.projection import Projection
+from tokenmill.backends.cpu.recurrent import pack_recurrent
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
 from tokenmill.backends.machine import available_threads, free_host_bytes, host_cache_bytes
@@ -43,7 +43,6 @@ from tokenmill.backends.protocol import (
     Experts,
     ExpertsSpec,
     Forward,
-    GatedDeltaSpec,
     HiddenStates,
     Launch,
     Layout,
@@ -52,6 +51,7 @@ from tokenmill.backends.protocol import (
     LoraSpec,
     Norm,
     NormWeights,
+    RecurrentSpec,
 )
 from tokenmill.backends.step import CacheBudget, StepLimits
 from tokenmill.errors import SetupError
@@ -192,8 +192,8 @@ class CpuBackend:
     def packed_attention(self, spec: AttentionSpec) -> Any:
         return self._packed.add(spec)
 
-    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
-        return pack_gated_delta(self._runtime, spec, self._states)
+    def recurrent(self, spec: RecurrentSpec) -> Attention:
+        return pack_recurrent(self._runtime, spec, self._states)
 
     def add(self, x: Any, y: Any, scale: float = 1.0) -> Any:
         if y:

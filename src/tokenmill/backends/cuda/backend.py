@@ -20,11 +20,11 @@ from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.layers import (
     Cache,
     Dense,
-    GatedDelta,
     Head,
     PagedAttention,
     PagedHiddenStates,
     Pool,
+    Recurrent,
     TokenEmbedding,
 )
 from tokenmill.backends.cuda.lora import LoraDense
@@ -42,17 +42,20 @@ from tokenmill.backends.protocol import (
     Experts,
     ExpertsSpec,
     Forward,
-    GatedDeltaSpec,
     HiddenStates,
     Launch,
     Layout,
     Linear,
     LoraLinear,
     LoraSpec,
+    Mamba2Spec,
     Norm,
     NormWeights,
+    RecurrentSpec,
     Rotary,
+    ShortConvSpec,
 )
+from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.step import PAGE_SIZE, Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.weights.quantized import QuantizedFormat
@@ -190,20 +193,24 @@ class CudaBackend:
         self._add(trials.of_packed_attention(layer))
         return layer
 
-    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
-        upload = self._device.upload
+    def recurrent(self, spec: RecurrentSpec) -> Attention:
+        device = self._device
         spec = replace(
             spec,
-            convolution=upload(spec.convolution.T).T,
-            decay_rates=upload(spec.decay_rates),
-            time_bias=upload(spec.time_bias),
-            norm=self._upload_norm(spec.norm),
+            convolution=device.upload(spec.convolution.T).T,
+            convolution_bias=device.upload_if_given(spec.convolution_bias),
         )
+        if not isinstance(spec, ShortConvSpec):
+            rates, time_bias = map(device.upload, (spec.decay_rates, spec.time_bias))
+            norm = self._upload_norm(spec.norm)
+            spec = replace(spec, decay_rates=rates, time_bias=time_bias, norm=norm)
+        if isinstance(spec, Mamba2Spec):
+            spec = replace(spec, skips=device.upload(spec.skips))
         sizes = self._sizes
         longest = sizes.limits.max_tokens if self._options.batch_invariant else sizes.longest_decode
-        layer = GatedDelta(self._device, spec, longest, self._new_share(spec))
-        self._add(trials.of_gated_delta(layer))
-        self._add(trials.of_logit_rows(spec.num_value_heads * spec.value_dim))
+        layer = Recurrent(device, spec, longest, self._new_share(spec))
+        self._add(trials.of_recurrent(layer))
+        self._add(trials.of_logit_rows(shape_of(spec).values))
         return layer
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:
@@ -296,7 +303,7 @@ class CudaBackend:
         self._layer_needs |= trial.needs
         self._on_layer(trial)
 
-    def _new_share(self, spec: AttentionSpec | GatedDeltaSpec) -> Cache:
+    def _new_share(self, spec: AttentionSpec | RecurrentSpec) -> Cache:
         self._shares.append(Cache.for_spec(self._device, spec))
         return self._shares[-1]
 

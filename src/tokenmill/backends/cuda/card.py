@@ -60,7 +60,7 @@ class Sizes:
     """Attention sums keys in splits of at most this many positions. Part of the arithmetic."""
     longest_decode: int = 256
     """Up to this many rows of a sequence take attention's decode tile. So few would not fill the
-    card with the prefill tile, and steps that only decode need not launch it. The delta rule's
+    card with the prefill tile, and steps that only decode need not launch it. A scan's
     chunks likewise take only longer sequences."""
     max_partials: int = 4096
     """How many (row, split) results of one step may wait in memory to be merged."""

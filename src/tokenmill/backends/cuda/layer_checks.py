@@ -56,8 +56,8 @@ class LayerChecks:
                 self._check_attention(trial)
             elif isinstance(trial, trials.PackedAttentionTrial):
                 self._check_packed_attention(trial)
-            elif isinstance(trial, trials.GatedDeltaTrial):
-                self._check_gated_delta(trial)
+            elif isinstance(trial, trials.RecurrentTrial):
+                self._check_recurrent(trial)
             elif isinstance(trial, trials.SamplerTrial):
                 for size in steps:
                     self._check_sampler(trial, size)
@@ -151,7 +151,7 @@ class LayerChecks:
         expected = _on_reference(lambda plain: plain.packed_attention(spec), x, batch)
         _assert_close(self._launch(made_up, x, batch, (len(x), 1))[0], expected)
 
-    def _check_gated_delta(self, trial: trials.GatedDeltaTrial) -> None:
+    def _check_recurrent(self, trial: trials.RecurrentTrial) -> None:
         """A prompt with a snapshot, the next row in place, and two rows again from the snapshot."""
         cache, _memory = own_cache(self._device, trial.layer.cache, 2)
         layer, length = replace(trial.layer, cache=cache), _RECURRENT_ROWS
@@ -164,13 +164,13 @@ class LayerChecks:
             reads = np.array([read], np.int32)
             batch = replace(batch_of(start, stop, 0), state_reads=reads, state_writes=slots)
             rows = x[start:stop].clone()
-            return self._launch(trials.of_gated_delta(layer), rows, batch, (stop - start, 1))[0]
+            return self._launch(trials.of_recurrent(layer), rows, batch, (stop - start, 1))[0]
 
         steps = [run(0, length - 2, NO_SLOT, {5: 0, length - 3: 1})]
         steps += [run(row, row + 1, 1, {row: 1}) for row in (length - 2, length - 1)]
         again = run(6, 8, 0, {})
         whole = batch_of(0, length, 0)
-        expected = _on_reference(lambda plain: plain.gated_delta(layer.spec), x, whole)
+        expected = _on_reference(lambda plain: plain.recurrent(layer.spec), x, whole)
         _assert_close(torch.cat([*steps, again]), torch.cat([expected, expected[6:8]]))
         if self._batch_invariant:
             _assert_same_bits(again, steps[0][6:8])

@@ -10,15 +10,15 @@ from tokenmill.backends.cuda.card import Sizes
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels import hidden_states
 from tokenmill.backends.cuda.kernels.attention import attend
-from tokenmill.backends.cuda.kernels.delta_shape import shape_of
 from tokenmill.backends.cuda.kernels.embedding import embed
-from tokenmill.backends.cuda.kernels.gated_delta import gated_delta
+from tokenmill.backends.cuda.kernels.recurrent import recur
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import activate, cap_in_place, downcast
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.planning import TaskPlanner, Tiles, planner_for, tiles_for
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import Activation, AttentionSpec, GatedDeltaSpec
+from tokenmill.backends.protocol import Activation, AttentionSpec, RecurrentSpec
+from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.step import PAGE_SIZE
 
 Pool = Literal["pages", "window_pages", "states"]
@@ -77,9 +77,9 @@ class Cache:
     cell: Tensor
 
     @classmethod
-    def for_spec(cls, device: Device, spec: AttentionSpec | GatedDeltaSpec) -> Self:
+    def for_spec(cls, device: Device, spec: AttentionSpec | RecurrentSpec) -> Self:
         cell = device.empty(1, dtype=torch.int64).zero_()
-        if isinstance(spec, GatedDeltaSpec):
+        if isinstance(spec, RecurrentSpec):
             return cls("states", shape_of(spec).slot_size, torch.float32, cell)
         is_int8 = spec.kv_cache_dtype == torch.int8
         size = spec.num_kv_heads * 2 * PAGE_SIZE * (spec.head_dim + 4 * is_int8)
@@ -140,12 +140,12 @@ class PagedHiddenStates:
 
 
 @dataclass(frozen=True, slots=True)
-class GatedDelta:
+class Recurrent:
     device: Device
-    spec: GatedDeltaSpec
+    spec: RecurrentSpec
     """The spec's tensors are on the device."""
     longest_recurrent: int
     cache: Cache
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return gated_delta(self.device, self.spec, self.longest_recurrent, self.cache.cell, x, step)
+        return recur(self.device, self.spec, self.longest_recurrent, self.cache.cell, x, step)

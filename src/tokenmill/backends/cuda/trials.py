@@ -17,22 +17,29 @@ from torch import Tensor
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.encoder import PackedAttention
 from tokenmill.backends.cuda.experts import RoutedExperts
-from tokenmill.backends.cuda.kernels.delta_shape import shape_of
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
 from tokenmill.backends.cuda.layers import (
     Dense,
-    GatedDelta,
     Head,
     PagedAttention,
     PagedHiddenStates,
+    Recurrent,
     TokenEmbedding,
 )
 from tokenmill.backends.cuda.lora import LoraDense
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import Activation, ClampedSwiglu, LoraFactors, Norm, NormWeights
+from tokenmill.backends.protocol import (
+    Activation,
+    ClampedSwiglu,
+    LoraFactors,
+    Norm,
+    NormWeights,
+    ScanSpec,
+)
+from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.reference.rows import ACTIVATIONS, activate, route
 from tokenmill.backends.step import PAGE_SIZE, Batch
@@ -79,8 +86,8 @@ class PackedAttentionTrial(Trial):
 
 
 @dataclass(frozen=True, slots=True)
-class GatedDeltaTrial(Trial):
-    layer: GatedDelta
+class RecurrentTrial(Trial):
+    layer: Recurrent
 
 
 @dataclass(frozen=True, slots=True)
@@ -371,11 +378,11 @@ def of_packed_attention(layer: PackedAttention) -> Trial:
     )
 
 
-def of_gated_delta(layer: GatedDelta) -> Trial:
-    shape = shape_of(layer.spec)
-    return GatedDeltaTrial(
-        f"the gated delta rule with {shape.value_heads} heads of {shape.value_dim}",
-        (shape, layer.spec.norm.eps),
+def of_recurrent(layer: Recurrent) -> Trial:
+    spec, shape = layer.spec, shape_of(layer.spec)
+    return RecurrentTrial(
+        f"the {shape.rule} of {shape.values} values",
+        (shape, spec.convolution_bias is None, isinstance(spec, ScanSpec) and spec.norm.eps),
         shape.width,
         lambda device, x, step: [replace(layer, device=device)(x, step)],
         layer,

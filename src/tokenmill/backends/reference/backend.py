@@ -23,7 +23,6 @@ from tokenmill.backends.protocol import (
     Experts,
     ExpertsSpec,
     Forward,
-    GatedDeltaSpec,
     HiddenStates,
     Launch,
     Layout,
@@ -32,14 +31,15 @@ from tokenmill.backends.protocol import (
     LoraSpec,
     Norm,
     NormWeights,
+    RecurrentSpec,
 )
 from tokenmill.backends.reference.mixers import (
-    GatedDelta,
     KVCache,
     PagedAttention,
     PagedHiddenStates,
 )
 from tokenmill.backends.reference.packed import PackedAttention, encode
+from tokenmill.backends.reference.recurrent import Recurrent
 from tokenmill.backends.reference.rows import (
     ACTIVATIONS,
     Dense,
@@ -82,7 +82,7 @@ class ReferenceBackend:
             has_lazy_pages=self.device.type == "cpu",
         )
         self._caches: list[KVCache | PagedHiddenStates] = []
-        self._recurrent: list[GatedDelta] = []
+        self._recurrent: list[Recurrent] = []
         self._place_once = cache(self._place)
 
     def layout(self, weight_format: WeightFormat) -> Layout:
@@ -165,8 +165,8 @@ class ReferenceBackend:
     def packed_attention(self, spec: AttentionSpec) -> Attention:
         return PackedAttention(spec, self._place_once)
 
-    def gated_delta(self, spec: GatedDeltaSpec) -> Attention:
-        self._recurrent.append(GatedDelta(spec, self._place))
+    def recurrent(self, spec: RecurrentSpec) -> Attention:
+        self._recurrent.append(Recurrent(spec, self._place))
         return self._recurrent[-1]
 
     def add(self, x: Tensor, y: Tensor | None, scale: float = 1.0) -> Tensor:

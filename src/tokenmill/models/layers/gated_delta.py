@@ -43,7 +43,7 @@ class GatedDelta:
             time_bias=build.floats("dt_bias", num_heads)[list(heads)].float(),
             norm=RMS_NORM.weights(build, "norm", value_dim),
         )
-        self._recur = build.backend.gated_delta(spec)
+        self._recur = build.backend.recurrent(spec)
         self.out = build.linear(build.columns("out_proj", *values))
         state = len(heads) * key_dim * value_dim + len(taps) * (kernel - 1)
         build.sizes.caches.append(LayerCache(KVCacheSpec.RECURRENT, state_numbers=state))

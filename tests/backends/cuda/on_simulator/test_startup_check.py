@@ -249,7 +249,7 @@ def test_torchs_fp8_product_is_dropped_for_ours_if_it_ignores_strides(
     ("kernel", "is_wrong", "dropped"),
     [
         ("_attend", lambda _, settings: settings["IS_RUNNING"], "prefill 128"),
-        slow_case("_recur_in_chunks", lambda *_: True, "delta rule"),
+        slow_case("_recur_in_chunks", lambda *_: True, "scan"),
     ],
 )
 def test_a_wrong_kernel_for_prompts_is_dropped_and_steps_are_planned_for_the_next(
@@ -260,8 +260,8 @@ def test_a_wrong_kernel_for_prompts_is_dropped_and_steps_are_planned_for_the_nex
     prefer(SimpleNamespace(_device=device), "prefill *", "running 16x16x16 4 2")
     backend, ones = CheckedBackend(device, device, BackendOptions(), TOY_SIZES, None), torch.ones(1)
     norm, spec = NormWeights(torch.ones(16), 1e-6), AttentionSpec(1, 1, 16, 0.2)
-    if dropped == "delta rule":
-        backend.gated_delta(GatedDeltaSpec(1, 1, 16, 16, exact(48, 4), -ones / 9, ones, norm))
+    if dropped == "scan":
+        backend.recurrent(GatedDeltaSpec(1, 1, 16, 16, exact(48, 4), -ones / 9, ones, norm))
     layer = backend.attention(spec)
     assert backend._find_fault() is None
     assert {name for name, _ in device.choices.dropped} == {dropped}
@@ -287,7 +287,7 @@ def small_layers(backend):
     backend.experts(
         ExpertsSpec(exact(3, 128, spread=0.05), 2, ClampedSwiglu(1.7, 0.5)), [expert] * 3
     )
-    backend.gated_delta(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
+    backend.recurrent(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
     backend.attention(replace(attention, is_bidirectional=True), backend.attention(attention))
 
 
@@ -306,7 +306,7 @@ def with_argument(index, change):
         slow_case(
             "the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)
         ),
-        slow_case("the gated delta", "_normalize_and_gate", with_argument(2, torch.zeros_like)),
+        slow_case("the gated delta", "_convolve", with_argument(5, torch.zeros_like)),
         slow_case("attention", "_attend", with_argument(-2, lambda records: None)),
     ],
 )

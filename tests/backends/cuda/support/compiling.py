@@ -23,6 +23,7 @@ from tests.backends.cuda.support.cards import ATTENTION_8B, CARDS, MATRICES_8B
 from tests.backends.cuda.support.simulated import SimulatedDevice
 from tests.backends.cuda.support.slow import RUNS_SLOW
 from tests.support.quantized import FORMATS, random_quantized
+from tests.support.recurrent import random_spec
 from tokenmill.backends.cuda import packed
 from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.card import sizes_for
@@ -37,11 +38,11 @@ from tokenmill.backends.protocol import (
     ClampedSwiglu,
     Expert,
     ExpertsSpec,
-    GatedDeltaSpec,
     LoraSpec,
     NormWeights,
     Rotary,
 )
+from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.step import packed_batch
 from tokenmill.weights.weight import Weight
 
@@ -143,14 +144,18 @@ def _prepare_every_layer(device, spec):
     backend.close()
 
 
-def _recurrent_heads(backend):
-    vectors = torch.zeros(8192, 4), torch.zeros(32), torch.zeros(32)
-    norm = NormWeights(torch.ones(128), 1e-6)
-    return backend.gated_delta(GatedDeltaSpec(16, 32, 128, 128, *vectors, norm))
+_RECURRENT = [("delta", 16, 32, 128, 128), ("mamba", 1, 128, 128, 64), ("short", 0, 1, 0, 2048, 3)]
+"""Of Qwen 3.5, Granite 4 Small and LFM2."""
+
+
+def _recurrent_layers(backend):
+    layers = [backend.recurrent(random_spec(*each)) for each in _RECURRENT]
+    empty = backend._device.empty
+    return lambda x, step: [e(empty(len(x), shape_of(e.spec).width), step) for e in layers]
 
 
 def _prepare_experts_states_and_adapters(device):
-    """gpt-oss's experts, but narrow, Qwen 3.5's recurrent heads, and GPTQ's shuffled columns."""
+    """gpt-oss's experts, but narrow, recurrent layers, and GPTQ's shuffled columns."""
     backend, width = CudaBackend(device, BackendOptions(batch_invariant=True)), 2880
     embed = backend.embedding(random_quantized("Q6_K", 16, width))
     narrow, bias = random_quantized("MXFP4", 64, width), torch.zeros(64)
@@ -160,7 +165,7 @@ def _prepare_experts_states_and_adapters(device):
     # Nemotron's router in float32, with DeepSeek's groups.
     grouped = ExpertsSpec(device.empty(512, 0), 22, "relu2", scoring="sigmoid", num_groups=8)
     grouped = replace(grouped, selection_bias=device.upload(torch.zeros(512)), top_groups=4)
-    recurrent = _recurrent_heads(backend)
+    recurrent = _recurrent_layers(backend)
     shuffled = backend.linear(random_quantized("GPTQ-desc_act", 96, width))
     adapted = backend.lora(shuffled, LoraSpec((64, 16, 16), 8, 128))
     kept = backend.hidden_states(width)
@@ -172,7 +177,7 @@ def _prepare_experts_states_and_adapters(device):
         kept.keep(x, step), kept.previous(step)
         backend.gate(backend.add(x, experts(x, x, step)), x, "sigmoid")
         route(device, grouped, device.empty(len(x), 1024, dtype=torch.float32), step.tags)
-        recurrent(device.empty(len(x), 12352), step), adapted(x, step)
+        recurrent(x, step), adapted(x, step)
         return device.empty(len(step.logit_rows), _VOCAB_SIZE, dtype=torch.float32)
 
     backend.compile(forward, 1, _CONTEXT_LENGTH)
@@ -309,7 +314,7 @@ def compile_for(card, formats):
         device.wanted = PRODUCTS
     for spec in attention_specs(card):
         _prepare_every_layer(device, spec)
-    _prepare_mixer(device, _recurrent_heads, 12352)
+    _prepare_mixer(device, _recurrent_layers, 1)
     _multiply_quickly(device)
     invariant = device.launched = set()
     for spec in attention_specs(card):

@@ -14,7 +14,7 @@
 // Those before OP_MATMUL work a row at a time.
 enum {
     OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN, OP_KEEP, OP_RECALL,
-    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_DELTA, OP_SAMPLE, OP_PACKED
+    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_RECUR, OP_SAMPLE, OP_PACKED
 };
 enum { CACHE_FP16, CACHE_BF16, CACHE_INT8 };
 enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_GIVEN };
@@ -71,16 +71,17 @@ typedef struct {
     const Norm *query_norm, *key_norm;
 } PackedAttention;
 
+// A short convolution has no key_dim. Of the two scans, Mamba-2 is the one with skips.
 typedef struct {
-    int32_t num_key_heads, num_value_heads, key_dim, value_dim, num_taps;
-    // The two dimensions, padded.
-    int32_t key_width, value_width;
-    // [value head][tap][its q, k and v, each padded].
+    int32_t num_key_heads, num_value_heads, key_dim, value_dim, num_channels, num_taps;
+    // value_dim, padded.
+    int32_t value_width;
+    // [tap][channel].
     const float *convolution;
-    const float *decay_rates, *time_bias;
+    const float *convolution_bias, *decay_rates, *time_bias, *skips;
     const Norm *norm;
     PoolPart pool;
-} GatedDelta;
+} Recurrent;
 
 // `up` is null if `gate` is a gated matrix, which holds both, or the up of an expert with no gate.
 typedef struct {

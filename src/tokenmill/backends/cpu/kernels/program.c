@@ -66,7 +66,7 @@ EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, co
         else if (op->kind == OP_MATMUL) matmul(&call, 1);
         else if (op->kind == OP_LORA) lora(&call, is_adapted);
         else if (op->kind == OP_EXPERTS) experts(&call);
-        else if (op->kind == OP_DELTA) gated_delta(&call);
+        else if (op->kind == OP_RECUR) recur(&call);
         else if (op->kind == OP_ATTEND) attend(&call);
         else if (op->kind == OP_SAMPLE) sample(&call);
         else op += run_row_ops(&call, ops + num_ops) - 1;
@@ -81,7 +81,10 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops, int 
         if (op->kind == OP_SAMPLE) scratch = MAX(scratch, sample_scratch_bytes(op->in.width));
         if (op->kind == OP_ATTEND) scratch = MAX(scratch, attention_scratch_bytes(op->layer));
         if (op->kind == OP_PACKED) scratch = MAX(scratch, packed_scratch_bytes(op->layer));
-        if (op->kind == OP_DELTA) scratch = MAX(scratch, delta_scratch_bytes(op->layer));
+        if (op->kind == OP_RECUR) {
+            scratch = MAX(scratch, recurrent_scratch_bytes(op->layer));
+            workspace = MAX(workspace, recurrent_workspace_bytes(op->layer, max_rows));
+        }
         if (op->kind == OP_LORA) scratch = MAX(scratch, lora_scratch_bytes(op));
         if (op->kind == OP_EXPERTS)
             workspace = MAX(workspace, experts_workspace_bytes(op->layer, max_rows));

@@ -82,7 +82,7 @@ void matmul(const Call *calls, int count);
 // Says for each row whether it wrote anything for it.
 void lora(const Call *call, bool *is_adapted);
 void experts(const Call *call);
-void gated_delta(const Call *call);
+void recur(const Call *call);
 void attend(const Call *call);
 // For the call's number of rows from `first_row` on.
 void attend_packed(const Call *call, int first_row);
@@ -93,7 +93,8 @@ EXPORT int64_t tokenmill_encoded_floats(const Matrix *matrix, int max_rows);
 int64_t matrix_scratch_bytes(const Matrix *matrix);
 int64_t attention_scratch_bytes(const Attention *layer);
 int64_t packed_scratch_bytes(const PackedAttention *layer);
-int64_t delta_scratch_bytes(const GatedDelta *layer);
+int64_t recurrent_scratch_bytes(const Recurrent *layer);
+int64_t recurrent_workspace_bytes(const Recurrent *layer, int max_rows);
 int64_t lora_scratch_bytes(const Op *op);
 int64_t experts_workspace_bytes(const Experts *layer, int max_rows);
 int64_t sample_scratch_bytes(int vocab_size);

@@ -1,4 +1,4 @@
-"""The gated delta rule for long prompts, a chunk of rows at a time, on tensor cores.
+"""The gated delta rule and Mamba-2 for long prompts, a chunk of rows at a time, on tensor cores.
 
 With `D[i, j]` the decay from row j to row i, and `S` the state before the chunk, the updates `U`
 solve `(I + strength * tril(K K^T * D, -1)) U = strength * (V - decay * K S^T)`. That inverse needs
@@ -6,6 +6,8 @@ no state, so all chunks find theirs at once. Only products with the state are ta
 
 The inverse for some consecutive rows of a chunk is a block of the chunk's own. So a snapshot may
 fall anywhere: the rows up to it and those after it are two turns with the same matrices.
+
+Mamba-2 has `U = strength * V`, and so no inverse.
 """
 
 import torch
@@ -16,7 +18,7 @@ from torch import Tensor
 from tokenmill.backends.cuda.choices import Candidate
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import ROW, SEQUENCE, pointer_in
-from tokenmill.backends.cuda.kernels.delta_shape import Shape
+from tokenmill.backends.recurrent_shape import Shape
 
 _ROWS_SEARCHED = tl.constexpr(1024)
 _STEEPEST_DECAY = tl.constexpr(-40.0)
@@ -29,7 +31,9 @@ def recur_in_chunks(
     """Fills the results of the sequences that have `least_rows`, which are at least 16."""
     results, *inputs = tensors
     num_rows, chunk = len(results), min(tile.rows, 1 << least_rows.bit_length() - 1)
-    solved = device.empty(num_rows, shape.value_heads, 2, chunk, dtype=torch.float32)
+    solved = device.empty(
+        num_rows, shape.value_heads, 1 + shape.is_delta, chunk, dtype=torch.float32
+    )
     settings = {
         "SHAPE": shape,
         "CHUNK": chunk,
@@ -80,6 +84,13 @@ def _read_chunk(
     return queries, keys, decays, tl.load(gates + 1, live, 0.0)
 
 
+@triton.jit
+def _solved_for(
+    solved: tl.tensor, row: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    return solved + (row * SHAPE.value_heads + head) * (2 * CHUNK if SHAPE.is_delta else CHUNK)
+
+
 @triton.jit(do_not_specialize=["step_rows", "least_rows"])
 def _solve_chunks(
     solved: tl.tensor,
@@ -94,7 +105,7 @@ def _solve_chunks(
     CHUNK: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """Gives each row its part of the inverse, and of `tril(Q K^T * D)`.
+    """Gives each row its part of `tril(Q K^T * D)`, and of the inverse.
 
     Of the chunks that begin in `CHUNK` rows of the step, there is at most one for the sequence at
     each end of those rows.
@@ -110,19 +121,20 @@ def _solve_chunks(
     queries, keys, decays, strengths = _read_chunk(mixed, gates, own, live, head, SHAPE, BLOCK_KEYS)
     later, earlier = nths[:, None], nths[None, :]
     between = tl.exp(decays[:, None] - decays[None, :])
-    lower = tl.dot(keys, tl.trans(keys)) * between * strengths[:, None]
-    # A row that is not finite spoils itself and later rows anyway. It must not spoil a snapshot
-    # before it, which other requests may read.
-    lower = tl.where((earlier < later) & (tl.abs(lower) < 2), lower, 0.0)
-    # From the inverses of blocks on the diagonal to those of blocks twice as large.
-    inverse = (earlier == later).to(tl.float32) - tl.where(earlier ^ later == 1, lower, 0.0)
-    for level in tl.static_range(1, CHUNK.bit_length() - 1):
-        corners = tl.where((earlier ^ later) >> level == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
     scores = tl.where(earlier <= later, tl.dot(queries, tl.trans(keys)) * between, 0.0)
-    cells = solved + (own[:, None] * SHAPE.value_heads + head) * (2 * CHUNK) + earlier
-    tl.store(cells, inverse, live[:, None])
-    tl.store(cells + CHUNK, scores, live[:, None])
+    cells = _solved_for(solved, own[:, None], head, SHAPE, CHUNK) + earlier
+    tl.store(cells, scores, live[:, None])
+    if SHAPE.is_delta:
+        lower = tl.dot(keys, tl.trans(keys)) * between * strengths[:, None]
+        # A row that is not finite spoils itself and later rows anyway. It must not spoil a
+        # snapshot before it, which other requests may read.
+        lower = tl.where((earlier < later) & (tl.abs(lower) < 2), lower, 0.0)
+        # From the inverses of blocks on the diagonal to those of blocks twice as large.
+        inverse = (earlier == later).to(tl.float32) - tl.where(earlier ^ later == 1, lower, 0.0)
+        for level in tl.static_range(1, CHUNK.bit_length() - 1):
+            corners = tl.where((earlier ^ later) >> level == 1, lower, 0.0)
+            inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+        tl.store(cells + CHUNK, inverse, live[:, None])
 
 
 @triton.jit
@@ -179,11 +191,14 @@ def _recur_in_chunks(
             given = tl.load(
                 mixed + own[None, :] * SHAPE.channels + 2 * SHAPE.keys + values, wanted, 0.0
             )
-            parts = solved + (own[None, :] * SHAPE.value_heads + head) * (2 * CHUNK) + nths[:, None]
-            errors = (given - tl.dot(matrix, tl.trans(keys)) * decayed) * strengths[None, :]
-            updates = tl.dot(errors, tl.load(parts, live[None, :], 0.0))
+            parts = _solved_for(solved, own[None, :], head, SHAPE, CHUNK) + nths[:, None]
+            if SHAPE.is_delta:
+                errors = (given - tl.dot(matrix, tl.trans(keys)) * decayed) * strengths[None, :]
+                updates = tl.dot(errors, tl.load(parts + CHUNK, live[None, :], 0.0))
+            else:
+                updates = given * strengths[None, :]
             result = tl.dot(matrix, tl.trans(queries)) * decayed
-            result = tl.dot(updates, tl.load(parts + CHUNK, live[None, :], 0.0), result)
+            result = tl.dot(updates, tl.load(parts, live[None, :], 0.0), result)
             tl.store(results + own[None, :] * SHAPE.values + values, result, wanted)
             last = tl.min(decays)
             matrix = tl.dot(updates * tl.exp(last - decays)[None, :], keys, matrix * tl.exp(last))

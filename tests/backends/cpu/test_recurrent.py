@@ -1,11 +1,12 @@
-"""The gated delta rule: against `reference`, and the same bits from any state that was saved."""
+"""Recurrent layers: against `reference`, and the same bits from any state that was saved."""
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support.probes import Probe, cpu_backend, randn
-from tokenmill.backends.protocol import GatedDeltaSpec, NormWeights
+from tests.support.recurrent import random_spec
+from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import NO_SLOT
 
@@ -15,24 +16,10 @@ SHAPES = {"as published": (1, 2, 128, 128, 4), "odd": (2, 6, 5, 67, 3), "one tap
 class Layers:
     """Two layers on the same input, so that their states lie side by side."""
 
-    def __init__(self, backend, key_heads, value_heads, key_dim, value_dim, taps):
-        channels = 2 * key_heads * key_dim + value_heads * value_dim
-        self.width = channels + value_heads * (value_dim + 2)
-        first, second = (
-            backend.gated_delta(
-                GatedDeltaSpec(
-                    key_heads,
-                    value_heads,
-                    key_dim,
-                    value_dim,
-                    randn(channels, taps, seed=seed),
-                    -randn(value_heads, seed=seed + 1).exp() / 10,
-                    randn(value_heads, seed=seed + 2),
-                    NormWeights(1 + randn(value_dim, seed=seed + 3) / 4, 1e-6),
-                )
-            )
-            for seed in (10, 20)
-        )
+    def __init__(self, backend, *shape):
+        specs = [random_spec(*shape, seed=seed) for seed in (10, 20)]
+        self.width = shape_of(specs[0]).width
+        first, second = map(backend.recurrent, specs)
 
         def both(x, step):
             return backend.add(first(x, step), second(x, step))
@@ -53,7 +40,9 @@ class Layers:
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_it_agrees_and_does_not_depend_on_chunks_slots_or_threads(path, shape):
+@pytest.mark.parametrize("rule", ["delta", "mamba", "short"])
+def test_it_agrees_and_does_not_depend_on_chunks_slots_or_threads(path, rule, shape):
+    shape = rule, *shape
     alone, layers = (Layers(cpu_backend(path, threads), *shape) for threads in (1, 3))
     x = randn(41, layers.width)
     x[7, -1] = 200

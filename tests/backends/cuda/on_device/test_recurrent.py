@@ -1,4 +1,4 @@
-"""The gated delta rule and its state slots, against the reference."""
+"""Recurrent layers and their state slots, against the reference."""
 
 import numpy as np
 import pytest
@@ -13,24 +13,26 @@ from tests.backends.cuda.support.probe import (
     prefer,
 )
 from tests.backends.cuda.support.slow import cases
-from tokenmill.backends.protocol import GatedDeltaSpec, NormWeights
+from tests.support.recurrent import random_spec
+from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.step import NO_SLOT
 
 
-def layer_of(heads, decay=0.25):
-    key_heads, value_heads, key_dim, value_dim = heads
-    values = value_heads * value_dim
-    channels = 2 * key_heads * key_dim + values
-    vectors = -exact(value_heads).abs() * decay, exact(value_heads, seed=1)
-    norm = NormWeights(1 + exact(value_dim, spread=0.3), 1e-6)
-    spec = GatedDeltaSpec(*heads, exact(channels, 4, spread=0.5), *vectors, norm)
-    widths = (channels + values + 2 * value_heads, values)
-    return (lambda backend: backend.gated_delta(spec)), widths
+def layer_of(rule, *heads, decay=0.25):
+    spec = random_spec(rule, *heads, decay=decay)
+    shape = shape_of(spec)
+    return (lambda backend: backend.recurrent(spec)), (shape.width, shape.values)
 
 
-@pytest.mark.parametrize("heads", [(1, 2, 128, 32), (2, 6, 12, 10)], ids=["real", "odd"])
+ODD = [(rule, 2, 6, 12, 10) for rule in ("delta", "mamba", "short")]
+SHAPES = [*ODD, ("delta", 1, 2, 128, 32), ("mamba", 1, 3, 128, 32), ("short", 1, 1, 128, 32, 3)]
+SHAPES += [("mamba", 1, 1, 16, 8, 2), ("short", 1, 1, 16, 8, 1)]
+LONG = [(rule, 1, *rest) for rest in [(1, 12, 10), (2, 128, 48)] for rule in ("delta", "mamba")]
+
+
+@pytest.mark.parametrize("heads", cases(SHAPES, *SHAPES[:4]), ids=str)
 def test_steps_snapshots_and_shared_slots_change_no_bit(new_backend, heads):
-    build, widths = layer_of(heads)
+    build, widths = layer_of(*heads)
     x = exact(7, widths[0])
     probe = Probe(new_backend(batch_invariant=True), build, widths, [len(x)] * 3, num_states=4)
 
@@ -49,16 +51,16 @@ def test_steps_snapshots_and_shared_slots_change_no_bit(new_backend, heads):
     assert torch.equal(run({2: (6, 7), 0: (5, 6)}, [2, 3], [2, 3]), whole[[6, 5]])
 
 
-@pytest.mark.parametrize("heads", cases([(1, 2, 128, 48), (1, 1, 12, 10)], (1, 1, 12, 10)), ids=str)
+@pytest.mark.parametrize("heads", cases(LONG, *LONG[:2]), ids=str)
 def test_long_prompts_go_in_chunks_with_snapshots_anywhere(new_backend, heads):
     """A token that repeats, with hardly any decay, is the worst case for a chunk's inverse."""
-    backend, (build, widths) = new_backend(), layer_of(heads, decay=0.02)
+    backend, (build, widths) = new_backend(), layer_of(*heads, decay=0.02)
     if backend._device.card.capability < 80:
         pytest.skip("needs sm_80")
     long, chosen = backend._sizes.longest_decode + 2, prefer(backend, "")
     x = exact(2 * long, widths[0])
     x[3:15] = x[3]
-    x[3:15, -2 * heads[1] : -heads[1]] = 5
+    x[3:15, -2 * heads[2] : -heads[2]] = 5
     expected = on_reference(build, widths, [x])[0]
     probe = Probe(backend, build, widths, [len(x)] * 3, num_states=4)
     spoiled = x.clone()
