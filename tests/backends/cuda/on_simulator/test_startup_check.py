@@ -314,7 +314,7 @@ def test_the_other_kinds_of_layer_pass_until_a_kernel_is_spoiled(
     device, monkeypatch, name, kernel, spoil
 ):
     made = []
-    small_layers(CudaBackend(device, BackendOptions(), TOY_SIZES, made.append))
+    small_layers(CudaBackend(device, BackendOptions(batch_invariant=True), TOY_SIZES, made.append))
     *_, trial = (each for each in made if each.name.startswith(name))
     checks = LayerChecks(device, TOY_SIZES, batch_invariant=True)
     checks.run(trial, [(4, 4)])
