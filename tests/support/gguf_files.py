@@ -57,6 +57,7 @@ _ROPE_KEYS = {
 }
 _PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 _FLOAT16_FIELDS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
+_FLOAT16_FIELDS |= {"IQ1_M": (), "NVFP4": ()}
 _RENAMINGS = {
     ".dt_bias": ".dt_proj.bias",
     "block_sparse_moe.experts.": "mlp.experts.",
@@ -84,7 +85,7 @@ def convert(name, type_of=lambda tensor: "F32", **changes):
             is_matrix = view.ndim > 1 and view.shape[-1] % 32 == 0 and "gate_inp" not in stored_name
             kind = type_of(stored_name) if is_matrix and "bias" not in stored_name else "F32"
             # Rows and whole blocks are only moved, so rounding may come before that.
-            rounded = gguf.dequantize(quantize(view.numpy(), kind), Type[kind])
+            rounded = dequantize(quantize(view.numpy(), kind), kind)
             altered = _altered(oracle.config, architecture, stored_name, view.clone())
             tensors[stored_name] = (quantize(altered.numpy(), kind), kind)
             view.copy_(torch.tensor(rounded))
@@ -120,6 +121,16 @@ def largest_error(path, oracle, backend="reference", served_by=None, **options):
         model.close()
 
 
+def dequantize(data, kind):
+    """The package has none for Q1_0 and Q2_0, whose codes follow a scale, lowest bits first."""
+    if kind not in ("Q1_0", "Q2_0"):
+        return gguf.dequantize(data, Type[kind])
+    blocks = data.reshape(-1, 18)
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    levels = 2 * bits - 1 if kind == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+    return (levels * blocks[:, :2].view(np.float16)).reshape(*data.shape[:-1], -1)
+
+
 def quantize(values, kind):
     """Where the package has no quantizer, a row gets random codes, seeded by its values."""
     try:
@@ -132,11 +143,16 @@ def quantize(values, kind):
     blocks = np.stack([each.integers(0, 256, shape, np.uint8) for each in generators])
 
     def with_scale(scale):
+        if kind == "NVFP4":
+            blocks[..., :4] = blocks[..., :4] & 7 | 8
+        elif kind == "IQ1_M":
+            nibbles = np.float16([scale]).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
         for at in _FLOAT16_FIELDS.get(kind, (0,)):
             blocks[..., at : at + 2] = np.float16([scale]).view(np.uint8)
         return blocks.reshape(*values.shape[:-1], -1)
 
-    size = np.sqrt(np.mean(gguf.dequantize(with_scale(1), Type[kind]) ** 2))
+    size = np.sqrt(np.mean(dequantize(with_scale(1), kind) ** 2))
     return with_scale(2.0 ** np.round(np.log2(rows.shape[1] ** -0.5 / size)))
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import bfloat16, float16, float32, int8, uint8
 
+from tokenmill.weights.gguf import blocks
 from tokenmill.weights.quantized import FP4_LEVELS, Factor, QuantizedFormat, QuantizedWeight
 from tokenmill.weights.quantized import FactorFormat as F
 
@@ -36,6 +37,8 @@ FORMATS = {
         QuantizedFormat("IQ4_XS", 4, IQ4_LEVELS, (F(int8, 32, 6), _PER_256)),
         QuantizedFormat("MXFP4", 4, FP4_LEVELS, (F(E8M0, 32),)),
         QuantizedFormat("NVFP4", 4, FP4_LEVELS, (F(E4M3, 16), F(float32))),
+        *(blocks.FORMATS[name] for name in ("Q1_0", "Q2_0", "IQ1_S", "IQ2_XS", "IQ3_S")),
+        QuantizedFormat("floats", 4, tuple(n**3 / 500 for n in range(-7, 9)), (F(float32, 64),)),
         _zero_points("AWQ", 4, F(float16, 128)),
         QuantizedFormat("GPTQ", 4, 8, (F(float16, 128),)),
         _zero_points("GPTQ-desc_act", 4, F(float16, 64)),
@@ -53,7 +56,8 @@ FORMATS = {
 
 def random_quantized(kind, num_rows, width, seed=0):
     """Of any width. Codes and integer factors span their range, and rows have a norm near 1."""
-    format_, generator = FORMATS[kind], torch.Generator().manual_seed(seed)
+    format_ = FORMATS.get(kind) or blocks.FORMATS[kind]
+    generator = torch.Generator().manual_seed(seed)
     codes = torch.randint(1 << format_.bits, (num_rows, width), generator=generator, dtype=uint8)
     if format_.levels == "fp8":
         codes[codes & 127 == 127] = 0  # NaN
@@ -69,6 +73,7 @@ def random_quantized(kind, num_rows, width, seed=0):
             count = 1 << (stated.bits or 8)
             values = torch.randint(count, shape, generator=generator)
             values -= count // 2 * stated.dtype.is_signed
+            values = 2 * values + 1 if stated.is_odd else values
         groups = Factor.regular(values, width, stated.group_size).groups
         return Factor(values.to(stated.dtype), groups[order])
 

@@ -1,5 +1,6 @@
 """Where a file's blocks keep their codes. A back end that can read that never unpacks them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from torch import Tensor
 Bytes = NDArray[Any]
 """An array of uint8, a type which numpy's annotations lose in a shift."""
 
+Field = Callable[[int, int], Bytes]
+"""Gives `[blocks, size]` for a start and a size."""
+
 _BYTES_AT_ONCE = 1 << 18
 """Each pass over this many bytes finds them in the processor's cache."""
 
@@ -21,7 +25,7 @@ class Plane(NamedTuple):
     start: int
     bits: int
     run: int
-    """A multiple of 16, or 1 for single bits."""
+    """A multiple of 16, or 8 for four bits, or 1 for one or two."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +37,10 @@ class CodeBlocks:
     flip: int = 0
     """The bits of a code that are stored inverted."""
 
-    def width_of(self, rows: Tensor) -> int:
-        return rows.shape[1] // self.num_bytes * self.num_codes
-
     def unpack(self, rows: Tensor) -> Tensor:
         """Gives a byte for each code."""
-        codes = np.full((len(rows), self.width_of(rows)), self.flip, np.uint8)
+        width = rows.shape[1] // self.num_bytes * self.num_codes
+        codes = np.full((len(rows), width), self.flip, np.uint8)
         step = max(1, _BYTES_AT_ONCE // rows.shape[1])
         for first in range(0, len(rows), step):
             blocks = rows[first : first + step].numpy().reshape(-1, self.num_bytes)
@@ -60,6 +62,12 @@ def spread(packed: Bytes, bits: int, run: int) -> Bytes:
     packed = np.ascontiguousarray(packed)
     if bits == run == 1:
         return np.unpackbits(packed.reshape(-1), bitorder="little").reshape(len(packed), -1)
+    if run == 1:
+        words = packed.astype(f"u{8 // bits}")
+        for half in (4, 2)[: 4 // bits]:
+            words |= words << half * (8 // bits - 1)
+            words &= sum((1 << half) - 1 << at for at in range(0, 64 // bits, half * 8 // bits))
+        return words.view(np.uint8)
     result = np.empty((packed.size // run, 8 // bits), f"V{run}")
     for index in range(8 // bits):
         numbers = (packed >> index * bits) & ((1 << bits) - 1)

@@ -29,7 +29,7 @@ class TensorInfo:
     num_bytes: int
     """The size in the file, scales included."""
     format: QuantizedFormat | None = None
-    """None if it is read as floats, as a type that we only widen is."""
+    """None if it is read as floats."""
     is_transposed: bool = False
     """Whether the 16-bit checkpoint has this stack of quantized experts as `[in, out]`."""
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.weights.code_blocks import CodeBlocks
+from tokenmill.weights.codebook import Codebook
 
 FP4_LEVELS = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 """The value of each E2M1 code."""
@@ -28,6 +29,8 @@ class FactorFormat:
     """The most columns that share a value. None is the whole row."""
     bits: int | None = None
     """The width of an integer that needs fewer than 8."""
+    is_odd: bool = False
+    """Whether that integer is always odd. Then `bits` does not count its lowest bit."""
 
     @property
     def bits_per_weight(self) -> float:
@@ -40,20 +43,22 @@ class QuantizedFormat:
 
     name: str
     bits: int
-    """The width of a code: 2 to 8."""
+    """The width of a code: 1 to 8."""
     levels: int | tuple[float, ...] | Literal["fp8"]
-    """What a code stands for: the code minus this integer, an entry of this table of 16, or the
-    code's bits read as `float8_e4m3fn`."""
+    """What a code stands for: the code minus this integer, its entry in this table of at most
+    16, or the code's bits read as `float8_e4m3fn`."""
     scales: tuple[FactorFormat, ...]
     mins: tuple[FactorFormat, ...] = ()
     """Each has one or two factors, smallest groups first, and groups nest. A zero point is the
     first of two mins, and the scale is the second."""
     has_fp8_activations: bool = False
     """Whether the checkpoint was made for activations in FP8, which a back end may then use."""
+    codebook: Codebook | None = None
+    """What the codes are drawn from. A back end may keep its indices in their place."""
 
     @property
     def bits_per_weight(self) -> float:
-        """The size of a weight, with every factor kept in its own bits."""
+        """The size of a weight, with its code and every factor kept in their own bits."""
         return self.bits + sum(each.bits_per_weight for each in (*self.scales, *self.mins))
 
     @property
@@ -61,6 +66,15 @@ class QuantizedFormat:
         """The size of the smallest group of any factor."""
         sizes = [each.group_size for each in (*self.scales, *self.mins) if each.group_size]
         return min(sizes, default=None)
+
+    def whole_levels(self) -> tuple[list[int], int] | None:
+        """A table's levels as signed bytes, and how many of their bits follow the point."""
+        assert isinstance(self.levels, tuple)
+        for point in range(8):
+            scaled = [level * 2**point for level in self.levels]
+            if all(level % 1 == 0 and -128 <= level < 128 for level in scaled):
+                return [int(level) for level in scaled], point
+        return None
 
     def level_table(self) -> Tensor:
         """Gives the level of each code, in float32."""
@@ -99,7 +113,7 @@ class QuantizedWeight:
     format: QuantizedFormat
     scales: tuple[Factor, ...]
     mins: tuple[Factor, ...] = ()
-    blocks: CodeBlocks | None = None
+    blocks: CodeBlocks | Codebook | None = None
 
     def __post_init__(self) -> None:
         formats = (*self.format.scales, *self.format.mins)
@@ -109,9 +123,10 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> torch.Size:
+        height, width = self.stored.shape
         if self.blocks:
-            return torch.Size((len(self.stored), self.blocks.width_of(self.stored)))
-        return self.stored.shape
+            width = width // self.blocks.num_bytes * self.blocks.num_codes
+        return torch.Size((height, width))
 
     @property
     def codes(self) -> Tensor:
@@ -124,8 +139,14 @@ class QuantizedWeight:
         return self._with(lambda e: Factor(e.values[index], e.groups), stored=self.stored[index])
 
     def columns(self, span: range | Tensor) -> Self:
-        """The first and last groups may be left short."""
+        """The first and last groups may be left short. Whole blocks stay as they are."""
         index = as_index(span)
+        if self.blocks:
+            size, columns = self.blocks.num_codes, torch.arange(self.shape[1])[index]
+            nths = columns[::size] // size
+            if columns.equal((size * nths[:, None] + torch.arange(size)).flatten()):
+                stored = self.stored.unflatten(1, (-1, self.blocks.num_bytes))[:, nths].flatten(1)
+                return self._with(lambda e: e.columns(index), stored=stored)
         return self._with(lambda e: e.columns(index), stored=self.codes[:, index], blocks=None)
 
     def dequantize(self) -> Tensor:

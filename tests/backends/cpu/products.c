@@ -65,7 +65,27 @@ static float fp8(int code) {
     return ldexpf((exponent ? 8 : 0) + (code & 7), MAX(exponent, 1) - 10) * (code & 128 ? -1 : 1);
 }
 
-static void try_codes(const char *name, int format, int bits, bool is_split, bool has_table) {
+// Gives each cell an entry of its own, and leaves the blocks of a `Codebook` in place of the codes.
+static void index_codes(Codes *codes, uint8_t stored[][INPUTS]) {
+    static uint32_t entries[OUTPUTS * INPUTS / 8];
+    codes->entries = entries;
+    codes->cell_bits = 20, codes->num_lookups = codes->has_high_bits = codes->has_signs = 1;
+    for (int output = 0; output < OUTPUTS; output++) {
+        uint8_t blocks[INPUTS / 32][12] = {0};
+        for (int at = 0; at < INPUTS; at++) {
+            uint16_t code = stored[output][at], index = (output * INPUTS + at) / 8;
+            entries[index] |= (uint32_t)(code & 14) << (at % 4 * 8 + at % 8 / 4 * 4);
+            memcpy(blocks[at / 32] + at % 32 / 8 * 2, &index, sizeof index);
+            blocks[at / 32][8 + at % 32 / 8] |= (code & 1) << at % 8;
+        }
+        memcpy(stored[output], blocks, sizeof blocks);
+    }
+}
+
+enum { PLAIN, TABLE, CODEBOOK };
+
+static void try_codes(const char *name, int format, int bits, bool is_split, int kind) {
+    const bool has_table = kind != PLAIN, has_codebook = kind == CODEBOOK;
     static uint8_t stored[OUTPUTS][INPUTS];
     static float scales[OUTPUTS][GROUPS];
     int64_t groups[2 * GROUPS];
@@ -74,18 +94,22 @@ static void try_codes(const char *name, int format, int bits, bool is_split, boo
     Codes *codes = &matrix.codes;
     *codes = (Codes){bits, INPUTS, max_level, is_split, has_table, 32 << is_split, max_level / 2, 1,
                      {{FACTOR_FP32}, {.shift = shift}, {.shift = shift}, {.shift = shift}}};
-    if (format == FORMAT_FLOATS) codes->zero = 0, codes->unit = 256;
+    codes->cell_bits = 8 * bits;
+    if (format == FORMAT_FLOATS) codes->zero = 0, codes->unit = has_table ? 1 : 256;
     for (int at = 0; at < sizeof codes->table; at++) codes->table[at] = at * 7 % 16 * 16;
+    float *floats = (float *)codes->table;
+    for (int at = 0; at < 16 && format == FORMAT_FLOATS; at++) floats[at] = uniform();
     for (int at = 0; at < 2 * GROUPS; at++) groups[at] = at % GROUPS;
     for (int output = 0; output < OUTPUTS; output++) {
         for (int group = 0; group < GROUPS; group++) scales[output][group] = uniform();
         for (int at = 0; at < INPUTS; at++) {
             int code = stored[output][at] = rand() % (1 << bits);
             float level = (has_table ? codes->table[code] : code) - codes->zero;
-            if (format == FORMAT_FLOATS) level = fp8(code);
+            if (format == FORMAT_FLOATS) level = has_table ? floats[code] : fp8(code);
             weights[output][at] = level * scales[output][at / (32 >> is_split)];
         }
     }
+    if (has_codebook) index_codes(codes, stored);
     Source source = {stored[0], INPUTS, .factors = {{(uint8_t *)scales, sizeof *scales, groups}}};
     if (tokenmill_pack_codes(runtime, &matrix, &source)) report(name, &matrix);
 }
@@ -95,11 +119,14 @@ int main(void) {
     for (int at = 0; at < ROWS * INPUTS; at++) x[at / INPUTS][at % INPUTS] = uniform();
     try_floats("int16", FORMAT_INT16);
     try_floats("int8", FORMAT_INT8);
-    try_codes("2-bit", FORMAT_BYTES, 2, true, false);
-    try_codes("4-bit", FORMAT_BYTES, 4, false, false);
-    try_codes("5-bit", FORMAT_BYTES, 5, false, false);
-    try_codes("6-bit", FORMAT_BYTES, 6, true, false);
-    try_codes("8-bit", FORMAT_BYTES, 8, false, false);
-    try_codes("table", FORMAT_BYTES, 4, false, true);
-    try_codes("fp8", FORMAT_FLOATS, 8, false, false);
+    try_codes("2-bit", FORMAT_BYTES, 2, true, PLAIN);
+    try_codes("4-bit", FORMAT_BYTES, 4, false, PLAIN);
+    try_codes("5-bit", FORMAT_BYTES, 5, false, PLAIN);
+    try_codes("6-bit", FORMAT_BYTES, 6, true, PLAIN);
+    try_codes("8-bit", FORMAT_BYTES, 8, false, PLAIN);
+    try_codes("table", FORMAT_BYTES, 4, false, TABLE);
+    try_codes("1-bit", FORMAT_BYTES, 1, false, TABLE);
+    try_codes("codebook", FORMAT_BYTES, 4, false, CODEBOOK);
+    try_codes("fp8", FORMAT_FLOATS, 8, false, PLAIN);
+    try_codes("floats", FORMAT_FLOATS, 4, false, TABLE);
 }

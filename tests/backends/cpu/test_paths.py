@@ -62,7 +62,7 @@ def test_arm_paths_are_right_and_give_the_same_bits(tmp_path):
         assert f"\t{instruction}\t" in listing
         outputs.add(subprocess.check_output(["qemu-aarch64", "-cpu", cpu, program], text=True))
     (output,) = outputs
-    assert len(output.splitlines()) == 9
+    assert len(output.splitlines()) == 12
     for name, error, num_changed, _ in map(str.split, output.splitlines()):
         assert float(error) < TOLERANCES.get(name, 6.5e-3), name
         assert num_changed == "0", name

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,11 +13,13 @@ from tests.support.quantized import FORMATS, random_quantized
 from tokenmill.backends.cpu.linear import Matrix
 from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.weights.gguf import blocks
+from tokenmill.weights.gguf.header import tensor_types
 from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.quantized import Factor, join_quantized
 
 # What rounding the activations to bytes costs. llama.cpp's rounding costs 5.4e-3 on normal rows.
 TOLERANCE = 6.5e-3
+TYPES = {each.name: each for each in tensor_types().values()}
 
 
 def linear(backend, weight):
@@ -29,6 +30,16 @@ def linear(backend, weight):
 def gated(backend, gate, up):
     layer = backend.gated_linear(gate, up, "silu")
     return Probe(backend, gate.shape[1], lambda x, step: layer(x))
+
+
+def from_random_bytes(name, height):
+    _, block_size, block_bytes = TYPES[name]
+    count = 512 // block_size + 1  # Short blocks leave the last chunk short.
+    rows = np.random.default_rng(0).integers(0, 256, (height, count * block_bytes), np.uint8)
+    read = blocks.unpack(rows, name, count * block_size)
+    # Random bytes would give scales that are not finite.
+    tame = random_quantized(name, *read.shape)
+    return replace(read, scales=tame.scales, mins=tame.mins)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -88,7 +99,9 @@ def test_gated_matrices_agree_on_any_number_of_threads(path, kind):
     assert torch.equal(alone(x[300:]), whole[300:])
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4"])
+@pytest.mark.parametrize(
+    "kind", ["Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4", "IQ2_XS"]
+)
 def test_sums_do_not_overflow_at_the_extreme_levels(path, kind):
     weight = random_quantized(kind, 2, 512)
     levels = weight.format.level_table()
@@ -100,7 +113,9 @@ def test_sums_do_not_overflow_at_the_extreme_levels(path, kind):
     torch.testing.assert_close(ours, x @ weight.dequantize().T, rtol=1.6e-2, atol=0)
 
 
-@pytest.mark.parametrize(("kind", "block"), [("Q4_0", 32), ("Q8_0", 32), ("Q4_K", 256)])
+@pytest.mark.parametrize(
+    ("kind", "block"), [("Q4_0", 32), ("Q8_0", 32), ("Q4_K", 256), ("IQ2_XXS", 256)]
+)
 @pytest.mark.parametrize("outlier", [1, 300])
 def test_activations_lose_less_than_with_one_scale_to_a_block(path, kind, block, outlier):
     """Which is how llama.cpp rounds them."""
@@ -127,7 +142,7 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(path, kind, width
     assert not clean[2].any()
 
 
-@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("kind", [kind for kind, each in FORMATS.items() if not each.codebook])
 def test_a_matrix_takes_what_its_layout_says_and_little_more_than_its_file(kind):
     backend, weight = cpu_backend(runnable_paths()[0]), random_quantized(kind, 32, 1024)
     codes = Matrix.from_address(backend.head(weight).address).codes
@@ -142,13 +157,7 @@ def test_a_matrix_takes_what_its_layout_says_and_little_more_than_its_file(kind)
 
 @pytest.mark.parametrize("name", blocks.FORMATS)
 def test_codes_that_are_read_from_a_file_s_blocks_give_the_bits_of_unpacked_ones(path, name):
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
-    count = 512 // block_size + 1  # Short blocks leave the last chunk short.
-    rows = np.random.default_rng(0).integers(0, 256, (150, count * block_bytes), np.uint8)
-    read = blocks.unpack(rows, name, count * block_size)
-    # Random bytes would give scales that are not finite.
-    tame = random_quantized(name, *read.shape)
-    read = replace(read, scales=tame.scales, mins=tame.mins)
+    read = from_random_bytes(name, 150)
     unpacked, x = replace(read, stored=read.codes, blocks=None), randn(3, read.shape[1])
     even, odd = range(0, 150, 2), range(1, 150, 2)
     expected = gated(cpu_backend(path), unpacked.rows(even), unpacked.rows(odd))(x)
@@ -158,3 +167,23 @@ def test_codes_that_are_read_from_a_file_s_blocks_give_the_bits_of_unpacked_ones
         joined = join_quantized([read.rows(range(70)), last.rows(range(70, 150))])
         assert torch.equal(joined.codes, unpacked.codes)
     assert torch.equal(read.columns(range(40, 300)).codes, unpacked.codes[:, 40:300])
+
+
+@pytest.mark.parametrize("name", [name for name, each in blocks.FORMATS.items() if each.codebook])
+def test_a_codebook_gives_those_bits_for_any_rows_and_in_a_table_and_a_shard(path, name):
+    read = from_random_bytes(name, 70).columns(torch.arange(96, 512).roll(128))
+    assert read.blocks
+    unpacked, x = replace(read, stored=read.codes, blocks=None), randn(29, read.shape[1])
+    ours, expected = linear(cpu_backend(path), read), linear(cpu_backend(path), unpacked)(x)
+    assert all(torch.equal(ours(x[:count]), expected[:count]) for count in (1, 2, 7, 29))
+    rows = embedded(cpu_backend(path), read, [0, *range(70)], torch.zeros(1, read.shape[1]))
+    torch.testing.assert_close(rows[1:], read.dequantize(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", blocks.FORMATS)
+def test_a_file_s_matrix_takes_what_its_layout_says_and_at_most_1_3_times_its_bytes(name):
+    backend, weight = cpu_backend(runnable_paths()[0]), from_random_bytes(name, 32)
+    codes = Matrix.from_address(backend.head(weight).address).codes
+    bits = codes.cell_bits / 8 + codes.factor_bytes / 32
+    assert bits == backend.layout(weight.format).bits
+    assert bits <= 1.3 * 8 * TYPES[name].block_bytes / TYPES[name].block_size

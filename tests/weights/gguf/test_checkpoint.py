@@ -1,9 +1,8 @@
 """GGUF models against transformers in float32, on weights that the `gguf` package dequantizes."""
 
-import logging
-
 import numpy as np
 import pytest
+import torch
 
 from tests.models.checkpoints import FLOAT32_ROUNDING, load
 from tests.support.gguf_files import convert, largest_error, tokenizer_metadata, write_gguf
@@ -62,13 +61,36 @@ def test_a_seed_gives_the_same_bytes_alone_and_in_a_batch(k_quants):
     assert len(set(alone)) == 3
 
 
-def test_other_types_are_widened_and_the_cost_is_said(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("tokenmill"), "propagate", True)
-    kinds = by_turns("IQ2_XS", "IQ3_S", "Q4_K")
-    metadata, tensors, oracle = convert("llama2", kinds, hidden_size=256, intermediate_size=256)
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_small_types_stay_packed_in_any_mix(name, tmp_path):
+    kinds = "IQ2_XXS IQ3_S IQ1_M TQ1_0 IQ2_XS Q1_0 IQ1_S IQ3_XXS TQ2_0 IQ2_S NVFP4"
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
+    sizes |= {"moe_intermediate_size": 256, "num_experts": 4} if name == "qwen3_moe" else {}
+    metadata, tensors, oracle = convert(name, by_turns(*kinds.split()), **sizes)
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    assert all(e.format or e.dtype == "F32" for e in open_checkpoint(path).tensors.values())
+    assert largest_error(path, oracle) < FLOAT32_ROUNDING
+    assert largest_error(path, oracle, "cpu") < 0.15
+
+
+def test_nvfp4_is_multiplied_by_the_scale_of_its_matrix_or_expert(tmp_path):
+    kinds = {"blk.0.attn_q.weight": "NVFP4", "blk.1.ffn_up_exps.weight": "NVFP4"}
+    metadata, tensors, oracle = convert("qwen3_moe", lambda name: kinds.get(name, "F32"))
+    stack = oracle.model.layers[1].mlp.experts.gate_up_proj.data.chunk(2, 1)[1]
+    scales = np.linspace(0.7, 3, len(stack), dtype=np.float32)
+    stack *= torch.tensor(scales)[:, None, None]
+    tensors["blk.1.ffn_up_exps.scale"] = (scales, "F32")
+    tensors["blk.0.attn_q.input_scale"] = (scales[:1], "F32")
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
     assert largest_error(path, oracle) < FLOAT32_ROUNDING
-    assert "IQ2_XS and IQ3_S are widened to 16 bits: 0.3 MB of the file take 1.5 MB" in caplog.text
+
+    name = "model.layers.0.self_attn.q_proj.weight"
+    plain = open_checkpoint(path).load(name).dequantize()
+    write_gguf(path, metadata, tensors | {"blk.0.attn_q.scale": (scales[-1:], "F32")})
+    assert torch.equal(open_checkpoint(path).load(name).dequantize(), 3 * plain)
+    write_gguf(path, metadata, tensors | {"blk.0.attn_q.scale": (scales, "F32")})
+    with pytest.raises(SetupError, match=r"attn_q\.scale is not one float for each matrix"):
+        open_checkpoint(path)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.paths import KernelPath
-from tokenmill.backends.cpu.quantized import Codes, pack_codes, quantized_layout
+from tokenmill.backends.cpu.quantized import Codes, pack_codes, quantized_layout, takes_floats
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.cpu.tape import Value
 from tokenmill.backends.protocol import Activation, ClampedSwiglu, Layout
@@ -85,7 +85,7 @@ def pack_linear(
     )
     matrix.activation, matrix.gate_alpha, matrix.gate_limit = activation_fields(activation)
     if isinstance(weight, QuantizedWeight):
-        matrix.format = Format.FLOATS if weight.format.levels == "fp8" else Format.BYTES
+        matrix.format = Format.FLOATS if takes_floats(weight.format) else Format.BYTES
         pack_codes(runtime, matrix, [weight, up] if isinstance(up, QuantizedWeight) else [weight])
     else:
         matrix.format = Format[layout(path, weight.format).name.upper()]

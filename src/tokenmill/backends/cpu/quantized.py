@@ -4,8 +4,10 @@ import ctypes
 import math
 from collections.abc import Sequence
 from ctypes import c_bool, c_float, c_int32, c_int64, c_uint8, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +15,16 @@ from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.protocol import Layout
 from tokenmill.weights.alignment import align
-from tokenmill.weights.code_blocks import Plane
+from tokenmill.weights.code_blocks import Bytes, CodeBlocks, Plane
+from tokenmill.weights.codebook import Codebook
 from tokenmill.weights.quantized import FactorFormat, QuantizedFormat, QuantizedWeight
 
-_BLOCK, _CHUNK = 32, 256
+_CELL, _BLOCK, _CHUNK = 8, 32, 256
 _NUM_FACTORS = 4
+_MAX_NARROW_LEVEL = 95
+"""As in kernels/codes.h."""
+_MAX_GROWTH = 1.3
+"""Plain codes are quicker to read than a codebook's indices, and may take this much more room."""
 
 
 class _Factor(ctypes.Structure):
@@ -30,8 +37,8 @@ class Codes(ctypes.Structure):
         (c_float, "zero unit"),
         (_Factor * _NUM_FACTORS, "factors"),
         (c_uint8 * (4 * abi.MAX_LANES), "table"),
-        (c_void_p, "order"),
-        (c_int32, "kind"),
+        (c_void_p, "order entries"),
+        (c_int32, "kind cell_bits num_lookups has_high_bits has_signs"),
     )
 
 
@@ -57,26 +64,31 @@ class _FactorType:
 
 
 _UINT4 = _FactorType(1, torch.uint8, 4)
-_BF16 = _FactorType(6, torch.bfloat16, 16)
+_ODD4 = _FactorType(2, torch.uint8, 4)
+_BF16 = _FactorType(7, torch.bfloat16, 16)
 # Each holds every value of the stored type.
 _FACTOR_TYPES = {
-    torch.uint8: _FactorType(2, torch.uint8, 8),
-    torch.int8: _FactorType(3, torch.int8, 8),
-    torch.float8_e4m3fn: _FactorType(4, torch.float8_e4m3fn, 8),
-    torch.float16: _FactorType(5, torch.float16, 16),
+    torch.uint8: _FactorType(3, torch.uint8, 8),
+    torch.int8: _FactorType(4, torch.int8, 8),
+    torch.float8_e4m3fn: _FactorType(5, torch.float8_e4m3fn, 8),
+    torch.float16: _FactorType(6, torch.float16, 16),
     torch.bfloat16: _BF16,
     torch.float8_e8m0fnu: _BF16,
-    torch.float32: _FactorType(7, torch.float32, 32),
+    torch.float32: _FactorType(8, torch.float32, 32),
 }
 
 
 def quantized_layout(stated: QuantizedFormat) -> Layout:
     """Of a weight whose groups are whole, and whose width is a multiple of 256."""
-    has_zero_points = len(stated.mins) > len(stated.scales)
-    factors = (*stated.scales, *(stated.mins[:1] if has_zero_points else stated.mins))
-    sizes = [math.gcd(each.group_size or _CHUNK, _CHUNK) for each in factors]
-    num_bytes = sum(map(_chunk_bytes, map(_type_of, factors), sizes))
-    return Layout(stated.name, _kept_bits(stated) + 8 * num_bytes / _CHUNK)
+    code_bits = _cell_bits(stated, _kept_codebook(stated)) / _CELL
+    return Layout(stated.name, code_bits + _factor_bits(stated))
+
+
+def takes_floats(stated: QuantizedFormat) -> bool:
+    """Whether the levels are no small integers, so that the activations must stay floats."""
+    return stated.levels == "fp8" or (
+        isinstance(stated.levels, tuple) and not stated.whole_levels()
+    )
 
 
 def pack_codes(
@@ -85,8 +97,16 @@ def pack_codes(
     """`halves` are a gate and its up, which must match, or else one weight."""
     stated, codes = halves[0].format, matrix.codes
     _describe_levels(stated, codes)
+    book = _kept_codebook(stated) if all(half.blocks for half in halves) else None
+    codes.cell_bits = _cell_bits(stated, book)
+    if book:
+        codes.entries, codes.has_signs = _entry_words(book).ctypes.data, book.has_signs
+        codes.num_lookups, codes.has_high_bits = _CELL // book.entry_size, book.index_bits > 8
+    elif stated.codebook:
+        halves = [replace(half, stored=half.codes, blocks=None) for half in halves]
     # Wide levels have only loops with one scale to a block.
-    codes.is_split = codes.max_level < 64 and (stated.group_size or _BLOCK) % _BLOCK != 0
+    is_narrow = codes.max_level <= _MAX_NARROW_LEVEL
+    codes.is_split = is_narrow and (stated.group_size or _BLOCK) % _BLOCK != 0
     group = _BLOCK >> codes.is_split
     aligned = [(half, None) if half.blocks else align(half, group, _BLOCK) for half in halves]
     weights, order = [weight for weight, _ in aligned], aligned[0][1]
@@ -100,7 +120,7 @@ def pack_codes(
     held = [_with_dense_rows(weight.stored) for weight in weights]
     for source, weight, tensor in zip(sources, weights, held, strict=True):
         source.codes, source.row_bytes = tensor.data_ptr(), tensor.stride(0)
-        if blocks := weight.blocks:
+        if isinstance(blocks := weight.blocks, CodeBlocks):
             source.block_codes, source.block_bytes = blocks.num_codes, blocks.num_bytes
             source.flip, source.planes = blocks.flip, blocks.planes
     for which, (kept, shift, offset, groups, values) in _place_factors(weights, group, codes):
@@ -163,25 +183,57 @@ def _describe_levels(stated: QuantizedFormat, codes: Codes) -> None:
     codes.bits, codes.max_level, codes.unit = _kept_bits(stated), (1 << stated.bits) - 1, 1.0
     if isinstance(stated.levels, int):
         codes.zero = stated.levels
-    elif isinstance(stated.levels, tuple):
-        codes.unit = 1.0 if all(level % 1 == 0 for level in stated.levels) else 0.5
-        codes.zero = -min(stated.levels) / codes.unit
-        table = [level / codes.unit + codes.zero for level in stated.levels]
-        if any(entry % 1 or entry > 255 for entry in table):
-            raise ValueError(f"The cpu back end cannot multiply the levels of {stated.name}.")
-        codes.has_table, codes.max_level = True, int(max(table))
-        codes.table[:] = [int(entry) for entry in table] * (len(codes.table) // len(table))
-    else:
+    elif stated.levels == "fp8":
         codes.unit = 256.0
+    elif whole := stated.whole_levels():
+        levels, point = whole
+        table = [level - min(levels) for level in levels]
+        codes.zero, codes.unit = -min(levels), 0.5**point
+        codes.has_table, codes.max_level = True, max(table)
+        codes.table[:] = table * (len(codes.table) // len(table))
+    else:
+        codes.has_table, codes.max_level = True, 255
+        codes.table[: 4 << stated.bits] = stated.level_table().numpy().tobytes()
+
+
+def _kept_codebook(stated: QuantizedFormat) -> Codebook | None:
+    if not (book := stated.codebook):
+        return None
+    factors = stated.bits_per_weight - stated.bits
+    in_file = book.index_bits / book.entry_size + book.has_signs + factors
+    return book if stated.bits + _factor_bits(stated) > _MAX_GROWTH * in_file else None
+
+
+def _factor_bits(stated: QuantizedFormat) -> float:
+    has_zero_points = len(stated.mins) > len(stated.scales)
+    factors = (*stated.scales, *(stated.mins[:1] if has_zero_points else stated.mins))
+    sizes = [math.gcd(each.group_size or _CHUNK, _CHUNK) for each in factors]
+    return 8 * sum(map(_chunk_bytes, map(_type_of, factors), sizes)) / _CHUNK
+
+
+def _cell_bits(stated: QuantizedFormat, book: Codebook | None) -> int:
+    """The bits that eight codes are kept in."""
+    if not book:
+        return _CELL * _kept_bits(stated)
+    return _CELL // book.entry_size * abi.round_up(book.index_bits, 4) + _CELL * book.has_signs
+
+
+@cache
+def _entry_words(book: Codebook) -> Bytes:
+    """As kernels/codebook.c reads them. All matrices share these, so that they stay cached."""
+    fours = book.entries().view(np.uint32)
+    return fours[:, 0] | fours[:, 1] << 4 if book.entry_size == _CELL else fours
 
 
 def _kept_bits(stated: QuantizedFormat) -> int:
+    if stated.levels != "fp8" and takes_floats(stated):
+        return 4
     return 8 if stated.bits == 7 else stated.bits
 
 
 def _type_of(stated: FactorFormat) -> _FactorType:
     if stated.dtype == torch.uint8 and (stated.bits or 8) <= 4:
-        return _UINT4
+        return _ODD4 if stated.is_odd else _UINT4
     return _FACTOR_TYPES[stated.dtype]
 
 

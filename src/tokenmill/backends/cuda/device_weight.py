@@ -65,8 +65,7 @@ class DeviceWeight:
         """The format's name in the table of choices."""
         if not self.layout:
             return "float" if self.scales is None else "int8"
-        bits = sum(plane.bits for plane in self.layout.planes)
-        return f"{'fp' if self.layout.levels.startswith('fp') else 'packed'}{bits}"
+        return f"{'fp' if self.layout.levels.startswith('fp') else 'packed'}{self.layout.code_bits}"
 
     @property
     def variant(self) -> tuple[object, ...]:

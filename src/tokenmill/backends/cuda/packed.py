@@ -17,7 +17,7 @@ from tokenmill.weights.quantized import FP4_LEVELS, Factor, QuantizedFormat, Qua
 WHOLE_ROW = 1 << 30
 """The group of a factor that has one value for each row."""
 
-_PLANES = {2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 7: (8, 0), 8: (8, 0)}
+_PLANES = {1: (1, 0), 2: (2, 0), 3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 7: (8, 0), 8: (8, 0)}
 _SECTION_BYTES, _ROW_BYTES = 16, 32
 """Sections align to the widest load, and rows to what the card fetches at once."""
 
@@ -43,16 +43,20 @@ class RowLayout:
     depth: int
     """The number of columns with any padding, and so a multiple of 16."""
     levels: str
-    """`integer`, `fp4`, `fp8` or `table`."""
+    """`integer`, `fp4`, `fp8`, a `table` of bytes, or a table of `floats`."""
     offset: int
-    """The number to subtract from an integer code, or from a byte of the table."""
-    table: tuple[int, int]
-    """Sixteen levels, as two integers of eight bytes."""
+    """The number to subtract from an integer code, or from a level of the table."""
+    table: tuple[float, ...]
+    """The floats, or two integers of eight bytes and how many of a byte's bits follow the point."""
     planes: tuple[Section, ...]
     scales: tuple[Section, ...]
     mins: tuple[Section, ...]
     has_zero_point: bool
     """Whether the min is also multiplied by the scale."""
+
+    @property
+    def code_bits(self) -> int:
+        return sum(plane.bits for plane in self.planes)
 
     @property
     def factors(self) -> tuple[Section, ...]:
@@ -186,17 +190,17 @@ def _group_of(factor: Factor, block: int) -> int:
     return int((starts & -starts).min()) if len(starts) else WHOLE_ROW
 
 
-def _levels_of(stated: QuantizedFormat) -> tuple[str, int, tuple[int, int]]:
+def _levels_of(stated: QuantizedFormat) -> tuple[str, int, tuple[float, ...]]:
     levels = stated.levels
     if isinstance(levels, int):
-        return "integer", levels, (0, 0)
+        return "integer", levels, ()
     if levels == "fp8" or levels == FP4_LEVELS:
-        return f"fp{stated.bits}", 0, (0, 0)
-    if any(each != int(each) or not -128 <= each < 128 for each in levels):
-        raise ValueError(f"The levels of {stated.name} are not 8-bit integers.")
-    table = bytes(int(each) + 128 for each in levels)
-    low, high = (int.from_bytes(half, "little", signed=True) for half in (table[:8], table[8:]))
-    return "table", 128, (low, high)
+        return f"fp{stated.bits}", 0, ()
+    if not (whole := stated.whole_levels()):
+        return "floats", 0, tuple(map(float, levels))
+    table, point = bytes(each + 128 for each in whole[0]), whole[1]
+    halves = (int.from_bytes(half, "little", signed=True) for half in (table[:8], table[8:]))
+    return "table", 128 >> point, (*halves, point)
 
 
 def _level_table(layout: RowLayout) -> Tensor:
@@ -205,8 +209,10 @@ def _level_table(layout: RowLayout) -> Tensor:
         return codes.view(torch.float8_e4m3fn).float()
     if layout.levels == "fp4":
         return torch.tensor(FP4_LEVELS)
+    if layout.levels == "floats":
+        return torch.tensor(layout.table)
     if layout.levels == "table":
-        codes = torch.tensor(layout.table).view(torch.uint8)
+        codes = torch.tensor(layout.table[:2]).view(torch.uint8) / 2 ** layout.table[2]
     return codes.float() - layout.offset
 
 

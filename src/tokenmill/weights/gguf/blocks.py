@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 
 import numpy as np
 import torch
 from torch import float16, int8, uint8
 
-from tokenmill.weights.code_blocks import Bytes, CodeBlocks, Plane, field_of, spread
+from tokenmill.weights.code_blocks import Bytes, CodeBlocks, Field, Plane, field_of, spread
+from tokenmill.weights.codebook import Codebook
+from tokenmill.weights.gguf.grids import GRID_TYPES, Parts
+from tokenmill.weights.gguf.header import tensor_types
 from tokenmill.weights.quantized import (
     FP4_LEVELS,
     Factor,
@@ -20,53 +24,52 @@ from tokenmill.weights.quantized import (
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _PER_32, _PER_256 = FactorFormat(float16, 32), FactorFormat(float16, 256)
 
-_Field = Callable[[int, int], Bytes]
-"""Gives `[blocks, size]` for a start and a size."""
-
 
 @dataclass(frozen=True, slots=True)
 class _BlockType:
     format: QuantizedFormat
-    codes: CodeBlocks
-    factors: Callable[[_Field], tuple[Bytes, ...]]
-    """Gives the bytes of the scales and mins."""
+    blocks: CodeBlocks | Codebook | None
+    fields: Callable[[Field], tuple[Bytes, ...]]
+    """Gives the bytes of the scales and mins, and then of the codes unless those stay in place."""
 
 
-def unpack(rows: Bytes, type_name: str, width: int) -> QuantizedWeight:
-    """`rows` is `[out, bytes of a row]`. The codes stay in it."""
+def unpack(rows: Bytes, type_name: str, width: int, scale: float = 1.0) -> QuantizedWeight:
+    """`rows` is `[out, bytes of a row]`. Only NVFP4 has a `scale`, which is for all of them."""
     kind = _TYPES[type_name]
     format_ = kind.format
-    values = kind.factors(partial(field_of, rows.reshape(-1, kind.codes.num_bytes)))
+    block_bytes = next(e.block_bytes for e in tensor_types().values() if e.name == type_name)
+    fields = kind.fields(partial(field_of, rows.reshape(-1, block_bytes)))
+    values = (torch.from_numpy(each.reshape(len(rows), -1)) for each in fields)
     factors = tuple(
         Factor.regular(
-            torch.from_numpy(each.reshape(len(rows), -1)).view(stated.dtype),
+            next(values).view(each.dtype) if each.group_size else torch.full((len(rows), 1), scale),
             width,
-            stated.group_size,
+            each.group_size,
         )
-        for each, stated in zip(values, (*format_.scales, *format_.mins), strict=True)
+        for each in (*format_.scales, *format_.mins)
     )
     scales, mins = factors[: len(format_.scales)], factors[len(format_.scales) :]
-    return QuantizedWeight(torch.from_numpy(rows), format_, scales, mins, kind.codes)
+    return QuantizedWeight(next(values, torch.from_numpy(rows)), format_, scales, mins, kind.blocks)
 
 
-def _scale(field: _Field) -> tuple[Bytes, ...]:
+def _scale(field: Field) -> tuple[Bytes, ...]:
     return (field(0, 2),)
 
 
-def _scale_and_added_min(field: _Field) -> tuple[Bytes, ...]:
+def _scale_and_added_min(field: Field) -> tuple[Bytes, ...]:
     return field(0, 2), (field(2, 2).view(np.uint16) ^ 0x8000).view(np.uint8)
 
 
-def _q2_k(field: _Field) -> tuple[Bytes, ...]:
+def _q2_k(field: Field) -> tuple[Bytes, ...]:
     small = field(0, 16)
     return small & 15, field(80, 2), small >> 4, field(82, 2)
 
 
-def _q3_k(field: _Field) -> tuple[Bytes, ...]:
+def _q3_k(field: Field) -> tuple[Bytes, ...]:
     return (spread(field(96, 8), 4, 8) | spread(field(104, 4), 2, 4) << 4) - 32, field(108, 2)
 
 
-def _six_bit_factors(field: _Field) -> tuple[Bytes, ...]:
+def _six_bit_factors(field: Field) -> tuple[Bytes, ...]:
     """Four scales and four mins have a byte each, whose top bits help out the other four."""
     head = field(0, 16)
     _, scales, mins, rest = head.view(np.uint32).T.copy()
@@ -76,8 +79,37 @@ def _six_bit_factors(field: _Field) -> tuple[Bytes, ...]:
     return scales, field_of(head, 0, 2), mins, field_of(head, 2, 2)
 
 
-def _iq4_xs(field: _Field) -> tuple[Bytes, ...]:
+def _iq4_xs(field: Field) -> tuple[Bytes, ...]:
     return (spread(field(4, 4), 4, 1) | spread(field(2, 2), 2, 1) << 4) - 32, field(0, 2)
+
+
+def _tq1_0(field: Field) -> tuple[Bytes, ...]:
+    """A byte is a fraction, whose first digits in base 3 are codes."""
+    scale = field(52, 2)
+    codes, at = np.empty((len(scale), 256), np.uint8), 0
+    for start, run, count in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
+        fractions = field(start, run)
+        for _ in range(count):
+            digits = (fractions > 85).view(np.uint8) + (fractions > 170)
+            codes[:, at : at + run].view(f"V{run}")[...] = digits.view(f"V{run}")
+            fractions *= 3
+            at += run
+    return scale, codes
+
+
+def _nvfp4(field: Field) -> tuple[Bytes, ...]:
+    """The scales have no sign, and what would be NaN is zero."""
+    scales = field(0, 4) & 127
+    return (scales * (scales != 127),)
+
+
+def _from_grid(format_: QuantizedFormat, read: Callable[[Field], Parts]) -> _BlockType:
+    def fields(field: Field) -> tuple[Bytes, ...]:
+        indices, signs, *scales = read(field)
+        assert format_.codebook
+        return *scales, format_.codebook.pack(indices, signs)
+
+    return _BlockType(format_, format_.codebook, fields)
 
 
 def _k_with_mins(name: str, bits: int, group_size: int, factor_bits: int) -> QuantizedFormat:
@@ -149,8 +181,35 @@ _TYPES = {
             CodeBlocks(32, 17, (Plane(1, 4, 16),)),
             lambda field: (field(0, 1),),
         ),
+        _BlockType(
+            QuantizedFormat(
+                "NVFP4",
+                4,
+                FP4_LEVELS,
+                (FactorFormat(torch.float8_e4m3fn, 16), FactorFormat(torch.float32)),
+            ),
+            CodeBlocks(64, 36, (Plane(4, 4, 8),)),
+            _nvfp4,
+        ),
+        _BlockType(
+            QuantizedFormat("Q1_0", 1, (-1, 1), (FactorFormat(float16, 128),)),
+            CodeBlocks(128, 18, (Plane(2, 1, 1),)),
+            _scale,
+        ),
+        _BlockType(
+            QuantizedFormat("Q2_0", 2, 1, (FactorFormat(float16, 64),)),
+            CodeBlocks(64, 18, (Plane(2, 2, 1),)),
+            _scale,
+        ),
+        _BlockType(QuantizedFormat("TQ1_0", 2, 1, (_PER_256,)), None, _tq1_0),
+        _BlockType(
+            QuantizedFormat("TQ2_0", 2, 1, (_PER_256,)),
+            CodeBlocks(256, 66, (Plane(0, 2, 32),)),
+            lambda field: (field(64, 2),),
+        ),
+        *starmap(_from_grid, GRID_TYPES.items()),
     )
 }
 
 FORMATS = {name: each.format for name, each in _TYPES.items()}
-"""The format of each type that stays packed."""
+"""The format of each type but the floats."""

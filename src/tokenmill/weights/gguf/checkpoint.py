@@ -11,7 +11,7 @@ from torch import Tensor
 from tokenmill.errors import SetupError
 from tokenmill.weights.code_blocks import Bytes
 from tokenmill.weights.gguf.blocks import FORMATS, unpack
-from tokenmill.weights.gguf.header import read_header
+from tokenmill.weights.gguf.header import GgufTensor, read_header
 from tokenmill.weights.gguf.metadata import Config, Metadata
 from tokenmill.weights.gguf.reader import Readers, Source, unused_tensor
 from tokenmill.weights.gguf.untuned import UNTUNED
@@ -38,7 +38,7 @@ class GgufCheckpoint(Checkpoint):
             ) from error
         self.tensors = {name: _describe(source) for name, source in self._sources.items()}
         self._path, self._unread = path, dict(self._sources)
-        self.notes = self._cost_of_widening()
+        self.notes = []
         if meta.unread:
             keys = ", ".join(f"{meta.architecture}.{key}" for key in sorted(meta.unread))
             self.notes.append(f"{path.name} sets {keys}, which is not applied.")
@@ -52,6 +52,7 @@ class GgufCheckpoint(Checkpoint):
             if self.maps_floats
             else np.fromfile(stored.file, np.uint8, stored.num_bytes, offset=stored.start)
         ).reshape(*stored.shape[:-1], -1)
+        scale = _scale_of(source, expert)
         if data.ndim == 3 and expert is not None:
             data, expert = data[expert], None
         rows = (
@@ -61,10 +62,12 @@ class GgufCheckpoint(Checkpoint):
         )
         weight: AnyWeight
         if self.tensors[name].format is not None:
-            weight = unpack(data[rows], kind, stored.shape[-1])
+            weight = unpack(data[rows], kind, stored.shape[-1], scale)
         else:
             values = (
-                _floats(data[..., rows, :], kind) if data.ndim > 1 else _floats(data, kind)[rows]
+                _floats(data[..., rows, :], stored)
+                if data.ndim > 1
+                else _floats(data, stored)[rows]
             )
             weight = Weight(values if expert is None else values[expert])
         if source.columns is not None:
@@ -91,21 +94,6 @@ class GgufCheckpoint(Checkpoint):
     def check_all_read(self) -> None:
         for source in self._unread.values():
             raise unused_tensor(source)
-
-    def _cost_of_widening(self) -> list[str]:
-        widened = [
-            info for info in self.tensors.values() if not info.format and info.dtype not in FLOATS
-        ]
-        if not widened:
-            return []
-        kinds = " and ".join(sorted({info.dtype for info in widened}))
-        stored = sum(info.num_bytes for info in widened) / 1e6
-        wide = sum(2 * math.prod(info.shape) for info in widened) / 1e6
-        return [
-            f"Weights in {kinds} are widened to 16 bits: {stored:,.1f} MB of the file take "
-            f"{wide:,.1f} MB, and decode as slowly as 16-bit weights do. A file in Q2_K to Q6_K "
-            "or IQ4_XS stays packed."
-        ]
 
 
 def config_of(meta: Metadata, readers: Readers) -> Config:
@@ -171,9 +159,16 @@ def _describe(source: Source) -> TensorInfo:
     return TensorInfo(shape, kind.name, num_bytes, FORMATS.get(kind.name) if is_matrix else None)
 
 
-def _floats(data: Bytes, type_name: str) -> Tensor:
-    if type_name in FLOATS:
-        return torch.from_numpy(data).view(FLOATS[type_name])
-    import gguf  # Slow to import, and few files need it.
+def _floats(data: Bytes, stored: GgufTensor) -> Tensor:
+    if stored.type.name in FLOATS:
+        return torch.from_numpy(data).view(FLOATS[stored.type.name])
+    weight = unpack(data.reshape(-1, data.shape[-1]), stored.type.name, stored.shape[-1])
+    return weight.dequantize().view(*data.shape[:-1], -1)
 
-    return torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[type_name]))
+
+def _scale_of(source: Source, expert: int | None) -> float:
+    if not (scale := source.scale):
+        return 1.0
+    return float(
+        np.fromfile(scale.file, np.float32, scale.shape[0], offset=scale.start)[expert or 0]
+    )

@@ -38,10 +38,11 @@ def tensor_types() -> dict[int, TensorType]:
     """Gives the types that hold weights and can be read, by number."""
     import gguf  # Slow to import, and a model in safetensors has no use for it.
 
-    return {
+    # The package's release is older than Q2_0.
+    return {42: TensorType("Q2_0", 64, 18)} | {
         kind.value: TensorType(kind.name, *sizes)
         for kind, sizes in gguf.GGML_QUANT_SIZES.items()
-        if not re.fullmatch(r"I\d+|F64|Q8_[1K]|Q1_0|NVFP4", kind.name)
+        if not re.fullmatch(r"I\d+|F64|Q8_[1K]", kind.name)
     }
 
 

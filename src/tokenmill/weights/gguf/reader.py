@@ -3,9 +3,10 @@
 Each family's file has a subclass of `GgufReader` for what is particular to it.
 """
 
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -18,6 +19,8 @@ from tokenmill.weights.gguf.header import GgufTensor
 from tokenmill.weights.gguf.metadata import FULL, Config, Metadata
 
 _BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
+_NOT_APPLIED = ("input_scale", "k_scale", "v_scale")
+"""The suffixes of scales for rounding activations and the cache."""
 _PROJECTIONS = ("gate", "up", "down")
 
 _USUAL_NAMES = {
@@ -46,6 +49,8 @@ class Source:
     columns: Tensor | None = None
     restore: Callable[[Tensor], Tensor] | None = None
     """Undoes a change to the values or the shape. Such a tensor is read as floats."""
+    scale: GgufTensor | None = None
+    """NVFP4's factor for the whole matrix, or for each expert."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -110,17 +115,22 @@ class GgufReader(ABC):
     def find_sources(self) -> dict[str, Source]:
         """Gives each tensor's source, by transformers' name for it."""
         names, sources = {**_USUAL_NAMES, **self.names}, {}
+        scales = find_scales(self.meta.header.tensors, names)
         for stored_name, info in self.meta.header.tensors.items():
             match = _BLOCK.fullmatch(stored_name)
             layer, name = (int(match[1]), match[2]) if match else (None, stored_name)
             module, dot, suffix = name.partition(".")
             if name in _IN_THE_CONFIG or (layer is not None and self.is_spare(layer, module)):
                 continue
+            if stored_name in scales or suffix in _NOT_APPLIED:
+                continue
+            scale = scales.get(stored_name.replace(".weight", ".scale"))
             at, start = self.body if layer is None else f"{self.body}{self.layers}.{layer}.", 0
             for part, size in self.split(layer, module, info.shape[-2:][0]).items():
                 if size < 1:
                     raise ValueError(f"{stored_name} has too few rows")
-                source, start = Source(stored_name, info, range(start, start + size)), start + size
+                source = Source(stored_name, info, range(start, start + size), scale=scale)
+                start += size
                 if stored_name == "output.weight":
                     own_name = "lm_head.weight"
                 elif name in names:
@@ -137,6 +147,18 @@ class GgufReader(ABC):
 
 Readers = Mapping[str, type[GgufReader]]
 """The families' readers, by `general.architecture`."""
+
+
+def find_scales(tensors: Mapping[str, GgufTensor], others: Container[str]) -> dict[str, GgufTensor]:
+    """The scales of matrices in NVFP4, but for `others`, which the model applies itself."""
+    scales = {}
+    for name, info in tensors.items():
+        weight = tensors.get(name.removesuffix(".scale") + ".weight")
+        if weight and weight.type.name == "NVFP4" and _BLOCK.sub(r"\2", name) not in others:
+            if info.type.name != "F32" or info.shape != (math.prod(weight.shape[:-2]),):
+                raise ValueError(f"{name} is not one float for each matrix")
+            scales[name] = info
+    return scales
 
 
 def unused_tensor(source: Source) -> SetupError:

@@ -63,7 +63,12 @@ INLINE void unpack(int bits, const uint8_t *table, const uint32_t *block, int co
 }
 
 void unpack_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels) {
-    if (codes->has_table) unpack(4, codes->table, blocks, count, levels);
+    const uint8_t *table = codes->has_table ? codes->table : NULL;
+    if (codes->entries) look_up_blocks(codes, blocks, count, levels);
+    else if (codes->bits == 1) unpack(1, table, blocks, count, levels);
+    else if (table && codes->bits == 2) unpack(2, table, blocks, count, levels);
+    else if (table && codes->bits == 3) unpack(3, table, blocks, count, levels);
+    else if (table) unpack(4, table, blocks, count, levels);
     else if (codes->bits == 2) unpack(2, NULL, blocks, count, levels);
     else if (codes->bits == 3) unpack(3, NULL, blocks, count, levels);
     else if (codes->bits == 4) unpack(4, NULL, blocks, count, levels);
@@ -80,8 +85,9 @@ void decode_codes(const Matrix *matrix, int output, float *x) {
     Affine groups[CHUNK_COLUMNS / GROUP_COLUMNS];
     uint32_t words[CODE_WORDS * PANEL];
     const uint8_t *bytes = (const uint8_t *)words;
+    const bool has_floats = matrix->format == FORMAT_FLOATS && codes->has_table;
     memset(x, 0, padded(matrix->num_inputs) * sizeof *x);
-    for (int start = 0; start < codes->width; start += BLOCK_COLUMNS, from += codes->bits * PANEL) {
+    for (int start = 0; start < codes->width; start += BLOCK_COLUMNS, from += packed_words(codes)) {
         if (start % CHUNK_COLUMNS == 0) {
             from = panel + start / CHUNK_COLUMNS * chunk_words(codes);
             if (matrix->format == FORMAT_PAIRS) {
@@ -91,11 +97,13 @@ void decode_codes(const Matrix *matrix, int output, float *x) {
             expand_factors(codes, (const uint8_t *)from, groups);
             from += factor_words(codes);
         }
-        unpack_blocks(codes, from, 1, words);
+        if (has_floats) unpack(4, NULL, from, 1, words);
+        else unpack_blocks(codes, from, 1, words);
         for (int at = 0; at < BLOCK_COLUMNS; at++) {
             uint8_t byte = bytes[(at / 4 * PANEL + output % PANEL) * 4 + at % 4];
             float level = INT8_WEIGHT_SHIFT ? byte : (int8_t)byte;
-            if (matrix->format == FORMAT_FLOATS)
+            if (has_floats) level = ((const float *)codes->table)[byte];
+            else if (matrix->format == FORMAT_FLOATS)
                 level = load_fp8(bytes + at * PANEL + half * LANES)[lane];
             int column = start + column_in_block(matrix->format, at / 4, at % 4);
             int in_halves = column % CHUNK_COLUMNS / GROUP_COLUMNS;

@@ -10,6 +10,9 @@
 #define CODE_WORDS (BLOCK_COLUMNS / 4)
 #define GROUP_COLUMNS (BLOCK_COLUMNS / 2)
 
+// x86 scales a group's sum as a 16-bit number. Wider levels would leave activations too few bits.
+#define MAX_NARROW_LEVEL 95
+
 // Without a dot product of bytes, a word is summed in two 16-bit halves, one for each group.
 #define IS_PAIRED (LANES >= 8 && !HAS_VNNI)
 
@@ -34,7 +37,7 @@ typedef struct {
 typedef struct {
     const uint8_t *codes;
     int64_t row_bytes;
-    // As `CodeBlocks`, or zeros if each code has a byte.
+    // As `CodeBlocks`, or zeros for a byte to each code and for the blocks of a `Codebook`.
     int32_t block_codes, block_bytes, flip;
     Plane planes[2];
     struct {
@@ -50,6 +53,10 @@ typedef struct {
 void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups);
 // Makes blocks of 8-bit levels out of these.
 void unpack_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels);
+// As `unpack_blocks`, for a codebook's indices.
+void look_up_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels);
+// Copies one output's indices and signs to its lane of these blocks.
+void pack_indices(const Codes *codes, const uint8_t *row, int count, int column, uint32_t *blocks);
 // Turns a chunk of Q4_K into the layout of pairs.c, or back.
 void reorder_pairs(uint32_t *chunk, bool is_undone);
 
@@ -104,6 +111,21 @@ INLINE Words look_up(Words table, Words codes) {
 #endif
 }
 
+// Only the lowest four bits of each word count.
+INLINE Floats look_up_floats(const uint8_t *table, Words codes) {
+#if LANES == 16
+    return _mm512_permutexvar_ps((__m512i)codes, load(table));
+#elif LANES == 8
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), (__m256i)codes),
+                            _mm256_permutevar8x32_ps(load(table + 32), (__m256i)codes),
+                            (Floats)(codes << 28));
+#else
+    const float *levels = (const float *)table;
+    codes &= 15;
+    return (Floats){levels[codes[0]], levels[codes[1]], levels[codes[2]], levels[codes[3]]};
+#endif
+}
+
 INLINE Ints widen_bytes(bool is_signed, const uint8_t *from) {
 #if LANES == 16
     __m128i x = _mm_loadu_si128((const __m128i *)from);
@@ -131,7 +153,7 @@ INLINE Floats load_fp8(const uint8_t *from) {
 
 // The bytes that a panel's values of one group take.
 INLINE int group_bytes(int type) {
-    int bits = type == FACTOR_UINT4 ? 4 : type <= FACTOR_FP8 ? 8 : type == FACTOR_FP32 ? 32 : 16;
+    int bits = type <= FACTOR_ODD4 ? 4 : type <= FACTOR_FP8 ? 8 : type == FACTOR_FP32 ? 32 : 16;
     return PANEL * bits / 8;
 }
 
@@ -139,6 +161,10 @@ INLINE Floats load_factor(int type, const uint8_t *values, int64_t group, int ha
     const uint8_t *from = values + group * group_bytes(type);
     if (type == FACTOR_UINT4)
         return __builtin_convertvector(widen_bytes(false, from) >> 4 * half & 15, Floats);
+    if (type == FACTOR_ODD4) {
+        Ints both = widen_bytes(false, from), odd = half ? both >> 3 : both << 1;
+        return __builtin_convertvector((odd & 30) | 1, Floats);
+    }
     from += half * group_bytes(type) / 2;
     if (type == FACTOR_FP32) return load(from);
     if (type == FACTOR_FP16) return load_fp16(from);
@@ -154,6 +180,7 @@ INLINE Floats load_factor(int type, const uint8_t *values, int64_t group, int ha
 #define FOR_TYPE(type, statement)                                                                  \
     switch (type) {                                                                                \
         case FACTOR_UINT4: { const int TYPE = FACTOR_UINT4; statement; } break;                    \
+        case FACTOR_ODD4: { const int TYPE = FACTOR_ODD4; statement; } break;                      \
         case FACTOR_UINT8: { const int TYPE = FACTOR_UINT8; statement; } break;                    \
         case FACTOR_INT8: { const int TYPE = FACTOR_INT8; statement; } break;                      \
         case FACTOR_FP8: { const int TYPE = FACTOR_FP8; statement; } break;                        \

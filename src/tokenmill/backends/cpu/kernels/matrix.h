@@ -17,7 +17,7 @@ enum {
 // Zen 4 and 5 have bf16, and so they never take what is tuned for these.
 #define IS_INTEL_AVX512 (LANES == 16 && !HAS_BF16)
 enum {
-    FACTOR_NONE, FACTOR_UINT4, FACTOR_UINT8, FACTOR_INT8,
+    FACTOR_NONE, FACTOR_UINT4, FACTOR_ODD4, FACTOR_UINT8, FACTOR_INT8,
     FACTOR_FP8, FACTOR_FP16, FACTOR_BF16, FACTOR_FP32,
 };
 enum { SOURCE_FP32, SOURCE_FP16, SOURCE_BF16 };
@@ -39,11 +39,16 @@ typedef struct {
     int32_t bits, width, max_level, is_split, has_table, factor_bytes;
     float zero, unit;
     Factor factors[NUM_FACTORS];
+    // Sixteen bytes over and over, or for FORMAT_FLOATS sixteen floats.
     uint8_t table[64];
     // Null, or for each kept column the input that it meets, or -1 for none.
     const int32_t *order;
+    // Null, or the codebook whose indices are kept in place of the codes. See codebook.c.
+    const uint32_t *entries;
     // Of the factors. Set by tokenmill_pack_codes.
     int32_t kind;
+    // What a cell of 8 codes takes, and with a codebook what it holds.
+    int32_t cell_bits, num_lookups, has_high_bits, has_signs;
 } Codes;
 
 // linear.py mirrors this field for field.
@@ -117,15 +122,18 @@ INLINE int block_words(int format) {
 
 INLINE int factor_words(const Codes *codes) { return codes->factor_bytes * PANEL / 4; }
 
+// Of a panel's block of weights.
+INLINE int packed_words(const Codes *codes) { return codes->cell_bits * (PANEL / 8); }
+
 INLINE int chunk_words(const Codes *codes) {
-    return factor_words(codes) + CHUNK_BLOCKS * codes->bits * PANEL;
+    return factor_words(codes) + CHUNK_BLOCKS * packed_words(codes);
 }
 
 INLINE int64_t panel_words(const Matrix *matrix) {
     const Codes *codes = &matrix->codes;
     if (!is_quantized(matrix->format)) return (int64_t)num_words(matrix) * PANEL;
     return ceil_div(codes->width, CHUNK_COLUMNS) * factor_words(codes) +
-           codes->width / BLOCK_COLUMNS * codes->bits * PANEL;
+           codes->width / BLOCK_COLUMNS * packed_words(codes);
 }
 
 // The words that one row of activations takes.

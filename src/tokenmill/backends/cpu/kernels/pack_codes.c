@@ -31,7 +31,16 @@ static void find_places(const Source *source, Places places) {
 INLINE GroupHalves read_plane(const uint8_t *chunk, Place place, int bits, int run) {
     const uint64_t ones = 0x0101010101010101;
     const uint8_t *from = chunk + place.byte;
-    GroupHalves x;
+    GroupHalves x = {0};
+    if (run == 8) {
+        memcpy(&x, from, 8);
+        return (GroupHalves){x[0], x[0] >> 4} & 15 * ones;
+    }
+    if (run == 1 && bits == 2) {
+        x = (GroupHalves){from[0] | (uint64_t)from[1] << 32, from[2] | (uint64_t)from[3] << 32};
+        x = (x | x << 12) & 0x000f000f000f000f;
+        return (x | x << 6) & 3 * ones;
+    }
     if (run == 1) {
         x = (GroupHalves){from[0] * ones, from[1] * ones} & 0x8040201008040201;
         return (GroupHalves)((Group)x != 0) & ones;
@@ -58,8 +67,8 @@ INLINE void pack_factor(int type, const Source *source, int which, int output, i
     const uint8_t *row = source->factors[which].values + output * source->factors[which].row_bytes;
     const int64_t *groups = source->factors[which].groups + first;
     for (int at = 0; at < count; at++, to += group_bytes(type)) {
-        if (type == FACTOR_UINT4) to[column % LANES] |= row[groups[at]] << 4 * (column / LANES);
-        else memcpy(to + column * size, row + groups[at] * size, size);
+        if (type > FACTOR_ODD4) memcpy(to + column * size, row + groups[at] * size, size);
+        else to[column % LANES] |= row[groups[at]] >> (type == FACTOR_ODD4) << 4 * (column / LANES);
     }
 }
 
@@ -125,6 +134,11 @@ static void pack_panel(const void *work, int panel, int thread) {
                                                   (uint8_t *)to + factor.offset * PANEL))
             }
             const uint8_t *row = source->codes + output * source->row_bytes;
+            if (codes->entries) {
+                row += start / BLOCK_COLUMNS * (8 * codes->num_lookups + 4);
+                pack_indices(codes, row, count, column, to + factor_words(codes));
+                continue;
+            }
             Group read[CHUNK_COLUMNS / GROUP_COLUMNS];
             if (source->block_codes) {
                 int chunk_bytes = CHUNK_COLUMNS / source->block_codes * source->block_bytes;
@@ -135,26 +149,29 @@ static void pack_panel(const void *work, int panel, int thread) {
             } else {
                 row += start;
             }
+            // A table of floats has its codes in the plain order.
             int format = matrix->format;
+            if (format == FORMAT_FLOATS && codes->has_table) format = FORMAT_SHORTS;
             if (format == FORMAT_BYTES) spread_codes(FORMAT_BYTES, row, count, column, words);
             else spread_codes(format, row, count, column, words);
         }
         to += factor_words(codes);
         Words none = {0};
-        if (bits == 2) pack_blocks(2, none, words, count, to);
+        if (codes->entries) {}
+        else if (bits == 1) pack_blocks(1, none, words, count, to);
+        else if (bits == 2) pack_blocks(2, none, words, count, to);
         else if (bits == 3) pack_blocks(3, none, words, count, to);
         else if (bits == 4) pack_blocks(4, none, words, count, to);
         else if (bits == 5) pack_blocks(5, none, words, count, to);
         else if (bits == 6) pack_blocks(6, none, words, count, to);
         else pack_blocks(8, in_each_byte(is_flipped(matrix) << 7), words, count, to);
         if (matrix->format == FORMAT_PAIRS) reorder_pairs(to - factor_words(codes), false);
-        to += count * bits * PANEL;
+        to += count * packed_words(codes);
     }
 }
 
 static int quickest_format(const Codes *codes) {
-    // x86 scales a group's sum as a 16-bit number, which wider levels would overflow.
-    bool is_wide = LANES > 4 && codes->max_level > 63;
+    bool is_wide = LANES > 4 && codes->max_level > MAX_NARROW_LEVEL;
     if (HAS_QUICK_BYTES && codes->factors[2].type == FACTOR_NONE)
         return is_wide ? FORMAT_WIDE : FORMAT_CENTERED;
     if (HAS_QUICK_BYTES && codes->kind == SCALES_AND_MINS && codes->bits == 4 &&

@@ -29,12 +29,21 @@ typedef struct {
 
 typedef void Loop(Run *run);
 
-INLINE Words weight_word(Shape shape, const uint32_t *block, int half, int k, Words table) {
+typedef struct {
+    Words bytes;
+    const uint8_t *floats;
+} Table;
+
+INLINE Words weight_word(Shape shape, const uint32_t *block, int half, int k, Table table) {
+    if (shape.format == FORMAT_FLOATS && shape.has_table) {
+        Words word = (Words)load(block + half * LANES);
+        return (Words)look_up_floats(table.floats, word >> (k % 4 * 8 + k / GROUP_COLUMNS * 4));
+    }
     if (shape.format == FORMAT_FLOATS)
         return (Words)load_fp8((const uint8_t *)block + k * PANEL + half * LANES);
     bool widens = shape.format == FORMAT_SHORTS;
     Words word = unpack_word(shape.bits, block + half * LANES, widens ? k / 2 : k);
-    if (shape.has_table) word = look_up(table, word);
+    if (shape.has_table) word = look_up(table.bytes, word);
     typedef uint16_t Shorts __attribute__((vector_size(LANES * 4)));
     return !widens ? word : k % 2 ? (Words)((Shorts)word >> 8) : word & 0x00ff00ff;
 }
@@ -64,7 +73,7 @@ INLINE Floats block_sum(Shape shape, const Words sums[2], const uint32_t *tail, 
     return __builtin_convertvector((Ints)sum, Floats);
 }
 
-INLINE void add_words(Shape shape, const uint32_t *block, const uint32_t *x, int k, Words table,
+INLINE void add_words(Shape shape, const uint32_t *block, const uint32_t *x, int k, Table table,
                       Words sums[][2][2]) {
     bool is_apart = is_bytes(shape.format) && !IS_PAIRED;
     int group = is_apart ? k / (CODE_WORDS / 2) : 0;
@@ -102,7 +111,7 @@ INLINE void keep_order(const uint32_t **block, uintptr_t *ahead) {
     else __asm__("" : "+r"(*block), "+r"(*ahead));
 }
 
-INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Words table,
+INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Table table,
                       uintptr_t ahead, int64_t step, Words sums[][2][2]) {
     const int num_words = block_words(shape.format) - TAIL_WORDS;
     UNROLL for (int row = 0; row < shape.num_rows; row++) UNROLL for (int at = 0; at < 4; at++) {
@@ -117,8 +126,12 @@ INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Wor
         }
     } else {
         UNROLL for (int k = 0; k < CODE_WORDS; k++) prefetch_for_word(shape, k, ahead, step);
-        for (int k = 0; k < num_words; k += 4) UNROLL for (int at = 0; at < 4; at++)
-            add_words(shape, block + k * CODE_WORDS / num_words * PANEL, x + k, at, table, sums);
+        // A word of a table's codes holds four columns of each group.
+        const int groups = shape.format == FORMAT_FLOATS && shape.has_table ? 2 : 1;
+        for (int k = 0; k < num_words / groups; k += 4)
+            UNROLL for (int at = 0; at < 4 * groups; at++)
+                add_words(shape, block + k * CODE_WORDS / num_words * PANEL, x + k,
+                          at % 4 + at / 4 * GROUP_COLUMNS, table, sums);
     }
 }
 
@@ -146,7 +159,7 @@ INLINE void add_block(Shape shape, const Words sums[][2][2], const Affine *group
 INLINE void sum_run(Shape shape, Run *run) {
     const uint32_t *block = run->weights, *x = run->rows;
     const Affine *groups = run->groups;
-    const Words table = shape.has_table ? (Words)load(run->codes->table) : (Words){0};
+    const Table table = {(Words)load(run->codes->table), run->codes->table};
     const int64_t stride = run->stride, step = run->ahead_step;
     const bool in_registers = shape.num_rows <= (IS_INTEL_AVX512 ? 4 : 2);
     uintptr_t ahead = run->ahead;
@@ -194,7 +207,7 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
                 const uint8_t *factors = (const uint8_t *)(chunk + panel * apart);
                 uintptr_t ahead = (uintptr_t)(block + panel * apart) + AHEAD_BYTES;
                 Words sums[1][2][2];
-                sum_block(shape, block + panel * apart, x, (Words){0}, ahead, 0, sums);
+                sum_block(shape, block + panel * apart, x, (Table){0}, ahead, 0, sums);
                 Affine known[2];
                 UNROLL for (int group = 0; group <= shape.is_split; group++)
                     known[group] = group_factors(shape.kind, shared + panel, factors,
@@ -221,6 +234,7 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     X(split, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, true)                                         \
     X(shorts, 6, FORMAT_SHORTS, 8, ANY_FACTORS, false, false)                                      \
     X(floats, 6, FORMAT_FLOATS, 8, ANY_FACTORS, false, false)                                      \
+    X(nf4, 6, FORMAT_FLOATS, 4, ANY_FACTORS, true, false)                                          \
     X(q4_0, 6, CENTERED, 4, ONE_SCALE, false, false)                                               \
     X(int4, 6, FORMAT_BYTES, 4, ZERO_POINTS, false, false)                                         \
     X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, false, false)                                     \
@@ -233,13 +247,17 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     X(any6, 1, CENTERED, 6, ANY_FACTORS, false, false)                                             \
     X(mxfp4, 1, CENTERED, 4, ANY_FACTORS, true, false)                                             \
     X(nvfp4, 1, CENTERED, 4, ANY_FACTORS, true, true)                                              \
+    X(q1_0, 1, CENTERED, 1, ANY_FACTORS, true, false)                                              \
+    X(ternary, 1, CENTERED, 2, ANY_FACTORS, false, false)                                          \
+    X(iq2_s, 1, CENTERED, 3, ANY_FACTORS, true, true)                                              \
     X(centered4, 3, FORMAT_CENTERED, 4, ANY_FACTORS, false, false)                                 \
     X(centered5, 1, FORMAT_CENTERED, 5, ANY_FACTORS, false, false)                                 \
     X(iq4, 1, HAS_QUICK_BYTES ? FORMAT_WIDE : FORMAT_SHORTS, 4, ANY_FACTORS, true, false)
 #define CENTERED (HAS_QUICK_BYTES ? FORMAT_CENTERED : FORMAT_BYTES)
 
 #define IS_BUILT(rows, most, format, bits, ...)                                                    \
-    (rows <= most && rows <= BLOCK_ROWS((format)) && (HAS_BYTE_DOT || bits == 8) &&                \
+    (rows <= most && rows <= BLOCK_ROWS((format)) &&                                               \
+     (HAS_BYTE_DOT || bits == 8 || (format) == FORMAT_FLOATS) &&                                   \
      (LANES > 4 || (format) != FORMAT_SHORTS) && (HAS_QUICK_BYTES || (format) < FORMAT_CENTERED))
 #define DEFINE_LOOP(rows, name, most, ...)                                                         \
     static void name##_##rows(Run *run) {                                                          \
@@ -292,7 +310,8 @@ void sum_band(const Matrix *matrix, const Band *band) {
     const int num_blocks = codes->width / BLOCK_COLUMNS, height = band->height;
     const int num_tiles = ceil_div(band->num_rows, height), words = row_words(matrix);
     const bool is_few = num_tiles <= FEW_TILES;
-    const bool stays_packed = is_few || codes->bits == 8;
+    const bool stays_packed =
+        (is_few && !codes->entries) || codes->bits == 8 || matrix->format == FORMAT_FLOATS;
     const Loops *loops = stays_packed ? find_loops(matrix, true, height) : NULL;
     const bool unpacks = !loops;
     if (unpacks) loops = find_loops(matrix, false, height);

@@ -159,16 +159,42 @@ def _level(low: tl.tensor, high: tl.tensor, LAYOUT: tl.constexpr, NTH: tl.conste
         level = _small_float(word << (24 - AT), 4, 3)
     elif LAYOUT.levels == "fp4":
         level = _small_float(word << (28 - AT), 2, 1)
-    elif LAYOUT.levels == "table":
-        code = word >> AT
-        half = tl.where(code & 8 == 0, LAYOUT.table[0], LAYOUT.table[1]).to(tl.int64)
-        level = from_bits((half >> ((code & 7) << 3)).to(tl.int32) & 255, 0, LAYOUT.offset)
     else:
         bits = word & (((1 << BITS) - 1) << AT)
-        if len(LAYOUT.planes) > 1:
-            MORE: tl.constexpr = LAYOUT.planes[1].bits
+        MORE: tl.constexpr = LAYOUT.code_bits - BITS
+        if MORE > 0:
             bits |= ((high.to(tl.int32) >> (NTH * MORE)) & ((1 << MORE) - 1)) << (AT + BITS)
-        level = from_bits(bits, AT, LAYOUT.offset)
+        if LAYOUT.levels == "integer":
+            level = from_bits(bits, AT, LAYOUT.offset)
+        elif LAYOUT.levels == "floats":
+            level = _choose(bits >> AT, LAYOUT, 0, 1 << LAYOUT.code_bits)
+        else:
+            level = from_bits(_table_byte(bits >> AT, LAYOUT), LAYOUT.table[2], LAYOUT.offset)
+    return level
+
+
+@triton.jit
+def _table_byte(code: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    if LAYOUT.code_bits == 4:
+        entries = tl.where(code & 8 == 0, LAYOUT.table[0], LAYOUT.table[1]).to(tl.int64)
+    elif LAYOUT.code_bits == 3:
+        entries = tl.full(code.shape, LAYOUT.table[0], tl.int64)
+    else:
+        entries = tl.full(code.shape, LAYOUT.table[0] & 0xFFFFFFFF, tl.uint32)
+    return (entries >> ((code & 7) << 3).to(entries.dtype)).to(tl.int32) & 255
+
+
+@triton.jit
+def _choose(
+    code: tl.tensor, LAYOUT: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """One of `COUNT` floats of the table, by a tree of selections, which reads no memory."""
+    if COUNT == 1:
+        level = tl.full(code.shape, LAYOUT.table[FIRST], tl.float32)
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        low, high = _choose(code, LAYOUT, FIRST, HALF), _choose(code, LAYOUT, FIRST + HALF, HALF)
+        level = tl.where(code & HALF == 0, low, high)
     return level
 
 

@@ -17,8 +17,7 @@ scale and the difference between their exponent's bias and that of bfloat16."""
 def has_pairs(layout: RowLayout, block_depth: int) -> bool:
     """Triton keeps widened weights in registers only if it can fetch all else ahead, and it
     fetches no less than four bytes."""
-    bits = sum(plane.bits for plane in layout.planes)
-    is_known = (layout.levels, bits) in (("integer", 4), ("fp4", 4), ("fp8", 8))
+    is_known = (layout.levels, layout.code_bits) in (("integer", 4), ("fp4", 4), ("fp8", 8))
     has_zero_point = layout.has_zero_point and layout.levels == "integer"
     return (
         is_known
