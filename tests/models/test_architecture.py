@@ -27,7 +27,7 @@ def plain(config):
     # Query scales only start past the original context, and LongRoPE's long factors too.
     build = Builder(architecture.config, Shard(), backend=backend, context_length=16_400)
     family, head = architecture.build(build)
-    head(family.forward("step"))
+    head(family.forward("step"), "step")
     return architecture.family, architecture.tied, architecture.sizes, backend.operations
 
 

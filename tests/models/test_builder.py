@@ -61,7 +61,7 @@ def test_an_adapter_gives_what_merging_it_does(name):
 
     def adapter(shapes):
         for module, (out, in_) in shapes.items():
-            if not module.endswith("up_proj") or "gate" in module:
+            if "." in module and (not module.endswith("up_proj") or "gate" in module):
                 a, b = random_floats(module + "a", (3, in_)), random_floats(module + "b", (out, 3))
                 modules[module] = LoraWeights(a, b, scale=0.6)
         return Adapter(b"", modules)

@@ -8,7 +8,7 @@ forward function once to record it and replay that for every step.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
-from tokenmill.weights.weight import AnyWeight, WeightFormat
+from tokenmill.weights.weight import AnyWeight, LoraWeights, WeightFormat
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
 Scoring = Literal["softmax", "sigmoid", "given"]
@@ -267,23 +267,48 @@ class LoraSpec:
     max_rank: int
 
 
-LoraFactors = tuple[Tensor, Tensor]
-"""Float32 A `[rank, in]` and B `[width, rank]`, of any rank from 1 to the largest."""
+class LoraFactors(NamedTuple):
+    """As `LoraWeights`, in float32 and with the scale in `b`. The rank is at least 1."""
+
+    a: Tensor
+    b: Tensor
+    gains: Tensor | None = None
+    shifts: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, weights: LoraWeights, rows: slice | Tensor = slice(None), columns: slice = slice(None)
+    ) -> "LoraFactors":
+        """With some of the columns it gives a term of a sum, and the first term has the shifts."""
+        a, b = weights.a[:, columns].float(), weights.b[rows].float() * weights.scale
+        if weights.gains is None or weights.shifts is None:
+            return cls(a, b)
+        return cls(a, b, weights.gains[rows], weights.shifts[rows] * (not columns.start))
 
 
-class LoraLinear(Protocol):
-    """Adds `scale * x @ A.T @ B.T` to each part, before the activation, by `Batch.adapter_slots`.
+class LoraSlots(Protocol):
+    """A layer that adds each row's adapter, by `Batch.adapter_slots` and times the row's scale.
 
     A row with no slot, and a part with no factors, keeps the bits of the plain layer.
     """
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
 
     def prepare(self, parts: Sequence[LoraFactors | None]) -> Any:
         """Does the slow work, on any thread. The result's memory is freed with it."""
 
     def load(self, slot: int, prepared: Any | None) -> None:
         """Replaces all that the slot held, after any step in flight. None empties it."""
+
+
+class LoraLinear(LoraSlots, Protocol):
+    """Adapts each part before the activation or the cap, and after the bias."""
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+
+
+class LoraEmbedding(LoraSlots, Protocol):
+    """Adapts the table, with one part and no gains. Rows that are not looked up get nothing."""
+
+    def __call__(self, step: Step) -> Tensor: ...
 
 
 class HiddenStates(Protocol):
@@ -329,7 +354,10 @@ class Backend(Protocol):
         """`activation(x @ gate.T) * (x @ up.T)`. The two may differ in format."""
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
-        """Takes the place of a result of `linear` or `gated_linear`."""
+        """Takes the place of a result of `linear`, `gated_linear` or `head`."""
+
+    def lora_embedding(self, layer: Embedding, spec: LoraSpec) -> LoraEmbedding:
+        """Takes the place of a result of `embedding` that has a `given_part`."""
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         """Takes one expert at a time. All have the shapes and formats of the first."""

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tokenmill.backends.protocol import NormWeights
+from tokenmill.backends.protocol import NormWeights, Step
 from tokenmill.backends.step import Ints
 from tokenmill.models.loading.builder import Builder
+from tokenmill.models.loading.sizes import Slice
 from tokenmill.models.loading.source import HEAD
 from tokenmill.models.protocol import Floats
 
@@ -36,11 +37,14 @@ class LogitsHead:
     def __init__(self, build: Builder) -> None:
         self._ops, self._vocab_size = build.ops, build.config.size("vocab_size")
         cap = build.config["final_logit_softcapping"]
-        self.layer = build.backend.head(build.table(HEAD.removesuffix(".weight")), cap)
+        module, shape = HEAD.removesuffix(".weight"), (self._vocab_size, build.hidden_size)
+        self.layer = build.backend.head(build.table(module), cap)
+        own = Slice(module, shape, build.split(shape[0], "tokens"), range(shape[1]))
+        self._adapted = build.with_slots(self.layer, [own])
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, step: Step) -> Tensor:
         """From `[rows, hidden_size]` to float32 `[rows, vocab_size]`."""
-        return self._ops.join_over_ranks(self.layer(hidden), self._vocab_size)
+        return self._ops.join_over_ranks(self._adapted(hidden, step), self._vocab_size)
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,6 +40,7 @@ def lora_slot_bytes(architecture: Architecture, options: ModelOptions) -> int:
     """The size of adapters' slots on one GPU, where they are allocated with the weights."""
     slices = architecture.sizes_on(Shard(0, options.tensor_parallel)).slices.values()
     per_rank = sum(len(e.rows) + len(e.columns) for e in slices if e.role == "projection")
+    per_rank += 2 * (architecture.vocab_size // options.tensor_parallel + architecture.hidden_size)
     return 2 * options.backend.max_loras * options.backend.max_lora_rank * per_rank
 
 

@@ -59,17 +59,17 @@ class TunedModel(Model):
         )
         family, head = architecture.build(build)
         self.architecture, self._family = architecture, family
-        if draft_head := new_draft_head and new_draft_head(build, family, head):
+        if draft_head := new_draft_head and new_draft_head(build, family, head.layer):
             assert isinstance(family, Llama)
             family.feed(draft_head)
             self.drafter = draft_head.compile()
-        self._forward: Forward = lambda step: head(family.forward(step))
+        self._forward: Forward = lambda step: head(family.forward(step), step)
         self.backend, self._lora_targets = backend, build.lora_targets
         self._launch: Launch | None = None
         self.formats, self.spare = build.formats, build.spare
         self.vocabulary = shard.span(architecture.vocab_size)
         """The tokens whose embeddings this rank holds."""
-        sizes, targets = architecture.sizes, build.lora_targets.values()
+        sizes = architecture.sizes
         self.info = ModelInfo(
             backend=backend.name,
             description=describe(architecture, backend, build.formats, served),
@@ -81,7 +81,7 @@ class TunedModel(Model):
             kv_cache_specs=tuple(cache.spec for cache in sizes.caches),
             window=max(cache.window or 0 for cache in sizes.caches) or None,
             num_adapter_slots=options.max_loras,
-            adapter_shapes={each.module: each.shape for slices in targets for each in slices},
+            adapter_shapes=sizes.adapter_shapes,
         )
 
     def cache_budget(self) -> CacheBudget:
@@ -189,12 +189,10 @@ def find_language_model(
 
 
 def _factors(weights: LoraWeights | None, part: Slice) -> LoraFactors | None:
-    """A rank with some of the columns gives a term of the same sum as the base layer does."""
     if weights is None:
         return None
     rows = part.rows if isinstance(part.rows, range) else torch.tensor(part.rows)
-    a, b = weights.a[:, as_index(part.columns)], weights.b[as_index(rows)]
-    return a.float(), b.float() * weights.scale
+    return LoraFactors.of(weights, as_index(rows), slice(part.columns.start, part.columns.stop))
 
 
 def describe(

@@ -50,13 +50,19 @@ class Weight:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LoraWeights:
-    """Adds `scale * x @ a.T @ b.T` to one projection. Both are on the CPU, in their stored type."""
+    """Adds `scale * x @ a.T @ b.T + gains * y + shifts` to a projection's result `y`, on the CPU.
+
+    To the embedding, `x` is a token's one-hot row.
+    """
 
     a: Tensor
     """`[rank, in]`."""
     b: Tensor
     """`[out, rank]`."""
     scale: float = 1.0
+    gains: Tensor | None = None
+    shifts: Tensor | None = None
+    """Float32 `[out]`, both or neither: DoRA's magnitudes, and trained biases."""
 
     @property
     def rank(self) -> int:

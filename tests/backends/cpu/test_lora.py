@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.probes import Probe, cpu_backend, randn, weight_in
-from tokenmill.backends.protocol import LoraSpec
+from tokenmill.backends.protocol import LoraFactors, LoraSpec
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import NO_SLOT
 
@@ -21,6 +21,7 @@ LAYERS = {
     "gated": ([("bf16", 70), ("bf16", 70)], (70, 70), 0.01),
     "gated parts": ([("float", 70), ("int8", 70)], (70, 70), 0.02),
     "quantized": ([("Q4_K", 64), ("Q6_K", 23)], (41, 23, 23), 0.02),
+    "head": ([("int8", 101)], (101,), 0.02),
     "gated, quantized": ([("AWQ", 40), ("AWQ", 40)], (40, 40), 0.03),
 }
 
@@ -29,17 +30,21 @@ def base_of(backend, name):
     weights = [weight_in(kind, (n, WIDTH), n + i) for i, (kind, n) in enumerate(LAYERS[name][0])]
     if name.startswith("gated"):
         return backend.gated_linear(*weights, "silu")
+    if name == "head":
+        return backend.head(weights[0], soft_cap=3.0)
     bias = randn(sum(LAYERS[name][1])) / 3
     return backend.linear(weights if len(weights) > 1 else weights[0], bias, "gelu_tanh")
 
 
 def factors_of(widths, ranks, seed):
-    """The rows of A differ a hundredfold in size, and B's columns make up for it."""
+    """The rows of A differ a hundredfold in size, and B's columns make up for it. One has gains."""
     parts = []
     for width, rank in zip(widths, ranks, strict=False):
         sizes = torch.logspace(-1, 1, rank)
         a = randn(rank, WIDTH, seed=seed + width) * sizes[:, None] / WIDTH**0.5
-        parts.append((a, randn(width, rank, seed=seed) / sizes / rank**0.5) if rank else None)
+        b = randn(width, rank, seed=seed) / sizes / rank**0.5
+        terms = randn(2, width) / 2 if rank in (7, MAX_RANK) else ()
+        parts.append(LoraFactors(a, b, *terms) if rank else None)
     return parts
 
 
@@ -79,7 +84,8 @@ def test_adapters_agree_and_a_row_depends_on_its_own_alone(path, name):
     backend = cpu_backend(path)
     base = base_of(backend, name)
     plain = Probe(backend, WIDTH, lambda x, _: base(x))(x)
-    is_plain = torch.tensor([slot in (NO_SLOT, 3) for _, slot, _ in each_row])
+    empty = (NO_SLOT, 2, 3) if name == "head" else (NO_SLOT, 3)
+    is_plain = torch.tensor([slot in empty for _, slot, _ in each_row])
     assert torch.equal((together == plain).all(dim=1), is_plain)
 
 
@@ -90,7 +96,7 @@ def test_a_slot_forgets_all_that_it_held(path):
     result = adapted(x, [(3, 0, 1)])
     assert torch.equal(result, adapted(x, [(3, 1, 1)]))
     assert torch.equal(result[:, 50:68], plain[:, 50:68])
-    untrained = (randn(8, WIDTH), torch.zeros(50, 8))
+    untrained = LoraFactors(randn(8, WIDTH), torch.zeros(50, 8))
     for prepared in (None, layer.prepare([None] * 3), layer.prepare([untrained, None, None])):
         layer.load(0, prepared)
         assert torch.equal(adapted(x, [(3, 0, 1)]), plain)

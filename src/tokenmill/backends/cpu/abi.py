@@ -26,8 +26,14 @@ def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
+class LoraTable(ctypes.Structure):
+    _fields_ = fields((c_void_p, "a b"), (c_int32, "rank"))
+
+
 class Embedding(ctypes.Structure):
-    _fields_ = fields((c_void_p, "table positions"), (c_float, "scale"), (c_int32, "given_start"))
+    _fields_ = fields(
+        (c_void_p, "table positions slots"), (c_float, "scale"), (c_int32, "given_start")
+    )
 
 
 class Norm(ctypes.Structure):
@@ -83,7 +89,9 @@ class Experts(ctypes.Structure):
 
 class LoraPart(ctypes.Structure):
     _fields_ = fields(
-        (c_void_p, "a b"), (c_int32, "rank first_output num_outputs"), (c_float, "scale")
+        (c_void_p, "a b gains shifts"),
+        (c_int32, "rank first_output num_outputs"),
+        (c_float, "scale"),
     )
 
 

@@ -18,12 +18,13 @@ from tokenmill.backends.cpu.hidden_states import add_hidden_states
 from tokenmill.backends.cpu.launcher import Launcher
 from tokenmill.backends.cpu.linear import (
     PackedLinear,
+    TokenEmbedding,
     activation_fields,
     can_gate,
     layout,
     pack_linear,
 )
-from tokenmill.backends.cpu.lora import LoraProjection
+from tokenmill.backends.cpu.lora import LoraProjection, LoraTokenEmbedding
 from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
 from tokenmill.backends.cpu.pools import Pool
 from tokenmill.backends.cpu.program import assemble
@@ -47,6 +48,7 @@ from tokenmill.backends.protocol import (
     Launch,
     Layout,
     Linear,
+    LoraEmbedding,
     LoraLinear,
     LoraSpec,
     Norm,
@@ -138,8 +140,13 @@ class CpuBackend:
         return Projection(matrices, up_start, lambda gates, x: self.gate(x, gates, activation))
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
-        assert isinstance(layer, Projection)
-        return LoraProjection(self._runtime, layer, spec)
+        base = Projection({0: layer}) if isinstance(layer, PackedLinear) else layer
+        assert isinstance(base, Projection)
+        return LoraProjection(self._runtime, base, spec)
+
+    def lora_embedding(self, layer: Embedding, spec: LoraSpec) -> LoraEmbedding:
+        assert isinstance(layer, TokenEmbedding)
+        return LoraTokenEmbedding(self._runtime, layer, spec)
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         return pack_experts(self._runtime, self._path, spec, experts)
@@ -159,13 +166,8 @@ class CpuBackend:
         runtime, width = self._runtime, matrix.num_inputs
         given_start = -width if given_part is None else given_part * width
         learned = runtime.keep_floats(positions)
-        layer = runtime.keep(abi.Embedding(matrix.address, learned, scale, given_start))
-
-        def embed(tape: Tape) -> Any:
-            tape.given_width = max(tape.given_width, given_start + width)
-            return tape.record(Kind.EMBED, layer, None, Value(tape, width))
-
-        return embed
+        layer = runtime.keep(abi.Embedding(matrix.address, learned, None, scale, given_start))
+        return TokenEmbedding(layer, width, given_start)
 
     def norm(self, weights: NormWeights) -> Norm:
         layer, width = self._runtime.keep_norm(weights), len(weights.weight)

@@ -14,7 +14,7 @@ from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.quantized import Codes, pack_codes, quantized_layout, takes_floats
 from tokenmill.backends.cpu.runtime import Runtime, require
-from tokenmill.backends.cpu.tape import Value
+from tokenmill.backends.cpu.tape import Tape, Value
 from tokenmill.backends.protocol import Activation, ClampedSwiglu, Layout
 from tokenmill.weights.quantized import QuantizedFormat, QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, can_join, measure_columns
@@ -47,6 +47,17 @@ class PackedLinear:
         tape.record(Kind.ENCODE, self.address, x, encoded)
         result = Value(tape, self.num_outputs, on_logit_rows)
         return tape.record(Kind.MATMUL, self.address, encoded, result)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenEmbedding:
+    address: int
+    width: int
+    given_start: int
+
+    def __call__(self, tape: Tape) -> Any:
+        tape.given_width = max(tape.given_width, self.given_start + self.width)
+        return tape.record(Kind.EMBED, self.address, None, Value(tape, self.width))
 
 
 def layout(path: KernelPath, weight_format: WeightFormat) -> Layout:

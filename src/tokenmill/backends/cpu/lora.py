@@ -1,4 +1,4 @@
-"""LoRA on a linear layer. kernels/lora.c has the layout of the factors."""
+"""LoRA on a linear layer and on the embedding. kernels/lora.c has the layout of the factors."""
 
 import ctypes
 import mmap
@@ -12,9 +12,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.linear import TokenEmbedding
 from tokenmill.backends.cpu.projection import Projection
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
@@ -30,7 +33,14 @@ _ROW_LENGTH = 32000
 class PreparedLora:
     parts: ctypes.Array[abi.LoraPart]
     numbers: NDArray[np.int16]
-    """What the parts point into."""
+    terms: NDArray[np.float32] | None
+    """The parts point into both."""
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedTable:
+    parts: abi.LoraTable
+    factors: tuple[Tensor, Tensor]
 
 
 class _Arena(threading.local):
@@ -69,38 +79,71 @@ def _in_huge_pages(count: int) -> NDArray[np.int16]:
     return np.frombuffer(memory, np.int16)
 
 
-class LoraProjection:
-    def __init__(self, runtime: Runtime, base: Projection, spec: LoraSpec) -> None:
-        self._runtime = runtime
-        self._base = base
-        self._spec = spec
-        self._starts = [0, base.up_start] if base.up_start else [0, *accumulate(spec.widths[:-1])]
-        self._loaded: list[PreparedLora | None] = [None] * spec.num_slots
+class Slots:
+    """For each slot, the address of what was prepared, which is kept alive here."""
+
+    def __init__(self, runtime: Runtime, spec: LoraSpec) -> None:
+        self._runtime, self._spec = runtime, spec
+        self._loaded: list[Any] = [None] * spec.num_slots
         self._slots = runtime.allocate(spec.num_slots * ctypes.sizeof(ctypes.c_void_p))
+
+    def load(self, slot: int, prepared: Any | None) -> None:
+        self._runtime.check_open()
+        slots = (ctypes.c_void_p * self._spec.num_slots).from_address(self._slots)
+        slots[slot] = ctypes.addressof(prepared.parts) if prepared else None
+        self._loaded[slot] = prepared
+
+
+class LoraTokenEmbedding(Slots):
+    def __init__(self, runtime: Runtime, base: TokenEmbedding, spec: LoraSpec) -> None:
+        super().__init__(runtime, spec)
+        self._base = base
+        abi.Embedding.from_address(base.address).slots = self._slots
+
+    def __call__(self, step: Tape) -> Any:
+        return self._base(step)
+
+    def prepare(self, parts: Sequence[LoraFactors | None]) -> PreparedTable | None:
+        if not (factors := parts[0]):
+            return None
+        a = factors.a.T.contiguous()
+        b = pad(factors.b.T, (0, -self._base.width % abi.ROW_ALIGN)).contiguous()
+        return PreparedTable(abi.LoraTable(a.data_ptr(), b.data_ptr(), len(b)), (a, b))
+
+
+class LoraProjection(Slots):
+    def __init__(self, runtime: Runtime, base: Projection, spec: LoraSpec) -> None:
+        super().__init__(runtime, spec)
+        self._base = base
+        self._starts = [0, base.up_start] if base.up_start else [0, *accumulate(spec.widths[:-1])]
+        # A product reads whole panels, from a start that need not be aligned.
+        self._width = self._starts[-1] + spec.widths[-1] + abi.ROW_ALIGN
         layer = abi.Lora(self._slots, spec.num_slots, len(spec.widths), spec.max_rank)
         self._address = runtime.keep(layer)
 
     def __call__(self, x: Any, step: Tape) -> Any:
         def add_adapters() -> Value:
-            # A product reads whole panels, from a start that need not be aligned.
-            width = self._starts[-1] + self._spec.widths[-1] + abi.ROW_ALIGN
-            return step.record(Kind.LORA, self._address, x, x.like(width))
+            return step.record(Kind.LORA, self._address, x, x.like(self._width))
 
         return self._base(x, add_adapters)
 
     def prepare(self, parts: Sequence[LoraFactors | None]) -> PreparedLora | None:
         structures = (abi.LoraPart * len(self._starts))()
         panels: list[NDArray[np.int16]] = []
+        terms = None
         for part, factors, start, width in zip(
             structures, parts, self._starts, self._spec.widths, strict=True
         ):
             part.first_output, part.num_outputs = start, width
             if factors is not None:
-                a, b = (factor.numpy() for factor in factors)
+                a, b = factors.a.numpy(), factors.b.numpy()
                 self._check_shapes(a.shape, b.shape, width)
                 a, b, part.scale = _to_integers(a, b)
                 part.rank = abi.round_up(len(a), _PANEL)
                 panels += _in_panels(a), _in_panels(b)
+                if factors.gains is not None:
+                    terms = np.zeros((2, self._width), np.float32) if terms is None else terms
+                    terms[:, start : start + width] = factors.gains, factors.shifts
         if not panels:
             return None
         numbers = np.concatenate(panels, out=_arena.take(sum(map(len, panels)), self._address))
@@ -108,13 +151,9 @@ class LoraProjection:
         for part in structures:
             if part.rank:
                 part.a, part.b = next(addresses), next(addresses)
-        return PreparedLora(structures, numbers)
-
-    def load(self, slot: int, prepared: PreparedLora | None) -> None:
-        self._runtime.check_open()
-        slots = (ctypes.c_void_p * self._spec.num_slots).from_address(self._slots)
-        slots[slot] = ctypes.addressof(prepared.parts) if prepared else None
-        self._loaded[slot] = prepared
+        if terms is not None:
+            structures[0].gains, structures[0].shifts = (each.ctypes.data for each in terms)
+        return PreparedLora(structures, numbers, terms)
 
     def _check_shapes(self, a: tuple[int, ...], b: tuple[int, ...], width: int) -> None:
         rank, num_inputs, max_rank = a[0], self._base.num_inputs, self._spec.max_rank

@@ -27,7 +27,7 @@ from tokenmill.backends.cuda.layers import (
     Recurrent,
     TokenEmbedding,
 )
-from tokenmill.backends.cuda.lora import LoraDense
+from tokenmill.backends.cuda.lora import LoraDense, LoraTokenEmbedding
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
@@ -46,6 +46,7 @@ from tokenmill.backends.protocol import (
     Launch,
     Layout,
     Linear,
+    LoraEmbedding,
     LoraLinear,
     LoraSpec,
     Mamba2Spec,
@@ -123,9 +124,15 @@ class CudaBackend:
         return layer
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
-        assert isinstance(layer, Dense)
-        adapted = LoraDense.around(layer, spec)
+        assert isinstance(layer, Dense | Head)
+        adapted = LoraDense.around(layer, spec, layer.matrix.depth)
         self._add(trials.of_lora(adapted))
+        return adapted
+
+    def lora_embedding(self, layer: Embedding, spec: LoraSpec) -> LoraEmbedding:
+        assert isinstance(layer, TokenEmbedding)
+        adapted = LoraTokenEmbedding.around(layer, spec, layer.matrix.num_outputs)
+        self._add(trials.of_lora_embedding(adapted))
         return adapted
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:

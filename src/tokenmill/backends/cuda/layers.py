@@ -32,8 +32,10 @@ class Dense:
     gated: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        device = self.device
-        return self.activate(device, self.matrix.multiply(device, x, device.card.dtype))
+        return self.activate(self.device, self.project(self.device, x))
+
+    def project(self, device: Device, x: Tensor) -> Tensor:
+        return self.matrix.multiply(device, x, device.card.dtype)
 
     def activate(self, device: Device, x: Tensor) -> Tensor:
         return activate(device, x, self.activation, self.gated) if self.activation else x
@@ -46,9 +48,14 @@ class Head:
     soft_cap: float | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        logits = self.matrix.multiply(self.device, x, torch.float32)
+        return self.activate(self.device, self.project(self.device, x))
+
+    def project(self, device: Device, x: Tensor) -> Tensor:
+        return self.matrix.multiply(device, x, torch.float32)
+
+    def activate(self, device: Device, logits: Tensor) -> Tensor:
         if self.soft_cap is not None:
-            cap_in_place(self.device, logits, self.soft_cap)
+            cap_in_place(device, logits, self.soft_cap)
         return logits[:, : self.matrix.num_outputs]
 
 

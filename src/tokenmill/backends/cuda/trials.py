@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from tokenmill.backends.cuda.layers import (
     Recurrent,
     TokenEmbedding,
 )
-from tokenmill.backends.cuda.lora import LoraDense
+from tokenmill.backends.cuda.lora import LoraDense, LoraTokenEmbedding, Slots
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import (
@@ -41,7 +41,7 @@ from tokenmill.backends.protocol import (
 )
 from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.reference.rows import ACTIVATIONS, activate, route
+from tokenmill.backends.reference.rows import ACTIVATIONS, activate, route, soft_cap
 from tokenmill.backends.step import PAGE_SIZE, Batch
 
 _NEAR_TIE = 1e-3
@@ -111,7 +111,7 @@ def of_head(layer: Head) -> Trial:
 
     def expect(x: Tensor, batch: Batch) -> list[Tensor]:
         logits = matrix.multiply_in_float32(x[: len(batch.logit_rows)])[:, : matrix.num_outputs]
-        return [logits if cap is None else (logits / cap).tanh() * cap]
+        return [soft_cap(logits, cap)]
 
     return RowwiseTrial(
         f"the output layer for {matrix.num_outputs} tokens",
@@ -122,7 +122,7 @@ def of_head(layer: Head) -> Trial:
     )
 
 
-def of_embedding(layer: TokenEmbedding) -> Trial:
+def of_embedding(layer: TokenEmbedding) -> RowwiseTrial:
     matrix, positions, part = layer.matrix, layer.positions, layer.given_part
     given_width = 0 if part is None else (part + 1) * matrix.depth
 
@@ -187,46 +187,77 @@ def of_experts(layer: RoutedExperts) -> Trial:
 
 
 def of_lora(layer: LoraDense) -> Trial:
-    """The last slot holds a made-up adapter for as long as the check takes."""
-    base, spec, slot = layer.base, layer.spec, layer.spec.num_slots - 1
-    depth = base.matrix.depth
+    base, matrix = layer.base, layer.base.matrix
+    is_head = isinstance(base, Head)
 
-    def made_up() -> list[LoraFactors]:
-        generator = torch.Generator().manual_seed(0)
-        ranks = [max(1, spec.max_rank >> nth) for nth in range(len(spec.widths))]
-        return [
-            (
-                torch.randn(rank, depth, generator=generator) / depth**0.5,
-                torch.randn(width, rank, generator=generator) / rank**0.5,
-            )
-            for rank, width in zip(ranks, spec.widths, strict=True)
-        ]
+    def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
+        if is_head:
+            x, step = x[: len(step.logit_rows)], replace(step)
+            step.keep_logit_rows()
+        return [replace(layer, device=device)(x, step)]
+
+    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
+        x = x[: len(batch.logit_rows)] if is_head else x
+        y = matrix.multiply_in_float32(x)[:, : matrix.num_outputs]
+        for own, part in zip(y.split(list(layer.spec.widths), dim=1), _made_up(layer), strict=True):
+            a, b, gains, shifts = (each.to(x) for each in part if each is not None)
+            own += _ADAPTER_SCALE * (x @ a.T @ b.T + gains * own + shifts)
+        if isinstance(base, Head):
+            return [soft_cap(y, base.soft_cap)]
+        return [_activate(y, base.activation, base.gated)]
+
+    name = f"the adapted linear layer from {matrix.depth} to {matrix.width}"
+    ending = base.soft_cap if isinstance(base, Head) else (base.activation, base.gated)
+    return _adapted(
+        RowwiseTrial(name, (matrix.variant, ending), matrix.depth, launch, expect), layer
+    )
+
+
+def of_lora_embedding(layer: LoraTokenEmbedding) -> Trial:
+    plain = of_embedding(layer.base)
+
+    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
+        (part,), token_ids = _made_up(layer), torch.tensor(batch.token_ids, dtype=torch.long)
+        low = part.a.T[token_ids.clamp(max=layer.depth - 1)] * (token_ids < layer.depth)[:, None]
+        low[[row for row, _ in batch.embeddings]] = 0
+        added = low @ part.b.T * (_ADAPTER_SCALE * layer.base.scale)
+        return [plain.expect(x, batch)[0] + added.to(x)]
+
+    def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
+        return [replace(layer, device=device)(step)]
+
+    return _adapted(
+        replace(plain, name=f"{plain.name}, adapted", launch=launch, expect=expect), layer
+    )
+
+
+def _made_up(layer: Slots[Any]) -> list[LoraFactors]:
+    randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    parts, is_linear = [], isinstance(layer, LoraDense)
+    for nth, width in enumerate(layer.spec.widths):
+        rank = max(1, layer.spec.max_rank >> nth)
+        a = randn(rank, layer.depth) / (layer.depth**0.5 if is_linear else 16)
+        terms = randn(2, width) / 2 if is_linear else ()
+        parts.append(LoraFactors(a, randn(width, rank) / rank**0.5, *terms))
+    return parts
+
+
+def _adapted(trial: RowwiseTrial, layer: Slots[Any]) -> Trial:
+    """The last slot holds a made-up adapter for as long as the check takes."""
+    slot = layer.spec.num_slots - 1
 
     @contextmanager
     def loaded() -> Iterator[None]:
-        layer.load(slot, layer.prepare(made_up()))
+        layer.load(slot, layer.prepare(_made_up(layer)))
         yield
         layer.load(slot, None)
 
-    def expect(x: Tensor, batch: Batch) -> list[Tensor]:
-        added = torch.cat([x @ a.to(x).T @ b.to(x).T for a, b in made_up()], dim=1)
-        total = base.matrix.multiply_in_float32(x) + _ADAPTER_SCALE * added
-        return [_activate(total, base.activation, base.gated)]
-
     def with_adapter(batch: Batch) -> Batch:
-        scales = np.array([_ADAPTER_SCALE], np.float32)
-        return replace(batch, adapter_slots=np.array([slot], np.int32), adapter_scales=scales)
+        slots, scales = np.array([slot], np.int32), np.array([_ADAPTER_SCALE], np.float32)
+        return replace(trial.vary(batch), adapter_slots=slots, adapter_scales=scales)
 
-    return RowwiseTrial(
-        f"the adapted linear layer from {depth} to {base.matrix.width}",
-        (spec, base.matrix.variant, base.activation, base.gated),
-        depth,
-        lambda device, x, step: [replace(layer, device=device)(x, step)],
-        expect,
-        vary=with_adapter,
-        arranged=loaded,
-        needs=Needs(has_adapters=True),
-    )
+    variant, needs = (trial.variant, layer.spec), trial.needs | Needs(has_adapters=True)
+    return replace(trial, variant=variant, vary=with_adapter, arranged=loaded, needs=needs)
 
 
 def _activate(x: Tensor, activation: Activation | ClampedSwiglu | None, gated: bool) -> Tensor:

@@ -27,6 +27,7 @@ from tokenmill.backends.protocol import (
     Launch,
     Layout,
     Linear,
+    LoraEmbedding,
     LoraLinear,
     LoraSpec,
     Norm,
@@ -45,8 +46,10 @@ from tokenmill.backends.reference.rows import (
     Dense,
     Head,
     LoraDense,
+    LoraTokenEmbedding,
     Matrix,
     RoutedExperts,
+    TokenEmbedding,
     normalize,
 )
 from tokenmill.backends.reference.step import Step
@@ -106,8 +109,12 @@ class ReferenceBackend:
         return Dense(parts, activation=activation, is_gated=True)
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
-        assert isinstance(layer, Dense)
+        assert isinstance(layer, Dense | Head)
         return LoraDense(layer, spec, self._place)
+
+    def lora_embedding(self, layer: Embedding, spec: LoraSpec) -> LoraEmbedding:
+        assert isinstance(layer, TokenEmbedding)
+        return LoraTokenEmbedding(layer, spec, self._place)
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         return RoutedExperts(spec, experts, self._place)
@@ -124,18 +131,8 @@ class ReferenceBackend:
     ) -> Embedding:
         head = table if callable(table) else self.head(table)
         assert isinstance(head, Head)
-        matrix = head.matrix
         learned = None if positions is None else self._place(positions)
-
-        def embed(step: Step) -> Tensor:
-            ids = step.token_ids.clamp(0, len(matrix) - 1)
-            x = matrix[ids].float() * scale * (ids == step.token_ids)[:, None]
-            if given_part is not None:
-                for row, given in step.batch.embeddings:
-                    x[row : row + len(given)] = given.split(x.shape[1], dim=1)[given_part].to(x)
-            return x if learned is None else x + learned[step.positions]
-
-        return embed
+        return TokenEmbedding(head.matrix, scale, learned, given_part)
 
     def norm(self, weights: NormWeights) -> Norm:
         weight, eps, centered = self._place(weights.weight), weights.eps, weights.centered

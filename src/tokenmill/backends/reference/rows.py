@@ -1,6 +1,6 @@
 """The layers that take each row alone: matrices, adapters and experts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -81,7 +81,29 @@ class Head:
     cap: float | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return soft_cap(self.matrix(x), self.cap)
+        return self.activate(self.project(x))
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.matrix(x)
+
+    def activate(self, projected: Tensor) -> Tensor:
+        return soft_cap(projected, self.cap)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenEmbedding:
+    matrix: Matrix
+    scale: float
+    positions: Tensor | None
+    given_part: int | None
+
+    def __call__(self, step: Step) -> Tensor:
+        ids = step.token_ids.clamp(0, len(self.matrix) - 1)
+        x = self.matrix[ids].float() * self.scale * (ids == step.token_ids)[:, None]
+        if self.given_part is not None:
+            for row, given in step.batch.embeddings:
+                x[row : row + len(given)] = given.split(x.shape[1], dim=1)[self.given_part].to(x)
+        return x if self.positions is None else x + self.positions[step.positions]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -104,31 +126,63 @@ class Dense:
         return ACTIVATIONS[self.activation](gate) * up
 
 
-class LoraDense:
-    def __init__(self, base: Dense, spec: LoraSpec, place: Place) -> None:
-        self._base, self._place = base, place
-        self._outputs = [slice(*ends) for ends in pairwise([0, *accumulate(spec.widths)])]
+class Slots:
+    def __init__(self, spec: LoraSpec, place: Place) -> None:
+        self._place = place
         self._slots: list[_Parts | None] = [None] * spec.num_slots
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        projected = self._base.project(x)
-        slots, scales = step.batch.adapter_slots, step.batch.adapter_scales
-        if slots is not None and scales is not None:
-            for sequence, slot in enumerate(slots):
-                if slot == NO_SLOT or (parts := self._slots[slot]) is None:
-                    continue
-                rows = (step.row_sequences == sequence).nonzero()[0].tolist()
-                for outputs, factors in zip(self._outputs, parts, strict=True):
-                    if factors:
-                        a, b = factors
-                        projected[rows, outputs] += x[rows] @ a.T @ b.T * float(scales[sequence])
-        return self._base.activate(projected)
-
     def prepare(self, parts: _Parts) -> _Parts:
-        return [part and (self._place(part[0]), self._place(part[1])) for part in parts]
+        def placed(factors: LoraFactors) -> LoraFactors:
+            return LoraFactors(*(self._place(each) for each in factors if each is not None))
+
+        return [part and placed(part) for part in parts]
 
     def load(self, slot: int, prepared: _Parts | None) -> None:
         self._slots[slot] = prepared
+
+    def in_use(self, step: Step) -> Iterator[tuple[Tensor, _Parts, float]]:
+        """The rows, factors and scale of each sequence that has an adapter."""
+        slots, scales = step.batch.adapter_slots, step.batch.adapter_scales
+        if slots is not None and scales is not None:
+            for sequence, slot in enumerate(slots):
+                if slot != NO_SLOT and (parts := self._slots[slot]) is not None:
+                    rows = (step.row_sequences == sequence).nonzero()[0]
+                    yield torch.from_numpy(rows), parts, float(scales[sequence])
+
+
+class LoraDense(Slots):
+    def __init__(self, base: Dense | Head, spec: LoraSpec, place: Place) -> None:
+        super().__init__(spec, place)
+        self._base = base
+        self._outputs = [slice(*ends) for ends in pairwise([0, *accumulate(spec.widths)])]
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        projected = self._base.project(x)
+        for rows, parts, scale in self.in_use(step):
+            for outputs, factors in zip(self._outputs, parts, strict=True):
+                if factors:
+                    added = x[rows] @ factors.a.T @ factors.b.T
+                    if factors.gains is not None:
+                        added += factors.gains * projected[rows, outputs] + factors.shifts
+                    projected[rows, outputs] += added * scale
+        return self._base.activate(projected)
+
+
+class LoraTokenEmbedding(Slots):
+    def __init__(self, base: TokenEmbedding, spec: LoraSpec, place: Place) -> None:
+        super().__init__(spec, place)
+        self._base = base
+
+    def __call__(self, step: Step) -> Tensor:
+        x, ids = self._base(step), step.token_ids.clamp(0, len(self._base.matrix) - 1)
+        is_looked_up = ids == step.token_ids
+        for row, given in step.batch.embeddings:
+            is_looked_up[row : row + len(given)] = False
+        for rows, (factors,), scale in self.in_use(step):
+            if factors:
+                low = factors.a.T[ids[rows]] * is_looked_up[rows, None]
+                x[rows] += low @ factors.b.T * (scale * self._base.scale)
+        return x
 
 
 def activate(activation: Activation | ClampedSwiglu, *projected: Tensor) -> Tensor:

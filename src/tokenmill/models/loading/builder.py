@@ -14,7 +14,7 @@ from tokenmill.backends.protocol import (
     Backend,
     BackendOptions,
     Linear,
-    LoraLinear,
+    LoraSlots,
     LoraSpec,
     Step,
 )
@@ -88,7 +88,7 @@ class Builder:
         """A model that is given each sequence whole, in one step, needs none."""
         self.sizes = Sizes(config.size("max_position_embeddings"))
         self.formats: set[WeightFormat] = set()
-        self.lora_targets: dict[LoraLinear, Sequence[Slice]] = {}
+        self.lora_targets: dict[LoraSlots, Sequence[Slice]] = {}
         self.spare: list[str] = []
         """The starts of the names of tensors that may be stored, and have no use."""
         self.by_position = cache(lambda make, key: make(key, context_length))
@@ -178,6 +178,23 @@ class Builder:
                 self.formats.add(whole.format)
         return [_cut(self._held[each.module], each) for each in slices]
 
+    @property
+    def lora_slots(self) -> tuple[int, int]:
+        """How many there are, and their largest rank."""
+        return self._options.max_loras, self._options.max_lora_rank
+
+    def adapt(self, layer: LoraSlots | None, slices: Sequence[Slice]) -> None:
+        """Adapters may target the slices, which are the layer's parts if there are slots."""
+        self.sizes.adapter_shapes |= {each.module: each.shape for each in slices}
+        if layer is not None:
+            self.lora_targets[layer] = slices
+
+    def with_slots(self, layer: Linear, slices: Sequence[Slice]) -> Projection:
+        spec = LoraSpec(tuple(len(each.rows) for each in slices), *self.lora_slots)
+        adapted = self.backend.lora(layer, spec) if spec.num_slots else None
+        self.adapt(adapted, slices)
+        return adapted or (lambda x, step: layer(x))
+
     def bias(self, slices: Sequence[Slice]) -> Tensor | None:
         if self._read is None:
             return None
@@ -187,12 +204,7 @@ class Builder:
 
     def _adaptable(self, layer: Linear, slices: Sequence[Slice]) -> Projection:
         self.sizes.count(*slices)
-        if not (num_slots := self._options.max_loras):
-            return lambda x, step: layer(x)
-        widths = tuple(len(each.rows) for each in slices)
-        adapted = self.backend.lora(layer, LoraSpec(widths, num_slots, self._options.max_lora_rank))
-        self.lora_targets[adapted] = slices
-        return adapted
+        return self.with_slots(layer, slices)
 
 
 def _cut(weight: AnyWeight, part: Slice) -> AnyWeight:

@@ -55,6 +55,8 @@ class Sizes:
     short_context: int | None = None
     """The length past which LongRoPE turns every position by other angles."""
     slices: dict[tuple[str, int, int], Slice] = field(default_factory=dict)
+    adapter_shapes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """(out, in) of each whole matrix that can have slots for adapters."""
     caches: list[LayerCache] = field(default_factory=list)
     narrowest: tuple[int, str] = (sys.maxsize, "")
     """The smallest count that ranks share out, and what it counts."""

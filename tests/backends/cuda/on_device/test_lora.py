@@ -7,7 +7,7 @@ import torch
 from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact
 from tests.backends.cuda.support.slow import slow_case
 from tests.support.quantized import random_quantized
-from tokenmill.backends.protocol import LoraSpec
+from tokenmill.backends.protocol import LoraFactors, LoraSpec
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import NO_SLOT
 
@@ -30,7 +30,8 @@ class Adapted:
     def load(self, slot, ranks):
         def factors(rank, width):
             a = exact(rank, self._depth, seed=rank, spread=self._depth**-0.5)
-            return a, exact(width, rank, seed=slot, spread=rank**-0.5)
+            terms = exact(2, width, spread=0.5) if rank in (16, 33) else ()
+            return LoraFactors(a, exact(width, rank, seed=slot, spread=rank**-0.5), *terms)
 
         parts = [rank and factors(rank, w) for rank, w in zip(ranks, self._widths, strict=True)]
         self.layer.load(slot, self.layer.prepare(parts))

@@ -284,6 +284,8 @@ def small_layers(backend):
     norm, ones = NormWeights(torch.ones(16), 1e-6), torch.ones(2)
     attention = AttentionSpec(2, 1, 16, 0.2, window=5, kv_cache_dtype=torch.int8, sinks=ones)
     backend.lora(backend.linear(weights), LoraSpec((16, 16), 2, 4))
+    backend.lora(head := backend.head(Weight(exact(21, 32)), 3.0), LoraSpec((21,), 2, 4))
+    backend.lora_embedding(backend.embedding(head, 2.0), LoraSpec((32,), 2, 4))
     backend.experts(
         ExpertsSpec(exact(3, 128, spread=0.05), 2, ClampedSwiglu(1.7, 0.5)), [expert] * 3
     )

@@ -157,7 +157,8 @@ def _recurrent_layers(backend):
 def _prepare_experts_states_and_adapters(device):
     """gpt-oss's experts, but narrow, recurrent layers, and GPTQ's shuffled columns."""
     backend, width = CudaBackend(device, BackendOptions(batch_invariant=True)), 2880
-    embed = backend.embedding(random_quantized("Q6_K", 16, width))
+    table = backend.embedding(random_quantized("Q6_K", 16, width))
+    embed = backend.lora_embedding(table, LoraSpec((width,), 8, 128))
     narrow, bias = random_quantized("MXFP4", 64, width), torch.zeros(64)
     expert = Expert(narrow, narrow, random_quantized("MXFP4", width, 64), bias, bias)
     routing = ExpertsSpec(torch.zeros(32, width), 4, ClampedSwiglu(1.702, 7.0), torch.zeros(32))

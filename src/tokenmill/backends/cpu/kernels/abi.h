@@ -22,9 +22,17 @@ enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_GIVEN };
 // See matrix.h.
 typedef struct Matrix Matrix;
 
+// What one adapter adds to a table: A is [token][rank], and B is [rank][padded width].
+typedef struct {
+    const float *a, *b;
+    int32_t rank;
+} LoraTable;
+
 typedef struct {
     const Matrix *table;
     const float *positions;
+    // Null, or for each slot null or its adapter.
+    const LoraTable *const *slots;
     float scale;
     // Where its part of a given embedding starts. Negative if it takes none.
     int32_t given_start;
@@ -100,6 +108,8 @@ typedef struct {
 // One adapter's A and B for one part of a layer, or nulls. lora.c has their layout.
 typedef struct {
     const uint32_t *a, *b;
+    // Null, or in the first part those of all the parts, laid out as the row of what they add.
+    const float *gains, *shifts;
     int32_t rank, first_output, num_outputs;
     float scale;
 } LoraPart;

@@ -114,7 +114,7 @@ static void adapt_tile(const void *work, int task, int thread) {
     }
 }
 
-void lora(const Call *call, bool *is_adapted) {
+void lora(const Call *call, bool *is_adapted, Rescaling *rescalings) {
     const Lora *layer = call->op->layer;
     const Step *step = call->step;
     int num_rows = call->num_rows;
@@ -127,6 +127,8 @@ void lora(const Call *call, bool *is_adapted) {
         adapters[row] = slot == NO_SLOT ? NULL : layer->slots[slot];
         scales[row] = step->adapter_scales[sequence];
         is_adapted[row] = adapters[row];
+        if (adapters[row])
+            rescalings[row] = (Rescaling){adapters[row]->gains, adapters[row]->shifts, scales[row]};
     }
 
     int32_t sorted[num_rows], *next = sorted;

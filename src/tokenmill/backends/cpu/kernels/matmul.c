@@ -21,7 +21,8 @@ typedef struct {
 
 // Two vectors of outputs, before the activation.
 INLINE void scale_sums(const Matrix *matrix, int panel, const Words sums[2], RowScale row,
-                       const float *deltas, Floats y[2]) {
+                       const Call *call, int row_index, Floats y[2]) {
+    const float *deltas = call->deltas ? call->deltas[row_index] : NULL;
     UNROLL for (int half = 0; half < 2; half++) {
         y[half] = (Floats)sums[half];
         if (is_quantized(matrix->format)) {
@@ -34,7 +35,14 @@ INLINE void scale_sums(const Matrix *matrix, int panel, const Words sums[2], Row
         int to_half = matrix->is_gated ? padded(matrix->num_outputs) : LANES;
         int output = panel * outputs_per_panel(matrix) + half * to_half;
         if (matrix->bias) y[half] += load(matrix->bias + output);
-        if (deltas) y[half] += load(deltas + output);
+        if (!deltas) continue;
+        if (call->rescalings && call->rescalings[row_index].gains) {
+            Rescaling by = call->rescalings[row_index];
+            int at = call->op->first_output + output;
+            Floats added = mul_add(load(by.gains + at), y[half], load(by.shifts + at));
+            y[half] = mul_add(added, splat(by.scale), y[half]);
+        }
+        y[half] += load(deltas + output);
     }
 }
 
@@ -55,8 +63,7 @@ static void finish_tile(const Product *product, int panel, const Words sums[][2]
     }
     for (int row = 0; row < num_rows; row++, out += stride) {
         Floats y[2];
-        const float *deltas = call->deltas ? call->deltas[first_row + row] : NULL;
-        scale_sums(&matrix, panel, sums[row], scales[row], deltas, y);
+        scale_sums(&matrix, panel, sums[row], scales[row], call, first_row + row, y);
         if (matrix.is_gated) {
             y[0] = apply_gate(matrix.activation, matrix.gate_alpha, matrix.gate_limit, y[0], y[1]);
         } else {

@@ -45,12 +45,13 @@ static int run_row_ops(const Call *call, const Op *end) {
     return chain.num_ops;
 }
 
-static void multiply_adapted(Call call, const bool *is_adapted) {
+static void multiply_adapted(Call call, const bool *is_adapted, const Rescaling *rescalings) {
     const Op *op = call.op;
     const float *deltas[call.num_rows];
     for (int row = 0; row < call.num_rows; row++)
         deltas[row] = is_adapted[row] ? row_of(op->second, row) + op->first_output : NULL;
     call.deltas = deltas;
+    call.rescalings = rescalings;
     matmul(&call, 1);
 }
 
@@ -58,13 +59,14 @@ EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, co
     unsigned mode = flush_denormals();
     // Left by an OP_LORA for the products that follow it.
     bool is_adapted[step->num_rows + 1];
+    Rescaling rescalings[step->num_rows + 1];
     for (const Op *op = ops; op < ops + num_ops; op++) {
         int num_rows = op->is_on_logit_rows ? step->num_logit_rows : step->num_rows;
         Call call = {runtime, step, op, num_rows};
         if (!call.num_rows) continue;
-        if (op->kind == OP_MATMUL && op->second.data) multiply_adapted(call, is_adapted);
+        if (op->kind == OP_MATMUL && op->second.data) multiply_adapted(call, is_adapted, rescalings);
         else if (op->kind == OP_MATMUL) matmul(&call, 1);
-        else if (op->kind == OP_LORA) lora(&call, is_adapted);
+        else if (op->kind == OP_LORA) lora(&call, is_adapted, rescalings);
         else if (op->kind == OP_EXPERTS) experts(&call);
         else if (op->kind == OP_RECUR) recur(&call);
         else if (op->kind == OP_ATTEND) attend(&call);

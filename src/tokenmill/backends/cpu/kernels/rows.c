@@ -2,6 +2,20 @@
 #include "activation.h"
 #include "matrix.h"
 
+static void adapt_embedding(const Embedding *layer, const Step *step, int row, float *x) {
+    int sequence = owner_of(step->row_starts, step->num_sequences, row);
+    int slot = step->adapter_slots[sequence];
+    const LoraTable *adapter = slot == NO_SLOT ? NULL : layer->slots[slot];
+    int width = layer->table->num_inputs;
+    for (int rank = 0; adapter && rank < adapter->rank; rank++) {
+        float low = adapter->a[(int64_t)step->token_ids[row] * adapter->rank + rank];
+        Floats scaled = splat(low * step->adapter_scales[sequence] * layer->scale);
+        const float *b = adapter->b + rank * padded(width);
+        for (int at = 0; low != 0 && at < width; at += LANES)
+            store(x + at, mul_add(load(b + at), scaled, load(x + at)));
+    }
+}
+
 void embed_row(const Call *call, int row, char *scratch) {
     const Embedding *layer = call->op->layer;
     const Step *step = call->step;
@@ -15,6 +29,7 @@ void embed_row(const Call *call, int row, char *scratch) {
     } else {
         decode_weights(layer->table, id, x);
         for (int at = 0; at < width; at += LANES) store(x + at, load(x + at) * layer->scale);
+        if (layer->slots && step->adapter_slots) adapt_embedding(layer, step, row, x);
     }
     if (!layer->positions) return;
     const float *learned = layer->positions + (int64_t)step->positions[row] * width;

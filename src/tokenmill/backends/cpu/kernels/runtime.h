@@ -62,6 +62,12 @@ INLINE int owner_of(const int32_t *starts, int count, int value) {
     return low;
 }
 
+// An adapter's `scale * (gains * y + shifts)` for one row, or null gains.
+typedef struct {
+    const float *gains, *shifts;
+    float scale;
+} Rescaling;
+
 // What one op needs to run.
 typedef struct {
     const Runtime *runtime;
@@ -70,6 +76,8 @@ typedef struct {
     int num_rows;
     // For a matrix: null, or for each row null or what its adapter adds before the activation.
     const float *const *deltas;
+    // Null, or one for each row. It counts only where the row has deltas, and goes before them.
+    const Rescaling *rescalings;
 } Call;
 
 typedef void RowKernel(const Call *call, int row, char *scratch);
@@ -79,8 +87,8 @@ RowKernel keep_row, recall_row;
 void normalize(const Norm *norm, const float *x, float *out, int width);
 // Independent products, each of one row or more, as one round of the threads.
 void matmul(const Call *calls, int count);
-// Says for each row whether it wrote anything for it.
-void lora(const Call *call, bool *is_adapted);
+// Says for each row whether it wrote anything for it, and how its product is to be rescaled.
+void lora(const Call *call, bool *is_adapted, Rescaling *rescalings);
 void experts(const Call *call);
 void recur(const Call *call);
 void attend(const Call *call);

@@ -39,6 +39,15 @@ def embed(
     return out
 
 
+@triton.jit
+def token_of(record: tl.tensor, results: tl.tensor) -> tl.tensor:
+    token_id = tl.load(record + ROW.token_id)
+    carried = tl.load(record + ROW.carried)
+    if carried >= 0:
+        token_id += tl.load(results + carried * RESULT.words + RESULT.token_id)
+    return token_id
+
+
 @triton.jit(do_not_specialize=["given_part"])
 def _embed(
     out: tl.tensor,
@@ -63,10 +72,7 @@ def _embed(
         columns = tl.where(columns < 0, WIDTH, columns)
     inside = columns < WIDTH
     record = rows + row * ROW.words
-    token_id = tl.load(record + ROW.token_id)
-    carried = tl.load(record + ROW.carried)
-    if carried >= 0:
-        token_id += tl.load(results + carried * RESULT.words + RESULT.token_id)
+    token_id = token_of(record, results)
     embedding_at = tl.load(record + ROW.embedding_at)
     if (embedding_at >= 0) & (given_part >= 0):
         given = (words + embedding_at).to(tl.pointer_type(out.dtype.element_ty))

@@ -1,8 +1,9 @@
 """Adds each row's own adapter to a product: `x @ A.T`, and then that times `B.T`.
 
 A slot is a row of 16-bit numbers: a header whose first word is the rank, then the A of each part,
-and then B for all outputs. The rank is a multiple of 16, so the work follows the adapter and not
-the largest allowed. Every size of step has the same tile and splits, and so the same bits.
+then B for all outputs, and, if the header's second word is set, their gains and shifts. The rank
+is a multiple of 16, so the work follows the adapter and not the largest allowed. Every size of
+step has the same tile and splits, and so the same bits.
 """
 
 import math
@@ -13,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.cuda.kernels.common import TAG, load_float
-from tokenmill.backends.cuda.kernels.grouping import find_tile, load_members, max_tiles
-from tokenmill.backends.cuda.records import Groups
+from tokenmill.backends.cuda.kernels.common import ROW, TAG, load_float
+from tokenmill.backends.cuda.kernels.embedding import token_of
+from tokenmill.backends.cuda.kernels.grouping import find_tile, group, load_members, max_tiles
+from tokenmill.backends.cuda.records import Step
 
 HEADER = tl.constexpr(64)
 RANK_MULTIPLE = tl.constexpr(16)
@@ -29,44 +31,74 @@ _SPLIT = tl.constexpr(1024)
 def add_adapters(
     device: Device,
     out: Tensor,
-    x: Tensor,
+    x: Tensor | None,
     slots: Tensor,
-    widths: tuple[int, ...],
+    shape: tuple[tuple[int, ...], int],
     max_rank: int,
     blocks: Tensor,
-    groups: Groups,
-    tags: Tensor,
+    step: Step,
 ) -> None:
-    """`blocks` has (part, first output, end of the part) for each `BLOCK_OUTPUTS` of a part."""
-    num_rows, depth = x.shape
-    num_splits, num_ranks = -(-depth // _SPLIT.value), len(widths) * max_rank
+    """`shape` is the parts' widths and the depth. With no `x`, each row's token is looked up in A.
+
+    `blocks` has (part, first output, end of the part) for each `BLOCK_OUTPUTS` of a part.
+    """
+    if step.by_adapter is None:
+        step.by_adapter = group(device, step.tags[:, :1], len(slots))
+    num_rows, (widths, depth), groups = len(out), shape, step.by_adapter
+    num_splits, num_ranks = 1 if x is None else -(-depth // _SPLIT.value), len(widths) * max_rank
     shrunk = device.empty(num_rows, num_splits, num_ranks, dtype=torch.float32)
-    num_tiles = max_tiles(groups, _ROWS.value)
+    num_tiles, num_blocks = max_tiles(groups, _ROWS.value), -(-num_ranks // _RANKS.value)
     shared = (shrunk, slots, groups.counts, groups.members, num_rows)
     has_tensor_cores = device.card.capability >= 80
-    shape = {
+    table = {"SLOT_SIZE": slots.shape[1], "MAX_RANK": max_rank, "DEPTH": depth}
+    sizes = table | {
+        "NUM_SPLITS": num_splits,
         "NUM_SLOTS": len(slots),
-        "SLOT_SIZE": slots.shape[1],
         "NUM_PARTS": len(widths),
-        "MAX_RANK": max_rank,
-        "DEPTH": depth,
         "num_stages": 3 if has_tensor_cores else 1,
     }
-    grid = (num_splits, -(-num_ranks // _RANKS.value), num_tiles)
-    device.launch(_shrink, grid, x, *shared, BLOCK_DEPTH=128 if has_tensor_cores else 32, **shape)
+    if x is None:
+        tokens = step.rows, step.results, step.tags
+        device.launch(_look_up, (num_rows, num_blocks), shrunk, slots, *tokens, **table)
+    else:
+        grid, block_depth = (num_splits, num_blocks, num_tiles), 128 if has_tensor_cores else 32
+        device.launch(_shrink, grid, x, *shared, BLOCK_DEPTH=block_depth, **sizes)
     device.launch(
         _expand,
         (len(blocks), num_tiles),
-        *(out, blocks, tags, *shared),
+        *(out, blocks, step.tags, *shared),
         WIDTH=out.shape[1],
+        NUM_OUTPUTS=sum(widths),
         ALIGNMENT=math.gcd(16, *widths),
-        **shape,
+        **sizes,
     )
 
 
 @triton.jit
 def _rank_of(slot: tl.tensor) -> tl.tensor:
     return tl.multiple_of(tl.load(slot.to(tl.pointer_type(tl.int32))), RANK_MULTIPLE)
+
+
+@triton.jit
+def _look_up(
+    shrunk: tl.tensor,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    results: tl.tensor,
+    tags: tl.tensor,
+    SLOT_SIZE: tl.constexpr,
+    MAX_RANK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    row, ranks = tl.program_id(0), tl.program_id(1) * _RANKS + tl.arange(0, _RANKS)
+    index = tl.load(tags + row * TAG.words + TAG.adapter)
+    if index < 0:
+        return
+    slot, record = slots + index.to(tl.int64) * SLOT_SIZE, rows + row * ROW.words
+    token_id, inside = token_of(record, results), ranks < _rank_of(slot)
+    known = (token_id >= 0) & (token_id < DEPTH) & (tl.load(record + ROW.embedding_at) < 0)
+    low = tl.load(slot + HEADER + ranks * DEPTH + token_id, inside & known, 0.0)
+    tl.store(shrunk + row * MAX_RANK + ranks, low.to(tl.float32), inside)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -83,8 +115,8 @@ def _shrink(
     NUM_PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     DEPTH: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
 ) -> None:
-    NUM_SPLITS: tl.constexpr = (DEPTH + _SPLIT - 1) // _SPLIT
     index, first = find_tile(tl.program_id(2), counts, NUM_SLOTS, _ROWS)
     if index >= NUM_SLOTS:
         return
@@ -117,14 +149,15 @@ def _expand(
     members: tl.tensor,
     num_rows: tl.tensor,
     WIDTH: tl.constexpr,
+    NUM_OUTPUTS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     NUM_SLOTS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
     NUM_PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     DEPTH: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
 ) -> None:
-    NUM_SPLITS: tl.constexpr = (DEPTH + _SPLIT - 1) // _SPLIT
     index, first = find_tile(tl.program_id(1), counts, NUM_SLOTS, _ROWS)
     if index >= NUM_SLOTS:
         return
@@ -149,4 +182,8 @@ def _expand(
     cells = out + rows.to(tl.int64) * WIDTH + outputs
     scales = load_float(tags + rows * TAG.words + TAG.adapter_scale)
     base = tl.load(cells, live & inside, 0.0).to(tl.float32)
+    if tl.load(slot.to(tl.pointer_type(tl.int32)) + 1) != 0:
+        gains = slot + HEADER + (NUM_PARTS * DEPTH + NUM_OUTPUTS) * rank + outputs
+        total += base * tl.load(gains, inside, 0.0).to(tl.float32)
+        total += tl.load(gains + NUM_OUTPUTS, inside, 0.0).to(tl.float32)
     tl.store(cells, base + total * scales, live & inside)
