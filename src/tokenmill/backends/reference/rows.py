@@ -162,7 +162,7 @@ class LoraDense(Slots):
             for outputs, factors in zip(self._outputs, parts, strict=True):
                 if factors:
                     added = x[rows] @ factors.a.T @ factors.b.T
-                    if factors.gains is not None:
+                    if factors.gains is not None and factors.shifts is not None:
                         added += factors.gains * projected[rows, outputs] + factors.shifts
                     projected[rows, outputs] += added * scale
         return self._base.activate(projected)

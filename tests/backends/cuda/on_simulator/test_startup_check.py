@@ -304,7 +304,9 @@ def with_argument(index, change):
     ("name", "kernel", "spoil"),
     [
         ("the linear", "_reorder", with_argument(2, lambda orders: orders.flip(1))),
-        ("the adapted", "_expand", lambda *_: True),
+        ("the adapted linear layer from 128", "_expand", lambda *_: True),
+        ("the adapted linear layer from 32", "_expand", lambda *_: True),
+        ("the embedding", "_look_up", with_argument(1, torch.zeros_like)),
         slow_case(
             "the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)
         ),
