@@ -48,6 +48,9 @@ class ListingBackend(ReferenceBackend):
     def gated_linear(self, gate, up, activation):
         return self._layer("gated_linear", gate, up, activation)
 
+    def per_head_linear(self, weights, num_passed=0, num_after=0):
+        return self._layer("per_head_linear", weights, num_passed, num_after)
+
     def lora(self, layer, spec):
         return self._layer("lora", layer, spec)
 

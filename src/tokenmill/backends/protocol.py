@@ -40,6 +40,9 @@ Linear = Callable[[Tensor], Tensor]
 Embedding = Callable[[Step], Tensor]
 Attention = Callable[[Tensor, Step], Tensor]
 
+PerHeadLinear = Callable[[Tensor, Tensor | None], Tensor]
+"""`(x, the num_after numbers to put after its result)`."""
+
 Experts = Callable[[Tensor, Tensor, Step], Tensor]
 """`(x, what the router reads, step)`. The first two are one tensor in most families."""
 
@@ -135,6 +138,19 @@ class AttentionSpec:
     distance_bias: Tensor | None = None
     """Only for `packed_attention`, and shared by layers: `[num_heads, 2 * n + 1]`. Column `n + d`
     is added to the scaled score of a key that lies `d` before its query."""
+    latent_dim: int = 0
+    """If not 0, the last so many numbers of the one key head are also the value, and are given
+    and cached once. It is a power of two from 64 to 512. Such a layer has a `value_norm` for them,
+    a `rotary` that turns all the others, a cache of 16 bits, and no other option."""
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def num_inputs(self) -> int:
+        """The width of a row of queries, keys and values."""
+        return (self.num_heads + (1 if self.latent_dim else 2 * self.num_kv_heads)) * self.head_dim
 
 
 @dataclass(frozen=True, slots=True)
@@ -352,6 +368,12 @@ class Backend(Protocol):
 
     def gated_linear(self, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Linear:
         """`activation(x @ gate.T) * (x @ up.T)`. The two may differ in format."""
+
+    def per_head_linear(
+        self, weights: Sequence[AnyWeight], num_passed: int = 0, num_after: int = 0
+    ) -> PerHeadLinear:
+        """Multiplies each head by its own weight, but for its first `num_passed` numbers, which
+        stay in front. The weights have one shape, with a multiple of 32 outputs."""
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
         """Takes the place of a result of `linear`, `gated_linear` or `head`."""

@@ -33,6 +33,7 @@ SPECS = {
     "tiny heads": AttentionSpec(2, 2, 5, 0.4, rotary(2)),
     "short window": AttentionSpec(7, 1, 80, 0.11, rotary(19), window=21, soft_cap=2.0),
     "long window": AttentionSpec(1, 1, 256, 0.06, None, 300, None, norm(256, 1), norm(256, 2)),
+    "latent": AttentionSpec(20, 1, 138, 0.09, rotary(5), value_norm=norm(128, 4), latent_dim=128),
     "sinks": AttentionSpec(
         4,
         2,
@@ -47,21 +48,17 @@ SPECS = {
 }
 
 
-def width_of(spec):
-    return (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-
-
 def attend(backend, spec, dtype, chunk_sizes, together, seed=0):
     """Each sequence's results, fed in chunks of the given sizes into pages that held NaN."""
     probe = Probe(
-        backend, width_of(spec), backend.attention(replace(spec, kv_cache_dtype=dtype)), NUM_PAGES
+        backend, spec.num_inputs, backend.attention(replace(spec, kv_cache_dtype=dtype)), NUM_PAGES
     )
     chance = random.Random(seed)
     for first in range(0, NUM_PAGES, 8):
-        garbage = torch.full((8 * PAGE_SIZE, width_of(spec)), torch.nan)
+        garbage = torch.full((8 * PAGE_SIZE, spec.num_inputs), torch.nan)
         probe(garbage, page_table=[range(first, first + 8)])
     pages = torch.tensor(chance.sample(range(NUM_PAGES), NUM_PAGES)).view(len(LENGTHS), -1)
-    inputs = [randn(length, width_of(spec), seed=length) for length in LENGTHS]
+    inputs = [randn(length, spec.num_inputs, seed=length) for length in LENGTHS]
     results, done = [[] for _ in LENGTHS], [0] * len(LENGTHS)
     while active := [s for s, length in enumerate(LENGTHS) if done[s] < length][:together]:
         counts = [min(chance.choice(chunk_sizes), LENGTHS[s] - done[s]) for s in active]
@@ -88,11 +85,19 @@ def test_attention_agrees_and_does_not_depend_on_chunks_pages_or_threads(
     path, name, dtype, tolerance
 ):
     spec = SPECS[name]
+    if spec.latent_dim and dtype != torch.float32:
+        pytest.skip("Latents are always kept in fp16.")
     whole = attend(cpu_backend(path, threads=1), spec, dtype, [512], together=1)
     expected = exact(name)
     assert (whole - expected).abs().max() < tolerance
     for seed, (sizes, together) in enumerate([([1, 1, 1, 2, 3, 40], 1), ([1, 7, 16, 127], 4)]):
         assert torch.equal(attend(cpu_backend(path), spec, dtype, sizes, together, seed), whole)
+
+
+def test_a_latent_is_cached_once_for_all_heads(path):
+    backend, spec = cpu_backend(path), SPECS["latent"]
+    backend.attention(replace(spec, num_heads=128, head_dim=576, latent_dim=512))
+    assert backend.cache_budget(None, 16).page_bytes < 1.2 * PAGE_SIZE * 576 * 2
 
 
 def test_values_beyond_fp16_saturate_and_tiny_ones_survive(path):
@@ -104,12 +109,12 @@ def test_values_beyond_fp16_saturate_and_tiny_ones_survive(path):
 
 def test_int8_takes_half_the_room_and_bears_keys_with_a_huge_dimension(path):
     spec = AttentionSpec(8, 8, 128, 0.09)
-    x = randn(16, width_of(spec))
+    x = randn(16, spec.num_inputs)
     x[:, 1024:2048:128] += 100
 
     def run(backend, dtype=torch.int8):
         layer = backend.attention(replace(spec, kv_cache_dtype=dtype))
-        return Probe(backend, width_of(spec), layer)(x), backend.cache_budget(None, 16).page_bytes
+        return Probe(backend, spec.num_inputs, layer)(x), backend.cache_budget(None, 16).page_bytes
 
     expected, _ = run(ReferenceBackend(), torch.float32)
     ours, page_bytes = run(cpu_backend(path))
@@ -120,7 +125,7 @@ def test_int8_takes_half_the_room_and_bears_keys_with_a_huge_dimension(path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
 def test_a_window_has_its_own_pool_and_never_reads_the_pages_behind_it(path, dtype):
     spec = AttentionSpec(2, 1, 8, 0.3, window=20, kv_cache_dtype=dtype)
-    x, width = randn(320, width_of(spec)), width_of(spec)
+    x, width = randn(320, spec.num_inputs), spec.num_inputs
     backend = cpu_backend(path)
     whole = Probe(backend, width, backend.attention(spec), 20)(x, page_table=[range(20)])
 
@@ -143,7 +148,7 @@ def test_images_see_ahead_and_turn_by_three_axes_and_a_later_layer_shares_their_
     spec = AttentionSpec(
         4, 2, 32, 0.2, replace(rotary(12), axes=axes), window, is_bidirectional=True
     )
-    x = randn(300, width_of(spec))
+    x = randn(300, spec.num_inputs)
     last_visible = np.arange(300, dtype=np.int32)
     last_visible[3:20], last_visible[200:290] = 19, 289
     turns = np.random.default_rng(0).integers(0, 300, (300, 3), np.int32)
@@ -156,7 +161,7 @@ def test_images_see_ahead_and_turn_by_three_axes_and_a_later_layer_shares_their_
             y = first(x, step)
             return backend.add(y, causal(y, step))
 
-        probe = Probe(backend, width_of(spec), layers, 19)
+        probe = Probe(backend, spec.num_inputs, layers, 19)
         return torch.cat(
             [
                 probe(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.probes import Probe, batch_of, cpu_backend, randn
+from tests.support.probes import Probe, batch_of, cpu_backend, randn, weight_in
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.fusion import fuse
 from tokenmill.backends.protocol import AttentionSpec, NormWeights
@@ -52,6 +52,20 @@ def test_linear_layers_agree_and_a_row_never_depends_on_its_batch(path, number_f
             assert torch.equal(ours(x[count : 2 * count]), whole[count : 2 * count])
         on_one_thread = probe(cpu_backend(path, threads=1), layer, weights, weight_format)
         assert torch.equal(on_one_thread(x), whole)
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int8", "Q8_0"])
+def test_each_head_has_its_own_matrix(path, kind):
+    weights, x = [weight_in(kind, (64, 96), seed) for seed in range(5)], randn(29, 5 * 102)
+
+    def probe(backend):
+        layer = backend.per_head_linear(weights, num_passed=6, num_after=x.shape[1])
+        return Probe(backend, x.shape[1], lambda x, step: layer(x, x))
+
+    ours = probe(cpu_backend(path))
+    whole = ours(x)
+    assert relative_error(whole, probe(ReferenceBackend())(x)) < 0.015
+    assert all(torch.equal(ours(x[3:stop]), whole[3:stop]) for stop in (4, 16))
 
 
 @pytest.mark.parametrize("number_format", FORMATS)

@@ -15,6 +15,7 @@ import pytest
 from tests.backends.cuda.support.cards import CARDS
 from tests.backends.cuda.support.children import ROOT, bare_environment
 from tests.backends.cuda.support.compiling import (
+    LATENT_PRODUCTS,
     PAIRED_FORMATS,
     PRODUCTS,
     PRODUCTS_ONLY,
@@ -89,7 +90,7 @@ def test_every_kernel_that_is_launched_compiles_and_fits_the_card(kernels, card)
 @on(80, 89, 90, 100, 120)
 def test_products_run_on_tensor_cores_while_the_next_tiles_load(kernels, card):
     """Triton has no tensor-core path for sm_75."""
-    for kernel in named(kernels, *_PRODUCTS, *grouped_products(card)):
+    for kernel in named(kernels, *_PRODUCTS, *LATENT_PRODUCTS, *grouped_products(card)):
         settings = kernel["settings"]
         family = {90: "wgmma", 100: "tcgen05"}.get(card.capability, "mma.sync")
         if settings.get("LANES", settings.get("BLOCK_ROWS", 16)) < 64:

@@ -12,10 +12,10 @@ MAX_LANES = 16
 Kind = IntEnum(
     "Kind",
     "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN KEEP RECALL "
-    "MATMUL LORA EXPERTS ATTEND RECUR SAMPLE PACKED",
+    "MATMUL LORA EXPERTS ATTEND RECUR SAMPLE PACKED HEADS",
     start=0,
 )
-CacheType = IntEnum("CacheType", "FP16 BF16 INT8", start=0)
+CacheType = IntEnum("CacheType", "FP16 BF16 INT8 LATENT", start=0)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -50,7 +50,7 @@ class PoolPart(ctypes.Structure):
 
 class Attention(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs cache_type"),
+        (c_int32, "num_heads num_kv_heads head_dim window num_rotary_pairs cache_type value_dim"),
         (c_int32, "key_width value_width head_bytes is_bidirectional shares_cache skips_first"),
         (c_float, "scale soft_cap"),
         (c_void_p, "cos sin query_scales sinks rotary_axes query_norm key_norm value_norm"),
@@ -73,6 +73,10 @@ class Recurrent(ctypes.Structure):
         (c_void_p, "convolution convolution_bias decay_rates time_bias skips norm"),
         (PoolPart, "pool"),
     )
+
+
+class PerHead(ctypes.Structure):
+    _fields_ = fields((c_void_p, "matrices"), (c_int32, "num_heads num_passed"))
 
 
 class Expert(ctypes.Structure):

@@ -22,20 +22,20 @@ _INT8_SCALE_BYTES = 2 * 4
 @dataclass(frozen=True, slots=True)
 class PagedAttention:
     address: int
+    num_inputs: int
 
     @property
     def fields(self) -> abi.Attention:
         return abi.Attention.from_address(self.address)
 
     def __call__(self, qkv: Any, tape: Tape) -> Any:
-        result = Value(tape, self.fields.num_heads * self.fields.head_dim)
+        result = Value(tape, self.fields.num_heads * self.fields.value_dim)
         return tape.record(Kind.ATTEND, self.address, self.fill_cache(qkv, tape), result)
 
     def fill_cache(self, qkv: Any, tape: Tape) -> Value:
         """Gives the queries."""
         layer = self.fields
-        num_cached = 0 if layer.shares_cache else 2 * layer.num_kv_heads
-        qkv.check_width((layer.num_heads + num_cached) * layer.head_dim)
+        qkv.check_width(layer.num_heads * layer.head_dim if layer.shares_cache else self.num_inputs)
         queries = Value(tape, layer.num_heads * layer.key_width)
         return tape.record(Kind.CACHE, self.address, qkv, queries)
 
@@ -51,9 +51,9 @@ class AttentionLayers:
         runtime, rotary = self._runtime, spec.rotary
         cache_type = CacheType(shared.fields.cache_type) if shared else self._cache_type(spec)
         is_int8 = cache_type == CacheType.INT8
-        key_width = abi.round_up(spec.head_dim, abi.MAX_LANES if is_int8 else 2)
-        value_width = max(abi.round_up(spec.head_dim, abi.MAX_LANES), _MIN_VALUE_WIDTH)
-        numbers = key_width + value_width
+        key_width = abi.round_up(spec.head_dim, abi.MAX_LANES if is_int8 or spec.latent_dim else 2)
+        value_width = max(abi.round_up(spec.value_dim, abi.MAX_LANES), _MIN_VALUE_WIDTH)
+        numbers = key_width + (0 if spec.latent_dim else value_width)
         fields = abi.Attention(
             num_heads=spec.num_heads,
             num_kv_heads=spec.num_kv_heads,
@@ -61,6 +61,7 @@ class AttentionLayers:
             window=spec.window or 0,
             num_rotary_pairs=rotary.cos.shape[1] if rotary else 0,
             cache_type=cache_type,
+            value_dim=spec.value_dim,
             key_width=key_width,
             value_width=value_width,
             head_bytes=PAGE_SIZE * (numbers + _INT8_SCALE_BYTES if is_int8 else 2 * numbers),
@@ -78,7 +79,7 @@ class AttentionLayers:
             key_norm=spec.key_norm and runtime.keep_norm(spec.key_norm),
             value_norm=spec.value_norm and runtime.keep_norm(spec.value_norm),
         )
-        layer = PagedAttention(runtime.keep(fields))
+        layer = PagedAttention(runtime.keep(fields), spec.num_inputs)
         pool = self.window_pages if spec.window else self.pages
         if shared:
             if _cache_shape(fields) != _cache_shape(shared.fields):
@@ -94,6 +95,8 @@ class AttentionLayers:
         self.window_pages.open(self._runtime, num_window_pages)
 
     def _cache_type(self, spec: AttentionSpec) -> CacheType:
+        if spec.latent_dim:
+            return CacheType.LATENT
         if spec.kv_cache_dtype == torch.int8:
             return CacheType.INT8
         is_bf16 = self._path.has_bf16 and spec.kv_cache_dtype == torch.bfloat16

@@ -1,5 +1,6 @@
 """Layers that record ops for the C kernels. What they take and give are `tape.Value`s."""
 
+import ctypes
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -53,6 +54,7 @@ from tokenmill.backends.protocol import (
     LoraSpec,
     Norm,
     NormWeights,
+    PerHeadLinear,
     RecurrentSpec,
 )
 from tokenmill.backends.step import CacheBudget, StepLimits
@@ -138,6 +140,20 @@ class CpuBackend:
             return Projection({0: self._pack(gate, up, activation=activation)}, up_start)
         matrices = {0: self._pack(gate), up_start: self._pack(up)}
         return Projection(matrices, up_start, lambda gates, x: self.gate(x, gates, activation))
+
+    def per_head_linear(
+        self, weights: Sequence[AnyWeight], num_passed: int = 0, num_after: int = 0
+    ) -> PerHeadLinear:
+        count, (num_outputs, num_inputs) = len(weights), weights[0].shape
+        matrices = (ctypes.c_void_p * count)(*(self._pack(each).address for each in weights))
+        layer = self._runtime.keep(abi.PerHead(self._runtime.keep(matrices), count, num_passed))
+
+        def multiply(x: Any, after: Any) -> Any:
+            x.check_width(count * (num_passed + num_inputs))
+            result = x.like(count * (num_passed + num_outputs) + num_after)
+            return x.tape.record(Kind.HEADS, layer, x, result, second=after)
+
+        return multiply
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
         base = Projection({0: layer}) if isinstance(layer, PackedLinear) else layer

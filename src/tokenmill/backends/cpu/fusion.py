@@ -32,7 +32,7 @@ def _can_encode(producer: Entry, encoding: Entry, width: int) -> bool:
     if _matrix(encoding).format != Format.BF16 or width % abi.ROW_ALIGN:
         return False
     if producer.action == Kind.ATTEND and producer.layer:
-        return not abi.Attention.from_address(producer.layer).head_dim % (2 * abi.MAX_LANES)
+        return not abi.Attention.from_address(producer.layer).value_dim % (2 * abi.MAX_LANES)
     # Quantized matrices have tiles of another height.
     return producer.action == Kind.MATMUL and _matrix(producer).format < Format.BYTES
 

@@ -16,6 +16,7 @@ from tokenmill.backends.cuda.encoder import PackedAttention, encode
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
+from tokenmill.backends.cuda.kernels.per_head import multiply_heads
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.layers import (
     Cache,
@@ -52,6 +53,7 @@ from tokenmill.backends.protocol import (
     Mamba2Spec,
     Norm,
     NormWeights,
+    PerHeadLinear,
     RecurrentSpec,
     Rotary,
     ShortConvSpec,
@@ -123,6 +125,18 @@ class CudaBackend:
         self._add(trials.of_dense(layer))
         return layer
 
+    def per_head_linear(
+        self, weights: Sequence[AnyWeight], num_passed: int = 0, num_after: int = 0
+    ) -> PerHeadLinear:
+        """Keeps any format in 16 bits."""
+        device = self._device
+        stack = device.upload(
+            torch.stack([each.dequantize() for each in weights]), device.card.dtype
+        )
+        self._add(trials.of_per_head(stack, num_passed, num_after))
+        self._add(trials.of_logit_rows(len(stack) * (num_passed + stack.shape[1]) + num_after))
+        return partial(multiply_heads, device, stack, num_passed)
+
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
         assert isinstance(layer, Dense | Head)
         adapted = LoraDense.around(layer, spec, layer.matrix.depth)
@@ -180,7 +194,7 @@ class CudaBackend:
         layer = PagedAttention(device, spec, sizes, batch_invariant, share, is_writer)
         self._attentions.append(layer)
         self._add(trials.of_attention(layer))
-        self._add(trials.of_logit_rows(spec.num_heads * spec.head_dim))
+        self._add(trials.of_logit_rows(spec.num_heads * spec.value_dim))
         return layer
 
     def fill_cache(self, layer: Attention, qkv: Tensor, step: Step) -> None:

@@ -57,7 +57,8 @@ REPLICATE_CARDS = {
 class Sizes:
     limits: StepLimits
     split_keys: int = 128
-    """Attention sums keys in splits of at most this many positions. Part of the arithmetic."""
+    """Attention sums keys in splits of at most this many positions, and latents in splits of
+    twice as many. Part of the arithmetic."""
     longest_decode: int = 256
     """Up to this many rows of a sequence take attention's decode tile. So few would not fill the
     card with the prefill tile, and steps that only decode need not launch it. A scan's

@@ -88,7 +88,7 @@ class LayerChecks:
         device, sizes, layer = self._device, self._sizes, trial.layer
         spec, max_tokens = layer.spec, sizes.limits.max_tokens
         num_last = min(sizes.longest_decode + 1, max_tokens)
-        length = min(spec.window or 0, _LONGEST_WINDOW) + layer.tiles.decode.depth + num_last
+        length = min(spec.window or 0, _LONGEST_WINDOW) + layer.planner.split_keys + num_last
         for table in (spec.rotary.cos if spec.rotary else None, spec.query_scales):
             length = length if table is None else min(length, len(table))
         # Scores get a spread of 2. Real gains can make them so sharp that rounding decides.
@@ -96,9 +96,11 @@ class LayerChecks:
         gain = device.upload(torch.linspace(0.5, 1.5, spec.head_dim) * spread)
 
         def made_up(norm: NormWeights | None) -> NormWeights | None:
-            return norm and replace(norm, weight=gain)
+            return norm and replace(norm, weight=gain[: len(norm.weight)])
 
         spec = replace(spec, query_norm=made_up(spec.query_norm), key_norm=made_up(spec.key_norm))
+        if spec.latent_dim:
+            spec = replace(spec, value_norm=made_up(spec.value_norm))
         cache, _memory = own_cache(self._device, layer.cache, pages_for(length))
         layer = replace(layer, spec=spec, cache=cache)
         x = self._rounded(noise(length, trial.width) * spread)

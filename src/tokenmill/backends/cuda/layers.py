@@ -89,7 +89,8 @@ class Cache:
         if isinstance(spec, RecurrentSpec):
             return cls("states", shape_of(spec).slot_size, torch.float32, cell)
         is_int8 = spec.kv_cache_dtype == torch.int8
-        size = spec.num_kv_heads * 2 * PAGE_SIZE * (spec.head_dim + 4 * is_int8)
+        num_vectors = 1 if spec.latent_dim else 2 * spec.num_kv_heads
+        size = num_vectors * PAGE_SIZE * (spec.head_dim + 4 * is_int8)
         pool: Pool = "window_pages" if spec.window else "pages"
         return cls(pool, size, torch.uint8 if is_int8 else device.card.dtype, cell)
 

@@ -30,13 +30,15 @@ class Tiles:
     group, for some rows."""
 
     decode: Candidate
-    """Its depth is the length of a split."""
+    """Its depth is the length of a split, except on latents."""
     prefill: Candidate | None
     """None where the decode tile serves prompts too."""
     dims: int
 
 
 def tiles_for(device: Device, sizes: Sizes, spec: AttentionSpec, batch_invariant: bool) -> Tiles:
+    if spec.latent_dim:
+        return _latent_tiles(device, sizes, spec, batch_invariant)
     card, dims = device.card, max(16, 1 << (spec.head_dim - 1).bit_length())
     heads = str(min(max(128, dims), 512))
     if spec.kv_cache_dtype == torch.int8:
@@ -67,6 +69,23 @@ def tiles_for(device: Device, sizes: Sizes, spec: AttentionSpec, batch_invariant
     decode = device.choose(f"decode {heads}", 1, may_decode)
     prefill = device.choose(f"prefill {heads}", sizes.limits.max_tokens, may_prefill)
     return Tiles(fitted(decode), None if prefill.method == "decode" else fitted(prefill), dims)
+
+
+def _latent_tiles(
+    device: Device, sizes: Sizes, spec: AttentionSpec, batch_invariant: bool
+) -> Tiles:
+    def may_prefill(tile: Candidate) -> bool:
+        return tile.method == "decode" or not batch_invariant
+
+    decode = device.choose("decode latent", 1, lambda tile: tile.rows < 2 * max(16, spec.num_heads))
+    prefill = device.choose("prefill latent", sizes.limits.max_tokens, may_prefill)
+    return Tiles(decode, None if prefill.method == "decode" else prefill, spec.latent_dim)
+
+
+def group_in(spec: AttentionSpec, tile: Candidate) -> int:
+    """How many heads of a row a program takes. More may share a latent than a tile can hold."""
+    sharing = spec.num_heads // spec.num_kv_heads
+    return next(count for count in range(min(sharing, tile.rows), 0, -1) if sharing % count == 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,14 +184,14 @@ class TaskPlanner:
 
 def planner_for(card: Card, sizes: Sizes, spec: AttentionSpec, tiles: Tiles) -> TaskPlanner:
     """Layers with equal planners share one table of tasks."""
-    group = spec.num_heads // spec.num_kv_heads
+    group, prefill = group_in(spec, tiles.decode), tiles.prefill
     num_programs = _PROGRAMS_PER_MULTIPROCESSOR * card.num_multiprocessors
     return TaskPlanner(
-        split_keys=tiles.decode.depth,
+        split_keys=2 * sizes.split_keys if spec.latent_dim else tiles.decode.depth,
         decode_rows=tiles.decode.rows // group,
-        prefill_rows=tiles.prefill.rows // group if tiles.prefill else 1,
-        longest_decode=sizes.longest_decode if tiles.prefill else sizes.limits.max_tokens,
-        tasks_to_fill_card=-(-num_programs // spec.num_kv_heads),
+        prefill_rows=prefill.rows // group_in(spec, prefill) if prefill else 1,
+        longest_decode=sizes.longest_decode if prefill else sizes.limits.max_tokens,
+        tasks_to_fill_card=-(-num_programs * group // spec.num_heads),
     )
 
 

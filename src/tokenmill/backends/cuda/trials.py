@@ -17,6 +17,7 @@ from torch import Tensor
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.encoder import PackedAttention
 from tokenmill.backends.cuda.experts import RoutedExperts
+from tokenmill.backends.cuda.kernels import per_head
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
@@ -41,7 +42,7 @@ from tokenmill.backends.protocol import (
 )
 from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.reference.rows import ACTIVATIONS, activate, route, soft_cap
+from tokenmill.backends.reference.rows import ACTIVATIONS, activate, multiply_heads, route, soft_cap
 from tokenmill.backends.step import PAGE_SIZE, Batch
 
 _NEAR_TIE = 1e-3
@@ -103,6 +104,22 @@ def of_dense(layer: Dense) -> Trial:
         matrix.depth,
         lambda device, x, step: [replace(layer, device=device)(x)],
         lambda x, batch: [_activate(matrix.multiply_in_float32(x), layer.activation, layer.gated)],
+    )
+
+
+def of_per_head(weights: Tensor, num_passed: int, num_after: int) -> Trial:
+    num_heads, width, depth = weights.shape
+    size = num_heads * (num_passed + depth)
+
+    def parts(x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x[:, :size].contiguous(), x[:, size:].clone() if num_after else None
+
+    return RowwiseTrial(
+        f"the linear layer of {num_heads} heads from {depth} to {width}",
+        (num_passed, num_after),
+        size + num_after,
+        lambda device, x, step: [per_head.multiply_heads(device, weights, num_passed, *parts(x))],
+        lambda x, batch: [multiply_heads(weights.float(), num_passed, *parts(x))],
     )
 
 
@@ -363,9 +380,9 @@ def of_attention(layer: PagedAttention) -> Trial:
             (spec.num_kv_heads, spec.scale, spec.soft_cap, norms, layer.cache.dtype),
             rotary and (rotary.cos.shape, rotary.axes is None),
             (spec.sinks is None, spec.query_scales is None, spec.is_bidirectional, layer.is_writer),
-            spec.skips_first,
+            (spec.skips_first, spec.latent_dim),
         ),
-        (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
+        spec.num_inputs,
         launch,
         layer,
         needs=Needs((layer.planner,), has_windows=bool(spec.window)),
@@ -402,7 +419,7 @@ def of_packed_attention(layer: PackedAttention) -> Trial:
     return PackedAttentionTrial(
         f"an encoder's attention with {spec.num_heads} heads of {spec.head_dim}",
         spec.window,  # An encoder's layers differ in nothing else.
-        (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
+        spec.num_inputs,
         lambda device, x, step: [replace(layer, device=device)(x, step)],
         layer,
         needs=Needs(has_states=True),  # Such a step has the table of sequences.

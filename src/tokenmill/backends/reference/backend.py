@@ -32,6 +32,7 @@ from tokenmill.backends.protocol import (
     LoraSpec,
     Norm,
     NormWeights,
+    PerHeadLinear,
     RecurrentSpec,
 )
 from tokenmill.backends.reference.mixers import (
@@ -50,6 +51,7 @@ from tokenmill.backends.reference.rows import (
     Matrix,
     RoutedExperts,
     TokenEmbedding,
+    multiply_heads,
     normalize,
 )
 from tokenmill.backends.reference.step import Step
@@ -107,6 +109,12 @@ class ReferenceBackend:
     def gated_linear(self, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Linear:
         parts = [Matrix(gate, self.device), Matrix(up, self.device)]
         return Dense(parts, activation=activation, is_gated=True)
+
+    def per_head_linear(
+        self, weights: Sequence[AnyWeight], num_passed: int = 0, num_after: int = 0
+    ) -> PerHeadLinear:
+        stack = torch.stack([Matrix(each, self.device)[:] for each in weights])
+        return partial(multiply_heads, stack, num_passed)
 
     def lora(self, layer: Linear, spec: LoraSpec) -> LoraLinear:
         assert isinstance(layer, Dense | Head)

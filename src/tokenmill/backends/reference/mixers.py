@@ -12,7 +12,7 @@ SCORES_AT_ONCE = 1 << 24
 
 
 class KVCache:
-    """`[keys or values, slot, head, dimension]`."""
+    """`[keys or values, slot, head, dimension]`. A latent layer has only keys."""
 
     def __init__(self, spec: AttentionSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.has_window = spec.window is not None
@@ -20,11 +20,12 @@ class KVCache:
         self._head = (spec.num_kv_heads, spec.head_dim)
         self._dtype, self._device = torch.int8 if self._is_int8 else dtype, device
         head_bytes = spec.head_dim * self._dtype.itemsize + 4 * self._is_int8
-        self.token_bytes = 2 * spec.num_kv_heads * head_bytes
+        self._num_parts = 1 if spec.latent_dim else 2
+        self.token_bytes = self._num_parts * spec.num_kv_heads * head_bytes
         self.allocate(0)
 
     def allocate(self, num_slots: int) -> None:
-        shape = (2, num_slots, *self._head)
+        shape = (self._num_parts, num_slots, *self._head)
         self._values = torch.empty(shape, dtype=self._dtype, device=self._device)
         self._scales = torch.empty((*shape[:3], int(self._is_int8)), device=self._device)
 
@@ -55,6 +56,10 @@ class AttentionHeads:
 
     def keys_and_values(self, heads: Tensor, positions: Tensor, by_axis: Tensor | None) -> Tensor:
         spec = self.spec
+        if spec.latent_dim:
+            key = self._rotate(heads[:, spec.num_heads :], positions, by_axis)
+            turned, latent = key.tensor_split([-spec.latent_dim], dim=2)
+            return torch.cat([turned, self._normalize(latent, spec.value_norm)], dim=2)[None]
         keys, values = heads[:, spec.num_heads :].split(spec.num_kv_heads, dim=1)
         keys = self._rotate(self._normalize(keys, spec.key_norm), positions, by_axis)
         return torch.stack([keys, self._normalize(values, spec.value_norm)])
@@ -114,7 +119,8 @@ class PagedAttention(AttentionHeads):
             position = int(step.batch.positions[start])
             oldest = max(0, position + 1 - spec.window) if spec.window else 0
             length = position + end - start
-            keys, values = self.cache.read(slots[oldest:length])
+            cached = self.cache.read(slots[oldest:length])
+            keys, values = cached[0], cached[-1, ..., -spec.value_dim :]
             seen = torch.arange(oldest, length, device=x.device)
             size = max(1, SCORES_AT_ONCE // (len(seen) * spec.num_heads))
             for first in range(start, end, size):

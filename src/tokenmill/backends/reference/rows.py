@@ -44,6 +44,14 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
+def multiply_heads(weights: Tensor, num_passed: int, x: Tensor, after: Tensor | None) -> Tensor:
+    """`weights` are `[head, out, in]`."""
+    heads = x.unflatten(1, (len(weights), -1))
+    products = torch.einsum("rhi,hoi->rho", heads[..., num_passed:].to(weights.dtype), weights)
+    result = torch.cat([heads[..., :num_passed], products], dim=2).flatten(1)
+    return result if after is None else torch.cat([result, after], dim=1)
+
+
 class Matrix:
     """A weight of `[out, in]`; in int8, with one scale for each output. Others are widened."""
 

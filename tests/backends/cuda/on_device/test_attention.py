@@ -36,6 +36,7 @@ def norm(size, seed):
 
 
 LLAMA = AttentionSpec(8, 2, 128, 128**-0.5, rotary(64))
+LATENT = AttentionSpec(5, 1, 76, 0.12, rotary(6), value_norm=norm(64, 5), latent_dim=64)
 SPECS = {
     "grouped": (90, LLAMA),
     "no rotation": (80, AttentionSpec(2, 2, 64, 0.125)),
@@ -50,6 +51,19 @@ SPECS = {
         90,
         AttentionSpec(8, 1, 64, 0.1, window=20, kv_cache_dtype=torch.int8, sinks=exact(8) + 2),
     ),
+    "latent": (90, LATENT),
+    "latent, more heads than lanes": (80, replace(LATENT, num_heads=36)),
+    "latent in float16": (
+        75,
+        replace(
+            LATENT,
+            head_dim=576,
+            rotary=rotary(32),
+            value_norm=norm(512, 5),
+            latent_dim=512,
+            scale=0.04,
+        ),
+    ),
     "widest, value norm, query scales": (
         89,
         AttentionSpec(
@@ -62,7 +76,7 @@ SPECS = {
 
 
 def layer_of(spec):
-    widths = [(spec.num_heads + more) * spec.head_dim for more in (2 * spec.num_kv_heads, 0)]
+    widths = [spec.num_inputs, spec.num_heads * spec.value_dim]
     return (lambda backend: backend.attention(spec)), widths
 
 
@@ -71,7 +85,10 @@ def inputs_for(widths, lengths):
 
 
 @pytest.mark.parametrize(
-    "name", cases(SPECS, "window, cap and norms", "sinks, int8", "widest, value norm, query scales")
+    "name",
+    cases(
+        SPECS, "window, cap and norms", "sinks, int8", "widest, value norm, query scales", "latent"
+    ),
 )
 def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
     capability, spec = SPECS[name]
@@ -95,6 +112,7 @@ def test_prompts_and_outputs_in_one_step_match_the_reference(new_backend, name):
         (90, {}),
         slow_case(90, {"window": LONG + 7, "kv_cache_dtype": torch.int8, "sinks": exact(4) + 2}),
         slow_case(80, {"window": 9}),
+        slow_case(80, {"head_dim": 192, "value_norm": norm(64, 5), "latent_dim": 64}),
     ],
 )
 def test_a_row_has_the_same_bits_however_its_step_is_made_up(new_backend, capability, changes):

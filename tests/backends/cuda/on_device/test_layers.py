@@ -194,3 +194,13 @@ def test_embeddings(new_backend, tied, kind):
         run(ReferenceBackend(), "float"),
         INT8_TOLERANCE if kind == "int8" else 0.01,
     )
+
+
+def test_each_head_has_its_own_matrix(new_backend):
+    weights, x = [weight(seed, outputs=96) for seed in range(2)], exact(5, 2 * (WIDTH + 6))
+
+    def build(backend):
+        layer = backend.per_head_linear(weights, num_passed=6, num_after=x.shape[1])
+        return lambda x, step: layer(x, x)
+
+    check(new_backend(), build, (x.shape[1], 2 * (96 + 6) + x.shape[1]), x)

@@ -47,7 +47,9 @@ from tokenmill.backends.step import packed_batch
 from tokenmill.weights.weight import Weight
 
 _HIDDEN_SIZE, _VOCAB_SIZE, _CONTEXT_LENGTH = 4096, 151936, 2048
-PRODUCTS = ("_attend", "_matmul", "_grouped_matmul", "_solve_chunks", "_recur_in_chunks")
+LATENT_PRODUCTS = ("attend_to_latents", "_multiply_heads")
+_MIXERS = ("_attend", "_solve_chunks", "_recur_in_chunks", *LATENT_PRODUCTS)
+PRODUCTS = ("_matmul", "_grouped_matmul", *_MIXERS)
 PRODUCTS_ONLY = (80, 89)
 """Only the products differ much between cards, and the other four compile everything."""
 PACKED_FORMATS = {75: "W4A16", 80: "IQ4_XS", 89: "AWQ", 90: "Q5_K", 100: "NVFP4", 120: "FP8-block"}
@@ -194,10 +196,24 @@ def _prepare_mixer(device, make, width, **options):
         layer(device.empty(len(step.rows), width), step)
         return device.empty(len(step.logit_rows), _VOCAB_SIZE, dtype=torch.float32)
 
-    device.wanted = wanted or ("_attend", "_solve_chunks", "_recur_in_chunks")
+    device.wanted = wanted or (*_MIXERS, "_cache_latent")
     backend.compile(forward, 1, _CONTEXT_LENGTH)
     backend.close()
     device.wanted = wanted
+
+
+def _prepare_latents(device):
+    """DeepSeek V3's heads on one rank of eight, and GLM-4.7-Flash's."""
+    norm, rotary = NormWeights(torch.ones(512), 1e-6), Rotary(*torch.zeros(2, _CONTEXT_LENGTH, 32))
+
+    def make(backend, count):
+        absorb = backend.per_head_linear([Weight(torch.zeros(512, 128))] * count, 64, 576)
+        spec = AttentionSpec(count, 1, 576, 0.1, rotary, value_norm=norm, latent_dim=512)
+        attend = backend.attention(spec)
+        return lambda x, step: attend(absorb(x, device.empty(len(x), 576)), step)
+
+    for count in (16, 20)[: 1 + RUNS_SLOW]:
+        _prepare_mixer(device, partial(make, count=count), count * 192)
 
 
 def _untouched(device, kind, width, depth):
@@ -316,6 +332,7 @@ def compile_for(card, formats):
     for spec in attention_specs(card):
         _prepare_every_layer(device, spec)
     _prepare_mixer(device, _recurrent_layers, 1)
+    _prepare_latents(device)
     _multiply_quickly(device)
     invariant = device.launched = set()
     for spec in attention_specs(card):

@@ -14,9 +14,9 @@
 // Those before OP_MATMUL work a row at a time.
 enum {
     OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN, OP_KEEP, OP_RECALL,
-    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_RECUR, OP_SAMPLE, OP_PACKED
+    OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_RECUR, OP_SAMPLE, OP_PACKED, OP_HEADS
 };
-enum { CACHE_FP16, CACHE_BF16, CACHE_INT8 };
+enum { CACHE_FP16, CACHE_BF16, CACHE_INT8, CACHE_LATENT };
 enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_GIVEN };
 
 // See matrix.h.
@@ -58,8 +58,8 @@ typedef struct {
 
 typedef struct {
     int32_t num_heads, num_kv_heads, head_dim, window, num_rotary_pairs, cache_type;
-    // Numbers kept for each key and each value: head_dim, padded.
-    int32_t key_width, value_width;
+    // Numbers kept for each key and each value: head_dim and value_dim, padded.
+    int32_t value_dim, key_width, value_width;
     // What one head takes of a page.
     int32_t head_bytes;
     // A layer that shares an earlier one's cache is given only queries.
@@ -90,6 +90,11 @@ typedef struct {
     const Norm *norm;
     PoolPart pool;
 } Recurrent;
+
+typedef struct {
+    const Matrix *const *matrices;
+    int32_t num_heads, num_passed;
+} PerHead;
 
 // `up` is null if `gate` is a gated matrix, which holds both, or the up of an expert with no gate.
 typedef struct {

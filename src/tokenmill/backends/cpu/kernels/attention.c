@@ -13,9 +13,9 @@
 typedef struct {
     const Attention *layer;
     Call call;
-    int group, num_jobs;
+    int group, job_queries, num_jobs;
     // For each sequence, its first block of queries. A block has one job for each KV head.
-    const int32_t *first_blocks;
+    int32_t *first_blocks;
     // When jobs are split: tasks for each, and the most queries in any.
     int num_tiles, max_queries;
 } Plan;
@@ -56,8 +56,8 @@ static Job find_job(const Plan *plan, int index) {
     int sequence = owner_of(plan->first_blocks, step->num_sequences, block);
     Job job = {.head = index % plan->layer->num_kv_heads, .first_row = step->row_starts[sequence]};
     int all_queries = (step->row_starts[sequence + 1] - job.first_row) * plan->group;
-    job.first_query = (block - plan->first_blocks[sequence]) * JOB_QUERIES;
-    job.num_queries = MIN(JOB_QUERIES, all_queries - job.first_query);
+    job.first_query = (block - plan->first_blocks[sequence]) * plan->job_queries;
+    job.num_queries = MIN(plan->job_queries, all_queries - job.first_query);
     job.first_position = step->positions[job.first_row];
     int last_row = job.first_row + (job.first_query + job.num_queries - 1) / plan->group;
     int earliest = job.first_position + job.first_query / plan->group;
@@ -114,6 +114,7 @@ static void attend_job_tile(const Plan *plan, const Job *job, int index, int til
             widen_tile(layer, &keys, (float *)(scratch + results_bytes(layer)));
         QueryTile queries;
         queries.count = MIN(QUERY_TILE, job->num_queries - base);
+        queries.nth = base / QUERY_TILE, queries.num_tiles = ceil_div(job->num_queries, QUERY_TILE);
         for (int q = 0; q < queries.count; q++, advance(plan, &cursor)) {
             int row = job->first_row + cursor.token, head = job->head * plan->group + cursor.member;
             int position = job->first_position + cursor.token;
@@ -125,7 +126,7 @@ static void attend_job_tile(const Plan *plan, const Job *job, int index, int til
         }
         float *results = partials + base * partial_floats(layer);
         if (queries.first[0] < queries.end[queries.count - 1])
-            attend_tile(layer, &queries, &keys, base ? NULL : &next, results);
+            attend_tile(layer, &queries, &keys, &next, results);
         else memset(results, 0, queries.count * partial_floats(layer) * sizeof *results);
     }
 }
@@ -152,7 +153,7 @@ static void merge(const Attention *layer, int num_queries, float *totals, const 
 static void write_results(const Plan *plan, const Job *job, const float *totals) {
     const Attention *layer = plan->layer;
     Rows rows = plan->call.op->out;
-    int size = layer->head_dim;
+    int size = layer->value_dim;
     int height = rows.encoded_for ? tile_height(rows.encoded_for, plan->call.num_rows) : 0;
     Cursor cursor = first_of(plan, job);
     const float *end = totals + job->num_queries * partial_floats(layer);
@@ -204,13 +205,17 @@ static void run_split_tile(const void *work, int task, int thread) {
     attend_job_tile(plan, &job, index, tile, thread, stored_partials(plan, task));
 }
 
-static void merge_split_job(const void *work, int index, int thread) {
+static int merges_per_job(const Plan *plan) { return ceil_div(plan->max_queries, QUERY_TILE); }
+
+static void merge_split_queries(const void *work, int task, int thread) {
     const Plan *plan = work;
+    int index = task / merges_per_job(plan), base = task % merges_per_job(plan) * QUERY_TILE;
     Job job = find_job(plan, index);
-    int first_task = index * plan->num_tiles;
-    float *totals = stored_partials(plan, first_task);
+    job.first_query += base, job.num_queries = MIN(QUERY_TILE, job.num_queries - base);
+    int first_task = index * plan->num_tiles, at = base * partial_floats(plan->layer);
+    float *totals = stored_partials(plan, first_task) + at;
     for (int tile = 1; tile < job.end_tile - job.first_tile; tile++)
-        merge(plan->layer, job.num_queries, totals, stored_partials(plan, first_task + tile));
+        merge(plan->layer, job.num_queries, totals, stored_partials(plan, first_task + tile) + at);
     write_results(plan, &job, totals);
 }
 
@@ -226,27 +231,34 @@ static bool plan_split(Plan *plan) {
     return plan->num_tiles > 1 && plan->num_jobs * floats <= MAX_PARTIAL_FLOATS;
 }
 
-void attend(const Call *call) {
-    const Attention *layer = call->op->layer;
-    const Step *step = call->step;
-    int32_t first_blocks[step->num_sequences];
-    Plan plan = {.layer = layer, .call = *call, .first_blocks = first_blocks};
-    plan.group = layer->num_heads / layer->num_kv_heads;
+static void plan_jobs(Plan *plan, int job_queries) {
+    const Step *step = plan->call.step;
     int num_blocks = 0;
     for (int sequence = 0; sequence < step->num_sequences; sequence++) {
-        first_blocks[sequence] = num_blocks;
+        plan->first_blocks[sequence] = num_blocks;
         int num_rows = step->row_starts[sequence + 1] - step->row_starts[sequence];
-        num_blocks += ceil_div(num_rows * plan.group, JOB_QUERIES);
+        num_blocks += ceil_div(num_rows * plan->group, job_queries);
     }
-    plan.num_jobs = num_blocks * layer->num_kv_heads;
+    plan->job_queries = job_queries, plan->num_jobs = num_blocks * plan->layer->num_kv_heads;
+}
+
+void attend(const Call *call) {
+    const Attention *layer = call->op->layer;
+    int32_t first_blocks[call->step->num_sequences];
+    Plan plan = {.layer = layer, .call = *call, .first_blocks = first_blocks};
+    plan.group = layer->num_heads / layer->num_kv_heads;
+    plan_jobs(&plan, JOB_QUERIES);
 
     Pool *pool = call->runtime->pool;
     if (plan_split(&plan)) {
         pool_run(pool, run_split_tile, &plan, plan.num_jobs * plan.num_tiles);
-        pool_run(pool, merge_split_job, &plan, plan.num_jobs);
-    } else {
-        pool_run(pool, run_job, &plan, plan.num_jobs);
+        pool_run(pool, merge_split_queries, &plan, plan.num_jobs * merges_per_job(&plan));
+        return;
     }
+    // With one tile of keys, or no room for the results of all, the threads share out the queries.
+    while (plan.num_jobs < call->runtime->num_threads && plan.job_queries > QUERY_TILE)
+        plan_jobs(&plan, plan.job_queries / 2);
+    pool_run(pool, run_job, &plan, plan.num_jobs);
 }
 
 int64_t attention_scratch_bytes(const Attention *layer) {

@@ -20,7 +20,8 @@ typedef struct {
 
 typedef struct {
     const uint32_t *words[QUERY_TILE];
-    int count;
+    // It is the `nth` of `num_tiles` that read these keys.
+    int count, nth, num_tiles;
     // The keys that each query sees, counted from the tile's start. Both rise with the query.
     int first[QUERY_TILE], end[QUERY_TILE];
 } QueryTile;
@@ -29,7 +30,8 @@ typedef struct {
 // the score that the weights are relative to. The sum is 0 for a query that saw no key.
 INLINE int partial_floats(const Attention *layer) { return layer->value_width + 2 * LANES; }
 
-// Writes one partial result for each query. `next` is prefetched meanwhile, unless it is null.
+// Writes one partial result for each query. `next` is prefetched meanwhile: by the first tile of
+// queries, or in a latent layer, which has many for each token, by all in turn.
 void attend_tile(const Attention *layer, const QueryTile *queries, const KeyTile *keys,
                  const KeyTile *next, float *partials);
 // Moves a tile in fp16 to `floats`, which takes twice its pages' bytes. No result changes.

@@ -21,10 +21,11 @@ INLINE Floats load_int8_units(const char *from) {
 
 INLINE Floats load_units(int type, const char *from) {
     if (type == CACHE_INT8) return load_int8_units(from);
-    return type == CACHE_FP16 ? load_fp16(from) : load(from);
+    return is_fp16(type) ? load_fp16(from) : load(from);
 }
 
 INLINE int values_at(int type, const Attention *layer) {
+    if (type == CACHE_LATENT) return 2 * (layer->head_dim - layer->value_dim);
     return keys_bytes(layer) << (type == CACHE_WIDENED);
 }
 
@@ -81,6 +82,48 @@ INLINE void score_keys(int type, int count, const Attention *layer, const QueryT
     }
 }
 
+// Lane `i` gets the sum of the lanes of vector `i`, which are added alike for every `i`.
+INLINE Floats sum_each(Floats x[SPAN]) {
+    UNROLL for (int distance = 1; distance < SPAN; distance *= 2)
+        UNROLL for (int v = 0; v < SPAN; v += 2 * distance) {
+            Ints is_second = (lane_ids() & distance) != 0;
+            Floats others = swap_lanes(choose(is_second, x[v], x[v + distance]), distance);
+            x[v] = choose(is_second, x[v + distance], x[v]) + others;
+        }
+    UNROLL for (int distance = SPAN; distance < LANES; distance *= 2)
+        x[0] += swap_lanes(x[0], distance);
+    return x[0];
+}
+
+// Latents lie as values do, so the lanes take dimensions. A key is long enough to pay for their sum.
+INLINE void score_latents(int type, int count, const Attention *layer, const QueryTile *queries,
+                          const KeyTile *tile, const KeyTile *next, int end, Scores scores) {
+    const int64_t width = layer->key_width, bytes = unit_bytes(type);
+    const int64_t step = ceil_div(SPAN_WIDTH * bytes, queries->num_tiles);
+    for (int key = 0; key < end; key += SPAN) {
+        int64_t offset = key % PAGE_SIZE * width * bytes;
+        const char *keys = tile->pages[key / PAGE_SIZE] + offset;
+        uintptr_t ahead = (uintptr_t)next->pages[key / PAGE_SIZE] + offset;
+        ahead += queries->nth * step * (width / LANES);
+        Floats sums[QUERY_TILE][SPAN] = {0};
+        for (int64_t at = 0; at < width; at += LANES, ahead += step) {
+            Floats units[SPAN];
+            UNROLL for (int v = 0; v < SPAN; v++)
+                units[v] = load_units(type, keys + (v * width + at) * bytes);
+            prefetch(ahead);
+            UNROLL for (int q = 0; q < count; q++) {
+                Floats query = load(queries->words[q] + at);
+                UNROLL for (int v = 0; v < SPAN; v++)
+                    sums[q][v] = mul_add(units[v], query, sums[q][v]);
+            }
+        }
+        UNROLL for (int q = 0; q < count; q++) {
+            Floats totals = sum_each(sums[q]);
+            memcpy(scores[q] + key, &totals, SPAN * sizeof(float));
+        }
+    }
+}
+
 // Turns scores from `start` to `stop` into weights, in place; hidden keys get exactly 0.
 INLINE void weigh(int type, const Attention *layer, const KeyTile *tile, float *scores, int start,
                   int stop, int first, int end, float *totals) {
@@ -119,7 +162,8 @@ INLINE void sum_values(int type, int count, const Attention *layer, Scores weigh
                        Turn *turn, float *partials) {
     Floats sums[QUERY_TILE][SPAN] = {0};
     int bytes = unit_bytes(type), page_units = PAGE_SIZE / unit_numbers(type);
-    int64_t stride = layer->value_width * bytes, end_unit = ceil_div(end, unit_numbers(type));
+    int64_t stride = (type == CACHE_LATENT ? layer->key_width : layer->value_width) * bytes;
+    int64_t end_unit = ceil_div(end, unit_numbers(type));
     for (int page = start / PAGE_SIZE; page * PAGE_SIZE < end; page++) {
         const char *values = tile->pages[page] + values_at(type, layer) + dimension * bytes;
         // Each span of dimensions prefetches its own stretch of the next keys.
@@ -162,10 +206,12 @@ INLINE void attend_in_format(int type, const Attention *layer, const QueryTile *
     int start = queries->first[0] / MAX(SPAN_WIDTH, PAGE_SIZE) * MAX(SPAN_WIDTH, PAGE_SIZE);
     int stop = ceil_div(end, 2 * LANES) * 2 * LANES;
 
+    if (type == CACHE_LATENT) FOR_COUNT(score_latents, type, layer, queries, keys, next, end, scores)
+    if (type == CACHE_LATENT || queries->nth) next = NULL;
     // While it reads keys it prefetches their values, and while it reads those, the next keys.
     int ahead = next ? keys_bytes(layer) : 0;
     Turn turn = {next, next ? next->first_page : 0};
-    for (int at = start; at < stop; at += SPAN_WIDTH)
+    for (int at = start; type != CACHE_LATENT && at < stop; at += SPAN_WIDTH)
         FOR_COUNT(score_keys, type, layer, queries, keys, at, ahead, &turn, scores)
     for (int q = 0; q < queries->count; q++)
         weigh(type, layer, keys, scores[q], start, stop, MIN(queries->first[q], stop),
@@ -186,6 +232,8 @@ void attend_tile(const Attention *layer, const QueryTile *queries, const KeyTile
         attend_in_format(CACHE_WIDENED, layer, queries, keys, NULL, partials);
     else if (type == CACHE_FP16) attend_in_format(CACHE_FP16, layer, queries, keys, next, partials);
     else if (type == CACHE_INT8) attend_in_format(CACHE_INT8, layer, queries, keys, next, partials);
+    else if (type == CACHE_LATENT)
+        attend_in_format(CACHE_LATENT, layer, queries, keys, next, partials);
     else if (HAS_BF16) attend_in_format(CACHE_BF16, layer, queries, keys, next, partials);
 }
 

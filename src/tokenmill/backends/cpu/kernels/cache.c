@@ -96,7 +96,7 @@ static float narrow(const Attention *layer, float *x) {
     if (type == CACHE_INT8) return narrow_int8(x, width);
     for (int at = 0; type == CACHE_BF16 && at < width; at += 2 * LANES)
         store(x + at / 2, narrow_bf16(load(x + at), load(x + at + LANES)));
-    for (int at = 0; type == CACHE_FP16 && at < width; at += LANES) {
+    for (int at = 0; is_fp16(type) && at < width; at += LANES) {
         Floats within = smaller(splat(FP16_MAX), larger(splat(-FP16_MAX), load(x + at)));
         Halves halves = narrow_fp16(within);
         memcpy(x + at / 2, &halves, sizeof halves);
@@ -148,6 +148,14 @@ static void write_keys_and_values(const Call *call, int row, Angles angles, char
     const float *values = keys + layer->num_kv_heads * size;
     float *x = (float *)scratch;
 
+    if (type == CACHE_LATENT) {
+        float *latent = x + size - layer->value_dim;
+        take_rotated(layer, NULL, keys, angles, x);
+        normalize(layer->value_norm, latent, latent, layer->value_dim);
+        narrow(layer, x);
+        memcpy(keys_of(layer, page, 0) + slot * 2 * layer->key_width, x, 2 * layer->key_width);
+        return;
+    }
     for (int head = 0; head < layer->num_kv_heads; head++) {
         char *cached = keys_of(layer, page, head);
         take_rotated(layer, layer->key_norm, keys + head * size, angles, x);

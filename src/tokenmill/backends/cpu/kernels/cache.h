@@ -4,6 +4,7 @@
 // multiplies: one fp16 or int8 number, or two bf16 numbers. Keys are [unit of dimensions][slot],
 // so a vector of them gives the scores of several slots. Values are [unit of slots][dimension].
 // In int8, the scales of the slots' keys follow, and then those of their values.
+// A latent page is only [slot][dimension] in fp16: a slot's key, which ends in its value.
 #pragma once
 
 #include "runtime.h"
@@ -12,7 +13,8 @@
 #define CACHE_WIDENED (-1)
 
 INLINE int unit_numbers(int type) { return type == CACHE_BF16 ? 2 : 1; }
-INLINE int unit_bytes(int type) { return type == CACHE_INT8 ? 1 : type == CACHE_FP16 ? 2 : 4; }
+INLINE bool is_fp16(int type) { return type == CACHE_FP16 || type == CACHE_LATENT; }
+INLINE int unit_bytes(int type) { return type == CACHE_INT8 ? 1 : is_fp16(type) ? 2 : 4; }
 
 INLINE int keys_bytes(const Attention *layer) {
     return PAGE_SIZE * layer->key_width * (layer->cache_type == CACHE_INT8 ? 1 : 2);

@@ -69,6 +69,7 @@ EXPORT void tokenmill_run(const Runtime *runtime, const Op *ops, int num_ops, co
         else if (op->kind == OP_LORA) lora(&call, is_adapted, rescalings);
         else if (op->kind == OP_EXPERTS) experts(&call);
         else if (op->kind == OP_RECUR) recur(&call);
+        else if (op->kind == OP_HEADS) multiply_heads(&call);
         else if (op->kind == OP_ATTEND) attend(&call);
         else if (op->kind == OP_SAMPLE) sample(&call);
         else op += run_row_ops(&call, ops + num_ops) - 1;
@@ -88,6 +89,8 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops, int 
             workspace = MAX(workspace, recurrent_workspace_bytes(op->layer, max_rows));
         }
         if (op->kind == OP_LORA) scratch = MAX(scratch, lora_scratch_bytes(op));
+        if (op->kind == OP_HEADS)
+            workspace = MAX(workspace, heads_workspace_bytes(op->layer, max_rows));
         if (op->kind == OP_EXPERTS)
             workspace = MAX(workspace, experts_workspace_bytes(op->layer, max_rows));
     }

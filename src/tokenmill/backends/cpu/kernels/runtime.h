@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-#define MAX_PARTIAL_FLOATS (4 << 20)
+#define MAX_PARTIAL_FLOATS (16 << 20)
 
 typedef struct Pool Pool;
 typedef struct Block Block;
@@ -91,6 +91,7 @@ void matmul(const Call *calls, int count);
 void lora(const Call *call, bool *is_adapted, Rescaling *rescalings);
 void experts(const Call *call);
 void recur(const Call *call);
+void multiply_heads(const Call *call);
 void attend(const Call *call);
 // For the call's number of rows from `first_row` on.
 void attend_packed(const Call *call, int first_row);
@@ -105,4 +106,5 @@ int64_t recurrent_scratch_bytes(const Recurrent *layer);
 int64_t recurrent_workspace_bytes(const Recurrent *layer, int max_rows);
 int64_t lora_scratch_bytes(const Op *op);
 int64_t experts_workspace_bytes(const Experts *layer, int max_rows);
+int64_t heads_workspace_bytes(const PerHead *layer, int max_rows);
 int64_t sample_scratch_bytes(int vocab_size);

@@ -31,6 +31,8 @@ from tokenmill.backends.cuda.kernels.common import (
     soft_cap,
 )
 from tokenmill.backends.cuda.kernels.dequantize import from_bits
+from tokenmill.backends.cuda.kernels.latent import attend_to_latents
+from tokenmill.backends.cuda.kernels.rotary import latent_shape
 from tokenmill.backends.cuda.kernels.softmax import (
     NO_SCORE,
     fold,
@@ -39,7 +41,7 @@ from tokenmill.backends.cuda.kernels.softmax import (
     nothing_seen,
     sum_in_any_order,
 )
-from tokenmill.backends.cuda.planning import TaskPlanner, Tiles
+from tokenmill.backends.cuda.planning import TaskPlanner, Tiles, group_in
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec
 
@@ -56,18 +58,37 @@ def attend(
     step: Step,
 ) -> Tensor:
     """The step's own keys and values must be in the cache. Padding rows are left unwritten."""
-    out = device.empty(*queries.shape)
-    sums = device.empty(step.max_partials, spec.num_heads, spec.head_dim, dtype=torch.float32)
+    out = device.empty(len(queries), spec.num_heads * spec.value_dim)
+    sums = device.empty(step.max_partials, spec.num_heads, spec.value_dim, dtype=torch.float32)
     scales = device.empty(step.max_partials, spec.num_heads, 2, dtype=torch.float32)
     window = min(spec.window or _NO_WINDOW, _NO_WINDOW)
     shape = {
         "NUM_HEADS": spec.num_heads,
-        "HEAD_DIM": spec.head_dim,
+        "HEAD_DIM": spec.value_dim,
         "BLOCK_DIM": tiles.dims,
         "enable_fp_fusion": False,
     }
 
-    def launch(tasks: Tensor, tile: Candidate, is_prefill: bool) -> None:
+    def on_latents(tasks: Tensor, tile: Candidate, is_prefill: bool) -> None:
+        assert spec.rotary
+        device.launch(
+            attend_to_latents,
+            (spec.num_heads // group_in(spec, tile), len(tasks)),
+            *(out, sums, scales, queries, cache_cell, tasks, step.words),
+            *(spec.rotary.cos, spec.rotary.sin),
+            SCALE=float(spec.scale),
+            GROUP=group_in(spec, tile),
+            SPLIT=planner.split_keys,
+            IS_PREFILL=is_prefill,
+            LANES=tile.rows,
+            BLOCK_KEYS=tile.depth,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            enable_fp_fusion=False,
+            **latent_shape(spec),
+        )
+
+    def on_heads(tasks: Tensor, tile: Candidate, is_prefill: bool) -> None:
         device.launch(
             _attend,
             (spec.num_kv_heads * tiles.dims // tile.outputs, len(tasks)),
@@ -91,7 +112,7 @@ def attend(
             **shape,
         )
 
-    tasks = step.tasks[planner]
+    tasks, launch = step.tasks[planner], on_latents if spec.latent_dim else on_heads
     first_prefill = len(tasks) - planner.max_prefill_tasks(len(out))
     if tiles.prefill and first_prefill < len(tasks):
         launch(tasks[first_prefill:], tiles.prefill, is_prefill=True)
@@ -101,7 +122,7 @@ def attend(
         merge_splits,
         (spec.num_heads, len(merges)),
         *(out, sums, scales, merges, spec.sinks, window),
-        SPLIT=tiles.decode.depth,
+        SPLIT=planner.split_keys,
         num_warps=max(1, tiles.dims // 64),
         **shape,
     )

@@ -13,6 +13,7 @@ from tokenmill.backends.cuda.kernels.common import (
     cache_in,
     inverse_rms,
     page_start,
+    pointer_in,
 )
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import AttentionSpec
@@ -27,6 +28,17 @@ def rotate_and_cache(
     is_writer: bool,
 ) -> Tensor:
     """Gives the queries. The tensors of `spec` are on the device."""
+    if spec.latent_dim:
+        norm, rotary = spec.value_norm, spec.rotary
+        assert norm and rotary
+        device.launch(
+            _cache_latent,
+            (len(qkv),),
+            *(cache_cell, qkv, step.rows, rotary.cos, rotary.sin, norm.weight),
+            EPS=float(norm.eps),
+            **latent_shape(spec),
+        )
+        return qkv  # Attention turns the few numbers of a query that need it, which saves a copy.
     queries = device.empty(len(qkv), spec.num_heads * spec.head_dim)
     group = spec.num_heads // spec.num_kv_heads
     block_group, block_dim = map(triton.next_power_of_2, (group, spec.head_dim))
@@ -54,6 +66,61 @@ def rotate_and_cache(
         num_warps=min(8, max(1, block_group * block_dim // 512)),
     )
     return queries
+
+
+def latent_shape(spec: AttentionSpec) -> dict[str, int]:
+    turned = spec.head_dim - spec.latent_dim
+    return {
+        "NUM_HEADS": spec.num_heads,
+        "LATENT": spec.latent_dim,
+        "PAIRS": turned // 2,
+        "BLOCK_TURNED": max(16, triton.next_power_of_2(turned)),
+    }
+
+
+@triton.jit
+def _cache_latent(
+    cache_cell: tl.tensor,
+    qk: tl.tensor,
+    rows: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    gain: tl.tensor,
+    EPS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK_TURNED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(rows + row * ROW.words + ROW.slot).to(tl.int64)
+    if slot < 0:
+        return
+    position = tl.load(rows + row * ROW.words + ROW.position)
+    key = qk + (row * (NUM_HEADS + 1) + NUM_HEADS) * (2 * PAIRS + LATENT)
+    cached = pointer_in(cache_cell, qk) + slot * (2 * PAIRS + LATENT)
+    few, dims = tl.arange(0, BLOCK_TURNED)[None, :], tl.arange(0, LATENT)[None, :]
+    is_turned = few < 2 * PAIRS
+    tl.store(cached + few, turn(key, position, is_turned, cos, sin, PAIRS, BLOCK_TURNED), is_turned)
+    latent = prepare_heads(key + 2 * PAIRS, dims, dims < LATENT, 1.0, 0.0, gain, EPS, 0, LATENT)
+    tl.store(cached + 2 * PAIRS + dims, latent)
+
+
+@triton.jit
+def turn(
+    heads: tl.tensor,
+    positions: tl.tensor,
+    wanted: tl.tensor,
+    cos_table: tl.tensor,
+    sin_table: tl.tensor,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The first `2 * PAIRS` numbers of each head, and then zeros."""
+    dims = tl.arange(0, BLOCK)[None, :]
+    angles, wanted = positions * PAIRS + dims % PAIRS, wanted & (dims < 2 * PAIRS)
+    cos, sin = tl.load(cos_table + angles, wanted, 0.0), tl.load(sin_table + angles, wanted, 0.0)
+    return prepare_heads(heads, dims, wanted, cos, sin, None, 0.0, PAIRS, 2 * PAIRS)
 
 
 @triton.jit
