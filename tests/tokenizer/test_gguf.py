@@ -60,6 +60,9 @@ def test_a_real_vocabulary_gives_the_ids_of_its_tokenizer_json(write):
         ("qwen2", "He|'S| aB|.\n|(x| |1|2|3|4|5|/\n|/"),
         ("tekken", "He|'S| a|B|.\n|(x| |1|2|3|4|5|/\n/"),
         ("gpt-4o", "He'S| a|B|.\n|(x| |123|45|/\n/"),
+        ("kimi-k2", "He'S| a|B|汉字|.\n|(x| |123|45|/\n|/"),
+        ("deepseek-v3", "He|'S| aB|汉字|.\n|(x| |123|45|/\n|/"),
+        ("deepseek-llm", "He|'|S| aB|汉字|.|\n|(|x| |12345|/|\n|/"),
     ],
 )
 def test_each_family_splits_text_its_own_way(write, name, words):

@@ -215,6 +215,22 @@ def test_turn_markers_are_control_tokens_even_if_not_marked_special(tmp_path):
     assert pipeline.token_to_id("<think>") in ids
 
 
+def test_kimis_tiktoken_model_needs_none_of_its_code(tmp_path):
+    tokens = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b" a", b"abc", b"cD"]
+    lines = [b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens)]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    added = {261: {"content": "[EOS]"}, 263: {"content": "<think>", "special": False}}
+    code = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    settings = {"auto_map": code, "added_tokens_decoder": added, "eos_token": "[EOS]"}
+    saved.write_json(tmp_path / "tokenizer_config.json", settings)
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("abcab abcD<think>[EOS]") == [259, 257, 258, 256, 68, 263, 261]
+    assert tokenizer.special_ids == {261, 262}
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines[:-1]))
+    with pytest.raises(SetupError, match="260 of 261 tokens"):
+        load_tokenizer(tmp_path)
+
+
 def test_remote_code_is_never_run(tmp_path):
     saved.write_json(tmp_path / "config.json", {"model_type": "homemade"})
     settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}

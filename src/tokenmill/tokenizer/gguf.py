@@ -6,7 +6,6 @@ from typing import Any
 
 from tokenizers import (
     AddedToken,
-    Regex,
     Tokenizer,
     decoders,
     models,
@@ -126,15 +125,9 @@ class _Builder:
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         rule = PRE_TOKENIZERS[self._get("pre")]
-        pipeline = Tokenizer(
-            models.BPE(self._vocab, self._listed_merges(), ignore_merges=rule.ignore_merges)
-        )
+        pipeline = rule.pipeline(self._vocab, self._listed_merges())
         if self._get("normalizer.nfc", rule.nfc):
             pipeline.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        pipeline.decoder = decoders.ByteLevel()
         return pipeline, rule.add_bos
 
     def _sentencepiece(self) -> Tokenizer:

@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from tokenmill.errors import SetupError
+from tokenmill.tokenizer.kimi import read_kimi
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tokenmill.weights.side_files import as_plain_utf8, read_json, read_text
 
@@ -120,7 +121,9 @@ def _read_json(path: Path) -> Settings:
 def _read_directly(
     folder: Path, model_type: str, settings: Settings
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]] | None:
-    """Gives the pipeline and its named tokens, or None unless tokenizer.json says everything."""
+    """Gives the pipeline and its named tokens, or None unless the files say everything."""
+    if kimi := read_kimi(folder, settings):
+        return kimi, _named_tokens(settings)
     default_class = "GPT2Tokenizer" if model_type == "gpt2" else ""
     class_name = (settings.get("tokenizer_class") or default_class).removesuffix("Fast")
     path = folder / "tokenizer.json"

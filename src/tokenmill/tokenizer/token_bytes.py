@@ -22,7 +22,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + n): b for n, b in enumerate(hidden)}
 
 
-_ALPHABET = _byte_level_alphabet()
+ALPHABET = _byte_level_alphabet()
 
 
 class TokenBytes(dict[int, bytes]):
@@ -62,7 +62,7 @@ class TokenBytes(dict[int, bytes]):
             if self._is_plain_text(token_id, spelling):
                 return spelling.encode()
             try:
-                return bytes(map(_ALPHABET.__getitem__, spelling))
+                return bytes(map(ALPHABET.__getitem__, spelling))
             except KeyError:
                 return spelling.encode()
         if token_id in self.fallback_ids:
