@@ -27,6 +27,7 @@ from tokenmill.backends.protocol import (
     ExpertsSpec,
     GatedDeltaSpec,
     NormWeights,
+    Rotary,
 )
 from tokenmill.backends.step import pages_for
 from tokenmill.errors import DeviceLostError
@@ -94,12 +95,18 @@ def _products(backend: CudaBackend, shape: Shape, kind: str) -> Iterator[tuple[s
     yield "experts", trials.of_experts(backend.experts(spec, experts))
 
 
-def _mixers(backend: CudaBackend, shape: Shape) -> Iterator[tuple[str, trials.Trial]]:
+def _mixers(
+    backend: CudaBackend, shape: Shape, context_length: int
+) -> Iterator[tuple[str, trials.Trial]]:
     size, heads = shape.head_dim, shape.num_heads
     convolution, ones = noise(2 * heads * size, 4), torch.ones(heads)
     rest = convolution, -ones / 9, ones, NormWeights(torch.ones(size), 1e-6)
     recurrent = backend.recurrent(GatedDeltaSpec(heads // 2, heads, size, size, *rest))
     yield "scan", trials.of_recurrent(recurrent)
+    rotary = Rotary(*torch.ones(2, context_length, 32) / 2)
+    norm = NormWeights(torch.ones(512), 1e-6)
+    latent = AttentionSpec(heads, 1, 576, 0.04, rotary, value_norm=norm, latent_dim=512)
+    yield from ((e, trials.of_attention(backend.attention(latent))) for e in ("decode", "prefill"))
     for factor in (1, 2, 4):
         counts = (max(1, each // factor) for each in (heads, shape.num_kv_heads))
         layer = backend.attention(AttentionSpec(*counts, factor * size, size**-0.5))
@@ -110,15 +117,18 @@ def tune(job: Job, plan: Plan, where: torch.device) -> Iterator[Record]:
     backend = open_backend(BackendOptions("cuda"), None, where, is_checked=False)
     device, sizes, on_card = backend._device, backend._sizes, where.type == "cuda"
     most = sizes.limits.max_tokens
+    length = max(most, plan.context_length)
     steps = {"decode": [1], "prefill": [most], "scan": [most]}
     for kind in _KINDS.get(job.contender, (job.contender,)):
         is_mixer = kind == "mixers"
-        layers = _mixers(backend, job.shape) if is_mixer else _products(backend, job.shape, kind)
+        layers = (
+            _mixers(backend, job.shape, length) if is_mixer else _products(backend, job.shape, kind)
+        )
         # The interpreter gets one layer for each operation.
         for prefix, trial in layers if on_card else dict(layers).items():
             for num_rows in steps.get(prefix, plan.tuned_rows):
                 about = {"layer": f"{trial.name}, {kind}", "capability": device.card.capability}
-                bench = _Bench(device, sizes, trial, num_rows, max(most, plan.context_length))
+                bench = _Bench(device, sizes, trial, num_rows, length)
                 for record in bench.race(prefix):
                     yield about | record
 

@@ -77,7 +77,10 @@ def _latent_tiles(
     def may_prefill(tile: Candidate) -> bool:
         return tile.method == "decode" or not batch_invariant
 
-    decode = device.choose("decode latent", 1, lambda tile: tile.rows < 2 * max(16, spec.num_heads))
+    def may_decode(tile: Candidate) -> bool:
+        return tile.rows < 2 * max(16, spec.num_heads)
+
+    decode = device.choose("decode latent", 1, may_decode)
     prefill = device.choose("prefill latent", sizes.limits.max_tokens, may_prefill)
     return Tiles(decode, None if prefill.method == "decode" else prefill, spec.latent_dim)
 

@@ -34,6 +34,7 @@ from tokenmill.backends.protocol import (
     GatedDeltaSpec,
     LoraSpec,
     NormWeights,
+    Rotary,
 )
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import Agreement, SelfCheck
@@ -291,6 +292,9 @@ def small_layers(backend):
     )
     backend.recurrent(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
     backend.attention(replace(attention, is_bidirectional=True), backend.attention(attention))
+    backend.per_head_linear(weights, 8, 24)
+    turns, wide = Rotary(*exact(2, 99, 4, spread=0.7)), NormWeights(torch.ones(64), 1e-6)
+    backend.attention(AttentionSpec(3, 1, 72, 0.2, turns, value_norm=wide, latent_dim=64))
 
 
 def with_argument(index, change):
@@ -303,7 +307,7 @@ def with_argument(index, change):
 @pytest.mark.parametrize(
     ("name", "kernel", "spoil"),
     [
-        ("the linear", "_reorder", with_argument(2, lambda orders: orders.flip(1))),
+        ("the linear layer from", "_reorder", with_argument(2, lambda orders: orders.flip(1))),
         ("the adapted linear layer from 128", "_expand", lambda *_: True),
         ("the adapted linear layer from 32", "_expand", lambda *_: True),
         ("the embedding", "_look_up", with_argument(1, torch.zeros_like)),
@@ -311,7 +315,9 @@ def with_argument(index, change):
             "the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)
         ),
         slow_case("the gated delta", "_convolve", with_argument(5, torch.zeros_like)),
-        slow_case("attention", "_attend", with_argument(-2, lambda records: None)),
+        slow_case("attention with 2", "_attend", with_argument(-2, lambda records: None)),
+        slow_case("attention with 3", "_cache_latent", with_argument(5, torch.ones_like)),
+        ("the linear layer of 2", "_multiply_heads", with_argument(2, lambda each: each.flip(0))),
     ],
 )
 def test_the_other_kinds_of_layer_pass_until_a_kernel_is_spoiled(

@@ -29,6 +29,7 @@ def _attend_to_keys(
     LATENT: tl.constexpr = latent_query.shape[1]
     slots, turned_dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, turned_query.shape[1])[None, :]
     peak, mass, total = nothing_seen(LANES, LATENT)
+    first_position = tl.min(positions)
     next_pages = tl.load(pages + (start + slots) // PAGE_SIZE, start + slots < end, 0)
     for first in range(start, end, BLOCK_KEYS):
         places = next_pages.to(tl.int64) * PAGE_SIZE + slots % PAGE_SIZE
@@ -41,11 +42,14 @@ def _attend_to_keys(
         later = first + BLOCK_KEYS + slots
         next_pages = tl.load(pages + later // PAGE_SIZE, later < end, 0)
 
-        scores = tl.dot(turned_query, tl.trans(turned))
-        scores = tl.dot(latent_query, tl.trans(latents), scores)
-        scores = tl.where((first + slots)[None, :] <= positions[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * (SCALE * LOG2_E))
-        weights = tl.exp2(tl.fma(scores, SCALE * LOG2_E, -new_peak[:, None]))
+        # On Hopper, both warpgroups compute all of a product that Triton sees feeding another.
+        # It does not see through a scaled sum, or a branch.
+        scores = tl.dot(turned_query, tl.trans(turned)) * (SCALE * LOG2_E)
+        scores = tl.fma(tl.dot(latent_query, tl.trans(latents)), SCALE * LOG2_E, scores)
+        if first + BLOCK_KEYS > first_position if LANES >= 64 else True:
+            scores = tl.where((first + slots)[None, :] <= positions[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_peak[:, None])
         peak, old = new_peak, tl.exp2(peak - new_peak)
         mass = tl.fma(mass, old, tl.sum(weights, axis=1))
         total = tl.dot(weights.to(latents.dtype), latents, total * old[:, None])
