@@ -34,6 +34,9 @@ def convert(folder: Path, class_name: str, file: Path, fuses: bool) -> None:
     for each in (converter, conversion.get_model_class("LlamaForCausalLM")):
         each.set_vocab = lambda self: None
     options = {"fuse_gate_up_exps": fuses and class_name.startswith("Qwen3_5"), "fuse_qkv": fuses}
+    if class_name.startswith("GraniteMoeHybrid"):  # It knows only the published names of layers.
+        config = (folder / "config.json").read_text().replace("full_attention", "attention")
+        options["hparams"] = json.loads(config)
     converter(folder, gguf.LlamaFileType.ALL_F32, file, **options).write()
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.support.operations import ListingBackend
-from tests.support.tiny_models import TUNED, tiny_config
+from tests.support.tiny_models import BUFFERS, TUNED, tiny_config
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
@@ -31,10 +31,17 @@ def plain(config):
     return architecture.family, architecture.tied, architecture.sizes, backend.operations
 
 
+NEEDED = {
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
+    **{each: {"layer_types": ["conv", "full_attention"] * 16} for each in ("lfm2", "lfm2_moe")},
+}
+"""Without these, transformers' defaults are no working model, or lack a kind of layer."""
+
+
 @pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3", "llava"])
 def test_an_omitted_key_has_transformers_default(model_type):
-    spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
-    assert plain({"model_type": model_type}) == plain(spelled_out)
+    config = {"model_type": model_type} | NEEDED.get(model_type, {})
+    assert plain(config) == plain(transformers.AutoConfig.for_model(**config).to_dict())
 
 
 @pytest.mark.parametrize("wrapper", VISION_WRAPPERS)
@@ -51,6 +58,11 @@ NO_EFFECT_ON_LOGITS = {
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
     *("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
+    # Of Mamba-2 and Nemotron-H: how weights began, which kernels ran, and layers that only draft.
+    *("time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"),
+    *("chunk_size", "mamba_chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype"),
+    *("residual_in_fp32", "moe_shared_expert_overlap", "num_logits_to_keep", "hidden_dropout"),
+    *("num_nextn_predict_layers", "mtp_layers_block_type", "expand"),
 }
 
 
@@ -67,9 +79,9 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
     if model_type == "gemma4_text":
         config |= {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1}
         config |= {"moe_intermediate_size": 8}
-    keys = read_architecture(config).config
+    keys = read_architecture(config | NEEDED.get(model_type, {})).config
     read = {family.spellings.get(key, key) for key in keys} | {"rope_parameters"}
-    left = own - common - read - NEUTRAL.keys() - NO_EFFECT_ON_LOGITS
+    left = own - common - read - {*NEUTRAL, *family.fixed} - NO_EFFECT_ON_LOGITS
     assert {name for name in left if not name.startswith("summary_")} == set()
 
 
@@ -105,6 +117,11 @@ def test_every_field_that_transformers_knows_is_accounted_for(model_type):
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ("qwen3_5", {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved"),
         ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("nemotron_h", {"time_step_limit": [0.001, 1e308]}, "time_step_limit"),
+        ("nemotron_h", {"mamba_dt_limit": [0, 100]}, "time_step_limit"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-"}, "layers_block_type"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*W"}, "layers_block_type holds W"),
+        ("granite4", {"mamba_proj_bias": True}, "mamba_proj_bias"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
         ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "each kind of layer"),
@@ -125,6 +142,9 @@ def test_a_feature_that_the_family_lacks_is_named(name, changes, reason):
         ("qwen3_5_moe", {"attn_output_gate": True, "mlp_only_layers": []}),
         ("qwen3_5", {"output_gate_type": "swish", "mtp_num_hidden_layers": 1}),
         ("gemma4", {"expert_intermediate_size": None, "num_experts": None, "top_k_experts": None}),
+        ("nemotron_h", {"time_step_limit": [0.0, 1e308], "rope_theta": 10_000, "norm_eps": 1e-5}),
+        ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "mamba", "attention", "moe"]}),
+        ("nemotron_h", {"auto_map": {"AutoModel": "modeling_nemotron_h.NemotronHForCausalLM"}}),
         ("gpt_oss", {"experts_per_token": 2, "initial_context_length": 128}),
         ("smollm3", {"max_window_layers": 28, "layer_types": ["full_attention"] * 2}),
     ],
@@ -176,7 +196,7 @@ def test_a_model_built_without_a_checkpoint_asks_for_each_of_transformers_weight
 
     build_model(TUNED[name], make_weight, ReferenceBackend())
     theirs = transformers.AutoModelForCausalLM.from_config(tiny_config(name))
-    num_scalars = sum(name.endswith("layer_scalar") for name in asked)  # Buffers, to transformers.
+    num_scalars = sum(each.numel() for name, each in asked.items() if name.endswith(BUFFERS))
     assert sum(map(torch.numel, asked.values())) == theirs.num_parameters() + num_scalars
     architecture = read_architecture(TUNED[name])
     in_matrices = sum(tensor.numel() for tensor in asked.values() if tensor.ndim == 2)

@@ -138,6 +138,11 @@ def rope(kind, **options):
         ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
         ("gpt_oss", {"intermediate_size": 72, "swiglu_alpha": 1.1, "attention_bias": False}),
         ("qwen3_5", {"attention_bias": True, "linear_conv_kernel_dim": 2}),
+        ("granite4", {"num_local_experts": 3, "intermediate_size": 40, "mamba_conv_bias": False}),
+        ("granite4", {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}),
+        ("nemotron_h", {"moe_latent_size": None, "hybrid_override_pattern": "E*M", "n_groups": 3}),
+        ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_ffn_dim_multiplier": 1.3}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "num_dense_layers": 0}),
         ("gemma4", {"model_type": "gemma4_unified_text", "attention_bias": True}),
     ],
 )
@@ -162,6 +167,14 @@ OLD_SPELLINGS = {
     "gpt_oss": {"rope_theta": 50.0},
     "smollm3": {"rope_theta": 50.0, "no_rope_layers": None},
     "qwen3_5": {"rope_theta": 50.0, "full_attention_interval": 2},
+    "granite4": {"layer_types": ["attention", "mamba"], "mamba_d_head": "auto"},
+    "nemotron_h": {"hybrid_override_pattern": "M-M*E", "layers_block_type": None},
+    "lfm2": {
+        "rope_theta": 50.0,
+        "intermediate_size": 9,
+        "full_attn_idxs": [1],
+        "block_ff_dim": 107,
+    },
     "gemma4": {"global_head_dim": 24, "num_global_key_value_heads": 1},
 }
 
@@ -243,6 +256,13 @@ def test_mistral3_is_tied_by_default_unless_it_stores_a_head(has_own_head, tmp_p
     head = {"language_model.lm_head.weight": randn(VOCAB_SIZE, 72) / 8} if has_own_head else {}
     edit_tensors(tmp_path, lambda tensors: tensors | head)
     assert_matches(edit_config(tmp_path, ["tie_word_embeddings"]))
+
+
+def test_the_layers_of_nemotron_that_only_draft_are_left_out(tmp_path):
+    save_tiny_model(tmp_path, "nemotron_h", num_nextn_predict_layers=1)
+    edit_tensors(tmp_path, lambda old: old | {"mtp.layers.0.enorm.weight": torch.ones(72)})
+    assert "backbone.norm_f.weight" in open_checkpoint(tmp_path).tensors
+    assert_matches(tmp_path)
 
 
 def test_a_sharded_checkpoint(tmp_path):

@@ -30,7 +30,7 @@ def configs_of(folder):
         ("gemma3", {}, "tuned", "Gemma"),
         ("qwen3_5_moe", {"kv_cache_dtype": "int8", "context_length": 99}, "tuned", "Qwen"),
         ("olmoe", {}, "batched", "batched on the paged cache"),
-        ("lfm2", {}, "single", "one request at a time"),
+        ("untuned_lfm2", {}, "single", "one request at a time"),
     ],
 )
 def test_the_way_and_the_sizes_are_those_of_loading(name, options, served, said, tmp_path):

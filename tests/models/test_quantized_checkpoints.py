@@ -21,6 +21,7 @@ from tokenmill.models.loading.expert_names import ExpertReader
 from tokenmill.weights.int4 import quantize_int4
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160}
+NEMOTRON = SIZES | {"mamba_head_dim": 16, "moe_shared_expert_intermediate_size": 48}
 STACKS = write.GPT_OSS_EXPERTS
 CASES = {
     "AWQ": ("qwen2", SIZES, write.awq, write.PROJECTIONS),
@@ -28,6 +29,7 @@ CASES = {
     "one part of a fused layer": ("llama", SIZES, write.gptq, r".*(k_proj|up_proj|lm_head).weight"),
     "FP8 experts": ("qwen3_moe", {}, lambda: write.fp8(block=[32, 32]), write.PROJECTIONS),
     "NVFP4 experts": ("mixtral", SIZES, write.modelopt_nvfp4, write.PROJECTIONS),
+    "NVFP4 Mamba": ("nemotron_h", NEMOTRON, write.modelopt_nvfp4, write.PROJECTIONS),
     "MXFP4": ("gpt_oss", SIZES | {"intermediate_size": 96}, write.gpt_oss_mxfp4, STACKS),
 }
 

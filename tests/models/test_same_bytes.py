@@ -47,7 +47,7 @@ def together(engine):
 
 
 @pytest.mark.parametrize(
-    "name", [*WITH_EXPERTS, "qwen3_5", "gemma4_small", "ministral3", "smollm3", "granite"]
+    "name", [*WITH_EXPERTS, "qwen3_5", "gemma4_small", "ministral3", "smollm3", "granite4"]
 )
 def test_a_request_gets_the_same_bits_whatever_else_happens(name, start, tmp_path):
     save_tiny_model(tmp_path, name, eos_token_id=None)

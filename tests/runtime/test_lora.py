@@ -80,6 +80,9 @@ def llm(base, tmp_path):
         ("gpt2", {}),
         ("gemma4", {}),
         ("qwen3_5", {}),
+        ("granite4", {"target_modules": ["in_proj", "q_proj", "input_linear", "output_linear"]}),
+        ("lfm2", {}),
+        ("nemotron_h", {"target_modules": r".*\.[0-3]\.mixer\.(in|q|up|down)_proj"}),
     ],
 )
 def test_an_adapter_matches_peft(tmp_path, family, config):

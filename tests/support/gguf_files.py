@@ -14,7 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tests.support.gguf_models import ALL_MODELS, tiny_oracle
 from tests.support.scoring import open_for_one, oracle_score, score
-from tests.support.tiny_models import random_tokens
+from tests.support.tiny_models import BUFFERS, random_tokens
 from tests.support.tokenizers import byte_level_pipeline
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.models.loader import ModelOptions, load_model
@@ -48,6 +48,20 @@ _KEYS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
+_HYBRID_KEYS = {
+    "attention.layer_norm_rms_epsilon": "norm_eps",
+    "shortconv.l_cache": "conv_L_cache",
+    "ssm.conv_kernel": "conv_kernel mamba_d_conv",
+    "ssm.state_size": "ssm_state_size mamba_d_state",
+    "ssm.group_count": "n_groups mamba_n_groups",
+    "ssm.time_step_rank": "mamba_num_heads mamba_n_heads",
+    "expert_shared_feed_forward_length": (
+        "shared_intermediate_size moe_shared_expert_intermediate_size"
+    ),
+    "expert_weights_scale": "routed_scaling_factor",
+    "leading_dense_block_count": "num_dense_layers",
+    "moe_latent_size": "moe_latent_size",
+}
 _ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
     "rope.dimension_sections": "mrope_section",
@@ -55,7 +69,15 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
     "attention.temperature_scale": "llama_4_scaling_beta",
 }
-_PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_PERMUTED = (
+    "llama",
+    "mistral3",
+    "smollm3",
+    "granite",
+    "granitemoe",
+    "granitehybrid",
+    "nemotron_h_moe",
+)
 _FLOAT16_FIELDS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
 _FLOAT16_FIELDS |= {"IQ1_M": (), "NVFP4": ()}
 _RENAMINGS = {
@@ -64,6 +86,9 @@ _RENAMINGS = {
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
 }
 _WITHOUT_A_MAPPING = {
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+    "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mixer.dt_proj.bias": "ssm_dt.bias",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
@@ -79,7 +104,7 @@ def convert(name, type_of=lambda tensor: "F32", **changes):
     oracle, architecture = tiny_oracle(name, **changes), ALL_MODELS[name][0]
     metadata, tensors = _metadata(oracle.config, architecture)
     own = dict(oracle.named_parameters())
-    own |= {key: value for key, value in oracle.named_buffers() if key.endswith("layer_scalar")}
+    own |= {key: value for key, value in oracle.named_buffers() if key.endswith(BUFFERS)}
     for key, parameter in own.items():
         for stored_name, view in _views(oracle.config, architecture, key, parameter.data):
             is_matrix = view.ndim > 1 and view.shape[-1] % 32 == 0 and "gate_inp" not in stored_name
@@ -203,6 +228,8 @@ def _metadata(config, architecture):
             keys["rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS["longrope"](config)[1]
     if architecture.startswith("qwen35"):
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+    if config.model_type in ("granitemoehybrid", "nemotron_h", "lfm2", "lfm2_moe"):
+        keys |= _hybrid_keys(config)
     if architecture == "gemma4":
         layers = [config.per_layer_config[index] for index in range(4)]
         wide = 1 + config.use_double_wide_mlp
@@ -218,17 +245,43 @@ def _metadata(config, architecture):
     return {"general.architecture": architecture} | metadata, tensors
 
 
+def _hybrid_keys(config):
+    types, known = config.layer_types, config.to_dict()
+    kv_heads = [config.num_key_value_heads * (each == "full_attention") for each in types]
+    keys = {"block_count": len(types), "attention.head_count_kv": kv_heads}
+    keys |= {k: known[e] for k, names in _HYBRID_KEYS.items() for e in names.split() if e in known}
+    if config.model_type == "lfm2":
+        keys["feed_forward_length"] = 64
+    elif config.model_type == "nemotron_h":
+        keys["feed_forward_length"] = [96 * (each == "moe") for each in types]
+        keys["ssm.inner_size"] = config.mamba_num_heads * config.mamba_head_dim
+    elif config.model_type == "granitemoehybrid":
+        keys["ssm.inner_size"] = 2 * config.hidden_size
+        keys["rope.scaling.finetuned"] = all(kv_heads)
+    return keys
+
+
 def _views(config, architecture, key, values):
     """A parameter's parts as `[out, in]`, under the names that the package maps them to."""
     if key.endswith("_bias") and "experts" in key:
         key = key.removesuffix("_bias") + ".bias"
-    elif "experts." in key:
+    elif ".experts." in key:
         key, values = f"{key}.weight", values.mT if architecture == "gpt-oss" else values
     if architecture == "gpt2" and ".h." in key and values.ndim == 2:
         values = values.T
     for old, new in _RENAMINGS.items():
         key = key.replace(old, new)
+    if ".mixer.experts." in key or ".feed_forward.experts." in key:
+        key = key.replace(".mixer.", ".mlp.").replace(".feed_forward.", ".mlp.")
+    elif config.model_type == "nemotron_h":
+        key = key.replace("model.", "backbone.")
     parts = {key: values}
+    if "shared_mlp" in key:
+        names = ["down"] if "output_linear" in key else ["gate", "up"]
+        layer, suffix = key.split(".")[2], "_shexp" * bool(config.num_local_experts)
+        for name, part in zip(names, values.chunk(len(names)), strict=True):
+            yield f"blk.{layer}.ffn_{name}{suffix}.weight", part
+        return
     if "experts.gate_up_proj" in key and architecture != "gemma4":
         halves = (
             (values[:, ::2], values[:, 1::2]) if architecture == "gpt-oss" else values.chunk(2, 1)
@@ -272,4 +325,10 @@ def _altered(config, architecture, name, values):
         first = 2 * sizes[1] * config.linear_key_head_dim * (module in ("attn_qkv", "ssm_conv1d"))
         values = torch.cat([values[:first], transposed(values[first:], *sizes)])
         return -values.exp() if module == "ssm_a" else values.squeeze()
+    if module in ("ssm_a", "ssm_d"):
+        return (-values.exp() if module == "ssm_a" else values)[:, None]
+    if module == "ssm_norm" and hasattr(config, "time_step_limit"):
+        return values.view(getattr(config, "n_groups", 1), -1)
+    if module in ("ssm_conv1d", "shortconv"):
+        return values.squeeze()
     return values.squeeze(0) if module == "ffn_gate_inp_shexp" else values

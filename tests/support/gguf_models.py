@@ -25,6 +25,11 @@ _QWEN35 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
 _QWEN35 |= {"rope_parameters": _MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6}
 _LONGROPE |= {"long_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0]}
+_GRANITE4 = _GRANITE | {"layer_types": [_LINEAR, _FULL], "shared_intermediate_size": 32}
+_GRANITE4 |= {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_NEMOTRON = {"head_dim": 32, "mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2}
+_NEMOTRON |= {"ssm_state_size": 16, "chunk_size": 16, "layer_norm_epsilon": 0.01}
+_LFM2 = {"layer_types": ["conv", _FULL], "rope_theta": 900.0, "norm_eps": 0.01}
 
 MODELS = {
     "llama": ("llama", "llama", {"num_attention_heads": 8, "attention_bias": True}),
@@ -47,6 +52,24 @@ MODELS = {
     "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}),
     "granite": ("granite", "granite", _GRANITE),
     "granitemoe": ("granitemoe", "granitemoe", _GRANITE | _EXPERTS),
+    "granite4": ("granitehybrid", "granitemoehybrid", _GRANITE4 | _EXPERTS),
+    "granite4_plain": (
+        "granite",
+        "granitemoehybrid",
+        _GRANITE4
+        | {"layer_types": [_FULL] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
+    "nemotron_h": (
+        "nemotron_h_moe",
+        "nemotron_h",
+        _NEMOTRON
+        | {"hybrid_override_pattern": "M*E", "n_routed_experts": 4, "routed_scaling_factor": 1.5}
+        | {"moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 64}
+        | {"moe_latent_size": 32},
+    ),
+    "lfm2": ("lfm2", "lfm2", _LFM2 | {"block_multiple_of": 32}),
+    "lfm2_moe": ("lfm2moe", "lfm2_moe", _LFM2 | _QWEN_EXPERTS | {"num_dense_layers": 1}),
     "qwen2": ("qwen2", "qwen2", {}),
     "qwen3": ("qwen3", "qwen3", {"head_dim": 32, "rope_parameters": _YARN}),
     "qwen3_moe": (
@@ -112,18 +135,6 @@ UNTUNED = {
         "qwen2moe",
         "qwen2_moe",
         _ROPE | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
-    ),
-    "lfm2": (
-        "lfm2",
-        "lfm2",
-        _ROPE
-        | {
-            "layer_types": ["conv", _FULL],
-            "block_auto_adjust_ff_dim": False,
-            "block_ff_dim": 96,
-            "block_ffn_dim_multiplier": 1.0,
-            "block_multiple_of": 32,
-        },
     ),
     "nemotron": ("nemotron", "nemotron", _ROPE | {"head_dim": 16, "partial_rotary_factor": 0.5}),
     "bloom": ("bloom", "bloom", {"n_layer": 2, "n_head": 4}),

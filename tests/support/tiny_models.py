@@ -12,6 +12,8 @@ import transformers
 
 VOCAB_SIZE = 307
 WINDOW = 21
+BUFFERS = ("layer_scalar", "e_score_correction_bias", "expert_bias")
+"""transformers does not count these weights among its parameters."""
 
 _SIZES = {
     "vocab_size": VOCAB_SIZE,
@@ -58,6 +60,7 @@ _QWEN3_5 = _SIZES | {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 11,
 }
+_LFM2 = _SIZES | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 
 TUNED = {
     "llama2": _SIZES | {"model_type": "llama", "num_key_value_heads": 4},
@@ -143,9 +146,20 @@ TUNED = {
         "vocab_size_per_layer_input": VOCAB_SIZE,
     },
     "qwen3_5": _QWEN3_5 | {"model_type": "qwen3_5_text"},
+    "granite4": _GRANITE
+    | {"model_type": "granitemoehybrid", "layer_types": ["full_attention", "linear_attention"]}
+    | {"mamba_n_heads": 8, "mamba_d_state": 20, "mamba_chunk_size": 16}
+    | {"num_local_experts": 0, "shared_intermediate_size": 53},
+    "lfm2": _LFM2 | {"model_type": "lfm2", "block_multiple_of": 5},
 }
 
 WITH_EXPERTS = {
+    "nemotron_h": _SIZES
+    | {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*E", "head_dim": 20}
+    | {"mamba_num_heads": 6, "n_groups": 2, "mamba_head_dim": 11, "ssm_state_size": 20}
+    | {"n_routed_experts": 5, "moe_intermediate_size": 40, "moe_latent_size": 24}
+    | {"moe_shared_expert_intermediate_size": 29, "routed_scaling_factor": 1.5, "chunk_size": 16},
+    "lfm2_moe": _LFM2 | _QWEN_EXPERTS | {"model_type": "lfm2_moe", "routed_scaling_factor": 1.5},
     "qwen3_moe": _SIZES | _QWEN_EXPERTS | {"model_type": "qwen3_moe", "head_dim": 20},
     "mixtral": _SIZES | _EXPERTS | {"model_type": "mixtral"},
     "granitemoe": _GRANITE | _EXPERTS | {"model_type": "granitemoe"},
@@ -181,7 +195,8 @@ INSIDE_WRAPPERS = {
 UNTUNED = {
     "bloom": _TOKENS | {"model_type": "bloom", "hidden_size": 48, "n_layer": 2, "n_head": 4},
     "olmoe": _SIZES | {"model_type": "olmoe", "intermediate_size": 40, "num_experts": 9},
-    "lfm2": _SIZES | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    # transformers does not read this key.
+    "untuned_lfm2": TUNED["lfm2"] | {"mlp_bias": True},
     "jamba": _SIZES
     | {
         "model_type": "jamba",
@@ -213,10 +228,14 @@ def randomize(model, seed=0):
                 else:
                     is_transposed = type(module).__name__ == "Conv1D"
                     weight.copy_(noise * 1.3 * weight.shape[0 if is_transposed else -1] ** -0.5)
+            if hasattr(module, "e_score_correction_bias"):
+                module.e_score_correction_bias.uniform_(-0.2, 0.2, generator=generator)
             if hasattr(module, "layer_scalar"):
                 module.layer_scalar.uniform_(0.6, 1.4, generator=generator)
             if hasattr(module, "is_kv_shared_layer"):  # Gemma 4 learns attention's scale here.
                 module.q_norm.weight.mul_(module.head_dim**-0.5)
+            if hasattr(module, "expert_bias"):
+                module.expert_bias.uniform_(-0.2, 0.2, generator=generator)
             if hasattr(module, "A_log"):  # As made, a state would fade within a few tokens.
                 module.A_log.uniform_(-5, 0, generator=generator)
     return model.eval()

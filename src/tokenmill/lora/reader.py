@@ -34,7 +34,7 @@ _WRAPPERS = re.compile(
 )
 """What peft, DDP, torch.compile and FSDP add to the names of the model that they train."""
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-_BODY = re.compile(r"^(?:(?:model|transformer|language_model|text_model)\.)*")
+_BODY = re.compile(r"^(?:(?:model|transformer|backbone|language_model|text_model)\.)*")
 
 
 def read_adapter(

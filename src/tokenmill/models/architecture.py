@@ -71,6 +71,7 @@ def read_architecture(config: Config, has_head: bool = True) -> Architecture:
     try:
         outer = settle_rope(config, reads_outer=config.get("model_type") not in VISION_WRAPPERS)
         family, written = find_family(outer, with_encoders=not has_head)
+        written = family.modernize(written)
         keys = FamilyConfig(written, outer, family.defaults, family.spellings, family.fixed)
         widths = keys.size("vocab_size"), keys.size("hidden_size")
         tied = has_head and bool(keys["tie_word_embeddings"])

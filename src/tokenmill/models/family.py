@@ -49,6 +49,11 @@ class Family(ABC):
         return np.arange(len(token_ids), dtype=np.int32)
 
     @classmethod
+    def modernize(cls, config: Config) -> Config:
+        """Rewrites what older releases of transformers spelled in other ways."""
+        return config
+
+    @classmethod
     def text_config(cls, wrapper: Config) -> dict[str, Any]:
         """The language model's keys, from the config of a vision model that holds this family."""
         if "num_hidden_layers" in wrapper and not wrapper.get("text_config"):

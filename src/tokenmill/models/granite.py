@@ -63,8 +63,6 @@ class Gguf(llama.Gguf):
         meta("expert_used_count", 0)
         is_sparse = meta("expert_count", 0)
         config = decoder_keys(meta, "granitemoe" if is_sparse else "granite")
-        if meta("rope.scaling.finetuned", True) is False:  # The switch for having no positions.
-            raise ValueError("it has no rotary positions")
         return config | {
             **(expert_keys(meta) if is_sparse else {}),
             "attention_multiplier": meta("attention.scale", 0) or config["head_dim"] ** -0.5,

@@ -96,7 +96,7 @@ class Llama(Family):
 
     def __init__(self, build: Builder) -> None:
         super().__init__(build)
-        self.layer_types = read_layer_types(self.config, self.is_full, self.other_layer_type)
+        self.layer_types = self.read_layer_types()
         self.embed = self.embedding(build)
         self.layers = [
             self.layer(build.at(f"{self.naming.layers}.{index}"), index)
@@ -142,6 +142,9 @@ class Llama(Family):
 
     def rope(self, index: int) -> Rope | None:
         return read_rope(self.config, self.head_dim, rope_parameters(self.config))
+
+    def read_layer_types(self) -> list[str]:
+        return read_layer_types(self.config, self.is_full, self.other_layer_type)
 
     def is_full(self, index: int) -> bool:
         """Whether a layer has no window, in a model that has one and lists no `layer_types`."""

@@ -114,7 +114,7 @@ def test_set_up_says_how_to_get_the_same_bytes(olmo, caplog):
     ("name", "changes", "phrase"),
     [
         ("bloom", {}, "attention interface"),
-        ("lfm2", {}, "a state other than keys and values"),
+        ("untuned_lfm2", {}, "a state other than keys and values"),
         # Its queries are scaled by the cache's length, from a position that no short text reaches.
         ("llama", LLAMA4 | {"floor_scale": 40}, "reads a text's length"),
     ],

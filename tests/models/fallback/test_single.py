@@ -52,7 +52,7 @@ def test_prompt_logprobs_in_chunks(name, tmp_path):
 
 def test_preempted_requests_start_from_a_fresh_state(tmp_path):
     prompts = [random_tokens(30, seed) for seed in range(4)]
-    with serving(save_tiny_model(tmp_path, "lfm2"), kv_cache_tokens=112) as engine:
+    with serving(save_tiny_model(tmp_path, "untuned_lfm2"), kv_cache_tokens=112) as engine:
         generations = [ask(engine, prompt, 30) for prompt in prompts]
         answers = [drain(generation)[0] for generation in generations]
         assert engine.stats().preemptions > 0

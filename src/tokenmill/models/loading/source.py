@@ -27,6 +27,7 @@ _BODY_PREFIXES = (
     "model.",
     "",
     "transformer.",
+    "backbone.",
     "bert.",
     "roberta.",
     "mpnet.",

@@ -5,7 +5,7 @@ Its own reading of their metadata leaves keys out, such as StarCoder2's theta, a
 
 from collections.abc import Callable
 
-from tokenmill.weights.gguf.metadata import FULL, Config, Metadata, decoder_keys
+from tokenmill.weights.gguf.metadata import Config, Metadata, decoder_keys
 
 
 def _stablelm(meta: Metadata) -> Config:
@@ -16,17 +16,6 @@ def _stablelm(meta: Metadata) -> Config:
         "use_qkv_bias": meta.has("blk.0.attn_q.bias"),
         "use_parallel_residual": not meta.has("blk.0.ffn_norm.weight"),
         "qk_layernorm": meta.has("blk.0.attn_q_norm.weight"),
-    }
-
-
-def _lfm2(meta: Metadata) -> Config:
-    config, kv_heads = decoder_keys(meta, "lfm2"), meta("attention.head_count_kv")
-    return config | {
-        "norm_eps": config["rms_norm_eps"],
-        "num_key_value_heads": max(kv_heads),
-        "layer_types": [FULL if count else "conv" for count in kv_heads],
-        "conv_L_cache": meta("shortconv.l_cache"),
-        "block_auto_adjust_ff_dim": False,
     }
 
 
@@ -59,7 +48,6 @@ def _mamba(meta: Metadata) -> Config:
 
 UNTUNED: dict[str, Callable[[Metadata], Config]] = {
     "bloom": _bloom,
-    "lfm2": _lfm2,
     "mamba": _mamba,
     "nemotron": lambda meta: decoder_keys(meta, "nemotron", "norm_eps"),
     "stablelm": _stablelm,

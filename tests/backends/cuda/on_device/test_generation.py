@@ -33,7 +33,9 @@ from tokenmill.models.tuned import load_tuned
 from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.weight import Adapter, LoraWeights, Weight
 
-_WITH_EVERY_OPERATION = cases(["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe"], "gpt_oss")
+_WITH_EVERY_OPERATION = cases(
+    ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe", "nemotron_h", "lfm2"], "gpt_oss"
+)
 FAMILIES = _WITH_EVERY_OPERATION if IS_SIMULATED and "ALL_FAMILIES" not in os.environ else TUNED
 
 
