@@ -75,7 +75,7 @@ def test_a_vision_model_needs_room_for_its_tower(tmp_path):
 
 
 def test_a_refusal_is_in_the_words_of_loading(tmp_path):
-    options = ModelOptions(quantize="int4")
+    options = ModelOptions(kv_cache_dtype="int8")
     with pytest.raises(SetupError) as refusal:
         load_model(save_tiny_model(tmp_path, "bloom"), options)
     found = inspect_model(tmp_path, options)

@@ -47,12 +47,11 @@ def test_a_tuned_family(case, tmp_path):
     assert errors_against_transformers(model, widened).max() < FLOAT32_ROUNDING
 
 
-@pytest.mark.parametrize("case", ["AWQ", "FP8 experts", "MXFP4"])
-def test_an_untuned_family_is_widened_and_set_up_says_so(case, tmp_path, caplog):
+@pytest.mark.parametrize("case", ["AWQ", "desc_act, fused", "FP8 experts", "MXFP4"])
+def test_an_untuned_family(case, tmp_path):
     folder, widened = save(tmp_path, *CASES[case])
     model = load(edit_config(folder, mlp_bias=True))
     assert model.info.backend == "transformers"
-    assert "once widened to float32" in caplog.text
     assert errors_against_transformers(model, widened).max() < FLOAT32_ROUNDING
 
 
@@ -116,20 +115,20 @@ def test_experts_of_one_layer_in_two_formats_are_refused(tmp_path):
     folder, _ = save(tmp_path, "qwen3_moe", {}, write.fp8, r".*experts\.1\.up_proj.weight")
     with pytest.raises(SetupError, match="not in the format of the other experts"):
         load(folder)
+    with pytest.raises(SetupError, match="not all in one format"):
+        load(edit_config(folder, mlp_bias=True))
 
 
-def test_memory_is_checked_by_the_packed_size_or_else_the_widened_one(tmp_path, monkeypatch):
+def test_memory_is_checked_by_the_packed_size(tmp_path, monkeypatch):
     folder, widened = save(
         tmp_path, "qwen2", SIZES | {"vocab_size": 16}, write.awq, write.PROJECTIONS
     )
-    for module in ("machine", "cpu.backend"):
-        monkeypatch.setattr(f"tokenmill.backends.{module}.free_host_bytes", lambda: 150_000)
-    load(folder, "cpu").close()
-    with pytest.raises(SetupError, match=r"need 0\.3 MB .* TOKENMILL_QUANTIZE=int8 or int4"):
-        load(widened, "cpu")
-    load(widened, "cpu", quantize="int4").close()
-    with pytest.raises(SetupError, match=r"need 0\.6 MB of memory once widened to float32"):
-        load(edit_config(folder, mlp_bias=True))
+    monkeypatch.setattr("tokenmill.backends.cpu.backend.free_host_bytes", lambda: 150_000)
+    for changes in ({}, {"mlp_bias": True}):
+        load(edit_config(folder, **changes), "cpu").close()
+        with pytest.raises(SetupError, match=r"need 0\.3 MB .* TOKENMILL_QUANTIZE=int8 or int4"):
+            load(edit_config(widened, **changes), "cpu")
+        load(widened, "cpu", quantize="int4").close()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "qwen3_5_moe"])

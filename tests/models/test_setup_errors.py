@@ -181,7 +181,6 @@ def test_a_gpus_slots_for_adapters_count_with_the_weights(tmp_path):
 
 def test_a_setting_that_the_fallback_lacks_is_not_ignored(tmp_path):
     save_tiny_model(tmp_path, "bloom")
-    assert_refused(tmp_path, "TOKENMILL_QUANTIZE", "'bloom'", quantize="int8")
     assert_refused(tmp_path, "TOKENMILL_KV_CACHE_DTYPE", "'bloom'", kv_cache_dtype="int8")
     assert_refused(tmp_path, "TOKENMILL_TENSOR_PARALLEL", "'bloom'", tensor_parallel=2)
 

@@ -7,6 +7,7 @@ forward function once to record it and replay that for every step.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -15,7 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples, StepLimits
+from tokenmill.backends.step import (
+    Batch,
+    CacheBudget,
+    PendingTokens,
+    Samples,
+    SamplingMetadata,
+    StepLimits,
+    Token,
+)
 from tokenmill.weights.weight import AnyWeight, LoraWeights, WeightFormat
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
@@ -336,6 +345,49 @@ class HiddenStates(Protocol):
         """For each row, what was kept at the position before its own. Position 0 gets zeros."""
 
 
+Stack = Callable[[Tensor, Tensor], Tensor]
+"""`(x, ids)`: `[n, in]` or `[n * k, in]`, and int64 `[n, k]`. Gives `[n * k, out]`, which is each
+id's row of `x` times the matrix that the id names."""
+
+
+class PagedLayers(Protocol):
+    """Layers of attention, each from queries, keys and values side by side. All keep every page."""
+
+    @property
+    def layers(self) -> Sequence[Linear]: ...
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def open(self, num_pages: int) -> None:
+        """Gives them a new cache."""
+
+
+class Eager(Protocol):
+    """A back end's layers as functions of torch's tensors, for a forward pass that torch runs.
+
+    They take any number of rows, on one thread at a time, and give new tensors.
+    """
+
+    def function(self, layers: Linear, width: int) -> Linear:
+        """For layers that take each row alone: from `[..., width]` to a result of the same type."""
+
+    def lookup(self, embedding: Embedding) -> Linear:
+        """From `[n]` ids to their rows, for an embedding with no positions and no given part."""
+
+    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
+        """Takes one matrix at a time. All have the shape and format of the first."""
+
+    def attention(self, specs: Sequence[AttentionSpec]) -> PagedLayers | None:
+        """Each takes all the rows of the running step. None leaves attention to torch."""
+
+    def sample(self, logits: Tensor, samples: Sequence[SamplingMetadata]) -> list[Token]:
+        """As `backends.sampler.sample`, after a step has run."""
+
+    def running(self, batch: Batch | None = None) -> AbstractContextManager[object]:
+        """Surrounds a forward pass, whose results are ready after it. `attention` needs `batch`."""
+
+
 class Backend(Protocol):
     @property
     def name(self) -> str: ...
@@ -469,6 +521,9 @@ class Backend(Protocol):
 
     def compile_encoder(self, forward: Forward, max_rows: int) -> Encode:
         """In place of `compile`, for a forward pass that gives the logit rows' hidden states."""
+
+    def eager(self) -> Eager:
+        """In place of `compile`, for a forward pass that torch runs."""
 
     def close(self) -> None:
         """Ends the back end's threads."""

@@ -1,6 +1,5 @@
 """How a model would be served and what it would need, from its config alone."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from tokenmill.backends.machine import compute_dtype, free_device_bytes
 from tokenmill.backends.selection import open_backend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture
@@ -128,32 +126,24 @@ def _pooling(config: Config, plan: PoolingPlan, options: ModelOptions) -> Inspec
 def _through_transformers(
     gguf: Checkpoint | None, config: Config, plan: "Plan", options: ModelOptions
 ) -> Inspection:
-    device, floats = options.backend.device, _float_name(gguf, config)
-    dtype = compute_dtype(getattr(torch, floats, torch.bfloat16), device)
-    packed = None
-    if gguf:
-        formats: Counter[WeightFormat] = Counter()
-        for info in gguf.tensors.values():
-            formats[info.format or "float"] += math.prod(info.shape)
-        packed = None if set(formats) == {"float"} else _name_formats(formats, floats)
-    elif scheme := read_scheme(config):
-        packed = scheme.name
+    # This import is slow, and a tuned family does not need it.
+    from tokenmill.models.fallback.sizing import size_up
+
+    floats = _float_name(gguf, config)
+    sizes = size_up(plan, gguf or read_scheme(config), getattr(torch, floats, None), options)
     how = "Set-up will try to batch it, and otherwise serves one request at a time."
     if plan.why_single:
         how = f"It serves one request at a time, because {plan.why_single}."
-    per_token = plan.cached_per_token() * dtype.itemsize
-    widened = f"Only tuned families keep quantized weights packed. These are widened to {dtype}."
     return Inspection(
         "single" if plan.why_single else "batched",
         f"It runs through transformers, because {plan.reason}. {how}",
-        weight_format=packed or floats,
-        weight_bytes=plan.num_weights() * dtype.itemsize,
-        kv_bytes_per_token=per_token,
-        kv_bytes_per_sequence=per_token * plan.context_length,
+        weight_format=_name_formats(sizes.formats, floats),
+        weight_bytes=sizes.weight_bytes,
+        kv_bytes_per_token=sizes.bytes_per_token,
+        kv_bytes_per_sequence=sizes.bytes_per_token * plan.context_length,
         context_length=plan.context_length,
-        device=str(device),
-        free_bytes=free_device_bytes(device),
-        notes=(widened.replace("torch.", ""),) if packed else (),
+        device=str(options.backend.device),
+        free_bytes=sizes.free_bytes,
     )
 
 

@@ -40,7 +40,7 @@ def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architectu
         # This import is slow, and the usual start does not need it.
         from tokenmill.models.fallback.plan import make_plan
 
-        return make_plan(path, config, options, str(reason))
+        return make_plan(config, options, str(reason))
     if options.tensor_parallel > 1:
         architecture.check_split(options.tensor_parallel)
     return architecture
@@ -101,7 +101,7 @@ def load_model(path: Path, options: ModelOptions) -> Model:
     if not isinstance(plan, Architecture):
         from tokenmill.models.fallback.loader import open_fallback
 
-        return open_fallback(path, plan, checkpoint, options)
+        return open_fallback(plan, checkpoint, options)
     if options.tensor_parallel == 1:
         backend = open_backend(options.backend, options.quantize)
         return load_tuned(plan, checkpoint, backend, options)

@@ -17,9 +17,7 @@ def check_room(
 ) -> None:
     formats = stored_formats(architecture, checkpoint, options)
     needed = tuned_bytes(architecture, formats, backend, options.tensor_parallel)
-    cures = []
-    if max(formats, key=formats.__getitem__) in ("float", "int8"):
-        cures.append(f"set TOKENMILL_QUANTIZE={'int4' if options.quantize else 'int8 or int4'}")
+    cures = quantizing(formats, options)
     if backend.device.type == "cuda":
         cures.append("split it over more GPUs with TOKENMILL_TENSOR_PARALLEL")
     state = ""
@@ -27,6 +25,13 @@ def check_room(
         needed, state = needed + slots, f" with {size_text(slots)} of slots for LoRA adapters"
         cures.insert(0, "lower TOKENMILL_MAX_LORAS or TOKENMILL_MAX_LORA_RANK")
     check_fits(needed, backend.free_bytes(), backend.device.type, cures, state)
+
+
+def quantizing(formats: Mapping[WeightFormat, int], options: ModelOptions) -> list[str]:
+    """The cure of rounding at load, if that would shrink most weights."""
+    if max(formats, key=formats.__getitem__) not in ("float", "int8"):
+        return []
+    return [f"set TOKENMILL_QUANTIZE={'int4' if options.quantize else 'int8 or int4'}"]
 
 
 def stored_formats(

@@ -23,6 +23,8 @@ _WRAPPERS = re.compile(
 )
 """What DDP and Lightning put before a name, and torch.compile, FSDP and activation checkpointing
 anywhere in it."""
+_INDICES = ("I64", "I32", "U8", "BOOL")
+"""The types of what some models keep beside their weights, such as each token's experts."""
 _CODES = ("qweight", "weight_packed", "blocks", "weight")
 _STACK = re.compile(r"(.*\.experts\.(?:gate_up_proj|down_proj))(?:_(\w+))?")
 """Stacked experts are a parameter and not a module, so their tensors' names have no dot."""
@@ -73,13 +75,9 @@ class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
         self.config = config or {}
         self._stored = stored = list_tensors(folder)
-        self.wrapped_prefixes: dict[str, str] = {}
-        """From how a name starts in the files, up to its last wrapper, to that in `tensors`."""
         for name in list(stored):
             if (plain := _WRAPPERS.sub("", name)) not in stored:
                 stored[plain] = stored.pop(name)
-                prefix = name[: max(match.end() for match in _WRAPPERS.finditer(name))]
-                self.wrapped_prefixes[prefix] = _WRAPPERS.sub("", prefix)
         self.tensors: dict[str, TensorInfo] = {}
         self._readers: dict[str, tuple[Packing, Parts]] = {}
         scheme = read_scheme(self.config)
@@ -94,8 +92,9 @@ class SafetensorsCheckpoint(Checkpoint):
             assert info.format and (expert is None) == (parts.num_experts is None)
             shape = (info.shape[-2], info.shape[-1])
             return packing.read(replace(parts, expert=expert), shape, info.format)
-        self._float_type(name)
         stored = self._stored[name]
+        if name.endswith("weight") or stored.dtype not in _INDICES:
+            self._float_type(name)
         values = stored.map() if self.maps_floats else stored.copy()
         return Weight(values if expert is None else values[expert])
 

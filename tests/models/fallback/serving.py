@@ -14,7 +14,7 @@ from tokenmill.models.loader import ModelOptions, load_model
 
 @contextmanager
 def serving(folder, kv_cache_tokens=2048, batch_invariant=False):
-    model = load_model(folder, ModelOptions(BackendOptions(batch_invariant=batch_invariant)))
+    model = load_model(folder, ModelOptions(BackendOptions("reference", batch_invariant)))
     engine = Engine(model, EngineOptions(kv_cache_tokens=kv_cache_tokens))
     try:
         yield engine

@@ -13,6 +13,7 @@ from tokenmill.engine import pacing
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
 from tokenmill.errors import Code, RequestError
 from tokenmill.models.fallback import paged_attention
+from tokenmill.models.fallback.kernel_attention import KernelCache
 from tokenmill.models.fallback.model import BatchedModel, SingleModel
 
 LLAMA4 = {"model_type": "llama4_text", "head_dim": 16, "intermediate_size_mlp": 40}
@@ -135,3 +136,11 @@ def test_a_layer_that_mixes_tokens_by_itself_fails_the_proof(olmo, monkeypatch):
         modeling_olmo.OlmoMLP, "forward", lambda self, x: forward(self, x + x.cumsum(1) / 1000)
     )
     assert "batching changes its logits" in load(olmo).info.description
+
+
+@pytest.mark.parametrize("feature", BATCHED)
+def test_attention_on_the_cpu_kernels(feature, tmp_path):
+    name, changes = BATCHED[feature]
+    model = load(save_tiny_model(tmp_path, name, **changes), "cpu")
+    assert isinstance(model._cache, KernelCache) == (feature != "chunks")
+    assert errors_against_transformers(model, tmp_path).max() < 0.01

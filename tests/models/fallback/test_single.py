@@ -94,7 +94,7 @@ def test_a_prompts_own_embeddings_give_its_answer(tmp_path):
 
 
 def test_a_feature_that_the_decoder_lacks_is_served_and_set_up_says_so(tmp_path, caplog):
-    model = load(save_tiny_model(tmp_path, "llama", mlp_bias=True), "auto")
+    model = load(save_tiny_model(tmp_path, "llama", mlp_bias=True))
     assert model.info.backend == "transformers"
     for said in (model.info.description, caplog.text):
         assert "slower" in said

@@ -131,7 +131,7 @@ def test_qwen3_vl_reads_text_as_qwen3_does(name, architecture, tmp_path):
     )
 
 
-def test_a_family_that_is_not_tuned_is_widened_by_transformers(tmp_path):
+def test_a_family_that_is_not_tuned_runs_through_transformers(tmp_path):
     metadata, tensors, oracle = convert("stablelm", lambda name: "Q4_0")
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
     assert largest_error(path, oracle, served_by="transformers") < FLOAT32_ROUNDING

@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
+from tokenmill.backends.cpu.eager import CpuEager
 from tokenmill.backends.cpu.encoder import EncoderLauncher, PackedAttentions
 from tokenmill.backends.cpu.experts import pack_experts
 from tokenmill.backends.cpu.hidden_states import add_hidden_states
@@ -267,6 +268,9 @@ class CpuBackend:
         hidden: Any = forward(Tape())
         self._packed.keep_table.cache_clear()
         return EncoderLauncher(self._runtime, hidden, max_rows, self._num_threads)
+
+    def eager(self) -> CpuEager:
+        return CpuEager(self._runtime, self._path, self.limits)
 
     def close(self) -> None:
         self._runtime.close()

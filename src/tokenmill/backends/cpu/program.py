@@ -28,7 +28,7 @@ class Exchange:
 Segment = ctypes.Array[abi.Op] | Exchange
 
 _Places = dict[Value | None, abi.Rows]
-_Buffers = defaultdict[tuple[bool, bool, int, int], list[int]]
+Buffers = defaultdict[tuple[bool, bool, int, int], list[int]]
 """The addresses for each layout."""
 
 
@@ -46,11 +46,11 @@ class Program:
 def assemble(logits: Value, runtime: Runtime, limits: StepLimits) -> Program:
     entries = [*logits.tape.entries, Entry(Kind.SAMPLE, None, logits, None)]
     loras = [entry.layer for entry in entries if entry.action == Kind.LORA and entry.layer]
-    buffers: _Buffers = defaultdict(list)  # A step runs one list or the other, so they share.
-    plain = _segments(_without_adapters(entries), runtime, limits, buffers)
+    buffers: Buffers = defaultdict(list)  # A step runs one list or the other, so they share.
+    plain = to_segments(_without_adapters(entries), runtime, limits, buffers)
     return Program(
         plain,
-        _segments(entries, runtime, limits, buffers) if loras else plain,
+        to_segments(entries, runtime, limits, buffers) if loras else plain,
         min((abi.Lora.from_address(layer).num_slots for layer in loras), default=0),
         logits.tape.given_width,
     )
@@ -64,8 +64,8 @@ def _without_adapters(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _segments(
-    entries: list[Entry], runtime: Runtime, limits: StepLimits, buffers: _Buffers
+def to_segments(
+    entries: list[Entry], runtime: Runtime, limits: StepLimits, buffers: Buffers
 ) -> list[Segment]:
     def num_rows(value: Value) -> int:
         return limits.max_logit_rows if value.is_on_logit_rows else limits.max_tokens
@@ -87,7 +87,7 @@ def place_values(
     entries: list[Entry],
     runtime: Runtime,
     num_rows: Callable[[Value], int],
-    buffers: _Buffers,
+    buffers: Buffers,
     spanning: Container[Value] = (),
 ) -> _Places:
     """Reuses a value's memory after its last reader, so all layers share a few warm buffers.

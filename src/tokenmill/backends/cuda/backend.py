@@ -12,6 +12,7 @@ from torch import Tensor
 from tokenmill.backends.cuda import packed, trials
 from tokenmill.backends.cuda.card import Sizes, sizes_for
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.eager import CudaEager
 from tokenmill.backends.cuda.encoder import PackedAttention, encode
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
@@ -290,6 +291,9 @@ class CudaBackend:
         self._upload_once.cache_clear()
         self._device.synchronize()
         return partial(encode, self._device, forward)
+
+    def eager(self) -> CudaEager:
+        return CudaEager(self._device, self._options.batch_invariant, self._add)
 
     def close(self) -> None:
         # A step in flight must end before its memory is reused. On a lost context none does.

@@ -35,6 +35,7 @@ from tokenmill.backends.protocol import (
     PerHeadLinear,
     RecurrentSpec,
 )
+from tokenmill.backends.reference.eager import ReferenceEager
 from tokenmill.backends.reference.mixers import (
     KVCache,
     PagedAttention,
@@ -227,6 +228,9 @@ class ReferenceBackend:
 
     def compile_encoder(self, forward: Forward, max_rows: int) -> Encode:
         return partial(encode, forward, self.device)
+
+    def eager(self) -> ReferenceEager:
+        return ReferenceEager(self.device)
 
     def close(self) -> None:
         """There are no threads of ours to end."""

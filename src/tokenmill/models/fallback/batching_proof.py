@@ -3,6 +3,8 @@
 import inspect
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,11 @@ import transformers
 from torch import Tensor
 
 from tokenmill.backends.step import Batch
+from tokenmill.models.fallback.kernel_attention import KernelCache
 from tokenmill.models.fallback.network import Network
 from tokenmill.models.fallback.paged_attention import (
     IMPLEMENTATION,
+    Cache,
     PagedCache,
     UnbatchableError,
     run_step,
@@ -58,8 +62,8 @@ def short_context(config: Any) -> int | None:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
-def switch_to_batching(network: Network, traits: Traits, context_length: int) -> PagedCache:
-    """Gives a cache that the module has filled, or raises `UnbatchableError` with no change."""
+def switch_to_batching(network: Network, traits: Traits, context_length: int) -> Cache:
+    """Gives a small cache that has been tried, or raises `UnbatchableError` with no change."""
     module = network.module
     ids = ordinary_ids(2 * _LENGTH, len(module.get_input_embeddings().weight))
     texts = [ids[:_LENGTH], ids[_LENGTH:]]
@@ -69,7 +73,15 @@ def switch_to_batching(network: Network, traits: Traits, context_length: int) ->
     try:
         expected = torch.stack([network.run(each, num_logits=_LENGTH)[0] for each in texts])
         _set_implementations([(each, IMPLEMENTATION) for each, _ in before])
-        return _prove(module, texts, expected, traits, context_length)
+        prove = partial(_prove, network, texts, expected, traits, context_length)
+        prove(in_torch := PagedCache(_PAGES.size, network.device))
+        if network.device.type == "cpu":
+            with suppress(UnbatchableError):
+                on_kernels = KernelCache(in_torch.first_calls, network.eager, context_length)
+                on_kernels.open(_PAGES.size)
+                prove(on_kernels)
+                return on_kernels
+        return in_torch
     except Exception as error:
         _set_implementations(before)
         if isinstance(error, UnbatchableError):
@@ -80,11 +92,16 @@ def switch_to_batching(network: Network, traits: Traits, context_length: int) ->
 
 
 def _prove(
-    module: Any, texts: list[list[int]], expected: Tensor, traits: Traits, context_length: int
-) -> PagedCache:
-    cache, found = PagedCache(_PAGES.size), torch.empty_like(expected)
+    network: Network,
+    texts: list[list[int]],
+    expected: Tensor,
+    traits: Traits,
+    context_length: int,
+    cache: Cache,
+) -> None:
+    found = torch.empty_like(expected)
     for spans in _STEPS:
-        logits = run_step(module, cache, _batch(texts, spans))
+        logits = run_step(network, cache, _batch(texts, spans))
         parts = logits.split([stop - start for _, start, stop in spans])
         for (sequence, start, stop), part in zip(spans, parts, strict=True):
             found[sequence, start:stop] = part
@@ -97,13 +114,12 @@ def _prove(
     # So short a text shows nothing of what begins at a far position. The same row must keep its
     # logits beside a far one, and whatever length the model's own cache would report.
     last = _batch(texts, _STEPS[-1])
-    positions = torch.tensor([[_LENGTH - 1], [context_length - 1]], device=module.device)
-    takes = inspect.signature(module.forward).parameters
+    positions = torch.tensor([[_LENGTH - 1], [context_length - 1]], device=network.device)
+    takes = inspect.signature(network.module.forward).parameters
     keyword = "cache" if "cache" in takes else "past_key_values"
     far = {"position_ids": positions, keyword: _LongCache(context_length - 1)}
-    if not relative_error(run_step(module, cache, last, **far)[0], found[0, -1]) <= allowed:
+    if not relative_error(run_step(network, cache, last, **far)[0], found[0, -1]) <= allowed:
         raise UnbatchableError("it reads a text's length from more than each token's position")
-    return cache
 
 
 class _LongCache(transformers.DynamicCache):

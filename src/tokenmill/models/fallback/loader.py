@@ -1,23 +1,34 @@
 """Loads a model through transformers, and batches it if that proves right."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from tokenmill.backends.machine import available_threads, compute_dtype, free_device_bytes
+from tokenmill.backends.machine import (
+    available_threads,
+    compute_dtype,
+    free_device_bytes,
+    return_freed_memory,
+)
+from tokenmill.backends.protocol import Backend
+from tokenmill.backends.selection import fall_back, open_backend
 from tokenmill.backends.step import StepLimits
-from tokenmill.errors import SetupError
+from tokenmill.errors import DeviceLostError, SetupError
+from tokenmill.models.fallback.adapters import adapter_shapes
 from tokenmill.models.fallback.batching_proof import short_context, switch_to_batching
+from tokenmill.models.fallback.matrices import Formats, choose_formats, count_formats, weight_bytes
 from tokenmill.models.fallback.model import BatchedModel, FallbackModel, SingleModel
 from tokenmill.models.fallback.network import Network
-from tokenmill.models.fallback.paged_attention import PagedCache, UnbatchableError
+from tokenmill.models.fallback.packed import pack
+from tokenmill.models.fallback.paged_attention import Cache, UnbatchableError
 from tokenmill.models.fallback.plan import Plan, encoder_only, failed
 from tokenmill.models.fallback.probe import Traits, probe
-from tokenmill.models.fallback.stock import is_widened, load_stock
-from tokenmill.models.memory import check_fits, size_text
+from tokenmill.models.fallback.stock import load_stock
+from tokenmill.models.memory import check_fits, quantizing
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo
 from tokenmill.weights.checkpoint import SafetensorsCheckpoint
@@ -30,32 +41,85 @@ _MIN_PREFILL_TOKENS = 64
 """A step through transformers' layers costs about as much as this many rows before it has any."""
 
 
-def open_fallback(
-    path: Path, plan: Plan, checkpoint: Checkpoint, options: ModelOptions
-) -> FallbackModel:
-    device, reason = options.backend.device, plan.reason
-    if options.backend.name == "cuda" and device.type != "cuda":
+def open_fallback(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> FallbackModel:
+    device, wanted = options.backend.device, options.backend
+    if wanted.name == "cuda" and device.type != "cuda":
         raise SetupError("TOKENMILL_BACKEND is cuda, but torch finds no GPU. Add one, or unset it.")
-    dtype = _choose_dtype(checkpoint, device)
-    torch.set_num_threads(options.backend.threads or available_threads())
+    torch.set_num_threads(wanted.threads or available_threads())
+    with _blaming_transformers(), ExitStack() as on_failure:
+        module, formats = read_shapes(plan, checkpoint, options)
+        backend = backend_for(formats, options)
+        on_failure.callback(backend.close)
+        network = _load(module, formats, backend, options)
+        if fault := backend.check(len(module.get_input_embeddings().weight)):
+            del network  # The card may have no room for the weights twice.
+            backend.close()
+            module, formats = read_shapes(plan, checkpoint, options)
+            backend = fall_back(wanted, backend.name, SetupError(fault))
+            network = _load(module, formats, backend, options)
+        layouts = {backend.layout(each).name for each in formats.values()}
+        del formats
+        model = serve(network, backend, plan, options, layouts)
+        on_failure.pop_all()
+    return_freed_memory()
+    return model
+
+
+def read_shapes(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Formats]:
+    """The model with a stand-in for each weight, and the formats that a back end is to keep."""
+    device = options.backend.device
+    stored = checkpoint.main_dtype() if isinstance(checkpoint, SafetensorsCheckpoint) else None
+    dtype = compute_dtype(stored or torch.bfloat16, device)
+    with _blaming_transformers():
+        module = load_stock(plan.model_class, plan.config, checkpoint, dtype)
+        return module, choose_formats(
+            module, lambda each: getattr(each.weight, "format", None), options.quantize, device
+        )
+
+
+def backend_for(formats: Formats, options: ModelOptions) -> Backend:
+    """If torch keeps every weight, no kernel is built."""
+    chosen = options.backend if formats else replace(options.backend, name="reference")
+    return open_backend(chosen, options.quantize)
+
+
+@contextmanager
+def _blaming_transformers() -> Iterator[None]:
     try:
-        module = load_stock(plan.auto_class, path, plan.config, checkpoint, dtype).to(device)
-        num_ids, hidden_size = module.get_input_embeddings().weight.shape
-        network = Network(module)
-        traits = probe(network, num_ids)
-    except SetupError:
+        yield
+    except (SetupError, DeviceLostError):
         raise
     except Exception as error:
         raise failed("run this model", error) from error
+
+
+def _load(module: Any, formats: Formats, backend: Backend, options: ModelOptions) -> Network:
+    cures = quantizing(count_formats(formats) or {"float": 1}, options)
+    needed = weight_bytes(module, formats, backend)
+    check_fits(needed, backend.free_bytes(), backend.device.type, cures)
+    eager = backend.eager()
+    pack(module, formats, backend, eager, options.quantize)
+    return Network(module, eager)
+
+
+def serve(
+    network: Network, backend: Backend, plan: Plan, options: ModelOptions, layouts: set[str]
+) -> FallbackModel:
+    module, device, reason = network.module, network.device, plan.reason
+    num_ids, hidden_size = module.get_input_embeddings().weight.shape
+    if backend.name == "cpu":
+        torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours work on.
+    traits = probe(network, num_ids, rounds_activations=backend.name != "reference")
     if not traits.is_causal:
         raise encoder_only(plan.config.model_type)
 
-    logger.warning("Serving through transformers, which is much slower, because %s.", reason)
+    logger.warning("Serving through transformers, which is slower, because %s.", reason)
+    kept = " and ".join(sorted(layouts)) or str(network.dtype).removeprefix("torch.")
     info = ModelInfo(
         backend="transformers",
         description=(
-            f"{type(module).__name__} in {str(dtype).removeprefix('torch.')} on {device}, through "
-            f"the slower transformers fallback because {reason}"
+            f"{type(module).__name__} in {kept} on {backend.description}, through the slower "
+            f"transformers fallback because {reason}"
         ),
         vocab_size=min(num_ids, traits.vocab_size),
         hidden_size=hidden_size,
@@ -63,54 +127,38 @@ def open_fallback(
         attention_break_even=6 * hidden_size,  # As in a dense model of the usual proportions.
         limits=_limits(traits, device),
         kv_cache_specs=(KVCacheSpec.STATE,),
+        num_adapter_slots=options.backend.max_loras,
+        adapter_shapes=adapter_shapes(module),
     )
     if (why := plan.why_single) is None:
         try:
-            return _batched(module, switch_to_batching(network, traits, info.context_length), info)
+            cache = switch_to_batching(network, traits, info.context_length)
+            return BatchedModel(network, backend, _batched(info, cache, device), cache)
         except UnbatchableError as error:
             why = str(error)
     logger.warning("Requests are not batched, and run one at a time, because %s.", why)
     text = f"{info.description}; one request at a time because {why}; {traits.resumes.value}"
     short = short_context(plan.config.get_text_config(decoder=True))
-    return SingleModel(network, traits, replace(info, description=text), short)
+    return SingleModel(network, backend, replace(info, description=text), traits, short)
 
 
-def _batched(module: Any, cache: PagedCache, info: ModelInfo) -> BatchedModel:
+def _batched(info: ModelInfo, cache: Cache, device: torch.device) -> ModelInfo:
     logger.warning(
         "Requests are batched, so other requests can change an answer's last bits, and now and "
         "then a token. TOKENMILL_BATCH_INVARIANT=1 runs them one at a time, and a seed then "
         "gives the same bytes under any load that preempts no request."
     )
-    info = replace(
+    return replace(
         info,
         description=f"{info.description}; batched on the paged cache",
         limits=replace(
             info.limits,
             max_sequences=_MAX_SEQUENCES,
-            has_lazy_pages=module.device.type == "cpu",
+            has_lazy_pages=device.type == "cpu",
             min_prefill_tokens=_MIN_PREFILL_TOKENS,
         ),
         kv_cache_specs=(KVCacheSpec.FULL_ATTENTION,) * len(cache),
     )
-    return BatchedModel(module, cache, info)
-
-
-def _choose_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    """Refuses a model that does not fit in it."""
-    stored = checkpoint.main_dtype() if isinstance(checkpoint, SafetensorsCheckpoint) else None
-    dtype = compute_dtype(stored or torch.bfloat16, device)
-    needed, state = checkpoint.num_weights * dtype.itemsize, ""
-    if is_widened(checkpoint):
-        state = f" once widened to {str(dtype).removeprefix('torch.')}"
-    check_fits(needed, free_device_bytes(device), device.type, [], state)
-    if state:
-        logger.warning(
-            "Only tuned families keep quantized weights packed. These take %s%s (%s on disk).",
-            size_text(needed),
-            state,
-            size_text(sum(info.num_bytes for info in checkpoint.tensors.values())),
-        )
-    return dtype
 
 
 def _usable_context(plan: Plan, traits: Traits) -> int:

@@ -3,13 +3,12 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tokenmill.backends.machine import device_errors, free_device_bytes
-from tokenmill.backends.sampler import sample
+from tokenmill.backends.protocol import Backend
 from tokenmill.backends.step import (
     PAGE_SIZE,
     Batch,
@@ -18,11 +17,12 @@ from tokenmill.backends.step import (
     Samples,
     resolve_samples,
 )
-from tokenmill.errors import Code, RequestError
+from tokenmill.models.fallback.adapters import Adapters
 from tokenmill.models.fallback.network import Network, State
-from tokenmill.models.fallback.paged_attention import PagedCache, run_step
+from tokenmill.models.fallback.paged_attention import Cache, PagedCache, run_step
 from tokenmill.models.fallback.probe import Resumes, Traits
-from tokenmill.models.protocol import Model, ModelInfo
+from tokenmill.models.protocol import Model, ModelInfo, PreparedAdapter
+from tokenmill.weights.weight import Adapter
 
 _BATCHED_CACHE_SHARE = 0.6
 """The cache's share of free memory. transformers' layers keep many temporaries."""
@@ -31,48 +31,57 @@ _SINGLE_CACHE_SHARE = 0.5
 
 
 class FallbackModel(Model):
+    """Owns its back end, and closes it."""
+
+    def __init__(self, network: Network, backend: Backend, info: ModelInfo) -> None:
+        self._network, self._backend, self.info = network, backend, info
+        self._adapters = Adapters(network.module, info.num_adapter_slots, network.device)
+
     @abstractmethod
     def _logits(self, batch: Batch) -> list[Tensor]:
         """Gives the logits of the logit rows, in any number of parts."""
 
     def launch(self, batch: Batch, samples: Samples) -> PendingTokens:
+        tokens = []
         with device_errors():
-            logits = self._logits(batch)
-            tokens = sample(torch.cat(logits), resolve_samples(batch, samples)) if logits else []
+            logits, samples = self._logits(batch), resolve_samples(batch, samples)
+            if samples:
+                tokens = self._network.eager.sample(torch.cat(logits), samples)
         return lambda: tokens
 
-    def prepare_adapter(self, adapter: Any) -> NoReturn:
-        raise RequestError(
-            Code.BAD_LORA,
-            "LoRA adapters work only on the tuned families, and this model runs through "
-            "transformers. Merge the adapter into the model, and serve that.",
-        )
+    def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
+        return self._adapters.prepare(adapter)
 
-    def load_adapter(self, slot: int, adapter: Any) -> None:
-        self.prepare_adapter(adapter)
+    def load_adapter(self, slot: int, adapter: PreparedAdapter) -> None:
+        self._adapters.load(slot, adapter)
+
+    def close(self) -> None:
+        self._backend.close()
 
 
 class BatchedModel(FallbackModel):
     """Runs a whole step in one forward pass."""
 
-    def __init__(self, module: Any, cache: PagedCache, info: ModelInfo) -> None:
-        """`cache` is a small one that the module has filled."""
-        self._module, self._cache, self.info = module, cache, info
+    def __init__(self, network: Network, backend: Backend, info: ModelInfo, cache: Cache) -> None:
+        super().__init__(network, backend, info)
+        self._cache = cache
 
     def cache_budget(self) -> CacheBudget:
-        room = int(free_device_bytes(self._module.device) * _BATCHED_CACHE_SHARE)
+        room = int(free_device_bytes(self._network.device) * _BATCHED_CACHE_SHARE)
         return CacheBudget(room, self._cache.page_bytes)
 
     def open_cache(
         self, num_pages: int, num_window_pages: int | None = None, num_states: int = 0
     ) -> None:
-        self._cache = PagedCache(num_pages, like=self._cache)
+        self._cache.open(num_pages)
 
     def close(self) -> None:
-        self._cache = PagedCache(0)
+        self._cache = PagedCache(0, self._network.device)
+        super().close()
 
     def _logits(self, batch: Batch) -> list[Tensor]:
-        return [run_step(self._module, self._cache, batch)]
+        with self._adapters.applied(batch):
+            return [run_step(self._network, self._cache, batch)]
 
 
 @dataclass(slots=True)
@@ -88,10 +97,16 @@ class SingleModel(FallbackModel):
     """Cuts prompts at fixed positions, so that the engine's load does not change the rounding."""
 
     def __init__(
-        self, network: Network, traits: Traits, info: ModelInfo, short_context: int | None
+        self,
+        network: Network,
+        backend: Backend,
+        info: ModelInfo,
+        traits: Traits,
+        short_context: int | None,
     ) -> None:
         """Past `short_context`, LongRoPE turns all positions anew, so the state is made again."""
-        self._network, self._traits, self.info = network, traits, info
+        super().__init__(network, backend, info)
+        self._traits = traits
         self._short_context = short_context
         self._piece = 512 if network.device.type == "cuda" else 64
         self._histories: dict[int, _History] = {}
@@ -110,12 +125,13 @@ class SingleModel(FallbackModel):
 
     def close(self) -> None:
         self._histories.clear()
+        super().close()
 
     def _logits(self, batch: Batch) -> list[Tensor]:
         logits = []
         spans = pairwise(batch.row_starts.tolist())
-        for sequence_id, (first, end) in zip(batch.sequence_ids, spans, strict=True):
-            history = self._histories.setdefault(sequence_id, _History())
+        for index, (first, end) in enumerate(spans):
+            history = self._histories.setdefault(batch.sequence_ids[index], _History())
             row_to_position = len(history.token_ids) - first
             assert batch.positions[first] == first + row_to_position, "a restart needs `forget`"
             history.token_ids += batch.token_ids[first:end].tolist()
@@ -125,7 +141,8 @@ class SingleModel(FallbackModel):
                 if first <= row < end
             ]
             rows = [row for row in batch.logit_rows.tolist() if first <= row < end]
-            logits += self._advance(history, [row + row_to_position for row in rows])
+            with self._adapters.applied(batch, index):
+                logits += self._advance(history, [row + row_to_position for row in rows])
         return logits
 
     def _advance(self, history: _History, wanted: list[int]) -> list[Tensor]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenmill.backends.protocol import Eager
+
 State = Mapping[str, Any]
 """What a model remembers of one sequence, under the keyword that takes it back."""
 
@@ -14,8 +16,8 @@ _STATE_KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Network:
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, eager: Eager) -> None:
+        self.module, self.eager = module, eager
         self._keywords = set(inspect.signature(module.forward).parameters)
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
@@ -35,12 +37,14 @@ class Network:
 
         A `state` of None asks for none to be kept. `embeddings` are (position, rows).
         """
-        inputs: dict[str, Any] = self._inputs(token_ids, start, embeddings)
-        if self.takes_positions:
-            inputs["position_ids"] = start + torch.arange(len(token_ids), device=self.device)[None]
-        if "logits_to_keep" in self._keywords:
-            inputs["logits_to_keep"] = num_logits
-        output = self.module(**inputs, **state or {}, use_cache=state is not None, return_dict=True)
+        with self.eager.running():
+            inputs: dict[str, Any] = self._inputs(token_ids, start, embeddings) | dict(state or {})
+            if self.takes_positions:
+                places = torch.arange(start, start + len(token_ids), device=self.device)
+                inputs["position_ids"] = places[None]
+            if "logits_to_keep" in self._keywords:
+                inputs["logits_to_keep"] = num_logits
+            output = self.module(**inputs, use_cache=state is not None, return_dict=True)
         kept = next(({key: output[key]} for key in _STATE_KEYWORDS if key in output), {})
         return output.logits[0, -num_logits:].float(), kept
 

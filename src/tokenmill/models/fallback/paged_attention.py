@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ import transformers
 from torch import Tensor
 
 from tokenmill.backends.step import PAGE_SIZE, Batch, pages_for
+from tokenmill.models.fallback.network import Network
 
 IMPLEMENTATION = "tokenmill"
 """transformers gives names with `paged` or `flash` in them a treatment of their own."""
@@ -62,14 +63,50 @@ class _Group:
         return self.views[mask]
 
 
+@dataclass(slots=True)
+class Call:
+    """One call of attention. Its tensors are `[rows, heads, 1, dimension]`."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: _Mask
+    scale: float
+    cap: float | None
+    sinks: Tensor | None
+
+
+Attend = Callable[[Call], Tensor]
+"""Takes a step's calls in order, and gives `[rows, 1, heads, dimension]`."""
+
+
+class Cache(Protocol):
+    @property
+    def page_bytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def open(self, num_pages: int) -> None: ...
+
+    def begin(self, batch: Batch) -> Attend: ...
+
+
 class PagedCache:
     """Keys and values for each call of attention in a forward pass, shaped by the first pass."""
 
-    def __init__(self, num_pages: int, like: "PagedCache | None" = None) -> None:
-        self._num_pages = num_pages
+    def __init__(self, num_pages: int, device: torch.device) -> None:
+        self._num_pages, self._device = num_pages, device
         self._pools: list[tuple[Tensor, Tensor]] = []
-        for index, (keys, values) in enumerate(like._pools if like else ()):
-            self.pools(index, keys[0], values[0])
+        self.first_calls: list[Call] = []
+
+    def open(self, num_pages: int) -> None:
+        calls, self.first_calls = self.first_calls, []
+        self._num_pages, self._pools = num_pages, []
+        for index, call in enumerate(calls):
+            self.pools(index, call)
+
+    def begin(self, batch: Batch) -> Attend:
+        return _Step(batch, self, self._device).attend
 
     def __len__(self) -> int:
         return len(self._pools)
@@ -78,18 +115,19 @@ class PagedCache:
     def page_bytes(self) -> int:
         return sum(pool[0].nbytes for pair in self._pools for pool in pair)
 
-    def pools(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def pools(self, index: int, call: Call) -> tuple[Tensor, Tensor]:
         """Each is `[page, slot, head, dimension]`."""
         if index == len(self._pools):
             key_pool, value_pool = (
-                each.new_empty(self._num_pages, PAGE_SIZE, *each.shape[1:])
-                for each in (keys, values)
+                call.queries.new_empty(self._num_pages, PAGE_SIZE, each.shape[1], each.shape[3])
+                for each in (call.keys, call.values)
             )
+            self.first_calls.append(call)
             self._pools.append((key_pool, value_pool))
         return self._pools[index]
 
 
-class Step:
+class _Step:
     def __init__(self, batch: Batch, cache: PagedCache, device: torch.device) -> None:
         self.num_calls = 0
         self._cache = cache
@@ -100,11 +138,10 @@ class Step:
         self._new_pages = torch.tensor(pages[offsets == 0], device=device)
         self._groups = _make_groups(batch, device)
 
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, mask: _Mask, **options: Any
-    ) -> Tensor:
-        """All are `[rows, heads, dimension]`."""
-        pools = self._cache.pools(self.num_calls, keys, values)
+    def attend(self, call: Call) -> Tensor:
+        given = call.queries, call.keys, call.values
+        queries, keys, values = (each[:, :, 0].to(call.queries.dtype) for each in given)
+        pools = self._cache.pools(self.num_calls, call)
         self.num_calls += 1
         for pool, fresh in zip(pools, (keys, values), strict=True):
             if len(self._new_pages):
@@ -112,17 +149,17 @@ class Step:
             pool.flatten(0, 1).index_copy_(0, self._slots, fresh)
         result = queries.new_empty(*queries.shape[:2], values.shape[2])
         for group in self._groups:
-            pages, visible = group.view(mask)
+            pages, visible = group.view(call.mask)
             seen = (
                 pool.index_select(0, pages.flatten()).view(len(pages), -1, *pool.shape[2:])
                 for pool in pools
             )
             own = (each.transpose(1, 2) for each in (queries[group.rows], *seen))
-            result[group.rows] = _attention(*own, visible=visible, **options).transpose(1, 2)
-        return result
+            result[group.rows] = _attention(*own, visible=visible, call=call).transpose(1, 2)
+        return result[:, None]
 
 
-_current_step: ContextVar[Step] = ContextVar("current_step")
+_attend: ContextVar[Attend] = ContextVar("attend")
 
 
 def _make_groups(batch: Batch, device: torch.device) -> list[_Group]:
@@ -150,17 +187,11 @@ def _make_groups(batch: Batch, device: torch.device) -> list[_Group]:
 
 
 def _attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    *,
-    visible: Tensor,
-    scale: float,
-    cap: float | None,
-    sinks: Tensor | None,
+    queries: Tensor, keys: Tensor, values: Tensor, *, visible: Tensor, call: Call
 ) -> Tensor:
     """Queries, keys and values are `[sequences, heads, positions, dimension]`."""
     (count, num_heads, num_rows, width), num_kv_heads = queries.shape, keys.shape[1]
+    scale, cap, sinks = call.scale, call.cap, call.sinks
     # The query heads that share keys are taken as more rows, so that no key is repeated.
     queries = queries.reshape(count, num_kv_heads, -1, width)
     if num_rows > 1:
@@ -188,16 +219,9 @@ def _attention_interface(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _KNOWN_TENSORS:
             raise UnbatchableError(f"its attention takes a {name}")
-    result = _current_step.get().attend(
-        query[:, :, 0],
-        key[:, :, 0].to(query.dtype),
-        value[:, :, 0].to(query.dtype),
-        attention_mask,
-        scale=query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"],
-        cap=options.get("softcap"),
-        sinks=options.get("s_aux"),
-    )
-    return result[:, None], None
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    rest = attention_mask, scale, options.get("softcap"), options.get("s_aux")
+    return _attend.get()(Call(query, key, value, *rest)), None
 
 
 def _mask_interface(*, mask_function: Callable[..., Tensor], **sizes: Any) -> _Mask:
@@ -206,11 +230,12 @@ def _mask_interface(*, mask_function: Callable[..., Tensor], **sizes: Any) -> _M
 
 
 @torch.inference_mode()
-def run_step(module: Any, cache: PagedCache, batch: Batch, /, **inputs: Any) -> Tensor:
+def run_step(network: Network, cache: Cache, batch: Batch, /, **inputs: Any) -> Tensor:
     """The logits of the batch's logit rows. `inputs` replace those that the module would get."""
+    module = network.module
 
     def place(array: Any) -> Tensor:
-        return torch.tensor(array, dtype=torch.long, device=module.device)
+        return torch.tensor(array, dtype=torch.long, device=network.device)
 
     ids = place(np.maximum(batch.token_ids, 0))[:, None]
     wanted = place(batch.logit_rows)
@@ -223,7 +248,8 @@ def run_step(module: Any, cache: PagedCache, batch: Batch, /, **inputs: Any) -> 
         return (arguments[0][wanted], *arguments[1:])
 
     with ExitStack() as stack:
-        stack.callback(_current_step.reset, _current_step.set(Step(batch, cache, module.device)))
+        stack.enter_context(network.eager.running(batch))
+        stack.callback(_attend.reset, _attend.set(cache.begin(batch)))
         stack.enter_context(module.get_input_embeddings().register_forward_hook(insert_embeddings))
         if (head := module.get_output_embeddings()) is not None:
             stack.enter_context(head.register_forward_pre_hook(keep_logit_rows))

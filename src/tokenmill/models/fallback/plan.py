@@ -1,8 +1,10 @@
 """What a config alone says about serving a model through transformers, or why that cannot be."""
 
 import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,10 +13,10 @@ from transformers.models.auto import modeling_auto
 
 from tokenmill.errors import SetupError
 from tokenmill.models.config import Config, remote_class
+from tokenmill.models.fallback.adapters import adapter_shapes
 from tokenmill.models.fallback.batching_proof import why_not_batched
 from tokenmill.models.loading.rope_keys import settle_rope
 from tokenmill.models.options import ModelOptions
-from tokenmill.weights.gguf.header import is_gguf
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _UNSTATED_CONTEXT = 2048
@@ -26,21 +28,25 @@ _USE_A_DECODER = "Use a causal language model, such as a Llama, Qwen or Gemma."
 class Plan:
     config: Any
     """transformers' own."""
-    auto_class: Any
+    model_class: Any
     context_length: int
     reason: str
     """Why no tuned family runs this model."""
     why_single: str | None
     """None if set-up is to try batching."""
 
-    def num_weights(self) -> int:
+    def empty_module(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The model, with no weights."""
         try:
             with torch.device("meta"):
-                return int(self.auto_class.from_config(self.config).num_parameters())
+                return self.model_class._from_config(copy.deepcopy(self.config), dtype=dtype)
         except Exception as error:
             raise failed("run this model", error) from error
 
-    def cached_per_token(self) -> int:
+    def adapter_shapes(self) -> dict[str, tuple[int, int]]:
+        return adapter_shapes(self.empty_module())
+
+    def cached_per_token(self, pads_values: bool) -> int:
         """Counts the numbers cached for a token, by the usual keys. Set-up measures them."""
         config = self.config.get_text_config(decoder=True)
         layers = transformers.DynamicCache(config=self.config).layers
@@ -50,26 +56,32 @@ class Plan:
             num_heads = getattr(own, "num_attention_heads", None)
             if not (isinstance(layer, transformers.DynamicLayer) and isinstance(num_heads, int)):
                 continue
+            if self.why_single and (latent := getattr(own, "kv_lora_rank", None)):
+                total += latent + own.qk_rope_head_dim + (getattr(own, "index_head_dim", 0) or 0)
+                continue
             width = getattr(own, "qk_head_dim", None) or getattr(own, "head_dim", None)
             width = width or own.hidden_size // num_heads
-            both = width + (getattr(own, "v_head_dim", None) or width)
+            both = width + (width if pads_values else getattr(own, "v_head_dim", None) or width)
             total += (getattr(own, "num_key_value_heads", None) or num_heads) * both
         return total
 
 
-def make_plan(path: Path, raw_config: Config, options: ModelOptions, reason: str) -> Plan:
+def make_plan(raw_config: Config, options: ModelOptions, reason: str) -> Plan:
     """Raises `SetupError`."""
-    config, auto_class = _recognize(path, raw_config)
+    config, auto_class = _recognize(raw_config)
     _refuse_tuned_settings(options, reason)
     try:
-        why_single = why_not_batched(auto_class._model_mapping[type(config)], config, options)
+        model_class = auto_class._model_mapping[type(config)]
+        if model_class.config_class is config.sub_configs.get("text_config"):
+            config = config.get_text_config()
+        why_single = why_not_batched(model_class, config, options)
     except Exception as error:
         raise failed("run this model", error) from error
     length = _context_length(config.get_text_config(decoder=True), options.context_length)
-    return Plan(config, auto_class, length, reason, why_single)
+    return Plan(config, model_class, length, reason, why_single)
 
 
-def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
+def _recognize(raw_config: Config) -> tuple[Any, Any]:
     """transformers' config, and the class that loads the model."""
     model_type, own_class = raw_config.get("model_type"), remote_class(raw_config)
     is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
@@ -90,14 +102,14 @@ def _recognize(folder: Path, raw_config: Config) -> tuple[Any, Any]:
     config_class = transformers.CONFIG_MAPPING[str(model_type)]
     settled = settle_rope(raw_config, reads_outer=hasattr(config_class, "rope_parameters"))
     try:
-        if is_gguf(folder) or settled != raw_config:
-            config = config_class.from_dict(copy.deepcopy(settled))
-        else:
+        # Only its reader of files knows how it writes infinity, and which types it respells.
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(settled))
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise failed("read config.json", error) from error
     for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)  # Our own readers widen the weights.
+        vars(part).pop("quantization_config", None)  # Our own readers unpack the weights.
     if config.is_encoder_decoder:
         raise SetupError(
             f"This is an encoder-decoder model ({model_type}), which does not continue a prompt. "
@@ -120,7 +132,6 @@ def _plain(class_name: str) -> str:
 
 def _refuse_tuned_settings(options: ModelOptions, reason: str) -> None:
     asked = {
-        "QUANTIZE": options.quantize,
         "KV_CACHE_DTYPE": options.kv_cache_dtype != "auto",
         "TENSOR_PARALLEL": options.tensor_parallel > 1,
     }

@@ -21,6 +21,8 @@ _LENGTH = 12
 _SINGLE_CUTS = (0, 8, 9, 10, 11, _LENGTH)
 _PIECE_CUTS = (0, 8, _LENGTH)
 _FLOAT32_ROUNDING = 2e-5
+_NUDGE = 2**-10
+"""About what a cache in float16 rounds away."""
 _MASKED = 1e4
 """Some models rule tokens out with the lowest float."""
 
@@ -43,7 +45,7 @@ class Traits:
     bytes_per_token: int
     bytes_per_sequence: int
     rounding: float = 0.0
-    """The `relative_error` between reading a text whole and token by token, if both work."""
+    """The `relative_error` between reading a text whole and token by token, or more."""
 
 
 def ordinary_ids(count: int, num_ids: int) -> list[int]:
@@ -51,10 +53,11 @@ def ordinary_ids(count: int, num_ids: int) -> list[int]:
     return [num_ids // 4 + (index * 37) % (num_ids // 2) for index in range(count)]
 
 
-def probe(network: Network, num_ids: int) -> Traits:
+def probe(network: Network, num_ids: int, rounds_activations: bool) -> Traits:
     ids = ordinary_ids(_LENGTH, num_ids)
     whole, _ = network.run(ids, num_logits=_LENGTH)
-    allowed = _rounding_allowance(whole, network.dtype)
+    noise = _noise(network, ids, whole) if rounds_activations else 0.0
+    allowed = _rounding_allowance(whole, network.dtype) + 3 * noise
     counts_from_zero = True
     if network.takes_positions:
         network.takes_positions = False
@@ -73,13 +76,25 @@ def probe(network: Network, num_ids: int) -> Traits:
         return Traits(Resumes.NONE, is_causal, counts_from_zero, whole.shape[1], 0, 0)
     # Going on token by token is what `generate` does, so its error shows what rounding costs.
     in_pieces = _error_in_parts(network, ids, _PIECE_CUTS, whole)
-    resumes = Resumes.ANY if in_pieces <= max(3 * singly, _FLOAT32_ROUNDING) else Resumes.ONE
+    rounding = max(singly, noise)
+    resumes = Resumes.ANY if in_pieces <= max(3 * rounding, _FLOAT32_ROUNDING) else Resumes.ONE
     shorter, longer = (state_bytes(network.run(part, state={})[1]) for part in (ids[:half], ids))
     per_token = max(0, longer - shorter) // half
     per_sequence = longer - per_token * _LENGTH
     return Traits(
-        resumes, is_causal, counts_from_zero, whole.shape[1], per_token, per_sequence, singly
+        resumes, is_causal, counts_from_zero, whole.shape[1], per_token, per_sequence, rounding
     )
+
+
+def _noise(network: Network, ids: list[int], whole: Tensor) -> float:
+    """Kernels round activations, to as few as 8 bits. So the least change has a certain cost."""
+
+    def nudge(layer: object, arguments: object, embedded: Tensor) -> Tensor:
+        waves = torch.arange(embedded.numel(), device=embedded.device).view_as(embedded).sin()
+        return (embedded * (1 + _NUDGE * waves)).to(embedded.dtype)
+
+    with network.module.get_input_embeddings().register_forward_hook(nudge):
+        return relative_error(network.run(ids, num_logits=_LENGTH)[0], whole)
 
 
 def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole: Tensor) -> float:

@@ -16,6 +16,7 @@ Settings = Mapping[str, Any]
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 _PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
 _KEYS = ("quantization_config", "compression_config", "quantization")
+_OUTER_KEYS = ("transformers_version", "expert_dtype")
 _EXTRA_STEPS = ("adapter", "rotation", "rotation_config", "spinquant_config")
 """GPTQModel and auto-round run these beside the matmul, whatever the packing."""
 
@@ -62,7 +63,7 @@ def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
     if step := next(filter(settings.get, _EXTRA_STEPS), None):
         raise unsupported(f"{method} with the setting {step!r}")
     try:
-        return read({"transformers_version": config.get("transformers_version")} | settings)
+        return read({key: config.get(key) for key in _OUTER_KEYS} | settings)
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise SetupError(
             f"The quantization_config in config.json is not as {method} writes it "
@@ -271,7 +272,8 @@ def _refuse_extras(settings: Settings, groups: list[Settings]) -> None:
 
 _FP8_SETTINGS = {
     "fmt": ("e4m3", "float8_e4m3fn"),
-    "expert_dtype": ("fp8",),
+    "expert_dtype": ("fp8", "fp4"),
+    "moe_quant_algo": ("NVFP4",),
     "weight_scale_semantics": ("inverse",),
 }
 _NVFP4 = Nvfp4("weight", "weight_scale_2", is_divisor=False)
@@ -303,9 +305,17 @@ def _fp8(settings: Settings) -> Scheme:
     in_fp8 = bool(settings.get("activation_scheme") or settings.get("activation_scale_ub"))
     packing = Fp8(_read_block(settings.get("weight_block_size")), is_divisor, in_fp8)
     skipped = _read_names(settings.get("modules_to_not_convert") or settings.get("ignored_layers"))
+
+    def packing_of(module: str) -> Packing:
+        """DeepSeek V4's routed experts are in FP4. NVIDIA converts all but those that draft."""
+        if settings.get("expert_dtype") != "fp4" or ".experts." not in module:
+            return packing
+        is_converted = settings.get("moe_quant_algo") and not module.startswith("mtp.")
+        return _NVFP4 if is_converted else Mxfp4("weight", "scale")
+
     return Scheme(
         "FP8",
-        lambda module: packing,
+        packing_of,
         lambda module: _listed(module, [*skipped, "lm_head"]),
         quantizes_activations=True,
         quantizes_cache=bool(settings.get("kv_cache_scheme")),

@@ -22,8 +22,8 @@ Shape = tuple[int, int]
 
 _SCALE_TYPES = ("F16", "BF16", "F32")
 _EXPONENT_TYPES = ("U8", "F8_E8M0")
-_FP8_SCALES = ("weight_scale_inv", "weight_scale")
-"""Scales of either name are multipliers, except in GPTQModel's checkpoints."""
+_FP8_SCALES = ("weight_scale_inv", "weight_scale", "scale")
+"""Scales of any name are multipliers, except in GPTQModel's checkpoints."""
 _AWQ_OUTPUT_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)
 _NVFP4 = QuantizedFormat(
     "NVFP4", 4, FP4_LEVELS, (FactorFormat(torch.float8_e4m3fn, 16), FactorFormat(torch.float32))
@@ -320,7 +320,7 @@ class Mxfp4(Packing):
         return _MXFP4
 
     def check(self, parts: Parts) -> tuple[Shape, QuantizedFormat]:
-        shape = parts.shape(self.codes, ["U8"])  # gpt-oss's has an axis for the blocks.
+        shape = parts.shape(self.codes, ["U8", "I8"])  # gpt-oss's has an axis for the blocks.
         if len(shape) < 2:
             raise parts.mismatch(f"its {self.codes} has shape {list(shape)}")
         num_rows, width = shape[0], 2 * math.prod(shape[1:])

@@ -27,11 +27,8 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, path: Path, readers: Readers) -> None:
         meta = Metadata(read_header(path))
         self.config = config_of(meta, readers)
-        self.has_own_names = meta.architecture not in readers
-        """If so, the tensors keep the file's names, and transformers reads them itself."""
         try:
-            reader = readers.get(meta.architecture)
-            self._sources = reader(meta).find_sources() if reader else _as_stored(meta)
+            self._sources = {**UNTUNED, **readers}[meta.architecture](meta).find_sources()
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise SetupError(
                 f"The tensors of {path} do not fit its metadata ({error}). {DOWNLOAD_AGAIN}"
@@ -101,7 +98,7 @@ def config_of(meta: Metadata, readers: Readers) -> Config:
     path, name = meta.header.file, meta.architecture
     _refuse_other_uses(meta, sorted({*readers, *UNTUNED}))
     try:
-        config = readers[name](meta).config if name in readers else UNTUNED[name](meta)
+        config = {**UNTUNED, **readers}[name](meta).config
         config |= {
             "vocab_size": meta.shape("token_embd.weight")[0],
             "tie_word_embeddings": not meta.has("output.weight"),
@@ -143,11 +140,6 @@ def _refuse_other_uses(meta: Metadata, known: list[str]) -> None:
     else:
         return
     raise SetupError(f"{meta.header.file} {problem}. Choose another file.")
-
-
-def _as_stored(meta: Metadata) -> dict[str, Source]:
-    tensors = meta.header.tensors
-    return {name: Source(name, info, range(info.shape[-2:][0])) for name, info in tensors.items()}
 
 
 def _describe(source: Source) -> TensorInfo:

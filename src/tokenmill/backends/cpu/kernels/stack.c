@@ -1,0 +1,101 @@
+// A stack of matrices, of which the caller has chosen some for each row: experts with no router.
+#include "matrix.h"
+
+// Fewer choices than this are not worth handing to another thread.
+#define MIN_TASK_CHOICES 8
+
+typedef struct {
+    const Runtime *runtime;
+    const Matrix *first;
+    const float *x;
+    float *out;
+    const int64_t *ids;
+    int count, num_choices, choices_per_row, num_tasks;
+    // For each matrix. A product is filled in only if its size is not 0.
+    int32_t *sizes;
+    Op *products;
+    // Each choice's row in its product, or -1 for an id outside the stack.
+    int32_t *places;
+} Chosen;
+
+static int64_t whole_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
+
+static void *take(char **unused, int64_t bytes) {
+    *unused += whole_lines(bytes);
+    return *unused - whole_lines(bytes);
+}
+
+static int output_stride(const Matrix *matrix) { return padded(matrix->num_outputs) + 16; }
+
+static int64_t operand_bytes(const Matrix *matrix, int num_rows) {
+    return tokenmill_encoded_floats(matrix, num_rows) * sizeof(float);
+}
+
+static void scatter(const void *work, int task, int thread) {
+    const Chosen *chosen = work;
+    float *row = (float *)chosen->runtime->scratch[thread];
+    int64_t width = chosen->first->num_inputs;
+    int end = share_start(chosen->num_choices, task + 1, chosen->num_tasks);
+    for (int at = share_start(chosen->num_choices, task, chosen->num_tasks); at < end; at++) {
+        if (chosen->places[at] < 0) continue;
+        // The caller's rows have no padding for the encoder to read.
+        memcpy(row, chosen->x + at / chosen->choices_per_row * width, width * sizeof *row);
+        Op op = {.out = chosen->products[chosen->ids[at]].in};
+        Call call = {chosen->runtime, NULL, &op, chosen->sizes[chosen->ids[at]]};
+        write_encoded(&call, chosen->places[at], row, row);
+    }
+}
+
+static void collect(const void *work, int task, int thread) {
+    const Chosen *chosen = work;
+    int64_t width = chosen->first->num_outputs;
+    int end = share_start(chosen->num_choices, task + 1, chosen->num_tasks);
+    for (int at = share_start(chosen->num_choices, task, chosen->num_tasks); at < end; at++) {
+        float *out = chosen->out + at * width;
+        int place = chosen->places[at];
+        if (place < 0) memset(out, 0, width * sizeof *out);
+        else memcpy(out, row_of(chosen->products[chosen->ids[at]].out, place), width * sizeof *out);
+    }
+}
+
+EXPORT void tokenmill_multiply_stack(const Runtime *runtime, const Matrix *const *matrices,
+                                     int count, const float *x, const int64_t *ids,
+                                     int num_choices, int choices_per_row, float *out) {
+    unsigned mode = flush_denormals();
+    char *unused = runtime->workspace;
+    Chosen chosen = {runtime, *matrices, x, out, ids, count, num_choices, choices_per_row};
+    chosen.num_tasks = MIN(ceil_div(num_choices, MIN_TASK_CHOICES), 8 * runtime->num_threads);
+    chosen.sizes = memset(take(&unused, count * sizeof(int32_t)), 0, count * sizeof(int32_t));
+    chosen.products = take(&unused, count * sizeof(Op));
+    chosen.places = take(&unused, num_choices * sizeof(int32_t));
+    Call *calls = take(&unused, count * sizeof(Call));
+    for (int at = 0; at < num_choices; at++)
+        chosen.places[at] = ids[at] >= 0 && ids[at] < count ? chosen.sizes[ids[at]]++ : -1;
+
+    int num_calls = 0;
+    for (int index = 0; index < count; index++) {
+        const Matrix *matrix = matrices[index];
+        int size = chosen.sizes[index];
+        if (!size) continue;
+        int stride = output_stride(matrix);
+        Rows in = {take(&unused, operand_bytes(matrix, size)), 0, matrix->num_inputs, matrix};
+        Rows sums = {take(&unused, sizeof(float) * size * stride), stride, matrix->num_outputs};
+        chosen.products[index] = (Op){.kind = OP_MATMUL, .layer = matrix, .in = in, .out = sums};
+        calls[num_calls++] = (Call){runtime, NULL, chosen.products + index, size};
+    }
+    pool_run(runtime->pool, scatter, &chosen, chosen.num_tasks);
+    if (num_calls) matmul(calls, num_calls);
+    pool_run(runtime->pool, collect, &chosen, chosen.num_tasks);
+    restore_denormals(mode);
+}
+
+// An operand's size is a constant and so much for each row, whichever way the rows are divided.
+EXPORT bool tokenmill_prepare_stack(Runtime *runtime, const Matrix *const *matrices, int count,
+                                    int max_choices) {
+    int64_t operands = 0, rest = max_choices * (output_stride(*matrices) + 1L) * 4 + 4 * 64;
+    for (int index = 0; index < count; index++) {
+        operands = MAX(operands, operand_bytes(matrices[index], max_choices));
+        rest += operand_bytes(matrices[index], 0) + 64 + sizeof(int32_t) + sizeof(Op) + sizeof(Call);
+    }
+    return reserve_workspace(runtime, operands + rest);
+}

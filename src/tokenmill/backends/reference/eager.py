@@ -1,0 +1,52 @@
+"""The `reference` implementation of `Eager`. Its layers take torch's tensors as they are."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.protocol import AttentionSpec, Embedding, Linear, Stack
+from tokenmill.backends.reference.rows import Matrix
+from tokenmill.backends.sampler import sample
+from tokenmill.backends.step import Batch, SamplingMetadata, Token
+from tokenmill.weights.weight import AnyWeight
+
+
+@dataclass(frozen=True, slots=True)
+class ReferenceEager:
+    device: torch.device
+
+    def function(self, layers: Linear, width: int) -> Linear:
+        def call(x: Tensor) -> Tensor:
+            out = layers(x.reshape(-1, width).float())
+            return out.view(*x.shape[:-1], out.shape[1]).to(x.dtype)
+
+        return call
+
+    def lookup(self, embedding: Embedding) -> Linear:
+        return lambda ids: embedding(SimpleNamespace(token_ids=ids))
+
+    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
+        matrices = [Matrix(weight, self.device) for weight in weights]
+
+        def multiply(x: Tensor, ids: Tensor) -> Tensor:
+            ids = ids.flatten()
+            out = x.new_zeros(len(ids), len(matrices[0]))
+            for index in ids.unique().tolist():
+                (choices,) = torch.where(ids == index)
+                out[choices] = matrices[index](x[choices // (len(ids) // len(x))]).to(x.dtype)
+            return out
+
+        return multiply
+
+    def attention(self, specs: Sequence[AttentionSpec]) -> None:
+        return None
+
+    def sample(self, logits: Tensor, samples: Sequence[SamplingMetadata]) -> list[Token]:
+        return sample(logits, samples)
+
+    def running(self, batch: Batch | None = None) -> nullcontext[None]:
+        return nullcontext()

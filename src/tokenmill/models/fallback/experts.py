@@ -1,0 +1,92 @@
+"""transformers' layers that hold stacks of matrices, and their forward passes on a back end's.
+
+The router, the gate and the sum stay the model's own. `kernel` is a back end's `Stack`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Stacks(NamedTuple):
+    views: Mapping[str, Callable[[Tensor], Tensor]]
+    """From each parameter, by its name in the layer, to `[count, out, in]`."""
+    forward: Callable[..., Any]
+
+
+def find_stacks(layer: Any) -> Stacks | None:
+    def same(weight: Tensor) -> Tensor:
+        return weight
+
+    def flipped(weight: Tensor) -> Tensor:
+        return weight.mT
+
+    def dbrx(weight: Tensor) -> Tensor:
+        return weight.view(layer.num_experts, -1, layer.hidden_size)
+
+    if hasattr(layer, "is_concatenated"):  # It has transformers' interface for experts.
+        names = "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+        return Stacks(dict.fromkeys(names, flipped if layer.is_transposed else same), _experts)
+    match type(layer).__name__:
+        case "Llama4TextMoe":
+            names = "experts.gate_up_proj", "experts.down_proj"
+            return Stacks(dict.fromkeys(names, flipped), _llama4)
+        case "DbrxExperts":
+            return Stacks({"mlp.w1": dbrx, "mlp.v1": dbrx, "mlp.w2": lambda w: dbrx(w).mT}, _dbrx)
+        case "JetMoeParallelExperts":
+            return Stacks({"weight": same}, _jetmoe)
+        case "DeepseekV4GroupedLinear":
+            return Stacks({"weight": lambda w: w.view(layer.n_groups, -1, w.shape[1])}, _grouped)
+    return None
+
+
+def _experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    def project(name: str, x: Tensor) -> Any:
+        out = getattr(self, name).kernel(x, top_k_index)
+        return out + getattr(self, f"{name}_bias")[top_k_index.flatten()] if self.has_bias else out
+
+    if self.has_gate:
+        inner = self._apply_gate(project("gate_up_proj", hidden_states))
+    else:
+        inner = self.act_fn(project("up_proj", hidden_states))
+    results = project("down_proj", inner)
+    if getattr(self, "has_post_expert_norm", False):
+        results = self._apply_post_expert_norm(results, top_k_index.flatten())
+    return _weighted_sum(results, top_k_weights).to(hidden_states.dtype)
+
+
+def _weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
+    by_row = results.view(*weights.shape, results.shape[1]).float()
+    return by_row.mul_(weights[..., None]).sum(dim=1)
+
+
+def _llama4(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """transformers runs every expert on every row. The scores weigh what goes in."""
+    x, experts = hidden_states.reshape(-1, self.hidden_dim), self.experts
+    scores, logits = self.router(x)
+    ids = logits.topk(self.top_k).indices
+    weighted = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1)
+    gate, up = experts.gate_up_proj.kernel(weighted, ids).chunk(2, dim=1)
+    results = experts.down_proj.kernel(up * experts.act_fn(gate), ids)
+    return self.shared_expert(x) + results.view(*ids.shape, -1).sum(dim=1), logits
+
+
+def _dbrx(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    x, mlp, ids = hidden_states.reshape(-1, self.hidden_size), self.mlp, top_k_index
+    results = mlp.w2.kernel(mlp.activation_fn(mlp.w1.kernel(x, ids)) * mlp.v1.kernel(x, ids), ids)
+    return _weighted_sum(results, top_k_weights).to(x.dtype).view_as(hidden_states)
+
+
+def _jetmoe(self: Any, inputs: Tensor, expert_size: list[int]) -> Any:
+    """The rows come sorted by expert."""
+    ids = torch.repeat_interleave(torch.tensor(expert_size, device=inputs.device))
+    return self.weight.kernel(inputs, ids[:, None])
+
+
+def _grouped(self: Any, x: Tensor) -> Any:
+    """Each group of heads has its own rows of the weight."""
+    rows = x.reshape(-1, x.shape[-1])
+    ids = torch.arange(len(rows), device=x.device).view(-1, self.n_groups) % self.n_groups
+    return self.weight.kernel(rows, ids).view(*x.shape[:-1], -1)

@@ -1,0 +1,60 @@
+"""Puts the calls of attention on a back end's kernels, where those can do what each asks for."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tokenmill.backends.protocol import AttentionSpec, Eager, PagedLayers
+from tokenmill.backends.step import Batch
+from tokenmill.models.fallback.paged_attention import Attend, Call, UnbatchableError
+
+_WIDEST_HEAD = 512
+
+
+class KernelCache:
+    def __init__(self, calls: Sequence[Call], eager: Eager, context_length: int) -> None:
+        """Takes the calls of one forward pass. Raises `UnbatchableError`."""
+        window_of = cache(lambda mask: _window(mask.allows, context_length))
+        paged = eager.attention([_spec(call, window_of(call.mask)) for call in calls])
+        if paged is None:
+            raise UnbatchableError("the back end leaves attention to torch")
+        self._paged: PagedLayers = paged
+        self.page_bytes, self.open = paged.page_bytes, paged.open
+
+    def __len__(self) -> int:
+        return len(self._paged.layers)
+
+    def begin(self, batch: Batch) -> Attend:
+        layers = iter(self._paged.layers)
+
+        def attend(call: Call) -> Tensor:
+            (num_rows, num_heads, _, width), values = call.queries.shape, call.values
+            # Latent attention's values are narrower than its keys.
+            if lacking := width - values.shape[3]:
+                values = torch.nn.functional.pad(values, (0, lacking))
+            qkv = torch.cat((call.queries, call.keys, values), 1).reshape(num_rows, -1)
+            result = next(layers)(qkv).view(num_rows, 1, num_heads, width)
+            return result[..., :-lacking].contiguous() if lacking else result
+
+        return attend
+
+
+def _spec(call: Call, window: int | None) -> AttentionSpec:
+    (_, num_heads, _, width), num_kv_heads = call.queries.shape, call.keys.shape[1]
+    if not call.values.shape[3] <= width <= _WIDEST_HEAD:
+        raise UnbatchableError("its heads are too wide for the kernels")
+    heads = num_heads, num_kv_heads, width
+    return AttentionSpec(*heads, call.scale, window=window, soft_cap=call.cap, sinks=call.sinks)
+
+
+def _window(allows: Callable[..., Tensor], length: int) -> int | None:
+    """Two neighbouring queries tell a window from chunks."""
+    queries = torch.tensor([length - 1, length - 2, length // 2]).view(1, 1, -1, 1)
+    keys, first = torch.arange(length).view(1, 1, 1, -1), queries.new_zeros(1, 1, 1, 1)
+    visible = allows(first, first, queries, keys) & (keys <= queries)
+    window = int(visible[0, 0, 0].sum())
+    if not visible.equal((keys <= queries) & (keys > queries - window)):
+        raise UnbatchableError("its mask is no window")
+    return window if window < length else None

@@ -1,0 +1,171 @@
+"""Reads a model's weights, one at a time, into a back end's layers or into torch's tensors."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import cache
+from types import MethodType
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from tokenmill.backends.protocol import Backend, Eager, Linear, Stack
+from tokenmill.errors import SetupError
+from tokenmill.models.fallback.experts import find_stacks
+from tokenmill.models.fallback.matrices import Formats, Matrix, is_plain_linear, text_layers
+from tokenmill.models.fallback.stored import Stored
+from tokenmill.weights.int4 import quantize_int4
+from tokenmill.weights.quantized import QuantizedWeight
+from tokenmill.weights.weight import AnyWeight, Quantization, Weight, join_runs
+
+logger = logging.getLogger(__name__)
+
+_CASTS = (Tensor.float, Tensor.to)
+
+
+class Packed(Tensor):
+    """A weight that a back end holds. Layers may read its shape and type, and multiply by it.
+
+    For any other use it is read again, in floats, which are then kept.
+    """
+
+    floats: Callable[[], Tensor]
+    product: Linear | None = None
+    kernel: Stack | None = None
+    lookup: Linear | None = None
+
+    @classmethod
+    def make(cls, like: Tensor, device: torch.device, dtype: torch.dtype, **fields: Any) -> Self:
+        self: Self = cls._make_wrapper_subclass(cls, like.shape, dtype=dtype, device=device)
+        vars(self).update(fields)
+        return self
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, given: Any = (), named: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if len(given) > 1 and isinstance(weight := given[1], Packed):
+                if op is nn.functional.linear and weight.product:
+                    bias = given[2] if given[2:] else (named or {}).get("bias")
+                    out = weight.product(given[0])
+                    return out if bias is None else out + bias
+                if op is nn.functional.embedding and weight.lookup:
+                    rows = weight.lookup(given[0].flatten())
+                    return rows.view(*given[0].shape, -1).to(weight.dtype)
+            if op in _CASTS and isinstance(weight := given[0], Packed):
+                dtype = op(torch.empty(0, dtype=weight.dtype), *given[1:], **named or {}).dtype
+                return cls.make(weight, weight.device, dtype, **vars(weight))
+            return op(*given, **named or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, given: Any = (), named: Any = None) -> Any:  # type: ignore[override]
+        if op.overloadpacket is torch.ops.aten.detach:
+            return cls.make(given[0], given[0].device, given[0].dtype, **vars(given[0]))
+        given, named = tree_map_only(Packed, lambda e: e.floats().to(e.dtype), (given, named))
+        return op(*given, **named or {})
+
+
+def pack(
+    module: Any, formats: Formats, backend: Backend, eager: Eager, quantize: Quantization | None
+) -> None:
+    """Replaces every stand-in of `module`."""
+    device = backend.device
+    placed: dict[int, Tensor] = {}
+    originals = [*module.parameters(), *module.buffers()]  # Their ids must not be used again.
+    for matrix in formats:
+        stored = module.get_parameter(matrix.name)
+        fields = _kernels(matrix, None if matrix.role == "router" else quantize, backend, eager)
+        # Only our own forward passes use a stack, and the numbers of its rows would take memory.
+        like = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        source = like if matrix.role == "stack" else stored
+        placed[id(stored)] = _packed(matrix.name, source, device, **fields)
+    used = {id(layer) for _, layer in text_layers(module)}
+    for path, layer in module.named_modules():
+        for table in (layer._parameters, layer._buffers):
+            for name, tensor in table.items():
+                if tensor is not None and id(tensor) not in placed:
+                    if not isinstance(tensor, Stored):
+                        placed[id(tensor)] = tensor.detach().to(device)
+                    elif id(layer) in used:
+                        placed[id(tensor)] = _widened(tensor, device)
+                    else:
+                        placed[id(tensor)] = _packed(f"{path}.{name}", tensor, device)
+                table[name] = None if tensor is None else placed[id(tensor)]
+        if id(layer) in used:
+            _reroute(layer)
+    del originals
+
+
+def _packed(name: str, stored: Any, device: torch.device, **fields: Any) -> Packed:
+    @cache
+    def floats() -> Tensor:
+        logger.info("The model uses %s in a way that needs a copy of it in floats.", name)
+        return _widened(stored, device)
+
+    return Packed.make(stored, device, stored.dtype, floats=floats, **fields)
+
+
+def _widened(stored: Stored, device: torch.device) -> Tensor:
+    """A copy, since a mapped file that someone overwrites kills the process."""
+    return stored.read().to(device, stored.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _kernels(
+    matrix: Matrix, quantize: Quantization | None, backend: Backend, eager: Eager
+) -> dict[str, Any]:
+    def at_load(weight: AnyWeight) -> AnyWeight:
+        if not isinstance(weight, Weight):
+            return weight
+        if quantize == "int4":
+            return quantize_int4(weight.values, matrix.role == "table")
+        is_bf16 = weight.values.dtype == torch.bfloat16 and matrix.role != "router"
+        return Weight(weight.values, quantize or ("bf16" if is_bf16 else "float"))
+
+    def read(stored: Stored) -> Iterator[list[AnyWeight]]:
+        return ([*map(at_load, runs)] for runs in stored.matrices())
+
+    stored = matrix.weight
+    assert isinstance(stored, Stored)
+    if matrix.role == "stack":
+        return {"kernel": _stack(matrix.name, stored, read, eager)}
+    runs, width = join_runs(next(read(stored))), stored.shape[1]
+    if matrix.role == "table" and len(runs) == 1:
+        head = backend.head(runs[0])
+        lookup = eager.lookup(backend.embedding(head, given_part=None))
+        return {"product": eager.function(head, width), "lookup": lookup}
+    return {"product": eager.function(backend.linear(runs), width)}
+
+
+def _stack(
+    name: str, stored: Any, read: Callable[[Stored], Iterator[list[AnyWeight]]], eager: Eager
+) -> Stack:
+    """Gate and up are two stacks if they differ in format, or may in their columns' order."""
+    first = next(read(stored))
+    if len(first) > 1 and (len(join_runs(first)) > 1 or _is_shuffled(first[0])):
+        parts = stored.split([each.shape[0] for each in first], dim=1)
+        stacks = [_stack(name, each, read, eager) for each in parts]
+        return lambda x, ids: torch.cat([each(x, ids) for each in stacks], dim=1)
+
+    def joined(runs: list[AnyWeight]) -> AnyWeight:
+        weight, *others = join_runs(runs)
+        if others or weight.format != first[0].format:
+            raise SetupError(
+                f"The experts of {name} are not all in one format, and Tokenmill keeps them as "
+                "one stack. Use a checkpoint that quantizes all of them alike."
+            )
+        return weight
+
+    return eager.stack(map(joined, read(stored)), len(stored))
+
+
+def _is_shuffled(weight: AnyWeight) -> bool:
+    return isinstance(weight, QuantizedWeight) and bool((weight.scales[0].groups.diff() < 0).any())
+
+
+def _reroute(layer: Any) -> None:
+    """Gives a layer a forward pass that calls the kernels itself, which is far quicker."""
+    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+    if stacks := find_stacks(layer):
+        layer.forward = MethodType(stacks.forward, layer)
+    elif isinstance(weight, Packed) and is_plain_linear(layer) and (product := weight.product):
+        layer.forward = product if bias is None else lambda x: product(x).add_(bias)
