@@ -28,7 +28,7 @@ from tokenmill.backends.step import (
 from tokenmill.weights.weight import AnyWeight, LoraWeights, WeightFormat
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-Scoring = Literal["softmax", "sigmoid", "given"]
+Scoring = Literal["softmax", "sigmoid"]
 
 Step = Any
 """A back end's own form of a `Batch`. The decoder only passes it on."""
@@ -206,11 +206,7 @@ class ExpertsSpec:
     expert_scales: Tensor | None = None
     """`[num_experts]`. Multiplies each one's weight, last."""
     scoring: Scoring = "softmax"
-    """What makes weights of the logits. Experts rank by weight.
-
-    With "given" the router has no columns. In place of what it reads, the layer takes the float32
-    `[rows, num_experts]` weights themselves, which are 0 for all but `top_k` experts or fewer.
-    """
+    """What makes weights of the logits. Experts rank by weight."""
     selection_bias: Tensor | None = None
     """`[num_experts]`. Added to each sigmoid for the ranking, and not for the weight."""
     num_groups: int = 1

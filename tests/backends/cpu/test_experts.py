@@ -27,8 +27,7 @@ SPECS = {
         PLAIN, scoring="sigmoid", selection_bias=randn(NUM_EXPERTS), num_groups=3, top_groups=2
     ),
     "softmax in groups": replace(PLAIN, renormalize=False, num_groups=6, top_groups=2),
-    "no gate": replace(PLAIN, activation="relu2", scoring="sigmoid", renormalize=False),
-    "given": replace(PLAIN, router=torch.empty(NUM_EXPERTS, 0), scoring="given", renormalize=False),
+    "no gate": replace(PLAIN, router=PLAIN.router[:, :20], activation="relu2", scoring="sigmoid", renormalize=False),
 }
 CASES = [
     ("plain", ("float",) * 3, 1e-3),
@@ -37,7 +36,6 @@ CASES = [
     ("sigmoid in groups", ("float",) * 3, 1e-3),
     ("softmax in groups", ("float",) * 3, 1e-3),
     ("no gate", ("float",) * 3, 1e-3),
-    ("given", ("float",) * 3, 1e-3),
     ("plain", ("int8",) * 3, 0.03),
     ("clamped", ("float", "int8", "bf16"), 0.03),
     ("plain", ("Q4_K", "Q4_K", "Q6_K"), 0.03),
@@ -57,7 +55,7 @@ def experts_in(formats, has_biases):
 
 def probe_of(backend, spec, experts):
     """The router reads an input of its own, which is given to the right of the experts'."""
-    layer, width = backend.experts(spec, experts), spec.router.shape[1] or NUM_EXPERTS
+    layer, width = backend.experts(spec, experts), spec.router.shape[1]
 
     def layers(x, step):
         left = backend.collective(lambda rows: rows[:, :WIDTH], x, WIDTH)

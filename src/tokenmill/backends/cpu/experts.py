@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
@@ -10,7 +10,7 @@ from tokenmill.backends.cpu.linear import Matrix, activation_fields, can_gate, p
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape
-from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec, Scoring
+from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec
 from tokenmill.weights.weight import Weight
 
 
@@ -33,7 +33,7 @@ def pack_experts(
         return abi.Expert(gate.address, up, pack(expert.down, bias=expert.down_bias).address)
 
     num_experts = len(spec.router)
-    router = None if spec.scoring == "given" else pack(Weight(spec.router), bias=spec.router_bias)
+    router = pack(Weight(spec.router), bias=spec.router_bias)
     packed = [pack_expert(expert) for expert in experts]
     if len(packed) != num_experts or not 0 < spec.top_k <= num_experts:
         raise ValueError(f"A router that picks {spec.top_k} of {num_experts} got {len(packed)}.")
@@ -43,7 +43,7 @@ def pack_experts(
         num_experts=num_experts,
         top_k=spec.top_k,
         renormalizes=spec.renormalize,
-        scoring=get_args(Scoring).index(spec.scoring),
+        is_sigmoid=spec.scoring == "sigmoid",
         selection_bias=runtime.keep_floats(spec.selection_bias),
         num_groups=spec.num_groups,
         top_groups=spec.top_groups,
@@ -53,8 +53,7 @@ def pack_experts(
 
     def mix(x: Any, router_input: Any, tape: Tape) -> Any:
         x.check_width(width)
-        logits = router(router_input) if router else router_input
-        logits.check_width(num_experts)
+        logits = router(router_input)
         return tape.record(Kind.EXPERTS, address, x, x.like(width), second=logits)
 
     return mix

@@ -24,7 +24,7 @@ class RoutedExperts:
     device: Device
     spec: ExpertsSpec
     """The spec's tensors are on the device."""
-    router: Matrix | None
+    router: Matrix
     gate_and_up: tuple[DeviceWeight, ...]
     """Gate and up are one matrix for each expert if their formats allow, or else two."""
     down: DeviceWeight
@@ -45,9 +45,7 @@ class RoutedExperts:
             for (stack, first_row), (weight, bias) in zip(places, expert.matrices, strict=True):
                 stack.load(device, index * stack.width + first_row, weight)
                 stack.load_bias(device, index * stack.width + first_row, bias)
-        router = None
-        if spec.scoring != "given":
-            router = Matrix(device, options, _terms_of(spec.router, device.card.dtype))
+        router = Matrix(device, options, _terms_of(spec.router, device.card.dtype))
         spec = replace(
             spec,
             router=device.empty(count, 0),
@@ -60,7 +58,7 @@ class RoutedExperts:
 
     def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
         device, spec = self.device, self.spec
-        logits = self.router.multiply(device, routed, torch.float32) if self.router else routed
+        logits = self.router.multiply(device, routed, torch.float32)
         choices, weights = route(device, spec, logits, step.tags)
         groups = group(device, choices, len(spec.router))
         hidden = self._multiply(downcast(device, x), self.gate_and_up, choices, groups)

@@ -169,16 +169,13 @@ def of_embedding(layer: TokenEmbedding) -> RowwiseTrial:
 def of_experts(layer: RoutedExperts) -> Trial:
     spec, router, stacks = layer.spec, layer.router, (*layer.gate_and_up, layer.down)
     count, width = len(spec.router), layer.down.width
-    routed_width = router.depth if router else count
 
     def inputs_in(x: Tensor) -> tuple[Tensor, Tensor]:
-        routed = x[:, :routed_width].contiguous()
-        return x[:, :width].contiguous(), routed if router else routed.float()
+        return x[:, :width].contiguous(), x[:, : router.depth].contiguous()
 
     def expect(x: Tensor, batch: Batch) -> list[Tensor]:
-        x, logits = inputs_in(x)
-        if router:
-            logits = router.multiply_in_float32(logits).unflatten(1, (-1, count)).sum(dim=1)
+        x, routed = inputs_in(x)
+        logits = router.multiply_in_float32(routed).unflatten(1, (-1, count)).sum(dim=1)
         (chosen, weights, margins), out = route(spec, logits), torch.zeros_like(x)
         for index in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == index)
@@ -192,11 +189,11 @@ def of_experts(layer: RoutedExperts) -> Trial:
     return RowwiseTrial(
         f"the layer of {count} experts",
         (
-            (router and router.variant, *(stack.variant for stack in stacks)),
+            (router.variant, *(stack.variant for stack in stacks)),
             (spec.top_k, spec.activation, spec.renormalize, spec.scoring),
             (spec.num_groups, spec.top_groups, *(each is None for each in vectors)),
         ),
-        max(width, routed_width),
+        max(width, router.depth),
         lambda device, x, step: [replace(layer, device=device)(*inputs_in(x), step)],
         expect,
         needs=Needs(has_experts=True),

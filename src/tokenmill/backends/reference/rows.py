@@ -206,10 +206,9 @@ def activate(activation: Activation | ClampedSwiglu, *projected: Tensor) -> Tens
 def route(spec: ExpertsSpec, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's experts, their weights, and its closest call as a share of the ranks' spread."""
     logits = logits if spec.router_bias is None else logits + spec.router_bias
-    keys, weights = logits.abs(), logits
     if spec.scoring == "softmax":
         keys, weights = logits, logits.softmax(dim=1)
-    elif spec.scoring == "sigmoid":
+    else:
         weights = logits.sigmoid()
         keys = weights if spec.selection_bias is None else weights + spec.selection_bias
     spread, gaps = keys.amax(dim=1) - keys.amin(dim=1), []
@@ -256,8 +255,7 @@ class RoutedExperts:
 
     def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
         spec = self._spec
-        logits = routed if spec.scoring == "given" else routed @ spec.router.T
-        chosen, weights, _ = route(spec, logits)
+        chosen, weights, _ = route(spec, routed @ spec.router.T)
         result = torch.zeros_like(x)
         for index in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == index)

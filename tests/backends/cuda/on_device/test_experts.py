@@ -72,19 +72,6 @@ def test_experts_match_the_reference(new_backend, name):
     assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
 
 
-def test_given_weights_take_the_place_of_a_router(new_backend):
-    def build(backend):
-        spec = ExpertsSpec(torch.empty(HIDDEN, 0), 2, "relu2", renormalize=False, scoring="given")
-        shapes = [(INNER, HIDDEN), (HIDDEN, INNER)]
-        stock = [Expert(None, *(matrix("float", *each, n) for each in shapes)) for n in range(3)]
-        experts = backend.experts(spec, (stock[index % 3] for index in range(HIDDEN)))
-        return lambda x, step: experts(x, backend.add(x, x), step)
-
-    x = exact(2, HIDDEN)
-    (outputs,) = Probe(new_backend(), build, (HIDDEN, HIDDEN), [2]).feed([x], [{0: (0, 2)}])
-    assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
-
-
 def test_a_row_has_the_same_bits_alone_and_beside_one_that_is_not_finite(new_backend):
     x = exact(45, HIDDEN)
     x[3] = torch.nan

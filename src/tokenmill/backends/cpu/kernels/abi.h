@@ -17,7 +17,6 @@ enum {
     OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_RECUR, OP_SAMPLE, OP_PACKED, OP_HEADS
 };
 enum { CACHE_FP16, CACHE_BF16, CACHE_INT8, CACHE_LATENT };
-enum { SCORING_SOFTMAX, SCORING_SIGMOID, SCORING_GIVEN };
 
 // See matrix.h.
 typedef struct Matrix Matrix;
@@ -104,7 +103,7 @@ typedef struct {
 typedef struct {
     const Expert *experts;
     const float *scales, *selection_bias;
-    int32_t num_experts, top_k, renormalizes, scoring, num_groups, top_groups;
+    int32_t num_experts, top_k, renormalizes, is_sigmoid, num_groups, top_groups;
     // For a separate `up`.
     int32_t activation;
     float alpha, limit;

@@ -64,7 +64,7 @@ static void rank_top(const float *keys, int num_keys, Choice *best, int count) {
 
 static void keep_top_groups(const Experts *layer, float *keys) {
     int size = layer->num_experts / layer->num_groups;
-    bool adds_two = layer->scoring == SCORING_SIGMOID, is_kept[layer->num_groups];
+    bool adds_two = layer->is_sigmoid, is_kept[layer->num_groups];
     float group_keys[layer->num_groups];
     Choice best[MAX(2, layer->top_groups)];
     for (int group = 0; group < layer->num_groups; group++) {
@@ -80,18 +80,17 @@ static void keep_top_groups(const Experts *layer, float *keys) {
 
 // A softmax's is yet to be divided by the sum.
 static float weight_of(const Experts *layer, float logit, float peak) {
-    if (layer->scoring == SCORING_SOFTMAX) return expf(logit - peak);
-    return layer->scoring == SCORING_SIGMOID ? 1 / (1 + expf(-logit)) : logit;
+    return layer->is_sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - peak);
 }
 
 static void route(const Mixture *mixture, int row, char *scratch) {
     const Experts *layer = mixture->layer;
     const float *logits = row_of(mixture->call->op->second, row);
     int top_k = layer->top_k, num_experts = layer->num_experts;
-    bool is_softmax = layer->scoring == SCORING_SOFTMAX;
+    bool is_softmax = !layer->is_sigmoid;
     float keys[num_experts];
     for (int expert = 0; expert < num_experts; expert++) {
-        keys[expert] = is_softmax ? logits[expert] : fabsf(weight_of(layer, logits[expert], 0));
+        keys[expert] = is_softmax ? logits[expert] : weight_of(layer, logits[expert], 0);
         if (layer->selection_bias) keys[expert] += layer->selection_bias[expert];
     }
     if (layer->top_groups < layer->num_groups) keep_top_groups(layer, keys);

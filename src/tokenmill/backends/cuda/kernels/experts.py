@@ -87,7 +87,7 @@ def _route(
     if bias is not None:
         logits += tl.load(bias + experts, inside, 0.0)
     masses = tl.sigmoid(logits) if SCORING == "sigmoid" else logits
-    left = tl.abs(masses) if SCORING == "given" else masses
+    left = masses
     if selection_bias is not None:
         left += tl.load(selection_bias + experts, inside, 0.0)
     # A row that is not finite still gets distinct experts, and NaN for weights.
