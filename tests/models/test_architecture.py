@@ -34,8 +34,11 @@ def plain(config):
 NEEDED = {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     **{each: {"layer_types": ["conv", "full_attention"] * 16} for each in ("lfm2", "lfm2_moe")},
+    "glm4_moe": {"head_dim": 128, "num_hidden_layers": 2},
+    "minimax_m2": {"num_hidden_layers": 2},
+    "qwen3_next": {"num_hidden_layers": 4},
 }
-"""Without these, transformers' defaults are no working model, or lack a kind of layer."""
+"""Without these, transformers' defaults do not work, lack a kind of layer, or are slow to list."""
 
 
 @pytest.mark.parametrize("model_type", [*FAMILIES, "gemma3", "llava"])
@@ -55,7 +58,7 @@ def test_a_text_config_without_a_type_has_transformers_default(wrapper):
 
 NO_EFFECT_ON_LOGITS = {
     *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "num_mtp_layers"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
     *("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
     # Of Mamba-2 and Nemotron-H: how weights began, which kernels ran, and layers that only draft.

@@ -46,7 +46,10 @@ def assert_drafts_like(oracle, folder, backend, draft_head):
     ]
 
 
-@pytest.mark.parametrize(("family", "backend"), [("qwen3_5", "cpu"), ("qwen3_5_moe", "reference")])
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [("qwen3_5", "cpu"), ("qwen3_5_moe", "reference"), ("qwen3_next", "reference")],
+)
 def test_an_mtp_layer_has_the_published_arithmetic(tmp_path, family, backend):
     folder = save_tiny_model(tmp_path, family)
     assert_drafts_like(Mtp(folder), folder, backend, "own")

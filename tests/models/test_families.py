@@ -143,6 +143,8 @@ def rope(kind, **options):
         ("nemotron_h", {"moe_latent_size": None, "hybrid_override_pattern": "E*M", "n_groups": 3}),
         ("lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_ffn_dim_multiplier": 1.3}),
         ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "num_dense_layers": 0}),
+        ("qwen3_next", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+        ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2}),
         ("gemma4", {"model_type": "gemma4_unified_text", "attention_bias": True}),
     ],
 )
@@ -165,6 +167,7 @@ OLD_SPELLINGS = {
     },
     "phi3": {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
     "gpt_oss": {"rope_theta": 50.0},
+    "minimax_m2": {"rope_theta": 50.0, "rotary_dim": 6},
     "smollm3": {"rope_theta": 50.0, "no_rope_layers": None},
     "qwen3_5": {"rope_theta": 50.0, "full_attention_interval": 2},
     "granite4": {"layer_types": ["attention", "mamba"], "mamba_d_head": "auto"},
@@ -182,11 +185,13 @@ OLD_SPELLINGS = {
 @pytest.mark.parametrize("name", OLD_SPELLINGS)
 def test_a_config_written_by_transformers_4(name, tmp_path):
     save_tiny_model(tmp_path, name)
-    newer = ["rope_parameters", "layer_types", "per_layer_config"]
+    newer = ["rope_parameters", "partial_rotary_factor", "layer_types", "per_layer_config"]
     assert_matches(edit_config(tmp_path, newer, **OLD_SPELLINGS[name]))
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "granitemoe", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "mixtral", "granitemoe", "qwen3_5_moe", "minimax_m2"]
+)
 def test_experts_stored_as_transformers_5_holds_them(name, tmp_path):
     """The other tests have them as they were published: one by one, or under Granite's names."""
     save_tiny_model(tmp_path, name, save_original_format=False)
@@ -263,6 +268,11 @@ def test_the_layers_of_nemotron_that_only_draft_are_left_out(tmp_path):
     edit_tensors(tmp_path, lambda old: old | {"mtp.layers.0.enorm.weight": torch.ones(72)})
     assert "backbone.norm_f.weight" in open_checkpoint(tmp_path).tensors
     assert_matches(tmp_path)
+
+
+def test_a_layer_for_multi_token_prediction_after_the_last_is_left_out(tmp_path):
+    extra = {"model.layers.2.enorm.weight": torch.ones(72)}
+    assert_matches(edit_tensors(save_tiny_model(tmp_path, "glm4_moe"), lambda old: old | extra))
 
 
 def test_a_sharded_checkpoint(tmp_path):

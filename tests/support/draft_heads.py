@@ -65,7 +65,8 @@ class Mtp(_Oracle):
 
         both = [norm("pre_fc_norm_embedding", embedded), norm("pre_fc_norm_hidden", hidden)]
         x, count = (torch.cat(both, 1) @ self.own["fc.weight"].T)[None], len(hidden)
-        angles = self.model.model.rotary_emb(x, torch.arange(count).expand(3, 1, -1))
+        axes = () if self.model.config.model_type == "qwen3_next" else (3,)
+        angles = self.model.model.rotary_emb(x, torch.arange(count).expand(*axes, 1, -1))
         causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
         x = norm("norm", self.layer(x, position_embeddings=angles, attention_mask=causal)[0])
         return self.model.lm_head(x), x

@@ -39,6 +39,11 @@ _KEYS = {
     "logit_scale": "logits_scaling",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "expert_count": "num_experts num_local_experts",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "leading_dense_block_count": "first_k_dense_replace",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
@@ -92,6 +97,9 @@ _WITHOUT_A_MAPPING = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
+    "mlp.e_score_correction_bias": "exp_probs_b.bias",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "linear_attn.in_proj_qkvz.weight": "ssm_in.weight",
     "self_attn.sinks": "attn_sinks.weight",
 }
 
@@ -226,7 +234,9 @@ def _metadata(config, architecture):
         case "longrope":
             tensors = {f"rope_factors_{each}": rope[f"{each}_factor"] for each in ("long", "short")}
             keys["rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS["longrope"](config)[1]
-    if architecture.startswith("qwen35"):
+    if "n_routed_experts" in known:
+        keys["expert_weights_norm"] = config.norm_topk_prob
+    if "linear_num_value_heads" in known:
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
     if config.model_type in ("granitemoehybrid", "nemotron_h", "lfm2", "lfm2_moe"):
         keys |= _hybrid_keys(config)
@@ -311,8 +321,10 @@ def _altered(config, architecture, name, values):
     if architecture in _PERMUTED and module in ("attn_q", "attn_k"):
         heads = config.num_attention_heads if module == "attn_q" else config.num_key_value_heads
         return transposed(values, heads, 2, -1)
-    if architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and module.endswith("_norm"):
+    if architecture.startswith(("gemma2", "gemma3", "qwen35", "qwen3next")) and "_norm" in module:
         return values + (module != "ssm_norm")
+    if architecture == "qwen3next" and module in ("ssm_a", "ssm_conv1d"):
+        return -values.exp() if module == "ssm_a" else values.squeeze()
     if architecture.startswith("qwen35") and module.startswith(("ssm_", "attn_qkv", "attn_gate")):
         sizes = (
             1,

@@ -83,6 +83,18 @@ MODELS = {
         "qwen3_5_moe_text",
         _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64},
     ),
+    "qwen3_next": (
+        "qwen3next",
+        "qwen3_next",
+        _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64, "rope_parameters": None},
+    ),
+    "glm4_moe": (
+        "glm4moe",
+        "glm4_moe",
+        TUNED["glm4_moe"]
+        | {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 32},
+    ),
+    "minimax_m2": ("minimax-m2", "minimax_m2", _EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
     "gemma2": (
         "gemma2",
         "gemma2",

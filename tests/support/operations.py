@@ -66,6 +66,9 @@ class ListingBackend(ReferenceBackend):
     def norm(self, weights):
         return self._layer("norm", weights)
 
+    def qk_norm(self, spec, add_up):
+        return self._layer("qk_norm", spec)
+
     def attention(self, spec, shared=None):
         return self._layer("attention", spec, shared)
 

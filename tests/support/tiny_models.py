@@ -6,9 +6,13 @@ No size is a multiple of a kernel's tile, and every sliding window is shorter th
 import copy
 import json
 import shutil
+from dataclasses import replace
 
 import torch
 import transformers
+
+from tokenmill.backends.protocol import ExpertsSpec
+from tokenmill.backends.reference.rows import route
 
 VOCAB_SIZE = 307
 WINDOW = 21
@@ -183,6 +187,16 @@ WITH_EXPERTS = {
     "qwen3_5_moe": _QWEN3_5
     | _QWEN_EXPERTS
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 29},
+    "qwen3_next": _QWEN3_5
+    | _QWEN_EXPERTS
+    | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 29, "rope_parameters": None},
+    "glm4_moe": _SIZES
+    | {"model_type": "glm4_moe", "head_dim": 20, "attention_bias": True, "use_qk_norm": True}
+    | {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+    | {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5},
+    "minimax_m2": _SIZES
+    | _EXPERTS
+    | {"model_type": "minimax_m2", "head_dim": 20, "rotary_dim": 10},
 }
 TUNED |= WITH_EXPERTS
 
@@ -300,6 +314,13 @@ def clearly_routed_tokens(oracle, count, margin=0.03):
 
     def measure(router, inputs, outputs):
         logits, _, chosen = outputs
+        if (bias := getattr(router, "e_score_correction_bias", inputs[-1])).ndim == 1:
+            groups = (getattr(router, key, 1) for key in ("num_group", "topk_group"))
+            spec = ExpertsSpec(None, router.top_k, "silu", scoring="sigmoid", selection_bias=bias)
+            spec = replace(spec, num_groups=next(groups), top_groups=next(groups))
+            # It is a share of the scores' spread, which is about a fifth of the logits'.
+            margins.append(5 * route(spec, logits)[2])
+            return
         logits = logits.log() if "Gemma" in type(router).__name__ else logits
         best = logits.topk(chosen.shape[-1] + 1).values
         margins.append(best[:, -2] - best[:, -1])

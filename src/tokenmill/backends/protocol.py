@@ -163,6 +163,18 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class QkNormSpec:
+    """RMS norms over all of a row's queries and over all of its keys. Its values pass through."""
+
+    weight: Tensor
+    """For this rank's queries, and then for its keys, which are as many as its values."""
+    eps: float
+    num_queries: int
+    shares: tuple[float, float]
+    """What the square of one query, and of one key, adds to the mean over all ranks."""
+
+
+@dataclass(frozen=True, slots=True)
 class Expert:
     """`down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))`. Formats may differ."""
 
@@ -450,6 +462,9 @@ class Backend(Protocol):
         """
 
     def norm(self, weights: NormWeights) -> Norm: ...
+
+    def qk_norm(self, spec: QkNormSpec, add_up: Linear) -> Linear:
+        """`add_up` sums this rank's float32 `[rows, 2]` terms of the two means over all ranks."""
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         """Takes queries, keys and values side by side, and caches the keys and values.

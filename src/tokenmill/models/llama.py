@@ -105,6 +105,9 @@ class Llama(Family):
         self.layers[-1].drops_rows = self.layers[-1].mixer.can_drop_rows
         self.last_norm = self.final_norm(build)
         self._draft_head: Tap | None = None
+        # Layers for multi-token prediction may be stored after the model's own.
+        num_extra = self.config.get("num_nextn_predict_layers") or 0
+        build.spare += [f"layers.{len(self.layers) + nth}." for nth in range(num_extra)]
 
     def feed(self, draft_head: Tap) -> None:
         self._draft_head = draft_head

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from tokenmill.models.config import Config
+from tokenmill.models.config import Config, FamilyConfig
 from tokenmill.models.layers.attention import Attention, ends_period
 from tokenmill.models.layers.mlp import Experts, Mlp
 from tokenmill.models.layers.norm import RMS_NORM
@@ -43,8 +43,11 @@ class Qwen3Moe(Llama):
 
 
 def experts_or_mlp(build: Builder, index: int) -> FeedForward:
-    config, build = build.config, build.at("mlp")
+    if has_experts(build.config, index):
+        return Experts(build.at("mlp"), "gate", "moe_intermediate_size")
+    return Mlp(build.at("mlp"))
+
+
+def has_experts(config: FamilyConfig, index: int) -> bool:
     is_due = ends_period(index, config.size("decoder_sparse_step"))
-    if is_due and config["num_experts"] and index not in (config["mlp_only_layers"] or ()):
-        return Experts(build, "gate", "moe_intermediate_size")
-    return Mlp(build)
+    return bool(is_due and config["num_experts"] and index not in (config["mlp_only_layers"] or ()))

@@ -106,13 +106,14 @@ class Gguf(qwen2.Gguf):
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
     }
+    model_types: ClassVar[Config] = {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
     rows_per_query = 2
 
     def read_config(self) -> dict[str, Any]:
-        meta, is_sparse = self.meta, self.meta.architecture.endswith("moe")
+        meta = self.meta
         value_heads, period = meta("ssm.time_step_rank"), meta("full_attention_interval", 4)
-        config = decoder_keys(meta, "qwen3_5_moe_text" if is_sparse else "qwen3_5_text")
-        if is_sparse:
+        config = decoder_keys(meta, self.model_types[meta.architecture])
+        if meta.architecture != "qwen35":
             config |= expert_keys(meta, "num_experts")
             config["moe_intermediate_size"] = expert_size(meta)
             config["shared_expert_intermediate_size"] = meta("expert_shared_feed_forward_length")
@@ -141,10 +142,14 @@ class Gguf(qwen2.Gguf):
         if module.endswith("_norm"):
             return source if module == "ssm_norm" else source.minus_one()
         if module == "attn_gate" or module.startswith("ssm_"):
-            return self._by_key_head(module, source)
+            source = self.by_key_head(module, source)
+        if module == "ssm_a":
+            return replace(source, restore=lambda values: (-values.float()).log())
+        if module == "ssm_conv1d":
+            return replace(source, restore=lambda values: values[:, None])
         return super().restore(module, source)
 
-    def _by_key_head(self, module: str, source: Source) -> Source:
+    def by_key_head(self, module: str, source: Source) -> Source:
         """The file has each key head's first value head, then each one's second, and so on."""
         key_heads, heads = (self.config[f"linear_num_{each}_heads"] for each in ("key", "value"))
         is_per_head = module in ("ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta")
@@ -155,9 +160,4 @@ class Gguf(qwen2.Gguf):
         if module == "ssm_out":
             return source if key_heads == heads else replace(source, columns=order)
         before = len(source.rows) - len(order)  # Queries and keys.
-        source = source.take(torch.cat([torch.arange(before), before + order]))
-        if module == "ssm_a":
-            return replace(source, restore=lambda values: (-values.float()).log())
-        if module == "ssm_conv1d":
-            return replace(source, restore=lambda values: values[:, None])
-        return source
+        return source.take(torch.cat([torch.arange(before), before + order]))

@@ -27,7 +27,9 @@ SPECS = {
         PLAIN, scoring="sigmoid", selection_bias=randn(NUM_EXPERTS), num_groups=3, top_groups=2
     ),
     "softmax in groups": replace(PLAIN, renormalize=False, num_groups=6, top_groups=2),
-    "no gate": replace(PLAIN, router=PLAIN.router[:, :20], activation="relu2", scoring="sigmoid", renormalize=False),
+    "no gate": replace(
+        PLAIN, router=PLAIN.router[:, :20], activation="relu2", scoring="sigmoid", renormalize=False
+    ),
 }
 CASES = [
     ("plain", ("float",) * 3, 1e-3),

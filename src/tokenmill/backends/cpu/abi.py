@@ -12,6 +12,7 @@ MAX_LANES = 16
 Kind = IntEnum(
     "Kind",
     "EMBED NORM SELECT ENCODE CACHE ADD GATE JOIN KEEP RECALL "
+    "SQUARES RESCALE "
     "MATMUL LORA EXPERTS ATTEND RECUR SAMPLE PACKED HEADS",
     start=0,
 )
@@ -38,6 +39,12 @@ class Embedding(ctypes.Structure):
 
 class Norm(ctypes.Structure):
     _fields_ = fields((c_void_p, "weight bias"), (c_float, "eps"), (c_int32, "is_centered"))
+
+
+class QkNorm(ctypes.Structure):
+    _fields_ = fields(
+        (c_void_p, "weight"), (c_int32 * 3, "starts"), (c_float * 2, "shares"), (c_float, "eps")
+    )
 
 
 class Elementwise(ctypes.Structure):

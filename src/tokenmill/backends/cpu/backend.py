@@ -56,6 +56,7 @@ from tokenmill.backends.protocol import (
     Norm,
     NormWeights,
     PerHeadLinear,
+    QkNormSpec,
     RecurrentSpec,
 )
 from tokenmill.backends.step import CacheBudget, StepLimits
@@ -194,6 +195,17 @@ class CpuBackend:
             return x.tape.record(Kind.NORM, layer, x, x.like(width), residual), residual or x
 
         return add_and_normalize
+
+    def qk_norm(self, spec: QkNormSpec, add_up: Linear) -> Linear:
+        weight = self._runtime.keep_floats(spec.weight)
+        starts = 0, spec.num_queries, len(spec.weight)
+        layer = self._runtime.keep(abi.QkNorm(weight, starts, spec.shares, spec.eps))
+
+        def normalize(x: Any) -> Any:
+            means = add_up(x.tape.record(Kind.SQUARES, layer, x, x.like(2)))
+            return x.tape.record(Kind.RESCALE, layer, x, x.like(x.width), second=means)
+
+        return normalize
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         assert shared is None or isinstance(shared, PagedAttention)

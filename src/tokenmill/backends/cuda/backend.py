@@ -18,6 +18,7 @@ from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.graph_runner import GraphRunner
 from tokenmill.backends.cuda.kernels import rowwise
 from tokenmill.backends.cuda.kernels.per_head import multiply_heads
+from tokenmill.backends.cuda.kernels.qk_norm import qk_norm
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.layers import (
     Cache,
@@ -55,6 +56,7 @@ from tokenmill.backends.protocol import (
     Norm,
     NormWeights,
     PerHeadLinear,
+    QkNormSpec,
     RecurrentSpec,
     Rotary,
     ShortConvSpec,
@@ -186,6 +188,11 @@ class CudaBackend:
             return rowwise.add_and_normalize(self._device, weights, x, residual)
 
         return add_and_normalize
+
+    def qk_norm(self, spec: QkNormSpec, add_up: Linear) -> Linear:
+        spec = replace(spec, weight=self._device.upload(spec.weight))
+        self._add(trials.of_qk_norm(spec))
+        return partial(qk_norm, self._device, spec, add_up)
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         device, sizes, spec = self._device, self._sizes, self._upload_spec(spec)

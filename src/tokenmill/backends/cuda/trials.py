@@ -18,6 +18,7 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.encoder import PackedAttention
 from tokenmill.backends.cuda.experts import RoutedExperts
 from tokenmill.backends.cuda.kernels import per_head
+from tokenmill.backends.cuda.kernels.qk_norm import qk_norm
 from tokenmill.backends.cuda.kernels.rotary import rotate_and_cache
 from tokenmill.backends.cuda.kernels.rowwise import add, add_and_normalize, downcast, gate, gather
 from tokenmill.backends.cuda.kernels.sampling import sample_tokens
@@ -38,6 +39,7 @@ from tokenmill.backends.protocol import (
     LoraFactors,
     Norm,
     NormWeights,
+    QkNormSpec,
     ScanSpec,
 )
 from tokenmill.backends.recurrent_shape import shape_of
@@ -304,6 +306,16 @@ def of_wide_norm(weights: NormWeights, has_residual: bool) -> Trial:
         len(weights.weight),
         lambda device, x, step: run(partial(add_and_normalize, device, weights), x),
         lambda x, batch: run(ReferenceBackend(x.device).norm(weights), x),
+    )
+
+
+def of_qk_norm(spec: QkNormSpec) -> Trial:
+    return RowwiseTrial(
+        f"the norm of {len(spec.weight)} queries and keys",
+        (spec.num_queries, spec.eps),
+        2 * len(spec.weight) - spec.num_queries,
+        lambda device, x, step: [qk_norm(device, spec, lambda terms: terms, x)],
+        lambda x, batch: [ReferenceBackend(x.device).qk_norm(spec, lambda terms: terms)(x)],
     )
 
 

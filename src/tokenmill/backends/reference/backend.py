@@ -1,6 +1,7 @@
 """The `reference` implementation of `Backend`."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Literal
 
@@ -33,6 +34,7 @@ from tokenmill.backends.protocol import (
     Norm,
     NormWeights,
     PerHeadLinear,
+    QkNormSpec,
     RecurrentSpec,
 )
 from tokenmill.backends.reference.eager import ReferenceEager
@@ -54,6 +56,7 @@ from tokenmill.backends.reference.rows import (
     TokenEmbedding,
     multiply_heads,
     normalize,
+    qk_norm,
 )
 from tokenmill.backends.reference.step import Step
 from tokenmill.backends.sampler import sample
@@ -153,6 +156,9 @@ class ReferenceBackend:
             return normalize(spread, weight, eps) + shift, total
 
         return add_and_normalize
+
+    def qk_norm(self, spec: QkNormSpec, add_up: Linear) -> Linear:
+        return partial(qk_norm, replace(spec, weight=self._place(spec.weight)), add_up)
 
     def attention(self, spec: AttentionSpec, shared: Attention | None = None) -> Attention:
         if isinstance(shared, PagedAttention):

@@ -17,6 +17,7 @@ from tokenmill.backends.protocol import (
     ExpertsSpec,
     LoraFactors,
     LoraSpec,
+    QkNormSpec,
 )
 from tokenmill.backends.reference.step import Step
 from tokenmill.backends.step import NO_SLOT
@@ -38,6 +39,15 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight
+
+
+def qk_norm(spec: QkNormSpec, add_up: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    ends = [spec.num_queries, len(spec.weight)]
+    *parts, values = x.tensor_split(ends, dim=1)
+    terms = [part.square().sum(1) * share for part, share in zip(parts, spec.shares, strict=True)]
+    scales = torch.rsqrt(add_up(torch.stack(terms, dim=1)) + spec.eps)
+    scaled = torch.cat([part * scales[:, nth, None] for nth, part in enumerate(parts)], dim=1)
+    return torch.cat([scaled * spec.weight, values], dim=1)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Qwen 3.5's layer for multi-token prediction, which its checkpoints store under `mtp.`."""
+"""The layer for multi-token prediction that Qwen 3.5 and Qwen3-Next store under `mtp.`."""
 
 from collections.abc import Sequence
 

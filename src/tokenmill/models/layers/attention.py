@@ -70,6 +70,7 @@ class Attention:
     """The norm of each query and key, before they turn."""
     always_qkv_bias: ClassVar[bool] = False
     always_out_bias: ClassVar[bool] = False
+    never_out_bias: ClassVar[bool] = False
     can_drop_rows = True
 
     def __init__(
@@ -99,8 +100,9 @@ class Attention:
         self.attend: Callable[[Tensor, Step], Tensor] = (
             backend.attention(spec, shared.attend) if shared else make(spec)
         )
-        has_bias = (self.always_out_bias or config["attention_bias"]) and build.shard.is_first
-        self.out = build.linear(build.columns(self.out_name, *queries), bool(has_bias))
+        has_bias = self.always_out_bias or (config["attention_bias"] and not self.never_out_bias)
+        out = build.columns(self.out_name, *queries)
+        self.out = build.linear(out, bool(has_bias) and build.shard.is_first)
         self._state_sizes(build)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:

@@ -7,7 +7,7 @@ from tokenmill.backends.protocol import GatedDeltaSpec, Step
 from tokenmill.models.layers.norm import RMS_NORM
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.shard import widen
-from tokenmill.models.loading.sizes import LayerCache
+from tokenmill.models.loading.sizes import LayerCache, Slice
 from tokenmill.models.protocol import KVCacheSpec
 
 LINEAR = "linear_attention"
@@ -27,10 +27,10 @@ class GatedDelta:
         heads, key_heads = build.split_heads(num_heads, num_key_heads)
         keys = num_key_heads * key_dim, widen(key_heads, key_dim)
         values, scalars = (num_heads * value_dim, widen(heads, value_dim)), (num_heads, heads)
-        qkv = build.rows(["in_proj_qkv"], keys, keys, values)
-        zba = build.rows(["in_proj_z", "in_proj_b", "in_proj_a"], values, scalars, scalars)
-        self._into = build.linear(qkv + zba)
+        parts = keys, keys, values, values, scalars, scalars
+        self._into = build.linear(self.projections(build, *parts))
 
+        qkv = build.rows(["conv1d"], keys, keys, values)
         stored = build.floats("conv1d.weight", qkv[0].shape[0], 1, kernel)[:, 0]
         taps = torch.cat([stored.narrow(0, each.rows[0], len(each.rows)) for each in qkv])
         spec = GatedDeltaSpec(
@@ -47,6 +47,11 @@ class GatedDelta:
         self.out = build.linear(build.columns("out_proj", *values))
         state = len(heads) * key_dim * value_dim + len(taps) * (kernel - 1)
         build.sizes.caches.append(LayerCache(KVCacheSpec.RECURRENT, state_numbers=state))
+
+    def projections(self, build: Builder, *parts: tuple[int, range]) -> list[Slice]:
+        """Takes the size and own rows of q, k, v, z, b and a."""
+        qkv = build.rows(["in_proj_qkv"], *parts[:3])
+        return qkv + build.rows(["in_proj_z", "in_proj_b", "in_proj_a"], *parts[3:])
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         """From `[rows, hidden_size]` to `[rows, own heads * value_dim]`, which `out` takes."""

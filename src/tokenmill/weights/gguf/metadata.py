@@ -113,9 +113,27 @@ def expert_keys(meta: Metadata, count_key: str = "num_local_experts") -> Config:
     return {count_key: meta("expert_count"), "num_experts_per_tok": meta("expert_used_count")}
 
 
+def routing_keys(meta: Metadata) -> Config:
+    """For experts as DeepSeek has them, with llama.cpp's values for keys that are left out."""
+    return expert_keys(meta, "n_routed_experts") | {
+        "moe_intermediate_size": meta("expert_feed_forward_length"),
+        "first_k_dense_replace": meta("leading_dense_block_count", 0),
+        "n_shared_experts": meta("expert_shared_count", 0),
+        "routed_scaling_factor": meta("expert_weights_scale", 0) or 1.0,
+        "norm_topk_prob": meta("expert_weights_norm", False),
+        "n_group": meta("expert_group_count", 0) or 1,
+        "topk_group": meta("expert_group_used_count", 0) or 1,
+    }
+
+
 def expert_size(meta: Metadata) -> int:
     """Some early files leave the key out."""
     return int(meta("expert_feed_forward_length", meta.shape("blk.0.ffn_down_exps.weight")[2]))
+
+
+def require_sigmoid_routing(meta: Metadata) -> None:
+    if meta("expert_gating_func", 0) not in (0, 2):
+        raise ValueError("its experts are not routed by sigmoid")
 
 
 def _rope(meta: Metadata) -> Config:

@@ -35,6 +35,8 @@ _USUAL_NAMES = {
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{each}": f"mlp.{each}_proj" for each in _PROJECTIONS},
     **{f"ffn_{each}_exps": f"mlp.experts.{each}_proj" for each in _PROJECTIONS},
+    **{f"ffn_{each}_shexp": f"mlp.shared_experts.{each}_proj" for each in _PROJECTIONS},
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 

@@ -18,7 +18,7 @@ from tests.backends.cuda.support.probe import (
     on_reference,
 )
 from tests.backends.cuda.support.slow import cases
-from tokenmill.backends.protocol import NormWeights
+from tokenmill.backends.protocol import NormWeights, QkNormSpec
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.weights.weight import Weight
 
@@ -143,6 +143,15 @@ def test_the_residual_outgrows_float16_unharmed(new_backend):
     x = exact(2, WIDTH)
     x[:, 7] = 49152
     check(new_backend(capability=75), build, (WIDTH, WIDTH), x)
+
+
+def test_a_norm_across_heads_takes_the_means_of_all_ranks(new_backend):
+    def build(backend):
+        spec = QkNormSpec(exact(WIDTH - 10), 1e-6, WIDTH - 20, (0.01, 0.07))
+        norm = backend.qk_norm(spec, lambda terms: backend.collective(lambda x: 3 * x, terms, 2))
+        return lambda x, step: norm(x)
+
+    check(new_backend(), build, (WIDTH, WIDTH), exact(3, WIDTH))
 
 
 def test_sums_and_gates_on_the_float32_residual(new_backend):

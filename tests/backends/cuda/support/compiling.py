@@ -40,6 +40,7 @@ from tokenmill.backends.protocol import (
     ExpertsSpec,
     LoraSpec,
     NormWeights,
+    QkNormSpec,
     Rotary,
 )
 from tokenmill.backends.recurrent_shape import shape_of
@@ -172,12 +173,15 @@ def _prepare_experts_states_and_adapters(device):
     shuffled = backend.linear(random_quantized("GPTQ-desc_act", 96, width))
     adapted = backend.lora(shuffled, LoraSpec((64, 16, 16), 8, 128))
     kept = backend.hidden_states(width)
+    across_heads = backend.qk_norm(
+        QkNormSpec(torch.ones(7168), 1e-6, 6144, (0.1, 0.1)), lambda x: x
+    )
     # The products of these small matrices would only repeat builds.
     device.unwanted = ("_matmul", "_add_splits")
 
     def forward(step):
         x = embed(step)
-        kept.keep(x, step), kept.previous(step)
+        kept.keep(x, step), kept.previous(step), across_heads(device.empty(len(x), 8192))
         backend.gate(backend.add(x, experts(x, x, step)), x, "sigmoid")
         route(device, grouped, device.empty(len(x), 1024, dtype=torch.float32), step.tags)
         recurrent(x, step), adapted(x, step)

@@ -14,6 +14,7 @@
 // Those before OP_MATMUL work a row at a time.
 enum {
     OP_EMBED, OP_NORM, OP_SELECT, OP_ENCODE, OP_CACHE, OP_ADD, OP_GATE, OP_JOIN, OP_KEEP, OP_RECALL,
+    OP_SQUARES, OP_RESCALE,
     OP_MATMUL, OP_LORA, OP_EXPERTS, OP_ATTEND, OP_RECUR, OP_SAMPLE, OP_PACKED, OP_HEADS
 };
 enum { CACHE_FP16, CACHE_BF16, CACHE_INT8, CACHE_LATENT };
@@ -42,6 +43,13 @@ typedef struct {
     float eps;
     int32_t is_centered;
 } Norm;
+
+typedef struct {
+    const float *weight;
+    // Where the queries, the keys and the values start.
+    int32_t starts[3];
+    float shares[2], eps;
+} QkNorm;
 
 // For OP_ADD and OP_GATE.
 typedef struct {

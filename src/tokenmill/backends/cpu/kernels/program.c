@@ -14,6 +14,7 @@ typedef struct {
 
 static void run_chain(const void *work, int task, int thread) {
     static RowKernel *const kernels[] = {
+        [OP_SQUARES] = squares_row, [OP_RESCALE] = rescale_row,
         [OP_EMBED] = embed_row,   [OP_NORM] = norm_row,   [OP_SELECT] = select_row,
         [OP_ENCODE] = encode_row, [OP_CACHE] = cache_row, [OP_ADD] = add_row,
         [OP_GATE] = gate_row,     [OP_JOIN] = join_row,     [OP_KEEP] = keep_row,

@@ -67,6 +67,33 @@ void norm_row(const Call *call, int row, char *scratch) {
     if (op->out.encoded_for) write_encoded(call, row, out, out);
 }
 
+void squares_row(const Call *call, int row, char *scratch) {
+    const QkNorm *layer = call->op->layer;
+    for (int part = 0; part < 2; part++) {
+        Floats squares = {0};
+        for (int at = layer->starts[part], end = layer->starts[part + 1]; at < end; at += LANES) {
+            Floats v = load_within(row_of(call->op->in, row), at, end, 0);
+            squares = mul_add(v, v, squares);
+        }
+        row_of(call->op->out, row)[part] = sum_lanes(squares)[0] * layer->shares[part];
+    }
+}
+
+// Each part overwrites what the last one wrote past its end.
+void rescale_row(const Call *call, int row, char *scratch) {
+    const Op *op = call->op;
+    const QkNorm *layer = op->layer;
+    const float *x = row_of(op->in, row);
+    float *out = row_of(op->out, row);
+    for (int part = 0; part < 2; part++) {
+        float scale = 1 / sqrtf(row_of(op->second, row)[part] + layer->eps);
+        for (int at = layer->starts[part]; at < layer->starts[part + 1]; at += LANES)
+            store(out + at, load(x + at) * scale * load(layer->weight + at));
+    }
+    int values = layer->starts[2];
+    memcpy(out + values, x + values, (op->in.width - values) * sizeof *x);
+}
+
 void select_row(const Call *call, int row, char *scratch) {
     const Op *op = call->op;
     const float *x = row_of(op->in, call->step->logit_rows[row]);

@@ -84,6 +84,7 @@ typedef void RowKernel(const Call *call, int row, char *scratch);
 
 RowKernel embed_row, norm_row, select_row, encode_row, cache_row, add_row, gate_row, join_row;
 RowKernel keep_row, recall_row;
+RowKernel squares_row, rescale_row;
 void normalize(const Norm *norm, const float *x, float *out, int width);
 // Independent products, each of one row or more, as one round of the threads.
 void matmul(const Call *calls, int count);
