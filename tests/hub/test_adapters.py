@@ -1,11 +1,15 @@
 """An adapter as the model: it and its base are fetched and found."""
 
 import json
+import re
 
 import pytest
 
 from tests.hub.repositories import SHARDED, SINGLE, contents
+from tests.support.adapters import save_with_peft
+from tests.support.tiny_models import save_tiny_model
 from tests.support.tokenizers import byte_level_pipeline, save_pipeline
+from tokenmill.entrypoints.cli import inspect
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, is_adapter, text_files
 from tokenmill.hub.download import download
@@ -167,3 +171,32 @@ def test_the_settings_template_wins_and_then_the_adapters(
     (template := tmp_path / "set.jinja").write_text("set", encoding)
     files = ModelFiles(base, adapter, chat_template=setting and template)
     assert files.tokenizer().chat_templates == {"default": expected}
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        ({"use_dora": True}, "tuned.*on test/base.*would share a batch"),
+        ({"vocab_size": 309}, "tuned.*tables of 309 tokens, so 2 of the base's tensors"),
+        ({"modules_to_save": ["norm"]}, "tuned.*would be refused, because it replaces"),
+        ({"r": 200}, "refused.*has rank 200"),
+    ],
+)
+def test_inspect_plans_from_headers_what_set_up_does_from_files(
+    hub, tmp_path, capsys, config, said
+):
+    base = save_tiny_model(tmp_path / "base", intermediate_size=512, tie_word_embeddings=False)
+    save_with_peft(adapter := tmp_path / "adapter", base, **config)
+    named = json.loads((adapter / "adapter_config.json").read_text())
+    named["base_model_name_or_path"] = "test/base"
+    (adapter / "adapter_config.json").write_text(json.dumps(named))
+    hub.models |= {"test/base": contents(base), "test/adapter": contents(adapter)}
+    inspect.run("test/adapter", as_json=False)
+    outlined = capsys.readouterr().out
+    assert re.search(said, outlined, re.DOTALL), outlined
+    assert hub.sent["model.safetensors"] < (base / "model.safetensors").stat().st_size / 4
+    find_base(find_model("test/adapter"), None)
+    inspect.run("test/adapter", as_json=False)
+    whole = capsys.readouterr().out
+    assert re.search(said, whole, re.DOTALL) and "No weight was fetched" not in whole
+    assert re.findall("Weights.*", whole) == re.findall("Weights.*", outlined)

@@ -94,13 +94,9 @@ def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
     assert loras.get("d")
 
 
-@pytest.mark.parametrize(
-    ("backend", "reason"),
-    [("transformers", "through transformers"), ("cuda", "exists at its start")],
-)
-def test_a_model_without_slots_says_why(open_loras, tmp_path, backend, reason):
+def test_a_model_without_slots_says_why(open_loras, tmp_path):
     save(tmp_path / "loras" / "a")
-    loras = open_loras(slots=0, backend=backend)
+    loras, reason = open_loras(slots=0), "exists at its start"
     assert reason in refusal(loras, "a", "E1602") and reason in loras.description
 
 

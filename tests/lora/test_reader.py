@@ -5,17 +5,12 @@ import json
 import pytest
 import torch
 
-from tests.lora.samples import PREFIX, SHAPES, Q, V, save
+from tests.lora.samples import PREFIX, SHAPES, Q, V, read, save
 from tests.support.adapters import CONFIG, WEIGHTS, random_factors, write_adapter
 from tokenmill.lora.config import LoraConfig, LoraError, read_config
-from tokenmill.lora.reader import read_adapter
 
 A, B = (f"{PREFIX}{Q}.lora_{factor}.weight" for factor in "AB")
 TOWER = {"vision_model.encoder.layers.0.self_attn.q_proj": (8, 8)}
-
-
-def read(folder, max_rank=8):
-    return read_adapter(folder, SHAPES, max_rank)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +55,8 @@ def test_a_pattern_matches_whole_names_and_the_first_wins(tmp_path):
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"use_dora": True}, "use_dora.*DoRA.*merge_and_unload"),
-        ({"modules_to_save": ["embed_tokens", "lm_head"]}, "modules_to_save.*embed_tokens, lm_h"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters.*experts.down_proj"),
+        ({"use_dora": True}, "no lora_magnitude_vector .* against use_dora"),
+        ({"trainable_token_indices": [-1]}, "bad value for trainable_token_indices"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"init_lora_weights": "pissa_niter_4"}, "changes the base model"),
@@ -91,10 +85,13 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(tmp_path, config, c
         ({B: torch.ones(12, 4, dtype=torch.int8)}, "as I8"),
         ({A.replace(".weight", ".default.weight"): torch.ones(4, 10)}, "twice"),
         ({f"{PREFIX}{Q}.lora_magnitude_vector": torch.ones(12)}, "lora_magnitude_vector"),
-        ({f"{PREFIX}{Q}.base_layer.bias": torch.ones(12)}, "base_layer.bias"),
+        (
+            {f"{PREFIX}{Q}.base_layer.bias": torch.ones(12)},
+            "q_proj.bias', which this model does not have",
+        ),
         ({f"{PREFIX}embed_tokens.lora_embedding_A": torch.ones(4, 9)}, "embed_tokens"),
-        (random_factors({"lm_head": (9, 10)}, prefix=""), "targets 'lm_head', but only self_attn"),
-        (random_factors({Q.replace("0", "2"): (12, 10)}), "layers.2.* this model's 2 layers"),
+        (random_factors({"lm_head": (9, 10)}, prefix=""), "targets 'lm_head', which"),
+        (random_factors({Q.replace("0", "2"): (12, 10)}), "layers.2.* does not have"),
         (random_factors(TOWER), "targets 'model.vision_model"),
         (random_factors(SHAPES, prefix="model.language_model."), "two names"),
         (dict.fromkeys(random_factors(SHAPES)), "holds no LoRA weights"),

@@ -10,14 +10,14 @@ import tempfile
 import zipfile
 
 import pytest
+import torch
 from huggingface_hub import constants
 
-from tests.lora.samples import SHAPES, refusal, save
+from tests.lora.samples import PREFIX, SHAPES, Q, read, refusal, save
 from tests.media.web import Web, drip, redirect, reply
-from tests.support.adapters import CONFIG, WEIGHTS
+from tests.support.adapters import CONFIG, WEIGHTS, random_factors, write_adapter
 from tokenmill.lora import archives
 from tokenmill.lora import loras as loras_module
-from tokenmill.lora.reader import read_adapter
 from tokenmill.media.limits import MediaOptions
 
 pytestmark = pytest.mark.only_if(shutil.which("openssl"))
@@ -73,7 +73,7 @@ def files(tmp_path):
 
 @pytest.fixture
 def digest(files, tmp_path):
-    return read_adapter(tmp_path / "saved", SHAPES, 8).digest
+    return read(tmp_path / "saved").digest
 
 
 def as_zip(files, method=zipfile.ZIP_DEFLATED):
@@ -174,6 +174,21 @@ def test_the_size_is_limited_before_and_after_unpacking(site, loras, files):
         as_tar_gz({"padding": large} | files),
     ):
         assert "is too large" in refusal(loras, site.url(respond, HOST), "E1602")
+
+
+def test_a_small_file_cannot_cost_much(site, open_loras, tmp_path):
+    """A slot pads each expert's rank to 16, and DoRA has all of the model read."""
+    experts = {f"layers.0.experts.{index}.down_proj": (64, 64) for index in range(20)}
+    fetching = MediaOptions(allow_private_urls=True)
+    loras = open_loras(shapes=SHAPES | experts, allow_remote=True, fetching=fetching, max_rank=4)
+    magnitudes = {f"{PREFIX}{Q}.lora_magnitude_vector": torch.ones(12)}
+    for reason, tensors in {
+        "once it is loaded": random_factors(experts, rank=1),
+        "uses DoRA": random_factors({Q: SHAPES[Q]}) | magnitudes,
+    }.items():
+        folder = write_adapter(tmp_path / "a", tensors, use_dora="DoRA" in reason)
+        url = site.url(as_tar({file.name: file.read_bytes() for file in folder.iterdir()}), HOST)
+        assert reason in refusal(loras, url, "E1602")
 
 
 def test_an_archives_list_of_files_is_limited(site, loras, files, monkeypatch):

@@ -16,6 +16,7 @@ from tests.media.asking import ask, serving
 from tests.media.pictures import data_url, noise
 from tests.media.refusals import refused
 from tests.models.checkpoints import edit_tensors
+from tests.support.adapters import save_with_peft
 from tests.support.hub import model_folder
 from tests.support.tiny_models import randomize, tiny_config
 from tokenmill.backends.protocol import BackendOptions
@@ -181,6 +182,18 @@ def test_prompt_and_answer_are_those_of_transformers(tiny, kind):
     expected = oracle_scores(tiny(kind), prompt_ids, pixels, answer.ids).max(dim=-1)
     assert answer.ids == expected.indices.tolist()
     torch.testing.assert_close(torch.tensor(answer.logprobs), expected.values, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_an_adapter_that_trained_the_tower_too_is_served_as_the_model(tiny, kind, tmp_path):
+    targets = r".*\.(q_proj|qkv|fc1|linear_fc2|embed_tokens)"
+    oracle = save_with_peft(tmp_path, tiny(kind).folder, target_modules=targets)
+    with serving(tmp_path, backend="reference") as service:
+        answer = about_pictures(service)
+    adapted = SimpleNamespace(**vars(tiny(kind)) | {"model": oracle})
+    scores = oracle_scores(adapted, *oracle_inputs(kind, adapted), answer.ids)
+    expected = scores[range(len(answer.ids)), answer.ids]
+    torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5", "gemma3", "gemma4"])

@@ -196,8 +196,8 @@ def test_an_adapter_as_the_model_with_its_own_tokenizer_and_template(base, tmp_p
 
 
 def test_set_up_says_what_is_wrong_with_an_adapter_as_the_model(base, tmp_path):
-    folder = write_adapter(tmp_path / "tuned", {}, use_dora=True)
-    with pytest.raises(SetupError, match=r"The adapter in .*tuned sets use_dora"):
+    folder = write_adapter(tmp_path / "tuned", {}, use_qalora=True)
+    with pytest.raises(SetupError, match=r"The adapter in .*tuned sets use_qalora"):
         serve(folder, tmp_path, base_model=str(base))
     with pytest.raises(SetupError, match=r"BASE_MODEL is set, but .* is a whole model"):
         serve(base, tmp_path, base_model=str(base))

@@ -1,6 +1,8 @@
 """LoRA adapters with random weights that are large enough for a mistake to show."""
 
 import json
+import re
+import warnings
 
 import torch
 from safetensors.torch import save_file
@@ -11,19 +13,37 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
 
-def save_with_peft(folder, base, seed=0, **config):
-    """Gives the oracle: the adapter as peft loads it from `folder`, on `base` in float32."""
+def save_with_peft(folder, base, seed=0, vocab_size=None, **config):
+    """Gives the oracle: the adapter as peft loads it from `folder`, on `base` in float32.
+
+    All that peft would train is moved. With `vocab_size`, the tables are resized first.
+    """
     import peft
 
+    def resized():
+        model = load_oracle(base)
+        if vocab_size:
+            tables = model.get_input_embeddings(), model.get_output_embeddings()
+            size, means = len(tables[0].weight), [each.weight.mean(dim=0) for each in tables]
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+            # As by default, but for noise that no saved file would have.
+            for get, mean in zip(("input", "output"), means, strict=True):
+                getattr(model, f"get_{get}_embeddings")().weight.data[size:] = mean
+        return model
+
     config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
-    model = peft.get_peft_model(load_oracle(base), peft.LoraConfig(task_type="CAUSAL_LM", **config))
     generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
+    # peft warns of tied tables, and of each that it saves.
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        model = peft.get_peft_model(resized(), peft.LoraConfig(task_type="CAUSAL_LM", **config))
         for name, weight in model.named_parameters():
-            if ".lora_A." in name or ".lora_B." in name:
-                weight.copy_(_factor(weight.shape, generator))
-    model.save_pretrained(folder)
-    return peft.PeftModel.from_pretrained(load_oracle(base), folder).eval()
+            if weight.requires_grad and re.search(r"lora_(\w+_)?[AB]", name) and weight.dim() == 2:
+                weight.copy_(_factor(weight.shape, generator) * (8 if "embedding_A" in name else 1))
+            elif weight.requires_grad:
+                spread = weight.square().mean().sqrt().clamp(min=0.2)
+                weight += torch.randn(weight.shape, generator=generator) * spread / 4
+        model.save_pretrained(folder)
+        return peft.PeftModel.from_pretrained(resized(), folder).eval()
 
 
 def random_factors(shapes, rank=4, seed=0, prefix="base_model.model.model."):

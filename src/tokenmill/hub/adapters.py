@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -56,13 +56,13 @@ def choose_base(adapter: Path, setting: str | None) -> Path | str:
         return folder_or_hub_id(name, "TOKENMILL_BASE_MODEL" if setting else ADAPTER_CONFIG)
 
 
-def find_base(adapter: Path, setting: str | None) -> Path:
-    """Downloads a hub model that is not cached yet."""
+def find_base(adapter: Path, setting: str | None, find: Callable[..., Path] = find_model) -> Path:
+    """By default it downloads a hub model that is not cached yet."""
     chosen = choose_base(adapter, setting)
     is_named = isinstance(chosen, str) and not setting
     revision = _named_in(adapter)[1] if is_named else None
     with explaining_base(adapter):
-        base = find_model(str(chosen), revision=revision)
+        base = find(str(chosen), revision=revision)
         if is_adapter(base):
             raise SetupError(f"{chosen} is an adapter too.")
     return base

@@ -52,16 +52,18 @@ def cached_model(model: ModelId, backend: str | None) -> Path:
 
 
 @contextmanager
-def without_weights(model: ModelId) -> Iterator[Path]:
+def without_weights(model: ModelId, headers: bool = False) -> Iterator[Path]:
     """Gives a folder with the model's configs, or a GGUF file with its header alone."""
     if snapshot := _snapshot_of(model):
         names = _listing(model, snapshot) or _likely_listing(model, snapshot)
         if whole := _whole_model(model, snapshot, names):
             yield whole
             return
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory(prefix=files.OUTLINE) as scratch:
         with explaining_failures(model.repository):
-            path = Repository(model).describe_in(Path(scratch))
+            repository = Repository(model)
+            headers = headers or files.ADAPTER_CONFIG in repository.needed
+            path = repository.describe_in(Path(scratch), headers)
         yield path
 
 

@@ -18,6 +18,8 @@ RECEIPT = ".download.json"
 """Names the model, its commit and its files: only these may be replaced by a later download."""
 STAGING = ".partial"
 """The folder inside `weights/` that holds a download until all of it is there."""
+OUTLINE = "tokenmill-outline-"
+"""Starts the name of a scratch folder whose files of weights hold nothing but their headers."""
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 

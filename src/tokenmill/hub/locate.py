@@ -68,16 +68,22 @@ def find_model(
 
 
 @contextmanager
-def model_without_weights(setting: str | None) -> Iterator[Path]:
-    """As `find_model`, but of a hub model only the configs, or the GGUF header, are there."""
+def model_without_weights(
+    setting: str | None, revision: str | None = None, headers: bool = False
+) -> Iterator[Path]:
+    """As `find_model`, but a hub model that is not cached is only outlined. See `describe_in`."""
     model = choose_model(setting)
     if isinstance(model, Path):
         yield model
         return
     from tokenmill.hub.cache import without_weights
 
-    with without_weights(ModelId.parse(model)) as path:
+    with without_weights(ModelId.parse(model, revision), headers) as path:
         yield path
+
+
+def is_outline(path: Path) -> bool:
+    return any(part.startswith(files.OUTLINE) for part in path.parts)
 
 
 def folder_or_hub_id(name: str, source: str) -> Path | str:

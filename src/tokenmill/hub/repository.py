@@ -68,8 +68,11 @@ class Repository:
         if ADAPTER_CONFIG in self.needed[1:]:
             log.warning("%s has an adapter beside its weights: see TOKENMILL_ADAPTER.", model)
 
-    def describe_in(self, folder: Path) -> Path:
-        """Writes the configs, or a GGUF file's header, and gives what stands for the model."""
+    def describe_in(self, folder: Path, headers: bool = False) -> Path:
+        """Writes the configs, or a GGUF file's header, and gives what stands for the model.
+
+        The `headers` of safetensors files are what an adapter is checked against.
+        """
         if self.needed[0].endswith(".gguf"):
             for name in self.needed:
                 retried(partial(self._fetch_header, name, folder / name))
@@ -77,6 +80,14 @@ class Repository:
         configs = [ADAPTER_CONFIG] if self.is_adapter else [CONFIG, *files.QUANTIZATION_CONFIGS]
         if not self.is_adapter and files.matching(self.needed, files.POOLING_CONFIGS):
             configs += [*files.POOLING_CONFIGS, "tokenizer_config.json"]
+        if headers:
+            configs += [ADAPTER_CONFIG, SHARD_INDEX]
+            fetches = (
+                partial(self._fetch_header, name, folder / name)
+                for name in files.matching(self.needed, ["*.safetensors"])
+            )
+            with ThreadPool(_PARALLEL_FILES) as pool:
+                pool.map(retried, fetches)
         for name in files.matching(self.needed, configs):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(self.read(name))
@@ -157,7 +168,7 @@ class Repository:
         return retried(partial(get_hf_file_metadata, self._url(name), timeout=timeout))
 
     def _fetch_header(self, name: str, path: Path) -> None:
-        """Writes a GGUF file of the true size, with a hole where the weights would be."""
+        """Writes a file of the true size, with a hole where the weights would be."""
         size, data, wanted = self.size_of(name), bytearray(), _FIRST_HEADER_BYTES
         get = partial(get_session().stream, "GET", timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
@@ -174,9 +185,14 @@ class Repository:
                         break
             if len(data) < wanted:
                 raise SetupError(f"The start of {name} did not arrive. Run the command again.")
-            with suppress(IncompleteHeaderError):
-                parse_header(bytes(data), path, size)
-                break
+            if name.endswith(".safetensors"):
+                # The header follows its length. One that is longer than the file is damaged.
+                if not len(data) < 8 + int.from_bytes(data[:8], "little") <= size:
+                    break
+            else:
+                with suppress(IncompleteHeaderError):
+                    parse_header(bytes(data), path, size)
+                    break
             wanted *= 4
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as output:

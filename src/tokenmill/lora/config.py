@@ -5,9 +5,10 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 CONFIG = "adapter_config.json"
@@ -21,11 +22,6 @@ _MAX_PATTERN_CHARS = 400
 _MAX_PATTERN_SECONDS = 2
 """A class of Unicode takes tens of kilobytes to compile, and the GIL is held meanwhile."""
 _UNSUPPORTED = {
-    "use_dora": "DoRA",
-    "modules_to_save": "whole trained modules",
-    "trainable_token_indices": "trained token embeddings",
-    "target_parameters": "LoRA on bare parameters, such as experts",
-    "lora_bias": "a bias in the adapter",
     "layer_replication": "repeated layers",
     "alora_invocation_tokens": "activated LoRA",
     "use_qalora": "QA-LoRA",
@@ -43,7 +39,7 @@ class LoraError(Exception):
 
 
 class LoraConfig(BaseModel):
-    """The keys that decide an adapter's scale, with peft's defaults."""
+    """The keys that decide what an adapter's tensors mean, with peft's defaults."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -52,7 +48,35 @@ class LoraConfig(BaseModel):
     use_rslora: bool = False
     rank_pattern: dict[str, PositiveInt] = Field(default_factory=dict, max_length=_MAX_PATTERNS)
     alpha_pattern: dict[str, float] = Field(default_factory=dict, max_length=_MAX_PATTERNS)
+    use_dora: bool = False
+    modules_to_save: list[str] = Field(default_factory=list, max_length=_MAX_PATTERNS)
+    target_parameters: list[str] = Field(default_factory=list, max_length=_MAX_PATTERNS)
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []
     base_model_name_or_path: str = ""
+    peft_version: str = ""
+
+    @property
+    def trained_on(self) -> str:
+        """Names the adapter's base model, but not its path, which would tell callers too much."""
+        base = self.base_model_name_or_path
+        name = base if base.count("/") == 1 and base[0].isalnum() else Path(base).name
+        return f" It was trained on {quoted(name)}." if name else ""
+
+    @property
+    def swaps_stacks(self) -> bool:
+        """See `Factors.is_swapped`."""
+        return [*map(int, re.findall(r"\d{1,9}", self.peft_version)[:3])] < [0, 19, 1]
+
+    def token_ids(self, module: str) -> tuple[int, ...]:
+        """Those that were trained. A tied head has none of its own."""
+        if isinstance(listed := self.trainable_token_indices, dict):
+            return next((tuple(ids) for end, ids in listed.items() if module.endswith(end)), ())
+        return tuple(listed)
+
+    def pattern_key(self, module: str) -> str:
+        """What the patterns are matched against: a router's is the name of its parameter."""
+        is_parameter = f".{module}.weight".endswith(tuple(f".{e}" for e in self.target_parameters))
+        return f"{module}.weight" if is_parameter else module
 
     def ranks_and_scales(
         self, modules: Iterable[str], check_wanted: Callable[[], None]

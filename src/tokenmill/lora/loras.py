@@ -1,5 +1,6 @@
 """From a request's `lora` to an adapter that the engine can run, loaded once and kept a while."""
 
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,19 +13,27 @@ from cachetools import LRUCache
 
 from tokenmill.backends.machine import free_host_bytes
 from tokenmill.errors import Code, RequestError, SetupError
+from tokenmill.lora.base import Base
 from tokenmill.lora.config import LoraError, quoted
 from tokenmill.lora.directory import installed_names, is_installed, subfolder, version_of
-from tokenmill.lora.reader import read_adapter
+from tokenmill.lora.fit import Fit
+from tokenmill.lora.reader import LEAST_RANK, bytes_in_float32, read_adapter
 from tokenmill.lora.remote import download, is_remote
+from tokenmill.lora.saved import Change, SavedAdapter
+from tokenmill.lora.served import ServedAdapter, naming_the_adapter
+from tokenmill.lora.tokens import why_not_batched
 from tokenmill.media.limits import MIB, MediaOptions
 from tokenmill.media.shared_work import CheckWanted, SharedWork, Work
 from tokenmill.models.protocol import Model, PreparedAdapter
 from tokenmill.tokenizer.pretrained import read_chat_templates
+from tokenmill.tokenizer.tokenizer import Tokenizer
 from tokenmill.weights.side_files import GENERATION_CONFIG, read_text
 
 _IDLE_PER_SLOT = 4
 _ARCHIVE_SLACK = 64 * MIB
 """Room in an archive for what else a trainer saves, such as the tokenizer."""
+_EXPERT = re.compile(r"(?<=experts\.)\d+")
+_INSTALL = "Such an adapter cannot be remote: install it in TOKENMILL_LORA_DIR."
 _MAX_LISTED = 20
 _SIZES_KEPT = 1024
 _READ_ATTEMPTS = 3
@@ -62,10 +71,19 @@ class LoadedLora:
 class Loras:
     """Safe on any thread."""
 
-    def __init__(self, model: Model, options: LoraOptions, default: Path | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: LoraOptions,
+        weights: Path | None = None,
+        tokenizer: Tokenizer | None = None,
+        default: ServedAdapter | None = None,
+    ) -> None:
         """`default` is the adapter of requests that name none. Raises `SetupError` for it."""
-        self._model = model
-        self._options = options
+        self._model, self._options, self._tokenizer = model, options, tokenizer
+        self._base = Base(model.info.adapter_shapes, weights, default.overlay if default else None)
+        self.changes_the_base = default and default.obstacle
+        """Why some of the default adapter is in the weights, where no request can undo it."""
         self._max_bytes = options.max_bytes or free_host_bytes() * options.memory_share / 4
         self._lock = threading.Lock()
         self._recent: LRUCache[str, LoadedLora] = LRUCache(
@@ -79,12 +97,10 @@ class Loras:
         # Apart, so that slow downloads hold up no installed adapter.
         self._reads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora", 2, max_bytes=0)
         self._downloads: SharedWork[LoadedLora] = SharedWork("tokenmill-lora-fetch", 4, max_bytes=0)
-        try:
-            if default and (reason := self._refusal()):
-                raise LoraError(reason)
-            self.default = self._read(default, lambda: None) if default else None
-        except LoraError as error:
-            raise SetupError(f"The adapter in {default} {error}") from None
+        self.default = None
+        if default and default.in_slot:
+            with naming_the_adapter(default.fit.saved.folder):
+                self.default = self._load(default.fit.saved, default.in_slot, lambda: None)
 
     @property
     def description(self) -> str:
@@ -197,34 +213,53 @@ class Loras:
             raise LoraError(
                 f"has a chat template or a {GENERATION_CONFIG} that cannot be read. Save it again."
             ) from None
-        loaded = self._read(folder, check_wanted)
+        fit = self._fit(folder, check_wanted)
+        loaded = self._load(fit.saved, fit.changes, check_wanted)
         return replace(loaded, chat_templates=templates, generation_config=generation)
 
-    def _read(self, folder: Path, check_wanted: CheckWanted) -> LoadedLora:
-        shapes = self._model.info.adapter_shapes
-        adapter = read_adapter(folder, shapes, self._options.max_rank, check_wanted)
-        in_float32 = 4 * sum(w.a.numel() + w.b.numel() for w in adapter.modules.values())
+    def _fit(self, folder: Path, check_wanted: CheckWanted) -> Fit:
+        fit = Fit(SavedAdapter(folder), self._base, self._options.max_rank, check_wanted)
+        if reason := why_not_batched(fit, self._tokenizer):
+            raise LoraError(
+                f"{reason}, so it cannot share this model with other adapters. Serve it as the "
+                "model: give its folder as TOKENMILL_MODEL."
+            )
+        return fit
+
+    def _load(
+        self, saved: SavedAdapter, changes: dict[str, Change], check_wanted: CheckWanted
+    ) -> LoadedLora:
+        adapter = read_adapter(saved, changes, self._base, check_wanted)
+        in_float32 = bytes_in_float32(changes, self._base)
         return LoadedLora(self._model.prepare_adapter(adapter), adapter.digest, in_float32)
 
     def _download(self, name: str, check_wanted: CheckWanted) -> LoadedLora:
-        widths = sum(map(sum, self._model.info.adapter_shapes.values()))
-        largest = 4 * self._options.max_rank * widths + _ARCHIVE_SLACK
+        """A stranger's adapter gets the room of one expert in each layer, and no DoRA."""
+        shapes = {_EXPERT.sub("", module): shape for module, shape in self._base.slots.items()}
+        limit = 4 * self._options.max_rank * sum(map(sum, shapes.values())) + _ARCHIVE_SLACK
         with TemporaryDirectory(prefix="tokenmill-lora-") as scratch:
             try:
-                download(name, Path(scratch), self._options.fetching, largest, check_wanted)
+                download(name, Path(scratch), self._options.fetching, limit, check_wanted)
             except OSError as error:
                 raise LoraError(f"could not be stored or unpacked ({error.strerror}).") from None
-            return self._read(Path(scratch), check_wanted)
+            fit = self._fit(Path(scratch), check_wanted)
+            if fit.saved.config.use_dora:
+                raise LoraError(f"uses DoRA, for which the whole model must be read. {_INSTALL}")
+            if bytes_in_float32(fit.changes, self._base, LEAST_RANK) > limit:
+                raise LoraError(f"takes over {limit // MIB} MiB once it is loaded. {_INSTALL}")
+            return self._load(fit.saved, fit.changes, check_wanted)
 
     def _refusal(self) -> str | None:
         info = self._model.info
+        if self.changes_the_base:
+            return (
+                "cannot be applied, because the adapter that is served as the model "
+                f"{self.changes_the_base}. Serve the base model instead."
+            )
         if info.num_adapter_slots and info.adapter_shapes:
             return None
-        if info.backend == "transformers":
-            return (
-                "cannot be applied, because this model runs through transformers. "
-                "Merge it into the model with peft's `merge_and_unload`."
-            )
+        if not info.adapter_shapes:
+            return "cannot share this model with other adapters. Serve it as the model."
         return (
             "cannot be applied, because the server kept no room for adapters. On a GPU it does "
             "so only if TOKENMILL_LORA_DIR exists at its start. Restart it."

@@ -27,6 +27,7 @@ from tokenmill.errors import Code, RequestError
 from tokenmill.media.embeds import read_embeds
 from tokenmill.media.limits import MAX_IMAGES, MIB, MediaOptions
 from tokenmill.media.shared_work import SharedWork, background_threads, coding_faults
+from tokenmill.models.checkpoint import Overlay
 from tokenmill.models.vision.encoder import Encoder
 from tokenmill.models.vision.family import NoVisionError, Tiles
 from tokenmill.models.vision.loader import load_encoder
@@ -73,6 +74,7 @@ class Media:
         device: torch.device | str,
         options: MediaOptions,
         kernels: BackendOptions | None = None,
+        overlay: Overlay | None = None,
     ) -> None:
         """`kernels` are the back end for a tower that can run on one."""
         self._hidden_size = hidden_size
@@ -89,7 +91,7 @@ class Media:
         self.image_margin = ""
         """Text that goes on both sides of that token."""
         try:
-            self._encoder = encoder = load_encoder(folder, torch.device(device), kernels)
+            self._encoder = encoder = load_encoder(folder, torch.device(device), kernels, overlay)
         except NoVisionError as reason:
             self._refusal, self.description = str(reason), f"No images: {reason}."
             return

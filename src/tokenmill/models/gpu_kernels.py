@@ -37,13 +37,14 @@ def prebuild(
     A start finds the default folder by itself, and another if TRITON_CACHE_DIR names it. This
     needs a C compiler and memory for one layer, and leaves the process unable to use a real card.
     """
-    config = read_config(path)
+    config = read_config(path, options.overlay)
     plan = (plan_pooling if is_pooling(path, config) else plan_model)(path, config, options)
     if isinstance(plan, PoolingPlan):
         options = plan.options
     elif not isinstance(plan, Architecture):
         return  # transformers serves it, with none of our kernels.
-    checkpoint, size = _FirstOfEachKind(open_checkpoint(path)), options.tensor_parallel
+    checkpoint = _FirstOfEachKind(open_checkpoint(path, options.overlay))
+    size = options.tensor_parallel
     for name, rank in product(cards, range(size)):
         logger.info("Compiling the kernels of %s for the %s.", path, name)
         card, peers = REPLICATE_CARDS[name], _AbsentPeers(rank, size) if size > 1 else None

@@ -16,7 +16,7 @@ from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.config import Config
 from tokenmill.models.loader import check_device, plan_model
 from tokenmill.models.loading.source import HEAD, format_at_load
-from tokenmill.models.memory import size_text, stored_formats, tuned_bytes
+from tokenmill.models.memory import lora_slot_bytes, size_text, stored_formats, tuned_bytes
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.pooling.loader import PoolingPlan, plan_pooling
 from tokenmill.models.pooling.recipe import is_pooling
@@ -40,7 +40,7 @@ class Inspection:
     weight_format: str | None = None
     """The format as stored, or as `QUANTIZE` makes it."""
     weight_bytes: int | None = None
-    """The weights' size on one device, with the vision tower."""
+    """The weights' size on one device, with the vision tower and the room for adapters."""
     kv_bytes_per_token: int | None = None
     """Over all devices and layers, those that keep only a window included."""
     kv_bytes_per_sequence: int | None = None
@@ -56,10 +56,11 @@ class Inspection:
 def inspect_model(path: Path, options: ModelOptions) -> Inspection:
     """`path` needs no weights: a folder with the configs will do, or a GGUF file's header."""
     try:
-        config = read_config(path)
+        config = read_config(path, options.overlay)
         check_device(config, options)
         plan = (plan_pooling if is_pooling(path, config) else plan_model)(path, config, options)
-        gguf, scheme = open_checkpoint(path) if is_gguf(path) else None, read_scheme(config)
+        gguf = open_checkpoint(path, options.overlay) if is_gguf(path) else None
+        scheme = read_scheme(config)
         notes = gguf.notes if gguf else scheme.notes if scheme else ()
         if isinstance(plan, PoolingPlan):
             found = _pooling(config, plan, options)
@@ -90,6 +91,8 @@ def _tuned(
         formats = _count_formats(config, model, options.quantize)
     with closing(open_backend(options.backend, options.quantize)) as backend:
         weight_bytes = tuned_bytes(model, formats, backend, options.tensor_parallel)
+        if backend.device.type == "cuda":
+            weight_bytes += lora_slot_bytes(model, options)
         number_bytes, free = round(backend.layout("float").bits / 8), backend.free_bytes()
     length = model.context_length(options.context_length)
     per_token = per_sequence = 0

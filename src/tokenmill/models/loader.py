@@ -75,7 +75,7 @@ def check_device(config: Config, options: ModelOptions) -> None:
 
 def load_model(path: Path, options: ModelOptions) -> Model:
     """Loads a folder or a GGUF file. Of a vision checkpoint, it loads the language model."""
-    config = read_config(path)
+    config = read_config(path, options.overlay)
     if is_eagle3(config):
         raise SetupError(
             f"{path} is an EAGLE-3 head. Serve the model that it was trained for, and give the "
@@ -89,7 +89,7 @@ def load_model(path: Path, options: ModelOptions) -> Model:
             "TOKENMILL_DRAFT_MODEL is an EAGLE-3 head, which drafts only for a tuned family, and "
             "without TOKENMILL_TENSOR_PARALLEL. Set it to none."
         )
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_checkpoint(path, options.overlay)
     for note in checkpoint.notes:
         logger.warning("%s", note)
     if options.quantize and any(info.format for info in checkpoint.tensors.values()):

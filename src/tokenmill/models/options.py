@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.weights.weight import Quantization
+
+if TYPE_CHECKING:
+    from tokenmill.models.checkpoint import Overlay
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,3 +21,4 @@ class ModelOptions:
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     draft_head: Path | Literal["own"] | None = None
     """An EAGLE-3 head's folder, or the checkpoint's own MTP layer if it has one."""
+    overlay: "Overlay | None" = None

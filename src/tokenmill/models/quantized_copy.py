@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenmill.backends.cpu.backend import CpuBackend
 from tokenmill.backends.machine import free_host_bytes, return_freed_memory
 from tokenmill.backends.step import Batch, PendingTokens, Samples
-from tokenmill.models.checkpoint import open_checkpoint
+from tokenmill.models.checkpoint import Overlay, open_checkpoint
 from tokenmill.models.loading.source import LanguageModel
 from tokenmill.models.memory import size_text
 from tokenmill.models.protocol import Model
@@ -56,11 +56,13 @@ class QuantizedCopy:
 
     description = "a 4-bit copy of the model, made in the background if memory allows"
 
-    def __init__(self, model: Model, path: Path, memory_share: float = 1.0) -> None:
+    def __init__(
+        self, model: Model, path: Path, memory_share: float = 1.0, overlay: Overlay | None = None
+    ) -> None:
         """`model` is one for which it `would_pay`, loaded from `path`."""
         assert isinstance(model, TunedModel)
         self._model, self._path, self._memory_share = model, path.absolute(), memory_share
-        sizes = model.architecture.sizes
+        self._overlay, sizes = overlay, model.architecture.sizes
         # A matrix is read, rounded to a byte for each weight, and maybe joined to others.
         largest = max(each.size for each in sizes.slices.values())
         self._num_bytes = int(sizes.num_weights * _BYTES_PER_WEIGHT) + 4 * largest
@@ -127,7 +129,7 @@ class QuantizedCopy:
             def to_int4(self, values: Tensor, is_table: bool) -> AnyWeight:
                 return quantize_int4(values, is_table, pause)
 
-        checkpoint = open_checkpoint(self._path)
+        checkpoint = open_checkpoint(self._path, self._overlay)
         checkpoint.maps_floats = False
         read = Rounded(checkpoint, architecture.family.naming, architecture.tied, "int4")
         backend = model.backend.twin()

@@ -284,6 +284,11 @@ class InputProcessor:
             lora = self._loras.get(inputs.lora, cancelled, scope)
         else:
             raise RequestError(Code.LORA_NOT_FOUND, "lora names an adapter, and there is none.")
+        if inputs.lora_scale != 1 and self._loras and self._loras.changes_the_base:
+            raise invalid(
+                "lora_scale cannot scale this model's adapter, a part of which is in its weights. "
+                "Leave it out."
+            )
         if lora is None and inputs.lora_scale != 1:
             raise invalid("lora_scale has no adapter to scale. Set lora, or leave it out.")
         return lora if inputs.lora_scale else None

@@ -34,7 +34,8 @@ def with_draft_head(options: ModelOptions, draft: Path | None, is_auto: bool) ->
 
 
 def draft_options(served: ModelOptions) -> ModelOptions:
-    return replace(served, backend=replace(served.backend, max_loras=0), tensor_parallel=1)
+    backend = replace(served.backend, max_loras=0)
+    return replace(served, backend=backend, tensor_parallel=1, overlay=None)
 
 
 def _can_be_int8(path: Path) -> bool:

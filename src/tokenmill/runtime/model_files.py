@@ -1,9 +1,10 @@
 """Where the served model's weights, adapter, draft model and tokenizer come from."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tokenmill.errors import SetupError
 from tokenmill.hub.adapters import find_base, has_tokenizer, is_adapter, text_files
@@ -15,6 +16,10 @@ from tokenmill.runtime.settings import Settings
 from tokenmill.tokenizer.pretrained import read_chat_templates, read_template
 from tokenmill.tokenizer.tokenizer import Tokenizer, load_tokenizer
 from tokenmill.weights.side_files import read_text
+
+if TYPE_CHECKING:
+    from tokenmill.lora.served import ServedAdapter
+    from tokenmill.models.options import ModelOptions
 
 AUTO_DRAFT, NO_DRAFT = "auto", "none"
 """The values of the setting that name no model."""
@@ -32,12 +37,12 @@ class ModelFiles:
     template_date: date | None = None
 
     @classmethod
-    def find(cls, model: Path, settings: Settings) -> Self:
-        """May download the base model of an adapter, and the draft model."""
+    def find(cls, model: Path, settings: Settings, find: Callable[..., Path] = find_model) -> Self:
+        """May download the draft model. `find` gets the base model of an adapter."""
         adapter = adapter_in(model, settings)
         draft = _find_draft(model, settings)
         if is_adapter(model):
-            model = find_base(model, settings.base_model)
+            model = find_base(model, settings.base_model, find)
             if _has_adapter(model) and settings.adapter != "merged":
                 raise SetupError(
                     f"The base model, {model}, has an adapter beside its weights, and only one can "
@@ -49,6 +54,17 @@ class ModelFiles:
                 "alone. Unset it, or give a folder that holds only the adapter."
             )
         return cls(model, adapter, draft, settings.chat_template, settings.template_date)
+
+    def plan(
+        self, options: "ModelOptions", has_values: bool = True
+    ) -> "tuple[ModelOptions, ServedAdapter | None]":
+        """How the adapter is to be served, and the options that load the weights for that."""
+        if not self.adapter:
+            return options, None
+        from tokenmill.lora.served import plan_adapter  # It imports torch.
+
+        served = plan_adapter(self.adapter, self.weights, options, has_values)
+        return replace(options, overlay=served.overlay), served
 
     def tokenizer(self) -> Tokenizer:
         """The setting's chat template wins over the adapter's, and that over the model's."""

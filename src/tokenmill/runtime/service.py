@@ -88,6 +88,7 @@ class Service:
                 return_freed_memory()
                 return
             options = with_draft_head(options, files.draft, drafts_by_default(settings))
+            options, adapter = files.plan(options)
             model = load_model(files.weights, options)
             on_failure.callback(model.close)
             self.model_info = model.info
@@ -100,7 +101,9 @@ class Service:
             # Before the engine, which gives the cache the memory that the vision tower has left.
             device = options.backend.device
             kernels = options.backend if model.info.backend == "cpu" else None
-            self._media = Media(files.weights, model.info.hidden_size, device, media, kernels)
+            self._media = Media(
+                files.weights, model.info.hidden_size, device, media, kernels, options.overlay
+            )
             on_failure.callback(self._media.close)
             self.tokenizer = files.tokenizer()
             lora = LoraOptions(
@@ -111,14 +114,14 @@ class Service:
                 memory_share=memory_share,
                 own_templates=settings.chat_template is None,
             )
-            self.loras = Loras(model, lora, files.adapter)
+            self.loras = Loras(model, lora, files.weights, self.tokenizer, adapter)
             on_failure.callback(self.loras.close)
             draft, self.draft_copy = None, None
             if files.draft and not model.drafter:
                 draft = load_draft(files.draft, self.tokenizer, options)
                 on_failure.callback(draft.close)
             elif drafts_by_default(settings) and not model.drafter and would_pay(model):
-                self.draft_copy = QuantizedCopy(model, files.weights, memory_share)
+                self.draft_copy = QuantizedCopy(model, files.weights, memory_share, options.overlay)
             drafter = model.drafter or self.draft_copy
             drafting = draft.info if draft else drafter
             self._draft_description = f"Draft model: {drafting.description}" if drafting else ""

@@ -17,6 +17,7 @@ _GROUP = 32
 _SCALE = FactorFormat(torch.float16, _GROUP)
 _MATRIX = QuantizedFormat("int4", 4, 0, (_SCALE,), (FactorFormat(torch.uint8, _GROUP, 4), _SCALE))
 _TABLE = QuantizedFormat("int6", 6, 32, (_SCALE,))
+SYMMETRIC_INT8 = QuantizedFormat("int8", 8, 128, (_SCALE,))
 
 # Each pass over this many weights finds them in the processor's cache.
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -30,8 +31,14 @@ def int4_format(is_table: bool) -> QuantizedFormat:
 def quantize_int4(
     values: Tensor, is_table: bool, pause: Callable[[], None] = lambda: None
 ) -> QuantizedWeight:
+    return round_to(values, int4_format(is_table), pause)
+
+
+def round_to(
+    values: Tensor, stated: QuantizedFormat, pause: Callable[[], None] = lambda: None
+) -> QuantizedWeight:
     """Rounds a matrix of `[out, in]`, of any width. Calls `pause` every few milliseconds."""
-    stated, width = int4_format(is_table), values.shape[1]
+    width = values.shape[1]
     codes = torch.empty(values.shape, dtype=torch.uint8)
     step = max(1, _WEIGHTS_AT_ONCE // width)
     chunks = []

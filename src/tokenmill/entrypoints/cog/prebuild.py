@@ -52,12 +52,13 @@ def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
         if not isinstance(model := choose_model(settings.model), Path):
             raise SetupError(f"{model} is not in weights/.")
         files = ModelFiles.find(model, settings)
+        on_gpu = settings.model_copy(update={"backend": "cuda"})
+        options, _ = files.plan(model_options(on_gpu, bool(files.adapter)))
         extras = downloaded_extras(model).values()
     except SetupError as error:
         # A setting may name a file that only the running container has.
         log.warning("Each start on a GPU will compile its kernels. %s", error)
         return []
-    options = model_options(settings.model_copy(update={"backend": "cuda"}), bool(files.adapter))
     options = with_draft_head(options, files.draft, drafts_by_default(settings))
     drafts = (
         [] if options.draft_head or not files.draft else [(files.draft, draft_options(options))]

@@ -34,7 +34,7 @@ class _Rank:
         if backend.device.type == "cuda":
             torch.cuda.set_device(backend.device)
         self.peers = DistributedPeers(assignment, backend.device)
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_checkpoint(folder, options.overlay)
         architecture = read_architecture(checkpoint.config)
         self.model = load_tuned(architecture, checkpoint, backend, options, self.peers)
         self.cache_budget, self.open_cache = self.model.cache_budget, self.model.open_cache

@@ -8,7 +8,7 @@ import torch
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
-from tokenmill.models.checkpoint import open_checkpoint, read_config
+from tokenmill.models.checkpoint import Overlay, open_checkpoint, read_config
 from tokenmill.models.config import Config, UnsupportedError
 from tokenmill.models.vision.encoder import Encoder, tower_dtype
 from tokenmill.models.vision.family import NoVisionError, VisionFamily
@@ -31,13 +31,16 @@ _NOT_FOR_IMAGES = ("language_model", "text_model", "audio_tower", "embed_audio")
 
 
 def load_encoder(
-    folder: Path, device: torch.device, kernels: BackendOptions | None = None
+    folder: Path,
+    device: torch.device,
+    kernels: BackendOptions | None = None,
+    overlay: Overlay | None = None,
 ) -> Encoder:
     """Raises `NoVisionError` for a model that takes no images here."""
     config = read_config(folder)
     family_name = _family_name(config)
     try:
-        return _load(family_name, folder, device, kernels)
+        return _load(family_name, folder, device, kernels, overlay)
     except SetupError as error:
         if config["model_type"] in _FOR_IMAGES:
             raise
@@ -80,7 +83,11 @@ def _family_name(config: Config) -> str:
 
 
 def _load(
-    family_name: str, folder: Path, device: torch.device, kernels: BackendOptions | None
+    family_name: str,
+    folder: Path,
+    device: torch.device,
+    kernels: BackendOptions | None,
+    overlay: Overlay | None,
 ) -> Encoder:
     from transformers import AutoConfig
     from transformers.initialization import no_init_weights
@@ -101,7 +108,7 @@ def _load(
         raise
     except Exception as error:
         raise _unreadable(error) from error
-    return Encoder(family, open_checkpoint(folder), device, kernels)
+    return Encoder(family, open_checkpoint(folder, overlay), device, kernels)
 
 
 def _unreadable(error: Exception) -> SetupError:
