@@ -40,7 +40,7 @@ def settled(llm):
     return llm._service.draft_copy
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "granite4"])
 def test_it_drafts_from_the_models_own_pages_windows_and_states(tmp_path, family, caplog):
     folder = save_tiny_model(tmp_path, family)
     model, submit_all = load(folder, "cpu"), Engine.submit_all

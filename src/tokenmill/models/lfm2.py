@@ -11,7 +11,7 @@ from tokenmill.models.layers.norm import RMS_NORM
 from tokenmill.models.layers.recurrent import ShortConv
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.source import Naming
-from tokenmill.weights.gguf.metadata import decoder_keys, expert_keys
+from tokenmill.weights.gguf.metadata import decoder_keys, expert_keys, require_sigmoid_routing
 from tokenmill.weights.gguf.reader import GgufReader, Source
 
 _CONV = "conv"
@@ -120,7 +120,7 @@ class Gguf(GgufReader):
         }
         if not is_sparse:
             return config | {"block_auto_adjust_ff_dim": False}
-        meta("expert_gating_func", 0)
+        require_sigmoid_routing(meta)
         return config | {
             **expert_keys(meta, "num_experts"),
             "moe_intermediate_size": meta("expert_feed_forward_length"),

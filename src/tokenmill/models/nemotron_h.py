@@ -15,7 +15,7 @@ from tokenmill.models.layers.recurrent import LINEAR
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.source import Naming
 from tokenmill.weights.gguf.mamba import mamba_keys, mamba_names, restore_mamba
-from tokenmill.weights.gguf.metadata import decoder_keys, expert_keys
+from tokenmill.weights.gguf.metadata import decoder_keys, require_sigmoid_routing, routing_keys
 from tokenmill.weights.gguf.reader import Source
 
 _TYPES = {"M": LINEAR, "mamba": LINEAR, "*": FULL, "attention": FULL, "-": "mlp", "E": "moe"}
@@ -161,16 +161,12 @@ class Gguf(llama.Gguf):
         config["intermediate_size"] = max(config["intermediate_size"])
         if not meta("expert_count", 0):
             return config
-        return (config | expert_keys(meta, "n_routed_experts")) | meta.given(
-            moe_intermediate_size="expert_feed_forward_length",
-            moe_shared_expert_intermediate_size="expert_shared_feed_forward_length",
-            moe_latent_size="moe_latent_size",
-            n_shared_experts="expert_shared_count",
-            norm_topk_prob="expert_weights_norm",
-            routed_scaling_factor="expert_weights_scale",
-            n_group="expert_group_count",
-            topk_group="expert_group_used_count",
-        )
+        require_sigmoid_routing(meta)
+        return config | {
+            **routing_keys(meta),
+            "moe_shared_expert_intermediate_size": meta("expert_shared_feed_forward_length"),
+            "moe_latent_size": meta("moe_latent_size", None),
+        }
 
     def restore(self, module: str, source: Source) -> Source:
         return super().restore(module, restore_mamba(module, source))

@@ -10,9 +10,10 @@ from tokenmill.backends.protocol import Step
 from tokenmill.models import qwen2
 from tokenmill.models.config import Config
 from tokenmill.models.layers.attention import Attention, ends_period
-from tokenmill.models.layers.gated_delta import LINEAR, GatedDelta
+from tokenmill.models.layers.gated_delta import GatedDelta
 from tokenmill.models.layers.mlp import Experts, Mlp
 from tokenmill.models.layers.norm import RMS_NORM_PLUS_ONE
+from tokenmill.models.layers.recurrent import LINEAR
 from tokenmill.models.layers.rotary import Rope, read_mrope
 from tokenmill.models.llama import FeedForward, Llama, Mixer
 from tokenmill.models.loading.builder import Builder

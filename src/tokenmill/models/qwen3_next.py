@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from tokenmill.models import qwen3_5
 from tokenmill.models.config import Config
-from tokenmill.models.layers.gated_delta import LINEAR, GatedDelta
+from tokenmill.models.layers.gated_delta import GatedDelta
 from tokenmill.models.layers.mlp import Mlp
+from tokenmill.models.layers.recurrent import LINEAR
 from tokenmill.models.layers.rotary import Rope, read_rope, rope_parameters
 from tokenmill.models.llama import FeedForward, Mixer
 from tokenmill.models.loading.builder import Builder

@@ -13,8 +13,15 @@ from tokenmill.weights.formats.packings import Awq, Fp8, Gptq, Integers, Mxfp4, 
 Settings = Mapping[str, Any]
 """A config's `quantization_config`."""
 
-_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
-_PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
+_PREFIXES = (
+    "model.",
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "backbone.",
+    "",
+)
+_PREFIX = re.compile(r"^(?:(?:model|language_model|backbone)\.)*")
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _OUTER_KEYS = ("transformers_version", "expert_dtype")
 _EXTRA_STEPS = ("adapter", "rotation", "rotation_config", "spinquant_config")

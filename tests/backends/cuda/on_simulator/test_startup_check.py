@@ -17,6 +17,7 @@ from tests.backends.cuda.support.simulated import SimulatedDevice, interpreted_d
 from tests.backends.cuda.support.slow import slow_case, slow_to_interpret
 from tests.support.draft_heads import Mtp
 from tests.support.quantized import random_quantized
+from tests.support.recurrent import random_spec
 from tests.support.tiny_encoders import random_texts, save_tiny_reranker
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends import selection
@@ -291,6 +292,8 @@ def small_layers(backend):
         ExpertsSpec(exact(3, 128, spread=0.05), 2, ClampedSwiglu(1.7, 0.5)), [expert] * 3
     )
     backend.recurrent(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
+    for rule in ("mamba", "short"):
+        backend.recurrent(random_spec(rule, 1, 2, 16, 16))
     backend.attention(replace(attention, is_bidirectional=True), backend.attention(attention))
     backend.per_head_linear(weights, 8, 24)
     turns, wide = Rotary(*exact(2, 99, 4, spread=0.7)), NormWeights(torch.ones(64), 1e-6)
@@ -315,6 +318,8 @@ def with_argument(index, change):
             "the layer of 3", "_route", lambda _, settings: settings.update(RENORMALIZE=False)
         ),
         slow_case("the gated delta", "_convolve", with_argument(5, torch.zeros_like)),
+        slow_case("the Mamba-2", "_normalize_and_gate", with_argument(5, torch.zeros_like)),
+        slow_case("the short convolution", "_convolve", with_argument(4, torch.zeros_like)),
         slow_case("attention with 2", "_attend", with_argument(-2, lambda records: None)),
         slow_case("attention with 3", "_cache_latent", with_argument(5, torch.ones_like)),
         ("the linear layer of 2", "_multiply_heads", with_argument(2, lambda each: each.flip(0))),
