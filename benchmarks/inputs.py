@@ -16,6 +16,25 @@ MODELS = {
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+_LATENT = {"hidden_size": 2048, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "n_group": 1}
+_LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 1536}
+_LATENT |= {"topk_group": 1, "first_k_dense_replace": 0, "rope_parameters": None}
+_LATENT |= {"tie_word_embeddings": True, "max_position_embeddings": 16_384}
+RANDOM_MODELS = {
+    "latent-20": (
+        "deepseek_v3",
+        _LATENT
+        | {"num_hidden_layers": 4, "num_attention_heads": 20, "num_key_value_heads": 20}
+        | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256},
+    ),
+    "latent-128": (
+        "deepseek_v3",
+        _LATENT
+        | {"num_hidden_layers": 1, "num_attention_heads": 128, "num_key_value_heads": 128}
+        | {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128},
+    ),
+}
+"""Changes to a tiny model. These have GLM-4.7-Flash's widths, and DeepSeek V3's heads."""
 SMALL_MODELS = ["135M", "360M", "gpt2"]
 QUESTIONS = [
     "Why is the sky blue?",
@@ -32,7 +51,18 @@ RESULTS = ROOT / "build" / "benchmarks"
 
 
 def model_folder(model: str) -> Path:
-    return hub.model_folder(MODELS[model])
+    if model not in RANDOM_MODELS:
+        return hub.model_folder(MODELS[model])
+    if not (folder := RESULTS / model / "model").exists():
+        import torch
+
+        from tests.support.tiny_models import save_tiny_model
+
+        (name, changes), tokens = RANDOM_MODELS[model], model_folder("135M")
+        part = folder.with_suffix(".part")
+        save_tiny_model(part, name, dtype=torch.bfloat16, tokenizer_from=tokens, **changes)
+        part.rename(folder)
+    return folder
 
 
 @cache

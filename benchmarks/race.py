@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks import contestants
 from benchmarks.contestants import Contestant, Worker, gguf_file, has_peer
-from benchmarks.inputs import MODELS, RESULTS, model_folder, passages, question
+from benchmarks.inputs import MODELS, RANDOM_MODELS, RESULTS, model_folder, passages, question
 from benchmarks.limits import cache_bytes_per_token, measure_limits
 from benchmarks.timing import spread
 from tokenmill.backends.machine import available_threads
@@ -29,6 +29,7 @@ WORKLOADS = {
     "1x128": (1, 128, 64),
     "16x128": (16, 128, 64),
     "1x2048": (1, 2048, 16),
+    "1x8192": (1, 8192, 16),
     "questions": (1, 40, 96),
 }
 """Requests, prompt tokens and output tokens. Only for questions does Tokenmill speculate."""
@@ -47,7 +48,7 @@ Runs = dict[tuple[str, str], list[dict[str, Any]]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
-    parser.add_argument("--model", choices=list(MODELS), default="1.7B")
+    parser.add_argument("--model", choices=[*MODELS, *RANDOM_MODELS], default="1.7B")
     parser.add_argument("--types", nargs="+", type=str.lower, default=["q4_0", "q4_k_m"])
     parser.add_argument("--others", nargs="*", choices=OTHERS, default=[])
     parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=[*WORKLOADS][:3])

@@ -50,6 +50,9 @@ def save_tiny_vision_model(folder, wrapper, name, **saving):
         tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
         tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
         tower |= {"position_embedding_size": 16, "patch_size": 2}
+    if wrapper == "kimi_k25":
+        tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        tower |= {"num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
         wrapper, text_config=tiny_config(name).to_dict(), vision_config=tower, mm_tokens_per_image=4
     )

@@ -36,6 +36,8 @@ NEEDED = {
     **{each: {"layer_types": ["conv", "full_attention"] * 16} for each in ("lfm2", "lfm2_moe")},
     "glm4_moe": {"head_dim": 128, "num_hidden_layers": 2},
     "minimax_m2": {"num_hidden_layers": 2},
+    **{each: {"num_hidden_layers": 4} for each in ("deepseek_v3", "glm4_moe_lite")},
+    "deepseek_v2": {"num_hidden_layers": 2, "num_experts_per_tok": 6, "first_k_dense_replace": 1},
     "qwen3_next": {"num_hidden_layers": 4},
 }
 """Without these, transformers' defaults do not work, lack a kind of layer, or are slow to list."""

@@ -16,7 +16,7 @@ from tokenmill.models.architecture import read_architecture
 from tokenmill.models.tuned import TunedModel
 from tokenmill.weights.weight import Adapter, LoraWeights, Weight
 
-LAYOUTS = ["llama", "phi3", "gpt_oss", "qwen3_5_moe", "gemma4_moe", "gemma4_small"]
+LAYOUTS = ["llama", "phi3", "gpt_oss", "qwen3_5_moe", "gemma4_moe", "gemma4_small", "deepseek_v3"]
 """Between them, every way in which stored projections are cut and fused."""
 KINDS = ["Q4_K", "Q6_K", "GPTQ-desc_act", "AWQ", "NVFP4"]
 

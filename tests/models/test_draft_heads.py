@@ -9,6 +9,7 @@ from tests.models.checkpoints import edit_config, edit_tensors, load
 from tests.support.draft_heads import (
     HIDDEN,
     Eagle3,
+    LastLayerMtp,
     Mtp,
     errors_against,
     recorded_drafts,
@@ -53,6 +54,13 @@ def assert_drafts_like(oracle, folder, backend, draft_head):
 def test_an_mtp_layer_has_the_published_arithmetic(tmp_path, family, backend):
     folder = save_tiny_model(tmp_path, family)
     assert_drafts_like(Mtp(folder), folder, backend, "own")
+
+
+@pytest.mark.parametrize(("family", "backend"), [("deepseek_v3", "cpu"), ("glm4_moe", "reference")])
+def test_so_has_one_that_follows_the_models_own_layers(tmp_path, family, backend):
+    """Every token takes every expert, so that no rounding can send it to another."""
+    folder = save_tiny_model(tmp_path, family, n_group=1, topk_group=1, num_experts_per_tok=6)
+    assert_drafts_like(LastLayerMtp(folder), folder, backend, "own")
 
 
 @pytest.mark.parametrize(

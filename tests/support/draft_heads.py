@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from transformers.modeling_layers import MtpLayer
 
 from tests.models.checkpoints import edit_tensors
 from tests.support.tiny_models import VOCAB_SIZE, load_oracle, randomize
@@ -69,6 +70,27 @@ class Mtp(_Oracle):
         angles = self.model.model.rotary_emb(x, torch.arange(count).expand(*axes, 1, -1))
         causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
         x = norm("norm", self.layer(x, position_embeddings=angles, attention_mask=causal)[0])
+        return self.model.lm_head(x), x
+
+
+class LastLayerMtp(Mtp):
+    def __init__(self, folder):
+        """Adds transformers' MTP layer to a checkpoint of DeepSeek V3 or of GLM."""
+        self.model = load_oracle(folder)
+        body, config = self.model.model, self.model.config
+        self.layer = randomize(MtpLayer(config, type(body.layers[1]), type(body.norm), 1), seed=2)
+        self.embed, start = body.embed_tokens, f"model.layers.{len(body.layers)}."
+        stored = {
+            start + name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm"): values
+            for name, values in self.layer.state_dict().items()
+        }
+        edit_tensors(folder, lambda rest: rest | stored)
+
+    def head(self, embedded, hidden):
+        count = len(hidden)
+        angles = self.model.model.rotary_emb(hidden, torch.arange(count)[None])
+        causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        x = self.layer(embedded[None], hidden[None], angles, causal, None, None)[0]
         return self.model.lm_head(x), x
 
 

@@ -30,6 +30,8 @@ _KEYS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon layer_norm_eps",
     "attention.sliding_window": "sliding_window",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
     "attention.scale": "attention_multiplier",
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "attn_logit_softcapping": "attn_logit_softcapping",
@@ -240,6 +242,13 @@ def _metadata(config, architecture):
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
     if config.model_type in ("granitemoehybrid", "nemotron_h", "lfm2", "lfm2_moe"):
         keys |= _hybrid_keys(config)
+    if architecture == "deepseek2":
+        keys["rope.scaling.yarn_log_multiplier"] /= 10
+        # Early files have whole heads' sizes here, and kv_b_proj as it is.
+        late = "_mla" * (config.model_type != "deepseek_v2")
+        keys |= {"attention.key_length": 64 + head_dim, "attention.value_length": 64}
+        keys[f"attention.key_length{late}"] = config.qk_nope_head_dim + head_dim
+        keys[f"attention.value_length{late}"] = config.v_head_dim
     if architecture == "gemma4":
         layers = [config.per_layer_config[index] for index in range(4)]
         wide = 1 + config.use_double_wide_mlp
@@ -286,6 +295,10 @@ def _views(config, architecture, key, values):
     elif config.model_type == "nemotron_h":
         key = key.replace("model.", "backbone.")
     parts = {key: values}
+    if "kv_b_proj" in key and config.model_type != "deepseek_v2":
+        heads = values.unflatten(0, (config.num_attention_heads, -1))
+        k, v = heads.tensor_split([config.qk_nope_head_dim], dim=1)
+        parts = {key.replace("kv_b", "k_b"): k.mT, key.replace("kv_b", "v_b"): v}
     if "shared_mlp" in key:
         names = ["down"] if "output_linear" in key else ["gate", "up"]
         layer, suffix = key.split(".")[2], "_shexp" * bool(config.num_local_experts)

@@ -30,6 +30,8 @@ _GRANITE4 |= {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
 _NEMOTRON = {"head_dim": 32, "mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2}
 _NEMOTRON |= {"ssm_state_size": 16, "chunk_size": 16, "layer_norm_epsilon": 0.01}
 _LFM2 = {"layer_types": ["conv", _FULL], "rope_theta": 900.0, "norm_eps": 0.01}
+_LATENT = TUNED["deepseek_v3"] | {"hidden_size": 64, "intermediate_size": 96}
+_LATENT |= {"moe_intermediate_size": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32}
 
 MODELS = {
     "llama": ("llama", "llama", {"num_attention_heads": 8, "attention_bias": True}),
@@ -93,6 +95,14 @@ MODELS = {
         "glm4_moe",
         TUNED["glm4_moe"]
         | {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 32},
+    ),
+    "deepseek_v3": ("deepseek2", "deepseek_v3", _LATENT),
+    "deepseek_v2": (
+        "deepseek2",
+        "deepseek_v2",
+        _LATENT
+        | {"q_lora_rank": None, "scoring_func": "softmax", "topk_method": "group_limited_greedy"}
+        | {"rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
     ),
     "minimax_m2": ("minimax-m2", "minimax_m2", _EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
     "gemma2": (

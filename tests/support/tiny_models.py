@@ -65,6 +65,9 @@ _QWEN3_5 = _SIZES | {
     "linear_value_head_dim": 11,
 }
 _LFM2 = _SIZES | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_LATENT = {"kv_lora_rank": 64, "qk_nope_head_dim": 20, "qk_rope_head_dim": 12, "v_head_dim": 32}
+_LATENT |= {"num_key_value_heads": 4, "q_lora_rank": 44, "moe_intermediate_size": 40}
+_LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2}
 
 TUNED = {
     "llama2": _SIZES | {"model_type": "llama", "num_key_value_heads": 4},
@@ -166,6 +169,23 @@ WITH_EXPERTS = {
     "lfm2_moe": _LFM2 | _QWEN_EXPERTS | {"model_type": "lfm2_moe", "routed_scaling_factor": 1.5},
     "qwen3_moe": _SIZES | _QWEN_EXPERTS | {"model_type": "qwen3_moe", "head_dim": 20},
     "mixtral": _SIZES | _EXPERTS | {"model_type": "mixtral"},
+    "deepseek_v3": _SIZES
+    | _LATENT
+    | {
+        "model_type": "deepseek_v3",
+        "scoring_func": "sigmoid",  # llama.cpp's converter would take softmax.
+        "first_k_dense_replace": 1,
+        "n_group": 3,
+        "topk_group": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
     "granitemoe": _GRANITE | _EXPERTS | {"model_type": "granitemoe"},
     "gpt_oss": _SIZES
     | _EXPERTS

@@ -150,7 +150,8 @@ class AttentionSpec:
     latent_dim: int = 0
     """If not 0, the last so many numbers of the one key head are also the value, and are given
     and cached once. It is a power of two from 64 to 512. Such a layer has a `value_norm` for them,
-    a `rotary` that turns all the others, a cache of 16 bits, and no other option."""
+    a `rotary` that turns all the others, a cache of 16 bits, and no other option but
+    `skips_first`."""
 
     @property
     def value_dim(self) -> int:

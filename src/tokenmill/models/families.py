@@ -2,10 +2,12 @@
 
 from tokenmill.models import (
     bert,
+    deepseek,
     gemma2,
     gemma3,
     gemma4,
     glm4_moe,
+    glm4_moe_lite,
     gpt2,
     gpt_oss,
     granite,
@@ -56,6 +58,9 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": gemma3.Gemma3,
     "gemma4_text": gemma4.Gemma4,
     "gemma4_unified_text": gemma4.Gemma4Unified,
+    "deepseek_v2": deepseek.DeepseekV2,
+    "deepseek_v3": deepseek.DeepseekV3,
+    "glm4_moe_lite": glm4_moe_lite.Glm4MoeLite,
     "gpt2": gpt2.Gpt2,
     "gpt_oss": gpt_oss.GptOss,
 }
@@ -75,8 +80,14 @@ VISION_WRAPPERS = {
     **{name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")},
     **dict.fromkeys(("idefics3", "llava", "smolvlm"), "llama"),
     "mistral3": "mistral",
+    "kimi_k25": "deepseek_v3",
 }
 """Models that hold a plain language model, and its type where `text_config` names none."""
+
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
+"""Types that only a checkpoint's own code knows, and that are one of ours."""
+_WRAPPER_CLASSES = {"kimi_k25": "KimiK25ForConditionalGeneration"}
+"""What a wrapper's `auto_map` may name, since transformers has taken that code in."""
 
 GGUF_READERS: dict[str, type[GgufReader]] = {
     **dict.fromkeys(("llama", "mistral3"), llama.Gguf),
@@ -93,6 +104,7 @@ GGUF_READERS: dict[str, type[GgufReader]] = {
     "gemma2": gemma2.Gguf,
     "gemma3": gemma3.Gguf,
     "gemma4": gemma4.Gguf,
+    "deepseek2": deepseek.Gguf,
     "gpt2": gpt2.Gguf,
     "gpt-oss": gpt_oss.Gguf,
 }
@@ -102,10 +114,13 @@ GGUF_READERS: dict[str, type[GgufReader]] = {
 def find_family(config: Config, with_encoders: bool = False) -> tuple[type[Family], Config]:
     """The family of the language model, and the part of `config` that describes it."""
     model_type = str(config.get("model_type"))
+    if model_type in _OTHER_NAMES:
+        return find_family({**config, "model_type": _OTHER_NAMES[model_type]})
     family = FAMILIES.get(model_type) or (ENCODERS.get(model_type) if with_encoders else None)
     if family is None and model_type not in VISION_WRAPPERS:
         raise UnsupportedError(f"{model_type!r} is not a tuned family")
-    if remote_class(config) not in (None, family and family.class_name):
+    known_class = family.class_name if family else _WRAPPER_CLASSES.get(model_type)
+    if remote_class(config) not in (None, known_class):
         raise UnsupportedError("it brings its own model code")
     if family:
         return family, config

@@ -15,6 +15,7 @@ from tokenmill.models.architecture import Architecture
 from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.config import Config
 from tokenmill.models.loader import check_device, plan_model
+from tokenmill.models.loading.shard import Shard
 from tokenmill.models.loading.source import HEAD, format_at_load
 from tokenmill.models.memory import lora_slot_bytes, size_text, stored_formats, tuned_bytes
 from tokenmill.models.options import ModelOptions
@@ -96,7 +97,8 @@ def _tuned(
         number_bytes, free = round(backend.layout("float").bits / 8), backend.free_bytes()
     length = model.context_length(options.context_length)
     per_token = per_sequence = 0
-    for cache in model.sizes.caches:
+    shards = (Shard(rank, options.tensor_parallel) for rank in range(options.tensor_parallel))
+    for cache in (each for shard in shards for each in model.sizes_on(shard).caches):
         size = cache.per_token * number_bytes
         if options.kv_cache_dtype == "int8":  # Each key and value has a float32 scale.
             size = cache.per_token + 4 * cache.vectors_per_token

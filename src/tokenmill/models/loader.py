@@ -41,6 +41,14 @@ def plan_model(path: Path, config: Config, options: ModelOptions) -> "Architectu
         from tokenmill.models.fallback.plan import make_plan
 
         return make_plan(config, options, str(reason))
+    caches = architecture.sizes.caches
+    if options.kv_cache_dtype == "int8" and any(
+        e.per_token and not e.vectors_per_token for e in caches
+    ):
+        raise SetupError(
+            f"TOKENMILL_KV_CACHE_DTYPE=int8 is not for {architecture.family.name}, whose latent "
+            "cache is compressed already, and is kept in 16 bits. Leave it at auto."
+        )
     if options.tensor_parallel > 1:
         architecture.check_split(options.tensor_parallel)
     return architecture

@@ -17,7 +17,6 @@ from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.source import LanguageModel
 from tokenmill.models.memory import check_fits
 from tokenmill.models.options import ModelOptions
-from tokenmill.models.qwen3_5 import Qwen35
 from tokenmill.weights.protocol import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -43,20 +42,19 @@ def find_draft_head(
     """Raises `SetupError` for a named head that does not fit the model, and reads no weight."""
     if isinstance(folder := options.draft_head, Path):
         return _find_eagle3(folder, architecture, options)
-    has_one = architecture.config.written.get("mtp_num_hidden_layers", 1) == 1
-    is_stored = has_one and f"{mtp.PREFIX}norm.weight" in checkpoint.tensors
     is_wanted = options.draft_head == "own" and options.tensor_parallel == 1
-    if not (is_wanted and is_stored and issubclass(architecture.family, Qwen35)):
+    if not (is_wanted and (stored := mtp.find(architecture, checkpoint))):
         return None
 
     def new_mtp(build: Builder, model: Family, logits: Linear) -> DraftHead | None:
-        assert isinstance(model, Qwen35)
-        if _num_bytes(checkpoint, mtp.PREFIX) > _SHARE_OF_FREE * build.backend.free_bytes():
+        assert isinstance(model, Llama)
+        start = f"{stored.prefix}{stored.layer}."
+        if _num_bytes(checkpoint, start) > _SHARE_OF_FREE * build.backend.free_bytes():
             logger.warning("The checkpoint's MTP layer is not used, since memory is short.")
             return None
-        read = LanguageModel(checkpoint, model.naming, False, options.quantize, mtp.PREFIX)
+        read = LanguageModel(checkpoint, model.naming, False, options.quantize, stored.prefix)
         try:
-            return mtp.Mtp(build.for_draft_head(read, build.config), model, logits)
+            return mtp.Mtp(build.for_draft_head(read, build.config), model, logits, stored)
         except SetupError as error:
             logger.warning("The checkpoint's MTP layer is not used. %s", error)
             return None

@@ -1,16 +1,50 @@
-"""The layer for multi-token prediction that Qwen 3.5 and Qwen3-Next store under `mtp.`."""
+"""A checkpoint's own layer for multi-token prediction."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from tokenmill.backends.protocol import Linear, Step
+from tokenmill.models.architecture import Architecture
 from tokenmill.models.draft_heads.head import DraftHead, joined_linear
 from tokenmill.models.layers.attention import FULL, Attention
+from tokenmill.models.layers.latent_attention import LatentAttention
+from tokenmill.models.llama import Llama
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.qwen3_5 import Qwen35
+from tokenmill.weights.protocol import Checkpoint
 
-PREFIX = "mtp."
+
+class Stored(NamedTuple):
+    """Where a checkpoint has the layer. The modules' names follow `prefix`."""
+
+    prefix: str
+    embedding_norm: str
+    hidden_norm: str
+    fc: str
+    layer: str
+    norm: str
+
+
+_AS_QWEN = Stored("mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")
+
+
+def find(architecture: Architecture, checkpoint: Checkpoint) -> Stored | None:
+    """Qwen stores it beside the model. DeepSeek and GLM store it as one more of its layers."""
+    config = architecture.config
+    if issubclass(architecture.family, Qwen35):
+        has_one = config.written.get("mtp_num_hidden_layers", 1) == 1
+        return _AS_QWEN if has_one and "mtp.norm.weight" in checkpoint.tensors else None
+    if config.get("num_nextn_predict_layers") != 1:
+        return None
+    layer = f"layers.{config['num_hidden_layers']}"
+    if f"model.{layer}.eh_proj.weight" not in checkpoint.tensors:
+        return None
+    inside = (f"{layer}.{each}" for each in ("enorm", "hnorm", "eh_proj"))
+    return Stored(
+        "model.", next(inside), next(inside), next(inside), layer, f"{layer}.shared_head.norm"
+    )
 
 
 class Mtp(DraftHead):
@@ -18,20 +52,21 @@ class Mtp(DraftHead):
 
     description = "the checkpoint's MTP layer"
 
-    def __init__(self, build: Builder, model: Qwen35, logits: Linear) -> None:
+    def __init__(self, build: Builder, model: Llama, logits: Linear, stored: Stored) -> None:
         super().__init__(build)
         self.taps = [len(model.layers)]
         self._embed, self._model_norm, self._logits = model.embed, model.last_norm, logits
-        self._embedding_norm = model.norm(build, "pre_fc_norm_embedding")
-        self._hidden_norm = model.norm(build, "pre_fc_norm_hidden")
+        self._embedding_norm = model.norm(build, stored.embedding_norm)
+        self._hidden_norm = model.norm(build, stored.hidden_norm)
         size = build.hidden_size
-        self._fc = joined_linear(build, build.rows(["fc"], (size, range(size))), 2)
-        self._layer = model.layer(build.at("layers.0"), model.layer_types.index(FULL))
-        self._norm = model.norm(build, "norm")
+        self._fc = joined_linear(build, build.rows([stored.fc], (size, range(size))), 2)
+        last_full = max(index for index, kind in enumerate(model.layer_types) if kind == FULL)
+        self._layer = model.layer(build.at(stored.layer), last_full)
+        self._norm = model.norm(build, stored.norm)
 
     def remember(self, tapped: Sequence[Tensor], step: Step) -> None:
         layer, attention = self._layer, self._layer.mixer
-        assert isinstance(attention, Attention)
+        assert isinstance(attention, Attention | LatentAttention)
         self.hidden_states.keep(self._model_norm(tapped[0], None)[0], step)
         x, _ = layer.mixer_norm(self._input(step), None)
         self._backend.fill_cache(attention.attend, attention.qkv(x, step), step)

@@ -117,13 +117,16 @@ class Experts:
         return self._layer(x, x if routed is None else routed, step)
 
 
-def deepseek_feed_forward(build: Builder, index: int) -> Callable[[Tensor, Step], Tensor]:
-    """An MLP in the first layers. Then experts routed by sigmoid, and some that all tokens use."""
+def deepseek_feed_forward(
+    build: Builder, index: int, scoring: Scoring = "sigmoid"
+) -> Callable[[Tensor, Step], Tensor]:
+    """An MLP in the first layers. Then routed experts, and some that all tokens use."""
     config, build = build.config, build.at("mlp")
     if index < config["first_k_dense_replace"]:
         return Mlp(build)
-    size_key, bias = "moe_intermediate_size", "gate.e_score_correction_bias"
-    routed = Experts(build, "gate", size_key, scoring="sigmoid", selection_bias=bias)
+    size_key = "moe_intermediate_size"
+    bias = "gate.e_score_correction_bias" if scoring == "sigmoid" else None
+    routed = Experts(build, "gate", size_key, scoring=scoring, selection_bias=bias)
     if not config["n_shared_experts"]:
         return routed
     size = config.size(size_key) * config.size("n_shared_experts")

@@ -50,6 +50,14 @@ class Rope:
         return max(self.max_positions, stretched)
 
     @property
+    def sharpening(self) -> float:
+        """What YaRN multiplies scores by in latent attention, where most dimensions never turn."""
+        return self.yarn_gain(self.options.get("mscale_all_dim", 0)) ** 2
+
+    def yarn_gain(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+
+    @property
     def short_context(self) -> int | None:
         is_stretched = self.kind == "longrope" and self.original_positions < self.max_positions
         return self.original_positions if is_stretched else None
@@ -166,14 +174,11 @@ def _llama3(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
 
 def _yarn(rope: Rope, frequencies: Tensor, context_length: int) -> Scaled:
     """As `_llama3`, but blends by pair and not by turns, and sharpens attention."""
-    options = rope.options
+    options, gain = rope.options, rope.yarn_gain
 
     def pair_that_turns(times: float) -> float:
         radians_per_position = times * math.tau / rope.original_positions
         return -math.log(radians_per_position, rope.theta) * rope.num_dims / 2
-
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope.factor, 1))
 
     first = pair_that_turns(options.get("beta_fast") or 32)
     last = pair_that_turns(options.get("beta_slow") or 1)

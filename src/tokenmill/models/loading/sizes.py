@@ -37,7 +37,7 @@ class LayerCache:
     per_token: int = 0
     """How many numbers each position takes."""
     vectors_per_token: int = 0
-    """In int8, each vector has a scale."""
+    """In int8, each vector has a scale. Numbers that lie in none cannot be kept in int8."""
     window: int | None = None
     state_numbers: int = 0
     """How many numbers one sequence's float32 state holds."""

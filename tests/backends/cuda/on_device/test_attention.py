@@ -51,7 +51,7 @@ SPECS = {
         90,
         AttentionSpec(8, 1, 64, 0.1, window=20, kv_cache_dtype=torch.int8, sinks=exact(8) + 2),
     ),
-    "latent": (90, LATENT),
+    "latent": (90, replace(LATENT, skips_first=True)),
     "latent, more heads than lanes": (80, replace(LATENT, num_heads=36)),
     "latent in float16": (
         75,

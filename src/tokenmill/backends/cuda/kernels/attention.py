@@ -79,6 +79,7 @@ def attend(
             SCALE=float(spec.scale),
             GROUP=group_in(spec, tile),
             SPLIT=planner.split_keys,
+            SKIPS_FIRST=spec.skips_first,
             IS_PREFILL=is_prefill,
             LANES=tile.rows,
             BLOCK_KEYS=tile.depth,

@@ -24,6 +24,7 @@ def _attend_to_keys(
     SCALE: tl.constexpr,
     TURNED: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    SKIPS_FIRST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     LANES: tl.constexpr = latent_query.shape[0]
     LATENT: tl.constexpr = latent_query.shape[1]
@@ -46,8 +47,12 @@ def _attend_to_keys(
         # It does not see through a scaled sum, or a branch.
         scores = tl.dot(turned_query, tl.trans(turned)) * (SCALE * LOG2_E)
         scores = tl.fma(tl.dot(latent_query, tl.trans(latents)), SCALE * LOG2_E, scores)
-        if first + BLOCK_KEYS > first_position if LANES >= 64 else True:
-            scores = tl.where((first + slots)[None, :] <= positions[:, None], scores, -float("inf"))
+        hides_keys = (first + BLOCK_KEYS > first_position) | (first == 0)
+        if hides_keys if LANES >= 64 else True:
+            is_seen = (first + slots)[None, :] <= positions[:, None]
+            if SKIPS_FIRST:
+                is_seen &= (first + slots > 0)[None, :] | (positions == 0)[:, None]
+            scores = tl.where(is_seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_peak[:, None])
         peak, old = new_peak, tl.exp2(peak - new_peak)
@@ -73,6 +78,7 @@ def attend_to_latents(
     PAIRS: tl.constexpr,
     LATENT: tl.constexpr,
     SPLIT: tl.constexpr,
+    SKIPS_FIRST: tl.constexpr,
     IS_PREFILL: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -98,7 +104,17 @@ def attend_to_latents(
     first_partial = -1
     if IS_PREFILL:
         peak, mass, total = _attend_to_keys(
-            turned, latent, positions, cache, pages, 0, end_key, SCALE, 2 * PAIRS, BLOCK_KEYS
+            turned,
+            latent,
+            positions,
+            cache,
+            pages,
+            0,
+            end_key,
+            SCALE,
+            2 * PAIRS,
+            BLOCK_KEYS,
+            SKIPS_FIRST,
         )
     else:
         first_partial = tl.load(task + TASK.first_partial)
@@ -107,7 +123,17 @@ def attend_to_latents(
         for split in range(tl.load(task + TASK.first_split), tl.load(task + TASK.end_split)):
             start, end = split * SPLIT, tl.minimum((split + 1) * SPLIT, end_key)
             split_peak, split_mass, split_total = _attend_to_keys(
-                turned, latent, positions, cache, pages, start, end, SCALE, 2 * PAIRS, BLOCK_KEYS
+                turned,
+                latent,
+                positions,
+                cache,
+                pages,
+                start,
+                end,
+                SCALE,
+                2 * PAIRS,
+                BLOCK_KEYS,
+                SKIPS_FIRST,
             )
             if first_partial >= 0:
                 cells = (first_cells + split) * NUM_HEADS + heads
