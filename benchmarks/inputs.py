@@ -33,8 +33,22 @@ RANDOM_MODELS = {
         | {"num_hidden_layers": 1, "num_attention_heads": 128, "num_key_value_heads": 128}
         | {"q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128},
     ),
+    "mamba": (
+        "nemotron_h",
+        {"hidden_size": 2688, "hybrid_override_pattern": "MEM*ME", "head_dim": 128}
+        | {"num_attention_heads": 32, "max_position_embeddings": 16_384}
+        | {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+        | {"n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 1856}
+        | {"moe_latent_size": None, "moe_shared_expert_intermediate_size": 3712},
+    ),
+    "short-conv": (
+        "lfm2",
+        {"hidden_size": 2048, "intermediate_size": 12_288, "block_multiple_of": 256}
+        | {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 16_384},
+    ),
 }
-"""Changes to a tiny model. These have GLM-4.7-Flash's widths, and DeepSeek V3's heads."""
+"""Changes to a tiny model. In turn, these have GLM-4.7-Flash's widths, DeepSeek V3's heads, and the
+widths of Nemotron 3 Nano and of LFM2-1.2B."""
 SMALL_MODELS = ["135M", "360M", "gpt2"]
 QUESTIONS = [
     "Why is the sky blue?",
