@@ -1,6 +1,7 @@
 """A tiny random model of each family, through llama.cpp's own converter, against transformers.
 
 python -m benchmarks.converter [NAME ...]
+python -m benchmarks.converter --mmproj      # writes the tests' mmproj files
 """
 
 import json
@@ -18,6 +19,7 @@ import conversion  # noqa: E402
 import gguf  # noqa: E402
 
 sys.path[:] = _OWN_PATH
+from tests.media.tiny_mmproj import KINDS, MMPROJ, save_tiny_vision  # noqa: E402
 from tests.support.gguf_files import largest_error  # noqa: E402
 from tests.support.gguf_models import MODELS, UNTUNED, tiny_oracle  # noqa: E402
 from tests.support.tiny_models import VOCAB_SIZE  # noqa: E402
@@ -40,8 +42,20 @@ def convert(folder: Path, class_name: str, file: Path, fuses: bool) -> None:
     converter(folder, gguf.LlamaFileType.ALL_F32, file, **options).write()
 
 
+def write_mmproj_files() -> None:
+    MMPROJ.mkdir(exist_ok=True)
+    for kind, (name, *_) in KINDS.items():
+        with TemporaryDirectory() as scratch:
+            model = save_tiny_vision(Path(scratch), kind, tiny_oracle(name))
+            converter = conversion.get_model_class(type(model).__name__, mmproj=True)
+            file, all_f32 = MMPROJ / f"{kind}.gguf", gguf.LlamaFileType.ALL_F32
+            converter(Path(scratch), all_f32, file, model_name=f"Tiny {kind}").write()
+
+
 def main() -> None:
     logging.disable(logging.WARNING)
+    if sys.argv[1:] == ["--mmproj"]:
+        return write_mmproj_files()
     failed = False
     for name in sys.argv[1:] or MODELS | UNTUNED:
         oracle = tiny_oracle(name)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.hub.repositories import CONFIG, SINGLE, contents
+from tests.media.tiny_mmproj import MMPROJ, save_both
 from tests.support.gguf_files import convert, tokenizer_metadata, write_gguf
 from tokenmill.errors import SetupError
 from tokenmill.hub.download import download
@@ -11,6 +12,7 @@ from tokenmill.hub.gguf_files import choose_gguf
 from tokenmill.hub.locate import choose_model, find_model, model_without_weights
 from tokenmill.hub.names import served_name
 from tokenmill.models.checkpoint import open_checkpoint
+from tokenmill.models.vision.loader import plan_mmproj
 
 SPLIT = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "m.f16.gguf", "m-BF16.gguf"]
@@ -89,7 +91,7 @@ def test_download_fetches_only_the_model_asked_for_and_replaces_the_last(hub, fi
         download(model, None, weights)
         download(model, None, weights)
         assert contents(weights) == {name: files[name] for name in names}
-        assert set(hub.sent) == set(names)
+        assert set(hub.sent) == {*names, "mmproj-Q8_0.gguf"}  # Its header shows the damage.
         assert choose_model(str(weights)) == weights / names[0]
     download("test/single", None, weights)
     assert contents(weights) == SINGLE
@@ -131,7 +133,7 @@ def test_a_cached_model_needs_no_hub(hub, files):
 def test_a_model_that_could_not_be_served_is_refused_early(hub, tmp_path, model, complaint):
     with pytest.raises(SetupError, match=complaint):
         download(model, None, tmp_path / "weights")
-    assert sum(hub.sent.values()) <= 2**18
+    assert sum(size for name, size in hub.sent.items() if "mmproj" not in name) <= 2**18
     assert not (tmp_path / "weights").exists()
 
 
@@ -143,3 +145,54 @@ def test_a_model_is_described_without_its_weights(hub, honours_ranges):
         assert not path.read_bytes()[2**20 :].strip(b"\0")
     with model_without_weights("test/single") as path:
         assert contents(path) == {"config.json": CONFIG}
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    """A repository whose best-named mmproj file is another model's."""
+    file = save_both(tmp_path_factory.mktemp("seeing"), "gemma3")[1]
+    tower = (MMPROJ / "gemma3.gguf").read_bytes()
+    return {
+        f"Q4_K_M/{file.name}": file.read_bytes(),
+        "mmproj-F16.gguf": tower,
+        "chat_template.jinja": b"{{ messages[0].content }}",
+        "mmproj-BF16.gguf": (MMPROJ / "idefics3.gguf").read_bytes(),
+        "mmproj-Q8_0.gguf": tower,
+    }
+
+
+def test_a_model_comes_with_its_template_and_the_best_mmproj_that_fits(hub, seeing, tmp_path):
+    hub.models["test/seeing"], wanted = seeing, dict(list(seeing.items())[:3])
+    with model_without_weights("test/seeing") as path:
+        assert plan_mmproj(path).path.name == "mmproj-F16.gguf"
+    download("test/seeing", None, weights := tmp_path / "weights")
+    assert contents(weights) == wanted
+    assert plan_mmproj(choose_model(str(weights))).path == weights / "mmproj-F16.gguf"
+    assert contents((path := find_model("test/seeing")).parents[1]) == wanted
+    hub.num_requests = 0
+    assert (find_model("test/seeing"), hub.num_requests) == (path, 0)
+    download("test/single", None, weights)
+    assert contents(weights) == SINGLE
+
+
+def test_an_mmproj_that_cannot_be_run_is_not_fetched_or_asked_for_again(hub, seeing, caplog):
+    hub.models["test/blind"] = {name: each for name, each in seeing.items() if "Q4" in name}
+    hub.models["test/blind"]["mmproj-BF16.gguf"] = seeing["mmproj-BF16.gguf"]
+    assert len(contents((path := find_model("test/blind")).parents[1])) == 1
+    assert "will take no images" in caplog.text
+    hub.num_requests = 0
+    assert (find_model("test/blind"), hub.num_requests) == (path, 0)
+
+
+@pytest.mark.parametrize("refused", ["", "mmproj"])
+def test_a_cached_model_is_served_while_its_mmproj_cannot_be_had(hub, seeing, refused):
+    hub.models["test/seeing"] = seeing
+    tower = (path := find_model("test/seeing")).parents[1] / "mmproj-F16.gguf"
+    tower.resolve().unlink()
+    tower.unlink()
+    hub.refusal = 403, lambda method, url: refused in url
+    assert (find_model("test/seeing"), tower.exists()) == (path, False)
+    with model_without_weights("test/seeing") as described:
+        assert described.name == path.name
+    hub.refusal = None
+    assert (find_model("test/seeing"), tower.exists()) == (path, True)

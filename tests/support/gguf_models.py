@@ -162,7 +162,19 @@ UNTUNED = {
     "bloom": ("bloom", "bloom", {"n_layer": 2, "n_head": 4}),
     "mamba": ("mamba", "mamba", {"intermediate_size": 128, "state_size": 8}),
 }
-ALL_MODELS = MODELS | UNTUNED
+_INSIDE_VISION_MODELS = {
+    "qwen3_vl": (
+        "qwen3vl",
+        "qwen3",
+        {"head_dim": 32, "rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}},
+    ),
+    "gemma4_unified": (
+        "gemma4",
+        "gemma4_unified_text",
+        _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+}
+ALL_MODELS = MODELS | UNTUNED | _INSIDE_VISION_MODELS
 
 
 def tiny_oracle(name, **changes):

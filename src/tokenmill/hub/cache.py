@@ -21,6 +21,7 @@ from tokenmill.hub.gguf_files import files_in
 from tokenmill.hub.names import ModelId
 from tokenmill.hub.repository import Repository, files_to_fetch
 from tokenmill.tokenizer.pretrained import read_chat_templates
+from tokenmill.weights.gguf.header import part_names
 
 _PATIENCE_SECONDS = 3
 """The wait for the list of files, where the cache seems whole without it."""
@@ -33,7 +34,8 @@ def cached_model(model: ModelId, backend: str | None) -> Path:
     snapshot = _snapshot_of(model)
     if snapshot and (whole := _whole_model(model, snapshot, _listing(model, snapshot))):
         return whole
-    likely = snapshot and _whole_model(model, snapshot, _likely_listing(model, snapshot))
+    alone = snapshot and _gguf_alone(model, snapshot)
+    likely = alone or (snapshot and _whole_model(model, snapshot, _likely_listing(model, snapshot)))
     try:
         with explaining_failures(model.repository):
             ask = partial(Repository, model)
@@ -47,8 +49,14 @@ def cached_model(model: ModelId, backend: str | None) -> Path:
             f"{error} The cache may hold only a part of that model. To serve what is there, "
             f"give {snapshot} as the model."
         ) from None
-    with explaining_failures(model.repository):
-        return _complete(repository, backend)
+    try:
+        with explaining_failures(model.repository):
+            return _complete(repository, backend)
+    except SetupError as error:
+        if not alone:
+            raise
+        log.warning("%s Serving the cached model without the files that go with it.", error)
+        return alone
 
 
 @contextmanager
@@ -60,19 +68,25 @@ def without_weights(model: ModelId, headers: bool = False) -> Iterator[Path]:
             yield whole
             return
     with TemporaryDirectory(prefix=files.OUTLINE) as scratch:
-        with explaining_failures(model.repository):
-            repository = Repository(model)
-            headers = headers or files.ADAPTER_CONFIG in repository.needed
-            path = repository.describe_in(Path(scratch), headers)
+        try:
+            with explaining_failures(model.repository):
+                repository = Repository(model)
+                headers = headers or files.ADAPTER_CONFIG in repository.needed
+                path = repository.describe_in(Path(scratch), headers)
+        except SetupError:
+            if not (alone := snapshot and _gguf_alone(model, snapshot)):
+                raise
+            path = alone
         yield path
 
 
 def _complete(repository: Repository, backend: str | None) -> Path:
-    model, needed = repository.model, repository.needed
+    model = repository.model
     snapshot = _snapshot_of(model._replace(revision=repository.commit))
-    missing = [name for name in needed if not (snapshot and (snapshot / name).is_file())]
-    if missing:
+    if _missing(repository, snapshot):
         repository.check_servable(backend)
+    needed = repository.needed
+    if missing := _missing(repository, snapshot):
         log.warning("Downloading %s (%.1f GB).", model, sum(map(repository.size_of, missing)) / 1e9)
         repository.fetch(missing, None)
     # Asked for a file by its branch, the library notes which commit the branch is at.
@@ -83,6 +97,19 @@ def _complete(repository: Repository, backend: str | None) -> Path:
         _listing_file(snapshot).parent.mkdir(exist_ok=True)
         _listing_file(snapshot).write_text(json.dumps(repository.names))
     return _model_in(snapshot, needed)
+
+
+def _missing(repository: Repository, snapshot: Path | None) -> list[str]:
+    return [name for name in repository.needed if not (snapshot and (snapshot / name).is_file())]
+
+
+def _gguf_alone(model: ModelId, snapshot: Path) -> Path | None:
+    """A cached GGUF model, which serves text even if its mmproj file or template cannot be had."""
+    with suppress(SetupError):
+        first = files_to_fetch(model, _listing(model, snapshot), None)[0]
+        if first.endswith(".gguf"):
+            return _whole_model(model, snapshot, part_names(first))
+    return None
 
 
 def _snapshot_of(model: ModelId) -> Path | None:

@@ -17,9 +17,10 @@ from tokenmill.hub import files
 from tokenmill.hub.adapters import explaining_base, named_base
 from tokenmill.hub.failures import explaining_failures
 from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, EXTRA, RECEIPT, STAGING
-from tokenmill.hub.gguf_files import files_in, gguf_models
+from tokenmill.hub.gguf_files import files_in
 from tokenmill.hub.names import ModelId, Receipt, read_receipt
 from tokenmill.hub.repository import Repository
+from tokenmill.weights.gguf.companions import gguf_models
 
 
 def download(

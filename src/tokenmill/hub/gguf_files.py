@@ -4,30 +4,18 @@ import re
 from pathlib import Path
 
 from tokenmill.errors import SetupError
+from tokenmill.weights.gguf.companions import gguf_models
 from tokenmill.weights.gguf.header import part_names
 
 DEFAULT_TAG = "Q4_K_M"
 """The type that llama.cpp takes when none is named."""
 
-_COMPANION = re.compile(
-    r"(^|[-._/])mmproj[-._]|(^|/)(mtp-|\.)|^(loras|draft)/"
-    r"|^(?!.*[-._/]i?q\d)(.*[-._/])?imatrix[-._]",
-    re.IGNORECASE,
-)
-"""A vision tower, a draft model, a hidden file, an adapter, or a quantizer's statistics. A model
-that was made with those may be named after them too, but has a type in its name."""
 _ENDING = r"(-\d{5}-of-\d{5})?\.gguf"
 
 
 def split_tag(model: str) -> tuple[str, str | None]:
     name, colon, tag = model.rpartition(":")
     return (name, tag or None) if colon else (model, None)
-
-
-def gguf_models(names: list[str]) -> list[str]:
-    """Gives the first file of each model among these files."""
-    files = [name for name in names if name.endswith(".gguf") and not _COMPANION.search(name)]
-    return sorted({part_names(name)[0] for name in files})
 
 
 def files_in(folder: Path) -> list[str]:

@@ -9,8 +9,9 @@ from pathlib import Path
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
 from tokenmill.hub.files import ADAPTER_CONFIG, BASE, CONFIG, DRAFT, EXTRA, RECEIPT, STAGING
-from tokenmill.hub.gguf_files import choose_gguf, files_in, gguf_models, split_tag
+from tokenmill.hub.gguf_files import choose_gguf, files_in, split_tag
 from tokenmill.hub.names import ModelId
+from tokenmill.weights.gguf.companions import gguf_models
 from tokenmill.weights.gguf.header import MAGIC, part_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

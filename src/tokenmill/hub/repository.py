@@ -32,10 +32,17 @@ from tokenmill.errors import SetupError
 from tokenmill.hub import files
 from tokenmill.hub.failures import CONNECT_SECONDS, require_network, retried
 from tokenmill.hub.files import ADAPTER_CONFIG, CONFIG, SHARD_INDEX, SINGLE_FILE
-from tokenmill.hub.gguf_files import choose_gguf, gguf_models
+from tokenmill.hub.gguf_files import choose_gguf
 from tokenmill.hub.names import ModelId
 from tokenmill.tokenizer.gguf import check_tokenizer
-from tokenmill.weights.gguf.header import IncompleteHeaderError, is_gguf, parse_header, read_header
+from tokenmill.weights.gguf.companions import TEMPLATE, Companions, gguf_models
+from tokenmill.weights.gguf.header import (
+    IncompleteHeaderError,
+    is_gguf,
+    parse_header,
+    part_names,
+    read_header,
+)
 
 _PARALLEL_FILES = 8
 _FIRST_HEADER_BYTES = 1 << 16
@@ -74,8 +81,13 @@ class Repository:
         The `headers` of safetensors files are what an adapter is checked against.
         """
         if self.needed[0].endswith(".gguf"):
-            for name in self.needed:
+            for name in part_names(self.needed[0]):
                 retried(partial(self._fetch_header, name, folder / name))
+            for name in Companions(self.names, self.needed[0]).mmprojs:
+                try:
+                    retried(partial(self._fetch_header, name, folder / name))
+                except SetupError as error:
+                    log.warning("%s", str(error).replace(str(folder), self.model.repository))
             return folder / self.needed[0]
         configs = [ADAPTER_CONFIG] if self.is_adapter else [CONFIG, *files.QUANTIZATION_CONFIGS]
         if not self.is_adapter and files.matching(self.needed, files.POOLING_CONFIGS):
@@ -94,7 +106,10 @@ class Repository:
         return folder
 
     def check_servable(self, backend: Any = None) -> None:
-        """Refuses a model by its configs. With a `backend`, also one that its device cannot run."""
+        """Refuses a model by its configs. With a `backend`, also one that its device cannot run.
+
+        For a GGUF model, this settles which mmproj file is `needed`.
+        """
         from tokenmill.backends.protocol import BackendOptions
         from tokenmill.models.loader import check_config  # It imports torch.
         from tokenmill.models.options import ModelOptions
@@ -106,6 +121,7 @@ class Repository:
                     check_config(path := self.describe_in(Path(scratch)), options)
                     if is_gguf(path):
                         check_tokenizer(read_header(path))
+                        self._choose_mmproj(path, Path(scratch))
                 except SetupError as error:
                     reason = str(error).replace(scratch, name := self.model.repository)
                     raise SetupError(
@@ -114,6 +130,20 @@ class Repository:
         # A mirror may serve a model's small files, and refuse its weights.
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.map(self._metadata, self.needed)
+
+    def _choose_mmproj(self, path: Path, folder: Path) -> None:
+        """Forgets all but the file that set-up would use, so that no other is ever fetched."""
+        from tokenmill.models.vision.family import NoVisionError
+        from tokenmill.models.vision.loader import NO_MMPROJ, plan_mmproj
+
+        unused = set(Companions(self.names, self.needed[0]).mmprojs)
+        try:
+            unused.discard(plan_mmproj(path).path.relative_to(folder).as_posix())
+        except NoVisionError as reason:
+            if str(reason) != NO_MMPROJ:
+                log.warning("%s will take no images: %s.", self.model, reason)
+        self.names = [name for name in self.names if name not in unused]
+        self.needed = files_to_fetch(self.model, self.names, None)
 
     def size_of(self, name: str) -> int:
         return self._metadata(name).size or 0
@@ -210,7 +240,10 @@ def files_to_fetch(
     place = model.repository
     has_others = {SINGLE_FILE, SHARD_INDEX, ADAPTER_CONFIG} & set(names)
     if model.tag or (gguf_models(names) and not has_others):
-        return choose_gguf(names, model.tag, place)
+        parts = choose_gguf(names, model.tag, place)
+        companions = Companions(names, parts[0])
+        template = companions.find(TEMPLATE) if companions.is_alone else None
+        return [*parts, *companions.mmprojs[:1], *filter(None, [template])]
     if files.is_bare_adapter(names):
         return files.adapter_files(names, place)
     needed = sorted(files.needed_files(names), key=lambda name: name != CONFIG)

@@ -31,6 +31,7 @@ from tokenmill.models.checkpoint import Overlay
 from tokenmill.models.vision.encoder import Encoder
 from tokenmill.models.vision.family import NoVisionError, Tiles
 from tokenmill.models.vision.loader import load_encoder
+from tokenmill.tokenizer.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from tokenmill.media.sources import ImageFile
@@ -97,6 +98,8 @@ class Media:
             return
         from tokenmill.media.decoding import Decoder  # A model for text has no use for Pillow.
 
+        if encoder.family.writes_text:
+            encoder.family.tokenize = load_tokenizer(folder).encode
         self._decoder = Decoder()
         self._unpackers.submit(self._decoder.warm_up)
         self.image_token_id = encoder.family.placeholder_id

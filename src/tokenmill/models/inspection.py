@@ -21,7 +21,8 @@ from tokenmill.models.memory import lora_slot_bytes, size_text, stored_formats, 
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.pooling.loader import PoolingPlan, plan_pooling
 from tokenmill.models.pooling.recipe import is_pooling
-from tokenmill.models.vision.loader import tower_bytes
+from tokenmill.models.vision.family import NoVisionError
+from tokenmill.models.vision.loader import NO_MMPROJ, mmproj_bytes, plan_mmproj, tower_bytes
 from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.formats.packings import Fp8
 from tokenmill.weights.gguf.header import is_gguf
@@ -71,16 +72,30 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
             found = _through_transformers(gguf, config, plan, options)
     except SetupError as error:
         return Inspection("refused", str(error))
-    try:
-        stored = getattr(torch, _float_name(gguf, config), torch.bfloat16)
-        tower = tower_bytes(path, stored, options.backend.device)
-        on_tower = [f"Of the weights, {size_text(tower)} are the vision tower's."] if tower else []
-    except SetupError as error:
-        tower, on_tower = 0, [str(error)]
     assert found.weight_bytes is not None and found.free_bytes is not None
+    room = found.free_bytes - found.weight_bytes
+    tower, on_tower = _tower(path, config, options.backend.device, room)
     total = found.weight_bytes + tower  # The first device holds all of the tower.
     notes = *notes, *found.notes, *on_tower
     return replace(found, weight_bytes=total, fits=total <= found.free_bytes, notes=notes)
+
+
+def _tower(path: Path, config: Config, device: torch.device, room: int) -> tuple[int, list[str]]:
+    """The vision tower's size, and notes on it."""
+    try:
+        if is_gguf(path):
+            mmproj = plan_mmproj(path)
+            size = mmproj_bytes(mmproj, device, room)
+            notes = [f"It takes images, through {mmproj.path.name}.", *mmproj.notes]
+        else:
+            stored = getattr(torch, _float_name(None, config), torch.bfloat16)
+            size, notes = tower_bytes(path, stored, device), []
+    except NoVisionError as reason:
+        return 0, [] if str(reason) == NO_MMPROJ else [f"It takes no images: {reason}."]
+    except SetupError as error:
+        return 0, [str(error)]
+    share = f"Of the weights, {size_text(size)} are the vision tower's."
+    return size, [*notes, share] if size else []
 
 
 def _tuned(

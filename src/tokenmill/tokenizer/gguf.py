@@ -1,5 +1,7 @@
 """Builds the tokenizer that a GGUF file's metadata describes."""
 
+import logging
+from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,8 @@ from tokenizers import (
 
 from tokenmill.errors import SetupError
 from tokenmill.tokenizer.pre_tokenizers import PRE_TOKENIZERS
-from tokenmill.tokenizer.pretrained import TokenizerFiles
+from tokenmill.tokenizer.pretrained import TokenizerFiles, read_template
+from tokenmill.weights.gguf.companions import TEMPLATE, companions_of
 from tokenmill.weights.gguf.header import Header, read_header
 from tokenmill.weights.side_files import DOWNLOAD_AGAIN
 
@@ -27,6 +30,8 @@ _END_SPELLINGS = {
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|end|>", "<|return|>", "<|call|>"),
 }
 """A file has room for three end tokens, and most name one. llama.cpp too goes by spelling."""
+
+log = logging.getLogger(__name__)
 
 
 class _Kind(IntEnum):
@@ -41,13 +46,23 @@ class _Kind(IntEnum):
 def read_gguf_tokenizer(path: Path) -> TokenizerFiles:
     header = read_header(path)
     try:
-        return _Builder(header).build()
+        files = _Builder(header).build()
     except SetupError:
         raise
     except Exception as error:  # The Rust library raises plain Exceptions.
         raise SetupError(
             f"The tokenizer in {path} cannot be read ({error}). {DOWNLOAD_AGAIN}"
         ) from error
+    folder, companions = companions_of(path)
+    if name := companions.find(TEMPLATE):
+        if companions.is_alone or not files.chat_templates:
+            return replace(files, chat_templates={"default": read_template(folder / name)})
+        log.warning(
+            "%s is not used, since it may be another model's in that folder. To use it, name it in "
+            "TOKENMILL_CHAT_TEMPLATE.",
+            folder / name,
+        )
+    return files
 
 
 def check_tokenizer(header: Header) -> None:

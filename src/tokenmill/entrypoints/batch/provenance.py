@@ -14,6 +14,12 @@ from tokenmill.hub.names import served_name
 from tokenmill.lora.directory import is_installed
 from tokenmill.runtime.model_files import ModelFiles, find_extras
 from tokenmill.runtime.settings import PREFIX, Settings
+from tokenmill.weights.gguf.companions import (
+    IMAGE_SETTINGS,
+    TEMPLATE,
+    companions_of,
+    ollama_projector,
+)
 from tokenmill.weights.gguf.header import part_names
 
 MadeBy = dict[str, Any]
@@ -83,7 +89,11 @@ def _files_of(model: Path) -> list[Path]:
     if model.is_dir():
         pooling = (each for name in POOLING_CONFIGS for each in sorted(folder.glob(name)))
         return [*(folder / name for name in matching(names, _FILES)), *pooling]
-    return [folder / name for name in part_names(model.name) + matching(names, _BESIDE_GGUF)]
+    own = [folder / name for name in part_names(model.name) + matching(names, _BESIDE_GGUF)]
+    top, near = companions_of(model)
+    others = [*near.mmprojs, near.find(TEMPLATE), near.mmprojs and near.find(IMAGE_SETTINGS)]
+    paths = [*(top / name for name in others if name), *filter(None, [ollama_projector(model)])]
+    return list(dict.fromkeys(each.absolute() for each in own + paths if each.is_file()))
 
 
 def _sha256(file: Path) -> str:

@@ -135,6 +135,17 @@ def _reader(checkpoint: Checkpoint) -> _Read:
     return lambda name, shape: checkpoint.read(stored.get(_plain(name), _plain(name)), shape)
 
 
+def missing_or_spare(family: VisionFamily, checkpoint: Checkpoint) -> list[str]:
+    """The tensors in which a checkpoint of nothing but a tower differs from the family's parts."""
+    wanted = {
+        (_plain(f"{prefix}.{key}"), tuple(blank.shape))
+        for prefix, part in family.parts.items()
+        for key, blank in part.state_dict().items()
+    }
+    stored = {(name, info.shape) for name, info in checkpoint.tensors.items()}
+    return sorted(name for name, _ in wanted ^ stored)
+
+
 def _load_weights(family: VisionFamily, read: _Read, device: torch.device) -> torch.dtype:
     """Gives the type that they now have."""
     dtype = None

@@ -1,5 +1,6 @@
 """What a family of vision models supplies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 Pixels = NDArray[np.uint8]
 """A picture in RGB, as `[3, height, width]`."""
+ReadSettings = Callable[[], dict[str, Any]]
+"""Gives what preprocessor_config.json holds."""
 
 
 class NoVisionError(Exception):
@@ -32,7 +35,7 @@ class Tiles:
 
 
 class VisionFamily(Protocol):
-    """A family is made from the model's folder and transformers' config."""
+    """A family is made from its image settings and transformers' config."""
 
     name: str
     image_token_id: int
@@ -48,6 +51,9 @@ class VisionFamily(Protocol):
     """Modules with no weights yet, each under its prefix in the checkpoint."""
     siglip: str | None = None
     """The part, if any, that is SigLIP's tower, and of which only the last states are used."""
+    writes_text: bool = False
+    """Whether a picture's place holds text. `tokenize` must then be set before `cut`."""
+    tokenize: Callable[[str], list[int]]
 
     def cut(self, picture: Pixels) -> Tiles: ...
 

@@ -1,6 +1,5 @@
 """Gemma 3 and 4: one tile between a start and an end token, whose tokens may all see each other."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
 from transformers.models.gemma4_unified.modeling_gemma4_unified import Gemma4UnifiedVisionEmbedder
 
-from tokenmill.models.vision.family import AS_BYTES, Pixels, Tiles, VisionFamily
+from tokenmill.models.vision.family import AS_BYTES, Pixels, ReadSettings, Tiles, VisionFamily
 
 
 class Gemma3(VisionFamily):
@@ -22,11 +21,11 @@ class Gemma3(VisionFamily):
     is_bidirectional = True
     siglip = "vision_tower"
 
-    def __init__(self, folder: Path, config: Any) -> None:
+    def __init__(self, read_settings: ReadSettings, config: Any) -> None:
         config.vision_config.vision_use_head = False
         self.image_token_id = config.image_token_id
         self.placeholder_id = config.boi_token_id
-        self.processor: Any = Gemma3ImageProcessorPil.from_pretrained(folder)
+        self.processor: Any = Gemma3ImageProcessorPil.from_dict(read_settings())
         self._tower = AutoModel.from_config(config.vision_config)
         self._projector = Gemma3MultiModalProjector(config)
         self.parts = {"vision_tower": self._tower, "multi_modal_projector": self._projector}
@@ -47,11 +46,11 @@ class _Gemma4Tiling(VisionFamily):
 
     name = "Gemma 4"
 
-    def __init__(self, folder: Path, config: Any) -> None:
+    def __init__(self, read_settings: ReadSettings, config: Any) -> None:
         self.image_token_id = self.placeholder_id = config.image_token_id
         self.is_bidirectional = config.text_config.use_bidirectional_attention == "vision"
         # The unified model's own processor has the same settings and sizes, and needs torchvision.
-        self.processor: Any = Gemma4ImageProcessorPil.from_pretrained(folder)
+        self.processor: Any = Gemma4ImageProcessorPil.from_dict(read_settings())
         self._start_id, self._end_id = config.boi_token_id, config.eoi_token_id
 
     def cut(self, picture: Pixels) -> Tiles:
@@ -69,8 +68,8 @@ class _Gemma4Tiling(VisionFamily):
 
 
 class Gemma4(_Gemma4Tiling):
-    def __init__(self, folder: Path, config: Any) -> None:
-        super().__init__(folder, config)
+    def __init__(self, read_settings: ReadSettings, config: Any) -> None:
+        super().__init__(read_settings, config)
         self._tower = AutoModel.from_config(config.vision_config)
         self._embedder = Gemma4MultimodalEmbedder(config.vision_config, config.text_config)
         self.parts = {"vision_tower": self._tower, "embed_vision": self._embedder}
@@ -84,8 +83,8 @@ class Gemma4(_Gemma4Tiling):
 class Gemma4Unified(_Gemma4Tiling):
     """No tower: each token is a projection of its own pixels."""
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        super().__init__(folder, config)
+    def __init__(self, read_settings: ReadSettings, config: Any) -> None:
+        super().__init__(read_settings, config)
         self._embedder = Gemma4UnifiedVisionEmbedder(config.vision_config, config.text_config)
         self.parts = {"embed_vision": self._embedder}
 

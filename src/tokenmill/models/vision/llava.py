@@ -1,6 +1,5 @@
 """LLaVA: one tile for each picture, through a CLIP or SigLIP tower."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,10 +7,16 @@ import torch
 import transformers
 from PIL import Image
 from torch import Tensor
-from transformers.image_processing_base import ImageProcessingMixin
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-from tokenmill.models.vision.family import AS_BYTES, NoVisionError, Pixels, Tiles, VisionFamily
+from tokenmill.models.vision.family import (
+    AS_BYTES,
+    NoVisionError,
+    Pixels,
+    ReadSettings,
+    Tiles,
+    VisionFamily,
+)
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 _PROCESSORS = ("CLIP", "Llava", "Siglip")
@@ -23,12 +28,12 @@ _MAX_PADDED_SIDE = 4096
 class Llava(VisionFamily):
     name = "LLaVA"
 
-    def __init__(self, folder: Path, config: Any) -> None:
+    def __init__(self, read_settings: ReadSettings, config: Any) -> None:
         vision = config.vision_config
         if vision.model_type not in _CLASS_TOKENS:
             raise NoVisionError(f"this model's vision tower ({vision.model_type}) is not supported")
         self.image_token_id = self.placeholder_id = config.image_token_id
-        self.processor = _load_processor(folder)
+        self.processor = _load_processor(read_settings())
         wanted = config.vision_feature_layer
         states = range(vision.num_hidden_layers + 1)
         self._layers = [states[i] for i in ([wanted] if isinstance(wanted, int) else wanted)]
@@ -70,11 +75,10 @@ class Llava(VisionFamily):
         return picture
 
 
-def _load_processor(folder: Path) -> Any:
+def _load_processor(settings: dict[str, Any]) -> Any:
     """Always the pillow variant, so that pixels do not depend on whether torchvision is there."""
-    settings, _ = ImageProcessingMixin.get_image_processor_dict(folder)
     kind = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
     for prefix in _PROCESSORS:
         if kind.startswith((f"{prefix}ImageProcessor", f"{prefix}FeatureExtractor")):
-            return getattr(transformers, f"{prefix}ImageProcessorPil").from_pretrained(folder)
+            return getattr(transformers, f"{prefix}ImageProcessorPil").from_dict(settings)
     raise NoVisionError(f"this model's image processor ({kind}) is not supported")

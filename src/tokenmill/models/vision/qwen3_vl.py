@@ -1,6 +1,5 @@
 """Qwen3-VL and Qwen 3.5: one tile of the picture's own shape, with a position on three axes."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,19 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
 from tokenmill.errors import Code, RequestError
-from tokenmill.models.vision.family import Pixels, Tiles, VisionFamily
+from tokenmill.models.vision.family import Pixels, ReadSettings, Tiles, VisionFamily
 
 _MAX_ASPECT = 200
 """The image processor's own limit."""
 
 
 class Qwen3VL(VisionFamily):
-    def __init__(self, folder: Path, config: Any) -> None:
+    def __init__(self, read_settings: ReadSettings, config: Any) -> None:
         vision = config.vision_config
         self._has_deepstack = config.model_type.startswith("qwen3_vl")
         self.name = "Qwen3-VL" if self._has_deepstack else "Qwen 3.5"
         self.image_token_id = self.placeholder_id = config.image_token_id
-        self.processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        self.processor: Any = Qwen2VLImageProcessorPil.from_dict(read_settings())
         self._tower = (Qwen3VLVisionModel if self._has_deepstack else Qwen3_5VisionModel)(vision)
         self.parts = {"visual": self._tower}
         self._patch, self._merge = vision.patch_size, vision.spatial_merge_size

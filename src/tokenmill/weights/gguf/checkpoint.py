@@ -62,9 +62,9 @@ class GgufCheckpoint(Checkpoint):
             weight = unpack(data[rows], kind, stored.shape[-1], scale)
         else:
             values = (
-                _floats(data[..., rows, :], stored)
+                to_floats(data[..., rows, :], stored)
                 if data.ndim > 1
-                else _floats(data, stored)[rows]
+                else to_floats(data, stored)[rows]
             )
             weight = Weight(values if expert is None else values[expert])
         if source.columns is not None:
@@ -151,7 +151,7 @@ def _describe(source: Source) -> TensorInfo:
     return TensorInfo(shape, kind.name, num_bytes, FORMATS.get(kind.name) if is_matrix else None)
 
 
-def _floats(data: Bytes, stored: GgufTensor) -> Tensor:
+def to_floats(data: Bytes, stored: GgufTensor) -> Tensor:
     if stored.type.name in FLOATS:
         return torch.from_numpy(data).view(FLOATS[stored.type.name])
     weight = unpack(data.reshape(-1, data.shape[-1]), stored.type.name, stored.shape[-1])

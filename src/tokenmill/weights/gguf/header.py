@@ -125,7 +125,7 @@ def read_header(path: Path) -> Header:
         raise unreadable(error.filename or path, error) from error
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=8)
 def _read_parts(*parts: tuple[Path, int, int]) -> Header:
     """The config, the weights and the tokenizer each ask for the header."""
     headers = []
