@@ -117,6 +117,7 @@ def test_the_scale_moves_the_weights_in_a_line(tied, tmp_path):
         ("parted", on(*TABLES, use_dora=True), "has DoRA on 'model.embed_tokens'"),
         ("tied", on(modules_to_save=TABLES, ensure_weight_tying=True), "has its own table"),
         ("tied", on(trainable_token_indices=[7, SIZE], vocab_size=SIZE + 1), "adds tokens"),
+        ("tied", on("lm_head", trainable_token_indices=[SIZE], vocab_size=SIZE + 2), "adds tokens"),
         ("tied", on(trainable_token_indices=list(range(200))), "trains 200 tokens"),
         ("untied", on("lm_head", vocab_size=SIZE + 2), "adds tokens"),
         ("untied", on(modules_to_save=["norm", "down_proj"]), "replaces 'model.layers.0"),
@@ -136,6 +137,17 @@ def test_what_cannot_share_a_batch_is_served_as_the_model(request, tmp_path, kin
             score(llm, lora="a")
         with pytest.raises(RequestError, match=r"E1100.*lora_scale cannot scale"):
             score(llm, lora_scale=0.5)
+
+
+def test_a_model_that_runs_through_transformers(tmp_path):
+    base = save_base(tmp_path / "base", "bloom")
+    dora = save_with_peft(tmp_path / "loras" / "a", base, use_dora=True)
+    targets = {"target_modules": ["dense", "lm_head"], "modules_to_save": ["ln_f"]}
+    own = save_with_peft(tmp_path / "b", base, vocab_size=SIZE + 2, **targets)
+    with serve(base, tmp_path, backend="reference") as llm:
+        assert error_of(llm, dora, lora="a") < EXACT
+    with serve(tmp_path / "b", tmp_path, backend="reference") as llm:
+        assert error_of(llm, own, [*TOKENS, SIZE + 1, 5]) < EXACT
 
 
 @pytest.mark.parametrize("size", [SIZE + 8, SIZE - 8])
@@ -205,9 +217,6 @@ def test_a_gguf_base_stays_packed(tmp_path):
     with serve(tmp_path / "own", tmp_path, backend="reference", base_model=str(base)) as llm:
         assert error_of(llm, own) < error_of(llm, same) / 20
         assert {each.name for each in llm._service.engine._model.formats} == {"Q8_0", "int8"}
-
-
-STACKS = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj", "router.weight"]}
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,7 @@ class Fit:
         self.saved, self.base, self._max_rank = saved, base, max_rank
         self._check_wanted = check_wanted
         found = saved.changes(base, check_wanted)
-        tables = (found[each].whole.get("weight") for each in TABLES if each in found)
-        rows = next((saved.shape(key)[:1] for key in tables if key), ())
-        own = base.info(EMBEDDING) if rows else None
-        self.vocab_size = rows[0] if own and rows and rows != own.shape[:1] else None
+        self.vocab_size = _new_size(saved, found, base)
         """The tokens of its tables, if it has resized them."""
         # For another model's adapter, shapes tell more than a missing layer does.
         in_order = sorted(found, key=lambda module: module not in base.slots)
@@ -180,6 +177,18 @@ class Fit:
             if len(found) > most:
                 return None
         return tuple(found)
+
+
+def _new_size(saved: SavedAdapter, changes: dict[str, Change], base: Base) -> int | None:
+    """peft saves no table if it is told so or cannot find the base's config, so all parts count."""
+    tables = {module: changes[module] for module in TABLES if module in changes}
+    if not tables or (info := base.info(EMBEDDING)) is None:
+        return None
+    own, keys = info.shape[0], (each.whole.get("weight") for each in tables.values())
+    sizes = [size for key in keys if key for size in saved.shape(key)[:1]]
+    sizes += (e.factors.shape[module == EMBEDDING] for module, e in tables.items() if e.factors)
+    sizes.append(max([own, *(id_ + 1 for each in tables.values() for id_ in each.token_ids)]))
+    return sizes[0] if sizes[0] != own and own / 2 < sizes[0] < 4 * own else None
 
 
 def _takes_gains(module: str) -> bool:

@@ -188,6 +188,9 @@ class _Adapted(Checkpoint):
             return round_to(values.T if edit.is_transposed else values, edit.info.format)
         return Weight(values if expert is None else values[expert])
 
+    def main_dtype(self) -> torch.dtype:
+        return self._base.main_dtype()
+
     def check_all_read(self) -> None:
         for edit in self._overlay.edits.values():
             if edit.kind in edit.change.whole:  # A format may count what was asked of it.

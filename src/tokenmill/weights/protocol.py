@@ -57,6 +57,10 @@ class Checkpoint(ABC):
     def check_all_read(self) -> None:  # noqa: B027
         """Called after loading. Raises if the format forbids tensors that nothing read."""
 
+    def main_dtype(self) -> torch.dtype:
+        """The type of float that the model was made in."""
+        return torch.bfloat16
+
     @property
     def num_weights(self) -> int:
         return sum(math.prod(info.shape) for info in self.tensors.values())

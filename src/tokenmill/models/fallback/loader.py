@@ -31,7 +31,6 @@ from tokenmill.models.fallback.stock import load_stock
 from tokenmill.models.memory import check_fits, quantizing
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.protocol import KVCacheSpec, ModelInfo
-from tokenmill.weights.checkpoint import SafetensorsCheckpoint
 from tokenmill.weights.protocol import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -68,8 +67,7 @@ def open_fallback(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> 
 def read_shapes(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Formats]:
     """The model with a stand-in for each weight, and the formats that a back end is to keep."""
     device = options.backend.device
-    stored = checkpoint.main_dtype() if isinstance(checkpoint, SafetensorsCheckpoint) else None
-    dtype = compute_dtype(stored or torch.bfloat16, device)
+    dtype = compute_dtype(checkpoint.main_dtype(), device)
     with _blaming_transformers():
         module = load_stock(plan.model_class, plan.config, checkpoint, dtype)
         return module, choose_formats(
