@@ -177,7 +177,7 @@ def test_the_settings_template_wins_and_then_the_adapters(
     ("config", "said"),
     [
         ({"use_dora": True}, "tuned.*on test/base.*would share a batch"),
-        ({"vocab_size": 309}, "tuned.*tables of 309 tokens, so 2 of the base's tensors"),
+        ({"vocab_size": 309}, "tuned.*tables of 309 tokens, so it changes 2 of"),
         ({"modules_to_save": ["norm"]}, "tuned.*would be refused, because it replaces"),
         ({"r": 200}, "refused.*has rank 200"),
     ],

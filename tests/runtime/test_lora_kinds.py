@@ -11,7 +11,12 @@ from tests.support.adapters import CONFIG, WEIGHTS, save_with_peft, write_adapte
 from tests.support.gguf_files import convert, tokenizer_metadata, write_gguf
 from tests.support.gguf_models import tiny_oracle
 from tests.support.scoring import oracle_score
-from tests.support.tiny_models import clearly_routed_tokens, oracle_logprobs, save_tiny_model
+from tests.support.tiny_models import (
+    clearly_routed_tokens,
+    load_oracle,
+    oracle_logprobs,
+    save_tiny_model,
+)
 from tests.support.tokenizers import byte_level_pipeline, save_pipeline
 from tokenmill import RequestError
 
@@ -148,6 +153,17 @@ def test_a_model_that_runs_through_transformers(tmp_path):
         assert error_of(llm, dora, lora="a") < EXACT
     with serve(tmp_path / "b", tmp_path, backend="reference") as llm:
         assert error_of(llm, own, [*TOKENS, SIZE + 1, 5]) < EXACT
+
+
+def test_experts_that_run_through_transformers_share_a_batch(tmp_path):
+    base = save_base(tmp_path / "base", "olmoe")
+    oracle = save_with_peft(tmp_path / "loras" / "a", base, target_modules=SEVEN)
+    each = {"prompt_token_ids": TOKENS, "prompt_logprobs": True, "max_tokens": 0}
+    with serve(base, tmp_path, backend="reference") as llm:
+        results = llm.batch([each, each | {"lora": "a"}, each])
+    scores = torch.tensor([result.metrics["prompt_logprobs"] for result in results])
+    assert (scores[1] - oracle_score(oracle, TOKENS)).abs().max() < EXACT
+    assert (scores[::2] - oracle_score(load_oracle(base), TOKENS)).abs().max() < EXACT
 
 
 @pytest.mark.parametrize("size", [SIZE + 8, SIZE - 8])

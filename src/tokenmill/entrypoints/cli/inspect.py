@@ -65,8 +65,8 @@ def _how_it_is_served(adapter: ServedAdapter, weights: Path) -> str:
         tokenizer = load_tokenizer(weights)
     if adapter.overlay:
         text = (
-            f"It {adapter.obstacle}, so {len(adapter.overlay.edits)} of the base's tensors are "
-            "changed as they are read, and requests cannot set lora or lora_scale. "
+            f"It {adapter.obstacle}, so it changes {len(adapter.overlay.edits)} of the base's "
+            "tensors as they are read, and requests cannot set lora or lora_scale. "
         )
     if reason := why_not_batched(adapter.fit, tokenizer):
         return f"{text}In TOKENMILL_LORA_DIR it would be refused, because it {reason}."

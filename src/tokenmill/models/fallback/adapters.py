@@ -1,10 +1,11 @@
-"""LoRA on transformers' linear layers, by hooks that a step without an adapter does not have."""
+"""LoRA on transformers' layers and experts, by hooks that a step without an adapter lacks."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,24 +16,40 @@ from torch.utils._pytree import tree_map_only
 
 from tokenmill.backends.protocol import LoraFactors
 from tokenmill.backends.step import NO_SLOT, Batch
+from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.fallback.matrices import is_plain_linear, text_layers
 from tokenmill.weights.weight import Adapter
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 _SOME_ROWS = re.compile(r"experts\.(?:expert_)?\d")
 """An expert that is a module of its own gets only some of a step's rows."""
+_IN_A_STACK = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj")}
 
-Prepared = dict[str, LoraFactors]
-_Term = tuple[LoraFactors, Tensor | None, float]
+Prepared = dict[str, Any]
+"""For each layer its `LoraFactors`. A layer of experts has them by expert and part."""
+_Term = tuple[Any, Tensor | None, float]
 """An adapter's factors, its rows unless it has all, and its scale."""
 
 
 def adapter_shapes(module: Any) -> dict[str, tuple[int, int]]:
-    return {
-        path: tuple(layer.weight.shape)[:: -1 if isinstance(layer, transformers.Conv1D) else 1]
-        for path, layer in text_layers(module)
-        if is_plain_linear(layer) and _IN_A_LAYER.search(path) and not _SOME_ROWS.search(path)
-    }
+    shapes = {}
+    for path, layer in text_layers(module):
+        if is_plain_linear(layer) and _IN_A_LAYER.search(path) and not _SOME_ROWS.search(path):
+            is_turned = isinstance(layer, transformers.Conv1D)
+            shapes[path] = tuple(layer.weight.shape)[:: -1 if is_turned else 1]
+        elif _takes_stacks(path, layer) and (stacks := find_stacks(layer)):
+            for name, view in stacks.views.items():
+                count, num_out, num_in = view(getattr(layer, name)).shape
+                parts = _PARTS.get(name, (name,))
+                for index, part in product(range(count), parts):
+                    shapes[f"{path}.{index}.{part}"] = num_out // len(parts), num_in
+    return shapes
+
+
+def _takes_stacks(path: str, layer: Any) -> bool:
+    """It has transformers' interface for experts, with all of a gate's rows before the up's."""
+    return path.endswith(".experts") and getattr(layer, "is_concatenated", False)
 
 
 class Adapters:
@@ -41,8 +58,13 @@ class Adapters:
         self._slots: list[Prepared] = [{} for _ in range(num_slots)]
 
     def prepare(self, adapter: Adapter) -> Prepared:
-        factors = {name: LoraFactors.of(each) for name, each in adapter.modules.items()}
-        prepared: Prepared = tree_map_only(Tensor, lambda each: each.to(self._dtype), factors)
+        prepared: Prepared = {}
+        for name, each in adapter.modules.items():
+            factors = tree_map_only(Tensor, lambda e: e.to(self._dtype), LoraFactors.of(each))
+            if expert := _IN_A_STACK.fullmatch(name):
+                prepared.setdefault(expert[1], {})[int(expert[2]), expert[3]] = factors
+            else:
+                prepared[name] = factors
         return prepared
 
     def load(self, slot: int, prepared: Prepared) -> None:
@@ -58,8 +80,13 @@ class Adapters:
                 terms[name].append((factors, rows, scale))
         with ExitStack() as stack:
             for name, own in terms.items():
-                hook = partial(_add_terms, own, len(batch.token_ids))
-                stack.enter_context(self._layers[name].register_forward_hook(hook))
+                layer, num_rows = self._layers[name], len(batch.token_ids)
+                if _takes_stacks(name, layer):
+                    layer.add_adapters = partial(_add_to_experts, own, num_rows)
+                    stack.callback(delattr, layer, "add_adapters")
+                else:
+                    hook = partial(_add_terms, own, num_rows)
+                    stack.enter_context(layer.register_forward_hook(hook))
             yield
 
     def _groups(
@@ -88,3 +115,21 @@ def _add_terms(terms: list[_Term], num_rows: int, layer: Any, given: Any, out: T
             out.add_(term, alpha=scale)
         else:
             out.view(num_rows, -1, len(b)).index_add_(0, rows, term.to(out.dtype), alpha=scale)
+
+
+def _add_to_experts(
+    terms: list[_Term], num_rows: int, name: str, x: Tensor, ids: Tensor, out: Tensor
+) -> None:
+    """`out` has a row for each choice in `ids`, and `x` for each choice or for each token."""
+    parts = _PARTS.get(name, (name,))
+    for experts, rows, scale in terms:
+        choices = torch.arange(len(out), device=out.device)
+        choices = choices if rows is None else choices.view(num_rows, -1)[rows].flatten()
+        chosen = ids.flatten()[choices]
+        for index in chosen.unique().tolist():
+            own = choices[chosen == index]
+            inputs = x[own // (len(out) // len(x))]
+            for part, y in zip(parts, out.chunk(len(parts), dim=1), strict=True):
+                if factors := experts.get((index, part)):
+                    term = inputs.to(factors.a.dtype) @ factors.a.T @ factors.b.T
+                    y.index_add_(0, own, term.to(out.dtype), alpha=scale)

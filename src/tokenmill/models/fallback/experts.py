@@ -45,6 +45,8 @@ def find_stacks(layer: Any) -> Stacks | None:
 def _experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     def project(name: str, x: Tensor) -> Any:
         out = getattr(self, name).kernel(x, top_k_index)
+        if add_adapters := getattr(self, "add_adapters", None):
+            add_adapters(name, x, top_k_index, out)
         return out + getattr(self, f"{name}_bias")[top_k_index.flatten()] if self.has_bias else out
 
     if self.has_gate:
