@@ -69,7 +69,7 @@ static float fp8(int code) {
 static void index_codes(Codes *codes, uint8_t stored[][INPUTS]) {
     static uint32_t entries[OUTPUTS * INPUTS / 8];
     codes->entries = entries;
-    codes->cell_bits = 20, codes->num_lookups = codes->has_high_bits = codes->has_signs = 1;
+    codes->cell_bits = 20, codes->index_bits = 12, codes->num_lookups = codes->has_signs = 1;
     for (int output = 0; output < OUTPUTS; output++) {
         uint8_t blocks[INPUTS / 32][12] = {0};
         for (int at = 0; at < INPUTS; at++) {

@@ -38,7 +38,7 @@ class Codes(ctypes.Structure):
         (_Factor * _NUM_FACTORS, "factors"),
         (c_uint8 * (4 * abi.MAX_LANES), "table"),
         (c_void_p, "order entries"),
-        (c_int32, "kind cell_bits num_lookups has_high_bits has_signs"),
+        (c_int32, "kind cell_bits num_lookups index_bits has_signs"),
     )
 
 
@@ -100,8 +100,11 @@ def pack_codes(
     book = _kept_codebook(stated) if all(half.blocks for half in halves) else None
     codes.cell_bits = _cell_bits(stated, book)
     if book:
+        # Short lists must leave half of a word's bits free, and two lookups have no long indices.
+        assert book.index_bits > 9 or (book.has_signs and stated.bits * book.entry_size <= 24)
+        assert book.entry_size == _CELL or book.index_bits == 8
         codes.entries, codes.has_signs = _entry_words(book).ctypes.data, book.has_signs
-        codes.num_lookups, codes.has_high_bits = _CELL // book.entry_size, book.index_bits > 8
+        codes.num_lookups, codes.index_bits = _CELL // book.entry_size, book.index_bits
     elif stated.codebook:
         halves = [replace(half, stored=half.codes, blocks=None) for half in halves]
     # Wide levels have only loops with one scale to a block.
@@ -220,9 +223,14 @@ def _cell_bits(stated: QuantizedFormat, book: Codebook | None) -> int:
 
 @cache
 def _entry_words(book: Codebook) -> Bytes:
-    """As kernels/codebook.c reads them. All matrices share these, so that they stay cached."""
+    """As kernels/codebook.h reads them. All matrices share these, so that they stay cached."""
     fours = book.entries().view(np.uint32)
-    return fours[:, 0] | fours[:, 1] << 4 if book.entry_size == _CELL else fours
+    if book.entry_size == _CELL:
+        tables, turn = [fours[:, 0] | fours[:, 1] << 4], 2
+    else:
+        tables, turn = [fours[:, 0], fours[:, 0] << 4], 4
+    first, second = np.split(tables[0], 2)
+    return np.concatenate([*tables, first | second << turn | second >> 32 - turn])
 
 
 def _kept_bits(stated: QuantizedFormat) -> int:

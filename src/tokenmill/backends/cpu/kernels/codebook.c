@@ -1,111 +1,111 @@
-// Weights that are kept as indices into a codebook, because their own codes would take too much.
-//
-// An entry is a word of 4-bit codes for a cell of 8 columns: the first four are in the low halves
-// of its bytes. Or there are two lookups, whose entries each have four codes in those low halves.
-//
-// For each output, a block holds a word of its four cells' low index bytes for each lookup. A word
-// of signs may follow, whose bit c of each code's place is that of cell c. Then half a word may
-// follow for each lookup, with four more bits of each index.
-#include "codes.h"
+// Packs a codebook's indices, and looks them up.
+#include "codebook.h"
 
-#define CELLS (BLOCK_COLUMNS / 8)
+// Where the high bits of an index lie, in the word that two outputs share.
+INLINE int high_shift(int half, int cell) { return cell / 2 * 16 + half * 8 + cell % 2 * 4; }
 
 void pack_indices(const Codes *codes, const uint8_t *row, int count, int column, uint32_t *block) {
     const int lookups = codes->num_lookups;
     for (; count--; block += packed_words(codes), row += 2 * CELLS * lookups + CELLS) {
-        uint16_t *highs = (uint16_t *)(block + (lookups + codes->has_signs) * PANEL);
-        for (int nth = 0; nth < lookups; nth++) {
-            uint32_t low = 0, high = 0;
-            UNROLL for (int cell = 0; cell < CELLS; cell++) {
-                const uint8_t *index = row + 2 * (cell * lookups + nth);
-                low |= (uint32_t)index[0] << 8 * cell;
-                high |= index[1] << 4 * cell;
-            }
-            block[nth * PANEL + column] = low;
-            if (codes->has_high_bits) highs[nth * PANEL + column] = high;
-        }
-        if (!codes->has_signs) continue;
-        uint32_t signs = 0;
-        // The product moves each of four bits to a byte of its own.
-        UNROLL for (int four = 0; four < 2 * CELLS; four++) {
-            uint32_t bits = row[2 * CELLS * lookups + four / 2] >> four % 2 * 4 & 15;
-            signs |= (bits * 0x00204081 & 0x01010101) << (four % 2 * 4 + four / 2);
-        }
-        block[lookups * PANEL + column] = signs;
-    }
-}
-
-// Gives `[lookup][cell][output]`. Gather instructions are no quicker on AMD's processors, and
-// several times slower on Intel's older ones since their microcode was patched.
-INLINE void find_entries(int lookups, bool has_high_bits, const Codes *codes, const uint32_t *block,
-                         uint32_t *restrict found) {
-    const uint32_t *restrict entries = codes->entries;
-    const uint8_t *lows = (const uint8_t *)block;
-    const uint16_t *highs = (const uint16_t *)(block + (lookups + codes->has_signs) * PANEL);
-    _Alignas(64) uint32_t indices[CELLS * LANES];
-    for (int at = 0; at < lookups * PANEL; at += LANES) {
-        uint32_t *to = found + at / PANEL * CELLS * PANEL + at % PANEL;
-        if (has_high_bits) {
-            Halves halves;
-            memcpy(&halves, highs + at, sizeof halves);
-            Words low = (Words)load(block + at), high = __builtin_convertvector(halves, Words) << 8;
-            UNROLL for (int cell = 0; cell < CELLS; cell++)
-                store(indices + cell * LANES,
-                      (Floats)((low >> 8 * cell & 0xff) | (high >> 4 * cell & 0xf00)));
-            // Or the compiler takes each index out of its register, which is slower.
-            __asm__("" : "+m"(indices));
-        }
-        UNROLL for (int cell = 0; cell < CELLS; cell++)
-            UNROLL for (int lane = 0; lane < LANES; lane++) {
-                uint32_t entry = entries[has_high_bits ? indices[cell * LANES + lane]
-                                                       : lows[CELLS * (at + lane) + cell]];
-                __asm__("" : "+r"(entry));
-                to[cell * PANEL + lane] = entry;
-            }
-    }
-}
-
-INLINE void write_levels(int lookups, const Codes *codes, const uint32_t *block,
-                         const uint32_t *found, uint32_t *to) {
-    const Words table = (Words)load(codes->table), nibbles = in_each_byte(15);
-    const Words sign_bits = in_each_byte(codes->has_signs ? 0x11 : 0);
-    UNROLL for (int half = 0; half < PANEL; half += LANES) {
-        const Words signs = (Words)load(block + lookups * codes->has_signs * PANEL + half);
-        Words cells[CELLS];
+        uint32_t lows[2] = {0}, highs = 0, signs = 0;
         UNROLL for (int cell = 0; cell < CELLS; cell++) {
-            cells[cell] = (Words)load(found + cell * PANEL + half) | (signs >> cell & sign_bits);
-            if (lookups > 1) cells[cell] |= (Words)load(found + (CELLS + cell) * PANEL + half) << 4;
-        }
-        UNROLL for (int at = 0; at < CELLS; at++) {
-            Words word = cells[at];
-            if (IS_PAIRED) {
-                Words left = cells[at / 2], right = cells[at / 2 + 2];
-                word = at % 2 ? left >> 16 | (right & 0xffff0000) : (left & 0xffff) | right << 16;
+            const uint8_t *index = row + 2 * cell * lookups;
+            lows[0] |= (uint32_t)index[0] << 8 * cell;
+            lows[1] |= (uint32_t)index[2] << 8 * cell;
+            highs |= (uint32_t)index[1] << high_shift(column / LANES, cell);
+            // The product moves each of four bits to a byte of its own.
+            UNROLL for (int shift = 0; shift < 8; shift += 4) {
+                uint32_t four = row[2 * CELLS * lookups + cell] >> shift & 15;
+                signs |= (four * 0x00204081 & 0x01010101) << (shift + cell);
             }
-            const int k = IS_PAIRED ? at / 2 * 4 + at % 2 : 2 * at, next = IS_PAIRED ? 2 : 1;
-            store(to + k * PANEL + half, (Floats)look_up(table, word & nibbles));
-            store(to + (k + next) * PANEL + half, (Floats)look_up(table, word >> 4 & nibbles));
+        }
+        for (int nth = 0; nth < lookups; nth++) block[nth * PANEL + column] = lows[nth];
+        if (codes->has_signs) block[lookups * PANEL + column] = signs;
+        if (codes->index_bits > 8) block[(1 + codes->has_signs) * PANEL + column % LANES] |= highs;
+    }
+}
+
+// Indices of more than 8 bits, in the halves of a word: those of `cell` and of the one two further.
+INLINE Words long_indices(const Codes *codes, const uint32_t *block, int half, int cell) {
+    const Words lows = (Words)load(block + half * LANES) >> 8 * cell;
+    const Words highs = (Words)load(block + (1 + codes->has_signs) * PANEL);
+    const int shift = high_shift(half, cell) - 8;
+    return (lows & 0x00ff00ff) | ((shift < 0 ? highs << -shift : highs >> shift) & 0x0f000f00);
+}
+
+// One at a time. Gather instructions are no quicker on AMD's processors, and slower on Intel's
+// older ones since their microcode was patched.
+INLINE void load_cells(int lookups, bool is_long, const Codes *codes, const uint32_t *block,
+                       uint32_t *restrict cells) {
+    const uint32_t *restrict entries = codes->entries;
+    UNROLL for (int at = 0; at < 4 * is_long; at++)
+        store(cells + at * LANES, (Floats)long_indices(codes, block, at % 2, at / 2));
+    // Or the compiler takes each index out of its register, which is slower.
+    __asm__("" ::: "memory");
+    UNROLL for (int output = 0; output < PANEL; output++) {
+        const uint32_t *from = (is_long ? cells : block) + output;
+        const uint32_t words[] = {from[0], is_long || lookups > 1 ? from[PANEL] : 0};
+        UNROLL for (int cell = 0; cell < CELLS; cell++) {
+            uint32_t entry = is_long ? entries[words[cell % 2] >> cell / 2 * 16 & 0xffff]
+                                     : entries[words[0] >> 8 * cell & 255];
+            if (lookups > 1) entry |= entries[256 + (words[1] >> 8 * cell & 255)];
+            __asm__("" : "+r"(entry));
+            cells[cell * PANEL + output] = entry;
         }
     }
 }
 
-// A block's vectors are read a block later, when the stores of their lanes have been completed.
-INLINE void decode(int lookups, bool has_high_bits, const Codes *codes, const uint32_t *blocks,
-                   int count, uint32_t *levels) {
-    _Alignas(64) uint32_t found[2][2 * CELLS * PANEL];
-    const int size = packed_words(codes);
-    for (int at = 0; at <= count; at++) {
-        if (at < count)
-            find_entries(lookups, has_high_bits, codes, blocks + at * size, found[at % 2]);
-        if (at)
-            write_levels(lookups, codes, blocks + (at - 1) * size, found[(at - 1) % 2],
-                         levels + (at - 1) * CODE_WORDS * PANEL);
+#if LANES == 16
+// `pairs` has two entries in each word, so that 512 of them fit sixteen registers.
+INLINE Words permute_entries(int bits, int lookups, const __m512i *pairs, Words indices) {
+    __m512i x[8];
+    UNROLL for (int at = 0; at < 1 << (bits - 6); at++)
+        x[at] = _mm512_permutex2var_epi32(pairs[2 * at], (__m512i)indices, pairs[2 * at + 1]);
+    UNROLL for (int bit = 5; bit < bits - 1; bit++) {
+        __mmask16 is_set = _mm512_test_epi32_mask((__m512i)indices, (__m512i)splat_word(1 << bit));
+        UNROLL for (int at = 0; at < 1 << (bits - 2 - bit); at++)
+            x[at] = _mm512_mask_blend_epi32(is_set, x[2 * at], x[2 * at + 1]);
     }
+    const Words turns = indices >> (bits - 1 - lookups) & 2 * lookups;
+    return (Words)_mm512_rorv_epi32(x[0], (__m512i)turns) & in_each_byte(lookups > 1 ? 14 : 0x66);
 }
 
-void look_up_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels) {
-    const Codes own = *codes;
-    if (own.num_lookups == 2) decode(2, own.has_high_bits, &own, blocks, count, levels);
-    else if (own.has_high_bits) decode(1, true, &own, blocks, count, levels);
-    else decode(1, false, &own, blocks, count, levels);
+INLINE void permute_cells(int bits, int lookups, const Codes *codes, const uint32_t *block,
+                          Cells cells) {
+    __m512i pairs[16];
+    UNROLL for (int at = 0; at < 1 << (bits - 5); at++)
+        pairs[at] = (__m512i)load(codes->entries + (lookups << bits) + at * LANES);
+    UNROLL for (int half = 0; half < 2; half++) UNROLL for (int cell = 0; cell < CELLS; cell++) {
+        Words word = {0};
+        UNROLL for (int nth = 0; nth < lookups; nth++) {
+            Words indices = (Words)load(block + nth * PANEL + half * LANES) >> 8 * cell;
+            if (bits > 8) indices = long_indices(codes, block, half, cell % 2) >> cell / 2 * 16;
+            word |= permute_entries(bits, lookups, pairs, indices) << 4 * nth;
+        }
+        store(cells + cell * PANEL + half * LANES, (Floats)word);
+    }
+}
+#endif
+
+void find_cells(const Codes *codes, const uint32_t *block, Cells cells) {
+#if LANES == 16
+    if (codes->num_lookups > 1) permute_cells(8, 2, codes, block, cells);
+    else if (codes->index_bits == 8) permute_cells(8, 1, codes, block, cells);
+    else if (codes->index_bits == 9) permute_cells(9, 1, codes, block, cells);
+#else
+    if (codes->num_lookups > 1) load_cells(2, false, codes, block, cells);
+    else if (codes->index_bits == 8) load_cells(1, false, codes, block, cells);
+#endif
+    else load_cells(1, true, codes, block, cells);
+}
+
+void look_up_blocks(const Codes *codes, const uint32_t *block, int count, uint32_t *levels) {
+    const Words table = (Words)load(codes->table);
+    _Alignas(64) Cells cells[2];
+    for (int at = 0; at < count; at++, block += packed_words(codes), levels += CODE_WORDS * PANEL) {
+        const uint32_t *own = next_cells(codes, block, at, count, cells);
+        UNROLL for (int half = 0; half < PANEL; half += LANES)
+            UNROLL for (int k = 0; k < CODE_WORDS; k++)
+                store(levels + k * PANEL + half, (Floats)look_up(table, cell_word(own + half, k)));
+    }
 }

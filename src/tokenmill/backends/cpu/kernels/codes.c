@@ -1,5 +1,5 @@
 // Reads quantized weights out of their panels.
-#include "codes.h"
+#include "codebook.h"
 
 INLINE void multiply_factor(int type, bool is_min, const uint8_t *values, int shift, int first,
                             int end, const Floats by[2], Floats zero, Affine *groups) {

@@ -53,10 +53,6 @@ typedef struct {
 void expand_factors(const Codes *codes, const uint8_t *chunk, Affine *groups);
 // Makes blocks of 8-bit levels out of these.
 void unpack_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels);
-// As `unpack_blocks`, for a codebook's indices.
-void look_up_blocks(const Codes *codes, const uint32_t *blocks, int count, uint32_t *levels);
-// Copies one output's indices and signs to its lane of these blocks.
-void pack_indices(const Codes *codes, const uint8_t *row, int count, int column, uint32_t *blocks);
 // Turns a chunk of Q4_K into the layout of pairs.c, or back.
 void reorder_pairs(uint32_t *chunk, bool is_undone);
 

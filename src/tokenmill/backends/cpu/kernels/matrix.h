@@ -43,12 +43,12 @@ typedef struct {
     uint8_t table[64];
     // Null, or for each kept column the input that it meets, or -1 for none.
     const int32_t *order;
-    // Null, or the codebook whose indices are kept in place of the codes. See codebook.c.
+    // Null, or the codebook whose indices are kept in place of the codes. See codebook.h.
     const uint32_t *entries;
     // Of the factors. Set by tokenmill_pack_codes.
     int32_t kind;
     // What a cell of 8 codes takes, and with a codebook what it holds.
-    int32_t cell_bits, num_lookups, has_high_bits, has_signs;
+    int32_t cell_bits, num_lookups, index_bits, has_signs;
 } Codes;
 
 // linear.py mirrors this field for field.

@@ -1,5 +1,5 @@
 // Puts a checkpoint's quantized matrix into panels, once, at load.
-#include "codes.h"
+#include "codebook.h"
 
 typedef uint8_t Group __attribute__((vector_size(GROUP_COLUMNS)));
 typedef uint64_t GroupHalves __attribute__((vector_size(GROUP_COLUMNS)));

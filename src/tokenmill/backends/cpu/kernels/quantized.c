@@ -1,6 +1,6 @@
 // The inner loops for quantized weights. A block's sum is exact in integers, and each output adds
 // its blocks in order, whatever rows lie beside it and whether or not they were unpacked first.
-#include "codes.h"
+#include "codebook.h"
 #include "tile.h"
 
 // As many chunks are unpacked at once as stay in the L1 cache while the rows pass by.
@@ -8,10 +8,14 @@
 // Up to this many tiles unpack for themselves, and prefetch a little ahead in the same panel.
 #define FEW_TILES 2
 
+// What turns a stored number into a level. Those of a codebook go through the table too.
+enum { NO_TABLE, TABLE, CODEBOOK };
+
 // The constants that give a loop its code.
 typedef struct {
     int format, bits, kind;
-    bool has_table, is_split;
+    int table;
+    bool is_split;
     int num_rows;
 } Shape;
 
@@ -35,7 +39,7 @@ typedef struct {
 } Table;
 
 INLINE Words weight_word(Shape shape, const uint32_t *block, int half, int k, Table table) {
-    if (shape.format == FORMAT_FLOATS && shape.has_table) {
+    if (shape.format == FORMAT_FLOATS && shape.table) {
         Words word = (Words)load(block + half * LANES);
         return (Words)look_up_floats(table.floats, word >> (k % 4 * 8 + k / GROUP_COLUMNS * 4));
     }
@@ -43,7 +47,8 @@ INLINE Words weight_word(Shape shape, const uint32_t *block, int half, int k, Ta
         return (Words)load_fp8((const uint8_t *)block + k * PANEL + half * LANES);
     bool widens = shape.format == FORMAT_SHORTS;
     Words word = unpack_word(shape.bits, block + half * LANES, widens ? k / 2 : k);
-    if (shape.has_table) word = look_up(table.bytes, word);
+    if (shape.table == CODEBOOK) word = cell_word(block + half * LANES, k);
+    if (shape.table) word = look_up(table.bytes, word);
     typedef uint16_t Shorts __attribute__((vector_size(LANES * 4)));
     return !widens ? word : k % 2 ? (Words)((Shorts)word >> 8) : word & 0x00ff00ff;
 }
@@ -127,7 +132,7 @@ INLINE void sum_block(Shape shape, const uint32_t *block, const uint32_t *x, Tab
     } else {
         UNROLL for (int k = 0; k < CODE_WORDS; k++) prefetch_for_word(shape, k, ahead, step);
         // A word of a table's codes holds four columns of each group.
-        const int groups = shape.format == FORMAT_FLOATS && shape.has_table ? 2 : 1;
+        const int groups = shape.format == FORMAT_FLOATS && shape.table ? 2 : 1;
         for (int k = 0; k < num_words / groups; k += 4)
             UNROLL for (int at = 0; at < 4 * groups; at++)
                 add_words(shape, block + k * CODE_WORDS / num_words * PANEL, x + k,
@@ -162,6 +167,8 @@ INLINE void sum_run(Shape shape, Run *run) {
     const Table table = {(Words)load(run->codes->table), run->codes->table};
     const int64_t stride = run->stride, step = run->ahead_step;
     const bool in_registers = shape.num_rows <= (IS_INTEL_AVX512 ? 4 : 2);
+    const int size = shape.table == CODEBOOK ? packed_words(run->codes) : shape.bits * PANEL;
+    _Alignas(64) Cells cells[2];
     uintptr_t ahead = run->ahead;
     Floats own[4][2], (*totals)[2] = in_registers ? own : run->totals;
     UNROLL for (int at = 0; at < 2 * shape.num_rows * in_registers; at++)
@@ -172,14 +179,17 @@ INLINE void sum_run(Shape shape, Run *run) {
         block += run->gap;
         for (int64_t at = 0; at < MIN(left, CHUNK_BLOCKS); at++) {
             Words sums[MAX_BLOCK_ROWS][2][2];
-            sum_block(shape, block, x, table, ahead, step, sums);
+            const uint32_t *codes = block;
+            if (shape.table == CODEBOOK)
+                codes = next_cells(run->codes, block, at, MIN(left, CHUNK_BLOCKS), cells);
+            sum_block(shape, codes, x, table, ahead, step, sums);
             Affine known[2];
             if (shape.kind)
                 known[0] = group_factors(shape.kind, &shared, chunk, at << shape.is_split);
             if (shape.kind && shape.is_split)
                 known[1] = group_factors(shape.kind, &shared, chunk, 2 * at + 1);
             add_block(shape, sums, shape.kind ? known : groups, x, totals);
-            groups += 1 + shape.is_split, block += shape.bits * PANEL, x += stride, ahead += step;
+            groups += 1 + shape.is_split, block += size, x += stride, ahead += step;
             // Or the compiler keeps the totals in registers too, and spills the sums.
             if (!in_registers) __asm__("" ::: "memory");
         }
@@ -226,33 +236,35 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
 // factors serve any matrix, once unpacked. The others unpack in registers, which is quicker for a
 // few rows.
 #define LOOPS(X)                                                                                   \
-    X(q8_0, 6, FORMAT_WIDE, 8, ONE_SCALE, false, false)                                            \
-    X(wide, 6, FORMAT_WIDE, 8, ANY_FACTORS, false, false)                                          \
-    X(centered, 6, FORMAT_CENTERED, 8, ANY_FACTORS, false, false)                                  \
-    X(centered_split, 6, FORMAT_CENTERED, 8, ANY_FACTORS, false, true)                             \
-    X(bytes, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, false)                                        \
-    X(split, 6, FORMAT_BYTES, 8, ANY_FACTORS, false, true)                                         \
-    X(shorts, 6, FORMAT_SHORTS, 8, ANY_FACTORS, false, false)                                      \
-    X(floats, 6, FORMAT_FLOATS, 8, ANY_FACTORS, false, false)                                      \
-    X(nf4, 6, FORMAT_FLOATS, 4, ANY_FACTORS, true, false)                                          \
-    X(q4_0, 6, CENTERED, 4, ONE_SCALE, false, false)                                               \
-    X(int4, 6, FORMAT_BYTES, 4, ZERO_POINTS, false, false)                                         \
-    X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, false, false)                                     \
-    X(q5_k, 1, FORMAT_BYTES, 5, SCALES_AND_MINS, false, false)                                     \
-    X(q6_k, 4, CENTERED, 6, SPLIT_SCALES, false, true)                                             \
-    X(q3_k, 1, CENTERED, 3, SPLIT_SCALES, false, true)                                             \
-    X(q2_k, 1, FORMAT_BYTES, 2, ANY_FACTORS, false, true)                                          \
-    X(any4, 3, FORMAT_BYTES, 4, ANY_FACTORS, false, false)                                         \
-    X(any5, 1, FORMAT_BYTES, 5, ANY_FACTORS, false, false)                                         \
-    X(any6, 1, CENTERED, 6, ANY_FACTORS, false, false)                                             \
-    X(mxfp4, 1, CENTERED, 4, ANY_FACTORS, true, false)                                             \
-    X(nvfp4, 1, CENTERED, 4, ANY_FACTORS, true, true)                                              \
-    X(q1_0, 1, CENTERED, 1, ANY_FACTORS, true, false)                                              \
-    X(ternary, 1, CENTERED, 2, ANY_FACTORS, false, false)                                          \
-    X(iq2_s, 1, CENTERED, 3, ANY_FACTORS, true, true)                                              \
-    X(centered4, 3, FORMAT_CENTERED, 4, ANY_FACTORS, false, false)                                 \
-    X(centered5, 1, FORMAT_CENTERED, 5, ANY_FACTORS, false, false)                                 \
-    X(iq4, 1, HAS_QUICK_BYTES ? FORMAT_WIDE : FORMAT_SHORTS, 4, ANY_FACTORS, true, false)
+    X(q8_0, 6, FORMAT_WIDE, 8, ONE_SCALE, NO_TABLE, false)                                         \
+    X(wide, 6, FORMAT_WIDE, 8, ANY_FACTORS, NO_TABLE, false)                                       \
+    X(centered, 6, FORMAT_CENTERED, 8, ANY_FACTORS, NO_TABLE, false)                               \
+    X(centered_split, 6, FORMAT_CENTERED, 8, ANY_FACTORS, NO_TABLE, true)                          \
+    X(bytes, 6, FORMAT_BYTES, 8, ANY_FACTORS, NO_TABLE, false)                                     \
+    X(split, 6, FORMAT_BYTES, 8, ANY_FACTORS, NO_TABLE, true)                                      \
+    X(shorts, 6, FORMAT_SHORTS, 8, ANY_FACTORS, NO_TABLE, false)                                   \
+    X(floats, 6, FORMAT_FLOATS, 8, ANY_FACTORS, NO_TABLE, false)                                   \
+    X(nf4, 6, FORMAT_FLOATS, 4, ANY_FACTORS, TABLE, false)                                         \
+    X(q4_0, 6, CENTERED, 4, ONE_SCALE, NO_TABLE, false)                                            \
+    X(int4, 6, FORMAT_BYTES, 4, ZERO_POINTS, NO_TABLE, false)                                      \
+    X(q4_k, 6, FORMAT_BYTES, 4, SCALES_AND_MINS, NO_TABLE, false)                                  \
+    X(q5_k, 1, FORMAT_BYTES, 5, SCALES_AND_MINS, NO_TABLE, false)                                  \
+    X(q6_k, 4, CENTERED, 6, SPLIT_SCALES, NO_TABLE, true)                                          \
+    X(q3_k, 1, CENTERED, 3, SPLIT_SCALES, NO_TABLE, true)                                          \
+    X(q2_k, 1, FORMAT_BYTES, 2, ANY_FACTORS, NO_TABLE, true)                                       \
+    X(any4, 3, FORMAT_BYTES, 4, ANY_FACTORS, NO_TABLE, false)                                      \
+    X(any5, 1, FORMAT_BYTES, 5, ANY_FACTORS, NO_TABLE, false)                                      \
+    X(any6, 1, CENTERED, 6, ANY_FACTORS, NO_TABLE, false)                                          \
+    X(mxfp4, 1, CENTERED, 4, ANY_FACTORS, TABLE, false)                                            \
+    X(nvfp4, 1, CENTERED, 4, ANY_FACTORS, TABLE, true)                                             \
+    X(q1_0, 1, CENTERED, 1, ANY_FACTORS, TABLE, false)                                             \
+    X(ternary, 1, CENTERED, 2, ANY_FACTORS, NO_TABLE, false)                                       \
+    X(iq2_s, 1, CENTERED, 3, ANY_FACTORS, TABLE, true)                                             \
+    X(cells, 2, CENTERED, 4, ANY_FACTORS, CODEBOOK, false)                                         \
+    X(split_cells, 2, CENTERED, 4, ANY_FACTORS, CODEBOOK, true)                                    \
+    X(centered4, 3, FORMAT_CENTERED, 4, ANY_FACTORS, NO_TABLE, false)                              \
+    X(centered5, 1, FORMAT_CENTERED, 5, ANY_FACTORS, NO_TABLE, false)                              \
+    X(iq4, 1, HAS_QUICK_BYTES ? FORMAT_WIDE : FORMAT_SHORTS, 4, ANY_FACTORS, TABLE, false)
 #define CENTERED (HAS_QUICK_BYTES ? FORMAT_CENTERED : FORMAT_BYTES)
 
 #define IS_BUILT(rows, most, format, bits, ...)                                                    \
@@ -293,12 +305,13 @@ static const Loops all_loops[] = {LOOPS(LIST_LOOPS)};
 // Null if there are none.
 static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height) {
     const Codes *codes = &matrix->codes;
+    const int bits = codes->entries ? 4 : codes->bits;
     const Loops *end = all_loops + sizeof all_loops / sizeof *all_loops;
     for (const Loops *each = all_loops; each < end; each++) {
         const Shape *shape = &each->shape;
-        if (shape->format == matrix->format && shape->bits == (is_packed ? codes->bits : 8) &&
+        if (shape->format == matrix->format && shape->bits == (is_packed ? bits : 8) &&
             shape->is_split == codes->is_split && each->by_height[height - 1] &&
-            shape->has_table == (is_packed && codes->has_table) &&
+            shape->table == (!is_packed ? NO_TABLE : codes->entries ? CODEBOOK : codes->has_table) &&
             (shape->kind == ANY_FACTORS || (is_packed && shape->kind == codes->kind)))
             return each;
     }
@@ -310,8 +323,7 @@ void sum_band(const Matrix *matrix, const Band *band) {
     const int num_blocks = codes->width / BLOCK_COLUMNS, height = band->height;
     const int num_tiles = ceil_div(band->num_rows, height), words = row_words(matrix);
     const bool is_few = num_tiles <= FEW_TILES;
-    const bool stays_packed =
-        (is_few && !codes->entries) || codes->bits == 8 || matrix->format == FORMAT_FLOATS;
+    const bool stays_packed = is_few || codes->bits == 8 || matrix->format == FORMAT_FLOATS;
     const Loops *loops = stays_packed ? find_loops(matrix, true, height) : NULL;
     const bool unpacks = !loops;
     if (unpacks) loops = find_loops(matrix, false, height);
