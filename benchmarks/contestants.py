@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -183,6 +184,7 @@ def _openvino(model: str) -> Iterator[tuple[str, int, str, dict[str, Any]]]:
 
 
 def gguf_file(model: str, kind: str) -> Path:
+    """A kind such as `cut-iq2_xs` has four layers, and every matrix in that type."""
     file = RESULTS / model / f"{kind}.gguf"
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -191,9 +193,18 @@ def gguf_file(model: str, kind: str) -> Path:
             options = ["--outtype", kind, "--outfile", part]
             _must(sys.executable, _CONVERTER, model_folder(model), *options)
         else:
-            _must(_PEERS_PYTHON, _SCRIPTS / "quantize_gguf.py", gguf_file(model, "f16"), part, kind)
+            source = gguf_file(model, "f16")
+            options = _cut(source, kind.removeprefix("cut-")) if kind.startswith("cut-") else [kind]
+            _must(_PEERS_PYTHON, _SCRIPTS / "quantize_gguf.py", source, part, *options)
         part.replace(file)
     return file
+
+
+def _cut(source: Path, kind: str) -> list[str]:
+    number = next(number for number, each in tensor_types().items() if each.name == kind.upper())
+    tensors = read_header(source).tensors.items()
+    kept = {name: e.shape[-1] for name, e in tensors if not re.match(r"blk\.([4-9]|\d\d)", name)}
+    return [str(number), json.dumps(kept)]
 
 
 def _succeeds(*command: str | Path) -> bool:

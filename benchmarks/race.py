@@ -2,6 +2,7 @@
 
 python -m benchmarks.race --types q4_0 q4_k_m --ik FOLDER --others int8
 python -m benchmarks.race --types bf16 --workloads questions 1x128 --ik FOLDER --vllm VENV
+python -m benchmarks.race --types cut-iq1_s cut-iq3_xxs cut-nvfp4 --workloads 1x128 16x8
 
 All are in memory at once, and in 16 bits OpenVINO takes 15 GB. `--only` chooses fewer.
 """
@@ -28,11 +29,13 @@ from tokenmill.models.checkpoint import open_checkpoint
 WORKLOADS = {
     "1x128": (1, 128, 64),
     "16x128": (16, 128, 64),
+    "16x8": (16, 8, 8),
     "1x2048": (1, 2048, 16),
     "1x8192": (1, 8192, 16),
     "questions": (1, 40, 96),
 }
 """Requests, prompt tokens and output tokens. Only for questions does Tokenmill speculate."""
+_USUAL = ["1x128", "16x128", "1x2048"]
 OTHERS = ["int8", "int4"]
 
 _COLUMNS = (
@@ -51,7 +54,7 @@ def main() -> None:
     parser.add_argument("--model", choices=[*MODELS, *RANDOM_MODELS], default="1.7B")
     parser.add_argument("--types", nargs="+", type=str.lower, default=["q4_0", "q4_k_m"])
     parser.add_argument("--others", nargs="*", choices=OTHERS, default=[])
-    parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=[*WORKLOADS][:3])
+    parser.add_argument("--workloads", nargs="*", choices=list(WORKLOADS), default=_USUAL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's folder, built as shared libraries")
     parser.add_argument("--vllm", type=Path, help="a virtual environment with vLLM for the CPU")

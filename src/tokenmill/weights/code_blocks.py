@@ -15,7 +15,7 @@ Bytes = NDArray[Any]
 Field = Callable[[int, int], Bytes]
 """Gives `[blocks, size]` for a start and a size."""
 
-_BYTES_AT_ONCE = 1 << 18
+BYTES_AT_ONCE = 1 << 18
 """Each pass over this many bytes finds them in the processor's cache."""
 
 
@@ -41,7 +41,7 @@ class CodeBlocks:
         """Gives a byte for each code."""
         width = rows.shape[1] // self.num_bytes * self.num_codes
         codes = np.full((len(rows), width), self.flip, np.uint8)
-        step = max(1, _BYTES_AT_ONCE // rows.shape[1])
+        step = max(1, BYTES_AT_ONCE // rows.shape[1])
         for first in range(0, len(rows), step):
             blocks = rows[first : first + step].numpy().reshape(-1, self.num_bytes)
             target, shift = codes[first : first + step].reshape(len(blocks), -1), 0

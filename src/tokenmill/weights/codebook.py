@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenmill.weights.code_blocks import Bytes, field_of
+from tokenmill.weights.code_blocks import BYTES_AT_ONCE, Bytes, field_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +46,16 @@ class Codebook:
     def unpack(self, rows: Tensor) -> Tensor:
         """Gives a byte for each code."""
         blocks = rows.numpy().reshape(-1, self.num_bytes)
-        indices = field_of(blocks, 0, self._index_bytes).view(np.uint16)
-        codes = self.entries().view(f"u{self.entry_size}").take(indices).view(np.uint8)
-        if self.has_signs:
-            signs = field_of(blocks, self._index_bytes, self.num_codes // 8)
-            codes |= np.unpackbits(signs, bitorder="little").reshape(codes.shape)
+        entries = self.entries().view(f"u{self.entry_size}")
+        codes = np.empty((len(blocks), self.num_codes), np.uint8)
+        step = BYTES_AT_ONCE // self.num_codes
+        for first in range(0, len(blocks), step):
+            own, target = blocks[first : first + step], codes[first : first + step]
+            indices = field_of(own, 0, self._index_bytes).view(np.uint16)
+            # With the default mode, numpy would fill a copy.
+            entries.take(indices, out=target.view(entries.dtype), mode="wrap")
+            if self.has_signs:
+                signs = field_of(own, self._index_bytes, self.num_codes // 8)
+                target |= np.unpackbits(signs, bitorder="little").reshape(target.shape)
         width = rows.shape[1] // self.num_bytes * self.num_codes
         return torch.from_numpy(codes.reshape(len(rows), width))
