@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.inputs import RESULTS, ROOT, model_folder
 from tokenmill.backends.cpu.paths import runnable_paths
+from tokenmill.weights.gguf.header import read_header, tensor_types
 
 _PEERS = ROOT / ".venv-peers"
 _PEERS_PYTHON = _PEERS / "bin" / "python"

@@ -305,13 +305,13 @@ static const Loops all_loops[] = {LOOPS(LIST_LOOPS)};
 // Null if there are none.
 static const Loops *find_loops(const Matrix *matrix, bool is_packed, int height) {
     const Codes *codes = &matrix->codes;
-    const int bits = codes->entries ? 4 : codes->bits;
+    const int bits = !is_packed ? 8 : codes->entries ? 4 : codes->bits;
+    const int table = !is_packed ? NO_TABLE : codes->entries ? CODEBOOK : codes->has_table;
     const Loops *end = all_loops + sizeof all_loops / sizeof *all_loops;
     for (const Loops *each = all_loops; each < end; each++) {
         const Shape *shape = &each->shape;
-        if (shape->format == matrix->format && shape->bits == (is_packed ? bits : 8) &&
+        if (shape->format == matrix->format && shape->bits == bits && shape->table == table &&
             shape->is_split == codes->is_split && each->by_height[height - 1] &&
-            shape->table == (!is_packed ? NO_TABLE : codes->entries ? CODEBOOK : codes->has_table) &&
             (shape->kind == ANY_FACTORS || (is_packed && shape->kind == codes->kind)))
             return each;
     }
