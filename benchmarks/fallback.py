@@ -28,10 +28,22 @@ _LOADS = {"one": (1, 8, 24), "sixteen": (16, 8, 12), "prompt": (1, 1000, 1)}
 
 
 def force_fallback(path: Path, options: ModelOptions, is_alone: bool = False) -> Model:
+    """Also prints what loading adds to the process, against the size of the stored weights."""
     checkpoint = open_checkpoint(path)
     plan = make_plan(checkpoint.config, options, "the benchmark asks for it")
     plan = replace(plan, why_single="the benchmark asks for it") if is_alone else plan
-    return open_fallback(plan, checkpoint, options)
+    before, _ = _resident_bytes()
+    model = open_fallback(plan, checkpoint, options)
+    stored = sum(each.num_bytes for each in checkpoint.tensors.values())
+    after, peak = ((each - before) / stored for each in _resident_bytes())
+    print(f"{model.info.description}\nMemory ÷ file: {after:.2f}, and {peak:.2f} at the peak")
+    return model
+
+
+def _resident_bytes() -> list[int]:
+    """Now, and at the most."""
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return [1024 * int(status[key].split()[0]) for key in ("VmRSS", "VmHWM")]
 
 
 def compare(model: str, engines: list[Engine], load: str, rounds: int) -> float:
@@ -63,8 +75,8 @@ def main() -> None:
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     path, options = given.file or model_folder(given.model), ModelOptions(quantize=given.quantize)
-    models = load_model(path, options), force_fallback(path, options, given.alone)
-    print(models[1].info.description)
+    forced = force_fallback(path, options, given.alone)
+    models = load_model(path, options), forced
     settings = EngineOptions(kv_cache_tokens=4096, prefix_cache=False, speculation=False)
     with ExitStack() as stack:
         engines = [Engine(each, settings) for each in models]

@@ -62,16 +62,19 @@ class CpuEager:
         run, most, out_width = self._run, len(self._ids), result.width
 
         def call(x: Tensor) -> Tensor:
-            *leading, given = x.shape
-            if given != width:
-                raise ValueError(f"A layer that takes {width} numbers was given {given}.")
+            shape = x.shape
+            if shape[-1] != width:
+                raise ValueError(f"A layer that takes {width} numbers was given {shape[-1]}.")
             if x.dtype is not torch.float32:
                 return call(x.float()).to(x.dtype)
-            x, out = x.contiguous(), x.new_empty(*leading, out_width)
-            num_rows, start, end = x.numel() // width, x.data_ptr(), out.data_ptr()
-            for first in range(0, num_rows, most):
-                source.data, result.data = start + 4 * first * width, end + 4 * first * out_width
-                run(ops, count, step_of(min(most, num_rows - first)))
+            x, out = x.contiguous(), x.new_empty((*shape[:-1], out_width))
+            source.data, result.data, left = x.data_ptr(), out.data_ptr(), x.numel() // width
+            while left > most:
+                run(ops, count, step_of(most))
+                source.data += 4 * most * width
+                result.data += 4 * most * out_width
+                left -= most
+            run(ops, count, step_of(left))
             return out
 
         return call

@@ -27,6 +27,7 @@ from tokenmill.models.fallback.packed import pack
 from tokenmill.models.fallback.paged_attention import Cache, UnbatchableError
 from tokenmill.models.fallback.plan import Plan, encoder_only, failed
 from tokenmill.models.fallback.probe import Traits, probe
+from tokenmill.models.fallback.shortcuts import take_shortcuts
 from tokenmill.models.fallback.stock import load_stock
 from tokenmill.models.memory import check_fits, quantizing
 from tokenmill.models.options import ModelOptions
@@ -97,6 +98,8 @@ def _load(module: Any, formats: Formats, backend: Backend, options: ModelOptions
     check_fits(needed, backend.free_bytes(), backend.device.type, cures)
     eager = backend.eager()
     pack(module, formats, backend, eager, options.quantize)
+    if backend.name == "cpu":
+        take_shortcuts(module, backend, eager)
     return Network(module, eager)
 
 

@@ -31,6 +31,7 @@ class Packed(Tensor):
     """
 
     floats: Callable[[], Tensor]
+    layer: Linear
     product: Linear | None = None
     kernel: Stack | None = None
     lookup: Linear | None = None
@@ -133,7 +134,8 @@ def _kernels(
         head = backend.head(runs[0])
         lookup = eager.lookup(backend.embedding(head, given_part=None))
         return {"product": eager.function(head, width), "lookup": lookup}
-    return {"product": eager.function(backend.linear(runs), width)}
+    layer = backend.linear(runs)
+    return {"product": eager.function(layer, width), "layer": layer}
 
 
 def _stack(
