@@ -354,9 +354,12 @@ class HiddenStates(Protocol):
         """For each row, what was kept at the position before its own. Position 0 gets zeros."""
 
 
-Stack = Callable[[Tensor, Tensor], Tensor]
-"""`(x, ids)`: `[n, in]` or `[n * k, in]`, and int64 `[n, k]`. Gives `[n * k, out]`, which is each
-id's row of `x` times the matrix that the id names."""
+class Stack(Protocol):
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Gives `[n * k, out]`: each of `[n, k]` ids' row of `x`, times the matrix that it names.
+
+        `x` has `n` or `n * k` rows. With a weight for each id it gives the `n` weighted sums.
+        """
 
 
 class PagedLayers(Protocol):
@@ -384,8 +387,13 @@ class Eager(Protocol):
     def lookup(self, embedding: Embedding) -> Linear:
         """From `[n]` ids to their rows, for an embedding with no positions and no given part."""
 
-    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
-        """Takes one matrix at a time. All have the shape and format of the first."""
+    def stack(
+        self, weights: Iterable[AnyWeight], count: int, gate: Activation | None = None
+    ) -> Stack:
+        """Takes one matrix at a time. All have the shape and format of the first.
+
+        With `gate`, a product is `gate(its first half) * its second half`.
+        """
 
     def attention(self, specs: Sequence[AttentionSpec]) -> PagedLayers | None:
         """Each takes all the rows of the running step. None leaves attention to torch."""

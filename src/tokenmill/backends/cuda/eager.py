@@ -10,12 +10,13 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.device_weight import DeviceWeight
-from tokenmill.backends.cuda.kernels.experts import grouped_matmul
+from tokenmill.backends.cuda.kernels.experts import grouped_matmul, weighted_sum
 from tokenmill.backends.cuda.kernels.grouping import group
-from tokenmill.backends.cuda.kernels.rowwise import reorder
+from tokenmill.backends.cuda.kernels.rowwise import activate, reorder
 from tokenmill.backends.cuda.records import NONE, ROW, Step, words_in
 from tokenmill.backends.cuda.trials import RowwiseTrial, Trial
-from tokenmill.backends.protocol import AttentionSpec, Embedding, Linear, Stack
+from tokenmill.backends.protocol import Activation, AttentionSpec, Embedding, Linear, Stack
+from tokenmill.backends.reference.rows import ACTIVATIONS
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import Batch, SamplingMetadata, Token
 from tokenmill.weights.weight import AnyWeight
@@ -28,19 +29,24 @@ class _Stack:
     device: Device
     weight: DeviceWeight
     count: int
+    gate: Activation | None
     batch_invariant: bool
 
-    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
         device, weight = self.device, self.weight
-        out = device.empty(ids.numel(), weight.width)
-        if len(out):
-            # As one column, a row's ids need not be distinct.
-            choices = ids.reshape(-1, 1).clamp(0, self.count - 1).int()
-            rows = x.to(device.card.dtype).contiguous()
-            if weight.orders is not None:
-                rows = reorder(device, rows, weight.orders, choices)
-            groups, per_row = group(device, choices, self.count), len(out) // len(rows)
-            grouped_matmul(device, out, rows, per_row, weight, groups, self.batch_invariant)
+        if not len(x):
+            return x.new_empty(0, weight.width // (2 if self.gate else 1))
+        # As one column, a row's ids need not be distinct.
+        choices = ids.reshape(-1, 1).clamp(0, self.count - 1).int()
+        rows, out = x.to(device.card.dtype).contiguous(), device.empty(len(choices), weight.width)
+        if weight.orders is not None:
+            rows = reorder(device, rows, weight.orders, choices)
+        groups, per_row = group(device, choices, self.count), len(out) // len(rows)
+        grouped_matmul(device, out, rows, per_row, weight, groups, self.batch_invariant)
+        if self.gate:
+            out = activate(device, out, self.gate, gated=True)
+        if weights is not None:
+            out = weighted_sum(device, out, weights.float().contiguous())
         return out.to(x.dtype)
 
     def trial(self) -> Trial:
@@ -49,7 +55,7 @@ class _Stack:
             return (choices * 5 // 3 % self.count).view(len(x), -1)
 
         def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
-            return [replace(self, device=device)(x, ids_for(x)).view(len(x), -1)]
+            return [replace(self, device=device)(x, ids := ids_for(x), 1 + ids % 3)]
 
         def expect(x: Tensor, batch: Batch) -> list[Tensor]:
             ids = ids_for(x)
@@ -57,10 +63,13 @@ class _Stack:
             for index in ids.unique().tolist():
                 rows, ranks = torch.where(ids == index)
                 out[rows, ranks] = self.weight.matrix(index).multiply_in_float32(x[rows])
-            return [out.flatten(1)]
+            if self.gate:
+                gates, ups = out.chunk(2, dim=2)
+                out = ACTIVATIONS[self.gate](gates) * ups
+            return [(out * (1 + ids % 3)[..., None]).sum(dim=1)]
 
-        name = f"the stack of {self.count} matrices"
-        return RowwiseTrial(name, self.weight.variant, self.weight.depth, launch, expect)
+        name, variant = f"the stack of {self.count} matrices", (self.weight.variant, self.gate)
+        return RowwiseTrial(name, variant, self.weight.depth, launch, expect)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,13 +97,15 @@ class CudaEager:
 
         return look_up
 
-    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
+    def stack(
+        self, weights: Iterable[AnyWeight], count: int, gate: Activation | None = None
+    ) -> Stack:
         stack = None
         for index, weight in enumerate(weights):
             stack = stack or DeviceWeight.like(self.device, weight, weight.shape[0], count)
             stack.load(self.device, index * stack.width, weight)
         assert stack
-        layer = _Stack(self.device, stack, count, self.batch_invariant)
+        layer = _Stack(self.device, stack, count, gate, self.batch_invariant)
         self.add_trial(layer.trial())
         return layer
 

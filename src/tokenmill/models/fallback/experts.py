@@ -1,19 +1,34 @@
 """transformers' layers that hold stacks of matrices, and their forward passes on a back end's.
 
-The router, the gate and the sum stay the model's own. `kernel` is a back end's `Stack`.
+The router stays the model's own, and so does any unusual gate. `kernel` is a back end's `Stack`.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.activations import ACT2FN
+
+from tokenmill.backends.protocol import Activation
+
+_ACTIVATIONS: dict[type, Activation] = {
+    type(ACT2FN["silu"]): "silu",
+    type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh",
+}
 
 
 class Stacks(NamedTuple):
     views: Mapping[str, Callable[[Tensor], Tensor]]
     """From each parameter, by its name in the layer, to `[count, out, in]`."""
     forward: Callable[..., Any]
+    gate: Activation | None = None
+    """The activation between the halves of `gate_up_proj`, if a back end can apply it."""
+
+
+def activation_of(layer: Any) -> Activation | None:
+    return _ACTIVATIONS.get(type(getattr(layer, "act_fn", None)))
 
 
 def find_stacks(layer: Any) -> Stacks | None:
@@ -28,7 +43,10 @@ def find_stacks(layer: Any) -> Stacks | None:
 
     if hasattr(layer, "is_concatenated"):  # It has transformers' interface for experts.
         names = "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
-        return Stacks(dict.fromkeys(names, flipped if layer.is_transposed else same), _experts)
+        views = dict.fromkeys(names, flipped if layer.is_transposed else same)
+        is_usual = layer.has_gate and layer._apply_gate.__name__ == "_default_apply_gate"
+        gate = activation_of(layer) if is_usual and not layer.has_bias else None
+        return Stacks(views, partial(_experts, is_gated=bool(gate)), gate)
     match type(layer).__name__:
         case "Llama4TextMoe":
             names = "experts.gate_up_proj", "experts.down_proj"
@@ -42,26 +60,26 @@ def find_stacks(layer: Any) -> Stacks | None:
     return None
 
 
-def _experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+def _experts(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, is_gated: bool
+) -> Any:
     def project(name: str, x: Tensor) -> Any:
         out = getattr(self, name).kernel(x, top_k_index)
         if add_adapters := getattr(self, "add_adapters", None):
             add_adapters(name, x, top_k_index, out)
         return out + getattr(self, f"{name}_bias")[top_k_index.flatten()] if self.has_bias else out
 
-    if self.has_gate:
-        inner = self._apply_gate(project("gate_up_proj", hidden_states))
-    else:
-        inner = self.act_fn(project("up_proj", hidden_states))
+    inner = project("gate_up_proj" if self.has_gate else "up_proj", hidden_states)
+    if not is_gated:
+        inner = self._apply_gate(inner) if self.has_gate else self.act_fn(inner)
+    has_norm = getattr(self, "has_post_expert_norm", False)
+    if not (has_norm or self.has_bias):
+        return self.down_proj.kernel(inner, top_k_index, top_k_weights)
     results = project("down_proj", inner)
-    if getattr(self, "has_post_expert_norm", False):
+    if has_norm:
         results = self._apply_post_expert_norm(results, top_k_index.flatten())
-    return _weighted_sum(results, top_k_weights).to(hidden_states.dtype)
-
-
-def _weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
-    by_row = results.view(*weights.shape, results.shape[1]).float()
-    return by_row.mul_(weights[..., None]).sum(dim=1)
+    weighted = results.unflatten(0, top_k_index.shape).float() * top_k_weights[..., None]
+    return weighted.sum(dim=1).to(hidden_states.dtype)
 
 
 def _llama4(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,10 +93,10 @@ def _llama4(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return self.shared_expert(x) + results.view(*ids.shape, -1).sum(dim=1), logits
 
 
-def _dbrx(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _dbrx(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     x, mlp, ids = hidden_states.reshape(-1, self.hidden_size), self.mlp, top_k_index
-    results = mlp.w2.kernel(mlp.activation_fn(mlp.w1.kernel(x, ids)) * mlp.v1.kernel(x, ids), ids)
-    return _weighted_sum(results, top_k_weights).to(x.dtype).view_as(hidden_states)
+    inner = mlp.activation_fn(mlp.w1.kernel(x, ids)) * mlp.v1.kernel(x, ids)
+    return mlp.w2.kernel(inner, ids, top_k_weights).view_as(hidden_states)
 
 
 def _jetmoe(self: Any, inputs: Tensor, expert_size: list[int]) -> Any:

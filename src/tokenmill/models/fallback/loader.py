@@ -20,6 +20,7 @@ from tokenmill.backends.step import StepLimits
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.fallback.adapters import adapter_shapes
 from tokenmill.models.fallback.batching_proof import short_context, switch_to_batching
+from tokenmill.models.fallback.kernel_attention import KernelCache
 from tokenmill.models.fallback.matrices import Formats, choose_formats, count_formats, weight_bytes
 from tokenmill.models.fallback.model import BatchedModel, FallbackModel, SingleModel
 from tokenmill.models.fallback.network import Network
@@ -108,8 +109,6 @@ def serve(
 ) -> FallbackModel:
     module, device, reason = network.module, network.device, plan.reason
     num_ids, hidden_size = module.get_input_embeddings().weight.shape
-    if backend.name == "cpu":
-        torch.set_num_threads(1)  # Its idle threads would spin on the cores that ours work on.
     traits = probe(network, num_ids, rounds_activations=backend.name != "reference")
     if not traits.is_causal:
         raise encoder_only(plan.config.model_type)
@@ -126,7 +125,7 @@ def serve(
         hidden_size=hidden_size,
         context_length=_usable_context(plan, traits),
         attention_break_even=6 * hidden_size,  # As in a dense model of the usual proportions.
-        limits=_limits(traits, device),
+        limits=_limits(traits, backend),
         kv_cache_specs=(KVCacheSpec.STATE,),
         num_adapter_slots=options.backend.max_loras,
         adapter_shapes=adapter_shapes(module),
@@ -134,6 +133,9 @@ def serve(
     if (why := plan.why_single) is None:
         try:
             cache = switch_to_batching(network, traits, info.context_length)
+            if isinstance(cache, KernelCache):
+                # Little is left for torch's threads, which would spin on our kernels' cores.
+                torch.set_num_threads(1)
             return BatchedModel(network, backend, _batched(info, cache, device), cache)
         except UnbatchableError as error:
             why = str(error)
@@ -170,11 +172,11 @@ def _usable_context(plan: Plan, traits: Traits) -> int:
     return min(plan.context_length, own - (config.pad_token_id or 0) - 1)
 
 
-def _limits(traits: Traits, device: torch.device) -> StepLimits:
+def _limits(traits: Traits, backend: Backend) -> StepLimits:
     """A recurrent state is as large for one token as for many, so pages do not count it."""
-    num_states = free_device_bytes(device) // 4 // max(1, traits.bytes_per_sequence)
+    num_states = free_device_bytes(backend.device) // 4 // max(1, traits.bytes_per_sequence)
     return StepLimits(
-        max_tokens=2048 if device.type == "cuda" else 256,
+        max_tokens=2048 if backend.device.type == "cuda" else backend.limits.max_tokens,
         max_sequences=max(1, min(_MAX_SEQUENCES, num_states)),
         max_logit_rows=_MAX_SEQUENCES,
         free_rows=1,

@@ -108,7 +108,7 @@ class SingleModel(FallbackModel):
         super().__init__(network, backend, info)
         self._traits = traits
         self._short_context = short_context
-        self._piece = 512 if network.device.type == "cuda" else 64
+        self._piece = 512 if network.device.type == "cuda" else 256 if backend.name == "cpu" else 64
         self._histories: dict[int, _History] = {}
 
     def cache_budget(self) -> CacheBudget:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from types import MethodType
 from typing import Any, Self
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from tokenmill.backends.machine import return_freed_memory
 from tokenmill.backends.protocol import Backend, Eager, Linear, Stack
+from tokenmill.backends.reference.rows import ACTIVATIONS
 from tokenmill.errors import SetupError
 from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.fallback.matrices import Formats, Matrix, is_plain_linear, text_layers
@@ -80,6 +83,7 @@ def pack(
         like = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
         source = like if matrix.role == "stack" else stored
         placed[id(stored)] = _packed(matrix.name, source, device, **fields)
+        return_freed_memory()
     used = {id(layer) for _, layer in text_layers(module)}
     for path, layer in module.named_modules():
         for table in (layer._parameters, layer._buffers):
@@ -128,7 +132,7 @@ def _kernels(
     stored = matrix.weight
     assert isinstance(stored, Stored)
     if matrix.role == "stack":
-        return {"kernel": _stack(matrix.name, stored, read, eager)}
+        return {"kernel": _stack(matrix, read, eager)}
     runs, width = join_runs(next(read(stored))), stored.shape[1]
     if matrix.role == "table" and len(runs) == 1:
         head = backend.head(runs[0])
@@ -138,26 +142,33 @@ def _kernels(
     return {"product": eager.function(layer, width), "layer": layer}
 
 
-def _stack(
-    name: str, stored: Any, read: Callable[[Stored], Iterator[list[AnyWeight]]], eager: Eager
-) -> Stack:
+def _stack(matrix: Matrix, read: Callable[[Any], Iterator[list[AnyWeight]]], eager: Eager) -> Stack:
     """Gate and up are two stacks if they differ in format, or may in their columns' order."""
+    stored = matrix.weight
     first = next(read(stored))
     if len(first) > 1 and (len(join_runs(first)) > 1 or _is_shuffled(first[0])):
-        parts = stored.split([each.shape[0] for each in first], dim=1)
-        stacks = [_stack(name, each, read, eager) for each in parts]
-        return lambda x, ids: torch.cat([each(x, ids) for each in stacks], dim=1)
+        parts = torch.split(stored, [each.shape[0] for each in first], dim=1)
+        stacks = [_stack(replace(matrix, weight=each, gate=None), read, eager) for each in parts]
+
+        def side_by_side(x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+            out = torch.cat([each(x, ids, weights) for each in stacks], dim=1)
+            if not matrix.gate:
+                return out
+            gates, ups = out.chunk(2, dim=1)
+            return ACTIVATIONS[matrix.gate](gates) * ups
+
+        return side_by_side
 
     def joined(runs: list[AnyWeight]) -> AnyWeight:
         weight, *others = join_runs(runs)
         if others or weight.format != first[0].format:
             raise SetupError(
-                f"The experts of {name} are not all in one format, and Tokenmill keeps them as "
-                "one stack. Use a checkpoint that quantizes all of them alike."
+                f"The experts of {matrix.name} are not all in one format, and Tokenmill keeps "
+                "them as one stack. Use a checkpoint that quantizes all of them alike."
             )
         return weight
 
-    return eager.stack(map(joined, read(stored)), len(stored))
+    return eager.stack(map(joined, read(stored)), len(stored), matrix.gate)
 
 
 def _is_shuffled(weight: AnyWeight) -> bool:

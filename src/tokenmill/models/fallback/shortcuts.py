@@ -5,16 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import activations
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from tokenmill.backends.protocol import Activation, Backend, Eager, NormWeights
+from tokenmill.backends.protocol import Backend, Eager, NormWeights
+from tokenmill.models.fallback.experts import activation_of
 from tokenmill.models.fallback.matrices import is_plain_linear, text_layers
-
-_ACTIVATIONS: dict[type, Activation] = {
-    type(activations.ACT2FN[name]): own
-    for name, own in (("silu", "silu"), ("gelu_pytorch_tanh", "gelu_tanh"))
-}
 
 
 def take_shortcuts(module: Any, backend: Backend, eager: Eager) -> None:
@@ -35,11 +30,12 @@ def _shorten_norm(layer: Any, backend: Backend, eager: Eager) -> None:
     """Norms are written in many ways, so each is tried, on rows in which `eps` counts too."""
     weight = layer._parameters.get("weight")
     eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
-    is_simple = weight is not None and weight.dim() == 1 and isinstance(eps, float)
-    if not is_simple or len(inspect.signature(layer.forward).parameters) != 1:
+    if weight is None or weight.dim() != 1 or not isinstance(eps, float):
         return
     width, stock = len(weight), layer.forward
     x = (torch.arange(width).sin() + 0.5) * torch.tensor([[[1e-3], [1.0], [1e3]]])
+    if len(inspect.signature(stock).parameters) != 1:
+        return
     try:
         expected = stock(x)
     except (RuntimeError, ValueError):
@@ -56,7 +52,7 @@ def _shorten_norm(layer: Any, backend: Backend, eager: Eager) -> None:
 
 def _shorten_mlp(layer: Any, backend: Backend, eager: Eager) -> None:
     parts = layer.gate_proj, layer.up_proj, layer.down_proj
-    activation = _ACTIVATIONS.get(type(layer.act_fn))
+    activation = activation_of(layer)
     if not (activation and all(is_plain_linear(each) and each.bias is None for each in parts)):
         return
     gate, up, down = (each.weight.layer for each in parts)

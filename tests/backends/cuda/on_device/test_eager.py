@@ -8,7 +8,6 @@ from tests.models.checkpoints import edit_config
 from tests.support import quantized_checkpoints as write
 from tests.support.tiny_models import load_oracle, random_tokens, save_tiny_model
 from tokenmill.backends.cuda.layer_checks import LayerChecks
-from tokenmill.backends.cuda.trials import RowwiseTrial
 from tokenmill.models.fallback import loader
 from tokenmill.models.fallback.packed import pack
 from tokenmill.models.loader import ModelOptions, open_checkpoint, plan_model
@@ -33,5 +32,4 @@ def test_a_quantized_model_with_experts(new_backend, is_shuffled, tmp_path, monk
     # Rounding may send a row to another expert.
     assert ((found - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.03
     (trial,) = (each for name, each in trials.items() if "stack" in name)
-    assert isinstance(trial, RowwiseTrial)
     LayerChecks(backend._device, backend._sizes, False).run(trial, [(4, 4)])

@@ -7,10 +7,11 @@
 typedef struct {
     const Runtime *runtime;
     const Matrix *first;
-    const float *x;
+    // With weights, a row of `out` is the weighted sum of as many choices as it has weights.
+    const float *x, *weights;
     float *out;
     const int64_t *ids;
-    int count, num_choices, choices_per_row, num_tasks;
+    int count, num_choices, choices_per_row, choices_per_sum, num_tasks;
     // For each matrix. A product is filled in only if its size is not 0.
     int32_t *sizes;
     Op *products;
@@ -49,21 +50,33 @@ static void scatter(const void *work, int task, int thread) {
 static void collect(const void *work, int task, int thread) {
     const Chosen *chosen = work;
     int64_t width = chosen->first->num_outputs;
-    int end = share_start(chosen->num_choices, task + 1, chosen->num_tasks);
-    for (int at = share_start(chosen->num_choices, task, chosen->num_tasks); at < end; at++) {
-        float *out = chosen->out + at * width;
-        int place = chosen->places[at];
-        if (place < 0) memset(out, 0, width * sizeof *out);
-        else memcpy(out, row_of(chosen->products[chosen->ids[at]].out, place), width * sizeof *out);
+    int top_k = chosen->choices_per_sum, num_rows = chosen->num_choices / top_k;
+    int end = share_start(num_rows, task + 1, chosen->num_tasks);
+    for (int row = share_start(num_rows, task, chosen->num_tasks); row < end; row++) {
+        float *sum = NULL;
+        for (int at = row * top_k; at < (row + 1) * top_k; at++) {
+            if (chosen->places[at] < 0) continue;
+            float *y = row_of(chosen->products[chosen->ids[at]].out, chosen->places[at]);
+            float *to = sum ? sum : y;
+            for (int i = 0; chosen->weights && i < width; i += LANES) {
+                Floats before = sum ? load(sum + i) : splat(0);
+                store(to + i, mul_add(load(y + i), splat(chosen->weights[at]), before));
+            }
+            sum = to;
+        }
+        if (sum) memcpy(chosen->out + row * width, sum, width * sizeof *sum);
+        else memset(chosen->out + row * width, 0, width * sizeof *sum);
     }
 }
 
 EXPORT void tokenmill_multiply_stack(const Runtime *runtime, const Matrix *const *matrices,
                                      int count, const float *x, const int64_t *ids,
-                                     int num_choices, int choices_per_row, float *out) {
+                                     const float *weights, float *out, int num_choices,
+                                     int choices_per_row, int choices_per_sum) {
     unsigned mode = flush_denormals();
     char *unused = runtime->workspace;
-    Chosen chosen = {runtime, *matrices, x, out, ids, count, num_choices, choices_per_row};
+    Chosen chosen = {runtime, *matrices, x, weights, out, ids, count, num_choices, choices_per_row};
+    chosen.choices_per_sum = choices_per_sum;
     chosen.num_tasks = MIN(ceil_div(num_choices, MIN_TASK_CHOICES), 8 * runtime->num_threads);
     chosen.sizes = memset(take(&unused, count * sizeof(int32_t)), 0, count * sizeof(int32_t));
     chosen.products = take(&unused, count * sizeof(Op));
