@@ -6,16 +6,18 @@ from collections.abc import Sequence
 from ctypes import c_bool, c_float, c_int32, c_int64, c_uint8, c_void_p
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.protocol import Layout
 from tokenmill.weights.alignment import align
-from tokenmill.weights.code_blocks import Bytes, CodeBlocks, Plane
+from tokenmill.weights.code_blocks import CodeBlocks, Plane
 from tokenmill.weights.codebook import Codebook
 from tokenmill.weights.quantized import FactorFormat, QuantizedFormat, QuantizedWeight
 
@@ -222,9 +224,9 @@ def _cell_bits(stated: QuantizedFormat, book: Codebook | None) -> int:
 
 
 @cache
-def _entry_words(book: Codebook) -> Bytes:
+def _entry_words(book: Codebook) -> NDArray[Any]:
     """As kernels/codebook.h reads them. All matrices share these, so that they stay cached."""
-    fours = book.entries().view(np.uint32)
+    fours: NDArray[Any] = book.entries().view(np.uint32)
     if book.entry_size == _CELL:
         tables, turn = [fours[:, 0] | fours[:, 1] << 4], 2
     else:
