@@ -88,7 +88,7 @@ def main():
     with tempfile.TemporaryDirectory() as loras:
         settings = {"prefix_cache": False, "speculation": False, "lora_dir": loras}
         with LLM(folder, **settings) as llm, running_server(folder, **settings) as server:
-            shapes = llm._service.model_info.adapter_shapes
+            shapes = {m: s for m, s in llm._service.model_info.adapter_shapes.items() if "." in m}
             write_adapter(Path(loras, "one"), random_factors(shapes, 16), lora_alpha=1)
             doors = {
                 "Python": partial(_in_python, llm),

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tokenmill.errors import SetupError
 from tokenmill.lora.config import LoraError
 from tokenmill.models.checkpoint import Overlay, open_checkpoint
 from tokenmill.models.families import FAMILIES
@@ -123,10 +122,7 @@ class Base:
         self._check_unchanged()
         if not self.checkpoint or not (name := self.stored_name(module, kind)):
             raise LoraError(f"needs the {kind} of {module}, which the model's files do not name.")
-        try:
-            weight = self.checkpoint.load(name)
-        except (OSError, SetupError):
-            raise LoraError("needs the model's own weights, which cannot be read.") from None
+        weight = self.checkpoint.load(name)
         is_turned = kind == "weight" and self.is_transposed(module)
         return weight.transposed() if is_turned and isinstance(weight, Weight) else weight
 

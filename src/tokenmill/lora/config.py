@@ -5,10 +5,11 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 CONFIG = "adapter_config.json"
@@ -33,6 +34,8 @@ _UNSUPPORTED = {
 _CHANGES_THE_BASE = re.compile(r"pissa|corda|astra|olora|loftq|lora_ga", re.IGNORECASE)
 """With these, peft rewrites the base model's weights when it loads the adapter."""
 
+_Ids = list[Annotated[int, Field(ge=0, lt=2**31)]]
+
 
 class LoraError(Exception):
     """Why an adapter cannot be used. The text follows its name, as in "... uses DoRA"."""
@@ -51,7 +54,7 @@ class LoraConfig(BaseModel):
     use_dora: bool = False
     modules_to_save: list[str] = Field(default_factory=list, max_length=_MAX_PATTERNS)
     target_parameters: list[str] = Field(default_factory=list, max_length=_MAX_PATTERNS)
-    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []
+    trainable_token_indices: _Ids | Annotated[dict[str, _Ids], Field(max_length=16)] = []
     base_model_name_or_path: str = ""
     peft_version: str = ""
 
@@ -75,8 +78,11 @@ class LoraConfig(BaseModel):
 
     def pattern_key(self, module: str) -> str:
         """What the patterns are matched against: a router's is the name of its parameter."""
-        is_parameter = f".{module}.weight".endswith(tuple(f".{e}" for e in self.target_parameters))
-        return f"{module}.weight" if is_parameter else module
+        return f"{module}.weight" if f".{module}.weight".endswith(self._endings) else module
+
+    @cached_property
+    def _endings(self) -> tuple[str, ...]:
+        return tuple(f".{each}" for each in self.target_parameters)
 
     def ranks_and_scales(
         self, modules: Iterable[str], check_wanted: Callable[[], None]

@@ -140,6 +140,9 @@ class Loras:
             return self._get_installed(folder, cancelled)
         except LoraError as error:
             raise RequestError(Code.BAD_LORA, f"lora {_shown(name)}{error}") from None
+        except (OSError, SetupError):
+            detail = f"lora {_shown(name)}needs the model's own files, which cannot be read now."
+            raise RequestError(Code.BAD_LORA, detail) from None
 
     def close(self) -> None:
         self._reads.close()

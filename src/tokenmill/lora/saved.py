@@ -138,20 +138,21 @@ class SavedAdapter:
         def put(module: str, name: str, **fields: object) -> None:
             known = changes.get(module) or Change(name)
             if any(getattr(known, each) for each in fields):
-                raise LoraError(
-                    f"holds {quoted(module)} under two names. Save one adapter in each folder."
-                )
+                raise _under_two_names(module)
             changes[module] = replace(known, **fields)  # type: ignore[arg-type]
 
         targets: dict[str, tuple[str, Factors]] = {}
         for name, keys in parts.items():
+            check_wanted()
             module = common_name(name)
             if rows := keys.pop("tokens", None):
                 put(module, name, token_rows=rows, token_ids=self.config.token_ids(name))
             if keys.keys() & _PARTS.values():
                 factors = self._factors(name, keys)
                 target, factors = self._in_stack(name, factors, base) or (name, factors)
-                targets[self.config.pattern_key(target)] = target, factors
+                if (key := self.config.pattern_key(target)) in targets:
+                    raise _under_two_names(target)
+                targets[key] = target, factors
             if keys:
                 put(module, name, whole=keys)
         for key, (rank, scale) in self.config.ranks_and_scales(targets, check_wanted).items():
@@ -238,6 +239,10 @@ class SavedAdapter:
             ids, rows = head.token_ids or embedding.token_ids, head.token_rows
             changes[HEAD] = replace(head, token_ids=ids, token_rows=rows or embedding.token_rows)
         return changes
+
+
+def _under_two_names(module: str) -> LoraError:
+    return LoraError(f"holds {quoted(module)} under two names. Save one adapter in each folder.")
 
 
 def _by_expert(name: str, factors: Factors, base: Base) -> Iterator[tuple[str, Factors]]:

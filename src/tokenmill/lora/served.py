@@ -24,7 +24,7 @@ from tokenmill.models.checkpoint import read_config
 from tokenmill.models.loader import plan_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.weights.int4 import SYMMETRIC_INT8, int4_format, round_to
-from tokenmill.weights.protocol import Checkpoint, TensorInfo
+from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
 from tokenmill.weights.weight import AnyWeight, Weight
 
 _PER_LAYER_TABLE = f"{EMBEDDING}_per_layer"
@@ -186,6 +186,8 @@ class _Adapted(Checkpoint):
             values = self._values(edit, stored)
         if edit.info.format:
             return round_to(values.T if edit.is_transposed else values, edit.info.format)
+        if ".experts." in name:  # Those of a layer have one type, changed or not.
+            values = values.to(FLOATS[stored.dtype])
         return Weight(values if expert is None else values[expert])
 
     def main_dtype(self) -> torch.dtype:
