@@ -8,8 +8,10 @@ from contextlib import closing
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from tests.models.checkpoints import load
+from tests.support.adapters import random_factors, write_adapter
 from tests.support.drafting import always_drafting, answers
 from tests.support.gguf_files import convert, write_gguf
 from tests.support.tiny_models import random_tokens, save_tiny_model
@@ -19,6 +21,7 @@ from tokenmill.backends.step import SamplingParams
 from tokenmill.engine.engine import Engine, EngineOptions
 from tokenmill.engine.request import Request
 from tokenmill.models import quantized_copy
+from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.quantized_copy import QuantizedCopy, would_pay
 
 REQUESTS = [
@@ -59,6 +62,22 @@ def test_it_drafts_from_the_models_own_pages_windows_and_states(tmp_path, family
     assert drafted == answers(REQUESTS, load(folder, "cpu"))[0]
     assert 60 < stats.accepted_tokens < stats.drafted_tokens
     assert not caplog.records
+
+
+def test_it_has_the_tables_of_an_adapter_that_has_grown_them(tiny_model, tmp_path):
+    table = open_checkpoint(tiny_model).load("model.embed_tokens.weight").dequantize()
+    grown = {
+        f"{name}.weight": torch.cat([table, table[:3]]) for name in ("embed_tokens", "lm_head")
+    }
+    shapes = {"layers.0.self_attn.o_proj": (table.shape[1],) * 2}
+    write_adapter(tmp_path, random_factors(shapes) | grown, lora_alpha=0.01)
+    with LLM(tmp_path, base_model=str(tiny_model), kv_cache_tokens=1024) as llm:
+        assert settled(llm).is_ready
+        with always_drafting():
+            llm.generate(
+                prompt_token_ids=[5, len(table) + 2], temperature=0, min_tokens=30, max_tokens=30
+            )
+        assert llm._service.engine.stats().accepted_tokens > 10
 
 
 def test_it_is_the_default_and_drafts_under_a_schema(tiny, tiny_model):

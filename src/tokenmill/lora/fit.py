@@ -169,10 +169,11 @@ class Fit:
             if is_trained:
                 differs = _differ(own, theirs).any(dim=1)
             else:
-                # The trainer's copy of the base may be in 16 bits, and ours in fewer.
+                # The trainer's copy of the base may be in 16 bits, and ours in fewer, whose steps
+                # follow the largest number.
                 bits = info.format.bits if info.format and info.format.levels != "fp8" else 9
-                allowed = 3 * 2.0**-bits * theirs.norm(dim=1) + 1e-4
-                differs = (own - theirs).norm(dim=1) > allowed
+                allowed = 3 * 2.0**-bits * theirs.abs().amax(dim=1) + 1e-5
+                differs = (own - theirs).abs().amax(dim=1) > allowed
             found += (first + differs.nonzero().flatten()).tolist()
             if len(found) > most:
                 return None
