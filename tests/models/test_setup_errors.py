@@ -175,7 +175,7 @@ def test_a_gpus_slots_for_adapters_count_with_the_weights(tmp_path):
     card.free_bytes = lambda: 2_000_000
     architecture = read_architecture(checkpoint.config)
     check_room(architecture, checkpoint, card, ModelOptions())
-    with pytest.raises(SetupError, match=r"with 4\.3 MB of slots .* lower TOKENMILL_MAX_LORAS"):
+    with pytest.raises(SetupError, match=r"with 5\.8 MB of slots .* lower TOKENMILL_MAX_LORAS"):
         check_room(architecture, checkpoint, card, ModelOptions(BackendOptions(max_loras=8)))
 
 
