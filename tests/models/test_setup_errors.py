@@ -15,6 +15,7 @@ from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import open_checkpoint
+from tokenmill.models.fallback.plan import make_plan
 from tokenmill.models.loader import ModelOptions, check_config
 from tokenmill.models.memory import check_room
 from tokenmill.models.tuned import load_tuned
@@ -204,3 +205,10 @@ def test_room_is_checked_again_on_the_back_end_that_takes_over(tmp_path, monkeyp
     with pytest.raises(SetupError, match="too large"):
         load_tuned(read_architecture(checkpoint.config), checkpoint, faulty, ModelOptions())
     assert "A kernel is wrong." in caplog.text
+
+
+def test_a_class_that_transformers_ships_under_another_spelling_needs_no_remote_code():
+    """Kimi K2.5's is `Kimi_K25ForConditionalGeneration` there."""
+    offered = {"AutoModelForCausalLM": "modeling_kimi_k25.KimiK25ForConditionalGeneration"}
+    plan = make_plan({"model_type": "kimi_k25", "auto_map": offered}, ModelOptions(), "a test")
+    assert plan.model_class.__name__ != "KimiK25ForConditionalGeneration"

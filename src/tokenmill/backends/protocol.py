@@ -355,10 +355,13 @@ class HiddenStates(Protocol):
 
 
 class Stack(Protocol):
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor | None = None, gate: Activation | None = None
+    ) -> Tensor:
         """Gives `[n * k, out]`: each of `[n, k]` ids' row of `x`, times the matrix that it names.
 
         `x` has `n` or `n * k` rows. With a weight for each id it gives the `n` weighted sums.
+        With `gate`, a product is `gate(its first half) * its second half`.
         """
 
 
@@ -387,13 +390,8 @@ class Eager(Protocol):
     def lookup(self, embedding: Embedding) -> Linear:
         """From `[n]` ids to their rows, for an embedding with no positions and no given part."""
 
-    def stack(
-        self, weights: Iterable[AnyWeight], count: int, gate: Activation | None = None
-    ) -> Stack:
-        """Takes one matrix at a time. All have the shape and format of the first.
-
-        With `gate`, a product is `gate(its first half) * its second half`.
-        """
+    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
+        """Takes one matrix at a time. All have the shape and format of the first."""
 
     def attention(self, specs: Sequence[AttentionSpec]) -> PagedLayers | None:
         """Each takes all the rows of the running step. None leaves attention to torch."""

@@ -17,7 +17,7 @@ from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.attention import AttentionLayers
 from tokenmill.backends.cpu.launcher import Arguments, Launcher
-from tokenmill.backends.cpu.linear import PackedLinear, pack_linear
+from tokenmill.backends.cpu.linear import activation_fields, pack_linear
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.program import Buffers, assemble, to_segments
 from tokenmill.backends.cpu.runtime import Runtime, require
@@ -93,34 +93,25 @@ class CpuEager:
 
         return look_up
 
-    def stack(
-        self, weights: Iterable[AnyWeight], count: int, gate: Activation | None = None
-    ) -> Stack:
-        def pack(weight: AnyWeight) -> PackedLinear:
-            if not gate:
-                return pack_linear(runtime, self._path, weight)
-            half = weight.shape[0] // 2
-            gates, ups = (weight.rows(range(first, first + half)) for first in (0, half))
-            return pack_linear(runtime, self._path, gates, ups, activation=gate)
-
+    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
         runtime = self._runtime
-        packed = [*map(pack, weights)]
+        packed = [pack_linear(runtime, self._path, each) for each in weights]
         matrices = (c_void_p * count)(*(each.address for each in packed))
         prepare = runtime.function("prepare_stack", c_bool, c_void_p, c_int32, c_int32)
         require(prepare(matrices, count, _MAX_CHOICES))
-        types = c_void_p, c_int32, *[c_void_p] * 4, *[c_int32] * 3
+        types = c_void_p, c_int32, *[c_void_p] * 4, *[c_int32] * 4
         run = runtime.function("multiply_stack", None, *types)
-        width, out_width = packed[0].num_inputs, packed[0].num_outputs
+        width, num_outputs = packed[0].num_inputs, packed[0].num_outputs
 
-        def multiply(x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        def multiply(
+            x: Tensor, ids: Tensor, weights: Tensor | None = None, gate: Activation | None = None
+        ) -> Tensor:
             (num_rows, top_k), rows = ids.shape, x.float().contiguous()
             per_row, per_sum = top_k if len(x) == num_rows else 1, 1 if weights is None else top_k
             if x.shape != (num_rows * top_k // per_row, width):
                 raise ValueError(f"{ids.shape} matrices of {width} columns were given {x.shape}.")
-            out, ids = (
-                rows.new_empty((num_rows * top_k // per_sum, out_width)),
-                ids.contiguous().long(),
-            )
+            out_width, ids = num_outputs // (2 if gate else 1), ids.long().contiguous()
+            out = rows.new_empty((num_rows * top_k // per_sum, out_width))
             shares = None if weights is None else weights.view_as(ids).float().contiguous()
             total, most = num_rows * top_k, _MAX_CHOICES - _MAX_CHOICES % top_k
             for first in range(0, total, most):
@@ -130,7 +121,8 @@ class CpuEager:
                     None if shares is None else shares.data_ptr() + 4 * first,
                     out.data_ptr() + 4 * out_width * (first // per_sum),
                 )
-                run(matrices, count, *addresses, min(most, total - first), per_row, per_sum)
+                sizes = min(most, total - first), per_row, per_sum
+                run(matrices, count, *addresses, *sizes, activation_fields(gate)[0])
             return out.to(x.dtype)
 
         return multiply

@@ -16,7 +16,7 @@ from tokenmill.backends.cuda.kernels.rowwise import activate, reorder
 from tokenmill.backends.cuda.records import NONE, ROW, Step, words_in
 from tokenmill.backends.cuda.trials import RowwiseTrial, Trial
 from tokenmill.backends.protocol import Activation, AttentionSpec, Embedding, Linear, Stack
-from tokenmill.backends.reference.rows import ACTIVATIONS
+from tokenmill.backends.reference.rows import activate as activate_in_torch
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import Batch, SamplingMetadata, Token
 from tokenmill.weights.weight import AnyWeight
@@ -29,13 +29,14 @@ class _Stack:
     device: Device
     weight: DeviceWeight
     count: int
-    gate: Activation | None
     batch_invariant: bool
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor | None = None, gate: Activation | None = None
+    ) -> Tensor:
         device, weight = self.device, self.weight
         if not len(x):
-            return x.new_empty(0, weight.width // (2 if self.gate else 1))
+            return x.new_empty(0, weight.width // (2 if gate else 1))
         # As one column, a row's ids need not be distinct.
         choices = ids.reshape(-1, 1).clamp(0, self.count - 1).int()
         rows, out = x.to(device.card.dtype).contiguous(), device.empty(len(choices), weight.width)
@@ -43,19 +44,21 @@ class _Stack:
             rows = reorder(device, rows, weight.orders, choices)
         groups, per_row = group(device, choices, self.count), len(out) // len(rows)
         grouped_matmul(device, out, rows, per_row, weight, groups, self.batch_invariant)
-        if self.gate:
-            out = activate(device, out, self.gate, gated=True)
+        if gate:
+            out = activate(device, out, gate, gated=True)
         if weights is not None:
             out = weighted_sum(device, out, weights.float().contiguous())
         return out.to(x.dtype)
 
     def trial(self) -> Trial:
+        gate: Activation | None = None if self.weight.width % 2 else "silu"
+
         def ids_for(x: Tensor) -> Tensor:
             choices = torch.arange(len(x) * _TRIAL_CHOICES, device=x.device)
             return (choices * 5 // 3 % self.count).view(len(x), -1)
 
         def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
-            return [replace(self, device=device)(x, ids := ids_for(x), 1 + ids % 3)]
+            return [replace(self, device=device)(x, ids := ids_for(x), 1 + ids % 3, gate)]
 
         def expect(x: Tensor, batch: Batch) -> list[Tensor]:
             ids = ids_for(x)
@@ -63,13 +66,12 @@ class _Stack:
             for index in ids.unique().tolist():
                 rows, ranks = torch.where(ids == index)
                 out[rows, ranks] = self.weight.matrix(index).multiply_in_float32(x[rows])
-            if self.gate:
-                gates, ups = out.chunk(2, dim=2)
-                out = ACTIVATIONS[self.gate](gates) * ups
+            if gate:
+                out = activate_in_torch(gate, *out.chunk(2, dim=2))
             return [(out * (1 + ids % 3)[..., None]).sum(dim=1)]
 
-        name, variant = f"the stack of {self.count} matrices", (self.weight.variant, self.gate)
-        return RowwiseTrial(name, variant, self.weight.depth, launch, expect)
+        name = f"the stack of {self.count} matrices"
+        return RowwiseTrial(name, self.weight.variant, self.weight.depth, launch, expect)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,15 +99,13 @@ class CudaEager:
 
         return look_up
 
-    def stack(
-        self, weights: Iterable[AnyWeight], count: int, gate: Activation | None = None
-    ) -> Stack:
+    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
         stack = None
         for index, weight in enumerate(weights):
             stack = stack or DeviceWeight.like(self.device, weight, weight.shape[0], count)
             stack.load(self.device, index * stack.width, weight)
         assert stack
-        layer = _Stack(self.device, stack, count, gate, self.batch_invariant)
+        layer = _Stack(self.device, stack, count, self.batch_invariant)
         self.add_trial(layer.trial())
         return layer
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.backends.protocol import Activation, AttentionSpec, Embedding, Linear, Stack
-from tokenmill.backends.reference.rows import Dense, Matrix
+from tokenmill.backends.reference.rows import Matrix, activate
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.step import Batch, SamplingMetadata, Token
 from tokenmill.weights.weight import AnyWeight
@@ -29,17 +29,19 @@ class ReferenceEager:
     def lookup(self, embedding: Embedding) -> Linear:
         return lambda ids: embedding(SimpleNamespace(token_ids=ids))
 
-    def stack(
-        self, weights: Iterable[AnyWeight], count: int, gate: Activation | None = None
-    ) -> Stack:
-        layers = [Dense([Matrix(each, self.device)], 0.0, gate, bool(gate)) for each in weights]
+    def stack(self, weights: Iterable[AnyWeight], count: int) -> Stack:
+        matrices = [Matrix(each, self.device) for each in weights]
 
-        def multiply(x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        def multiply(
+            x: Tensor, ids: Tensor, weights: Tensor | None = None, gate: Activation | None = None
+        ) -> Tensor:
             chosen = ids.flatten()
-            out = x.new_zeros(len(chosen), layers[0](x[:0]).shape[1], dtype=torch.float32)
+            out = x.new_zeros(len(chosen), len(matrices[0]), dtype=torch.float32)
             for index in chosen.unique().tolist():
                 (choices,) = torch.where(chosen == index)
-                out[choices] = layers[index](x[choices // (len(chosen) // len(x))])
+                out[choices] = matrices[index](x[choices // (len(chosen) // len(x))])
+            if gate:
+                out = activate(gate, *out.chunk(2, dim=1))
             if weights is not None:
                 out = (out.unflatten(0, ids.shape) * weights[..., None]).sum(dim=1)
             return out.to(x.dtype)

@@ -23,8 +23,6 @@ class Stacks(NamedTuple):
     views: Mapping[str, Callable[[Tensor], Tensor]]
     """From each parameter, by its name in the layer, to `[count, out, in]`."""
     forward: Callable[..., Any]
-    gate: Activation | None = None
-    """The activation between the halves of `gate_up_proj`, if a back end can apply it."""
 
 
 def activation_of(layer: Any) -> Activation | None:
@@ -46,7 +44,7 @@ def find_stacks(layer: Any) -> Stacks | None:
         views = dict.fromkeys(names, flipped if layer.is_transposed else same)
         is_usual = layer.has_gate and layer._apply_gate.__name__ == "_default_apply_gate"
         gate = activation_of(layer) if is_usual and not layer.has_bias else None
-        return Stacks(views, partial(_experts, is_gated=bool(gate)), gate)
+        return Stacks(views, partial(_experts, gate=gate))
     match type(layer).__name__:
         case "Llama4TextMoe":
             names = "experts.gate_up_proj", "experts.down_proj"
@@ -61,19 +59,29 @@ def find_stacks(layer: Any) -> Stacks | None:
 
 
 def _experts(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, is_gated: bool
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    gate: Activation | None,
 ) -> Any:
+    """`gate` is its activation, if the kernels can apply that."""
+    add_adapters = getattr(self, "add_adapters", None)
+
     def project(name: str, x: Tensor) -> Any:
         out = getattr(self, name).kernel(x, top_k_index)
-        if add_adapters := getattr(self, "add_adapters", None):
+        if add_adapters:
             add_adapters(name, x, top_k_index, out)
         return out + getattr(self, f"{name}_bias")[top_k_index.flatten()] if self.has_bias else out
 
-    inner = project("gate_up_proj" if self.has_gate else "up_proj", hidden_states)
-    if not is_gated:
-        inner = self._apply_gate(inner) if self.has_gate else self.act_fn(inner)
+    if gate and not add_adapters:
+        inner = self.gate_up_proj.kernel(hidden_states, top_k_index, gate=gate)
+    elif self.has_gate:
+        inner = self._apply_gate(project("gate_up_proj", hidden_states))
+    else:
+        inner = self.act_fn(project("up_proj", hidden_states))
     has_norm = getattr(self, "has_post_expert_norm", False)
-    if not (has_norm or self.has_bias):
+    if not (has_norm or self.has_bias or add_adapters):
         return self.down_proj.kernel(inner, top_k_index, top_k_weights)
     results = project("down_proj", inner)
     if has_norm:

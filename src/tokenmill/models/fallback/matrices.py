@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from tokenmill.backends.protocol import Activation, Backend
+from tokenmill.backends.protocol import Backend
 from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.loading.source import format_at_load
 from tokenmill.weights.quantized import QuantizedFormat
@@ -28,7 +28,6 @@ class Matrix:
     weight: Tensor
     """As `[out, in]`, or `[count, out, in]`."""
     role: Literal["linear", "router", "table", "stack"]
-    gate: Activation | None = None
 
 
 Formats = dict[Matrix, WeightFormat]
@@ -39,15 +38,15 @@ def find_matrices(module: Any) -> list[Matrix]:
     found: dict[int, Matrix] = {}
     head = module.get_output_embeddings()
 
-    def add(name: str, role: Any, view: Any = lambda each: each, gate: Any = None) -> None:
+    def add(name: str, role: Any, view: Any = lambda each: each) -> None:
         weight = module.get_parameter(name)
-        found.setdefault(id(weight), Matrix(name, view(weight), role, gate))
+        found.setdefault(id(weight), Matrix(name, view(weight), role))
 
     for path, layer in text_layers(module):
         name, weight = f"{path}.weight", layer._parameters.get("weight")
         if stacks := find_stacks(layer):
             for own, view in stacks.views.items():
-                add(f"{path}.{own}", "stack", view, stacks.gate if own == "gate_up_proj" else None)
+                add(f"{path}.{own}", "stack", view)
         elif weight is None or weight.dim() != 2:
             continue
         elif layer is head or (isinstance(layer, nn.Embedding) and not _SMALL_TABLE.search(path)):

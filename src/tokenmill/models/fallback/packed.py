@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tokenmill.backends.machine import return_freed_memory
-from tokenmill.backends.protocol import Backend, Eager, Linear, Stack
-from tokenmill.backends.reference.rows import ACTIVATIONS
+from tokenmill.backends.protocol import Activation, Backend, Eager, Linear, Stack
+from tokenmill.backends.reference.rows import activate
 from tokenmill.errors import SetupError
 from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.fallback.matrices import Formats, Matrix, is_plain_linear, text_layers
@@ -148,14 +148,13 @@ def _stack(matrix: Matrix, read: Callable[[Any], Iterator[list[AnyWeight]]], eag
     first = next(read(stored))
     if len(first) > 1 and (len(join_runs(first)) > 1 or _is_shuffled(first[0])):
         parts = torch.split(stored, [each.shape[0] for each in first], dim=1)
-        stacks = [_stack(replace(matrix, weight=each, gate=None), read, eager) for each in parts]
+        stacks = [_stack(replace(matrix, weight=each), read, eager) for each in parts]
 
-        def side_by_side(x: Tensor, ids: Tensor, weights: Tensor | None = None) -> Tensor:
+        def side_by_side(
+            x: Tensor, ids: Tensor, weights: Tensor | None = None, gate: Activation | None = None
+        ) -> Tensor:
             out = torch.cat([each(x, ids, weights) for each in stacks], dim=1)
-            if not matrix.gate:
-                return out
-            gates, ups = out.chunk(2, dim=1)
-            return ACTIVATIONS[matrix.gate](gates) * ups
+            return activate(gate, *out.chunk(2, dim=1)) if gate else out
 
         return side_by_side
 
@@ -168,7 +167,7 @@ def _stack(matrix: Matrix, read: Callable[[Any], Iterator[list[AnyWeight]]], eag
             )
         return weight
 
-    return eager.stack(map(joined, read(stored)), len(stored), matrix.gate)
+    return eager.stack(map(joined, read(stored)), len(stored))
 
 
 def _is_shuffled(weight: AnyWeight) -> bool:

@@ -1,4 +1,5 @@
 // A stack of matrices, of which the caller has chosen some for each row: experts with no router.
+#include "activation.h"
 #include "matrix.h"
 
 // Fewer choices than this are not worth handing to another thread.
@@ -11,7 +12,7 @@ typedef struct {
     const float *x, *weights;
     float *out;
     const int64_t *ids;
-    int count, num_choices, choices_per_row, choices_per_sum, num_tasks;
+    int count, num_choices, choices_per_row, choices_per_sum, gate, num_tasks;
     // For each matrix. A product is filled in only if its size is not 0.
     int32_t *sizes;
     Op *products;
@@ -49,7 +50,7 @@ static void scatter(const void *work, int task, int thread) {
 
 static void collect(const void *work, int task, int thread) {
     const Chosen *chosen = work;
-    int64_t width = chosen->first->num_outputs;
+    int64_t width = chosen->first->num_outputs / (chosen->gate ? 2 : 1);
     int top_k = chosen->choices_per_sum, num_rows = chosen->num_choices / top_k;
     int end = share_start(num_rows, task + 1, chosen->num_tasks);
     for (int row = share_start(num_rows, task, chosen->num_tasks); row < end; row++) {
@@ -57,6 +58,8 @@ static void collect(const void *work, int task, int thread) {
         for (int at = row * top_k; at < (row + 1) * top_k; at++) {
             if (chosen->places[at] < 0) continue;
             float *y = row_of(chosen->products[chosen->ids[at]].out, chosen->places[at]);
+            for (int i = 0; chosen->gate && i < width; i += LANES)
+                store(y + i, activate(chosen->gate, load(y + i)) * load(y + width + i));
             float *to = sum ? sum : y;
             for (int i = 0; chosen->weights && i < width; i += LANES) {
                 Floats before = sum ? load(sum + i) : splat(0);
@@ -72,11 +75,12 @@ static void collect(const void *work, int task, int thread) {
 EXPORT void tokenmill_multiply_stack(const Runtime *runtime, const Matrix *const *matrices,
                                      int count, const float *x, const int64_t *ids,
                                      const float *weights, float *out, int num_choices,
-                                     int choices_per_row, int choices_per_sum) {
+                                     int choices_per_row, int choices_per_sum, int gate) {
     unsigned mode = flush_denormals();
     char *unused = runtime->workspace;
     Chosen chosen = {runtime, *matrices, x, weights, out, ids, count, num_choices, choices_per_row};
     chosen.choices_per_sum = choices_per_sum;
+    chosen.gate = gate;
     chosen.num_tasks = MIN(ceil_div(num_choices, MIN_TASK_CHOICES), 8 * runtime->num_threads);
     chosen.sizes = memset(take(&unused, count * sizeof(int32_t)), 0, count * sizeof(int32_t));
     chosen.products = take(&unused, count * sizeof(Op));
