@@ -57,6 +57,11 @@ class ListingBackend(ReferenceBackend):
     def experts(self, spec, experts):
         return self._layer("experts", spec, experts)
 
+    def lora_experts(self, layer, router, spec):
+        adapted = self._layer("lora_experts", layer, router, spec)
+        adapted.router = self._layer("lora", None, router)
+        return adapted
+
     def head(self, weight, soft_cap=None):
         return self._layer("head", weight, soft_cap)
 

@@ -30,6 +30,7 @@ class Probe:
             x = backend.collective(lambda _: self._input, embed(step), width)
             return backend.logit_rows(backend.collective(keep, layers(x, step), 1), step)
 
+        self._layers = layers  # They own what their slots point to.
         self._launch = backend.compile(forward, num_pages, 4096, **pools)
 
     def __call__(self, x, spans=None, page_table=((0,),), **fields):

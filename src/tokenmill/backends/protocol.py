@@ -70,6 +70,13 @@ class BackendOptions:
     max_loras: int = 0
     """Slots for adapters. With none, the decoder never calls `Backend.lora`."""
     max_lora_rank: int = 128
+    max_expert_lora_rank: int | None = None
+    """A lower limit for experts, whose slots are large. It may be 0."""
+
+    @property
+    def expert_lora_rank(self) -> int:
+        own = self.max_expert_lora_rank
+        return self.max_lora_rank if own is None else min(own, self.max_lora_rank)
 
     @property
     def device(self) -> torch.device:
@@ -345,6 +352,15 @@ class LoraEmbedding(LoraSlots, Protocol):
     def __call__(self, step: Step) -> Tensor: ...
 
 
+class LoraExperts(LoraSlots, Protocol):
+    """Its parts are each expert's `matrices` in turn. Neither they nor the router have gains."""
+
+    @property
+    def router(self) -> LoraSlots: ...
+
+    def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor: ...
+
+
 class HiddenStates(Protocol):
     """A row of numbers for each position, in the pages of the cache and rounded to 16 bits."""
 
@@ -450,6 +466,9 @@ class Backend(Protocol):
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         """Takes one expert at a time. All have the shapes and formats of the first."""
+
+    def lora_experts(self, layer: Experts, router: LoraSpec, spec: LoraSpec) -> LoraExperts:
+        """Takes the place of a result of `experts`. `spec` has the widths of one expert."""
 
     def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
         """The output layer, with float32 results."""

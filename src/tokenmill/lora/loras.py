@@ -51,6 +51,8 @@ class LoraOptions:
     """The memory for all loaded adapters. None takes a quarter of what is free."""
     memory_share: float = 1.0
     """This server's share of the free memory, where replicas share a machine."""
+    max_expert_rank: int | None = None
+    """A lower limit for experts."""
     own_templates: bool = True
     """Whether an adapter in `folder` gets the chat template that it was saved with."""
 
@@ -226,6 +228,16 @@ class Loras:
             raise LoraError(
                 f"{reason}, so it cannot share this model with other adapters. Serve it as the "
                 "model: give its folder as TOKENMILL_MODEL."
+            )
+        on_experts = (e.factors for name, e in fit.changes.items() if ".experts." in name)
+        rank, room = (
+            max((e.rank for e in on_experts if e), default=0),
+            self._options.max_expert_rank,
+        )
+        if room is not None and rank > room:
+            raise LoraError(
+                f"has rank {rank} on experts, and the GPU has room for the rank {room} of the "
+                "adapters that it started with. Install it in TOKENMILL_LORA_DIR, and restart."
             )
         return fit
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from pathlib import Path
@@ -243,6 +243,15 @@ class SavedAdapter:
 
 def _under_two_names(module: str) -> LoraError:
     return LoraError(f"holds {quoted(module)} under two names. Save one adapter in each folder.")
+
+
+def rank_on_experts(folder: Path) -> int:
+    """No lower than any expert's. It is 0 for an adapter that has none, or that cannot be read."""
+    with suppress(LoraError):
+        saved = SavedAdapter(folder)
+        if any(".experts." in key for key in saved.keys):
+            return max([saved.config.r, *saved.config.rank_pattern.values()])
+    return 0
 
 
 def _by_expert(name: str, factors: Factors, base: Base) -> Iterator[tuple[str, Factors]]:

@@ -46,7 +46,12 @@ def lora_slot_bytes(architecture: Architecture, options: ModelOptions) -> int:
     slices = architecture.sizes_on(Shard(0, options.tensor_parallel)).slices.values()
     per_rank = sum(len(e.rows) + len(e.columns) for e in slices if e.role == "projection")
     per_rank += 2 * (architecture.vocab_size // options.tensor_parallel + architecture.hidden_size)
-    return 2 * options.backend.max_loras * options.backend.max_lora_rank * per_rank
+    in_experts = sum(
+        (len(e.rows) + len(e.columns)) * e.copies for e in slices if e.role == "expert"
+    )
+    backend = options.backend
+    rank, expert_rank = (e + -e % 16 for e in (backend.max_lora_rank, backend.expert_lora_rank))
+    return 2 * backend.max_loras * (rank * per_rank + expert_rank * in_experts)
 
 
 def tuned_bytes(

@@ -72,7 +72,7 @@ class Service:
             from tokenmill.runtime.draft import load_draft, with_draft_head
             from tokenmill.runtime.pooling import load_poolers
 
-            options = model_options(settings, files.adapter is not None)
+            options = model_options(settings, files.adapter)
             self.poolers: list[ServedPooler] = []
             # These go first, so that the cache is sized for the memory that they leave.
             for pooler in load_poolers(folder, files, settings, options, max_queue):
@@ -112,6 +112,7 @@ class Service:
                 settings.allow_remote_loras,
                 media,
                 memory_share=memory_share,
+                max_expert_rank=options.backend.max_expert_lora_rank,
                 own_templates=settings.chat_template is None,
             )
             self.loras = Loras(model, lora, files.weights, self.tokenizer, adapter)
@@ -243,14 +244,25 @@ def backend_options(settings: Settings, max_loras: int = 0) -> "BackendOptions":
     return _fill(BackendOptions, settings, name=settings.backend, max_loras=max_loras)
 
 
-def model_options(settings: Settings, is_adapter: bool = False) -> "ModelOptions":
+def model_options(settings: Settings, adapter: Path | None = None) -> "ModelOptions":
+    """`adapter` is the one that is served as the model."""
+    from tokenmill.lora.directory import installed_names
+    from tokenmill.lora.saved import rank_on_experts
     from tokenmill.models.options import ModelOptions
 
-    # On a GPU, slots take memory and start-up time, so there are none without a use for them.
-    is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
-    is_on_gpu = settings.backend == "cuda" or backend_options(settings).device.type == "cuda"
-    num_slots = int(is_adapter) if is_on_gpu and not is_many else settings.max_loras
-    return _fill(ModelOptions, settings, backend=backend_options(settings, num_slots))
+    backend = backend_options(settings, settings.max_loras)
+    if settings.backend == "cuda" or backend.device.type == "cuda":
+        # There, slots take memory and start-up time, so there are none without a use for them.
+        installed = [settings.lora_dir / name for name in installed_names(settings.lora_dir)]
+        known = [adapter, *installed] if adapter else installed
+        rank = max(map(rank_on_experts, known), default=0)
+        is_many = settings.lora_dir.is_dir() or settings.allow_remote_loras
+        # A slot for experts can take gigabytes.
+        num_slots = (
+            backend.max_loras if is_many and not rank else min(backend.max_loras, len(known))
+        )
+        backend = replace(backend, max_loras=num_slots, max_expert_lora_rank=rank)
+    return _fill(ModelOptions, settings, backend=backend)
 
 
 def _check_lora_dir(folder: Path) -> None:

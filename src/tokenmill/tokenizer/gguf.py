@@ -28,6 +28,7 @@ _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _END_SPELLINGS = {
     *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|end|>", "<|return|>", "<|call|>"),
+    "[e~[",
 }
 """A file has room for three end tokens, and most name one. llama.cpp too goes by spelling."""
 

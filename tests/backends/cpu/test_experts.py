@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from tests.support.expert_adapters import with_adapters
 from tests.support.probes import Probe, cpu_backend, randn, weight_in
 from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.step import NO_SLOT
 
 WIDTH, HIDDEN, NUM_EXPERTS = 72, 45, 12
 
@@ -86,6 +89,38 @@ def test_experts_agree_and_a_row_never_depends_on_its_batch(path, name, formats,
     probe = probe_of(cpu_backend(path), spec, iter(experts))
     for start, count in [(0, 1), (9, 1), (1, 2), (100, 7), (30, 16), (200, 131)]:
         assert torch.equal(probe(x[start : start + count]), whole[start : start + count])
+
+
+@pytest.mark.parametrize(
+    ("formats", "tolerance"),
+    [(("float",) * 3, 1e-3), (("Q4_K", "Q6_K", "Q4_K"), 0.03), ((None, "float", "float"), 1e-3)],
+    ids=str,
+)
+def test_adapters_agree_and_a_row_depends_on_its_own_alone(path, formats, tolerance):
+    experts = experts_in([each or "float" for each in formats], has_biases=False)
+    experts = [each if formats[0] else replace(each, gate=None) for each in experts]
+
+    def runner(backend):
+        layer = with_adapters(backend, backend.experts(PLAIN, experts), experts, PLAIN.router)
+        probe = Probe(backend, WIDTH, lambda x, step: layer(x, x, step))
+
+        def run(x, *sequences):
+            counts, slots, scales = zip(*sequences, strict=True)
+            adapters = {"adapter_slots": np.int32(slots), "adapter_scales": np.float32(scales)}
+            return probe(x, [(0, n) for n in counts], [[0] * 4] * len(counts), **adapters)
+
+        return probe, run
+
+    sequences = [(40, 0, 1), (2, NO_SLOT, 1), (1, 1, 0.5), (3, 2, 1), (9, 1, -2), (4, 0, 0.3)]
+    x = rows(59)[:, WIDTH:].contiguous()
+    together = runner(cpu_backend(path, threads=1))[1](x, *sequences)
+    expected = runner(ReferenceBackend())[1](x, *sequences)
+    assert (together - expected).norm() < tolerance * expected.norm()
+    (plain, run), start = runner(cpu_backend(path)), 0
+    for count, slot, scale in sequences:
+        own = slice(start, start := start + count)
+        assert torch.equal(run(x[own], (count, slot, scale)), together[own])
+        assert torch.equal(plain(x[own]), together[own]) == (slot in (NO_SLOT, 2))
 
 
 def test_ties_go_to_the_lowest_experts_and_the_others_are_not_used(path):

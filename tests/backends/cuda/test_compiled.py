@@ -183,10 +183,9 @@ def test_one_compiled_kernel_serves_every_step_size(kernels, card):
         head_sizes = [each["HEAD_DIM"] for each in settings if not each.get("IS_PREFILL")]
         assert sorted(head_sizes) == sorted(spec.head_dim for spec in attention_specs(card))
     assert len(named(kernels, *_PASSES)) == 3
-    assert [each["spilled_bytes"] for each in named(kernels, "_route")] == [0, 0]
-    for name in ("_shrink", "_expand"):
-        (kernel,) = named(kernels, name)
-        assert kernel["spilled_bytes"] == 0, kernel
+    # Adapters are on a linear layer, a router, experts' two products, and the embedding.
+    for name, count in (("_route", 2), ("_shrink", 4), ("_expand", 5)):
+        assert [each["spilled_bytes"] for each in named(kernels, name)] == [0] * count
     for name, num_rules in {"_convolve": 3, "_recur": 2, "_normalize_and_gate": 2}.items():
         assert [each["spilled_bytes"] for each in named(kernels, name)] == [0] * num_rules
 

@@ -92,7 +92,7 @@ class Expert(ctypes.Structure):
 
 class Experts(ctypes.Structure):
     _fields_ = fields(
-        (c_void_p, "experts scales selection_bias"),
+        (c_void_p, "experts lora scales selection_bias"),
         (c_int32, "num_experts top_k renormalizes is_sigmoid num_groups top_groups activation"),
         (c_float, "alpha limit"),
     )

@@ -15,7 +15,7 @@ from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.attention import AttentionLayers, PagedAttention
 from tokenmill.backends.cpu.eager import CpuEager
 from tokenmill.backends.cpu.encoder import EncoderLauncher, PackedAttentions
-from tokenmill.backends.cpu.experts import pack_experts
+from tokenmill.backends.cpu.experts import RoutedExperts, pack_experts
 from tokenmill.backends.cpu.hidden_states import add_hidden_states
 from tokenmill.backends.cpu.launcher import Launcher
 from tokenmill.backends.cpu.linear import (
@@ -26,7 +26,7 @@ from tokenmill.backends.cpu.linear import (
     layout,
     pack_linear,
 )
-from tokenmill.backends.cpu.lora import LoraProjection, LoraTokenEmbedding
+from tokenmill.backends.cpu.lora import LoraProjection, LoraRoutedExperts, LoraTokenEmbedding
 from tokenmill.backends.cpu.paths import KernelPath, runnable_paths
 from tokenmill.backends.cpu.pools import Pool
 from tokenmill.backends.cpu.program import assemble
@@ -51,6 +51,7 @@ from tokenmill.backends.protocol import (
     Layout,
     Linear,
     LoraEmbedding,
+    LoraExperts,
     LoraLinear,
     LoraSpec,
     Norm,
@@ -168,6 +169,10 @@ class CpuBackend:
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         return pack_experts(self._runtime, self._path, spec, experts)
+
+    def lora_experts(self, layer: Experts, router: LoraSpec, spec: LoraSpec) -> LoraExperts:
+        assert isinstance(layer, RoutedExperts)
+        return LoraRoutedExperts(self._runtime, layer, router, spec)
 
     def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
         return self._pack(weight, soft_cap=soft_cap, is_table=True)

@@ -1,22 +1,43 @@
 """A mixture of experts: a router, and an op that does all the rest."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
-from tokenmill.backends.cpu.linear import Matrix, activation_fields, can_gate, pack_linear
+from tokenmill.backends.cpu.linear import (
+    Matrix,
+    PackedLinear,
+    activation_fields,
+    can_gate,
+    pack_linear,
+)
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape
-from tokenmill.backends.protocol import Expert, Experts, ExpertsSpec
+from tokenmill.backends.protocol import Expert, ExpertsSpec
 from tokenmill.weights.weight import Weight
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedExperts:
+    address: int
+    width: int
+    router: PackedLinear
+
+    def __call__(self, x: Any, routed: Any, step: Tape) -> Any:
+        return self.mix(x, self.router(routed))
+
+    def mix(self, x: Any, logits: Any) -> Any:
+        x.check_width(self.width)
+        return x.tape.record(Kind.EXPERTS, self.address, x, x.like(self.width), second=logits)
 
 
 def pack_experts(
     runtime: Runtime, path: KernelPath, spec: ExpertsSpec, experts: Iterable[Expert]
-) -> Experts:
+) -> RoutedExperts:
     pack = partial(pack_linear, runtime, path)
 
     def pack_expert(expert: Expert) -> abi.Expert:
@@ -49,11 +70,6 @@ def pack_experts(
         top_groups=spec.top_groups,
     )
     layer.activation, layer.alpha, layer.limit = activation_fields(spec.activation)
-    address, width = runtime.keep(layer), Matrix.from_address(packed[0].down).num_outputs
-
-    def mix(x: Any, router_input: Any, tape: Tape) -> Any:
-        x.check_width(width)
-        logits = router(router_input)
-        return tape.record(Kind.EXPERTS, address, x, x.like(width), second=logits)
-
-    return mix
+    return RoutedExperts(
+        runtime.keep(layer), Matrix.from_address(packed[0].down).num_outputs, router
+    )

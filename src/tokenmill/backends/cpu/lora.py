@@ -1,4 +1,4 @@
-"""LoRA on a linear layer and on the embedding. kernels/lora.c has the layout of the factors."""
+"""LoRA on a linear layer, experts and the embedding. kernels/lora.c has the factors' layout."""
 
 import ctypes
 import mmap
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 
 from tokenmill.backends.cpu import abi
 from tokenmill.backends.cpu.abi import Kind
+from tokenmill.backends.cpu.experts import RoutedExperts
 from tokenmill.backends.cpu.linear import TokenEmbedding
 from tokenmill.backends.cpu.projection import Projection
 from tokenmill.backends.cpu.runtime import Runtime
@@ -111,15 +112,71 @@ class LoraTokenEmbedding(Slots):
         return PreparedTable(abi.LoraTable(a.data_ptr(), b.data_ptr(), len(b)), (a, b))
 
 
-class LoraProjection(Slots):
-    def __init__(self, runtime: Runtime, base: Projection, spec: LoraSpec) -> None:
+class _Part(NamedTuple):
+    start: int
+    """Its first column in a row of what adapters add."""
+    width: int
+    depth: int
+
+
+class _Factors(Slots):
+    """The slots that kernels/lora.c reads. The parts repeat for each of `count` matrices."""
+
+    def __init__(
+        self, runtime: Runtime, spec: LoraSpec, parts: Sequence[_Part], count: int = 1
+    ) -> None:
         super().__init__(runtime, spec)
-        self._base = base
-        self._starts = [0, base.up_start] if base.up_start else [0, *accumulate(spec.widths[:-1])]
+        self._parts = [*parts] * count
         # A product reads whole panels, from a start that need not be aligned.
-        self._width = self._starts[-1] + spec.widths[-1] + abi.ROW_ALIGN
-        layer = abi.Lora(self._slots, spec.num_slots, len(spec.widths), spec.max_rank)
+        self._width = parts[-1].start + parts[-1].width + abi.ROW_ALIGN
+        layer = abi.Lora(self._slots, spec.num_slots, len(parts), spec.max_rank)
         self._address = runtime.keep(layer)
+
+    def prepare(self, parts: Sequence[LoraFactors | None]) -> PreparedLora | None:
+        structures = (abi.LoraPart * len(self._parts))()
+        panels: list[NDArray[np.int16]] = []
+        places, terms, last_a = [], None, None
+        for part, factors, own in zip(structures, parts, self._parts, strict=True):
+            part.first_output, part.num_outputs = own.start, own.width
+            if factors is None:
+                continue
+            self._check_shapes(factors, own)
+            # The parts of one stored matrix have the same A.
+            if last_a is None or not last_a.equal(factors.a):
+                (a, steps), last_a, a_at = _rows_to_integers(factors.a), factors.a, len(panels)
+                panels.append(_in_panels(a))
+            b, part.scale = _to_integers(factors.b.numpy() * steps.astype(np.float64))
+            part.rank = abi.round_up(len(a), _PANEL)
+            places.append((part, a_at, len(panels)))
+            panels.append(_in_panels(b))
+            if factors.gains is not None:
+                terms = np.zeros((2, self._width), np.float32) if terms is None else terms
+                terms[:, own.start : own.start + own.width] = factors.gains, factors.shifts
+        if not panels:
+            return None
+        numbers = np.concatenate(panels, out=_arena.take(sum(map(len, panels)), self._address))
+        addresses = list(accumulate((each.nbytes for each in panels), initial=numbers.ctypes.data))
+        for part, a_at, b_at in places:
+            part.a, part.b = addresses[a_at], addresses[b_at]
+        if terms is not None:
+            structures[0].gains, structures[0].shifts = (each.ctypes.data for each in terms)
+        return PreparedLora(structures, numbers, terms)
+
+    def _check_shapes(self, factors: LoraFactors, part: _Part) -> None:
+        a, b, max_rank = tuple(factors.a.shape), tuple(factors.b.shape), self._spec.max_rank
+        if (a, b) != ((a[0], part.depth), (part.width, a[0])) or not 0 < a[0] <= max_rank:
+            raise ValueError(
+                f"Factors of {a} and {b} do not fit a layer of {(part.width, part.depth)} "
+                f"with ranks up to {max_rank}."
+            )
+
+
+class LoraProjection(_Factors):
+    def __init__(self, runtime: Runtime, base: Projection, spec: LoraSpec) -> None:
+        starts = [0, base.up_start] if base.up_start else [0, *accumulate(spec.widths[:-1])]
+        parts = [_Part(*each, base.num_inputs) for each in zip(starts, spec.widths, strict=True)]
+        super().__init__(runtime, spec, parts)
+        self._base = base
 
     def __call__(self, x: Any, step: Tape) -> Any:
         def add_adapters() -> Value:
@@ -127,49 +184,34 @@ class LoraProjection(Slots):
 
         return self._base(x, add_adapters)
 
-    def prepare(self, parts: Sequence[LoraFactors | None]) -> PreparedLora | None:
-        structures = (abi.LoraPart * len(self._starts))()
-        panels: list[NDArray[np.int16]] = []
-        terms = None
-        for part, factors, start, width in zip(
-            structures, parts, self._starts, self._spec.widths, strict=True
-        ):
-            part.first_output, part.num_outputs = start, width
-            if factors is not None:
-                a, b = factors.a.numpy(), factors.b.numpy()
-                self._check_shapes(a.shape, b.shape, width)
-                a, b, part.scale = _to_integers(a, b)
-                part.rank = abi.round_up(len(a), _PANEL)
-                panels += _in_panels(a), _in_panels(b)
-                if factors.gains is not None:
-                    terms = np.zeros((2, self._width), np.float32) if terms is None else terms
-                    terms[:, start : start + width] = factors.gains, factors.shifts
-        if not panels:
-            return None
-        numbers = np.concatenate(panels, out=_arena.take(sum(map(len, panels)), self._address))
-        addresses = accumulate((each.nbytes for each in panels), initial=numbers.ctypes.data)
-        for part in structures:
-            if part.rank:
-                part.a, part.b = next(addresses), next(addresses)
-        if terms is not None:
-            structures[0].gains, structures[0].shifts = (each.ctypes.data for each in terms)
-        return PreparedLora(structures, numbers, terms)
 
-    def _check_shapes(self, a: tuple[int, ...], b: tuple[int, ...], width: int) -> None:
-        rank, num_inputs, max_rank = a[0], self._base.num_inputs, self._spec.max_rank
-        if (a, b) != ((rank, num_inputs), (width, rank)) or not 0 < rank <= max_rank:
-            raise ValueError(
-                f"Factors of {a} and {b} do not fit a layer of {(width, num_inputs)} "
-                f"with ranks up to {max_rank}."
-            )
+class LoraRoutedExperts(_Factors):
+    def __init__(
+        self, runtime: Runtime, base: RoutedExperts, router: LoraSpec, spec: LoraSpec
+    ) -> None:
+        *into, width = spec.widths
+        up_start, layer = (
+            abi.round_up(into[0], abi.ROW_ALIGN),
+            abi.Experts.from_address(base.address),
+        )
+        parts = [_Part(nth * up_start, inner, width) for nth, inner in enumerate(into)]
+        super().__init__(runtime, spec, [*parts, _Part(0, width, into[0])], layer.num_experts)
+        self._base, layer.lora = base, self._address
+        self.router = LoraProjection(runtime, Projection({0: base.router}), router)
+
+    def __call__(self, x: Any, routed: Any, step: Tape) -> Any:
+        return self._base.mix(x, self.router(routed, step))
 
 
-def _to_integers(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], float]:
-    """Each row of A gives its own scale to its column of B, so that one scale serves both."""
-    steps = np.maximum(np.linalg.norm(a, axis=1), 1e-18) / _ROW_LENGTH
-    b = b * steps.astype(np.float64)
+def _rows_to_integers(a: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each row of A has its own step, which goes to its column of B, so one scale serves both."""
+    steps = np.maximum(np.linalg.norm(a.numpy(), axis=1), 1e-18) / _ROW_LENGTH
+    return np.rint(a.numpy() / steps[:, None]), steps
+
+
+def _to_integers(b: NDArray[Any]) -> tuple[NDArray[Any], float]:
     scale = max(float(np.linalg.norm(b, axis=1).max()), 1e-30) / _ROW_LENGTH
-    return np.rint(a / steps[:, None]), np.rint(b / scale), scale
+    return np.rint(b / scale), scale
 
 
 def _in_panels(matrix: NDArray[Any]) -> NDArray[np.int16]:

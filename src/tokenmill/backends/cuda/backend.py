@@ -30,7 +30,7 @@ from tokenmill.backends.cuda.layers import (
     Recurrent,
     TokenEmbedding,
 )
-from tokenmill.backends.cuda.lora import LoraDense, LoraTokenEmbedding
+from tokenmill.backends.cuda.lora import LoraDense, LoraRoutedExperts, LoraTokenEmbedding
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
@@ -50,6 +50,7 @@ from tokenmill.backends.protocol import (
     Layout,
     Linear,
     LoraEmbedding,
+    LoraExperts,
     LoraLinear,
     LoraSpec,
     Mamba2Spec,
@@ -156,6 +157,14 @@ class CudaBackend:
         layer = RoutedExperts.load(self._device, self._options, spec, experts)
         self._add(trials.of_experts(layer))
         return layer
+
+    def lora_experts(self, layer: Experts, router: LoraSpec, spec: LoraSpec) -> LoraExperts:
+        assert isinstance(layer, RoutedExperts)
+        adapted = LoraRoutedExperts.around(layer, router, spec)
+        self._add(trials.of_lora(adapted.router))
+        if spec.max_rank:
+            self._add(trials.of_lora_experts(adapted))
+        return adapted
 
     def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
         layer = Head(self._device, self._table(weight), soft_cap)

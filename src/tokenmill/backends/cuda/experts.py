@@ -1,6 +1,6 @@
 """A layer of experts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,11 +12,15 @@ from tokenmill.backends.cuda.device_weight import DeviceWeight
 from tokenmill.backends.cuda.kernels.experts import grouped_matmul, route, weighted_sum
 from tokenmill.backends.cuda.kernels.grouping import group
 from tokenmill.backends.cuda.kernels.rowwise import activate, downcast, reorder
+from tokenmill.backends.cuda.layers import Head
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.records import Groups, Step
 from tokenmill.backends.protocol import BackendOptions, Expert, ExpertsSpec
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Weight, can_join
+
+Adapt = Callable[[Tensor, Tensor], object]
+"""Adds to a product, given its input."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +28,7 @@ class RoutedExperts:
     device: Device
     spec: ExpertsSpec
     """The spec's tensors are on the device."""
-    router: Matrix
+    router: Head
     gate_and_up: tuple[DeviceWeight, ...]
     """Gate and up are one matrix for each expert if their formats allow, or else two."""
     down: DeviceWeight
@@ -45,7 +49,9 @@ class RoutedExperts:
             for (stack, first_row), (weight, bias) in zip(places, expert.matrices, strict=True):
                 stack.load(device, index * stack.width + first_row, weight)
                 stack.load_bias(device, index * stack.width + first_row, bias)
-        router = Matrix(device, options, _terms_of(spec.router, device.card.dtype))
+        router = Head(
+            device, Matrix(device, options, _terms_of(spec.router, device.card.dtype)), None
+        )
         spec = replace(
             spec,
             router=device.empty(count, 0),
@@ -57,13 +63,23 @@ class RoutedExperts:
         return cls(device, spec, router, tuple(into), down, is_gated, options.batch_invariant)
 
     def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
-        device, spec = self.device, self.spec
-        logits = self.router.multiply(device, routed, torch.float32)
-        choices, weights = route(device, spec, logits, step.tags)
+        logits = self.router.project(self.device, routed)
+        return self.mix(x, *route(self.device, self.spec, logits, step.tags))
+
+    def mix(
+        self, x: Tensor, choices: Tensor, weights: Tensor, adapt: Sequence[Adapt] = ()
+    ) -> Tensor:
+        """`adapt` has one for gate and up, and one for down."""
+        device, spec, x = self.device, self.spec, downcast(self.device, x)
         groups = group(device, choices, len(spec.router))
-        hidden = self._multiply(downcast(device, x), self.gate_and_up, choices, groups)
+        hidden = self._multiply(x, self.gate_and_up, choices, groups)
+        if adapt:
+            adapt[0](hidden, x)
         hidden = activate(device, hidden, spec.activation, self.is_gated)
-        return weighted_sum(device, self._multiply(hidden, (self.down,), choices, groups), weights)
+        results = self._multiply(hidden, (self.down,), choices, groups)
+        if adapt:
+            adapt[1](results, hidden)
+        return weighted_sum(device, results, weights)
 
     def _multiply(
         self, x: Tensor, stacks: tuple[DeviceWeight, ...], choices: Tensor, groups: Groups

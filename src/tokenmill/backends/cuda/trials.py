@@ -7,7 +7,7 @@ on the card, to check those very builds.
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -30,13 +30,15 @@ from tokenmill.backends.cuda.layers import (
     Recurrent,
     TokenEmbedding,
 )
-from tokenmill.backends.cuda.lora import LoraDense, LoraTokenEmbedding, Slots
+from tokenmill.backends.cuda.lora import LoraDense, LoraRoutedExperts, LoraTokenEmbedding, Slots
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import (
     Activation,
     ClampedSwiglu,
     LoraFactors,
+    LoraSlots,
+    LoraSpec,
     Norm,
     NormWeights,
     QkNormSpec,
@@ -168,8 +170,12 @@ def of_embedding(layer: TokenEmbedding) -> RowwiseTrial:
     )
 
 
-def of_experts(layer: RoutedExperts) -> Trial:
-    spec, router, stacks = layer.spec, layer.router, (*layer.gate_and_up, layer.down)
+def of_experts(
+    layer: RoutedExperts,
+    adapted: LoraRoutedExperts | None = None,
+    added: Callable[[Tensor, int, bool], Tensor | float] = lambda x, expert, is_down: 0.0,
+) -> RowwiseTrial:
+    spec, router, stacks = layer.spec, layer.router.matrix, (*layer.gate_and_up, layer.down)
     count, width = len(spec.router), layer.down.width
 
     def inputs_in(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -183,7 +189,10 @@ def of_experts(layer: RoutedExperts) -> Trial:
             rows, ranks = torch.where(chosen == index)
             *wide, down = (stack.matrix(index) for stack in stacks)
             hidden = torch.cat([each.multiply_in_float32(x[rows]) for each in wide], dim=1)
-            result = down.multiply_in_float32(_activate(hidden, spec.activation, layer.is_gated))
+            hidden = _activate(
+                hidden + added(x[rows], index, False), spec.activation, layer.is_gated
+            )
+            result = down.multiply_in_float32(hidden) + added(hidden, index, True)
             out[rows] += result * weights[rows, ranks, None]
         return [out.masked_fill(~(margins > _NEAR_TIE)[:, None], torch.nan)]
 
@@ -196,10 +205,30 @@ def of_experts(layer: RoutedExperts) -> Trial:
             (spec.num_groups, spec.top_groups, *(each is None for each in vectors)),
         ),
         max(width, router.depth),
-        lambda device, x, step: [replace(layer, device=device)(*inputs_in(x), step)],
+        lambda device, x, step: [replace(adapted or layer, device=device)(*inputs_in(x), step)],
         expect,
         needs=Needs(has_experts=True),
     )
+
+
+def of_lora_experts(layer: LoraRoutedExperts) -> Trial:
+    """The router's slot stays empty, since its rounding would tip choices. It has its own trial."""
+    both = layer.into, layer.down
+    made_up = cache(lambda: [_made_up(each) for each in both])
+
+    def factors(expert: int, is_down: bool) -> list[LoraFactors]:
+        return [LoraFactors(e.a, e.b.roll(expert, dims=0)) for e in made_up()[is_down]]
+
+    def added(x: Tensor, expert: int, is_down: bool) -> Tensor:
+        terms = [x @ each.a.to(x).T @ each.b.to(x).T for each in factors(expert, is_down)]
+        return _ADAPTER_SCALE * torch.cat(terms, dim=1)
+
+    def parts() -> list[LoraFactors]:
+        experts = range(len(layer.base.spec.router))
+        return [e for index in experts for e in factors(index, False) + factors(index, True)]
+
+    plain = of_experts(layer.base, layer, added)
+    return _adapted(replace(plain, name=f"{plain.name}, adapted"), layer, layer.into.spec, parts)
 
 
 def of_lora(layer: LoraDense) -> Trial:
@@ -215,7 +244,9 @@ def of_lora(layer: LoraDense) -> Trial:
     def expect(x: Tensor, batch: Batch) -> list[Tensor]:
         x = x[: len(batch.logit_rows)] if is_head else x
         y = matrix.multiply_in_float32(x)[:, : matrix.num_outputs]
-        for own, part in zip(y.split(list(layer.spec.widths), dim=1), _made_up(layer), strict=True):
+        # A router's second term has no part.
+        parts = y[:, : sum(layer.spec.widths)].split(list(layer.spec.widths), dim=1)
+        for own, part in zip(parts, _made_up(layer), strict=True):
             a, b, gains, shifts = (each.to(x) for each in part if each is not None)
             own += _ADAPTER_SCALE * (x @ a.T @ b.T + gains * own + shifts)
         if isinstance(base, Head):
@@ -224,9 +255,8 @@ def of_lora(layer: LoraDense) -> Trial:
 
     name = f"the adapted linear layer from {matrix.depth} to {matrix.width}"
     ending = base.soft_cap if isinstance(base, Head) else (base.activation, base.gated)
-    return _adapted(
-        RowwiseTrial(name, (matrix.variant, ending), matrix.depth, launch, expect), layer
-    )
+    trial = RowwiseTrial(name, (matrix.variant, ending), matrix.depth, launch, expect)
+    return _adapted(trial, layer, layer.spec, partial(_made_up, layer))
 
 
 def of_lora_embedding(layer: LoraTokenEmbedding) -> Trial:
@@ -242,14 +272,13 @@ def of_lora_embedding(layer: LoraTokenEmbedding) -> Trial:
     def launch(device: Device, x: Tensor, step: Step) -> list[Tensor]:
         return [replace(layer, device=device)(step)]
 
-    return _adapted(
-        replace(plain, name=f"{plain.name}, adapted", launch=launch, expect=expect), layer
-    )
+    trial = replace(plain, name=f"{plain.name}, adapted", launch=launch, expect=expect)
+    return _adapted(trial, layer, layer.spec, partial(_made_up, layer))
 
 
 def _made_up(layer: Slots[Any]) -> list[LoraFactors]:
     randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    parts, is_linear = [], isinstance(layer, LoraDense)
+    parts, is_linear = [], not isinstance(layer, LoraTokenEmbedding)
     for nth, width in enumerate(layer.spec.widths):
         rank = max(1, layer.spec.max_rank >> nth)
         a = randn(rank, layer.depth) / (layer.depth**0.5 if is_linear else 16)
@@ -258,13 +287,15 @@ def _made_up(layer: Slots[Any]) -> list[LoraFactors]:
     return parts
 
 
-def _adapted(trial: RowwiseTrial, layer: Slots[Any]) -> Trial:
+def _adapted(
+    trial: RowwiseTrial, layer: LoraSlots, spec: LoraSpec, parts: Callable[[], list[LoraFactors]]
+) -> Trial:
     """The last slot holds a made-up adapter for as long as the check takes."""
-    slot = layer.spec.num_slots - 1
+    slot = spec.num_slots - 1
 
     @contextmanager
     def loaded() -> Iterator[None]:
-        layer.load(slot, layer.prepare(_made_up(layer)))
+        layer.load(slot, layer.prepare(parts()))
         yield
         layer.load(slot, None)
 
@@ -272,7 +303,7 @@ def _adapted(trial: RowwiseTrial, layer: Slots[Any]) -> Trial:
         slots, scales = np.array([slot], np.int32), np.array([_ADAPTER_SCALE], np.float32)
         return replace(trial.vary(batch), adapter_slots=slots, adapter_scales=scales)
 
-    variant, needs = (trial.variant, layer.spec), trial.needs | Needs(has_adapters=True)
+    variant, needs = (trial.variant, spec), trial.needs | Needs(has_adapters=True)
     return replace(trial, variant=variant, vary=with_adapter, arranged=loaded, needs=needs)
 
 

@@ -29,6 +29,7 @@ from tokenmill.backends.protocol import (
     Layout,
     Linear,
     LoraEmbedding,
+    LoraExperts,
     LoraLinear,
     LoraSpec,
     Norm,
@@ -50,6 +51,7 @@ from tokenmill.backends.reference.rows import (
     Dense,
     Head,
     LoraDense,
+    LoraRoutedExperts,
     LoraTokenEmbedding,
     Matrix,
     RoutedExperts,
@@ -130,6 +132,10 @@ class ReferenceBackend:
 
     def experts(self, spec: ExpertsSpec, experts: Iterable[Expert]) -> Experts:
         return RoutedExperts(spec, experts, self._place)
+
+    def lora_experts(self, layer: Experts, router: LoraSpec, spec: LoraSpec) -> LoraExperts:
+        assert isinstance(layer, RoutedExperts)
+        return LoraRoutedExperts(layer, spec, self._place)
 
     def head(self, weight: AnyWeight, soft_cap: float | None = None) -> Linear:
         return Head(Matrix(weight, self.device, is_table=True), soft_cap)

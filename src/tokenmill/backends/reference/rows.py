@@ -167,6 +167,14 @@ class Slots:
                     rows = (step.row_sequences == sequence).nonzero()[0]
                     yield torch.from_numpy(rows), parts, float(scales[sequence])
 
+    def add(self, part: int, y: Tensor, x: Tensor, rows: Tensor, step: Step) -> Tensor:
+        """Adds one part's two factors to `y`. It and `x` have only the step's `rows`."""
+        for own, parts, scale in self.in_use(step):
+            if factors := parts[part]:
+                is_own = torch.isin(rows.cpu(), own)
+                y[is_own] += x[is_own] @ factors.a.T @ factors.b.T * scale
+        return y
+
 
 class LoraDense(Slots):
     def __init__(self, base: Dense | Head, spec: LoraSpec, place: Place) -> None:
@@ -263,13 +271,31 @@ class RoutedExperts:
 
         self._experts = [[dense(*each) for each in expert.matrices] for expert in experts]
 
-    def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
-        spec = self._spec
-        chosen, weights, _ = route(spec, routed @ spec.router.T)
+    def __call__(
+        self, x: Tensor, routed: Tensor, step: Step, slots: "LoraRoutedExperts | None" = None
+    ) -> Tensor:
+        def multiply(part: int, matrix: Dense, inputs: Tensor) -> Tensor:
+            y = matrix(inputs)
+            return slots.add(part, y, inputs, rows, step) if slots else y
+
+        logits = routed @ self._spec.router.T
+        if slots:
+            slots.router.add(0, logits, routed, torch.arange(len(x)), step)
+        chosen, weights, _ = route(self._spec, logits)
         result = torch.zeros_like(x)
         for index in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == index)
-            *into, down = self._experts[index]
-            hidden = activate(spec.activation, *(each(x[rows]) for each in into))
-            result[rows] += down(hidden) * weights[rows, ranks, None]
+            own = self._experts[index]
+            *into, down = enumerate(own, index * len(own))
+            hidden = activate(self._spec.activation, *(multiply(*each, x[rows]) for each in into))
+            result[rows] += multiply(*down, hidden) * weights[rows, ranks, None]
         return result
+
+
+class LoraRoutedExperts(Slots):
+    def __init__(self, base: RoutedExperts, spec: LoraSpec, place: Place) -> None:
+        super().__init__(spec, place)
+        self._base, self.router = base, Slots(spec, place)
+
+    def __call__(self, x: Tensor, routed: Tensor, step: Step) -> Tensor:
+        return self._base(x, routed, step, self)

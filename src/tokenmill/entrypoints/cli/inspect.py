@@ -41,7 +41,7 @@ def _inspect(path: Path, settings: Settings, stack: ExitStack) -> Inspection:
 
     files = ModelFiles.find(path, settings.model_copy(update={"draft_model": NO_DRAFT}), find_base)
     has_values = not (is_outline(path) or is_outline(files.weights))
-    options, adapter = files.plan(model_options(settings, bool(files.adapter)), has_values)
+    options, adapter = files.plan(model_options(settings, files.adapter), has_values)
     found = inspect_model(files.weights, options)
     if not adapter or found.weight_bytes is None or found.free_bytes is None:
         return found

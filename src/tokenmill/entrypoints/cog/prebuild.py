@@ -53,7 +53,7 @@ def gpu_models(config: Path) -> list[tuple[Path, ModelOptions]]:
             raise SetupError(f"{model} is not in weights/.")
         files = ModelFiles.find(model, settings)
         on_gpu = settings.model_copy(update={"backend": "cuda"})
-        options, _ = files.plan(model_options(on_gpu, bool(files.adapter)))
+        options, _ = files.plan(model_options(on_gpu, files.adapter))
         extras = downloaded_extras(model).values()
     except SetupError as error:
         # A setting may name a file that only the running container has.

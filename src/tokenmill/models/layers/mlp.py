@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec, Scoring, Step
+from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec, LoraSpec, Scoring, Step
+from tokenmill.backends.protocol import Experts as Routed
 from tokenmill.models.config import Config, FamilyConfig
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.sizes import Slice
@@ -110,7 +111,8 @@ class Experts:
             top_groups=top_groups,
         )
         experts = (_read_expert(build, slices_of(index), has_biases) for index in range(count))
-        self._layer = build.backend.experts(spec, experts)
+        layer = build.backend.experts(spec, experts)
+        self._layer = _with_slots(build, layer, router, slices_of(0), count)
 
     def __call__(self, x: Tensor, step: Step, routed: Tensor | None = None) -> Tensor:
         """The router reads `routed`, or else `x`."""
@@ -132,6 +134,26 @@ def deepseek_feed_forward(
     size = config.size(size_key) * config.size("n_shared_experts")
     shared, add = Mlp(build.at("shared_experts"), size), build.ops.add
     return lambda x, step: add(shared(x, step), routed(x, step))
+
+
+def _with_slots(
+    build: Builder, layer: Routed, router: str, first: list[Slice], count: int
+) -> Routed:
+    """`first` has the matrices of expert 0."""
+    adapted, for_router = None, LoraSpec((count,), *build.lora_slots)
+    if for_router.num_slots:
+        widths = tuple(len(each.rows) for each in first)
+        spec = LoraSpec(widths, for_router.num_slots, build.expert_lora_rank)
+        adapted = build.backend.lora_experts(layer, for_router, spec)
+    build.adapt(adapted and adapted.router, build.rows([router], (count, range(count))))
+    # Directly, since a model has tens of thousands, and this runs for each look at its config.
+    every = [
+        Slice(e.module.replace("experts.0.", f"experts.{index}."), e.shape, e.rows, e.columns)
+        for index in range(count)
+        for e in first
+    ]
+    build.adapt(adapted, every)
+    return adapted or layer
 
 
 def _groups(config: FamilyConfig, count: int, top_k: int, scoring: Scoring) -> tuple[int, int]:

@@ -183,6 +183,10 @@ class Builder:
         """How many there are, and their largest rank."""
         return self._options.max_loras, self._options.max_lora_rank
 
+    @property
+    def expert_lora_rank(self) -> int:
+        return self._options.expert_lora_rank
+
     def adapt(self, layer: LoraSlots | None, slices: Sequence[Slice]) -> None:
         """Adapters may target the slices, which are the layer's parts if there are slots."""
         self.sizes.adapter_shapes |= {each.module: each.shape for each in slices}

@@ -1,11 +1,15 @@
 """Routing, grouping and the grouped product, against the reference."""
 
+import numpy as np
 import pytest
 import torch
 
-from tests.backends.cuda.support.probe import Probe, assert_close, exact, on_reference
+from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact, on_reference
+from tests.support.expert_adapters import with_adapters
 from tests.support.quantized import random_quantized
 from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.step import NO_SLOT
 from tokenmill.weights.weight import Weight
 
 HIDDEN, INNER = 64, 48
@@ -70,6 +74,38 @@ def test_experts_match_the_reference(new_backend, name):
     probe = Probe(new_backend(capability), build, (HIDDEN, HIDDEN), [len(x)])
     (outputs,) = probe.feed([x], [{0: (0, len(x))}])
     assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
+
+
+def test_a_step_of_several_adapters(new_backend):
+    """The router is in float32, so that it has two terms."""
+    shapes = [("Q4_K", INNER, HIDDEN), ("Q4_K", INNER, HIDDEN), ("float", HIDDEN, INNER)]
+    experts = [Expert(*(matrix(*e, 3 * i + n) for n, e in enumerate(shapes))) for i in range(3)]
+    spec, x = ExpertsSpec(torch.eye(3, HIDDEN) / 3, 2, "silu"), exact(24, HIDDEN)
+    x[:, :3] = exact(24, 3).argsort()
+
+    def runner(backend):
+        def build(backend):
+            layer = with_adapters(backend, backend.experts(spec, experts), experts, spec.router)
+            return lambda x, step: layer(x, x, step)
+
+        probe = Probe(backend, build, (HIDDEN, HIDDEN), [20] * 4)
+
+        def run(x, counts, slots=None, scales=None):
+            given = (
+                {"adapter_slots": np.int32(slots), "adapter_scales": np.float32(scales)}
+                if slots
+                else {}
+            )
+            spans = {nth: (0, count) for nth, count in enumerate(counts)}
+            return probe.run(batch_of(spans, probe.page_table, embeddings=[(0, x)], **given))
+
+        return run
+
+    run, sequences = runner(new_backend(batch_invariant=True)), ([18, 2, 1, 3], [0, NO_SLOT, 2, 1])
+    mixed = run(x, *sequences, [1, 1, 1, -2])
+    assert_close(mixed, runner(ReferenceBackend())(x, *sequences, [1, 1, 1, -2]), 0.02)
+    assert torch.equal(run(x[18:21], [3]), mixed[18:21])
+    assert torch.equal(run(x[23:], [1], [1], [-2]), mixed[23:])
 
 
 def test_a_row_has_the_same_bits_alone_and_beside_one_that_is_not_finite(new_backend):

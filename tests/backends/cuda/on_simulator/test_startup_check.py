@@ -288,9 +288,10 @@ def small_layers(backend):
     backend.lora(backend.linear(weights), LoraSpec((16, 16), 2, 4))
     backend.lora(head := backend.head(Weight(exact(21, 32)), 3.0), LoraSpec((21,), 2, 4))
     backend.lora_embedding(backend.embedding(head, 2.0), LoraSpec((32,), 2, 4))
-    backend.experts(
+    experts = backend.experts(
         ExpertsSpec(exact(3, 128, spread=0.05), 2, ClampedSwiglu(1.7, 0.5)), [expert] * 3
     )
+    backend.lora_experts(experts, LoraSpec((3,), 2, 4), LoraSpec((16, 16, 128), 2, 4))
     backend.recurrent(GatedDeltaSpec(1, 2, 16, 16, exact(64, 4), -ones / 9, ones, norm))
     for rule in ("mamba", "short"):
         backend.recurrent(random_spec(rule, 1, 2, 16, 16))
@@ -312,6 +313,7 @@ def with_argument(index, change):
     [
         ("the linear layer from", "_reorder", with_argument(2, lambda orders: orders.flip(1))),
         ("the adapted linear layer from 128", "_expand", lambda *_: True),
+        ("the layer of 3 experts, adapted", "_expand", lambda *_: True),
         ("the adapted linear layer from 32", "_expand", lambda *_: True),
         ("the embedding", "_look_up", with_argument(1, torch.zeros_like)),
         slow_case(

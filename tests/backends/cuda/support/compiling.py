@@ -166,6 +166,9 @@ def _prepare_experts_states_and_adapters(device):
     expert = Expert(narrow, narrow, random_quantized("MXFP4", width, 64), bias, bias)
     routing = ExpertsSpec(torch.zeros(32, width), 4, ClampedSwiglu(1.702, 7.0), torch.zeros(32))
     experts = backend.experts(routing, [expert] * 32)
+    experts = backend.lora_experts(
+        experts, LoraSpec((32,), 8, 128), LoraSpec((64, 64, width), 8, 32)
+    )
     # Nemotron's router in float32, with DeepSeek's groups.
     grouped = ExpertsSpec(device.empty(512, 0), 22, "relu2", scoring="sigmoid", num_groups=8)
     grouped = replace(grouped, selection_bias=device.upload(torch.zeros(512)), top_groups=4)

@@ -110,6 +110,8 @@ typedef struct {
 
 typedef struct {
     const Expert *experts;
+    // Null if it has no slots. A slot holds `num_parts` for each expert, of which down is the last.
+    const struct Lora *lora;
     const float *scales, *selection_bias;
     int32_t num_experts, top_k, renormalizes, is_sigmoid, num_groups, top_groups;
     // For a separate `up`.
@@ -126,7 +128,7 @@ typedef struct {
     float scale;
 } LoraPart;
 
-typedef struct {
+typedef struct Lora {
     // For each slot, null or its parts.
     const LoraPart *const *slots;
     int32_t num_slots, num_parts, max_rank;

@@ -16,6 +16,8 @@ typedef struct {
 // One expert's products. `up` is used only where it is a matrix of its own.
 typedef struct {
     Op gate, up, down;
+    // How many rows the groups before it have.
+    int first;
 } Group;
 
 typedef struct {
@@ -27,6 +29,11 @@ typedef struct {
     int32_t *sizes;
     Group *groups;
     Call *products;
+    // Only in a step with adapters: each row's, and room for those of each choice.
+    LoraRow *adapters, *adapted;
+    // What they add, group by group, and `Call.deltas`: for all groups, and again for their `up`.
+    float *added;
+    const float **deltas;
     char *unused;
 } Mixture;
 
@@ -136,10 +143,12 @@ static void group_rows(Mixture *mixture, int num_choices) {
     memset(mixture->sizes, 0, layer->num_experts * sizeof *mixture->sizes);
     for (Choice *choice = mixture->choices; choice < mixture->choices + num_choices; choice++)
         choice->place = mixture->sizes[choice->expert]++;
-    for (int index = 0; index < layer->num_experts; index++) {
+    for (int index = 0, first = 0; index < layer->num_experts; index++) {
         int size = mixture->sizes[index];
         if (!size) continue;
         Group *group = mixture->groups + index;
+        group->first = first;
+        first += size;
         group->gate = plan_product(mixture, layer->experts[index].gate, size);
         group->up = plan_product(mixture, layer->experts[index].up, size);
         group->down = plan_product(mixture, layer->experts[index].down, size);
@@ -197,16 +206,51 @@ static void encode_hidden(const Mixture *mixture, int item, char *scratch) {
     write_operand(mixture, &group->down, choice, x, scratch);
 }
 
+// Has room for a gate and an up, or for a down.
+static int64_t added_stride(const Experts *layer) {
+    const Matrix *down = layer->experts->down;
+    return MAX(2 * padded(down->num_inputs), padded(down->num_outputs)) + 16;
+}
+
+static void adapt_groups(const Mixture *mixture, bool is_down) {
+    const Experts *layer = mixture->layer;
+    const Lora *lora = layer->lora;
+    int num_choices = mixture->call->num_rows * layer->top_k, count = 0;
+    int num_into = lora->num_parts - 1, num_parts = is_down ? 1 : num_into;
+    int inner = layer->experts->down->num_inputs;
+    for (int item = 0; item < num_choices; item++) {
+        Choice choice = mixture->choices[item];
+        const Group *group = mixture->groups + choice.expert;
+        int place = group->first + choice.place;
+        mixture->deltas[place] = mixture->deltas[num_choices + place] = NULL;
+        LoraRow row = mixture->adapters[item / layer->top_k];
+        if (!row.parts) continue;
+        row.parts += choice.expert * lora->num_parts + is_down * num_into;
+        if (!row.parts[0].a && !row.parts[num_parts - 1].a) continue;
+        if (is_down) row.in = row_of(group->gate.out, choice.place);
+        mixture->deltas[place] = row.out = mixture->added + place * added_stride(layer);
+        mixture->deltas[num_choices + place] = row.out + row.parts[num_parts - 1].first_output;
+        mixture->adapted[count++] = row;
+    }
+    int width = is_down ? inner : mixture->call->op->in.width;
+    adapt_rows(mixture->call->runtime, mixture->adapted, count, num_parts, width, lora->max_rank);
+}
+
 static void multiply_groups(const Mixture *mixture, bool is_down) {
     const Call *call = mixture->call;
     Call *next = mixture->products;
+    if (mixture->adapters) adapt_groups(mixture, is_down);
     for (int index = 0; index < mixture->layer->num_experts; index++) {
         const Group *group = mixture->groups + index;
         int size = mixture->sizes[index];
         if (!size) continue;
-        *next++ = (Call){call->runtime, call->step, is_down ? &group->down : &group->gate, size};
-        if (!is_down && group->up.layer)
-            *next++ = (Call){call->runtime, call->step, &group->up, size};
+        Call product = {call->runtime, call->step, is_down ? &group->down : &group->gate, size};
+        if (mixture->adapters) product.deltas = mixture->deltas + group->first;
+        *next++ = product;
+        if (is_down || !group->up.layer) continue;
+        product.op = &group->up;
+        if (mixture->adapters) product.deltas += call->num_rows * mixture->layer->top_k;
+        *next++ = product;
     }
     matmul(mixture->products, next - mixture->products);
 }
@@ -234,6 +278,14 @@ void experts(const Call *call) {
     mixture.products = take(&mixture, 2 * layer->num_experts * sizeof(Call));
     mixture.choices = take(&mixture, num_choices * sizeof(Choice));
 
+    if (layer->lora && call->step->adapter_slots) {
+        mixture.adapters = take(&mixture, call->num_rows * sizeof(LoraRow));
+        mixture.adapted = take(&mixture, num_choices * sizeof(LoraRow));
+        mixture.deltas = take(&mixture, 2 * num_choices * sizeof(float *));
+        mixture.added = take(&mixture, num_choices * added_stride(layer) * sizeof(float));
+        find_adapters(call, layer->lora, mixture.adapters);
+    }
+
     run_stage(&mixture, route, call->num_rows);
     group_rows(&mixture, num_choices);
     run_stage(&mixture, gather, call->num_rows);
@@ -258,5 +310,13 @@ int64_t experts_workspace_bytes(const Experts *layer, int max_rows) {
         for_rows = MAX(for_rows, bytes);
         for_groups += sizeof(int32_t) + sizeof(Group) + 2 * sizeof(Call);
     }
-    return for_rows + for_groups + num_choices * sizeof(Choice) + 4 * 64;
+    int64_t each = 2 * (sizeof(LoraRow) + sizeof(float *)) + added_stride(layer) * sizeof(float);
+    if (layer->lora) for_rows += num_choices * each;
+    return for_rows + for_groups + num_choices * sizeof(Choice) + 8 * 64;
+}
+
+int64_t experts_scratch_bytes(const Op *op) {
+    const Experts *layer = op->layer;
+    int width = MAX(op->in.width, layer->experts->down->num_inputs);
+    return layer->lora ? lora_scratch_bytes(layer->lora, width) : 0;
 }

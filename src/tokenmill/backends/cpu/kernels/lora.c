@@ -2,7 +2,10 @@
 // row's bits depend on its own adapter alone.
 //
 // A and B are stored in panels of 16 outputs: a word of two neighbouring inputs for each of those
-// outputs, then the next word. A's inputs and the rank are padded to 16.
+// outputs, then the next word. A's inputs and the rank are padded to 16. Neighbouring parts may
+// share their A.
+#include <stdlib.h>
+
 #include "dot.h"
 
 #define OUTPUTS 16
@@ -12,18 +15,12 @@
 // Two rows of this length have a dot product below 2^31, with room for rounding.
 #define ROW_LENGTH 46000.0f
 
-// Rows of one adapter, which read its weights together.
+// A tile is rows of one adapter, which read its weights together.
 typedef struct {
-    const LoraPart *parts;
-    const int32_t *rows;
-    int count;
-} LoraTile;
-
-typedef struct {
-    const Call *call;
-    const LoraTile *tiles;
-    const float *scales;
-    int tasks_per_tile;
+    const Runtime *runtime;
+    const LoraRow *rows;
+    const int32_t *tile_starts;
+    int num_parts, width, max_rank, tasks_per_tile;
 } Plan;
 
 INLINE int whole_panels(int width) { return ceil_div(width, OUTPUTS) * OUTPUTS; }
@@ -83,73 +80,88 @@ static void multiply(int count, const uint32_t *w, const uint32_t *x, int num_wo
 
 static void adapt_tile(const void *work, int task, int thread) {
     const Plan *plan = work;
-    const Op *op = plan->call->op;
-    const Lora *layer = op->layer;
-    const LoraTile tile = plan->tiles[task / plan->tasks_per_tile];
-    int num_words = whole_panels(op->in.width) / 2, max_rank = padded(layer->max_rank);
-    float *low = (float *)plan->call->runtime->scratch[thread];
+    const int32_t *start = plan->tile_starts + task / plan->tasks_per_tile;
+    const LoraRow *rows = plan->rows + start[0];
+    const LoraPart *parts = rows->parts;
+    int count = start[1] - start[0];
+    int num_words = whole_panels(plan->width) / 2, max_rank = padded(plan->max_rank);
+    float *low = (float *)plan->runtime->scratch[thread];
     uint32_t *low_words = (uint32_t *)low + TILE_ROWS * max_rank;
     uint32_t *words = low_words + TILE_ROWS * max_rank / 2;
 
     int first = task % plan->tasks_per_tile;
-    prefetch_span(tile.parts[first].a, tile.parts[first].a ? AHEAD_BYTES : 0);
-    float steps[TILE_ROWS], scales[TILE_ROWS], *lows[TILE_ROWS], *outs[TILE_ROWS];
-    for (int i = 0; i < tile.count; i++) {
-        steps[i] = to_integers(row_of(op->in, tile.rows[i]), op->in.width, words + i * num_words);
+    prefetch_span(parts[first].a, parts[first].a ? AHEAD_BYTES : 0);
+    float steps[TILE_ROWS], low_steps[TILE_ROWS], scales[TILE_ROWS];
+    float *lows[TILE_ROWS], *outs[TILE_ROWS];
+    for (int i = 0; i < count; i++) {
+        steps[i] = to_integers(rows[i].in, plan->width, words + i * num_words);
         lows[i] = low + i * max_rank;
     }
-    for (int index = first; index < layer->num_parts; index += plan->tasks_per_tile) {
-        const LoraPart part = tile.parts[index];
-        for (int i = 0; i < tile.count; i++) {
-            outs[i] = row_of(op->out, tile.rows[i]) + part.first_output;
+    const uint32_t *last_a = NULL;
+    for (int index = first; index < plan->num_parts; index += plan->tasks_per_tile) {
+        const LoraPart part = parts[index];
+        for (int i = 0; i < count; i++) {
+            outs[i] = rows[i].out + part.first_output;
             if (!part.a) memset(outs[i], 0, part.num_outputs * sizeof(float));
         }
         if (!part.a) continue;
-        multiply(tile.count, part.a, words, num_words, part.rank, steps, lows);
-        for (int i = 0; i < tile.count; i++) {
-            float step = to_integers(lows[i], part.rank, low_words + i * part.rank / 2);
-            scales[i] = step * part.scale * plan->scales[tile.rows[i]];
+        if (part.a != last_a) multiply(count, part.a, words, num_words, part.rank, steps, lows);
+        for (int i = 0; i < count; i++) {
+            if (part.a != last_a)
+                low_steps[i] = to_integers(lows[i], part.rank, low_words + i * part.rank / 2);
+            scales[i] = low_steps[i] * part.scale * rows[i].scale;
         }
-        multiply(tile.count, part.b, low_words, part.rank / 2, part.num_outputs, scales, outs);
+        multiply(count, part.b, low_words, part.rank / 2, part.num_outputs, scales, outs);
+        last_a = part.a;
+    }
+}
+
+static int by_adapter(const void *left, const void *right) {
+    uintptr_t a = (uintptr_t)((const LoraRow *)left)->parts;
+    uintptr_t b = (uintptr_t)((const LoraRow *)right)->parts;
+    return (a > b) - (a < b);
+}
+
+void adapt_rows(const Runtime *runtime, LoraRow *rows, int count, int num_parts, int width,
+                int max_rank) {
+    qsort(rows, count, sizeof *rows, by_adapter);
+    int32_t starts[count + 1];
+    int num_tiles = 0;
+    for (int row = 0; row < count; row++) {
+        bool goes_on = num_tiles && rows[row].parts == rows[row - 1].parts;
+        if (goes_on ? row - starts[num_tiles - 1] == TILE_ROWS : rows[row].parts != NULL)
+            starts[num_tiles++] = row;
+    }
+    starts[num_tiles] = count;
+    int tasks_per_tile = num_tiles < runtime->num_threads ? num_parts : 1;
+    Plan plan = {runtime, rows, starts, num_parts, width, max_rank, tasks_per_tile};
+    pool_run(runtime->pool, adapt_tile, &plan, num_tiles * tasks_per_tile);
+}
+
+void find_adapters(const Call *call, const Lora *layer, LoraRow *rows) {
+    const Step *step = call->step;
+    for (int row = 0, sequence = 0; row < call->num_rows; row++) {
+        int in_step = call->op->is_on_logit_rows ? step->logit_rows[row] : row;
+        while (step->row_starts[sequence + 1] <= in_step) sequence++;
+        int slot = step->adapter_slots[sequence];
+        rows[row] = (LoraRow){slot == NO_SLOT ? NULL : layer->slots[slot], row_of(call->op->in, row),
+                              row_of(call->op->out, row), step->adapter_scales[sequence]};
     }
 }
 
 void lora(const Call *call, bool *is_adapted, Rescaling *rescalings) {
     const Lora *layer = call->op->layer;
-    const Step *step = call->step;
-    int num_rows = call->num_rows;
-    const LoraPart *adapters[num_rows];
-    float scales[num_rows];
-    for (int row = 0, sequence = 0; row < num_rows; row++) {
-        int in_step = call->op->is_on_logit_rows ? step->logit_rows[row] : row;
-        while (step->row_starts[sequence + 1] <= in_step) sequence++;
-        int slot = step->adapter_slots[sequence];
-        adapters[row] = slot == NO_SLOT ? NULL : layer->slots[slot];
-        scales[row] = step->adapter_scales[sequence];
-        is_adapted[row] = adapters[row];
-        if (adapters[row])
-            rescalings[row] = (Rescaling){adapters[row]->gains, adapters[row]->shifts, scales[row]};
+    LoraRow rows[call->num_rows];
+    find_adapters(call, layer, rows);
+    for (int row = 0; row < call->num_rows; row++) {
+        const LoraPart *parts = rows[row].parts;
+        is_adapted[row] = parts;
+        if (parts) rescalings[row] = (Rescaling){parts->gains, parts->shifts, rows[row].scale};
     }
-
-    int32_t sorted[num_rows], *next = sorted;
-    LoraTile tiles[num_rows];
-    int num_tiles = 0;
-    for (int first = 0; first < num_rows; first++) {
-        const LoraPart *parts = adapters[first];
-        for (int row = first, count = 0; parts && row < num_rows; row++) {
-            if (adapters[row] != parts) continue;
-            if (count++ % TILE_ROWS == 0) tiles[num_tiles++] = (LoraTile){parts, next};
-            tiles[num_tiles - 1].count++;
-            *next++ = row;
-            adapters[row] = NULL;
-        }
-    }
-    bool are_few = num_tiles < call->runtime->num_threads;
-    Plan plan = {call, tiles, scales, are_few ? layer->num_parts : 1};
-    pool_run(call->runtime->pool, adapt_tile, &plan, num_tiles * plan.tasks_per_tile);
+    adapt_rows(call->runtime, rows, call->num_rows, layer->num_parts, call->op->in.width,
+               layer->max_rank);
 }
 
-int64_t lora_scratch_bytes(const Op *op) {
-    int64_t max_rank = padded(((const Lora *)op->layer)->max_rank);
-    return TILE_ROWS * (max_rank * 6 + whole_panels(op->in.width) * 2);
+int64_t lora_scratch_bytes(const Lora *layer, int width) {
+    return TILE_ROWS * ((int64_t)padded(layer->max_rank) * 6 + whole_panels(width) * 2);
 }

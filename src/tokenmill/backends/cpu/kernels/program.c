@@ -89,7 +89,9 @@ EXPORT bool tokenmill_prepare(Runtime *runtime, const Op *ops, int num_ops, int 
             scratch = MAX(scratch, recurrent_scratch_bytes(op->layer));
             workspace = MAX(workspace, recurrent_workspace_bytes(op->layer, max_rows));
         }
-        if (op->kind == OP_LORA) scratch = MAX(scratch, lora_scratch_bytes(op));
+        if (op->kind == OP_LORA)
+            scratch = MAX(scratch, lora_scratch_bytes(op->layer, op->in.width));
+        if (op->kind == OP_EXPERTS) scratch = MAX(scratch, experts_scratch_bytes(op));
         if (op->kind == OP_HEADS)
             workspace = MAX(workspace, heads_workspace_bytes(op->layer, max_rows));
         if (op->kind == OP_EXPERTS)

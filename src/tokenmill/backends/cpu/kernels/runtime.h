@@ -68,6 +68,13 @@ typedef struct {
     float scale;
 } Rescaling;
 
+// A row that adapters may add to. Its parts are null if none does.
+typedef struct {
+    const LoraPart *parts;
+    const float *in;
+    float *out, scale;
+} LoraRow;
+
 // What one op needs to run.
 typedef struct {
     const Runtime *runtime;
@@ -90,6 +97,11 @@ void normalize(const Norm *norm, const float *x, float *out, int width);
 void matmul(const Call *calls, int count);
 // Says for each row whether it wrote anything for it, and how its product is to be rescaled.
 void lora(const Call *call, bool *is_adapted, Rescaling *rescalings);
+// For each of the op's rows.
+void find_adapters(const Call *call, const Lora *layer, LoraRow *rows);
+// Writes what each row's parts add, for inputs of `width`. Reorders `rows`.
+void adapt_rows(const Runtime *runtime, LoraRow *rows, int count, int num_parts, int width,
+                int max_rank);
 void experts(const Call *call);
 void recur(const Call *call);
 void multiply_heads(const Call *call);
@@ -105,7 +117,8 @@ int64_t attention_scratch_bytes(const Attention *layer);
 int64_t packed_scratch_bytes(const PackedAttention *layer);
 int64_t recurrent_scratch_bytes(const Recurrent *layer);
 int64_t recurrent_workspace_bytes(const Recurrent *layer, int max_rows);
-int64_t lora_scratch_bytes(const Op *op);
+int64_t lora_scratch_bytes(const Lora *layer, int width);
+int64_t experts_scratch_bytes(const Op *op);
 int64_t experts_workspace_bytes(const Experts *layer, int max_rows);
 int64_t heads_workspace_bytes(const PerHead *layer, int max_rows);
 int64_t sample_scratch_bytes(int vocab_size);

@@ -6,20 +6,29 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
+from tokenmill.backends.cuda.kernels.common import TAG
 from tokenmill.backends.cuda.records import Groups
 
 _BLOCK = tl.constexpr(2048)
 
 
-def group(device: Device, choices: Tensor, num_groups: int) -> Groups:
-    """`choices` is `[rows, k]`, with distinct groups or `NONE` in each row, and evenly spaced."""
+def group(
+    device: Device, choices: Tensor, count: int, tags: Tensor | None = None, num_slots: int = 1
+) -> Groups:
+    """`choices` is `[rows, k]`, with distinct groups or `NONE` in each row, and evenly spaced.
+
+    With `tags`, each adapter's slot has its own `count` groups, and other rows are in none.
+    """
+    num_groups = num_slots * count
     counts = device.empty(num_groups, dtype=torch.int32)
     members = device.empty(num_groups, len(choices), dtype=torch.int32)
     device.launch(
         _group,
         (num_groups,),
-        *(counts, members, choices, len(choices), choices.numel()),
+        *(counts, members, choices, tags, len(choices), choices.numel()),
         STRIDE=choices.stride(0) // choices.shape[1],
+        COUNT=0 if tags is None else count,
+        PER_ROW=0 if tags is None else choices.shape[1],
     )
     return Groups(counts, members, choices.numel())
 
@@ -35,15 +44,22 @@ def _group(
     counts: tl.tensor,
     members: tl.tensor,
     choices: tl.tensor,
+    tags: tl.tensor,
     num_rows: tl.tensor,
     num_choices: tl.tensor,
     STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    PER_ROW: tl.constexpr,
 ) -> None:
     """A program lists the members of one group, in order."""
     own, count = tl.program_id(0), tl.full([], 0, tl.int32)
     for first in range(0, num_choices, _BLOCK):
         nths = first + tl.arange(0, _BLOCK)
-        is_member = tl.load(choices + nths * STRIDE, nths < num_choices, -1) == own
+        chosen = tl.load(choices + nths * STRIDE, nths < num_choices, -1)
+        if tags is not None:
+            slots = tl.load(tags + nths // PER_ROW * TAG.words + TAG.adapter, chosen >= 0, -1)
+            chosen += slots * COUNT  # With no slot, that is negative.
+        is_member = chosen == own
         places = count + tl.cumsum(is_member.to(tl.int32)) - 1
         tl.store(members + own * num_rows + places, nths, is_member)
         count += tl.sum(is_member.to(tl.int32))

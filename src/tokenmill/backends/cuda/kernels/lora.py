@@ -16,8 +16,8 @@ from torch import Tensor
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import ROW, TAG, load_float
 from tokenmill.backends.cuda.kernels.embedding import token_of
-from tokenmill.backends.cuda.kernels.grouping import find_tile, group, load_members, max_tiles
-from tokenmill.backends.cuda.records import Step
+from tokenmill.backends.cuda.kernels.grouping import find_tile, load_members, max_tiles
+from tokenmill.backends.cuda.records import Groups, Step
 
 HEADER = tl.constexpr(64)
 RANK_MULTIPLE = tl.constexpr(16)
@@ -37,18 +37,19 @@ def add_adapters(
     max_rank: int,
     blocks: Tensor,
     step: Step,
+    groups: Groups,
 ) -> None:
     """`shape` is the parts' widths and the depth. With no `x`, each row's token is looked up in A.
 
     `blocks` has (part, first output, end of the part) for each `BLOCK_OUTPUTS` of a part.
+    `groups` has the rows of `out` for each of `slots`. Among experts those rows are choices, so
+    that neighbours share a tag, and may share a row of `x`.
     """
-    if step.by_adapter is None:
-        step.by_adapter = group(device, step.tags[:, :1], len(slots))
-    num_rows, (widths, depth), groups = len(out), shape, step.by_adapter
+    num_rows, (widths, depth) = len(out), shape
     num_splits, num_ranks = 1 if x is None else -(-depth // _SPLIT.value), len(widths) * max_rank
     shrunk = device.empty(num_rows, num_splits, num_ranks, dtype=torch.float32)
     num_tiles, num_blocks = max_tiles(groups, _ROWS.value), -(-num_ranks // _RANKS.value)
-    shared = (shrunk, slots, groups.counts, groups.members, num_rows)
+    shared = (shrunk, slots, groups.counts, groups.members, groups.members.shape[1])
     has_tensor_cores = device.card.capability >= 80
     table = {"SLOT_SIZE": slots.shape[1], "MAX_RANK": max_rank, "DEPTH": depth}
     sizes = table | {
@@ -62,12 +63,14 @@ def add_adapters(
         device.launch(_look_up, (num_rows, num_blocks), shrunk, slots, *tokens, **table)
     else:
         grid, block_depth = (num_splits, num_blocks, num_tiles), 128 if has_tensor_cores else 32
-        device.launch(_shrink, grid, x, *shared, BLOCK_DEPTH=block_depth, **sizes)
+        own = {"BLOCK_DEPTH": block_depth, "PER_INPUT": num_rows // len(x)}
+        device.launch(_shrink, grid, x, *shared, **own, **sizes)
     device.launch(
         _expand,
         (len(blocks), num_tiles),
         *(out, blocks, step.tags, *shared),
         WIDTH=out.shape[1],
+        PER_TAG=num_rows // groups.members.shape[1],
         NUM_OUTPUTS=sum(widths),
         ALIGNMENT=math.gcd(16, *widths),
         **sizes,
@@ -110,6 +113,7 @@ def _shrink(
     members: tl.tensor,
     num_rows: tl.tensor,
     BLOCK_DEPTH: tl.constexpr,
+    PER_INPUT: tl.constexpr,
     NUM_SLOTS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
     NUM_PARTS: tl.constexpr,
@@ -131,7 +135,7 @@ def _shrink(
     for done in range(split * _SPLIT, tl.minimum((split + 1) * _SPLIT, DEPTH), BLOCK_DEPTH):
         inputs = done + tl.arange(0, BLOCK_DEPTH)
         inside = inputs < DEPTH
-        left = tl.load(x + rows * DEPTH + inputs[None, :], live & inside[None, :], 0.0)
+        left = tl.load(x + rows // PER_INPUT * DEPTH + inputs[None, :], live & inside[None, :], 0.0)
         a = slot + HEADER + ranks * DEPTH + inputs[:, None]
         total = tl.dot(left, tl.load(a, (ranks < num_ranks) & inside[:, None], 0.0), total)
     cells = shrunk + (rows * NUM_SPLITS + split) * (NUM_PARTS * MAX_RANK) + ranks
@@ -149,6 +153,7 @@ def _expand(
     members: tl.tensor,
     num_rows: tl.tensor,
     WIDTH: tl.constexpr,
+    PER_TAG: tl.constexpr,
     NUM_OUTPUTS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     NUM_SLOTS: tl.constexpr,
@@ -180,7 +185,7 @@ def _expand(
         right = tl.load(b + ranks[:, None], inside, 0.0)
         total = tl.dot(left.to(right.dtype), right, total)
     cells = out + rows.to(tl.int64) * WIDTH + outputs
-    scales = load_float(tags + rows * TAG.words + TAG.adapter_scale)
+    scales = load_float(tags + rows // PER_TAG * TAG.words + TAG.adapter_scale)
     base = tl.load(cells, live & inside, 0.0).to(tl.float32)
     if tl.load(slot.to(tl.pointer_type(tl.int32)) + 1) != 0:
         gains = slot + HEADER + (NUM_PARTS * DEPTH + NUM_OUTPUTS) * rank + outputs
