@@ -274,3 +274,16 @@ def test_experts_as_older_releases_of_peft_saved_them(tmp_path, form):
     write_adapter(folder, tensors, r=4, lora_alpha=6, peft_version="0.18.1")
     with serve(folder, tmp_path, backend="reference", base_model=str(base)) as llm:
         assert error_of(llm, oracle) < EXACT
+
+
+def test_latent_attention_batches_all_but_its_absorbed_projection(tmp_path):
+    base, loras = save_base(tmp_path / "base", "deepseek_v3"), tmp_path / "loras"
+    targets = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    batched = save_with_peft(loras / "a", base, target_modules=targets, use_dora=True)
+    absorbed = save_with_peft(loras / "b", base, target_modules=[*targets, "kv_b_proj"])
+    with serve(base, tmp_path, backend="reference") as llm:
+        assert error_of(llm, batched, lora="a") < EXACT
+        with pytest.raises(RequestError, match=r"E1602.*kv_b_proj.*Serve it as the model"):
+            score(llm, lora="b")
+    with serve(loras / "b", tmp_path, backend="reference") as llm:
+        assert error_of(llm, absorbed) < EXACT
