@@ -31,7 +31,6 @@ WORKLOADS = {
     "16x128": (16, 128, 64),
     "16x8": (16, 8, 8),
     "1x2048": (1, 2048, 16),
-    "1x8192": (1, 8192, 16),
     "questions": (1, 40, 96),
 }
 """Requests, prompt tokens and output tokens. Only for questions does Tokenmill speculate."""

@@ -20,14 +20,14 @@ class Stored(NamedTuple):
     """Where a checkpoint has the layer. The modules' names follow `prefix`."""
 
     prefix: str
+    layer: str
     embedding_norm: str
     hidden_norm: str
     fc: str
-    layer: str
     norm: str
 
 
-_AS_QWEN = Stored("mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")
+_AS_QWEN = Stored("mtp.", "layers.0", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
 def find(architecture: Architecture, checkpoint: Checkpoint) -> Stored | None:
@@ -41,10 +41,8 @@ def find(architecture: Architecture, checkpoint: Checkpoint) -> Stored | None:
     layer = f"layers.{config['num_hidden_layers']}"
     if f"model.{layer}.eh_proj.weight" not in checkpoint.tensors:
         return None
-    inside = (f"{layer}.{each}" for each in ("enorm", "hnorm", "eh_proj"))
-    return Stored(
-        "model.", next(inside), next(inside), next(inside), layer, f"{layer}.shared_head.norm"
-    )
+    inside = (f"{layer}.{each}" for each in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    return Stored("model.", layer, *inside)
 
 
 class Mtp(DraftHead):

@@ -95,7 +95,7 @@ INLINE Floats sum_each(Floats x[SPAN]) {
     return x[0];
 }
 
-// Latents lie as values do, so the lanes take dimensions. A key is long enough to pay for their sum.
+// Latents lie as values do, so the lanes take dimensions. Keys are long enough to pay for a sum.
 INLINE void score_latents(int type, int count, const Attention *layer, const QueryTile *queries,
                           const KeyTile *tile, const KeyTile *next, int end, Scores scores) {
     const int64_t width = layer->key_width, bytes = unit_bytes(type);
@@ -206,7 +206,8 @@ INLINE void attend_in_format(int type, const Attention *layer, const QueryTile *
     int start = queries->first[0] / MAX(SPAN_WIDTH, PAGE_SIZE) * MAX(SPAN_WIDTH, PAGE_SIZE);
     int stop = ceil_div(end, 2 * LANES) * 2 * LANES;
 
-    if (type == CACHE_LATENT) FOR_COUNT(score_latents, type, layer, queries, keys, next, end, scores)
+    if (type == CACHE_LATENT)
+        FOR_COUNT(score_latents, type, layer, queries, keys, next, end, scores)
     if (type == CACHE_LATENT || queries->nth) next = NULL;
     // While it reads keys it prefetches their values, and while it reads those, the next keys.
     int ahead = next ? keys_bytes(layer) : 0;
