@@ -23,6 +23,7 @@ from tokenmill import RequestError
 SIZE, NUM_TOKENS = 421, byte_level_pipeline().get_vocab_size()
 TABLES = ["embed_tokens", "lm_head"]
 SEVEN = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 TIED, UNTIED = ({"tie_word_embeddings": each} for each in (True, False))
 TRAINED = [*TOKENS[3:6], 7]
 EXACT = ROUNDING["reference"]
@@ -240,21 +241,32 @@ def test_a_gguf_base_stays_packed(tmp_path):
     [
         ("qwen3_moe", {"target_modules": SEVEN}),
         ("mixtral", {"alpha_pattern": {"gate.weight": 3}}),
-        ("gemma4_moe", {}),
+        ("gemma4_moe", {"target_parameters": STACKS}),
+        ("gpt_oss", {"target_parameters": [*STACKS, "router.weight"]}),
+        ("granitemoe", {"target_parameters": [*STACKS, "router.weight"]}),
+        ("nemotron_h", on(target_parameters=["experts.up_proj", "experts.down_proj"])),
     ],
 )
-def test_experts_and_routers(tmp_path, family, config):
+def test_experts_and_routers_share_a_batch(tmp_path, family, config):
     base = save_base(tmp_path / "base", family)
-    oracle = save_with_peft(tmp_path / "a", base, **config)
+    oracle = save_with_peft(tmp_path / "loras" / "a", base, **config)
+    token_ids = clearly_routed_tokens(oracle, 24, margin=0.01)
+    for backend, allowed in ROUNDING.items():
+        with serve(base, tmp_path, backend=backend) as llm:
+            assert error_of(llm, oracle, token_ids, lora="a") < allowed
+
+
+def test_a_matrix_without_slots_takes_its_factors_as_it_is_read(tmp_path):
+    oracle = save_with_peft(tmp_path / "a", save_base(tmp_path / "base", "deepseek_v3"))
     with serve(tmp_path / "a", tmp_path, backend="reference") as llm:
-        assert error_of(llm, oracle, clearly_routed_tokens(oracle, 24, margin=0.003)) < EXACT
+        assert "kv_b_proj" in llm._service.loras.changes_the_base
+        assert error_of(llm, oracle) < EXACT
 
 
 @pytest.mark.parametrize("form", ["apart", "swapped"])
 def test_experts_as_older_releases_of_peft_saved_them(tmp_path, form):
     base, folder = save_base(tmp_path / "base", "mixtral"), tmp_path / "a"
-    stacks = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
-    oracle, tensors = save_with_peft(folder, base, **stacks), {}
+    oracle, tensors = save_with_peft(folder, base, target_modules=[], target_parameters=STACKS), {}
     for name, layer in oracle.named_modules():
         if not hasattr(layer, "parameter_name"):
             continue

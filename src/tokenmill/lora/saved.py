@@ -15,6 +15,7 @@ from tokenmill.lora.base import EMBEDDING, HEAD, TABLES, Base, Shape, common_nam
 from tokenmill.lora.config import (
     CONFIG,
     MAX_CONFIG_BYTES,
+    MERGE,
     WEIGHTS,
     LoraConfig,
     LoraError,
@@ -208,7 +209,10 @@ class SavedAdapter:
         module = common_name(stack[1])
         has = (base.shape(f"{module}.{index}.down_proj") for index in count())
         if not (downs := list(takewhile(bool, has))) or not (down := downs[0]):
-            return None
+            raise LoraError(
+                f"targets {quoted(stack[1])}, which this model does not have in that form."
+                f"{self.config.trained_on} If that is this model: {MERGE}"
+            )
         into = (2 * down[1], down[0]) if base.shape(f"{module}.0.gate_proj") else down[::-1]
         names = {down: "down_proj", into: "gate_up_proj" if into != down[::-1] else "up_proj"}
         is_old = self.config.swaps_stacks and not base.naming.interleaves_experts

@@ -137,7 +137,9 @@ def _overlay(fit: Fit, changes: dict[str, Change]) -> AdapterOverlay:
             is_as_it_was = not (is_resized or change.whole or change.token_rows or factors)
             name = base.own_name(module, kind) or (f"{HEAD}.weight" if unties else None)
             if name:
-                own = info if is_as_it_was else _remade(info, shape, module in TABLES)
+                own = (
+                    info if is_as_it_was else _remade(info, shape, module in TABLES and not factors)
+                )
                 edits[name] = _Edit(own, source, kind, change, base.is_transposed(module))
     return AdapterOverlay(fit.saved.folder.absolute(), edits, fit.vocab_size, unties)
 
@@ -158,11 +160,11 @@ def _are_alike(fit: Fit, head: Change, embedding: Change) -> bool:
     )
 
 
-def _remade(info: TensorInfo, shape: tuple[int, ...], is_table: bool) -> TensorInfo:
+def _remade(info: TensorInfo, shape: tuple[int, ...], is_plain_table: bool) -> TensorInfo:
     """What was quantized stays so, in steps that are fine enough to keep a small change."""
     if info.format is None:
         return replace(info, shape=shape)
-    format = int4_format(is_table) if is_table and info.format.bits <= 6 else SYMMETRIC_INT8
+    format = int4_format(True) if is_plain_table and info.format.bits <= 6 else SYMMETRIC_INT8
     num_bytes = round(math.prod(shape) * format.bits_per_weight / 8)
     return TensorInfo(shape, format.name, num_bytes, format)
 
