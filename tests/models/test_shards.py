@@ -1,19 +1,25 @@
 """Every family's slices add up to the whole, with threads standing in for processes."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
 from tests.models.checkpoints import FLOAT32_ROUNDING
 from tests.models.ranks import TOKEN_IDS, ThreadPeers, on_ranks, scores_of
+from tests.support.probes import randn
 from tests.support.scoring import oracle_score
 from tests.support.tiny_models import TUNED, load_oracle, save_tiny_model
+from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.step import NO_SLOT
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import open_checkpoint, read_config
 from tokenmill.models.loading.shard import Shard
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import TunedModel, load_tuned
-from tokenmill.weights.weight import Weight
+from tokenmill.weights.weight import Adapter, LoraWeights, Weight
 
 
 @pytest.mark.parametrize("num_ranks", [2, 4])
@@ -33,6 +39,28 @@ def test_experts_are_split_between_quantized_groups(tmp_path):
     folder = save_tiny_model(tmp_path, "mixtral", intermediate_size=96)
     assert [len(Shard(rank, 2).span(96, block=32)) for rank in range(2)] == [32, 64]
     assert_split_matches(folder, 2)
+
+
+def test_ranks_split_an_adapter_on_every_matrix_of_minimax(tmp_path):
+    """Its norm across heads follows the adapted queries and keys."""
+    architecture = read_architecture(read_config(save_tiny_model(tmp_path, "minimax_m2")))
+    modules = {
+        name: LoraWeights(randn(3, size, seed=nth) / size**0.5, randn(out, 3, seed=nth) / 4, 1.0)
+        for nth, (name, (out, size)) in enumerate(architecture.sizes.adapter_shapes.items())
+        if name.startswith("layers.")
+    }
+
+    def run(peers, slot=0):
+        options = ModelOptions(BackendOptions(max_loras=1))
+        model = load_tuned(
+            architecture, open_checkpoint(tmp_path), ReferenceBackend(), options, peers
+        )
+        model.load_adapter(0, model.prepare_adapter(Adapter(b"a", modules)))
+        return scores_of(model, adapter_slots=np.int32([slot]), adapter_scales=np.float32([1]))
+
+    whole = on_ranks(1, run)
+    assert on_ranks(3, run) == pytest.approx(whole, abs=FLOAT32_ROUNDING)
+    assert on_ranks(1, partial(run, slot=NO_SLOT)) != pytest.approx(whole, abs=0.1)
 
 
 def assert_split_matches(folder, num_ranks):

@@ -76,7 +76,7 @@ _BY_NAMES = {
     "qwen35": PreTokenizer((_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
     "tekken pixtral": PreTokenizer((_cased_words(_DIGIT),), ignore_merges=True, add_bos=True),
     "gpt-4o llama4": PreTokenizer((_cased_words(_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
-    "minimax-m2": PreTokenizer((_cased_words(_DIGITS, f"{_CONTRACTION}?"),), nfc=True),
+    "minimax-m2": PreTokenizer((_cased_words(_DIGITS, f"{_CONTRACTION}?"),)),
     "deepseek-coder": PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
     ),
