@@ -49,9 +49,9 @@ class GgufCheckpoint(Checkpoint):
             if self.maps_floats
             else np.fromfile(stored.file, np.uint8, stored.num_bytes, offset=stored.start)
         ).reshape(*stored.shape[:-1], -1)
-        scale = _scale_of(source, expert)
+        scales = _scales_of(source)
         if data.ndim == 3 and expert is not None:
-            data, expert = data[expert], None
+            data, scales, expert = data[expert], scales[expert], None
         rows = (
             slice(source.rows.start, source.rows.stop)
             if isinstance(source.rows, range)
@@ -59,13 +59,14 @@ class GgufCheckpoint(Checkpoint):
         )
         weight: AnyWeight
         if self.tensors[name].format is not None:
-            weight = unpack(data[rows], kind, stored.shape[-1], scale)
+            weight = unpack(data[rows], kind, stored.shape[-1], scales.item())
         else:
             values = (
                 to_floats(data[..., rows, :], stored)
                 if data.ndim > 1
                 else to_floats(data, stored)[rows]
             )
+            values = values * scales if source.scale else values
             weight = Weight(values if expert is None else values[expert])
         if source.columns is not None:
             weight = weight.columns(source.columns)
@@ -158,9 +159,10 @@ def to_floats(data: Bytes, stored: GgufTensor) -> Tensor:
     return weight.dequantize().view(*data.shape[:-1], -1)
 
 
-def _scale_of(source: Source, expert: int | None) -> float:
+def _scales_of(source: Source) -> Tensor:
+    """The factor of each matrix, in a shape that multiplies it."""
+    shape = (*source.stored.shape[:-2], 1, 1)
     if not (scale := source.scale):
-        return 1.0
-    return float(
-        np.fromfile(scale.file, np.float32, scale.shape[0], offset=scale.start)[expert or 0]
-    )
+        return torch.ones(shape)
+    values = np.fromfile(scale.file, np.float32, scale.shape[0], offset=scale.start)
+    return torch.from_numpy(values).view(shape)
