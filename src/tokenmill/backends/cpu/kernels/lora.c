@@ -144,8 +144,9 @@ void find_adapters(const Call *call, const Lora *layer, LoraRow *rows) {
         int in_step = call->op->is_on_logit_rows ? step->logit_rows[row] : row;
         while (step->row_starts[sequence + 1] <= in_step) sequence++;
         int slot = step->adapter_slots[sequence];
-        rows[row] = (LoraRow){slot == NO_SLOT ? NULL : layer->slots[slot], row_of(call->op->in, row),
-                              row_of(call->op->out, row), step->adapter_scales[sequence]};
+        const LoraPart *parts = slot == NO_SLOT ? NULL : layer->slots[slot];
+        float *in = row_of(call->op->in, row), *out = row_of(call->op->out, row);
+        rows[row] = (LoraRow){parts, in, out, step->adapter_scales[sequence]};
     }
 }
 
