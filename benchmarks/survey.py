@@ -13,7 +13,6 @@ import warnings
 from collections import Counter
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -29,17 +28,17 @@ from tokenmill.models.loader import ModelOptions, load_model
 
 _PROMPT_TOKENS = (5, 70, 38)
 _OUTPUT_TOKENS = 6
-_TOLERANCES = {"reference": 1e-3, "cpu": 0.01}
+_TOLERANCE = 1e-3
 _SECONDS = 180
 
 
-def _survey(family: str, folder: Path, backend: Any) -> tuple[str, str]:
+def _survey(family: str, folder: Path) -> tuple[str, str]:
     try:
         oracle = save_tiny_family(family, folder)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {error}"
     try:
-        model = load_model(folder, ModelOptions(BackendOptions(backend, threads=1)))
+        model = load_model(folder, ModelOptions(BackendOptions("reference", threads=1)))
     except SetupError as error:
         return "refused", str(error)
     served, detail = "tuned", ""
@@ -54,8 +53,7 @@ def _survey(family: str, folder: Path, backend: Any) -> tuple[str, str]:
         return "fails", f"{served}: {failure}"
     finally:
         engine.shutdown()
-    is_right = error <= _TOLERANCES[backend]
-    return (served, detail) if is_right else ("WRONG", f"{served}, by {error:.2g}")
+    return (served, detail) if error <= _TOLERANCE else ("WRONG", f"{served}, by {error:.2g}")
 
 
 @torch.no_grad()
@@ -76,16 +74,16 @@ def _largest_error(engine: Engine, oracle: torch.nn.Module) -> float:
     return float(torch.stack(errors).abs().max())
 
 
-def _child(family: str, folder: Path, backend: str, results: Connection) -> None:
-    results.send(_survey(family, folder, backend))
+def _child(family: str, folder: Path, results: Connection) -> None:
+    results.send(_survey(family, folder))
 
 
-def survey(family: str, backend: str) -> tuple[str, str]:
+def survey(family: str) -> tuple[str, str]:
     """In a process of its own, since some families change global state."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
-        child = context.Process(target=_child, args=(family, Path(folder), backend, theirs))
+        child = context.Process(target=_child, args=(family, Path(folder), theirs))
         child.start()
         theirs.close()
         try:
@@ -100,18 +98,17 @@ def survey(family: str, backend: str) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.survey", description=__doc__)
     parser.add_argument("families", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    parser.add_argument("--backend", choices=list(_TOLERANCES), default="reference")
-    given = parser.parse_args()
+    families = parser.parse_args().families
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     # The first model imports much that the rest would each import again.
     with tempfile.TemporaryDirectory() as folder:
-        _survey("olmo", Path(folder), given.backend)
+        _survey("olmo", Path(folder))
     counts: Counter[str] = Counter()
-    for family in given.families:
-        outcome, detail = survey(family, given.backend)
+    for family in families:
+        outcome, detail = survey(family)
         counts[outcome] += 1
         print(f"| {family} | {outcome} | {' '.join(detail.split())[:140]} |", flush=True)
     totals = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())

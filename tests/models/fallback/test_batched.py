@@ -7,7 +7,7 @@ from transformers.models.olmo import modeling_olmo
 from tests.models.checkpoints import FLOAT32_ROUNDING, load
 from tests.models.fallback.serving import ask, assert_is_transformers_answer, serving
 from tests.support.generations import drain
-from tests.support.scoring import errors_against_transformers
+from tests.support.scoring import errors_against_transformers, open_for_one, score
 from tests.support.tiny_models import WINDOW, load_oracle, random_tokens, save_tiny_model
 from tokenmill.engine import pacing
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
@@ -144,3 +144,9 @@ def test_attention_on_the_cpu_kernels(feature, tmp_path):
     model = load(save_tiny_model(tmp_path, name, **changes), "cpu")
     assert isinstance(model._cache, KernelCache) == (feature != "chunks")
     assert errors_against_transformers(model, tmp_path).max() < 0.01
+
+
+def test_the_cpu_kernels_keep_a_rows_bits_in_any_chunk(tmp_path):
+    model, ids = load(save_tiny_model(tmp_path, "olmoe"), "cpu"), random_tokens(60)
+    open_for_one(model, len(ids))
+    assert torch.equal(score(model, ids, chunk=29), score(model, ids, chunk=7, num_single=11))

@@ -131,11 +131,20 @@ def test_llama4_whose_tools_store_each_expert_apart(tmp_path, formats):
     assert_stays_packed(folder, edit_tensors(widened, stacked), formats)
 
 
-@pytest.mark.parametrize("family", ["dbrx", "jetmoe", "llama4_text", "deepseek_v4", "openai-gpt"])
+@pytest.mark.parametrize(
+    "family", ["aria_text", "dots1", "dbrx", "jetmoe", "llama4_text", "deepseek_v4", "openai-gpt"]
+)
 def test_layers_of_their_own_kind_run_on_the_cpu_kernels(family, tmp_path, formats):
     save_tiny_family(family, tmp_path)
     model = load(tmp_path, "cpu")
     assert errors_against_transformers(model, tmp_path, DISTINCT_TOKENS).max() < 0.01
+
+
+@pytest.mark.parametrize("family", ["rwkv", "zaya"])
+def test_models_that_change_their_own_weights(family, tmp_path):
+    save_tiny_family(family, tmp_path)
+    edit_config(tmp_path, **{"rescale_every": 2} if family == "rwkv" else {})
+    assert errors_against_transformers(load(tmp_path), tmp_path).max() < FLOAT32_ROUNDING
 
 
 def test_a_layer_that_reads_its_childs_weight_gets_floats(tmp_path, caplog):

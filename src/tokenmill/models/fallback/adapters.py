@@ -40,7 +40,8 @@ def adapter_shapes(module: Any) -> dict[str, tuple[int, int]]:
             shapes[path] = tuple(layer.weight.shape)[:: -1 if is_turned else 1]
         elif _takes_stacks(path, layer) and (stacks := find_stacks(layer)):
             for name, view in stacks.views.items():
-                count, num_out, num_in = view(getattr(layer, name)).shape
+                like = torch.empty(getattr(layer, name).shape, device="meta")
+                count, num_out, num_in = view(like).shape
                 parts = _PARTS.get(name, (name,))
                 for index, part in product(range(count), parts):
                     shapes[f"{path}.{index}.{part}"] = num_out // len(parts), num_in

@@ -1,5 +1,6 @@
 """Loads a model through transformers, and batches it if that proves right."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -53,7 +54,8 @@ def open_fallback(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> 
         on_failure.callback(backend.close)
         network = _load(module, formats, backend, options)
         if fault := backend.check(len(module.get_input_embeddings().weight)):
-            del network  # The card may have no room for the weights twice.
+            del network, module, formats
+            gc.collect()  # The card may have no room for the weights twice.
             backend.close()
             module, formats = read_shapes(plan, checkpoint, options)
             backend = fall_back(wanted, backend.name, SetupError(fault))
@@ -66,12 +68,14 @@ def open_fallback(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> 
     return model
 
 
-def read_shapes(plan: Plan, checkpoint: Checkpoint, options: ModelOptions) -> tuple[Any, Formats]:
+def read_shapes(
+    plan: Plan, checkpoint: Checkpoint, options: ModelOptions, has_weights: bool = True
+) -> tuple[Any, Formats]:
     """The model with a stand-in for each weight, and the formats that a back end is to keep."""
     device = options.backend.device
     dtype = compute_dtype(checkpoint.main_dtype(), device)
     with _blaming_transformers():
-        module = load_stock(plan.model_class, plan.config, checkpoint, dtype)
+        module = load_stock(plan.model_class, plan.config, checkpoint, dtype, has_weights)
         return module, choose_formats(
             module, lambda each: getattr(each.weight, "format", None), options.quantize, device
         )

@@ -24,7 +24,7 @@ from tokenmill.weights.weight import AnyWeight, Quantization, Weight, join_runs
 
 logger = logging.getLogger(__name__)
 
-_CASTS = (Tensor.float, Tensor.to)
+_CASTS = (Tensor.float, Tensor.to, Tensor.type)
 
 
 class Packed(Tensor):
@@ -65,6 +65,8 @@ class Packed(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, given: Any = (), named: Any = None) -> Any:  # type: ignore[override]
         if op.overloadpacket is torch.ops.aten.detach:
             return cls.make(given[0], given[0].device, given[0].dtype, **vars(given[0]))
+        if op._schema.is_mutable and isinstance(given[0], Packed):
+            raise TypeError(f"the model changes a weight as it runs, with {op}")
         given, named = tree_map_only(Packed, lambda e: e.floats().to(e.dtype), (given, named))
         return op(*given, **named or {})
 
@@ -84,6 +86,8 @@ def pack(
         source = like if matrix.role == "stack" else stored
         placed[id(stored)] = _packed(matrix.name, source, device, **fields)
         return_freed_memory()
+    if formats and hasattr(module.config, "rescale_every"):
+        module.config.rescale_every = 0  # RWKV would halve weights in place, to spare float16.
     used = {id(layer) for _, layer in text_layers(module)}
     for path, layer in module.named_modules():
         for table in (layer._parameters, layer._buffers):

@@ -40,7 +40,7 @@ def size_up(
     device = options.backend.device
     dtype = compute_dtype(stored or torch.bfloat16, device)
     if isinstance(source, Checkpoint):
-        module, formats = read_shapes(plan, source, options)
+        module, formats = read_shapes(plan, source, options, has_weights=False)
     else:
         module = plan.empty_module(dtype)
         formats = _stated_formats(module, source, options)

@@ -17,13 +17,15 @@ _IN_LAYER = re.compile(r"(.*?)\.(\d+)\..*(?:weight|proj\.bias)$")
 _DRAFT_LAYERS = re.compile("nextn|mtp")
 
 
-def load_stock(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def load_stock(
+    model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype, has_weights: bool
+) -> Any:
     with _no_progress_bars():
         module, report = model_class.from_pretrained(
             None,
             config=config,
             dtype=dtype,
-            state_dict=stand_ins(checkpoint),
+            state_dict=stand_ins(checkpoint, has_weights),
             output_loading_info=True,
         )
     # transformers fills these with random numbers, and only warns.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tokenmill.weights.protocol import Checkpoint
+from tokenmill.weights.protocol import FLOATS, Checkpoint
 from tokenmill.weights.quantized import QuantizedFormat
 from tokenmill.weights.weight import AnyWeight, Weight
 
@@ -138,8 +138,8 @@ def _follow_rows(op: Any, given: Any, shapes: list[torch.Size]) -> list[tuple[Te
     return [(None, 0)] * len(shapes)
 
 
-def stand_ins(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """By name, and shaped as the 16-bit checkpoint has them."""
+def stand_ins(checkpoint: Checkpoint, reads_vectors: bool) -> dict[str, Tensor]:
+    """By name, and shaped as the 16-bit checkpoint has them. Some models alter a loaded vector."""
     matrices: _Matrices = []
 
     def stand_in(name: str, shape: tuple[int, ...]) -> Tensor:
@@ -158,7 +158,9 @@ def stand_ins(checkpoint: Checkpoint) -> dict[str, Tensor]:
     has_conv1d = checkpoint.config.get("model_type") in _CONV1D_FAMILIES
     for name, info in checkpoint.tensors.items():
         whole = stand_in(name, info.shape)
-        if (stack := _GGUF_EXPERTS.fullmatch(name)) and whole.dim() == 3:
+        if reads_vectors and whole.dim() < 2 and info.dtype in FLOATS:
+            tensors[name] = checkpoint.read(name, info.shape).clone()
+        elif (stack := _GGUF_EXPERTS.fullmatch(name)) and whole.dim() == 3:
             tensors |= {f"{stack[1]}.{at}.{stack[2]}": each for at, each in enumerate(whole)}
         else:
             is_conv1d = has_conv1d and info.format is not None and ".c_" in name
