@@ -126,5 +126,5 @@ def _rounding_allowance(logits: Tensor, dtype: torch.dtype) -> float:
 
 def relative_error(logits: Tensor, expected: Tensor) -> float:
     """Gives the error as a share of the logits' spread."""
-    usable = expected.abs() < _MASKED
-    return float((logits - expected)[usable].std() / expected[usable].std())
+    usable = (expected.abs() < _MASKED).reshape(-1, expected.shape[-1]).all(dim=0)
+    return float((logits - expected)[..., usable].std() / expected[..., usable].std())
