@@ -66,13 +66,14 @@ def perplexity(model: str, types: list[str]) -> Figures:
         yield f"{name}, perplexity", f"{losses.mean().expm1():+.2%} (standard error {error:.2%})"
 
 
+def serve(path: Path) -> list[float]:
+    """A server's resident and peak bytes, and the seconds until it was ready."""
+    output = subprocess.check_output([sys.executable, "-c", _SERVE, path])
+    return json.loads(output.splitlines()[-1])
+
+
 def memory(model: str, types: list[str]) -> Figures:
     """After one answer. The empty server has a tiny model behind the same tokenizer."""
-
-    def serve(path: Path) -> list[float]:
-        output = subprocess.check_output([sys.executable, "-c", _SERVE, path])
-        return json.loads(output.splitlines()[-1])
-
     with TemporaryDirectory() as scratch:
         empty = serve(
             save_tiny_model(Path(scratch), tokenizer_from=model_folder(model), hidden_size=8)

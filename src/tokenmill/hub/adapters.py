@@ -96,7 +96,12 @@ def text_files(adapter: Path, base: Path) -> Iterator[Path]:
 
 @cache
 def _warn_of_other_copy(named: str, served: str) -> None:
-    log.warning("Using %s, from which the adapter's bitsandbytes base %s was made.", served, named)
+    log.warning(
+        "Using %s, from which the adapter's bitsandbytes base was made. To serve it in 4 bits, as "
+        "it was trained, name %s in TOKENMILL_BASE_MODEL or --base-model.",
+        served,
+        named,
+    )
 
 
 def _named_in(adapter: Path) -> tuple[str, str | None]:

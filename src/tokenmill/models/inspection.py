@@ -61,15 +61,17 @@ def inspect_model(path: Path, options: ModelOptions) -> Inspection:
         config = read_config(path, options.overlay)
         check_device(config, options)
         plan = (plan_pooling if is_pooling(path, config) else plan_model)(path, config, options)
-        gguf = open_checkpoint(path, options.overlay) if is_gguf(path) else None
         scheme = read_scheme(config)
-        notes = gguf.notes if gguf else scheme.notes if scheme else ()
+        # Where the tensors are at hand, they decide what is quantized and how, as at set-up.
+        has_tensors = is_gguf(path) or (scheme and any(path.glob("model*.safetensors")))
+        stored = open_checkpoint(path, options.overlay) if has_tensors else None
+        notes = stored.notes if stored else scheme.notes if scheme else ()
         if isinstance(plan, PoolingPlan):
             found = _pooling(config, plan, options)
         elif isinstance(plan, Architecture):
-            found = _tuned(gguf, config, plan, options)
+            found = _tuned(stored, config, plan, options)
         else:
-            found = _through_transformers(gguf, config, plan, options)
+            found = _through_transformers(stored, config, plan, options)
     except SetupError as error:
         return Inspection("refused", str(error))
     assert found.weight_bytes is not None and found.free_bytes is not None
@@ -88,8 +90,8 @@ def _tower(path: Path, config: Config, device: torch.device, room: int) -> tuple
             size = mmproj_bytes(mmproj, device, room)
             notes = [f"It takes images, through {mmproj.path.name}.", *mmproj.notes]
         else:
-            stored = getattr(torch, _float_name(None, config), torch.bfloat16)
-            size, notes = tower_bytes(path, stored, device), []
+            dtype = getattr(torch, _float_name(None, config), torch.bfloat16)
+            size, notes = tower_bytes(path, dtype, device), []
     except NoVisionError as reason:
         return 0, [] if str(reason) == NO_MMPROJ else [f"It takes no images: {reason}."]
     except SetupError as error:
@@ -99,10 +101,10 @@ def _tower(path: Path, config: Config, device: torch.device, room: int) -> tuple
 
 
 def _tuned(
-    gguf: Checkpoint | None, config: Config, model: Architecture, options: ModelOptions
+    stored: Checkpoint | None, config: Config, model: Architecture, options: ModelOptions
 ) -> Inspection:
-    if gguf:
-        formats = stored_formats(model, gguf, options)
+    if stored:
+        formats = stored_formats(model, stored, options)
     else:
         formats = _count_formats(config, model, options.quantize)
     with closing(open_backend(options.backend, options.quantize)) as backend:
@@ -122,7 +124,7 @@ def _tuned(
     return Inspection(
         "tuned",
         f"{model.family.name} is a tuned family, and runs on {backend.description}.",
-        weight_format=_name_formats(formats, _float_name(gguf, config)),
+        weight_format=_name_formats(formats, _float_name(stored, config)),
         weight_bytes=weight_bytes,
         kv_bytes_per_token=per_token,
         kv_bytes_per_sequence=per_sequence,
@@ -144,13 +146,13 @@ def _pooling(config: Config, plan: PoolingPlan, options: ModelOptions) -> Inspec
 
 
 def _through_transformers(
-    gguf: Checkpoint | None, config: Config, plan: "Plan", options: ModelOptions
+    stored: Checkpoint | None, config: Config, plan: "Plan", options: ModelOptions
 ) -> Inspection:
     # This import is slow, and a tuned family does not need it.
     from tokenmill.models.fallback.sizing import size_up
 
-    floats = _float_name(gguf, config)
-    sizes = size_up(plan, gguf or read_scheme(config), getattr(torch, floats, None), options)
+    floats = _float_name(stored, config)
+    sizes = size_up(plan, stored or read_scheme(config), getattr(torch, floats, None), options)
     how = "Set-up will try to batch it, and otherwise serves one request at a time."
     if plan.why_single:
         how = f"It serves one request at a time, because {plan.why_single}."
@@ -192,9 +194,9 @@ def _name_formats(formats: Mapping[WeightFormat, int], floats: str) -> str:
     return " and ".join(dict.fromkeys(names)) or floats
 
 
-def _float_name(gguf: Checkpoint | None, config: Config) -> str:
-    if gguf:
-        return max(gguf.tensors.values(), key=lambda info: info.num_bytes).dtype
+def _float_name(stored: Checkpoint | None, config: Config) -> str:
+    if stored and not read_scheme(config):
+        return max(stored.tensors.values(), key=lambda info: info.num_bytes).dtype
     parts = (config, config.get("text_config") or {})
     stated = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
     return str(next(filter(None, stated), "floats"))

@@ -18,12 +18,12 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.weights.formats.methods import read_scheme
 
 SAMPLES = Path(__file__).with_name("samples")
-BYTE_LEVELS, BFLOAT16, EXACT = 0.007, 2**-8, 1e-6
-"""We keep bitsandbytes' levels as bytes, and auto-round widens to bfloat16."""
+FLOAT16, BFLOAT16, EXACT = 2**-11, 2**-8, 1e-6
+"""We keep nested scales in float16, and auto-round widens to bfloat16."""
 FORMATS = {
-    "bnb-nf4": ("NF4", BYTE_LEVELS),
-    "bnb-nf4-nested": ("NF4", BYTE_LEVELS),
-    "bnb-fp4": ("bitsandbytes FP4", BYTE_LEVELS),
+    "bnb-nf4": ("NF4", EXACT),
+    "bnb-nf4-nested": ("NF4", FLOAT16),
+    "bnb-fp4": ("bitsandbytes FP4", EXACT),
     "bnb-int8": ("bitsandbytes int8", EXACT),
     "torchao-int8": ("torchao int8", EXACT),
     "torchao-fp8": ("FP8", EXACT),
@@ -54,7 +54,9 @@ def test_inspect_names_the_format_from_the_config_alone(sample, tmp_path):
     options = ModelOptions(BackendOptions("cpu"))
     found, whole = inspect_model(tmp_path, options), inspect_model(SAMPLES / sample, options)
     assert (found.served, found.weight_format) == ("tuned", FORMATS[sample][0])
-    assert found.weight_bytes == pytest.approx(whole.weight_bytes, rel=0.05)
+    # Rows of 32 split bitsandbytes' blocks of 64, which only the tensors show.
+    is_split = sample in ("bnb-nf4", "bnb-fp4")
+    assert found.weight_bytes == pytest.approx(whole.weight_bytes, rel=0.08 if is_split else 0.05)
 
 
 @pytest.mark.parametrize("sample", ["bnb-nf4", "bnb-nf4-nested", "torchao-mixed"])
@@ -134,4 +136,6 @@ def state(**changes):
 )
 def test_a_tensor_that_is_not_as_expected_is_refused(sample, changes, phrase, tmp_path):
     folder = shutil.copytree(SAMPLES / sample, tmp_path / "model")
-    assert phrase in refusal(edit_tensors(folder, lambda old: old | changes))
+    assert phrase in (said := refusal(edit_tensors(folder, lambda old: old | changes)))
+    if STATE in changes:  # The others show only once the weights are read.
+        assert inspect_model(folder, ModelOptions()).reason == said

@@ -10,14 +10,12 @@ import torch
 from tokenmill.weights.formats.packings import Packing, Parts, Shape
 from tokenmill.weights.quantized import Factor, FactorFormat, QuantizedFormat, QuantizedWeight
 
+_NF4_BELOW = (1.0, 0.6961928, 0.52507305, 0.3949175, 0.28444138, 0.18477343, 0.09105004)
+_NF4_ABOVE = (0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0)
 LEVELS = {
-    "nf4": (-124, -86, -65, -49, -35, -23, -11, 0, 10, 20, 31, 42, 55, 70, 90, 124),
-    "fp4": tuple(sign * size for sign in (1, -1) for size in (0, 1, 80, 120, 40, 60, 20, 30)),
+    "nf4": (*(-size for size in _NF4_BELOW), 0.0, *_NF4_ABOVE),
+    "fp4": tuple(sign * size / 12 for sign in (1, -1) for size in (0, 1 / 16, 8, 12, 4, 6, 2, 3)),
 }
-"""The tool's levels are floats from -1 to 1, and the kernels look up bytes. These bytes come
-closest: they move normal weights by a twentieth of what rounding them to 4 bits did."""
-_UNITS = {"nf4": 1 / 124.12, "fp4": 1 / 120}
-_LEVEL_ERROR = 0.004
 _USUAL_BLOCK = 64
 _STORAGE_TYPES = ("U8", "I8", "F16", "BF16", "F32")
 """For FSDP, the same bytes may pose as floats."""
@@ -42,7 +40,7 @@ class Bnb4(Packing):
     def format(self, scale_type: torch.dtype, group_size: int = _USUAL_BLOCK) -> QuantizedFormat:
         by_block = FactorFormat(torch.float16 if self.is_nested else torch.float32, group_size)
         name = "NF4" if self.kind == "nf4" else "bitsandbytes FP4"
-        return QuantizedFormat(name, 4, LEVELS[self.kind], (by_block, FactorFormat(torch.float32)))
+        return QuantizedFormat(name, 4, LEVELS[self.kind], (by_block,))
 
     def check(self, parts: Parts) -> tuple[Shape, QuantizedFormat]:
         state = self._state(parts)
@@ -62,8 +60,8 @@ class Bnb4(Packing):
         return state.shape, own.format(torch.float32, group_size)
 
     def read(self, parts: Parts, shape: Shape, format: QuantizedFormat) -> QuantizedWeight:
-        (num_rows, width), state, unit = shape, self._state(parts), _UNITS[self.kind]
-        if not (parts.read("quant_map") - unit * format.level_table()).abs().max() < _LEVEL_ERROR:
+        (num_rows, width), state = shape, self._state(parts)
+        if not parts.read("quant_map").flatten().allclose(format.level_table(), atol=1e-4):
             raise parts.mismatch(f"its quant_map does not hold the levels of {self.kind}")
         scales = parts.read("absmax")
         if state.nested_block:
@@ -73,10 +71,7 @@ class Bnb4(Packing):
         by_block = scales[starts // state.block].view(num_rows, -1)
         data = parts.read("weight").flatten().view(torch.uint8)
         codes = torch.stack([data >> 4, data & 15], dim=1).flatten()[: num_rows * width]
-        factors = (
-            Factor.regular(by_block, width, format.group_size),
-            Factor.regular(torch.tensor(unit).expand(num_rows, 1), width, None),
-        )
+        factors = (Factor.regular(by_block, width, format.group_size),)
         return QuantizedWeight(codes.view(shape), format, factors)
 
     def _state(self, parts: Parts) -> _State:
