@@ -128,6 +128,12 @@ def test_a_file_that_cannot_be_run_leaves_the_model_its_text(copy, kind, spoil, 
     assert (found.served, phrase in found.notes[-1]) == ("tuned", True)
 
 
+def test_a_fault_that_shows_only_as_the_tower_loads_is_no_failure_either(copy):
+    rewrite((file := copy("gemma3")).with_name(OWN), {"clip.vision.image_std": "wide"})
+    with pytest.raises(NoVisionError, match="mmproj file is not used"):
+        load_encoder(file, CPU)
+
+
 def test_a_model_without_the_image_token_or_the_memory_takes_no_images(copy, tmp_path, monkeypatch):
     file = save_both(tmp_path, "idefics3", without=["<image>"])[1]
     with pytest.raises(NoVisionError, match="has no token <image>"):

@@ -12,7 +12,7 @@ import torch
 
 from tokenmill.backends.machine import device_errors, free_device_bytes
 from tokenmill.backends.protocol import BackendOptions
-from tokenmill.errors import SetupError
+from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.checkpoint import Overlay, open_checkpoint, read_config, read_text_config
 from tokenmill.models.config import Config, UnsupportedError
@@ -125,9 +125,11 @@ def _as_no_vision(file: Path) -> Iterator[None]:
     """No fault of an mmproj file stops the model from serving text."""
     try:
         yield
-    except (SetupError, OSError, MemoryError, FloatingPointError) as error:
+    except (NoVisionError, DeviceLostError):
+        raise
+    except Exception as error:
         # Callers read this too, and a path would tell them too much.
-        reason = str(error).replace(f"{companions_of(file)[0]}/", "") or "Memory ran out."
+        reason = str(error).replace(f"{companions_of(file)[0]}/", "") or type(error).__name__
         raise NoVisionError(f"its mmproj file is not used ({reason})") from None
 
 

@@ -1,6 +1,7 @@
 """The files that go with a GGUF model, as far as their names tell. A name may have a folder."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -59,7 +60,8 @@ class Companions:
 def companions_of(model: Path) -> tuple[Path, Companions]:
     """Gives the folder in which the names start, too."""
     folders = [Path(each) for each in _folders(PurePosixPath(model.absolute()))]
-    paths = (path for folder in folders for path in folder.glob("*") if path.is_file())
+    # Unlike pathlib's test, this one does not raise for a stranger's link that cannot be followed.
+    paths = (path for folder in folders for path in folder.glob("*") if os.path.isfile(path))  # noqa: PTH113
     names = [path.relative_to(folders[-1]).as_posix() for path in paths]
     return folders[-1], Companions(names, model.absolute().relative_to(folders[-1]).as_posix())
 
