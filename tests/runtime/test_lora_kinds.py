@@ -1,15 +1,18 @@
 """All that peft saves beside the factors of projections. The oracle is its own loader."""
 
 import os
+from itertools import product
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.models.fallback.test_batched import LLAMA4
 from tests.runtime.test_lora import ROUNDING, TOKENS, answer, save_base, score, serve
-from tests.support.adapters import CONFIG, WEIGHTS, save_with_peft, write_adapter
+from tests.support.adapters import CONFIG, WEIGHTS, random_factors, save_with_peft, write_adapter
 from tests.support.gguf_files import convert, tokenizer_metadata, write_gguf
 from tests.support.gguf_models import tiny_oracle
+from tests.support.quantized_checkpoints import gptq, quantize_folder
 from tests.support.scoring import oracle_score
 from tests.support.tiny_models import (
     clearly_routed_tokens,
@@ -26,6 +29,7 @@ SEVEN = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 TIED, UNTIED = ({"tie_word_embeddings": each} for each in (True, False))
 TRAINED = [*TOKENS[3:6], 7]
+NO_TARGET = "dummy-target-modules"
 EXACT = ROUNDING["reference"]
 
 
@@ -39,6 +43,7 @@ BATCHED = {
     "DoRA": on(*SEVEN, "lm_head", use_dora=True),
     "biases": on("o_proj", bias="all", lora_bias=True),
     "tokens": on(trainable_token_indices=TRAINED),
+    "tokens alone": {"kind": "TrainableTokensConfig", "token_indices": TRAINED},
     "tokens under factors": on("lm_head", trainable_token_indices=TRAINED),
     "tokens of each": on(trainable_token_indices={"embed_tokens": TRAINED, "lm_head": TOKENS[:2]}),
 }
@@ -127,6 +132,7 @@ def test_the_scale_moves_the_weights_in_a_line(tied, tmp_path):
         ("tied", on(trainable_token_indices=list(range(200))), "trains 200 tokens"),
         ("untied", on("lm_head", vocab_size=SIZE + 2), "adds tokens"),
         ("untied", on(modules_to_save=["norm", "down_proj"]), "replaces 'model.layers.0"),
+        ("untied", {"target_modules": NO_TARGET, "modules_to_save": TABLES}, "has its own table"),
     ],
 )
 def test_what_cannot_share_a_batch_is_served_as_the_model(request, tmp_path, kind, config, reason):
@@ -156,9 +162,17 @@ def test_a_model_that_runs_through_transformers(tmp_path):
         assert error_of(llm, own, [*TOKENS, SIZE + 1, 5]) < EXACT
 
 
-def test_experts_that_run_through_transformers_share_a_batch(tmp_path):
-    base = save_base(tmp_path / "base", "olmoe")
-    oracle = save_with_peft(tmp_path / "loras" / "a", base, target_modules=SEVEN)
+@pytest.mark.parametrize(
+    ("family", "keys", "config"),
+    [
+        ("olmoe", {}, {"target_modules": SEVEN}),
+        # Its gate and up together are square, so only the down tells how peft laid them out.
+        ("llama", LLAMA4 | {"intermediate_size": 36}, on(target_parameters=STACKS)),
+    ],
+)
+def test_experts_that_run_through_transformers_share_a_batch(tmp_path, family, keys, config):
+    base = save_base(tmp_path / "base", family, **keys)
+    oracle = save_with_peft(tmp_path / "loras" / "a", base, **config)
     each = {"prompt_token_ids": TOKENS, "prompt_logprobs": True, "max_tokens": 0}
     with serve(base, tmp_path, backend="reference") as llm:
         results = llm.batch([each, each | {"lora": "a"}, each])
@@ -189,6 +203,17 @@ def test_a_padding_token_is_left_out_of_a_batch(tied, tmp_path, size):
     assert len(top) > 2 and differences.max() - differences.min() < EXACT
 
 
+def test_a_template_whose_token_only_the_adapter_has_is_refused(tied, tmp_path):
+    """The base's tables have rows to spare, so peft saves none."""
+    save_with_peft(folder := tmp_path / "loras" / "a", tied)
+    with_tokens(folder, "<new>")
+    with serve(tied, tmp_path, backend="reference") as llm:
+        score(llm, lora="a")
+        (folder / "chat_template.jinja").write_text("<new>{{ messages[0].content }}")
+        with pytest.raises(RequestError, match=r"E1602.*adds the token '<new>'"):
+            score(llm, lora="a")
+
+
 def test_added_tokens_are_read_written_and_constrained(tmp_path):
     """The base, which lacks the token, drafts."""
     base, folder, new = tmp_path / "base", tmp_path / "a", NUM_TOKENS
@@ -213,17 +238,29 @@ def test_a_base_that_has_changed_on_disk_is_not_read(tmp_path):
             score(llm, lora="a")
 
 
+def save_gguf(folder, family, **keys):
+    """Gives the file, and a folder with its rounded weights."""
+    metadata, tensors, rounded = convert(family, lambda name: "Q8_0", vocab_size=NUM_TOKENS, **keys)
+    rounded.save_pretrained(folder / "widened")
+    file = write_gguf(folder / "base.gguf", metadata | tokenizer_metadata(), tensors)
+    return file, folder / "widened"
+
+
+@pytest.mark.parametrize(
+    ("family", "target"), [("granite4_plain", "input_linear"), ("deepseek_v3", "kv_b_proj")]
+)
+def test_a_matrix_that_a_gguf_file_has_in_two(tmp_path, family, target):
+    base, widened = save_gguf(tmp_path, family)
+    oracle = save_with_peft(tmp_path / "a", widened, target_modules=[target], use_dora=True)
+    with serve(tmp_path / "a", tmp_path, backend="reference", base_model=str(base)) as llm:
+        assert bool(llm._service.loras.changes_the_base) == (target == "kv_b_proj")
+        assert error_of(llm, oracle) < EXACT
+
+
 def test_a_gguf_base_stays_packed(tmp_path):
     """The adapters were trained on the floats, so their saved tables are not the file's."""
-    floats, widened, keys = (
-        tmp_path / "floats",
-        tmp_path / "widened",
-        TIED | {"vocab_size": NUM_TOKENS},
-    )
-    metadata, tensors, rounded = convert("llama", lambda name: "Q8_0", **keys)
-    base = write_gguf(tmp_path / "base.gguf", metadata | tokenizer_metadata(), tensors)
-    rounded.save_pretrained(widened)
-    tiny_oracle("llama", **keys).save_pretrained(floats)
+    (base, widened), floats = save_gguf(tmp_path, "llama", **TIED), tmp_path / "floats"
+    tiny_oracle("llama", vocab_size=NUM_TOKENS, **TIED).save_pretrained(floats)
     pad = {"vocab_size": NUM_TOKENS + 1, "target_modules": SEVEN}
     save_with_peft(tmp_path / "loras" / "pad", floats, **pad)
     same = save_with_peft(tmp_path / "loras" / "same", widened, target_modules=SEVEN)
@@ -254,6 +291,26 @@ def test_experts_and_routers_share_a_batch(tmp_path, family, config):
     for backend, allowed in ROUNDING.items():
         with serve(base, tmp_path, backend=backend) as llm:
             assert error_of(llm, oracle, token_ids, lora="a") < allowed
+
+
+def test_dora_on_quantized_experts(tmp_path):
+    """peft takes it only where each expert is a module, as in transformers 4."""
+    base = save_base(tmp_path / "base", "mixtral", hidden_size=64, intermediate_size=32)
+    oracle = load_oracle(quantize_folder(base, *gptq(), pattern=r".*\.w\d\.weight"))
+    plain, tensors = oracle_score(oracle, TOKENS), {}
+    for layer, index in product(range(2), range(5)):
+        name = f"layers.{layer}.block_sparse_moe.experts.{index}.w1"
+        tensors |= (pair := random_factors({name: (32, 64)}, seed=index))
+        tensors[f"base_model.model.model.{name}.lora_magnitude_vector"] = torch.full((32,), 1.5)
+        gate, (a, b) = (
+            oracle.model.layers[layer].mlp.experts.gate_up_proj.data[index, :32],
+            pair.values(),
+        )
+        gate.copy_(1.5 * torch.nn.functional.normalize(gate + b @ a))
+    write_adapter(tmp_path / "a", tensors, use_dora=True)
+    with serve(tmp_path / "a", tmp_path, backend="reference", base_model=str(base)) as llm:
+        expected = oracle_score(oracle, TOKENS)
+        assert (score(llm) - expected).abs().median() < (plain - expected).abs().median() / 30
 
 
 def test_a_matrix_without_slots_takes_its_factors_as_it_is_read(tmp_path):

@@ -13,7 +13,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
 
-def save_with_peft(folder, base, seed=0, vocab_size=None, **config):
+def save_with_peft(folder, base, seed=0, vocab_size=None, kind="LoraConfig", **config):
     """Gives the oracle: the adapter as peft loads it from `folder`, on `base` in float32.
 
     All that peft would train is moved. With `vocab_size`, the tables are resized first.
@@ -31,11 +31,12 @@ def save_with_peft(folder, base, seed=0, vocab_size=None, **config):
                 getattr(model, f"get_{get}_embeddings")().weight.data[size:] = mean
         return model
 
-    config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
+    if kind == "LoraConfig":
+        config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | config
     generator = torch.Generator().manual_seed(seed)
     # peft warns of tied tables, and of each that it saves.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        model = peft.get_peft_model(resized(), peft.LoraConfig(task_type="CAUSAL_LM", **config))
+        model = peft.get_peft_model(resized(), getattr(peft, kind)(task_type="CAUSAL_LM", **config))
         for name, weight in model.named_parameters():
             if weight.requires_grad and re.search(r"lora_(\w+_)?[AB]", name) and weight.dim() == 2:
                 weight.copy_(_factor(weight.shape, generator) * (8 if "embedding_A" in name else 1))

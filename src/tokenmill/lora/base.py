@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenmill.lora.config import LoraError
+from tokenmill.lora.latent import with_kv_b_proj
 from tokenmill.models.checkpoint import Overlay, open_checkpoint
 from tokenmill.models.families import FAMILIES
 from tokenmill.models.loading.source import Naming
@@ -66,7 +67,11 @@ class Base:
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
         self._check_unchanged()
-        return open_checkpoint(self._path, self._overlay) if self._path else None
+        if self._path is None:
+            return None
+        checkpoint = with_kv_b_proj(open_checkpoint(self._path, self._overlay))
+        checkpoint.maps_floats = False
+        return checkpoint
 
     @cached_property
     def _stored_names(self) -> dict[tuple[str, str], str]:
@@ -96,7 +101,7 @@ class Base:
         return self._stored_names.get((module, kind))
 
     def stored_name(self, module: str, kind: str = "weight") -> str | None:
-        """A tied head has the embedding's."""
+        """A tied head is stored under the embedding's name."""
         name = self.own_name(module, kind)
         return name or (self.own_name(EMBEDDING) if (module, kind) == (HEAD, "weight") else None)
 

@@ -65,19 +65,31 @@ class LoraConfig(BaseModel):
         name = base if base.count("/") == 1 and base[0].isalnum() else Path(base).name
         return f" It was trained on {quoted(name)}." if name else ""
 
+    def stranger(self, verb: str, name: str) -> LoraError:
+        return LoraError(
+            f"{verb} {quoted(name)}, which this model does not have in that form."
+            f"{self.trained_on} If that is this model: {MERGE}"
+        )
+
+    def misfit(self, name: str, expected: object, received: object) -> LoraError:
+        return LoraError(
+            f"does not fit this model. For {quoted(name)}, expected {expected}, but received "
+            f"{received}.{self.trained_on}"
+        )
+
     @property
     def swaps_stacks(self) -> bool:
-        """See `Factors.is_swapped`."""
+        """See `Stack.is_swapped`."""
         return [*map(int, re.findall(r"\d{1,9}", self.peft_version)[:3])] < [0, 19, 1]
 
     def token_ids(self, module: str) -> tuple[int, ...]:
-        """Those that were trained. A tied head has none of its own."""
+        """The tokens whose rows were trained. A tied head has none of its own."""
         if isinstance(listed := self.trainable_token_indices, dict):
             return next((tuple(ids) for end, ids in listed.items() if module.endswith(end)), ())
         return tuple(listed)
 
     def pattern_key(self, module: str) -> str:
-        """What the patterns are matched against: a router's is the name of its parameter."""
+        """Patterns are matched against a module's name, but for a router against its weight's."""
         return f"{module}.weight" if f".{module}.weight".endswith(self._endings) else module
 
     @cached_property
@@ -106,6 +118,8 @@ def read_config(content: bytes) -> LoraConfig:
     except (ValueError, AttributeError, RecursionError) as error:
         cause = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
         raise LoraError(f"has an {CONFIG} that is not a JSON object{cause}.") from None
+    if given.get("peft_type") == "TRAINABLE_TOKENS":  # It is LoRA's option of that name, alone.
+        given |= {"peft_type": "LORA", "trainable_token_indices": given.get("token_indices")}
     _refuse_variants(given)
     try:
         return LoraConfig.model_validate(given)

@@ -31,7 +31,7 @@ def subfolder(directory: Path, name: str) -> Path | None:
 def version_of(folder: Path) -> bytes:
     """Changes when a file does, even by a copy that keeps its size and date."""
     stamps = []
-    for name in (CONFIG, WEIGHTS, GENERATION_CONFIG, *TEMPLATE_FILES):
+    for name in (CONFIG, WEIGHTS, GENERATION_CONFIG, "tokenizer.json", *TEMPLATE_FILES):
         with suppress(OSError):
             stat = (folder / name).stat()
             stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))

@@ -14,12 +14,13 @@ from cachetools import LRUCache
 from tokenmill.backends.machine import free_host_bytes
 from tokenmill.errors import Code, RequestError, SetupError
 from tokenmill.lora.base import Base
+from tokenmill.lora.changes import Change
 from tokenmill.lora.config import LoraError, quoted
 from tokenmill.lora.directory import installed_names, is_installed, subfolder, version_of
 from tokenmill.lora.fit import Fit
 from tokenmill.lora.reader import LEAST_RANK, bytes_in_float32, read_adapter
 from tokenmill.lora.remote import download, is_remote
-from tokenmill.lora.saved import Change, SavedAdapter
+from tokenmill.lora.saved import SavedAdapter
 from tokenmill.lora.served import ServedAdapter, naming_the_adapter
 from tokenmill.lora.tokens import why_not_batched
 from tokenmill.media.limits import MIB, MediaOptions
@@ -249,7 +250,7 @@ class Loras:
         return LoadedLora(self._model.prepare_adapter(adapter), adapter.digest, in_float32)
 
     def _download(self, name: str, check_wanted: CheckWanted) -> LoadedLora:
-        """A stranger's adapter gets the room of one expert in each layer, and no DoRA."""
+        """A stranger's adapter gets the room of one expert a layer, and causes no long read."""
         shapes = {_EXPERT.sub("", module): shape for module, shape in self._base.slots.items()}
         limit = 4 * self._options.max_rank * sum(map(sum, shapes.values())) + _ARCHIVE_SLACK
         with TemporaryDirectory(prefix="tokenmill-lora-") as scratch:
@@ -258,8 +259,10 @@ class Loras:
             except OSError as error:
                 raise LoraError(f"could not be stored or unpacked ({error.strerror}).") from None
             fit = self._fit(Path(scratch), check_wanted)
-            if fit.saved.config.use_dora:
-                raise LoraError(f"uses DoRA, for which the whole model must be read. {_INSTALL}")
+            if fit.saved.config.use_dora or any(e.token_rows for e in fit.changes.values()):
+                raise LoraError(
+                    f"uses DoRA or trained tokens, for which the model's files are read. {_INSTALL}"
+                )
             if bytes_in_float32(fit.changes, self._base, LEAST_RANK) > limit:
                 raise LoraError(f"takes over {limit // MIB} MiB once it is loaded. {_INSTALL}")
             return self._load(fit.saved, fit.changes, check_wanted)

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tokenmill.lora.base import EMBEDDING, TABLES, Base
+from tokenmill.lora.changes import Change, Part
 from tokenmill.lora.config import LoraError, quoted
-from tokenmill.lora.saved import Change, SavedAdapter
+from tokenmill.lora.saved import SavedAdapter
 from tokenmill.weights.weight import Adapter, AnyWeight, LoraWeights
 
 LEAST_RANK = 16
@@ -34,7 +35,7 @@ def read_adapter(
 
 
 def rank_in_slot(change: Change) -> int:
-    """Each row of a table takes one, and so does a bias that comes alone."""
+    """Each row of a table takes one rank, and so does a bias that comes alone."""
     rank = len({*change.token_ids, *change.other_rows})
     return (rank + change.factors.rank if change.factors else rank) or "bias" in change.whole
 
@@ -46,39 +47,47 @@ def bytes_in_float32(changes: Mapping[str, Change], base: Base, least_rank: int 
 
 def _read(saved: SavedAdapter, module: str, change: Change, base: Base) -> LoraWeights:
     (num_out, num_in), factors = base.slots[module], change.factors
-    a, b = (
-        saved.read_factors(factors) if factors else (torch.ones(0, num_in), torch.ones(num_out, 0))
-    )
-    scale = factors.scale if factors else 1.0
+    if factors:
+        a, b, scale = saved.read(factors.a), saved.read(factors.b), factors.scale
+    else:
+        a, b, scale = torch.ones(0, num_in), torch.ones(num_out, 0), 1.0
     if module in TABLES:
         # Padding cuts too. Tokens that only the adapter has are dropped.
         a, b = pad(a, (0, num_in - a.shape[1])), pad(b, (0, 0, 0, num_out - len(b)))
-        if change.token_ids or change.other_rows:
-            more_a, more_b = _rows_as_factors(saved, module, change, base)
-            a, b = torch.cat([a.float(), more_a]), torch.cat([b.float() * scale, more_b], dim=1)
-            scale = 1.0
+    if change.token_ids or change.other_rows:
+        more_a, more_b = _rows_as_factors(saved, module, change, base)
+        a, b = torch.cat([a.float(), more_a]), torch.cat([b.float() * scale, more_b], dim=1)
+        scale = 1.0
     if not len(a):
         a, b = torch.zeros(1, num_in), torch.zeros(num_out, 1)
-    if "bias" not in change.whole and not (factors and (factors.magnitudes or factors.bias)):
-        return LoraWeights(a, b, scale)
+    weights = LoraWeights(a, b, scale)
+    if "bias" in change.whole or (factors and (factors.magnitudes or factors.bias)):
+        return _with_gains(weights, saved, module, change, base)
+    return weights
 
-    def vector(key: str) -> Tensor:
-        values = saved.read(key).float()
-        return pad(values, (0, num_out - len(values)))
 
-    bias, gains = base.bias(module), torch.zeros(num_out)
+def _with_gains(
+    weights: LoraWeights, saved: SavedAdapter, module: str, change: Change, base: Base
+) -> LoraWeights:
+    """Trained biases become shifts, and DoRA's magnitudes become gains."""
+    a, b, factors = weights.a, weights.b, change.factors
+
+    def vector(part: Part) -> Tensor:
+        return pad(saved.read(part).float(), (0, len(b) - part.shape[0]))
+
+    bias, gains = base.bias(module), torch.zeros(len(b))
     shifts = vector(change.whole["bias"]) - bias if "bias" in change.whole else gains
     if factors and factors.bias:
-        shifts = shifts + scale * vector(factors.bias)
+        shifts = shifts + factors.scale * vector(factors.bias)
     if factors and factors.magnitudes:
-        lengths = _lengths(base.load(module), a.float(), b.float() * scale)
-        ratios, size = vector(factors.magnitudes) / lengths, saved.shape(factors.magnitudes)[0]
-        ratios[size:], ratios[lengths == 0] = 1, 1
+        lengths = _lengths(base.load(module), a.float(), b.float() * weights.scale)
+        ratios = vector(factors.magnitudes) / lengths
+        ratios[factors.magnitudes.shape[0] :], ratios[lengths == 0] = 1, 1
         if not ratios.isfinite().all():
             raise LoraError(f"has magnitudes for {quoted(change.name)} that are far too large.")
         # The back end's gains take in the bias, which DoRA leaves alone.
         b, gains, shifts = b.float() * ratios[:, None], ratios - 1, shifts - (ratios - 1) * bias
-    return LoraWeights(a, b, scale, gains, shifts)
+    return LoraWeights(a, b, weights.scale, gains, shifts)
 
 
 def _rows_as_factors(
@@ -100,7 +109,7 @@ def _rows_as_factors(
 
 
 def _lengths(weight: AnyWeight, a: Tensor, b: Tensor) -> Tensor:
-    """Of each row of `weight + b @ a`, a few at a time."""
+    """The length of each row of `weight + b @ a`, of which a few rows are made at a time."""
     step, lengths = math.ceil(_NUMBERS_AT_ONCE / a.shape[1]), []
     for first in range(0, len(b), step):
         rows = weight.rows(range(first, min(first + step, len(b)))).dequantize()

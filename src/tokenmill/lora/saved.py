@@ -3,29 +3,31 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from itertools import count, takewhile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from cachetools import LRUCache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tokenmill.lora.base import EMBEDDING, HEAD, TABLES, Base, Shape, common_name
+from tokenmill.lora.base import EMBEDDING, HEAD, TABLES, Base, common_name
+from tokenmill.lora.changes import Change, Factors, Part
 from tokenmill.lora.config import (
     CONFIG,
     MAX_CONFIG_BYTES,
-    MERGE,
     WEIGHTS,
     LoraConfig,
     LoraError,
     quoted,
     read_config,
 )
+from tokenmill.lora.stacks import STACK, Stack, find_stacks
 from tokenmill.weights.protocol import FLOATS
 
 _MAX_HEADER_BYTES = 8 * 2**20
 """The library parses up to 100 MB of it, and holds the GIL meanwhile."""
+_MAX_KEY_CHARS = 1000
 _WRAPPERS = re.compile(
     r"^(?:module\.|_orig_mod\.)*(?:base_model\.model\.)?"
     r"|(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|token_adapter)\."
@@ -43,42 +45,7 @@ _PARTS = {
     ".trainable_tokens_delta": "tokens",
 }
 _COPIES = re.compile(r"\.(?:base_layer|modules_to_save|original_module)(?![^.])")
-_STACK = re.compile(r"(.*\.experts)(?:\.base_layer)*")
-"""Each further parameter of a module's that is targeted wraps those before it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Factors:
-    """Where A and B are in the file. Strings are its keys."""
-
-    a: str
-    b: str
-    shape: Shape
-    rank: int
-    scale: float = 1.0
-    is_embedding: bool = False
-    magnitudes: str | None = None
-    bias: str | None = None
-    expert: int | None = None
-    """Its place in factors that are stacked, and then its rows in those of a gate and an up."""
-    rows: range | None = None
-    is_swapped: bool = False
-    """Before 0.19.1, peft took most stacks' outputs for their inputs."""
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    """Whole tensors replace the base's, then tokens' rows do, and then the factors apply."""
-
-    name: str
-    """The module's, in the model that was trained."""
-    whole: dict[str, str] = field(default_factory=dict)
-    """The keys of `weight`, `bias` and the like."""
-    token_ids: tuple[int, ...] = ()
-    token_rows: str | None = None
-    factors: Factors | None = None
-    other_rows: tuple[int, ...] = ()
-    """Once that is known, the rows in which a whole table is not the base's."""
+_GATE_AND_UP = re.compile(r"(.*)\.(?:gate_up_proj|input_linear)")
 
 
 @contextmanager
@@ -102,14 +69,19 @@ class SavedAdapter:
             self.config = _config_in(folder)
             # Not mapped: a file that is overwritten meanwhile would then end the process.
             self._file = safe_open(_weights_in(folder), "pt", backend="pread")
-        self.keys: list[str] = self._file.keys()
-        self._stacks: dict[str, Tensor] = {}
-        """The factors of the last stacks of experts, by expert."""
+        self.parts = [
+            Part(key, tuple(self._file.get_slice(key).get_shape()))
+            for key in self._file.keys()  # noqa: SIM118
+        ]
+        self._viewed: LRUCache[str, Tensor] = LRUCache(2)
+        """The experts' views of one A and one B are read in turn."""
 
-    def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self._file.get_slice(key).get_shape())
-
-    def read(self, key: str) -> Tensor:
+    def read(self, part: Part) -> Tensor:
+        key = part.key
+        if part.strides:
+            if key not in self._viewed:
+                self._viewed[key] = self.read(Part(key, ()))
+            return self._viewed[key].as_strided(part.shape, part.strides, part.offset).contiguous()
         if (dtype := self._file.get_slice(key).get_dtype()) not in FLOATS:
             raise LoraError(f"stores {quoted(key)} as {dtype}. Save it in 16 or 32 bits.")
         with _explaining():
@@ -118,80 +90,71 @@ class SavedAdapter:
             raise LoraError(f"has NaN or infinite values in {quoted(key)}. Its training diverged.")
         return tensor
 
-    def read_factors(self, factors: Factors) -> tuple[Tensor, Tensor]:
-        """A `[rank, in]` and B `[out, rank]`."""
-        if factors.expert is None or factors.rows is None:
-            return self.read(factors.a), self.read(factors.b)
-        if factors.a not in self._stacks:
-            a, b = self.read(factors.a), self.read(factors.b)
-            self._stacks = dict(list(self._stacks.items())[-2:]) | {
-                factors.a: a.unflatten(0, (-1, factors.rank)),
-                factors.b: b.unflatten(1, (factors.rank, -1)).permute(2, 0, 1).contiguous(),
-            }
-        a, b = (self._stacks[key][factors.expert] for key in (factors.a, factors.b))
-        a, b = (b.T, a.T) if factors.is_swapped else (a, b)
-        return a, b[factors.rows.start : factors.rows.stop : factors.rows.step]
-
     def changes(self, base: Base, check_wanted: Callable[[], None]) -> dict[str, Change]:
-        """By `common_name`. What a table's tie implies for the other is spelled out."""
-        parts, changes = self._sort_keys(), dict[str, Change]()
-
-        def put(module: str, name: str, **fields: object) -> None:
-            known = changes.get(module) or Change(name)
-            if any(getattr(known, each) for each in fields):
-                raise _under_two_names(module)
-            changes[module] = replace(known, **fields)  # type: ignore[arg-type]
-
-        targets: dict[str, tuple[str, Factors]] = {}
-        for name, keys in parts.items():
+        """Gives them by `common_name`, for the modules as the base has them."""
+        changes: dict[str, Change] = {}
+        for module, change in self._listed(base, check_wanted):
             check_wanted()
-            module = common_name(name)
-            if rows := keys.pop("tokens", None):
-                put(module, name, token_rows=rows, token_ids=self.config.token_ids(name))
-            if keys.keys() & _PARTS.values():
-                factors = self._factors(name, keys)
-                target, factors = self._in_stack(name, factors, base) or (name, factors)
-                if (key := self.config.pattern_key(target)) in targets:
-                    raise _under_two_names(target)
-                targets[key] = target, factors
-            if keys:
-                put(module, name, whole=keys)
-        for key, (rank, scale) in self.config.ranks_and_scales(targets, check_wanted).items():
-            name, factors = targets[key]
-            if factors.rank != rank and len(self.shape(factors.a)) == 2:
-                raise LoraError(
-                    f"has rank {factors.rank} for {quoted(name)}, but its {CONFIG} says {rank}, so "
-                    "its scale is unknown. Use the config that was saved with these weights."
-                )
-            for module, each in _by_expert(name, replace(factors, rank=rank, scale=scale), base):
-                put(module, name, factors=each)
+            for own, each in _as_in_base(module, change, base):
+                known = changes.setdefault(own, each)
+                if known is not each:
+                    changes[own] = _joined(known, each)
         return self._with_tie(changes, base)
 
     def is_trained(self, change: Change) -> bool:
         """peft also saves tables that it left alone: after a resize, and if they are targets."""
         return change.name.endswith(tuple(self.config.modules_to_save))
 
-    def _sort_keys(self) -> dict[str, dict[str, str]]:
-        """By the module's name in the model that was trained, and then by the part."""
-        modules: dict[str, dict[str, str]] = {}
-        # Beside a trained table, peft may save two more copies: that one again, and the original.
-        for key in sorted(self.keys, key=lambda key: ".modules_to_save." in key):
-            name = _WRAPPERS.sub("", key)
-            if ending := next(filter(name.endswith, _PARTS), None):
-                module, part = name.removesuffix(ending), _PARTS[ending]
+    def _listed(self, base: Base, check_wanted: Callable[[], None]) -> Iterator[tuple[str, Change]]:
+        """A module may come twice: with its whole tensors and tokens, and with its factors."""
+        config, plain, stacked = self.config, dict[str, Factors](), dict[str, Factors]()
+        for name, parts in self._by_module().items():
+            check_wanted()
+            rows = parts.pop("tokens", None)
+            if parts.keys() & _PARTS.values():
+                (stacked if STACK.fullmatch(name) else plain)[name] = self._factors(name, parts)
+            if parts or rows:
+                token_ids = config.token_ids(name) if rows else ()
+                yield common_name(name), Change(name, parts, token_ids, rows)
+        targets: list[tuple[str, Factors | Stack]] = [*plain.items()]
+        targets += ((each.name, each) for each in find_stacks(stacked, base, config))
+        keys = [config.pattern_key(name) for name, _ in targets]
+        stated = config.ranks_and_scales(keys, check_wanted)
+        for (name, target), key in zip(targets, keys, strict=True):
+            rank, scale = stated[key]
+            if target.rank != rank and (isinstance(target, Stack) or len(target.a.shape) == 2):
+                raise LoraError(
+                    f"has rank {target.rank} for {quoted(name)}, but its {CONFIG} says {rank}, so "
+                    "its scale is unknown. Use the config that was saved with these weights."
+                )
+            if isinstance(target, Stack):
+                yield from ((m, Change(name, factors=e)) for m, e in target.by_expert(scale))
             else:
-                module, _, part = name.rpartition(".")
-            module = module if _STACK.fullmatch(module) else _COPIES.sub("", module)
-            if ".original_module." in key:
+                yield common_name(name), Change(name, factors=replace(target, scale=scale))
+
+    def _by_module(self) -> dict[str, dict[str, Part]]:
+        """Sorts the tensors by their module's name in the model that was trained, and by kind."""
+        modules: dict[str, dict[str, Part]] = {}
+        # Beside a trained table, peft may save two more copies: that one again, and the original.
+        for part in sorted(self.parts, key=lambda each: ".modules_to_save." in each.key):
+            if len(part.key) > _MAX_KEY_CHARS:
+                raise self.config.stranger("holds", part.key)
+            if ".original_module." in part.key:
                 continue
-            is_new = modules.setdefault(module, {}).setdefault(part, key) == key
-            if not is_new and ".modules_to_save." not in key:
+            name = _WRAPPERS.sub("", part.key)
+            if ending := next(filter(name.endswith, _PARTS), None):
+                module, kind = name.removesuffix(ending), _PARTS[ending]
+            else:
+                module, _, kind = name.rpartition(".")
+            module = module if STACK.fullmatch(module) else _COPIES.sub("", module)
+            is_new = modules.setdefault(module, {}).setdefault(kind, part) is part
+            if not is_new and ".modules_to_save." not in part.key:
                 raise LoraError(f"holds {quoted(name)} twice. Save one adapter in each folder.")
         return modules
 
-    def _factors(self, name: str, keys: dict[str, str]) -> Factors:
-        """Takes their keys out."""
-        a, b, magnitudes, bias = (keys.pop(e, None) for e in ("A", "B", "magnitudes", "B's bias"))
+    def _factors(self, name: str, parts: dict[str, Part]) -> Factors:
+        """Takes them out of `parts`."""
+        a, b, magnitudes, bias = (parts.pop(e, None) for e in ("A", "B", "magnitudes", "B's bias"))
         if not (a and b):
             raise LoraError(f"has only one of lora_A and lora_B for {quoted(name)}.")
         if self.config.use_dora != bool(magnitudes):
@@ -199,38 +162,10 @@ class SavedAdapter:
                 f"has {'no ' * (not magnitudes)}lora_magnitude_vector for {quoted(name)}, against "
                 f"use_dora in its {CONFIG}. Use the config that was saved with these weights."
             )
-        (rank, num_in, *_), (num_out, *_) = ((*self.shape(key), 0, 0) for key in (a, b))
-        return Factors(a, b, (num_out, num_in), rank, 1.0, "_embedding_" in a, magnitudes, bias)
-
-    def _in_stack(self, name: str, factors: Factors, base: Base) -> tuple[str, Factors] | None:
-        """Which of the experts' parameters it adapts, which the file tells by shape alone."""
-        if not (stack := _STACK.fullmatch(name)):
-            return None
-        module = common_name(stack[1])
-        has = (base.shape(f"{module}.{index}.down_proj") for index in count())
-        if not (downs := list(takewhile(bool, has))) or not (down := downs[0]):
-            raise LoraError(
-                f"targets {quoted(stack[1])}, which this model does not have in that form."
-                f"{self.config.trained_on} If that is this model: {MERGE}"
-            )
-        into = (2 * down[1], down[0]) if base.shape(f"{module}.0.gate_proj") else down[::-1]
-        names = {down: "down_proj", into: "gate_up_proj" if into != down[::-1] else "up_proj"}
-        is_old = self.config.swaps_stacks and not base.naming.interleaves_experts
-        rank, rest = divmod(factors.rank, len(downs))
-        fits = len(self.shape(factors.a)) == 2 and self.shape(factors.b)[1:] == (factors.rank,)
-        for is_swapped in (is_old, not is_old):
-            shape = factors.shape[::-1] if is_swapped else factors.shape
-            if shape in names and len(names) == 2 and fits and not rest:
-                own = replace(factors, shape=shape, rank=rank, is_swapped=is_swapped)
-                return f"{stack[1]}.{names[shape]}", replace(own, expert=len(downs))
-        raise LoraError(
-            f"does not fit this model. For {quoted(name)}, expected factors for {len(downs)} "
-            f"experts of {list(into)} or {list(down)}, but received lora_A "
-            f"{list(self.shape(factors.a)[:4])} and lora_B {list(self.shape(factors.b)[:4])}."
-            + self.config.trained_on
-        )
+        return Factors(a, b, magnitudes, bias)
 
     def _with_tie(self, changes: dict[str, Change], base: Base) -> dict[str, Change]:
+        """Spells out what a change to one of two tied tables does to the other."""
         if changes.keys().isdisjoint(TABLES) or not base.is_tied:
             return changes
         for module, twin in (TABLES, TABLES[::-1]):
@@ -245,35 +180,37 @@ class SavedAdapter:
         return changes
 
 
-def _under_two_names(module: str) -> LoraError:
-    return LoraError(f"holds {quoted(module)} under two names. Save one adapter in each folder.")
+def _as_in_base(module: str, change: Change, base: Base) -> list[tuple[str, Change]]:
+    """Parts a gate from its up, where the base has them apart: in experts, and in GGUF files."""
+    fused = _GATE_AND_UP.fullmatch(module)
+    gate = base.slots.get(f"{fused[1]}.gate_proj") if fused else None
+    if not (fused and gate and change.has_outputs(2 * gate[0])):
+        return [(module, change)]
+    rows, size = range(2 * gate[0]), gate[0]
+    gates, ups = (
+        (rows[::2], rows[1::2]) if base.naming.interleaves_experts else (rows[:size], rows[size:])
+    )
+    return [
+        (f"{fused[1]}.gate_proj", change.rows(gates)),
+        (f"{fused[1]}.up_proj", change.rows(ups)),
+    ]
+
+
+def _joined(first: Change, second: Change) -> Change:
+    if first.factors or not second.factors:
+        raise LoraError(
+            f"holds {quoted(second.name)} under two names. Save one adapter in each folder."
+        )
+    return replace(first, factors=second.factors)
 
 
 def rank_on_experts(folder: Path) -> int:
-    """No lower than any expert's. It is 0 for an adapter that has none, or that cannot be read."""
+    """A bound on the experts' ranks, or 0 for an adapter that has none or cannot be read."""
     with suppress(LoraError):
         saved = SavedAdapter(folder)
-        if any(".experts." in key for key in saved.keys):
+        if any(".experts." in part.key for part in saved.parts):
             return max([saved.config.r, *saved.config.rank_pattern.values()])
     return 0
-
-
-def _by_expert(name: str, factors: Factors, base: Base) -> Iterator[tuple[str, Factors]]:
-    """`factors.expert` is their number, if they are those of a stack."""
-    if factors.expert is None:
-        yield common_name(name), factors
-        return
-    (stack, _, kind), (size, num_in) = common_name(name).rpartition("."), factors.shape
-    parts = {kind: range(size)}
-    if kind == "gate_up_proj":
-        halves = range(size // 2), range(size // 2, size)
-        turns = range(0, size, 2), range(1, size, 2)
-        both = turns if base.naming.interleaves_experts else halves
-        parts = dict(zip(("gate_proj", "up_proj"), both, strict=True))
-    for index in range(factors.expert):
-        for part, rows in parts.items():
-            own = replace(factors, shape=(len(rows), num_in), expert=index, rows=rows)
-            yield f"{stack}.{index}.{part}", own
 
 
 def _config_in(folder: Path) -> LoraConfig:

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from tokenmill.errors import SetupError
 from tokenmill.lora.base import EMBEDDING, HEAD, TABLES, Base
+from tokenmill.lora.changes import Change, Part
 from tokenmill.lora.config import MERGE, LoraError, quoted
 from tokenmill.lora.fit import Fit
-from tokenmill.lora.saved import Change, SavedAdapter
+from tokenmill.lora.latent import JOINED, SPLIT_KEY, with_kv_b_proj
+from tokenmill.lora.saved import SavedAdapter
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.checkpoint import read_config
 from tokenmill.models.loader import plan_model
@@ -50,8 +52,14 @@ class AdapterOverlay:
     vocab_size: int | None
     unties: bool
 
+    @property
+    def _joins(self) -> bool:
+        return any(name.endswith(JOINED) for name in self.edits)
+
     def config(self, base: dict[str, Any]) -> dict[str, Any]:
         config = deepcopy(base)
+        if self._joins and SPLIT_KEY in config:
+            config[SPLIT_KEY] = False
         text = config.get("text_config") or config
         for part in (config, text):
             part |= {"tie_word_embeddings": False} if self.unties else {}
@@ -63,7 +71,7 @@ class AdapterOverlay:
         return config
 
     def checkpoint(self, base: Checkpoint) -> Checkpoint:
-        return _Adapted(base, self)
+        return _Adapted(with_kv_b_proj(base) if self._joins else base, self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,8 +104,8 @@ def plan_adapter(
     base = Base(shapes, weights, has_values=has_values)
     with naming_the_adapter(folder):
         fit = Fit(SavedAdapter(folder), base, options.backend.max_lora_rank)
-        for key in fit.saved.keys if has_values else ():
-            fit.saved.read(key)  # A bad number is found before the base is loaded.
+        for part in fit.saved.parts if has_values else ():
+            fit.saved.read(part)  # A bad number is found before the base is loaded.
         replaced = set(fit.replaced)
         if fit.vocab_size or (base.is_tied and not replaced.isdisjoint(TABLES)):
             replaced |= set(TABLES)
@@ -126,12 +134,10 @@ def _overlay(fit: Fit, changes: dict[str, Change]) -> AdapterOverlay:
             kinds.add("weight")
         for kind in kinds:
             source, info = base.stored_name(module, kind), base.info(module, kind)
-            # All the experts of a layer have one format, and rounding to it would lose the change.
-            if not source or not info or (info.format and ".experts" in module):
-                cure = "Serve it on a base in 16 bits, with TOKENMILL_QUANTIZE. Or: " * bool(info)
+            if not source or not info:
                 raise LoraError(
-                    f"changes the {kind} of {quoted(change.name)} in a way that this model's "
-                    f"files cannot take. {cure}{MERGE}"
+                    f"changes the {kind} of {quoted(change.name)}, which this model's files do "
+                    f"not hold as a tensor of its own. {MERGE}"
                 )
             shape = (fit.vocab_size or 0, *info.shape[1:]) if is_resized else info.shape
             is_as_it_was = not (is_resized or change.whole or change.token_rows or factors)
@@ -145,7 +151,7 @@ def _overlay(fit: Fit, changes: dict[str, Change]) -> AdapterOverlay:
 
 
 def _are_alike(fit: Fit, head: Change, embedding: Change) -> bool:
-    def are_equal(first: str | None, second: str | None) -> bool:
+    def are_equal(first: Part | None, second: Part | None) -> bool:
         if first == second or not (first and second):
             return first == second
         if not fit.base.has_values:
@@ -202,7 +208,7 @@ class _Adapted(Checkpoint):
         self._base.check_all_read()
 
     def _values(self, edit: _Edit, stored: TensorInfo) -> Tensor:
-        """Laid out as in transformers, and in their stored type where nothing is added."""
+        """The tensor as transformers lays it out, and in its stored type if nothing is added."""
         saved, change, factors = self._saved, edit.change, edit.change.factors
         if edit.kind in change.whole:
             values = saved.read(change.whole[edit.kind])
@@ -224,7 +230,7 @@ class _Adapted(Checkpoint):
         if not factors:
             return values
         is_turned = edit.is_transposed or factors.is_embedding
-        a, b = (each.float() for each in saved.read_factors(factors))
+        a, b = saved.read(factors.a).float(), saved.read(factors.b).float()
         matrix = (values.T if is_turned else values).float().addmm(b, a, alpha=factors.scale)
         if factors.magnitudes:
             lengths = matrix.norm(dim=1).clamp(min=1e-30)

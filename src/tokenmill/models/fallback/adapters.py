@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,19 +39,21 @@ def adapter_shapes(module: Any) -> dict[str, tuple[int, int]]:
         if is_plain_linear(layer) and _IN_A_LAYER.search(path) and not _SOME_ROWS.search(path):
             is_turned = isinstance(layer, transformers.Conv1D)
             shapes[path] = tuple(layer.weight.shape)[:: -1 if is_turned else 1]
-        elif _takes_stacks(path, layer) and (stacks := find_stacks(layer)):
-            for name, view in stacks.views.items():
-                like = torch.empty(getattr(layer, name).shape, device="meta")
+        elif (stacks := find_stacks(layer)) and _takes_adapters(path, layer):
+            for own, view in stacks.views.items():
+                parent, _, name = f"{path}.{own}".rpartition(".")
+                like = torch.empty(attrgetter(own)(layer).shape, device="meta")
                 count, num_out, num_in = view(like).shape
                 parts = _PARTS.get(name, (name,))
                 for index, part in product(range(count), parts):
-                    shapes[f"{path}.{index}.{part}"] = num_out // len(parts), num_in
+                    shapes[f"{parent}.{index}.{part}"] = num_out // len(parts), num_in
     return shapes
 
 
-def _takes_stacks(path: str, layer: Any) -> bool:
-    """It has transformers' interface for experts, with all of a gate's rows before the up's."""
-    return path.endswith(".experts") and getattr(layer, "is_concatenated", False)
+def _takes_adapters(path: str, layer: Any) -> bool:
+    """Whether its forward pass calls `add_adapters`, with all of a gate's rows before the up's."""
+    is_usual = path.endswith(".experts") and getattr(layer, "is_concatenated", False)
+    return is_usual or type(layer).__name__ == "Llama4TextMoe"
 
 
 class Adapters:
@@ -82,7 +85,7 @@ class Adapters:
         with ExitStack() as stack:
             for name, own in terms.items():
                 layer, num_rows = self._layers[name], len(batch.token_ids)
-                if _takes_stacks(name, layer):
+                if name.endswith(".experts"):
                     layer.add_adapters = partial(_add_to_experts, own, num_rows)
                     stack.callback(delattr, layer, "add_adapters")
                 else:

@@ -58,6 +58,13 @@ def find_stacks(layer: Any) -> Stacks | None:
     return None
 
 
+def _project(experts: Any, name: str, x: Tensor, ids: Tensor) -> Any:
+    out = getattr(experts, name).kernel(x, ids)
+    if add_adapters := getattr(experts, "add_adapters", None):
+        add_adapters(name, x, ids, out)
+    return out
+
+
 def _experts(
     self: Any,
     hidden_states: Tensor,
@@ -66,22 +73,20 @@ def _experts(
     gate: Activation | None,
 ) -> Any:
     """`gate` is its activation, if the kernels can apply that."""
-    add_adapters = getattr(self, "add_adapters", None)
+    has_adapters = hasattr(self, "add_adapters")
 
     def project(name: str, x: Tensor) -> Any:
-        out = getattr(self, name).kernel(x, top_k_index)
-        if add_adapters:
-            add_adapters(name, x, top_k_index, out)
+        out = _project(self, name, x, top_k_index)
         return out + getattr(self, f"{name}_bias")[top_k_index.flatten()] if self.has_bias else out
 
-    if gate and not add_adapters:
+    if gate and not has_adapters:
         inner = self.gate_up_proj.kernel(hidden_states, top_k_index, gate=gate)
     elif self.has_gate:
         inner = self._apply_gate(project("gate_up_proj", hidden_states))
     else:
         inner = self.act_fn(project("up_proj", hidden_states))
     has_norm = getattr(self, "has_post_expert_norm", False)
-    if not (has_norm or self.has_bias or add_adapters):
+    if not (has_norm or self.has_bias or has_adapters):
         return self.down_proj.kernel(inner, top_k_index, top_k_weights)
     results = project("down_proj", inner)
     if has_norm:
@@ -96,8 +101,8 @@ def _llama4(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     scores, logits = self.router(x)
     ids = logits.topk(self.top_k).indices
     weighted = (x[:, None] * scores.gather(1, ids)[..., None]).flatten(0, 1)
-    gate, up = experts.gate_up_proj.kernel(weighted, ids).chunk(2, dim=1)
-    results = experts.down_proj.kernel(up * experts.act_fn(gate), ids)
+    gate, up = _project(experts, "gate_up_proj", weighted, ids).chunk(2, dim=1)
+    results = _project(experts, "down_proj", up * experts.act_fn(gate), ids)
     return self.shared_expert(x) + results.view(*ids.shape, -1).sum(dim=1), logits
 
 
