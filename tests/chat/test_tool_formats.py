@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -68,6 +69,25 @@ def test_a_format_that_cannot_be_read_is_not_taught_beside_the_plain_one():
     prompt = Model(chat(call, tools="XML after <tool_call>: {{ tools }}")).prompt(tools=[TIME])
     assert "To call one, reply" in prompt
     assert "XML" not in prompt
+
+
+def test_kimi_has_its_own_format_though_its_template_names_a_function_only_by_the_id():
+    source = chat("<|begin|>{{ c.id }}<|with|>{{ f.arguments | tojson }}<|end|>", "<|a|>@<|z|>")
+    kimi = Model(source.replace("{{ m.content }}", "{{ m.tool_call_id }} {{ m.content }}"))
+    messages = [say("user", "Hi")]
+    for ids in (["x", "y"], ["x"]):
+        calls = [{"id": e, "function": {"name": "time", "arguments": UTC_JSON}} for e in ids]
+        messages.append(say("assistant", "") | {"tool_calls": calls})
+        messages += [say("tool", "Noon") | {"tool_call_id": e} for e in reversed(ids)]
+    prompt = kimi.prompt(messages=messages, tools=[TIME])
+    assert "To call one" not in prompt
+    assert re.findall(r"functions\.time:(\d)", prompt) == list("011022")
+
+    validated = kimi.ask(tools=[TIME])
+    call = f"<|begin|>functions.time:12<|with|>{UTC_JSON}<|end|>"
+    token_ids = kimi.tokenizer.encode(f"<|a|>{call}{call}<|z|>")
+    require_allowed(validated, token_ids)
+    assert all(each["calls"] == [UTC, UTC] for each in readings(validated.output, token_ids))
 
 
 def test_tags_may_be_text():

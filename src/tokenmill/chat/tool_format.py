@@ -70,6 +70,10 @@ class ToolFormat:
     takes_reasoning_with_words: bool = True
     """Whether a turn with calls may have both thinking and words."""
 
+    @property
+    def needs_named_ids(self) -> bool:
+        return self.calls.openers[0].endswith("functions.") and self.calls.infixes[0][:1] == ":"
+
 
 PLAIN_FORMAT = ToolFormat(PLAIN_CALLS)
 
@@ -77,6 +81,11 @@ PLAIN_FORMAT = ToolFormat(PLAIN_CALLS)
 def call_id(number: int) -> str:
     """Nine letters and digits, as Mistral's templates demand."""
     return f"call{number:05d}"
+
+
+def named_id(name: str, number: int) -> str:
+    """Kimi names the function nowhere but in a call's id, which its template prints as given."""
+    return f"functions.{name}:{number}"
 
 
 def learn_tool_format(
@@ -91,8 +100,8 @@ def learn_tool_format(
         PLAIN_CALLS, prints_tools, _prints_schemas(template), needs_descriptions=needs_descriptions
     )
     prints_any_call = False
-    for as_text in (False, True):
-        probe = _CallProbe(template, end_spellings, thinking_end, as_text)
+    for as_text, names_ids in ((False, False), (False, True), (True, False)):
+        probe = _CallProbe(template, end_spellings, thinking_end, as_text, names_ids)
         calls, prints_any_call = probe.call_format(), prints_any_call or bool(probe.written({}))
         if calls and probe.prints_results() and (prints_tools or not calls.notation):
             thinking = probe.calling({}) | {"content": "a", "thinking": "b"}
@@ -167,17 +176,22 @@ class _CallProbe:
     """Has a template print calls, and reads their format from what stands around known words."""
 
     def __init__(
-        self, template: ChatTemplate, ends: Collection[str], thinking_end: str, as_text: bool
+        self,
+        template: ChatTemplate,
+        ends: Collection[str],
+        thinking_end: str,
+        as_text: bool,
+        names_ids: bool,
     ) -> None:
         self._template, self._ends, self._thinking_end = template, ends, thinking_end
-        self._as_text = as_text
+        self._as_text, self._names_ids = as_text, names_ids
         self._question = template.say("user", "a")
         self._in_words = self._after_question(template.say("assistant", _VALUE))
 
     def calling(self, *arguments: JsonObject, identity: str = "") -> JsonObject:
         calls = [
             {
-                "id": identity or call_id(number),
+                "id": identity or (named_id(_NAME, number) if self._names_ids else call_id(number)),
                 "type": "function",
                 "function": {"name": _NAME, "arguments": json.dumps(a) if self._as_text else a},
             }

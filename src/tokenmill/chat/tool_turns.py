@@ -6,13 +6,13 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from pydantic_core import from_json
 
 from tokenmill.chat.template import JsonObject, to_json
-from tokenmill.chat.tool_format import PLAIN_CALLS, ToolFormat, call_id
+from tokenmill.chat.tool_format import PLAIN_CALLS, ToolFormat, call_id, named_id
 from tokenmill.chat.turns import Call, Turn
 from tokenmill.output.call_format import ID, CallFormat
 
@@ -125,11 +125,13 @@ class CallFields:
     def __init__(self, form: ToolFormat) -> None:
         self._format = form
         self._texts: list[str] = []
+        self._numbers = count()
+        self._named_ids: dict[str, str] = {}
 
     def of(self, turn: Turn) -> JsonObject:
         calls = [
             {
-                "id": self._id(call.id),
+                "id": self._new_id(call),
                 "type": "function",
                 "function": {"name": call.name, "arguments": self._arguments(call.arguments)},
             }
@@ -143,7 +145,14 @@ class CallFields:
             return rendered
         return _PRINTED_STAND_IN.sub(lambda match: self._texts[int(match[1])], rendered)
 
+    def _new_id(self, call: Call) -> str:
+        if self._format.needs_named_ids:
+            self._named_ids[call.id] = named_id(call.name, next(self._numbers))
+        return self._id(call.id)
+
     def _id(self, given: str) -> str:
+        if given in self._named_ids:
+            return self._named_ids[given]
         is_short = len(given) == len(call_id(0)) and given.isalnum()
         if is_short or not self._format.needs_short_ids:
             return given
