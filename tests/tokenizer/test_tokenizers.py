@@ -231,6 +231,13 @@ def test_kimis_tiktoken_model_needs_none_of_its_code(tmp_path):
         load_tokenizer(tmp_path)
 
 
+def test_kimi_k2_may_have_a_tokenizer_json_instead(tmp_path):
+    pipeline = saved.byte_level_pipeline()
+    config = {"model_type": "kimi_k2", "rope_theta": 5e4, "rope_scaling": {"type": "yarn"}}
+    saved.write_json(saved.save_pipeline(tmp_path, pipeline) / "config.json", config)
+    assert load_tokenizer(tmp_path).encode("Hello") == pipeline.encode("Hello").ids
+
+
 def test_remote_code_is_never_run(tmp_path):
     saved.write_json(tmp_path / "config.json", {"model_type": "homemade"})
     settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}

@@ -22,6 +22,8 @@ _CLASSES_READ_DIRECTLY = {
     "gemma3_text": {"GemmaTokenizer"},
     "gpt2": {"GPT2Tokenizer"},
     "idefics3": {"GPT2Tokenizer"},
+    # transformers lacks this type, and fails on its config.
+    "kimi_k2": {"TikTokenTokenizer", *_ANY_CLASS},
     "llama": {"GPT2Tokenizer", "LlamaTokenizer", *_ANY_CLASS},
     "llava": {"LlamaTokenizer", *_ANY_CLASS},
     "mistral": {"LlamaTokenizer", *_ANY_CLASS},
