@@ -50,6 +50,7 @@ def test_a_variant_matches_transformers(changes, tmp_path):
 
 def test_kimi_needs_none_of_the_code_that_it_names(tmp_path):
     plain, kimi = (save_tiny_vision_model(tmp_path / e, "kimi_k25", "deepseek_v3") for e in "ab")
+    assert error_of(load(plain), plain) < FLOAT32_ROUNDING
     # As published. transformers saves the layers under its tower's word.
     edit_tensors(kimi, lambda old: {k.replace("l.blocks", "l.layers"): v for k, v in old.items()})
     text = json.loads((kimi / "config.json").read_text())["text_config"] | KIMI

@@ -23,6 +23,8 @@ _WRAPPERS = re.compile(
 )
 """What DDP and Lightning put before a name, and torch.compile, FSDP and activation checkpointing
 anywhere in it."""
+_KIMIS_LAYERS = "language_model.model.blocks.", "language_model.model.layers."
+"""transformers 5 saves them under the word that it has for those of Kimi K2.5's vision tower."""
 _INDICES = ("I64", "I32", "U8", "BOOL")
 """The types of what some models keep beside their weights, such as each token's experts."""
 _CODES = ("qweight", "weight_packed", "blocks", "weight")
@@ -76,7 +78,7 @@ class SafetensorsCheckpoint(Checkpoint):
         self.config = config or {}
         self._stored = stored = list_tensors(folder)
         for name in list(stored):
-            if (plain := _WRAPPERS.sub("", name)) not in stored:
+            if (plain := _WRAPPERS.sub("", name).replace(*_KIMIS_LAYERS)) not in stored:
                 stored[plain] = stored.pop(name)
         self.tensors: dict[str, TensorInfo] = {}
         self._readers: dict[str, tuple[Packing, Parts]] = {}
