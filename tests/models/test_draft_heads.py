@@ -11,6 +11,7 @@ from tests.support.draft_heads import (
     Eagle3,
     LastLayerMtp,
     Mtp,
+    NemotronMtp,
     errors_against,
     recorded_drafts,
     tensors_in,
@@ -61,6 +62,17 @@ def test_so_has_one_that_follows_the_models_own_layers(tmp_path, family, backend
     """Every token takes every expert, so that no rounding can send it to another."""
     folder = save_tiny_model(tmp_path, family, n_group=1, topk_group=1, num_experts_per_tok=6)
     assert_drafts_like(LastLayerMtp(folder), folder, backend, "own")
+
+
+def test_so_has_that_of_glm_4_moe_lite(tmp_path):
+    glm = {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1, "num_experts_per_tok": 6}
+    folder = save_tiny_model(tmp_path, "deepseek_v3", **glm)
+    assert_drafts_like(LastLayerMtp(folder), folder, "cpu", "own")
+
+
+def test_so_has_nemotrons(tmp_path):
+    folder = save_tiny_model(tmp_path, "nemotron_h", num_experts_per_tok=5)
+    assert_drafts_like(NemotronMtp(folder), folder, "cpu", "own")
 
 
 @pytest.mark.parametrize(

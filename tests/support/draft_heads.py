@@ -6,6 +6,7 @@ hidden state `i` and token `i + 1`, and each further drafted token takes the hea
 
 import json
 from contextlib import contextmanager
+from copy import deepcopy
 from unittest.mock import patch
 
 import torch
@@ -91,6 +92,29 @@ class LastLayerMtp(Mtp):
         angles = self.model.model.rotary_emb(hidden, torch.arange(count)[None])
         causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
         x = self.layer(embedded[None], hidden[None], angles, causal, None, None)[0]
+        return self.model.lm_head(x), x
+
+
+class NemotronMtp(Mtp):
+    def __init__(self, folder):
+        """Adds an MTP layer, which is one of transformers' with attention and one with experts."""
+        self.model = load_oracle(folder)
+        body = self.model.model
+        self.layers = randomize(deepcopy(body.layers[-2:]), seed=2)
+        self.embed = body.embeddings
+        norms = dict.fromkeys(("0.enorm", "0.hnorm", "1.final_layernorm"), (HIDDEN,))
+        self.own = _random({"0.eh_proj": (HIDDEN, 2 * HIDDEN)} | norms)
+        stored = self.own | self.layers.state_dict()
+        edit_tensors(folder, lambda rest: rest | {f"mtp.layers.{k}": v for k, v in stored.items()})
+
+    def head(self, embedded, hidden):
+        def norm(name, x):
+            return rms_norm(x, (HIDDEN,), self.own[f"{name}.weight"], EPS)
+
+        both = torch.cat([norm("0.enorm", embedded), norm("0.hnorm", hidden)], 1)
+        x, count = (both @ self.own["0.eh_proj.weight"].T)[None], len(hidden)
+        causal = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        x = norm("1.final_layernorm", self.layers[1](self.layers[0](x, attention_mask=causal))[0])
         return self.model.lm_head(x), x
 
 

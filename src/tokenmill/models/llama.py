@@ -13,6 +13,7 @@ from tokenmill.backends.protocol import Norm, Step
 from tokenmill.models.config import Config
 from tokenmill.models.family import Family
 from tokenmill.models.layers.attention import (
+    FULL,
     SLIDING,
     Attention,
     ends_period,
@@ -133,6 +134,10 @@ class Llama(Family):
     def layer(self, build: Builder, index: int) -> Layer:
         norms = self.norm(build, "input_layernorm"), self.norm(build, "post_attention_layernorm")
         return Layer(build, norms, self.mixer(build, index), self.feed_forward(build, index))
+
+    def mtp_layer(self, build: Builder) -> Layer:
+        """For multi-token prediction: one like the last that has full attention."""
+        return self.layer(build, max(i for i, kind in enumerate(self.layer_types) if kind == FULL))
 
     def mixer(self, build: Builder, index: int) -> Mixer:
         return self.attention(build.at("self_attn"), self.layer_types[index], self.rope(index))

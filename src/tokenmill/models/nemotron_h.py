@@ -121,6 +121,12 @@ class NemotronH(llama.Llama):
     def layer(self, build: Builder, index: int) -> Layer:
         return Layer(build, self.mixer(build.at("mixer"), index))
 
+    def mtp_layer(self, build: Builder) -> llama.Layer:
+        """It is stored as two, of attention and of experts."""
+        norms = RMS_NORM(build, "0.norm"), RMS_NORM(build, "1.norm")
+        attention = Attention(build.at("0.mixer"), FULL, rope=None)
+        return llama.Layer(build, norms, attention, experts_with_shared(build.at("1.mixer")))
+
     def mixer(self, build: Builder, index: int) -> llama.Mixer:
         if (kind := self.layer_types[index]) == LINEAR:
             return Mamba2(build)

@@ -8,10 +8,11 @@ from torch import Tensor
 from tokenmill.backends.protocol import Linear, Step
 from tokenmill.models.architecture import Architecture
 from tokenmill.models.draft_heads.head import DraftHead, joined_linear
-from tokenmill.models.layers.attention import FULL, Attention
+from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.latent_attention import LatentAttention
 from tokenmill.models.llama import Llama
 from tokenmill.models.loading.builder import Builder
+from tokenmill.models.nemotron_h import NemotronH
 from tokenmill.models.qwen3_5 import Qwen35
 from tokenmill.weights.protocol import Checkpoint
 
@@ -28,14 +29,24 @@ class Stored(NamedTuple):
 
 
 _AS_QWEN = Stored("mtp.", "layers.0", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+_AS_NEMOTRON = Stored(
+    "mtp.",
+    "layers",
+    "layers.0.enorm",
+    "layers.0.hnorm",
+    "layers.0.eh_proj",
+    "layers.1.final_layernorm",
+)
 
 
 def find(architecture: Architecture, checkpoint: Checkpoint) -> Stored | None:
-    """Qwen stores it beside the model. DeepSeek and GLM store it as one more of its layers."""
+    """Qwen and Nemotron store it beside the model, and DeepSeek and GLM as one more layer."""
     config = architecture.config
     if issubclass(architecture.family, Qwen35):
         has_one = config.written.get("mtp_num_hidden_layers", 1) == 1
         return _AS_QWEN if has_one and "mtp.norm.weight" in checkpoint.tensors else None
+    if issubclass(architecture.family, NemotronH):
+        return _AS_NEMOTRON if f"mtp.{_AS_NEMOTRON.norm}.weight" in checkpoint.tensors else None
     if config.get("num_nextn_predict_layers") != 1:
         return None
     layer = f"layers.{config['num_hidden_layers']}"
@@ -58,8 +69,7 @@ class Mtp(DraftHead):
         self._hidden_norm = model.norm(build, stored.hidden_norm)
         size = build.hidden_size
         self._fc = joined_linear(build, build.rows([stored.fc], (size, range(size))), 2)
-        last_full = max(index for index, kind in enumerate(model.layer_types) if kind == FULL)
-        self._layer = model.layer(build.at(stored.layer), last_full)
+        self._layer = model.mtp_layer(build.at(stored.layer))
         self._norm = model.norm(build, stored.norm)
 
     def remember(self, tapped: Sequence[Tensor], step: Step) -> None:
