@@ -3,7 +3,14 @@
 import pytest
 
 from tests.backends.cuda.support.slow import cases
-from tests.support.draft_heads import Eagle3, Mtp, errors_against, recorded_drafts
+from tests.support.draft_heads import (
+    Eagle3,
+    LastLayerMtp,
+    Mtp,
+    NemotronMtp,
+    errors_against,
+    recorded_drafts,
+)
 from tests.support.drafting import answers
 from tests.support.tiny_models import save_tiny_model
 from tokenmill.engine.request import Request
@@ -13,12 +20,17 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.models.tuned import load_tuned
 
 
-@pytest.mark.parametrize("kind", cases(["mtp", "eagle3"], "mtp"))
+@pytest.mark.parametrize("kind", cases(["mtp", "deepseek_v3", "nemotron_h", "eagle3"], "mtp"))
 def test_a_head_drafts_from_its_own_last_token_and_hidden_state(new_backend, tmp_path, kind):
     folder, head = tmp_path / "model", tmp_path / "head"
     if kind == "mtp":
         layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
         oracle, head = Mtp(save_tiny_model(folder, "qwen3_5", **layers)), "own"
+    elif kind == "deepseek_v3":
+        every = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 6}
+        oracle, head = LastLayerMtp(save_tiny_model(folder, kind, **every)), "own"
+    elif kind == "nemotron_h":
+        oracle, head = NemotronMtp(save_tiny_model(folder, kind, num_experts_per_tok=5)), "own"
     else:
         oracle = Eagle3(save_tiny_model(folder, num_hidden_layers=4), head)
     architecture, options = read_architecture(read_config(folder)), ModelOptions(draft_head=head)

@@ -34,7 +34,8 @@ from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.weight import Adapter, LoraWeights, Weight
 
 _WITH_EVERY_OPERATION = cases(
-    ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe", "nemotron_h", "lfm2"], "gpt_oss"
+    ["gpt2", "gpt_oss", "gemma4_small", "qwen3_5_moe", "nemotron_h", "lfm2", "deepseek_v3"],
+    "gpt_oss",
 )
 FAMILIES = _WITH_EVERY_OPERATION if IS_SIMULATED and "ALL_FAMILIES" not in os.environ else TUNED
 
