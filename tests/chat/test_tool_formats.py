@@ -90,6 +90,21 @@ def test_kimi_has_its_own_format_though_its_template_names_a_function_only_by_th
     assert all(each["calls"] == [UTC, UTC] for each in readings(validated.output, token_ids))
 
 
+@pytest.mark.parametrize("tag", ["", "<|tool_list_start|>"])
+def test_lfm2_has_its_own_format_though_its_template_prints_no_calls(tag):
+    tools = f"List of tools: {tag}{{{{ tools | tojson }}}}"
+    lfm = Model(chat(tools=tools) + "{# <|tool_call_start|><|tool_call_end|> #}")
+    both = {"name": "time", "arguments": {"zone": "UTC", "at": "12"}}
+    text = '<|tool_call_start|>[time(zone="UTC"), time(zone="UTC", at="12")]<|tool_call_end|>'
+    calling = say("assistant", "") | {"tool_calls": [{"function": each} for each in (UTC, both)]}
+    messages = [say("user", "Hi"), calling, say("tool", "Noon"), say("tool", "One")]
+    validated, token_ids = lfm.ask(messages=messages, tools=[TIME]), lfm.tokenizer.encode(text)
+    assert f"assistant:{text}<|im_end|><|turn|>tool:Noon" in lfm.prompt(messages=messages)
+    assert token_ids[0] in validated.request.token_ids
+    require_allowed(validated, token_ids)
+    assert all(each["calls"] == [UTC, both] for each in readings(validated.output, token_ids))
+
+
 def test_tags_may_be_text():
     assert round_trip(CALLING["Qwen 3.5"], has_tag_tokens=False) == 3
 

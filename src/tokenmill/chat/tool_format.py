@@ -34,8 +34,19 @@ _GRANITE_CALLS = CallFormat(
     separators=(f"}}, {_BEFORE_NAME}",),
     closers=("}]",),
 )
-_NAMED_FORMATS = {"<|tool_call|>": _GRANITE_CALLS, "<tool_call>": PLAIN_CALLS}
-"""The formats of templates that print tools but no calls, by a tag in their instructions."""
+_LFM_CALLS = CallFormat(
+    openers=("<|tool_call_start|>[",),
+    infixes=("(",),
+    separators=("), ",),
+    closers=(")]<|tool_call_end|>",),
+    notation=Notation("", "=", "", ", ", "=", '"', has_python_strings=True),
+)
+_NAMED_FORMATS = {
+    "<|tool_call|>": _GRANITE_CALLS,
+    "<tool_call>": PLAIN_CALLS,
+    **dict.fromkeys(("List of tools: [", "List of tools: <|tool_list_start|>"), _LFM_CALLS),
+}
+"""The formats of templates that print tools but no calls, by a mark in their instructions."""
 
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
 _HARMONY_OPENERS = tuple(f"{head} to=functions." for head in ("", *_CHANNELS, "<|start|>assistant"))

@@ -50,7 +50,9 @@ class ToolTurns:
         return turns if self.form.prints_results else self.results_in_words(turns)
 
     def calls_in_words(self, turns: list[Turn]) -> list[Turn]:
-        form = PLAIN_CALLS if self.form.calls.notation else self.form.calls
+        # Only a template can write its own notation.
+        is_templates = self.form.calls.notation and self.form.prints_calls
+        form = PLAIN_CALLS if is_templates else self.form.calls
 
         def in_words(turn: Turn) -> Turn:
             text = "\n".join(filter(None, [turn.text, self.quote(_written(turn.calls, form))]))
@@ -109,12 +111,15 @@ def _images(turns: list[Turn]) -> list[str | None]:
 
 
 def _written(calls: Sequence[Call], form: CallFormat) -> str:
-    bodies = (
-        call.name
-        + form.infixes[0]
-        + (call.arguments if isinstance(call.arguments, str) else to_json(call.arguments))
-        for call in calls
-    )
+    def arguments(given: dict[str, Any] | str) -> str:
+        if isinstance(given, str):
+            return given
+        if not (notation := form.notation):
+            return to_json(given)
+        pairs = (key + notation.value_open + to_json(value) for key, value in given.items())
+        return notation.separator.join(pairs)
+
+    bodies = (call.name + form.infixes[0] + arguments(call.arguments) for call in calls)
     text = form.openers[0] + "".join(form.separators[:1]).join(bodies) + form.closers[0]
     return text.replace(ID, "0") if ID in "".join(form.spellings) else text
 
