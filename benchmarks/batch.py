@@ -47,7 +47,8 @@ def _lines(model: str, first_length: int) -> list[dict[str, object]]:
 def _in_process(service: Service, lines: list[dict[str, object]]) -> float:
     requests = [Prediction(service).validate(line).request for line in lines]
     # One reader, in order: the least that any caller of the engine could do.
-    return seconds_of(lambda: list(map(list, [*map(service.engine.submit, requests)])))
+    submit = service.generator_for().engine.submit
+    return seconds_of(lambda: list(map(list, [*map(submit, requests)])))
 
 
 def _through_files(service: Service, lines: list[dict[str, object]]) -> float:

@@ -41,7 +41,7 @@ def _timed(llm: LLM, requests: list[dict[str, Any]]) -> tuple[float, list[str]]:
 
 def _row(name: str, plain: LLM, drafting: LLM, rounds: int, num_tokens: int) -> str:
     size, sampling = _WORKLOADS[name]
-    engine = drafting._service.engine
+    engine = drafting._service.generator_for().engine
     for llm in (plain, drafting):
         llm.generate(prompt="Hello", max_tokens=4, **sampling)
     before, seconds = engine.stats(), {plain: [], drafting: []}
@@ -84,7 +84,7 @@ def main() -> None:
         LLM(options.model, draft_model="none", **settings) as plain,
         LLM(options.model, draft_model=options.draft, **settings) as drafting,
     ):
-        if copy := drafting._service.draft_copy:
+        if copy := drafting._service.generator_for().draft_copy:
             copy.is_settled.wait()
         print(
             "| Workload | Tokens/s | With the draft | Gain | By round | Accepted | Of the output |"

@@ -28,7 +28,7 @@ async def measure(llm: LLM, path: str, body: dict) -> dict[str, float]:
     """The reply is read only once the engine has finished, which is the worst case."""
     completion, sent, longest = Completion(llm._service, path, body), [], 0.0
     await completion.start()
-    while (stats := llm._service.engine.stats()).num_running or stats.num_waiting:
+    while (stats := llm._service.generator_for().engine.stats()).num_running or stats.num_waiting:
         await asyncio.sleep(0.1)
 
     async def send(message: dict) -> None:

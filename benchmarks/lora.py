@@ -57,13 +57,13 @@ def _write(folder: Path, kind: str, service: Service, seed: int) -> None:
 
 
 def _load(service: Service, kind: str, seed: int) -> AdapterRequest:
-    loaded = service.loras.get(f"{kind} {seed}")
+    loaded = service.generator_for().loras.get(f"{kind} {seed}")
     return AdapterRequest(loaded.prepared, loaded.digest)
 
 
 def _loading(service: Service, model: str, kind: str) -> Figures:
     [prompt] = passages(model, 1, _PROMPT_TOKENS)
-    generation = service.engine.submit(Request(tuple(prompt), 2000))
+    generation = service.generator_for().engine.submit(Request(tuple(prompt), 2000))
     with ThreadPoolExecutor(1) as reader:
         stream = reader.submit(read, generation)
         time.sleep(1)
@@ -83,7 +83,7 @@ def _rates(service: Service, model: str, rounds: int, num_tokens: int) -> Figure
     without_slots = start_engine(model_folder(model))
     works = {
         "base": partial(run, without_slots, plain),
-        "No adapter in use": partial(run, service.engine, plain),
+        "No adapter in use": partial(run, service.generator_for().engine, plain),
     }
     for kind in _KINDS:
         adapted = [
@@ -91,8 +91,8 @@ def _rates(service: Service, model: str, rounds: int, num_tokens: int) -> Figure
             for index, prompt in enumerate(prompts)
         ]
         name = f"{_REQUESTS} requests over {_ADAPTERS} adapters, {kind}"
-        works[name] = partial(run, service.engine, adapted)
-    for engine in (without_slots, service.engine):
+        works[name] = partial(run, service.generator_for().engine, adapted)
+    for engine in (without_slots, service.generator_for().engine):
         run(engine, [Request(prompt[:8], 2) for prompt in prompts])
     seconds: dict[str, list[float]] = {name: [] for name in works}
     for round_ in range(rounds):

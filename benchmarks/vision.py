@@ -82,7 +82,8 @@ def stream_gaps_during(service, action):
     """The waits between a running stream's tokens while `action` runs, and the action's time."""
     length = service.limits.context_length // 2
     inputs = {"prompt": "Tell a story.", "seed": 0, "min_tokens": length, "max_tokens": length}
-    generation = service.engine.submit(service.processor.validate(inputs).request)
+    generator = service.generator_for()
+    generation = generator.engine.submit(generator.processor.validate(inputs).request)
     updates = iter(generation)
     next(updates)
     arrivals = [time.perf_counter()]

@@ -7,6 +7,6 @@ from tokenmill import LLM
 class Adapter(tokenmill.Adapter):
     def __init__(self, folder: str, threads: int) -> None:
         self._llm = LLM(folder, backend="cpu", threads=threads, prefix_cache=False)
-        self._engine = self._llm._service.engine
-        if copy := self._llm._service.draft_copy:
+        self._engine = self._llm._service.generator_for().engine
+        if copy := self._llm._service.generator_for().draft_copy:
             copy.is_settled.wait()

@@ -41,12 +41,12 @@ def script(service, monkeypatch):
 @pytest.fixture
 def prompts(service, monkeypatch):
     """The text of each prompt that has passed validation."""
-    validate, seen = service.processor.validate, []
+    validate, seen = service.generator.processor.validate, []
 
     def noting(*arguments):
         validated = validate(*arguments)
         seen.append(service.tokenizer.decode(list(validated.request.token_ids)))
         return validated
 
-    monkeypatch.setattr(service.processor, "validate", noting)
+    monkeypatch.setattr(service.generator.processor, "validate", noting)
     return seen

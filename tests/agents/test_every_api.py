@@ -74,11 +74,11 @@ def test_a_seed_gives_the_same_call(client, claude):
 @EVERY_API
 def test_only_a_key_with_its_salt_shares_a_cache(client, service, path):
     def is_cached(key, salt):
-        before = service.engine.stats().cached_tokens
+        before = service.generator.engine.stats().cached_tokens
         body = LEAST[path] | {"cache_salt": f"{path}{salt}"}
         assert send(client, path, body, headers={"x-api-key": key}).status_code == 200
         wait_until(lambda: is_idle(service))
-        return service.engine.stats().cached_tokens > before
+        return service.generator.engine.stats().cached_tokens > before
 
     callers = [(KEY, "a"), ("another", "a"), (KEY, "b"), (KEY, "a")]
     assert [is_cached(*caller) for caller in callers] == [False, False, False, True]
@@ -98,19 +98,19 @@ def test_the_guard_and_the_queue_s_limit_hold(service, path):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 def test_a_closed_connection_ends_the_generation(client, service, monkeypatch, path, stream):
-    generations, submit_all = [], service.engine.submit_all
+    generations, submit_all = [], service.generator.engine.submit_all
 
     def noting(requests):
         generations.extend(submit_all(requests))
         return generations
 
-    monkeypatch.setattr(service.engine, "submit_all", noting)
-    before = service.engine.stats().output_tokens
+    monkeypatch.setattr(service.generator.engine, "submit_all", noting)
+    before = service.generator.engine.stats().output_tokens
     body = {"input" if path == RESPONSES else "messages": QUESTION, "min_tokens": 2000, "n": 1}
     with begin(client, body | {"stream": stream}, path=path):
         wait_until(lambda: generations)
     wait_until(lambda: is_idle(service))
-    assert service.engine.stats().output_tokens - before < 2000
+    assert service.generator.engine.stats().output_tokens - before < 2000
 
 
 @EVERY_API

@@ -72,7 +72,7 @@ def test_thinking_has_a_field_of_its_own(service, monkeypatch):
 
 @pytest.mark.parametrize("line", [INPUTS, OPENAI])
 def test_a_servers_fault_is_tried_again_and_never_written(service, monkeypatch, line):
-    submit_all, faults = service.engine.submit_all, []
+    submit_all, faults = service.generator.engine.submit_all, []
 
     def flaky(requests):
         if requests[0].seed == 4 and faults:
@@ -80,7 +80,7 @@ def test_a_servers_fault_is_tried_again_and_never_written(service, monkeypatch, 
         return submit_all(requests)
 
     expected = list(answers(service, line))
-    monkeypatch.setattr(service.engine, "submit_all", flaky)
+    monkeypatch.setattr(service.generator.engine, "submit_all", flaky)
     faults += [Code.OUT_OF_MEMORY, Code.OVERLOADED]
     assert list(answers(service, line)) == expected
 
@@ -93,6 +93,6 @@ def test_a_servers_fault_is_tried_again_and_never_written(service, monkeypatch, 
 
 def test_a_dead_engine_stops_the_job(tiny_model, monkeypatch):
     with closing(Service(tiny_model, Settings(kv_cache_tokens=256, threads=1))) as service:
-        monkeypatch.setattr(service.engine._core, "step", lambda: 1 / 0)
+        monkeypatch.setattr(service.generator.engine._core, "step", lambda: 1 / 0)
         with pytest.raises(SetupError, match=r"stopped at line 1\. The engine has crashed"):
             next(answers(service, INPUTS, OPENAI))

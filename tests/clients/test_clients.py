@@ -139,11 +139,11 @@ def test_a_coding_agent_s_second_turn_comes_from_the_cache(agent, tmp_path, monk
         def submit_all(requests):
             with monkeypatch.context() as patch:
                 follow_script(service, patch, next(answers))
-                generations = service.engine.submit_all(requests)
+                generations = service.generator.engine.submit_all(requests)
             turns.append((requests[0].token_ids, generations[0]))
             return generations
 
-        monkeypatch.setattr(service.engine, "submit_all", submit_all)
+        monkeypatch.setattr(service.generator.engine, "submit_all", submit_all)
         result = run(command, tmp_path, project, ANTHROPIC_BASE_URL=server.url)
         assert "It is about bees." in result.stdout, result.stdout + result.stderr
         _, (prompt, second) = turns

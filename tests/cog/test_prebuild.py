@@ -14,7 +14,7 @@ from tokenmill.entrypoints.cog import prebuild
 from tokenmill.hub.files import DRAFT, RECEIPT
 from tokenmill.models import gpu_kernels
 from tokenmill.runtime.draft import draft_options
-from tokenmill.runtime.service import model_options
+from tokenmill.runtime.options import model_options
 from tokenmill.runtime.settings import read_settings
 
 

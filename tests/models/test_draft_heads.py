@@ -103,7 +103,7 @@ def as_counter(tensors):
 def count_from(first, folder, **settings):
     with always_drafting(), LLM(folder, kv_cache_tokens=256, **settings) as llm:
         llm.generate(prompt_token_ids=[3, first], max_tokens=41, temperature=0)
-        return llm._service.engine.stats(), llm._service.describe()
+        return llm._service.generator.engine.stats(), llm._service.describe()
 
 
 @pytest.fixture

@@ -81,5 +81,5 @@ def events_of(response):
 
 
 def is_idle(service):
-    stats = service.engine.stats()
+    stats = service.generator.engine.stats()
     return not (stats.num_running or stats.num_waiting or stats.num_pages_in_use)

@@ -72,11 +72,11 @@ def error_of(response, status):
 )
 def test_a_bad_field_is_named_before_any_stream_begins(client, service, path, fields, param):
     wait_until(lambda: is_idle(service))
-    before = service.engine.stats().prompt_tokens
+    before = service.generator.engine.stats().prompt_tokens
     stream = {"stream": True} if path in (CHAT, TEXT) else {}
     error = error_of(send(client, path, LEAST[path] | stream | fields), 400)
     assert (error.param, error.type) == (param, "invalid_request_error")
-    assert is_idle(service) and service.engine.stats().prompt_tokens == before
+    assert is_idle(service) and service.generator.engine.stats().prompt_tokens == before
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_a_fault_ends_a_response_with_an_error_and_no_prompt_is_logged(client, c
 
 
 def test_health_turns_red_with_the_engine(client, service, monkeypatch):
-    monkeypatch.setattr(service.engine, "fault", lambda: "The device is lost.")
+    monkeypatch.setattr(service.generator.engine, "fault", lambda: "The device is lost.")
     assert error_of(send(client, "/health", None, "GET"), 503).type == "server_error"
 
 

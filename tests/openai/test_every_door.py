@@ -132,7 +132,7 @@ def test_only_cogs_doors_read_a_data_url_as_a_file(client, llm):
 def test_an_answer_that_waits_in_the_queue_holds_up_no_other(llm, monkeypatch):
     cancelled = []
     running, queued = (Generation(cancelled.append) for _ in range(2))
-    monkeypatch.setattr(llm._service.engine, "submit_all", lambda _: [running, queued])
+    monkeypatch.setattr(llm._service.generator.engine, "submit_all", lambda _: [running, queued])
 
     async def read():
         pieces = llm.astream(prompt="Hi", n=2, stop="c", output_format="jsonl")

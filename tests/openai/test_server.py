@@ -30,14 +30,14 @@ from tokenmill.runtime.settings import Settings
 @pytest.fixture
 def held(service, monkeypatch):
     """Validations wait for `release`. `waiting` has the `cancelled` function of each."""
-    validate, release, waiting = service.processor.validate, threading.Event(), []
+    validate, release, waiting = service.generator.processor.validate, threading.Event(), []
 
     def slow(inputs, cancelled, *others, **options):
         waiting.append(cancelled)
         release.wait()
         return validate(inputs, cancelled, *others, **options)
 
-    monkeypatch.setattr(service.processor, "validate", slow)
+    monkeypatch.setattr(service.generator.processor, "validate", slow)
     yield waiting, release
     release.set()
 
@@ -45,11 +45,11 @@ def held(service, monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_closed_connection_ends_the_generation(client, service, stream):
     wait_until(lambda: is_idle(service))
-    before = service.engine.stats().output_tokens
+    before = service.generator.engine.stats().output_tokens
     with begin(client, ENDLESS | {"stream": stream, "n": 2}):
-        wait_until(lambda: service.engine.stats().output_tokens > before)
+        wait_until(lambda: service.generator.engine.stats().output_tokens > before)
     wait_until(lambda: is_idle(service))
-    assert service.engine.stats().output_tokens - before < ENDLESS["min_tokens"]
+    assert service.generator.engine.stats().output_tokens - before < ENDLESS["min_tokens"]
 
 
 def test_a_closed_connection_ends_the_validation(client, held):
@@ -73,8 +73,9 @@ def test_slow_chats_to_tokenize_hold_up_no_text_and_end_with_their_connections(c
 
 
 def test_a_key_that_fills_the_queue_leaves_another_room_and_the_next_place(service, monkeypatch):
-    limits, stats = service.model_info.limits, service.engine.stats
-    monkeypatch.setattr(service.engine, "_options", replace(service.engine._options, max_queue=40))
+    limits, stats = service.model_info.limits, service.generator.engine.stats
+    engine = service.generator.engine
+    monkeypatch.setattr(engine, "_options", replace(engine._options, max_queue=40))
     with serving(service, Settings(api_key=[KEY, "b"]), max_queue=40) as (client, _):
         wait_until(lambda: is_idle(service))
         with ExitStack() as stack:
@@ -113,7 +114,8 @@ def test_requests_that_wait_for_validation_count_as_queued(service, settings, he
 
 def test_a_list_that_the_engine_has_no_room_for_leaves_nothing_behind(client, service, monkeypatch):
     wait_until(lambda: is_idle(service))
-    monkeypatch.setattr(service.engine, "_options", replace(service.engine._options, max_queue=2))
+    engine = service.generator.engine
+    monkeypatch.setattr(engine, "_options", replace(engine._options, max_queue=2))
     body = {"prompt": ["word " * 20] * 200, "min_tokens": 4000, "max_tokens": 4000, "stream": True}
     response = send(client, TEXT, body)
     assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
@@ -124,7 +126,7 @@ def test_a_list_that_is_as_long_as_the_queue_leaves_room_for_others(service, set
     endless = {"stream": True, "max_tokens": 4000, "extra_body": {"min_tokens": 4000}}
     with serving(service, settings, max_queue=900) as (client, _):
         with complete(client, ["a"] * 1024, **endless):
-            assert service.engine.stats().num_waiting > 900
+            assert service.generator.engine.stats().num_waiting > 900
             assert send(client, TEXT, {"prompt": "b", "max_tokens": 1}).status_code == 200
         wait_until(lambda: is_idle(service))
 

@@ -66,7 +66,7 @@ def test_replicas_on_one_machine_divide_its_memory(tiny_model, monkeypatch):
     def num_pages(replicas, **settings):
         given = {"model": str(tiny_model), "backend": "cpu", **settings}
         with closing(load_replica(given, replicas)[0]) as service:
-            return service.engine.stats().num_pages
+            return service.generator.engine.stats().num_pages
 
     alone = num_pages(1)
     assert (num_pages(2), num_pages(8)) == (alone // 2, alone // 4)

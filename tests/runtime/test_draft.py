@@ -22,7 +22,7 @@ def test_a_draft_with_an_added_token_drafts_and_changes_nothing(tiny, tiny_model
     inputs = {"prompt": "Hello", "max_tokens": 30, "seed": 1}
     with LLM(tiny_model, draft_model=str(copy), kv_cache_tokens=1024) as llm:
         assert llm.generate(**inputs).text == tiny.generate(**inputs).text
-        assert llm._service.engine.stats().drafted_tokens > 0
+        assert llm._service.generator.engine.stats().drafted_tokens > 0
 
 
 def test_another_tokenizer_fails_set_up_with_the_reason(tiny_model, copy):

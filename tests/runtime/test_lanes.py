@@ -73,7 +73,7 @@ PICTURE = [{"role": "user", "content": [{"image_url": {"url": "data:,"}}]}]
     ids=lambda inputs: lane_and_turns(inputs)[0],
 )
 def test_a_plain_request_does_not_wait_for_slow_validations(tiny, monkeypatch, slow):
-    validate, released = tiny._service.processor.validate, Event()
+    validate, released = tiny._service.generator.processor.validate, Event()
 
     def held(raw, *rest):
         if raw.get("prompt") != "Hi":
@@ -89,7 +89,7 @@ def test_a_plain_request_does_not_wait_for_slow_validations(tiny, monkeypatch, s
             released.set()
             await asyncio.gather(*waiting)
 
-    monkeypatch.setattr(tiny._service.processor, "validate", held)
+    monkeypatch.setattr(tiny._service.generator.processor, "validate", held)
     assert asyncio.run(crowd()).finish_reason == "dry_run"
 
 

@@ -21,13 +21,13 @@ ENDLESS = {"prompt": "Hi", "min_tokens": 60_000, "max_tokens": 60_000}
 
 
 def wait_until_cancelled(llm, tokens_before):
-    stats = llm._service.engine.stats
+    stats = llm._service.generator.engine.stats
     wait_until(lambda: not (stats().num_running or stats().num_waiting or stats().num_pages_in_use))
     assert stats().output_tokens - tokens_before < ENDLESS["max_tokens"]
 
 
 def output_tokens(llm):
-    return llm._service.engine.stats().output_tokens
+    return llm._service.generator.engine.stats().output_tokens
 
 
 def test_a_result(llm):

@@ -145,9 +145,9 @@ def test_bytes_depend_on_no_neighbour_slot_or_cached_page(llm, base, tmp_path):
 
 def test_a_batch_over_more_adapters_than_memory_holds_waits_for_room(llm, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.runtime.prediction._RETRY_SECONDS", 0.2)
-    llm._service.loras._max_bytes = 1
+    llm._service.generator.loras._max_bytes = 1
     names = [install(llm, tmp_path / "loras" / str(seed), seed=seed).name for seed in range(5)]
-    held = [llm._service.loras.get(name) for name in names[:2]]
+    held = [llm._service.generator.loras.get(name) for name in names[:2]]
     with pytest.raises(RequestError, match="E2001"):  # Nothing runs that would make room.
         answer(llm, lora="4")
     held.clear()
@@ -226,9 +226,9 @@ def test_a_folder_in_which_no_adapter_can_be_found_is_refused(base, tmp_path, na
 
 def test_a_request_waits_for_room_until_two_tries_in_a_row_find_the_engine_idle(llm, monkeypatch):
     """Between one request's end and the next one's start, the engine is idle for a moment."""
-    idle = llm._service.engine.stats()
+    idle = llm._service.generator.engine.stats()
     seen = iter([replace(idle, num_running=1), idle, idle])
     prediction = llm._prediction()
     with monkeypatch.context() as patch:
-        patch.setattr(llm._service.engine, "stats", lambda: next(seen))
+        patch.setattr(llm._service.generator.engine, "stats", lambda: next(seen))
         assert [prediction._may_wait() for _ in range(3)] == [True, True, False]

@@ -144,7 +144,7 @@ def test_what_cannot_share_a_batch_is_served_as_the_model(request, tmp_path, kin
         score(llm, lora="a")
     with serve(folder, tmp_path, backend="reference") as llm:
         assert error_of(llm, oracle, [*TOKENS, config.get("vocab_size", SIZE) - 1, 5]) < EXACT
-        assert llm._service.engine._model.architecture.tied == (kind == "tied")
+        assert llm._service.generator.engine._model.architecture.tied == (kind == "tied")
         with pytest.raises(RequestError, match=r"E1602.*served as the model"):
             score(llm, lora="a")
         with pytest.raises(RequestError, match=r"E1100.*lora_scale cannot scale"):
@@ -270,7 +270,10 @@ def test_a_gguf_base_stays_packed(tmp_path):
         assert max(error_of(llm, same, lora="pad"), error_of(llm, dora, lora="dora")) < EXACT
     with serve(tmp_path / "own", tmp_path, backend="reference", base_model=str(base)) as llm:
         assert error_of(llm, own) < error_of(llm, same) / 20
-        assert {each.name for each in llm._service.engine._model.formats} == {"Q8_0", "int8"}
+        assert {each.name for each in llm._service.generator.engine._model.formats} == {
+            "Q8_0",
+            "int8",
+        }
 
 
 @pytest.mark.parametrize(
@@ -316,7 +319,7 @@ def test_dora_on_quantized_experts(tmp_path):
 def test_a_matrix_without_slots_takes_its_factors_as_it_is_read(tmp_path):
     oracle = save_with_peft(tmp_path / "a", save_base(tmp_path / "base", "deepseek_v3"))
     with serve(tmp_path / "a", tmp_path, backend="reference") as llm:
-        assert "kv_b_proj" in llm._service.loras.changes_the_base
+        assert "kv_b_proj" in llm._service.generator.loras.changes_the_base
         assert error_of(llm, oracle) < EXACT
 
 

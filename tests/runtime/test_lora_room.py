@@ -11,7 +11,7 @@ from tokenmill import RequestError
 from tokenmill.lora.loras import LoraOptions, Loras
 from tokenmill.models.architecture import read_architecture
 from tokenmill.models.memory import lora_slot_bytes
-from tokenmill.runtime.service import model_options
+from tokenmill.runtime.options import model_options
 from tokenmill.runtime.settings import Settings
 
 MODEL = read_architecture(TUNED["qwen3_moe"])

@@ -39,8 +39,8 @@ def any_model_at_once():
 
 
 def settled(llm):
-    assert llm._service.draft_copy.is_settled.wait(30)
-    return llm._service.draft_copy
+    assert llm._service.generator.draft_copy.is_settled.wait(30)
+    return llm._service.generator.draft_copy
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "granite4"])
@@ -77,7 +77,7 @@ def test_it_has_the_tables_of_an_adapter_that_has_grown_them(tiny_model, tmp_pat
             llm.generate(
                 prompt_token_ids=[5, len(table) + 2], temperature=0, min_tokens=30, max_tokens=30
             )
-        assert llm._service.engine.stats().accepted_tokens > 10
+        assert llm._service.generator.engine.stats().accepted_tokens > 10
 
 
 def test_it_is_the_default_and_drafts_under_a_schema(tiny, tiny_model):
@@ -86,7 +86,7 @@ def test_it_is_the_default_and_drafts_under_a_schema(tiny, tiny_model):
         assert settled(llm).is_ready
         with always_drafting():
             text = llm.generate(**inputs).text
-        stats = llm._service.engine.stats()
+        stats = llm._service.generator.engine.stats()
     assert text == tiny.generate(**inputs).text
     assert stats.accepted_tokens > stats.output_tokens / 2
 
@@ -96,7 +96,7 @@ def test_it_is_the_default_and_drafts_under_a_schema(tiny, tiny_model):
 )
 def test_settings_that_rule_it_out(tiny_model, settings):
     with LLM(tiny_model, kv_cache_tokens=1024, **settings) as llm:
-        assert llm._service.draft_copy is None
+        assert llm._service.generator.draft_copy is None
 
 
 def test_a_model_with_experts_gets_none(tmp_path):

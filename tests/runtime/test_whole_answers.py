@@ -56,7 +56,7 @@ def test_a_model_that_would_think_for_ever_still_answers(tiny_model, tmp_path):
     (folder / "chat_template.jinja").write_text(THINKING + "{# </think> #}")
     endless = {"prompt": "Hi", "temperature": 0, "logit_bias": {81: 100}}
     with LLM(folder, kv_cache_tokens=16384, threads=1) as llm:
-        unset = llm._service.processor.validate(endless).request
+        unset = llm._service.generator.processor.validate(endless).request
         assert (unset.max_tokens, unset.free_tokens) == (8192 + 512, 8192)
         budgeted = llm.generate(**endless, max_reasoning_tokens=600)
         assert (len(budgeted.reasoning), budgeted.metrics["output_token_count"]) == (600, 1112)

@@ -37,7 +37,7 @@ class Script:
 
 def follow_script(service, monkeypatch, text):
     token_ids, vocab_size = service.tokenizer.encode(text), service.limits.vocab_size
-    engine = service.engine
+    engine = service.generator.engine
 
     def scripted(request):
         own = request.new_matcher or (lambda: None)

@@ -143,10 +143,10 @@ class Prediction:
     ) -> ValidatedRequest | None:
         """None while it waits for room, such as for its adapter."""
         with self._coding_errors("reading the request"):
-            self._service.require_generation()
+            processor = self._service.generator_for().processor
             given = {k: v for k, v in inputs.items() if v is not None and v != ""}
             try:
-                validated = self._service.processor.validate(
+                validated = processor.validate(
                     with_text_files_read(given) if self._reads_text_files else given,
                     lambda: self._is_cancelled,
                     self._caller,
@@ -172,7 +172,7 @@ class Prediction:
 
     def _may_wait(self) -> bool:
         """Not if the engine has been idle since the last try: nothing is going to make room."""
-        stats = self._service.engine.stats()
+        stats = self._service.generator_for().engine.stats()
         is_running = stats.num_running + stats.num_waiting > 0
         # What ran at the last try may have left its room to a request that is not submitted yet.
         before, self._last_seen = self._last_seen, None if is_running else stats.prompt_tokens
@@ -185,7 +185,7 @@ class Prediction:
             return
         with self._coding_errors("generating"):
             self._raise_if_cancelled()
-            self._generations = self._service.engine.submit_all(validated.requests)
+            self._generations = self._service.generator_for().engine.submit_all(validated.requests)
             self._processors = [OutputProcessor(validated.output, g) for g in self._generations]
             self._raise_if_cancelled()
             if self._service.telemetry:

@@ -14,8 +14,9 @@ from tokenmill.backends.selection import open_backend
 from tokenmill.backends.selfcheck import SelfCheck
 from tokenmill.errors import SetupError
 from tokenmill.hub.locate import find_model
+from tokenmill.runtime.options import backend_options
 from tokenmill.runtime.prediction import Prediction
-from tokenmill.runtime.service import Service, backend_options
+from tokenmill.runtime.service import Service
 from tokenmill.runtime.settings import Settings, read_settings
 
 _OUTPUT_TOKENS = 32
@@ -51,7 +52,7 @@ def _report(settings: Settings) -> Iterator[str]:
     yield f"Model     {folder}"
     with closing(Service(folder, settings)) as service:
         yield from (f"          {line}" for line in service.describe())
-        if not service.generates:
+        if not service.generator:
             return
         _measure(service, 1)
         speed, first_token = _measure(service, 1)

@@ -15,7 +15,7 @@ from tokenmill.lora.tokens import why_not_batched
 from tokenmill.models.inspection import Inspection, inspect_model
 from tokenmill.models.memory import size_text
 from tokenmill.runtime.model_files import NO_DRAFT, ModelFiles
-from tokenmill.runtime.service import model_options
+from tokenmill.runtime.options import model_options
 from tokenmill.runtime.settings import Settings, read_settings
 from tokenmill.tokenizer.tokenizer import load_tokenizer
 

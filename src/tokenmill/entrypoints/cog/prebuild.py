@@ -17,7 +17,7 @@ from tokenmill.models.options import ModelOptions
 from tokenmill.runtime.draft import draft_options, with_draft_head
 from tokenmill.runtime.logs import configure_logging
 from tokenmill.runtime.model_files import ModelFiles, downloaded_extras, drafts_by_default
-from tokenmill.runtime.service import model_options
+from tokenmill.runtime.options import model_options
 from tokenmill.runtime.settings import read_settings
 
 log = logging.getLogger("tokenmill.prebuild")

@@ -199,9 +199,9 @@ class Worker:
 
     def _warm_up(self) -> None:
         """Takes both ways through the code once. Too short to enter the prefix cache."""
-        if not self._service.generates:
+        if not self._service.generator:
             return
-        self._service.processor.warm_up()
+        self._service.generator.processor.warm_up()
         for inputs in (
             {"prompt": "a", "dry_run": True},
             {"prompt": "a", "prompt_template": "{prompt}", "max_tokens": 2},

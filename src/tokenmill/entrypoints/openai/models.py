@@ -26,7 +26,7 @@ def model_object(service: Service, name: str) -> Json:
 
 
 def model_list(service: Service) -> Json:
-    adapters = service.loras.names() if service.generates else []
+    adapters = service.generator.loras.names() if service.generator else []
     names = [service.model_name, *(each.name for each in service.poolers), *adapters]
     objects = {each["id"]: each for each in map(partial(model_object, service), names)}
     return {"object": "list", "data": list(objects.values())}
@@ -36,11 +36,12 @@ def adapter_named(service: Service, model: str) -> str | None:
     """None for any other model. Once there is a choice, a misspelt name must not get the first."""
     if not model or model in service.model_aliases or service.pooler_named(model):
         return None
-    has_choice = len(service.poolers) + service.generates > 1
-    if service.generates:
-        if service.loras.is_installed(model):
+    has_choice = len(service.poolers) + bool(service.generator) > 1
+    if service.generator:
+        loras = service.generator.loras
+        if loras.is_installed(model):
             return model
-        has_choice = has_choice or bool(service.loras.names()) or service.loras.has_folder(model)
+        has_choice = has_choice or bool(loras.names()) or loras.has_folder(model)
     if not has_choice:
         return None
     message = (
@@ -64,6 +65,6 @@ def lora_input(service: Service, body: object) -> Json:
 def require_generation(service: Service, body: object) -> None:
     """Raises `ApiError` if a body's `model` is an embedder or a reranker."""
     try:
-        service.require_generation(body.get("model") if isinstance(body, dict) else None)
+        service.generator_for(body.get("model") if isinstance(body, dict) else None)
     except RequestError as error:
         raise as_api_error(error) from None
