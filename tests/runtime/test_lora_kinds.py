@@ -1,6 +1,7 @@
 """All that peft saves beside the factors of projections. The oracle is its own loader."""
 
 import os
+import shutil
 from itertools import product
 
 import pytest
@@ -12,7 +13,12 @@ from tests.runtime.test_lora import ROUNDING, TOKENS, answer, save_base, score, 
 from tests.support.adapters import CONFIG, WEIGHTS, random_factors, save_with_peft, write_adapter
 from tests.support.gguf_files import convert, tokenizer_metadata, write_gguf
 from tests.support.gguf_models import tiny_oracle
-from tests.support.quantized_checkpoints import gptq, quantize_folder
+from tests.support.quantized_checkpoints import (
+    GPT_OSS_EXPERTS,
+    gpt_oss_mxfp4,
+    gptq,
+    quantize_folder,
+)
 from tests.support.scoring import oracle_score
 from tests.support.tiny_models import (
     clearly_routed_tokens,
@@ -229,6 +235,17 @@ def test_added_tokens_are_read_written_and_constrained(tmp_path):
     assert abs(first["logprob"] - expected) < ROUNDING["cpu"]
 
 
+def test_a_remote_adapter_of_a_few_rows_has_no_table_read(tied, tmp_path, monkeypatch):
+    save_with_peft(tmp_path / "a", tied, **BATCHED["tokens"])
+    monkeypatch.setattr(
+        "tokenmill.lora.loras.download",
+        lambda _, folder, *rest: shutil.copytree(tmp_path / "a", folder, dirs_exist_ok=True),
+    )
+    refusal = pytest.raises(RequestError, match=r"E1602.*trained tokens.*cannot be remote")
+    with serve(tied, tmp_path, backend="reference", allow_remote_loras=True) as llm, refusal:
+        score(llm, lora="owner/a")
+
+
 def test_a_base_that_has_changed_on_disk_is_not_read(tmp_path):
     base = save_base(tmp_path / "base")
     save_with_peft(tmp_path / "loras" / "a", base, use_dora=True)
@@ -294,6 +311,16 @@ def test_experts_and_routers_share_a_batch(tmp_path, family, config):
     for backend, allowed in ROUNDING.items():
         with serve(base, tmp_path, backend=backend) as llm:
             assert error_of(llm, oracle, token_ids, lora="a") < allowed
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_whole_experts_replace_those_that_are_apart_or_quantized(tmp_path, family):
+    base = floats = save_base(tmp_path / "base", family, hidden_size=64, intermediate_size=96)
+    if family == "gpt_oss":
+        floats = quantize_folder(base, *gpt_oss_mxfp4(), pattern=GPT_OSS_EXPERTS)
+    oracle = save_with_peft(tmp_path / "a", floats, **on(modules_to_save=["experts"]))
+    with serve(tmp_path / "a", tmp_path, backend="reference", base_model=str(base)) as llm:
+        assert error_of(llm, oracle) < EXACT
 
 
 def test_dora_on_quantized_experts(tmp_path):

@@ -79,6 +79,8 @@ class Fit:
         if (info := base.info(module, kind)) is None:
             raise self.saved.config.stranger("holds", f"{name}.{kind}")
         shape = info.shape[::-1] if info.format and base.is_transposed(module) else info.shape
+        if info.is_transposed:
+            shape = (shape[0], shape[2], shape[1])
         if self.vocab_size and module in TABLES:
             shape = (self.vocab_size, *shape[1:])
         self._check_shape(f"{name}.{kind}", part, shape)

@@ -22,7 +22,7 @@ from tokenmill.lora.config import (
     quoted,
     read_config,
 )
-from tokenmill.lora.stacks import STACK, Stack, find_stacks
+from tokenmill.lora.stacks import STACK, Stack, find_stacks, whole_experts
 from tokenmill.weights.protocol import FLOATS
 
 _MAX_HEADER_BYTES = 8 * 2**20
@@ -115,7 +115,7 @@ class SavedAdapter:
                 (stacked if STACK.fullmatch(name) else plain)[name] = self._factors(name, parts)
             if parts or rows:
                 token_ids = config.token_ids(name) if rows else ()
-                yield common_name(name), Change(name, parts, token_ids, rows)
+                yield from whole_experts(Change(name, parts, token_ids, rows), base)
         targets: list[tuple[str, Factors | Stack]] = [*plain.items()]
         targets += ((each.name, each) for each in find_stacks(stacked, base, config))
         keys = [config.pattern_key(name) for name, _ in targets]

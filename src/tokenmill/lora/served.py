@@ -140,6 +140,7 @@ def _overlay(fit: Fit, changes: dict[str, Change]) -> AdapterOverlay:
                     f"not hold as a tensor of its own. {MERGE}"
                 )
             shape = (fit.vocab_size or 0, *info.shape[1:]) if is_resized else info.shape
+            shape = change.whole[kind].shape if len(shape) == 3 and kind in change.whole else shape
             is_as_it_was = not (is_resized or change.whole or change.token_rows or factors)
             name = base.own_name(module, kind) or (f"{HEAD}.weight" if unties else None)
             if name:
@@ -170,6 +171,8 @@ def _remade(info: TensorInfo, shape: tuple[int, ...], is_plain_table: bool) -> T
     """What was quantized stays so, in steps that are fine enough to keep a small change."""
     if info.format is None:
         return replace(info, shape=shape)
+    if len(shape) == 3:  # A whole stack of experts is served as the adapter has it.
+        return TensorInfo(shape, "BF16", 2 * math.prod(shape))
     format = int4_format(True) if is_plain_table and info.format.bits <= 6 else SYMMETRIC_INT8
     num_bytes = round(math.prod(shape) * format.bits_per_weight / 8)
     return TensorInfo(shape, format.name, num_bytes, format)
@@ -194,7 +197,7 @@ class _Adapted(Checkpoint):
             values = self._values(edit, stored)
         if edit.info.format:
             return round_to(values.T if edit.is_transposed else values, edit.info.format)
-        if ".experts." in name:  # Those of a layer have one type, changed or not.
+        if ".experts." in name and not stored.format:  # Those of a layer have one type.
             values = values.to(FLOATS[stored.dtype])
         return Weight(values if expert is None else values[expert])
 
@@ -203,7 +206,8 @@ class _Adapted(Checkpoint):
 
     def check_all_read(self) -> None:
         for edit in self._overlay.edits.values():
-            if edit.kind in edit.change.whole:  # A format may count what was asked of it.
+            # GGUF counts what was asked of it. It has no stack that an adapter could replace.
+            if edit.kind in edit.change.whole and len(edit.info.shape) < 3:
                 self._base.load(edit.source)
         self._base.check_all_read()
 

@@ -1,17 +1,18 @@
-"""Factors that peft saves for all the experts of a layer at once, as `target_parameters`."""
+"""What peft saves for all the experts of a layer at once: factors, or the weights themselves."""
 
 import re
 from collections.abc import Iterator
 from functools import cache
-from itertools import count
+from itertools import count, starmap
 from typing import NamedTuple
 
 from tokenmill.lora.base import Base, Shape, common_name
-from tokenmill.lora.changes import Factors, Part
+from tokenmill.lora.changes import Change, Factors, Part
 from tokenmill.lora.config import LoraConfig
 
 STACK = re.compile(r".*\.experts(?:\.base_layer)*")
 """Each further parameter of a module's that is targeted wraps those before it."""
+_STACKED = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class Stack(NamedTuple):
@@ -35,6 +36,27 @@ class Stack(NamedTuple):
             b = Part(self.factors.b.key, (num_out, rank), (rank * size, size), index)
             a, b = (b.transposed(), a.transposed()) if self.is_swapped else (a, b)
             yield f"{parent}.{index}.{kind}", Factors(a, b, scale=scale)
+
+
+def whole_experts(change: Change, base: Base) -> Iterator[tuple[str, Change]]:
+    """Gives whole stacks expert by expert, if the base stores just so many experts apart."""
+    module = common_name(change.name)
+
+    def is_apart(kind: str, part: Part) -> bool:
+        if kind not in _STACKED or len(part.shape) != 3:
+            return False
+        last, beyond = (base.info(f"{module}.{part.shape[0] + at}.down_proj") for at in (-1, 0))
+        return bool(last and not beyond)
+
+    if change.token_rows or not all(starmap(is_apart, change.whole.items())):
+        yield module, change
+        return
+    for kind, part in change.whole.items():
+        size, num_out, num_in = part.shape
+        for index in range(size):
+            name = f"{change.name}.{index}.{kind}"
+            own = Part(part.key, (num_out, num_in), (num_in, 1), index * num_out * num_in)
+            yield common_name(name), Change(name, {"weight": own})
 
 
 def find_stacks(found: dict[str, Factors], base: Base, config: LoraConfig) -> list[Stack]:

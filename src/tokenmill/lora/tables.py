@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenmill.lora.base import EMBEDDING, TABLES, Base
 from tokenmill.lora.changes import Change
-from tokenmill.weights.quantized import QuantizedWeight
+from tokenmill.weights.quantized import QuantizedFormat
 from tokenmill.weights.weight import AnyWeight
 
 _NUMBERS_AT_ONCE = 1 << 20
@@ -46,9 +46,8 @@ def changed_rows(
     None if there are more than `most`, or if a quantized base may hide others.
     """
     size, width = min(len(table), base.shape[0]), base.shape[1]
-    bits = (
-        base.format.bits if isinstance(base, QuantizedWeight) and base.format.levels != "fp8" else 0
-    )
+    stated = base.format
+    bits = stated.bits if isinstance(stated, QuantizedFormat) and stated.levels != "fp8" else 0
     found, drift, squares = list[int](), torch.zeros(width), 0.0
     is_compared = torch.ones(len(table), dtype=torch.bool)
     is_compared[list(skipped)] = False
@@ -57,7 +56,7 @@ def changed_rows(
         span = range(first, min(first + step, size))
         theirs = base.rows(span).dequantize()
         errors = (table[first : span.stop] - theirs) * is_compared[first : span.stop, None]
-        if bits:
+        if bits:  # Its steps follow the largest number.
             allowed = theirs.abs().amax(dim=1, keepdim=True) * 3 * 2.0**-bits + 1e-5
         else:
             allowed = theirs.abs() * _IN_16_BITS + 1e-7
