@@ -270,7 +270,7 @@ def test_a_matrix_that_a_gguf_file_has_in_two(tmp_path, family, target):
     base, widened = save_gguf(tmp_path, family)
     oracle = save_with_peft(tmp_path / "a", widened, target_modules=[target], use_dora=True)
     with serve(tmp_path / "a", tmp_path, backend="reference", base_model=str(base)) as llm:
-        assert bool(llm._service.loras.changes_the_base) == (target == "kv_b_proj")
+        assert bool(llm._service.generator.loras.changes_the_base) == (target == "kv_b_proj")
         assert error_of(llm, oracle) < EXACT
 
 
