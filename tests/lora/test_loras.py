@@ -78,7 +78,7 @@ def test_callers_share_one_load_and_a_slow_one_holds_up_no_other(open_loras, tmp
 def test_idle_adapters_give_way(open_loras, tmp_path, max_bytes, num_kept):
     loras = open_loras(slots=2, max_bytes=max_bytes)
     loaded = [weakref.ref(loras.get(save(tmp_path / "loras" / str(i)).name)) for i in range(10)]
-    wait_until(lambda: [bool(each()) for each in loaded] == [i >= 10 - num_kept for i in range(10)])
+    assert [bool(each()) for each in loaded] == [i >= 10 - num_kept for i in range(10)]
 
 
 def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
@@ -89,8 +89,7 @@ def test_adapters_in_use_cannot_outgrow_their_memory(open_loras, tmp_path):
     for _ in range(3):
         refusal(loras, "d", "E2001")
     assert loras.get("a") is held[0] and len(read) == 4
-    released = weakref.ref(held.pop(1))
-    wait_until(lambda: released() is None, "the thread that read it to let go")
+    del held[1]
     assert loras.get("d")
 
 

@@ -36,7 +36,9 @@ Work = Callable[[CheckWanted], Result]
 
 @dataclass(slots=True)
 class _Job(Generic[Result]):
-    outcome: Future[Result] = field(default_factory=Future)
+    outcome: Future[None] = field(default_factory=Future)
+    results: list[Result] = field(default_factory=list)
+    """The last caller empties this, since the thread may hold the job for a while longer."""
     num_waiting: int = 0
 
 
@@ -71,13 +73,14 @@ class SharedWork(Generic[Result]):
         try:
             while not cancelled():
                 if wait([job.outcome], POLL_SECONDS).done:
-                    return job.outcome.result()
+                    job.outcome.result()
+                    return job.results[0]
             raise CancelledError
         finally:
             with self._lock:
                 job.num_waiting -= 1
                 if job.num_waiting == 0:
-                    del self._jobs[key]
+                    self._jobs.pop(key).results.clear()
 
     def close(self) -> None:
         """Fails every job at its next part, and returns when the threads have ended."""
@@ -100,7 +103,9 @@ class SharedWork(Generic[Result]):
         else:
             with self._lock, suppress(ValueError):  # It is larger than the whole cache.
                 self._results[key] = result
-            job.outcome.set_result(result)
+            job.results.append(result)
+            del result
+            job.outcome.set_result(None)
         with self._lock:
             self._num_unfinished -= 1
             is_idle = self._num_unfinished == 0
