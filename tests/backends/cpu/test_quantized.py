@@ -100,7 +100,7 @@ def test_gated_matrices_agree_on_any_number_of_threads(path, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4", "IQ2_XS"]
+    "kind", ["Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "MXFP4", "IQ2_XS", "IQ2_XXS"]
 )
 def test_sums_do_not_overflow_at_the_extreme_levels(path, kind):
     weight = random_quantized(kind, 2, 512)
@@ -176,6 +176,7 @@ def test_a_codebook_gives_those_bits_for_any_rows_and_in_a_table_and_a_shard(pat
     unpacked, x = replace(read, stored=read.codes, blocks=None), randn(29, read.shape[1])
     ours, expected = linear(cpu_backend(path), read), linear(cpu_backend(path), unpacked)(x)
     assert all(torch.equal(ours(x[:count]), expected[:count]) for count in (1, 2, 7, 29))
+    assert relative_error(expected, x @ read.dequantize().T) < TOLERANCE
     rows = embedded(cpu_backend(path), read, [0, *range(70)], torch.zeros(1, read.shape[1]))
     torch.testing.assert_close(rows[1:], read.dequantize(), rtol=1e-5, atol=1e-6)
 

@@ -7,6 +7,8 @@
 // Centered blocks take 3, since weights with no mins have a zero that sums can start from. So do
 // wide ones, whose sums are scaled in 32 bits. Pairs take 2: they are for Q4_K, whose own scales
 // are integers, and have one scale for 64 columns.
+//
+// Centered sums also leave the activations more of their 16 bits, which IQ2's levels need.
 #include "codes.h"
 
 #define LEAST_PEAK 1e-15f
@@ -86,7 +88,9 @@ INLINE void write_byte_block(int format, const Codes *codes, const float *x, flo
     if (IS_PAIRED && !codes->is_split) scales[0] |= scales[1];
     memcpy(tail + AT_SCALES, scales, sizeof scales);
     if (is_centered(format)) {
-        memcpy(tail + AT_SUMS, (int32_t[]){sums[0], sums[1]}, sizeof sums);
+        uint32_t starts[] = {(int32_t)sums[0], (int32_t)sums[1]};
+        if (IS_PAIRED) starts[0] = (starts[0] & 0xffff) | starts[1] << 16;
+        memcpy(tail + AT_SUMS, starts, sizeof starts);
         return;
     }
     if (!codes->is_split) sums[0] += sums[1];

@@ -58,7 +58,7 @@ void reorder_pairs(uint32_t *chunk, bool is_undone);
 
 // Which of a block's columns is this byte of word k.
 INLINE int column_in_block(int format, int k, int byte) {
-    if (!IS_PAIRED || format != FORMAT_BYTES) return 4 * k + byte;
+    if (!IS_PAIRED || !is_bytes(format)) return 4 * k + byte;
     return byte / 2 * GROUP_COLUMNS + 2 * k + byte % 2;
 }
 

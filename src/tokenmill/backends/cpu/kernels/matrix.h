@@ -8,11 +8,13 @@
 #include "runtime.h"
 
 // From FORMAT_BYTES on, weights are quantized (see codes.h), and the name is the activations'.
-// The last three are bytes too, which AVX-512 VNNI has quicker ways with; see blocks.c.
+// The last three are bytes too, which AVX-512 VNNI has quicker ways with; see blocks.c. Levels
+// from a table are centered on every x86.
 enum {
     FORMAT_BF16, FORMAT_INT16, FORMAT_INT8, FORMAT_BYTES, FORMAT_SHORTS, FORMAT_FLOATS,
     FORMAT_CENTERED, FORMAT_WIDE, FORMAT_PAIRS,
 };
+#define IS_BYTES(format) (format == FORMAT_BYTES || format >= FORMAT_CENTERED)
 #define HAS_QUICK_BYTES (LANES == 16 && HAS_VNNI)
 // Zen 4 and 5 have bf16, and so they never take what is tuned for these.
 #define IS_INTEL_AVX512 (LANES == 16 && !HAS_BF16)
@@ -92,7 +94,7 @@ struct Matrix {
 #define HAS_BYTE_DOT (LANES > 4 || HAS_DOTPROD)
 // AVX-VNNI has 16 registers, and keeps the sums of a block's two groups apart.
 #define BLOCK_ROWS(format)                                                                         \
-    (!HAS_BYTE_DOT ? 2 : format == FORMAT_BYTES && LANES == 8 && HAS_VNNI ? 3 : MAX_BLOCK_ROWS)
+    (!HAS_BYTE_DOT ? 2 : IS_BYTES(format) && LANES == 8 && HAS_VNNI ? 3 : MAX_BLOCK_ROWS)
 
 // A row's numbers are `scale` times its integers. Its sums start from `start`, and `shift` is
 // added to its results.
@@ -109,10 +111,10 @@ INLINE bool is_grouped(int format) { return HAS_GROUPS && format == FORMAT_INT8;
 
 INLINE bool is_quantized(int format) { return format >= FORMAT_BYTES; }
 
-INLINE bool is_bytes(int format) { return format == FORMAT_BYTES || format >= FORMAT_CENTERED; }
+INLINE bool is_bytes(int format) { return IS_BYTES(format); }
 
 INLINE bool is_centered(int format) {
-    return HAS_QUICK_BYTES && (format == FORMAT_CENTERED || format == FORMAT_WIDE);
+    return LANES > 4 && (format == FORMAT_CENTERED || format == FORMAT_WIDE);
 }
 
 INLINE int block_words(int format) {

@@ -152,7 +152,7 @@ static void pack_panel(const void *work, int panel, int thread) {
             // A table of floats has its codes in the plain order.
             int format = matrix->format;
             if (format == FORMAT_FLOATS && codes->has_table) format = FORMAT_SHORTS;
-            if (format == FORMAT_BYTES) spread_codes(FORMAT_BYTES, row, count, column, words);
+            if (is_bytes(format)) spread_codes(FORMAT_BYTES, row, count, column, words);
             else spread_codes(format, row, count, column, words);
         }
         to += factor_words(codes);
@@ -172,7 +172,8 @@ static void pack_panel(const void *work, int panel, int thread) {
 
 static int quickest_format(const Codes *codes) {
     bool is_wide = LANES > 4 && codes->max_level > MAX_NARROW_LEVEL;
-    if (HAS_QUICK_BYTES && codes->factors[2].type == FACTOR_NONE)
+    bool centers = HAS_QUICK_BYTES || (LANES > 4 && codes->has_table && !is_wide);
+    if (centers && codes->factors[2].type == FACTOR_NONE)
         return is_wide ? FORMAT_WIDE : FORMAT_CENTERED;
     if (HAS_QUICK_BYTES && codes->kind == SCALES_AND_MINS && codes->bits == 4 &&
         !codes->has_table && !codes->is_split && codes->width % CHUNK_COLUMNS == 0)

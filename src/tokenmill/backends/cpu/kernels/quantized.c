@@ -255,22 +255,25 @@ INLINE void sum_abreast(Shape shape, const Codes *codes, const Band *band) {
     X(any4, 3, FORMAT_BYTES, 4, ANY_FACTORS, NO_TABLE, false)                                      \
     X(any5, 1, FORMAT_BYTES, 5, ANY_FACTORS, NO_TABLE, false)                                      \
     X(any6, 1, CENTERED, 6, ANY_FACTORS, NO_TABLE, false)                                          \
-    X(mxfp4, 1, CENTERED, 4, ANY_FACTORS, TABLE, false)                                            \
-    X(nvfp4, 1, CENTERED, 4, ANY_FACTORS, TABLE, true)                                             \
-    X(q1_0, 1, CENTERED, 1, ANY_FACTORS, TABLE, false)                                             \
+    X(mxfp4, 1, TABLED, 4, ANY_FACTORS, TABLE, false)                                                  \
+    X(nvfp4, 1, TABLED, 4, ANY_FACTORS, TABLE, true)                                                   \
+    X(q1_0, 1, TABLED, 1, ANY_FACTORS, TABLE, false)                                                   \
     X(ternary, 1, CENTERED, 2, ANY_FACTORS, NO_TABLE, false)                                       \
-    X(iq2_s, 1, CENTERED, 3, ANY_FACTORS, TABLE, true)                                             \
-    X(cells, 2, CENTERED, 4, ANY_FACTORS, CODEBOOK, false)                                         \
-    X(split_cells, 2, CENTERED, 4, ANY_FACTORS, CODEBOOK, true)                                    \
+    X(iq2_s, 1, TABLED, 3, ANY_FACTORS, TABLE, true)                                                   \
+    X(cells, 2, TABLED, 4, ANY_FACTORS, CODEBOOK, false)                                               \
+    X(split_cells, 2, TABLED, 4, ANY_FACTORS, CODEBOOK, true)                                          \
     X(centered4, 3, FORMAT_CENTERED, 4, ANY_FACTORS, NO_TABLE, false)                              \
     X(centered5, 1, FORMAT_CENTERED, 5, ANY_FACTORS, NO_TABLE, false)                              \
     X(iq4, 1, HAS_QUICK_BYTES ? FORMAT_WIDE : FORMAT_SHORTS, 4, ANY_FACTORS, TABLE, false)
 #define CENTERED (HAS_QUICK_BYTES ? FORMAT_CENTERED : FORMAT_BYTES)
+#define TABLED (LANES > 4 ? FORMAT_CENTERED : FORMAT_BYTES)
 
-#define IS_BUILT(rows, most, format, bits, ...)                                                    \
+#define IS_BUILT(rows, most, format, bits, kind, table, ...)                                       \
     (rows <= most && rows <= BLOCK_ROWS((format)) &&                                               \
      (HAS_BYTE_DOT || bits == 8 || (format) == FORMAT_FLOATS) &&                                   \
-     (LANES > 4 || (format) != FORMAT_SHORTS) && (HAS_QUICK_BYTES || (format) < FORMAT_CENTERED))
+     (LANES > 4 || (format) != FORMAT_SHORTS) &&                                                   \
+     (HAS_QUICK_BYTES || (format) < FORMAT_CENTERED ||                                             \
+      (LANES > 4 && (format) == FORMAT_CENTERED && (bits == 8 || table != NO_TABLE))))
 #define DEFINE_LOOP(rows, name, most, ...)                                                         \
     static void name##_##rows(Run *run) {                                                          \
         const Shape shape = {__VA_ARGS__, rows};                                                   \
