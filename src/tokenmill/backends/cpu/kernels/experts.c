@@ -1,7 +1,7 @@
 // A mixture of experts. Rows are routed and grouped by expert, and each round of the threads then
 // multiplies all the groups. An expert that no row chose is never read.
 #include "activation.h"
-#include "matrix.h"
+#include "workspace.h"
 
 // Fewer items than this are not worth handing to another thread.
 #define MIN_TASK_ITEMS 4
@@ -34,7 +34,6 @@ typedef struct {
     // What they add, group by group, and `Call.deltas`: for all groups, and again for their `up`.
     float *added;
     const float **deltas;
-    char *unused;
 } Mixture;
 
 typedef void Stage(const Mixture *mixture, int item, char *scratch);
@@ -116,29 +115,7 @@ static void route(const Mixture *mixture, int row, char *scratch) {
     }
 }
 
-static int64_t whole_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
-
-static void *take(Mixture *mixture, int64_t bytes) {
-    void *taken = mixture->unused;
-    mixture->unused += whole_lines(bytes);
-    return taken;
-}
-
-static int output_stride(const Matrix *matrix) { return padded(matrix->num_outputs) + 16; }
-
-static int64_t operand_bytes(const Matrix *matrix, int num_rows) {
-    return whole_lines(tokenmill_encoded_floats(matrix, num_rows) * sizeof(float));
-}
-
-static Op plan_product(Mixture *mixture, const Matrix *matrix, int num_rows) {
-    if (!matrix) return (Op){0};
-    int stride = output_stride(matrix);
-    Rows in = {take(mixture, operand_bytes(matrix, num_rows)), 0, matrix->num_inputs, matrix};
-    Rows out = {take(mixture, sizeof(float) * num_rows * stride), stride, matrix->num_outputs};
-    return (Op){.kind = OP_MATMUL, .layer = matrix, .in = in, .out = out};
-}
-
-static void group_rows(Mixture *mixture, int num_choices) {
+static void group_rows(const Mixture *mixture, int num_choices, char **unused) {
     const Experts *layer = mixture->layer;
     memset(mixture->sizes, 0, layer->num_experts * sizeof *mixture->sizes);
     for (Choice *choice = mixture->choices; choice < mixture->choices + num_choices; choice++)
@@ -149,9 +126,9 @@ static void group_rows(Mixture *mixture, int num_choices) {
         Group *group = mixture->groups + index;
         group->first = first;
         first += size;
-        group->gate = plan_product(mixture, layer->experts[index].gate, size);
-        group->up = plan_product(mixture, layer->experts[index].up, size);
-        group->down = plan_product(mixture, layer->experts[index].down, size);
+        group->gate = plan_product(unused, layer->experts[index].gate, size);
+        group->up = plan_product(unused, layer->experts[index].up, size);
+        group->down = plan_product(unused, layer->experts[index].down, size);
     }
 }
 
@@ -272,22 +249,23 @@ static void combine(const Mixture *mixture, int row, char *scratch) {
 void experts(const Call *call) {
     const Experts *layer = call->op->layer;
     int num_choices = call->num_rows * layer->top_k;
-    Mixture mixture = {call, layer, .unused = call->runtime->workspace};
-    mixture.sizes = take(&mixture, layer->num_experts * sizeof(int32_t));
-    mixture.groups = take(&mixture, layer->num_experts * sizeof(Group));
-    mixture.products = take(&mixture, 2 * layer->num_experts * sizeof(Call));
-    mixture.choices = take(&mixture, num_choices * sizeof(Choice));
+    Mixture mixture = {call, layer};
+    char *unused = call->runtime->workspace;
+    mixture.sizes = take(&unused, layer->num_experts * sizeof(int32_t));
+    mixture.groups = take(&unused, layer->num_experts * sizeof(Group));
+    mixture.products = take(&unused, 2 * layer->num_experts * sizeof(Call));
+    mixture.choices = take(&unused, num_choices * sizeof(Choice));
 
     if (layer->lora && call->step->adapter_slots) {
-        mixture.adapters = take(&mixture, call->num_rows * sizeof(LoraRow));
-        mixture.adapted = take(&mixture, num_choices * sizeof(LoraRow));
-        mixture.deltas = take(&mixture, 2 * num_choices * sizeof(float *));
-        mixture.added = take(&mixture, num_choices * added_stride(layer) * sizeof(float));
+        mixture.adapters = take(&unused, call->num_rows * sizeof(LoraRow));
+        mixture.adapted = take(&unused, num_choices * sizeof(LoraRow));
+        mixture.deltas = take(&unused, 2 * num_choices * sizeof(float *));
+        mixture.added = take(&unused, num_choices * added_stride(layer) * sizeof(float));
         find_adapters(call, layer->lora, mixture.adapters);
     }
 
     run_stage(&mixture, route, call->num_rows);
-    group_rows(&mixture, num_choices);
+    group_rows(&mixture, num_choices, &unused);
     run_stage(&mixture, gather, call->num_rows);
     multiply_groups(&mixture, false);
     run_stage(&mixture, encode_hidden, num_choices);
@@ -295,7 +273,6 @@ void experts(const Call *call) {
     run_stage(&mixture, combine, call->num_rows);
 }
 
-// An operand's size is a constant and so much for each row, whichever way the rows are divided.
 int64_t experts_workspace_bytes(const Experts *layer, int max_rows) {
     int64_t num_choices = (int64_t)max_rows * layer->top_k, for_rows = 0, for_groups = 0;
     for (const Expert *each = layer->experts; each < layer->experts + layer->num_experts; each++) {

@@ -1,6 +1,6 @@
 // A stack of matrices, of which the caller has chosen some for each row: experts with no router.
 #include "activation.h"
-#include "matrix.h"
+#include "workspace.h"
 
 // Fewer choices than this are not worth handing to another thread.
 #define MIN_TASK_CHOICES 8
@@ -19,19 +19,6 @@ typedef struct {
     // Each choice's row in its product, or -1 for an id outside the stack.
     int32_t *places;
 } Chosen;
-
-static int64_t whole_lines(int64_t bytes) { return ceil_div(bytes, 64) * 64; }
-
-static void *take(char **unused, int64_t bytes) {
-    *unused += whole_lines(bytes);
-    return *unused - whole_lines(bytes);
-}
-
-static int output_stride(const Matrix *matrix) { return padded(matrix->num_outputs) + 16; }
-
-static int64_t operand_bytes(const Matrix *matrix, int num_rows) {
-    return tokenmill_encoded_floats(matrix, num_rows) * sizeof(float);
-}
 
 static void scatter(const void *work, int task, int thread) {
     const Chosen *chosen = work;
@@ -91,13 +78,9 @@ EXPORT void tokenmill_multiply_stack(const Runtime *runtime, const Matrix *const
 
     int num_calls = 0;
     for (int index = 0; index < count; index++) {
-        const Matrix *matrix = matrices[index];
         int size = chosen.sizes[index];
         if (!size) continue;
-        int stride = output_stride(matrix);
-        Rows in = {take(&unused, operand_bytes(matrix, size)), 0, matrix->num_inputs, matrix};
-        Rows sums = {take(&unused, sizeof(float) * size * stride), stride, matrix->num_outputs};
-        chosen.products[index] = (Op){.kind = OP_MATMUL, .layer = matrix, .in = in, .out = sums};
+        chosen.products[index] = plan_product(&unused, matrices[index], size);
         calls[num_calls++] = (Call){runtime, NULL, chosen.products + index, size};
     }
     pool_run(runtime->pool, scatter, &chosen, chosen.num_tasks);
@@ -106,7 +89,6 @@ EXPORT void tokenmill_multiply_stack(const Runtime *runtime, const Matrix *const
     restore_denormals(mode);
 }
 
-// An operand's size is a constant and so much for each row, whichever way the rows are divided.
 EXPORT bool tokenmill_prepare_stack(Runtime *runtime, const Matrix *const *matrices, int count,
                                     int max_choices) {
     int64_t operands = 0, rest = max_choices * (output_stride(*matrices) + 1L) * 4 + 4 * 64;
