@@ -270,9 +270,12 @@ def test_the_layers_of_nemotron_that_only_draft_are_left_out(tmp_path):
     assert_matches(tmp_path)
 
 
-def test_a_layer_for_multi_token_prediction_after_the_last_is_left_out(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "keys"), [("glm4_moe", {}), ("minimax_m2", {"num_mtp_modules": 3})]
+)
+def test_a_layer_for_multi_token_prediction_after_the_last_is_left_out(tmp_path, name, keys):
     extra = {"model.layers.2.enorm.weight": torch.ones(72)}
-    assert_matches(edit_tensors(save_tiny_model(tmp_path, "glm4_moe"), lambda old: old | extra))
+    assert_matches(edit_tensors(save_tiny_model(tmp_path, name, **keys), lambda old: old | extra))
 
 
 def test_a_sharded_checkpoint(tmp_path):

@@ -23,6 +23,7 @@ from tokenmill.weights.int4 import quantize_int4
 SIZES = {"hidden_size": 96, "intermediate_size": 160}
 NEMOTRON = SIZES | {"mamba_head_dim": 16, "moe_shared_expert_intermediate_size": 48}
 STACKS = write.GPT_OSS_EXPERTS
+NEXT_PROJECTIONS = r".*_proj(_qkvz)?\.weight"
 CASES = {
     "AWQ": ("qwen2", SIZES, write.awq, write.PROJECTIONS),
     "desc_act, fused": ("phi3", SIZES, lambda: write.gptq(desc_act=True), write.PROJECTIONS),
@@ -30,6 +31,8 @@ CASES = {
     "FP8 experts": ("qwen3_moe", {}, lambda: write.fp8(block=[32, 32]), write.PROJECTIONS),
     "NVFP4 experts": ("mixtral", SIZES, write.modelopt_nvfp4, write.PROJECTIONS),
     "NVFP4 Mamba": ("nemotron_h", NEMOTRON, write.modelopt_nvfp4, write.PROJECTIONS),
+    "MiniMax in FP8": ("minimax_m2", {}, lambda: write.fp8(block=[32, 32]), write.PROJECTIONS),
+    "Qwen3-Next in FP8": ("qwen3_next", {}, lambda: write.fp8(block=[32, 32]), NEXT_PROJECTIONS),
     "MXFP4": ("gpt_oss", SIZES | {"intermediate_size": 96}, write.gpt_oss_mxfp4, STACKS),
 }
 

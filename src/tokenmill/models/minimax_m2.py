@@ -49,8 +49,12 @@ class MiniMaxM2(Llama):
         "head_dim": 128,
         "rope_theta": 5_000_000.0,
         "partial_rotary_factor": 1.0,
+        "num_nextn_predict_layers": 0,
     }
-    spellings: ClassVar[Config] = {"num_experts": "num_local_experts"}
+    spellings: ClassVar[Config] = {
+        "num_experts": "num_local_experts",
+        "num_nextn_predict_layers": "num_mtp_modules",
+    }
     fixed: ClassVar[Config] = {
         "scoring_func": "sigmoid",
         "use_routing_bias": True,
