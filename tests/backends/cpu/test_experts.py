@@ -8,9 +8,12 @@ import torch
 
 from tests.support.expert_adapters import with_adapters
 from tests.support.probes import Probe, cpu_backend, randn, weight_in
+from tests.support.routers import SIZES, published_router
+from tokenmill.backends.cpu.paths import runnable_paths
 from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import NO_SLOT
+from tokenmill.weights.weight import Weight
 
 WIDTH, HIDDEN, NUM_EXPERTS = 72, 45, 12
 
@@ -123,13 +126,34 @@ def test_adapters_agree_and_a_row_depends_on_its_own_alone(path, formats, tolera
         assert torch.equal(plain(x[own]), together[own]) == (slot in (NO_SLOT, 2))
 
 
-def test_ties_go_to_the_lowest_experts_and_the_others_are_not_used(path):
+@pytest.mark.parametrize("name", SIZES)
+def test_routing_strays_less_from_transformers_than_with_rows_in_bfloat16(name):
+    """Which is what the publishers' routers read."""
+    (spec, weights_of), x = published_router(name, 2048), randn(1024, 2048)
+    x[:, :2] *= 30
+    backend, count = cpu_backend(runnable_paths()[0]), len(spec.router)
+    into, down = Weight(torch.zeros(1, count)), Weight(torch.zeros(count, 1))
+    layer = backend.experts(spec, (Expert(None, into, down, down_bias=e) for e in torch.eye(count)))
+
+    def layers(x, step):
+        return layer(backend.collective(lambda rows: rows[:, :count], x, count), x, step)
+
+    ours = torch.cat([*map(Probe(backend, 2048, layers), x.split(512))])
+    right, theirs = weights_of(x), weights_of(x.bfloat16().float())
+    strays, their_strays = (((each > 0) != (right > 0)).any(dim=1) for each in (ours, theirs))
+    assert strays.sum() < their_strays.sum()
+    torch.testing.assert_close(ours[~strays], right[~strays], rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "sigmoid in groups"])
+def test_ties_go_to_the_lowest_experts_and_the_others_are_not_used(path, name):
+    spec = replace(SPECS[name], selection_bias=None)
     experts = list(experts_in(("float",) * 3, has_biases=False))
     poisoned = [replace(each, down_bias=torch.full((WIDTH,), torch.nan)) for each in experts[3:]]
     x = rows(512)
     x[:, WIDTH:] = 0
-    result = probe_of(cpu_backend(path), PLAIN, experts[:3] + poisoned)(x)
-    expected = probe_of(ReferenceBackend(), PLAIN, experts)(x)
+    result = probe_of(cpu_backend(path), spec, experts[:3] + poisoned)(x)
+    expected = probe_of(ReferenceBackend(), spec, experts)(x)
     assert (result - expected).norm() < 1e-3 * expected.norm()
 
 

@@ -1,5 +1,7 @@
 """Routing, grouping and the grouped product, against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact, on_reference
 from tests.support.expert_adapters import with_adapters
 from tests.support.quantized import random_quantized
+from tests.support.routers import SIZES, published_router
+from tokenmill.backends.cuda.kernels.experts import route
 from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.step import NO_SLOT
@@ -49,6 +53,7 @@ CASES = {
         90,
         layer_of(3, 2, ["Q4_K", "Q6_K", "int8"], "gelu_tanh", expert_scales=exact(3) + 2),
     ),
+    "a dynamic GGUF file": (90, layer_of(3, 2, ["IQ1_S", "Q1_0", "IQ2_XS"])),
     "shuffled columns": (90, layer_of(4, 2, ["GPTQ-desc_act"] * 3)),
     "DeepSeek V3, with a router in float32": (
         90,
@@ -74,6 +79,28 @@ def test_experts_match_the_reference(new_backend, name):
     probe = Probe(new_backend(capability), build, (HIDDEN, HIDDEN), [len(x)])
     (outputs,) = probe.feed([x], [{0: (0, len(x))}])
     assert_close(outputs, on_reference(build, (HIDDEN, HIDDEN), [x])[0], 0.015)
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_routing_at_published_sizes_is_that_of_transformers(new_backend, name):
+    (spec, weights_of), x, device = published_router(name, 64), exact(3, 64), new_backend()._device
+
+    def routed(logits, bias):
+        bias, scales = map(device.upload_if_given, (bias, spec.expert_scales))
+        tags = device.upload(torch.ones(len(logits), 3), torch.int32)
+        own = replace(spec, selection_bias=bias, expert_scales=scales)
+        logits = device.upload(logits)
+        device.synchronize()
+        with device.active():
+            results = route(device, own, logits, tags)
+            device.record_event()()
+        return [each.cpu() for each in results]
+
+    chosen, weights = routed(x @ spec.router.T, spec.selection_bias)
+    expected = weights_of(x)
+    torch.testing.assert_close(expected.mul(0).scatter(1, chosen.long(), weights), expected)
+    tied, _ = routed(expected[:1] * 0, None)
+    assert tied.tolist() == [list(range(spec.top_k))]
 
 
 def test_a_step_of_several_adapters(new_backend):
