@@ -42,7 +42,7 @@ def prebuild(
     if isinstance(plan, PoolingPlan):
         options = plan.options
     elif not isinstance(plan, Architecture):
-        return  # transformers serves it, with none of our kernels.
+        return  # The fallback's kernels are compiled at set-up.
     checkpoint = _FirstOfEachKind(open_checkpoint(path, options.overlay))
     size = options.tensor_parallel
     for name, rank in product(cards, range(size)):

@@ -153,7 +153,7 @@ def _through_transformers(
 
     floats = _float_name(stored, config)
     sizes = size_up(plan, stored or read_scheme(config), getattr(torch, floats, None), options)
-    how = "Set-up will try to batch it, and otherwise serves one request at a time."
+    how = "Set-up batches it, once it has proved that this keeps its logits."
     if plan.why_single:
         how = f"It serves one request at a time, because {plan.why_single}."
     return Inspection(

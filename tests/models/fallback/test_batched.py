@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.olmo import modeling_olmo
 
-from tests.models.checkpoints import FLOAT32_ROUNDING, load
+from tests.models.checkpoints import FLOAT32_ROUNDING, edit_tensors, load
 from tests.models.fallback.serving import ask, assert_is_transformers_answer, serving
 from tests.support.generations import drain
 from tests.support.scoring import errors_against_transformers, open_for_one, score
@@ -12,9 +12,12 @@ from tests.support.tiny_models import WINDOW, load_oracle, random_tokens, save_t
 from tokenmill.engine import pacing
 from tokenmill.engine.request import EMBEDDED, EmbeddedSpan, Request
 from tokenmill.errors import Code, RequestError
-from tokenmill.models.fallback import paged_attention
+from tokenmill.models.fallback import batching_proof, paged_attention
 from tokenmill.models.fallback.kernel_attention import KernelCache
 from tokenmill.models.fallback.model import BatchedModel, SingleModel
+from tokenmill.models.fallback.probe import relative_error
+from tokenmill.models.inspection import inspect_model
+from tokenmill.models.options import ModelOptions
 
 LLAMA4 = {"model_type": "llama4_text", "head_dim": 16, "intermediate_size_mlp": 40}
 LLAMA4 |= {"num_local_experts": 2, "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0]}
@@ -127,7 +130,21 @@ def test_what_cannot_be_batched_is_served_alone_and_said_so(
     assert isinstance(model, SingleModel)
     assert phrase in model.info.description
     assert phrase in caplog.text
+    assert phrase in inspect_model(tmp_path, ModelOptions()).reason
     assert errors_against_transformers(model, tmp_path).max() < FLOAT32_ROUNDING
+
+
+def test_a_layer_that_reads_the_length_fails_the_proof(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, **LLAMA4, floor_scale=40)
+    assert isinstance(load(tmp_path, context_length=39), BatchedModel)
+    monkeypatch.setattr(batching_proof, "_scales_by_length", lambda *given: False)
+    assert "reads a text's length" in load(tmp_path).info.description
+
+
+def test_a_shift_of_whole_rows_hides_no_error():
+    expected = torch.arange(400.0).sin().view(4, 100)
+    found, shifts = expected + 0.1 * expected.flip(1), 1000 * torch.arange(4)[:, None]
+    assert relative_error(found + shifts, expected + shifts) == pytest.approx(0.1, rel=0.01)
 
 
 def test_a_layer_that_mixes_tokens_by_itself_fails_the_proof(olmo, monkeypatch):
@@ -144,6 +161,22 @@ def test_attention_on_the_cpu_kernels(feature, tmp_path):
     model = load(save_tiny_model(tmp_path, name, **changes), "cpu")
     assert isinstance(model._cache, KernelCache) == (feature != "chunks")
     assert errors_against_transformers(model, tmp_path).max() < 0.01
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize(("part", "size"), [(1, 3000), (2, 30_000)], ids=["keys", "values"])
+def test_what_float16_cannot_hold_is_cached_in_float32(part, size, quantize, tmp_path):
+    """Pythia's keys have such an offset. The noise of int4 would hide it from the proof."""
+
+    def offset(tensors):
+        tensors["transformer.h.1.attn.c_attn.bias"].view(3, -1)[part, 0] += size
+        return tensors
+
+    edit_tensors(save_tiny_model(tmp_path, "gpt2", activation_function="relu"), offset)
+    model = load(tmp_path, "cpu", quantize=quantize)
+    assert isinstance(model._cache, paged_attention.PagedCache)
+    if not quantize:
+        assert errors_against_transformers(model, tmp_path).max() < 0.01
 
 
 def test_the_cpu_kernels_keep_a_rows_bits_in_any_chunk(tmp_path):

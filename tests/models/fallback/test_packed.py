@@ -1,12 +1,16 @@
 """Weights reach the back end as they are stored, whatever transformers does to their tensors."""
 
+import inspect
 import logging
 import math
 import re
+import shutil
+from operator import attrgetter
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 
 from benchmarks.tiny_families import save_tiny_family
 from tests.models.checkpoints import FLOAT32_ROUNDING, edit_config, edit_tensors, load
@@ -16,7 +20,7 @@ from tests.support.tiny_models import save_tiny_model
 from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import rows
 from tokenmill.models.checkpoint import open_checkpoint
-from tokenmill.models.fallback import loader
+from tokenmill.models.fallback import loader, packed
 from tokenmill.models.inspection import inspect_model
 from tokenmill.models.options import ModelOptions
 
@@ -152,6 +156,28 @@ def test_a_layer_that_reads_its_childs_weight_gets_floats(tmp_path, caplog):
     save_tiny_family("mamba", tmp_path)
     assert errors_against_transformers(load(tmp_path, "cpu"), tmp_path).max() < 0.01
     assert "layers.0.mixer.dt_proj.weight in a way that needs a copy" in caplog.text
+
+
+def test_floats_need_no_file_and_are_refused_without_room(tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    stock = save_tiny_family("openai-gpt", folder := tmp_path / "model").transformer
+    ours = load(folder, "cpu")._network.module.transformer
+    shutil.rmtree(folder)
+    table = ours.tokens_embed.weight
+    assert torch.allclose(table[7, :], stock.tokens_embed.weight[7], atol=1e-4)
+    assert "a copy of it" not in caplog.text
+    for name in ("tokens_embed.weight", "h.0.mlp.c_fc.weight", "h.0.attn.c_proj.weight"):
+        assert torch.allclose(attrgetter(name)(ours) * 1, attrgetter(name)(stock), atol=1e-4)
+    monkeypatch.setattr(packed, "free_device_bytes", lambda device: 1000)
+    with pytest.raises(MemoryError, match=r"no room to use transformer\.h\.1"):
+        ours.h[1].mlp.c_fc.weight * 1
+
+
+def test_experts_that_compute_something_else_stay_transformers_own(tmp_path, monkeypatch):
+    forward = inspect.unwrap(OlmoeExperts.forward)
+    monkeypatch.setattr(OlmoeExperts, "forward", lambda *given: forward(*given) * 1.1)
+    save_tiny_family("olmoe", tmp_path)
+    assert errors_against_transformers(load(tmp_path), tmp_path).max() < FLOAT32_ROUNDING
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

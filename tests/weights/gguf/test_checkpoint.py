@@ -131,10 +131,12 @@ def test_qwen3_vl_reads_text_as_qwen3_does(name, architecture, tmp_path):
     )
 
 
-def test_a_family_that_is_not_tuned_runs_through_transformers(tmp_path):
-    metadata, tensors, oracle = convert("stablelm", lambda name: "Q4_0")
+@pytest.mark.parametrize("name", ["stablelm", "qwen2_moe"])
+def test_a_family_that_is_not_tuned_runs_through_transformers(name, tmp_path):
+    metadata, tensors, oracle = convert(name, by_turns("Q4_0", "Q8_0", "F16"))
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
     assert largest_error(path, oracle, served_by="transformers") < FLOAT32_ROUNDING
+    assert largest_error(path, oracle, "cpu", served_by="transformers") < 0.15
 
 
 def test_a_block_that_only_drafts_tokens_is_left_out(llama, tmp_path):

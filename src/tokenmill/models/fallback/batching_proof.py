@@ -29,6 +29,12 @@ logger = logging.getLogger(__name__)
 
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 """Caches of only keys and values. They go by name, since transformers 5.17 lacks the last."""
+_FAIL_THE_PROOF = (
+    *("doge", "git", "camembert", "data2vec-text", "xmod"),
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"),
+)
+"""Named so that `inspect` can tell. `benchmarks.survey` fails if one is missing."""
+_READS_LENGTH = "it reads a text's length from more than each token's position"
 _LENGTH = 20
 _PAGES = np.array([[3, 0], [1, 2]], dtype=np.int32)
 _STEPS = (((0, 0, 13), (1, 0, 3)), ((1, 3, 19), (0, 13, 19)), ((0, 19, 20), (1, 19, 20)))
@@ -36,7 +42,9 @@ _STEPS = (((0, 0, 13), (1, 0, 3)), ((1, 3, 19), (0, 13, 19)), ((0, 19, 20), (1, 
 _FLOAT32_ROUNDING = 1e-4
 
 
-def why_not_batched(model_class: Any, config: Any, options: ModelOptions) -> str | None:
+def why_not_batched(
+    model_class: Any, config: Any, length: int, options: ModelOptions
+) -> str | None:
     """Gives a reason that the config alone shows. The text completes "because ..."."""
     text_config = config.get_text_config(decoder=True)
     try:
@@ -49,12 +57,21 @@ def why_not_batched(model_class: Any, config: Any, options: ModelOptions) -> str
         return "it does not use transformers' attention interface"
     if "position_ids" not in inspect.signature(model_class.forward).parameters:
         return "it cannot be told each token's position"
-    short = short_context(text_config)
-    if short and short < (options.context_length or text_config.max_position_embeddings):
+    if (short := short_context(text_config)) and short < length:
         return f"LongRoPE turns every position anew once a text passes {short} tokens"
+    if _scales_by_length(text_config, length):
+        return _READS_LENGTH
+    if text_config.model_type in _FAIL_THE_PROOF:
+        return "its layers cannot take each token as a row of its own"
     if options.backend.batch_invariant:
         return "TOKENMILL_BATCH_INVARIANT is set"
     return None
+
+
+def _scales_by_length(config: Any, length: int) -> bool:
+    """Llama 4's layers without rotation do so, from `floor_scale` tokens on."""
+    is_tuned = getattr(config, "attn_temperature_tuning", False)
+    return bool(is_tuned and not all(config.no_rope_layers) and length >= config.floor_scale)
 
 
 def short_context(config: Any) -> int | None:
@@ -118,8 +135,8 @@ def _prove(
     takes = inspect.signature(network.module.forward).parameters
     keyword = "cache" if "cache" in takes else "past_key_values"
     far = {"position_ids": positions, keyword: _LongCache(context_length - 1)}
-    if not relative_error(run_step(network, cache, last, **far)[0], found[0, -1]) <= allowed:
-        raise UnbatchableError("it reads a text's length from more than each token's position")
+    if not relative_error(run_step(network, cache, last, **far)[:1], found[0, -1:]) <= allowed:
+        raise UnbatchableError(_READS_LENGTH)
 
 
 class _LongCache(transformers.DynamicCache):

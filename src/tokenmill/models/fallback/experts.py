@@ -3,6 +3,8 @@
 The router stays the model's own, and so does any unusual gate. `kernel` is a back end's `Stack`.
 """
 
+import copy
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +14,8 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from tokenmill.backends.protocol import Activation
+from tokenmill.backends.reference.eager import ReferenceEager
+from tokenmill.weights.weight import Weight
 
 _ACTIVATIONS: dict[type, Activation] = {
     type(ACT2FN["silu"]): "silu",
@@ -39,7 +43,7 @@ def find_stacks(layer: Any) -> Stacks | None:
     def dbrx(weight: Tensor) -> Tensor:
         return weight.view(layer.num_experts, -1, layer.hidden_size)
 
-    if hasattr(layer, "is_concatenated"):  # It has transformers' interface for experts.
+    if _has_interface(layer) and not getattr(layer, "is_unusual", False):
         names = "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
         views = dict.fromkeys(names, flipped if layer.is_transposed else same)
         is_usual = layer.has_gate and layer._apply_gate.__name__ == "_default_apply_gate"
@@ -63,6 +67,38 @@ def _project(experts: Any, name: str, x: Tensor, ids: Tensor) -> Any:
     if add_adapters := getattr(experts, "add_adapters", None):
         add_adapters(name, x, ids, out)
     return out
+
+
+def mark_unusual_experts(module: Any) -> None:
+    """Experts that compute something else than `_experts` stay transformers' own, in floats."""
+    layers = [*filter(_has_interface, module.modules())]
+    one_of_each = {type(each): each for each in layers}
+    unusual = {kind for kind, each in one_of_each.items() if not _agrees(each)}
+    for each in layers:
+        each.is_unusual = type(each) in unusual
+
+
+def _has_interface(layer: Any) -> bool:
+    return hasattr(layer, "is_concatenated")
+
+
+@torch.no_grad()
+def _agrees(layer: Any) -> bool:
+    """Both run one made-up expert, on a row large enough to be clamped and on a usual one."""
+    random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    twin, stacks = copy.copy(layer), find_stacks(layer)
+    assert stacks
+    twin._parameters = dict(layer._parameters)
+    for name, each in layer.named_parameters(recurse=False):
+        one = random(1, *each.shape[1:]).mul_(max(each.shape[1:], default=1) ** -0.5)
+        twin._parameters[name] = made_up = one.expand(each.shape)
+        if view := stacks.views.get(name):
+            vars(made_up)["kernel"] = ReferenceEager(one.device).stack([Weight(view(one)[0])], 1)
+    x = random(2, stacks.views["down_proj"](twin.down_proj).shape[1]) * torch.tensor([[1], [100]])
+    given = x, torch.zeros(2, 1, dtype=torch.long), torch.tensor([[0.3], [0.8]])
+    expected = inspect.unwrap(type(layer).forward)(twin, *given)
+    errors = (stacks.forward(twin, *given) - expected).norm(dim=1) / expected.norm(dim=1)
+    return bool(errors.max() < 1e-4)
 
 
 def _experts(

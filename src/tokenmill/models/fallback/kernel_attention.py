@@ -11,6 +11,9 @@ from tokenmill.backends.step import Batch
 from tokenmill.models.fallback.paged_attention import Attend, Call, UnbatchableError
 
 _WIDEST_HEAD = 512
+_SCORE_ERROR = 0.1
+_HEADROOM = 16
+"""Other texts may give so many times larger keys and values."""
 
 
 class KernelCache:
@@ -45,8 +48,18 @@ def _spec(call: Call, window: int | None) -> AttentionSpec:
     (_, num_heads, _, width), num_kv_heads = call.queries.shape, call.keys.shape[1]
     if not call.values.shape[3] <= width <= _WIDEST_HEAD:
         raise UnbatchableError("its heads are too wide for the kernels")
+    if not _fits_float16(call):
+        raise UnbatchableError("its keys or values are too large for a cache in float16")
     heads = num_heads, num_kv_heads, width
     return AttentionSpec(*heads, call.scale, window=window, soft_cap=call.cap, sinks=call.sinks)
+
+
+def _fits_float16(call: Call) -> bool:
+    """Pythia's scores are small differences of numbers in the millions."""
+    keys, values = (each[:, :, 0] * _HEADROOM for each in (call.keys, call.values))
+    queries = call.queries.reshape(*keys.shape[:2], -1, keys.shape[2])
+    errors = torch.einsum("qhgd,khd->qkhg", queries, keys - keys.half()) * call.scale / _HEADROOM
+    return bool(errors.abs().max() < _SCORE_ERROR and values.half().isfinite().all())
 
 
 def _window(allows: Callable[..., Tensor], length: int) -> int | None:

@@ -21,6 +21,7 @@ from tokenmill.backends.step import StepLimits
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.fallback.adapters import adapter_shapes
 from tokenmill.models.fallback.batching_proof import short_context, switch_to_batching
+from tokenmill.models.fallback.experts import mark_unusual_experts
 from tokenmill.models.fallback.kernel_attention import KernelCache
 from tokenmill.models.fallback.matrices import Formats, choose_formats, count_formats, weight_bytes
 from tokenmill.models.fallback.model import BatchedModel, FallbackModel, SingleModel
@@ -76,6 +77,8 @@ def read_shapes(
     dtype = compute_dtype(checkpoint.main_dtype(), device)
     with _blaming_transformers():
         module = load_stock(plan.model_class, plan.config, checkpoint, dtype, has_weights)
+        if has_weights:
+            mark_unusual_experts(module)
         return module, choose_formats(
             module, lambda each: getattr(each.weight, "format", None), options.quantize, device
         )
@@ -105,6 +108,8 @@ def _load(module: Any, formats: Formats, backend: Backend, options: ModelOptions
     pack(module, formats, backend, eager, options.quantize)
     if backend.name == "cpu":
         take_shortcuts(module, backend, eager)
+        # torch's threads spin between its operations, on the cores that our kernels need.
+        torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     return Network(module, eager)
 
 
@@ -138,8 +143,7 @@ def serve(
         try:
             cache = switch_to_batching(network, traits, info.context_length)
             if isinstance(cache, KernelCache):
-                # Little is left for torch's threads, which would spin on our kernels' cores.
-                torch.set_num_threads(1)
+                torch.set_num_threads(1)  # Little is left for them to do.
             return BatchedModel(network, backend, _batched(info, cache, device), cache)
         except UnbatchableError as error:
             why = str(error)

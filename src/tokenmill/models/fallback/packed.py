@@ -3,21 +3,23 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import MethodType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from transformers import Conv1D
 
-from tokenmill.backends.machine import return_freed_memory
+from tokenmill.backends.machine import free_device_bytes, return_freed_memory
 from tokenmill.backends.protocol import Activation, Backend, Eager, Linear, Stack
 from tokenmill.backends.reference.rows import activate
 from tokenmill.errors import SetupError
 from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.fallback.matrices import Formats, Matrix, is_plain_linear, text_layers
 from tokenmill.models.fallback.stored import Stored
+from tokenmill.models.memory import size_text
 from tokenmill.weights.int4 import quantize_int4
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Quantization, Weight, join_runs
@@ -25,12 +27,13 @@ from tokenmill.weights.weight import AnyWeight, Quantization, Weight, join_runs
 logger = logging.getLogger(__name__)
 
 _CASTS = (Tensor.float, Tensor.to, Tensor.type)
+_ROWS_AT_ONCE = 512
 
 
 class Packed(Tensor):
     """A weight that a back end holds. Layers may read its shape and type, and multiply by it.
 
-    For any other use it is read again, in floats, which are then kept.
+    For any other use the back end gives it back in floats, which are then kept.
     """
 
     floats: Callable[[], Tensor]
@@ -53,7 +56,7 @@ class Packed(Tensor):
                     bias = given[2] if given[2:] else (named or {}).get("bias")
                     out = weight.product(given[0])
                     return out if bias is None else out + bias
-                if op is nn.functional.embedding and weight.lookup:
+                if op is nn.functional.embedding and weight.lookup and not named["max_norm"]:
                     rows = weight.lookup(given[0].flatten())
                     return rows.view(*given[0].shape, -1).to(weight.dtype)
             if op in _CASTS and isinstance(weight := given[0], Packed):
@@ -65,6 +68,9 @@ class Packed(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, given: Any = (), named: Any = None) -> Any:  # type: ignore[override]
         if op.overloadpacket is torch.ops.aten.detach:
             return cls.make(given[0], given[0].device, given[0].dtype, **vars(given[0]))
+        if op is torch.ops.aten.select.int and given[1] == 0 and (lookup := given[0].lookup):
+            table, _, row = given  # Gemma's models with towers take the padding token's row.
+            return lookup(torch.tensor([row % len(table)], device=table.device))[0].to(table.dtype)
         if op._schema.is_mutable and isinstance(given[0], Packed):
             raise TypeError(f"the model changes a weight as it runs, with {op}")
         given, named = tree_map_only(Packed, lambda e: e.floats().to(e.dtype), (given, named))
@@ -81,10 +87,9 @@ def pack(
     for matrix in formats:
         stored = module.get_parameter(matrix.name)
         fields = _kernels(matrix, None if matrix.role == "router" else quantize, backend, eager)
-        # Only our own forward passes use a stack, and the numbers of its rows would take memory.
-        like = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-        source = like if matrix.role == "stack" else stored
-        placed[id(stored)] = _packed(matrix.name, source, device, **fields)
+        is_turned = isinstance(module.get_submodule(matrix.name.rpartition(".")[0]), Conv1D)
+        unpack = partial(_unpack, fields, matrix.weight.shape, is_turned, device)
+        placed[id(stored)] = _packed(matrix.name, stored, unpack, device, **fields)
         return_freed_memory()
     if formats and hasattr(module.config, "rescale_every"):
         module.config.rescale_every = 0  # RWKV would halve weights in place, to spare float16.
@@ -96,27 +101,48 @@ def pack(
                     if not isinstance(tensor, Stored):
                         placed[id(tensor)] = tensor.detach().to(device)
                     elif id(layer) in used:
-                        placed[id(tensor)] = _widened(tensor, device)
+                        placed[id(tensor)] = _copied(tensor.read(), device, tensor.dtype)
                     else:
-                        placed[id(tensor)] = _packed(f"{path}.{name}", tensor, device)
+                        placed[id(tensor)] = _packed(f"{path}.{name}", tensor, tensor.read, device)
                 table[name] = None if tensor is None else placed[id(tensor)]
         if id(layer) in used:
             _reroute(layer)
     del originals
 
 
-def _packed(name: str, stored: Any, device: torch.device, **fields: Any) -> Packed:
+def _packed(
+    name: str, like: Tensor, read: Callable[[], Tensor], device: torch.device, **fields: Any
+) -> Packed:
+    dtype, size = like.dtype, like.numel() * like.element_size()
+
     @cache
     def floats() -> Tensor:
-        logger.info("The model uses %s in a way that needs a copy of it in floats.", name)
-        return _widened(stored, device)
+        copy = f"a copy of it in floats ({size_text(size)})"
+        if 2 * size > free_device_bytes(device):
+            raise MemoryError(f"there is no room to use {name}, which needs {copy}")
+        logger.info("The model uses %s in a way that needs %s.", name, copy)
+        return _copied(read(), device, dtype)
 
-    return Packed.make(stored, device, stored.dtype, floats=floats, **fields)
+    return Packed.make(like, device, dtype, floats=floats, **fields)
 
 
-def _widened(stored: Stored, device: torch.device) -> Tensor:
-    """A copy, since a mapped file that someone overwrites kills the process."""
-    return stored.read().to(device, stored.dtype, copy=True, memory_format=torch.contiguous_format)
+def _copied(values: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A mapped file that someone overwrites would kill the process."""
+    return values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _unpack(
+    fields: dict[str, Any], shape: torch.Size, is_turned: bool, device: torch.device
+) -> Tensor:
+    """Asks the kernels, since the files may have changed by now."""
+    if "kernel" in fields:
+        raise TypeError("the model uses its experts' weights outside their layer")
+    rows, columns = (torch.arange(size, device=device) for size in shape)
+    if "lookup" in fields:
+        return torch.cat([*map(fields["lookup"], rows.split(_ROWS_AT_ONCE))])
+    units = ((each[:, None] == columns).float() for each in columns.split(_ROWS_AT_ONCE))
+    turned = torch.cat([*map(fields["product"], units)])
+    return turned if is_turned else turned.T
 
 
 def _kernels(

@@ -74,10 +74,10 @@ def make_plan(raw_config: Config, options: ModelOptions, reason: str) -> Plan:
         model_class = auto_class._model_mapping[type(config)]
         if model_class.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()
-        why_single = why_not_batched(model_class, config, options)
+        length = _context_length(config.get_text_config(decoder=True), options.context_length)
+        why_single = why_not_batched(model_class, config, length, options)
     except Exception as error:
         raise failed("run this model", error) from error
-    length = _context_length(config.get_text_config(decoder=True), options.context_length)
     return Plan(config, model_class, length, reason, why_single)
 
 

@@ -13,6 +13,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from tokenmill.errors import DeviceLostError
 from tokenmill.models.fallback.network import Network, State, state_bytes
 
 logger = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole
                 parts.append(logits)
             else:
                 network.run(ids[:-4:-1], state={})  # Another sequence, which must change nothing.
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, MemoryError, DeviceLostError):
         raise
     except Exception:
         logger.debug("The model cannot go on from its cache.", exc_info=True)
@@ -119,12 +120,15 @@ def _error_in_parts(network: Network, ids: list[int], cuts: Sequence[int], whole
 
 def _rounding_allowance(logits: Tensor, dtype: torch.dtype) -> float:
     """Some models' logits all lie far from zero, where 16 bits are coarse."""
-    usable = logits[logits.abs() < _MASKED]
-    of_the_logits = torch.finfo(dtype).eps * float(usable.abs().mean() / usable.std())
+    usable = logits[:, (logits.abs() < _MASKED).all(dim=0)]
+    of_the_logits = torch.finfo(dtype).eps * float(usable.abs().mean() / usable.std(dim=1).mean())
     return of_the_logits + (5e-3 if dtype == torch.float32 else 0.15)
 
 
 def relative_error(logits: Tensor, expected: Tensor) -> float:
-    """Gives the error as a share of the logits' spread."""
-    usable = (expected.abs() < _MASKED).reshape(-1, expected.shape[-1]).all(dim=0)
-    return float((logits - expected)[..., usable].std() / expected[..., usable].std())
+    """Gives the error as a share of the spread within rows, as a row's shift changes nothing."""
+    variances = []
+    for ours, theirs in zip(logits.flatten(0, -2), expected.flatten(0, -2), strict=True):
+        variances.append(torch.stack((ours - theirs, theirs))[:, theirs.abs() < _MASKED].var(dim=1))
+    error, spread = torch.stack(variances).sum(dim=0).sqrt()
+    return float(error / spread)
