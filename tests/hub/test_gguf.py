@@ -1,8 +1,11 @@
 """GGUF models in folders and on the hub."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+from tests.hub.fake_hub import COMMIT
 from tests.hub.repositories import CONFIG, SINGLE, contents
 from tests.media.tiny_mmproj import MMPROJ, save_both
 from tests.support.gguf_files import convert, tokenizer_metadata, write_gguf
@@ -13,6 +16,9 @@ from tokenmill.hub.locate import choose_model, find_model, model_without_weights
 from tokenmill.hub.names import served_name
 from tokenmill.models.checkpoint import open_checkpoint
 from tokenmill.models.vision.loader import plan_mmproj
+from tokenmill.runtime.model_files import ModelFiles
+from tokenmill.runtime.settings import Settings
+from tokenmill.weights.gguf.companions import Companions
 
 SPLIT = [f"Q8_0/m-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "m.f16.gguf", "m-BF16.gguf"]
@@ -196,3 +202,81 @@ def test_a_cached_model_is_served_while_its_mmproj_cannot_be_had(hub, seeing, re
         assert described.name == path.name
     hub.refusal = None
     assert (find_model("test/seeing"), tower.exists()) == (path, True)
+
+
+@pytest.fixture(params=["download", "cache"])
+def get(request, hub, seeing, tmp_path):
+    """Each way to get a model. It gives the names of the files that go with it."""
+    hub.models["test/seeing"] = seeing
+
+    def get():
+        if request.param == "cache":
+            folder = find_model(f"test/seeing:Q4_K_M@{COMMIT}").parents[1]
+        else:
+            download("test/seeing", None, folder := tmp_path / "weights")
+        return sorted(name for name in contents(folder) if "/" not in name)
+
+    return get
+
+
+WHOLE = ["chat_template.jinja", "mmproj-F16.gguf"]
+
+
+@pytest.mark.parametrize(("refused", "left"), [("mmproj", WHOLE[:1]), ("jinja", WHOLE[1:])])
+def test_a_refused_companion_is_left_out_until_it_can_be_had(hub, get, refused, left, caplog):
+    hub.refusal = 403, lambda method, url: refused in url
+    assert get() == left
+    assert "which is refused (HTTP 403)" in caplog.text
+    hub.refusal = None
+    assert get() == WHOLE
+
+
+def test_the_next_best_mmproj_stands_in_for_a_refused_one(hub, get):
+    hub.refusal = 404, lambda method, url: method == "GET" and "-F16" in url
+    assert get() == [WHOLE[0], "mmproj-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("good_requests", [0, 3])
+def test_a_passing_fault_leaves_no_blind_model(hub, get, good_requests):
+    """The first three requests are for the headers."""
+    count = itertools.count()
+    hub.refusal = (
+        503,
+        lambda verb, url: verb == "GET" and "mmproj" in url and next(count) >= good_requests,
+    )
+    with pytest.raises(SetupError, match="HTTP 503"):
+        get()
+    hub.refusal = None
+    assert get() == WHOLE
+
+
+def test_a_draft_model_comes_alone(hub, seeing, tmp_path):
+    hub.models["test/seeing"] = seeing
+    download("test/single", None, tmp_path / "weights", draft_model="test/seeing")
+    draft = ModelFiles.find(find_model("test/single"), Settings(draft_model="test/seeing")).draft
+    assert set(hub.sent) & set(seeing) == {f"Q4_K_M/{draft.name}"}
+    assert plan_mmproj(find_model("test/seeing")).path.name == "mmproj-F16.gguf"
+
+
+@pytest.mark.parametrize(
+    ("models", "towers"),
+    [
+        (
+            "g-4b-it-UD-Q4_K_XL g-4b-it-UD-TQ1_0 BF16/g-4b-it-BF16-00001-of-00002 imatrix_unsloth",
+            "mmproj-BF16 mmproj-F16 mmproj-F32",
+        ),
+        (
+            "o_g-4b-Q8_0/o_g-4b-Q8_0-00001-of-00002 o_g-4b-Q4_K_L o_g-4b-Q4_0_4_4 o_g-4b-imatrix",
+            "mmproj-o_g-4b-bf16 mmproj-o_g-4b-f16",
+        ),
+        ("g-4b-it-Q4_K_M g-4b-it-f16", "mmproj-model-f16"),
+        ("G-4B-Q4_K_M G-4B-MXFP4_MOE", "mmproj-G-4B-BF16 mmproj-G-4B-Q8_0"),
+        ("g-4b.Q4_K_S g-4b.i1-IQ3_XXS", "g-4b.mmproj-f16 g-4b.mmproj-Q8_0"),
+    ],
+    ids=["unsloth", "bartowski", "ggml-org", "lmstudio-community", "mradermacher"],
+)
+def test_the_publishers_layouts(models, towers):
+    models, towers = ([f"{name}.gguf" for name in each.split()] for each in (models, towers))
+    for model in (name for name in models if "imatrix" not in name):
+        found = Companions(towers + models, model)
+        assert (found.is_alone, found.mmprojs) == (True, towers)

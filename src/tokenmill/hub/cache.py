@@ -12,7 +12,14 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+)
+from huggingface_hub.file_download import repo_folder_name
 
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
@@ -85,7 +92,11 @@ def _complete(repository: Repository, backend: str | None) -> Path:
     snapshot = _snapshot_of(model._replace(revision=repository.commit))
     if _missing(repository, snapshot):
         repository.check_servable(backend)
-    needed = repository.needed
+    needed, listing = repository.needed, _listing_file(model, repository.commit)
+    # Kept first, so that a model whose download was cut off never passes for whole.
+    with suppress(OSError):  # The cache may be read-only.
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        listing.write_text(json.dumps(repository.names))
     if missing := _missing(repository, snapshot):
         log.warning("Downloading %s (%.1f GB).", model, sum(map(repository.size_of, missing)) / 1e9)
         repository.fetch(missing, None)
@@ -93,9 +104,6 @@ def _complete(repository: Repository, backend: str | None) -> Path:
     retried(partial(hf_hub_download, model.repository, needed[0], revision=model.revision))
     snapshot = _snapshot_of(model._replace(revision=repository.commit))
     assert snapshot is not None
-    with suppress(OSError):  # The cache may be read-only.
-        _listing_file(snapshot).parent.mkdir(exist_ok=True)
-        _listing_file(snapshot).write_text(json.dumps(repository.names))
     return _model_in(snapshot, needed)
 
 
@@ -119,14 +127,15 @@ def _snapshot_of(model: ModelId) -> Path | None:
     return None
 
 
-def _listing_file(snapshot: Path) -> Path:
-    return snapshot.parents[1] / "listings" / f"{snapshot.name}.json"
+def _listing_file(model: ModelId, commit: str) -> Path:
+    folder = repo_folder_name(repo_id=model.repository, repo_type="model")
+    return Path(constants.HF_HUB_CACHE, folder, "listings", f"{commit}.json")
 
 
 def _listing(model: ModelId, snapshot: Path) -> list[str]:
     """The repository's files, as kept here or by `snapshot_download`. Empty if unknown."""
     with suppress(OSError, ValueError):
-        return list(json.loads(_listing_file(snapshot).read_bytes()))
+        return list(json.loads(_listing_file(model, snapshot.name).read_bytes()))
     with suppress(errors.CachedRepoTreeNotFoundError):
         tree = get_cached_repo_tree(model.repository, revision=snapshot.name)
         return [file.path for file in tree]

@@ -49,14 +49,16 @@ def download(
         raise SetupError(f"{model} is a whole model, so it takes no --base-model.")
     if draft_model:
         complaint = "is a LoRA adapter, so it cannot be a draft model."
-        beside[DRAFT] = draft_model, _servable(draft_model, None, complaint)
+        beside[DRAFT] = draft_model, _servable(draft_model, None, complaint, alone=True)
     for number, name in enumerate(extra_models, 1):
         beside[f"{EXTRA}/{number}"] = name, _extra(name)
     _fill(folder, model, repository, beside)
 
 
-def _servable(model: str, revision: str | None, if_adapter: str = "") -> Repository:
-    model_id = ModelId.parse(model, revision)
+def _servable(
+    model: str, revision: str | None, if_adapter: str = "", alone: bool = False
+) -> Repository:
+    model_id = ModelId.parse(model, revision, alone)
     with explaining_failures(model_id.repository):
         repository = Repository(model_id)
         if if_adapter and repository.is_adapter:
@@ -69,7 +71,7 @@ def _extra(model: str) -> Repository:
     from tokenmill.models.checkpoint import read_config  # These import torch.
     from tokenmill.models.pooling.recipe import is_pooling
 
-    repository = _servable(model, None, complaint := "is no embedder or reranker.")
+    repository = _servable(model, None, complaint := "is no embedder or reranker.", alone=True)
     with TemporaryDirectory() as scratch, explaining_failures(repository.model.repository):
         if not is_pooling(path := repository.describe_in(Path(scratch)), read_config(path)):
             raise SetupError(f"{model} {complaint}")

@@ -19,7 +19,7 @@ from tokenmill.errors import SetupError
 CONNECT_SECONDS = 6
 """A resolver asks again after five, so one lost packet does no harm."""
 
-_REFUSALS = (401, 403, 404)
+REFUSALS = (401, 403, 404)
 _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 _RETRY_SECONDS = (1, 2, 4, 8, 16)
 _MAX_RETRY_SECONDS = 300
@@ -89,7 +89,7 @@ def _explain(error: BaseException, model: str) -> str | None:
             return f"{model} has no such revision. Give a branch, a tag or a commit of it."
         case errors.HFValidationError():
             return f"{model!r} is neither a folder nor a Hugging Face model id (owner/name)."
-        case errors.HfHubHTTPError() if error.response.status_code in _REFUSALS:
+        case errors.HfHubHTTPError() if error.response.status_code in REFUSALS:
             return (
                 f"{model} is not a folder here, and Hugging Face, or a mirror of it, has no such "
                 f"model or keeps it private (HTTP {error.response.status_code}). Check the name; "

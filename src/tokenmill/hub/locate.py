@@ -54,10 +54,12 @@ def find_model(
     cog_weights: str | None = None,
     revision: str | None = None,
     backend: str | None = None,
+    alone: bool = False,
 ) -> Path:
     """Gives a model's or an adapter's folder, or a GGUF file. Downloads what is not cached yet.
 
     With the name of a `backend`, a model that its device cannot run is refused before that.
+    For `alone`, see `ModelId`.
     """
     model = choose_model(setting, cog_weights)
     if isinstance(model, Path):
@@ -65,7 +67,7 @@ def find_model(
     # Slow to import, and a folder has no use for it.
     from tokenmill.hub.cache import cached_model
 
-    return cached_model(ModelId.parse(model, revision), backend)
+    return cached_model(ModelId.parse(model, revision, alone), backend)
 
 
 @contextmanager

@@ -14,13 +14,15 @@ class ModelId(NamedTuple):
     tag: str | None
     """The type or file name that chooses among GGUF files."""
     revision: str | None
+    alone: bool = False
+    """Whether a GGUF model is wanted without its mmproj file and template, as a draft model is."""
 
     @classmethod
-    def parse(cls, model: str, revision: str | None = None) -> Self:
+    def parse(cls, model: str, revision: str | None = None, alone: bool = False) -> Self:
         name, _, own = model.partition("@")
         if own and revision and own != revision:
             raise SetupError(f"{model} names a revision, so leave out --revision.")
-        return cls(*split_tag(name), own or revision)
+        return cls(*split_tag(name), own or revision, alone)
 
     def __str__(self) -> str:
         """Gives the id without its revision."""

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -25,12 +24,13 @@ from huggingface_hub import (
     hf_hub_download,
     hf_hub_url,
 )
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenmill.errors import SetupError
 from tokenmill.hub import files
-from tokenmill.hub.failures import CONNECT_SECONDS, require_network, retried
+from tokenmill.hub.failures import CONNECT_SECONDS, REFUSALS, require_network, retried
 from tokenmill.hub.files import ADAPTER_CONFIG, CONFIG, SHARD_INDEX, SINGLE_FILE
 from tokenmill.hub.gguf_files import choose_gguf
 from tokenmill.hub.names import ModelId
@@ -65,6 +65,7 @@ class Repository:
         names = [file.rfilename for file in page.siblings or ()]
         names = names or retried(partial(api.list_repo_files, **options))
         self.names = [name for name in names if not {"", ".."} & set(name.split("/"))]
+        self._refused: set[str] = set()
         self._metadata, self.read = cache(self._ask_about), cache(self._read)
         # A mirror's page for a model can name a commit that it lacks. A file names one it has.
         self.commit = model.revision or "main"
@@ -83,11 +84,8 @@ class Repository:
         if self.needed[0].endswith(".gguf"):
             for name in part_names(self.needed[0]):
                 retried(partial(self._fetch_header, name, folder / name))
-            for name in Companions(self.names, self.needed[0]).mmprojs:
-                try:
-                    retried(partial(self._fetch_header, name, folder / name))
-                except SetupError as error:
-                    log.warning("%s", str(error).replace(str(folder), self.model.repository))
+            for name in self._mmprojs():
+                self._unless_refused(name, partial(self._fetch_header, name, folder / name))
             return folder / self.needed[0]
         configs = [ADAPTER_CONFIG] if self.is_adapter else [CONFIG, *files.QUANTIZATION_CONFIGS]
         if not self.is_adapter and files.matching(self.needed, files.POOLING_CONFIGS):
@@ -108,7 +106,7 @@ class Repository:
     def check_servable(self, backend: Any = None) -> None:
         """Refuses a model by its configs. With a `backend`, also one that its device cannot run.
 
-        For a GGUF model, this settles which mmproj file is `needed`.
+        For a GGUF model, this settles which of the files that go with it are `needed`.
         """
         from tokenmill.backends.protocol import BackendOptions
         from tokenmill.models.loader import check_config  # It imports torch.
@@ -121,7 +119,7 @@ class Repository:
                     check_config(path := self.describe_in(Path(scratch)), options)
                     if is_gguf(path):
                         check_tokenizer(read_header(path))
-                        self._choose_mmproj(path, Path(scratch))
+                        self._choose_companions(path, Path(scratch))
                 except SetupError as error:
                     reason = str(error).replace(scratch, name := self.model.repository)
                     raise SetupError(
@@ -131,19 +129,41 @@ class Repository:
         with ThreadPool(_PARALLEL_FILES) as pool:
             pool.map(self._metadata, self.needed)
 
-    def _choose_mmproj(self, path: Path, folder: Path) -> None:
-        """Forgets all but the file that set-up would use, so that no other is ever fetched."""
+    def _mmprojs(self) -> list[str]:
+        return [] if self.model.alone else Companions(self.names, self.needed[0]).mmprojs
+
+    def _unless_refused(self, name: str, request: Callable[[], object]) -> None:
+        """A model serves without such a file. A passing fault is raised, since it has a cure."""
+        try:
+            retried(request)
+        except HfHubHTTPError as error:
+            if (status := error.response.status_code) not in REFUSALS:
+                raise
+            self._refused.add(name)
+            log.warning(
+                "%s comes without %s, which is refused (HTTP %d).", self.model, name, status
+            )
+
+    def _choose_companions(self, path: Path, folder: Path) -> None:
+        """Forgets each mmproj file that set-up would not use, so that it is never fetched.
+
+        What was refused stays among the `names`, and a later start asks for it again.
+        """
         from tokenmill.models.vision.family import NoVisionError
         from tokenmill.models.vision.loader import NO_MMPROJ, plan_mmproj
 
-        unused = set(Companions(self.names, self.needed[0]).mmprojs)
+        for name in files.matching(self.needed, [f"*{TEMPLATE}"]):
+            self._unless_refused(name, partial(self._ask_about, name))
+        unused = set(self._mmprojs())
         try:
             unused.discard(plan_mmproj(path).path.relative_to(folder).as_posix())
         except NoVisionError as reason:
+            unused -= self._refused
             if str(reason) != NO_MMPROJ:
                 log.warning("%s will take no images: %s.", self.model, reason)
         self.names = [name for name in self.names if name not in unused]
-        self.needed = files_to_fetch(self.model, self.names, None)
+        offered = [name for name in self.names if name not in self._refused]
+        self.needed = files_to_fetch(self.model, offered, None)
 
     def size_of(self, name: str) -> int:
         return self._metadata(name).size or 0
@@ -219,15 +239,24 @@ class Repository:
                 # The header follows its length. One that is longer than the file is damaged.
                 if not len(data) < 8 + int.from_bytes(data[:8], "little") <= size:
                     break
-            else:
-                with suppress(IncompleteHeaderError):
-                    parse_header(bytes(data), path, size)
-                    break
+            elif _has_header(bytes(data), path, size):
+                break
             wanted *= 4
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as output:
             output.write(data)
             output.truncate(size)
+
+
+def _has_header(data: bytes, path: Path, size: int) -> bool:
+    """Whether these first bytes of a GGUF file are all that its reader needs, if only to refuse."""
+    try:
+        parse_header(data, path, size)
+    except IncompleteHeaderError:
+        return False
+    except SetupError:
+        pass
+    return True
 
 
 def files_to_fetch(
@@ -241,7 +270,7 @@ def files_to_fetch(
     has_others = {SINGLE_FILE, SHARD_INDEX, ADAPTER_CONFIG} & set(names)
     if model.tag or (gguf_models(names) and not has_others):
         parts = choose_gguf(names, model.tag, place)
-        companions = Companions(names, parts[0])
+        companions = Companions([] if model.alone else names, parts[0])
         template = companions.find(TEMPLATE) if companions.is_alone else None
         return [*parts, *companions.mmprojs[:1], *filter(None, [template])]
     if files.is_bare_adapter(names):

@@ -102,7 +102,7 @@ def find_extras(model: Path, settings: Settings) -> dict[str, Path]:
     here = downloaded_extras(model)
     try:
         return {
-            name: here.get(name) or find_model(str(folder_or_hub_id(name, "It")))
+            name: here.get(name) or _find_helper(name)
             for name in settings.extra_models or here
             if name != "none"
         }
@@ -152,6 +152,11 @@ def _has_adapter(model: Path) -> bool:
     return (model / ADAPTER_CONFIG).exists()
 
 
+def _find_helper(name: str) -> Path:
+    """A draft model or an embedder, which neither sees nor chats."""
+    return find_model(str(folder_or_hub_id(name, "It")), alone=True)
+
+
 def _find_draft(model: Path, settings: Settings) -> Path | None:
     """The one that was downloaded with `model`, unless the setting names another."""
     name = named_draft(settings.draft_model)
@@ -164,7 +169,7 @@ def _find_draft(model: Path, settings: Settings) -> Path | None:
         for folder in [model] if model.is_dir() else model.parents[:2]:
             if (receipt := read_receipt(folder / DRAFT)) and name in (None, receipt["model"]):
                 name = str(folder / DRAFT)
-        draft = find_model(str(folder_or_hub_id(name, "It"))) if name else None
+        draft = _find_helper(name) if name else None
         if draft and is_adapter(draft):
             raise SetupError(f"{name} is a LoRA adapter. Give a whole model.")
     except SetupError as error:
