@@ -6,9 +6,14 @@ python -m benchmarks.converter --mmproj      # writes the tests' mmproj files
 
 import json
 import logging
+import runpy
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
 
 from benchmarks.contestants import LLAMA_CPP_SOURCE
 
@@ -42,13 +47,33 @@ def convert(folder: Path, class_name: str, file: Path, fuses: bool) -> None:
     converter(folder, gguf.LlamaFileType.ALL_F32, file, **options).write()
 
 
+def write_llava(model: Any, folder: Path, file: Path) -> None:
+    """An older script converts LLaVA's tower, as transformers 4 held it, and its projector."""
+    script = LLAMA_CPP_SOURCE / "tools/mtmd/legacy-models/convert_image_encoder_to_gguf.py"
+    model.config.vision_config.save_pretrained(folder)
+    projector = model.model.multi_modal_projector.state_dict(prefix="multi_modal_projector.")
+    torch.save(projector, pickled := folder / "projector")
+    argv = ["", f"--model-dir={folder}", f"--llava-projector={pickled}"]
+    argv += ["--clip-model-is-vision", "--use-f32"]
+    for key in ("mean", "std"):
+        argv += [f"--image-{key}", *map(str, KINDS["llava"][3][f"image_{key}"])]
+    tower = torch.nn.ModuleDict({"vision_model": model.model.vision_tower})
+    loading = patch("transformers.CLIPVisionModel.from_pretrained", return_value=tower)
+    with loading, patch("sys.argv", argv):
+        runpy.run_path(str(script))
+    file.write_bytes(next(folder.glob("*.gguf")).read_bytes())
+
+
 def write_mmproj_files() -> None:
     MMPROJ.mkdir(exist_ok=True)
     for kind, (name, *_) in KINDS.items():
         with TemporaryDirectory() as scratch:
             model = save_tiny_vision(Path(scratch), kind, tiny_oracle(name))
-            converter = conversion.get_model_class(type(model).__name__, mmproj=True)
             file, all_f32 = MMPROJ / f"{kind}.gguf", gguf.LlamaFileType.ALL_F32
+            if kind == "llava":
+                write_llava(model, Path(scratch, "Tiny llava"), file)
+                continue
+            converter = conversion.get_model_class(type(model).__name__, mmproj=True)
             converter(Path(scratch), all_f32, file, model_name=f"Tiny {kind}").write()
 
 

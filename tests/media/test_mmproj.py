@@ -1,10 +1,13 @@
 """A GGUF model sees through its mmproj file as the same model does from safetensors."""
 
+import gc
 import json
 import shutil
+import weakref
 from functools import cache
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -14,11 +17,13 @@ from tests.media.refusals import refused
 from tests.media.tiny_mmproj import KINDS, MMPROJ, save_both
 from tests.support.gguf_files import quantize, write_gguf
 from tokenmill.backends.protocol import BackendOptions
+from tokenmill.models.checkpoint import read_text_config
 from tokenmill.models.inspection import inspect_model
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.vision.family import NoVisionError
-from tokenmill.models.vision.loader import load_encoder, plan_mmproj
+from tokenmill.models.vision.loader import _family_of, load_encoder, plan_mmproj
 from tokenmill.tokenizer.tokenizer import load_tokenizer
+from tokenmill.weights.gguf.mmproj import find_mmproj
 
 CPU, OPTIONS = torch.device("cpu"), ModelOptions(BackendOptions("reference"))
 OWN = "mmproj-F32.gguf"
@@ -44,7 +49,8 @@ def rewrite(path, changes=(), edit=lambda tensors: tensors, to=None):
     tensors = edit(
         {each.name: (each.data.copy(), each.tensor_type.name) for each in reader.tensors}
     )
-    write_gguf(to or path, fields | dict(changes), tensors)
+    kept = {key: each for key, each in (fields | dict(changes)).items() if each is not None}
+    write_gguf(to or path, kept, tensors)
 
 
 def about_a_picture(model, backend="reference"):
@@ -57,7 +63,7 @@ def test_the_answer_is_that_of_the_safetensors_and_inspect_counts_the_tower(tiny
     expected, found = map(about_a_picture, tiny(kind))
     assert (found.prompt_ids, found.ids) == (expected.prompt_ids, expected.ids)
     assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
-    if kind != "gemma4_unified":  # Its folder also has a projection for audio.
+    if kind not in ("gemma4_unified", "llava"):  # Their folders also have parts that never run.
         whole, file = (inspect_model(each, OPTIONS) for each in tiny(kind))
         assert file.notes[-2:] == (f"It takes images, through {OWN}.", whole.notes[-1])
         assert file.weight_bytes == pytest.approx(whole.weight_bytes, rel=0.002)
@@ -86,12 +92,57 @@ def test_gemma_3_as_early_files_have_it(tiny, tmp_path):
     assert len(about_a_picture(file, "cpu").ids) == 8
 
 
-def test_settings_beside_the_file_limit_a_picture(copy):
-    file = copy("qwen3_5_moe")
-    size = {"shortest_edge": 64, "longest_edge": 640}
-    file.with_name("preprocessor_config.json").write_text(json.dumps({"size": size}))
+def test_llava_s_first_files_name_no_projector(copy):
+    rewrite((file := copy("llava")).with_name(OWN), {"clip.projector_type": None})
+    assert plan_mmproj(file).config["model_type"] == "llava"
+
+
+SMALL = {"size": {"shortest_edge": 64, "longest_edge": 640}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "side"),
+    [
+        ("qwen3_5_moe", SMALL, 24),
+        ("qwen3_5_moe", {"min_pixels": 64, "max_pixels": 640}, 24),
+        ("gemma3", {"size": {"height": 8, "width": 8}}, 32),
+    ],
+)
+def test_settings_beside_the_file_limit_a_picture_if_the_tower_allows(copy, kind, settings, side):
+    (file := copy(kind)).with_name("preprocessor_config.json").write_text(json.dumps(settings))
     pixels = torch.zeros(3, 64, 64, dtype=torch.uint8).numpy()
-    assert len(load_encoder(file, CPU).cut(pixels).token_ids) == 9
+    assert load_encoder(file, CPU).cut(pixels).pixels.shape == (1, 3, side, side)
+
+
+HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+PUBLISHED = {
+    "gemma3": (
+        {"image_size": 896, "patch_size": 14, "projector.scale_factor": None},
+        {"size": {"height": 896, "width": 896}, "resample": 2, "do_pan_and_scan": None},
+    ),
+    "qwen3_vl": (
+        {"patch_size": 16},
+        {"size": {"shortest_edge": 65536, "longest_edge": 16777216}, "patch_size": 16},
+    ),
+}
+"""What the mmproj files of Gemma 3 and Qwen3-VL say, and then their preprocessor_config.json."""
+
+
+@pytest.mark.parametrize("kind", PUBLISHED)
+def test_pictures_are_prepared_as_the_published_settings_say(copy, kind):
+    stated, settings = PUBLISHED[kind]
+    changes = {f"clip.vision.{key}": value for key, value in (stated | HALVES).items()}
+    rewrite((file := copy(kind)).with_name(OWN), changes)
+    family = _family_of(find_mmproj(file, read_text_config(file)), "meta")
+    ours, theirs = family.processor, type(family.processor).from_dict(settings | HALVES)
+    for key in ("size", "resample", "rescale_factor", "do_rescale", "do_normalize", *HALVES):
+        assert getattr(ours, key) == getattr(theirs, key)
+    for height, width in ((30, 50), (300, 1500)):
+        pixels = np.random.default_rng(0).integers(256, size=(3, height, width), dtype=np.uint8)
+        found, family.processor = family.cut(pixels), theirs
+        expected, family.processor = family.cut(pixels), ours
+        assert np.array_equal(found.pixels, expected.pixels)
+        assert kind != "gemma3" or len(found.token_ids) == 258
 
 
 def drop(name):
@@ -107,7 +158,8 @@ def add(name):
     [
         ("gemma3", lambda file: file.write_bytes(file.read_bytes()[:9000]), "is truncated"),
         ("gemma3", lambda file: shutil.copy(MMPROJ / "idefics3.gguf", file), "it is for idefics3"),
-        ("gemma3", lambda file: rewrite(file, {"clip.projector_type": "mlp"}), "projector 'mlp'"),
+        ("gemma3", lambda file: rewrite(file, {"clip.projector_type": "ldp"}), "projector 'ldp'"),
+        ("llava", lambda file: rewrite(file, {"clip.vision.image_grid_pinpoints": [16]}), "1.6"),
         ("gemma3", lambda file: rewrite(file, {"clip.vision.projection_dim": 96}), "width is 96"),
         ("gemma3", lambda file: rewrite(file, {"clip.vision.patch_size": 0}), "does not fit"),
         ("gemma3", lambda file: rewrite(file, {"clip.vision.block_count": 1}), "layers.1"),
@@ -128,10 +180,23 @@ def test_a_file_that_cannot_be_run_leaves_the_model_its_text(copy, kind, spoil, 
     assert (found.served, phrase in found.notes[-1]) == ("tuned", True)
 
 
-def test_a_fault_that_shows_only_as_the_tower_loads_is_no_failure_either(copy):
-    rewrite((file := copy("gemma3")).with_name(OWN), {"clip.vision.image_std": "wide"})
-    with pytest.raises(NoVisionError, match="mmproj file is not used"):
-        load_encoder(file, CPU)
+def test_a_tower_that_runs_out_of_memory_gives_it_back(copy, monkeypatch):
+    made = []
+
+    def fail(encoder):
+        made.append(weakref.ref(encoder.family))
+        encoder.itself = encoder  # As its hooks have it on a GPU, where it fails later.
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("tokenmill.models.vision.encoder.Encoder._normalization", fail)
+    file = copy("gemma3")
+    gc.disable()
+    try:
+        with pytest.raises(NoVisionError, match=r"not used \(MemoryError"):
+            load_encoder(file, CPU)
+        assert made[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_model_without_the_image_token_or_the_memory_takes_no_images(copy, tmp_path, monkeypatch):
@@ -187,10 +252,12 @@ def test_only_a_folder_for_one_type_shares_the_files_above_it(copy):
         assert (load_tokenizer(inner).chat_templates["default"] == "{{ 1 }}") == (name != "other")
 
 
-def test_a_template_among_several_models_does_not_replace_a_file_s_own(copy, caplog):
+@pytest.mark.parametrize("other", ["other-Q8_0.gguf", "other-Q8_0/other-Q8_0.gguf"])
+def test_a_template_among_several_models_does_not_replace_a_file_s_own(copy, caplog, other):
     file = copy("gemma3")
     file.with_name("chat_template.jinja").write_text("{{ 1 }}")
-    file.with_name("other-Q8_0.gguf").touch()
+    (file.parent / other).parent.mkdir(exist_ok=True)
+    (file.parent / other).touch()
     assert "m.role" in load_tokenizer(file).chat_templates["default"]
     assert "chat_template.jinja is not used" in caplog.text
 

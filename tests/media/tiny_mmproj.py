@@ -35,6 +35,16 @@ _GEMMA4_TOKENS = {"boi_token_id": "<|image>", "image_token_id": "<|image|>"}
 _GEMMA4_TOKENS |= {"eoi_token_id": "<image|>"}
 
 KINDS = {
+    "llava": (
+        "llama2",
+        {
+            "vision_config": _LAYERS
+            | {"model_type": "clip_vision_model", "image_size": 16, "num_hidden_layers": 3}
+        },
+        "Llava",
+        _HALVES | {"size": {"shortest_edge": 16}, "crop_size": 16, "do_pad": True},
+        {"image_token_index": "<unk>"},
+    ),
     "idefics3": (
         "llama2",
         {"vision_config": _LAYERS | {"image_size": 16}, "scale_factor": 2},
@@ -125,6 +135,8 @@ def save_tiny_vision(folder, kind, language_model, token_id=lambda token: 0):
             values.copy_(torch.tensor(0.2 * noise + (not key.endswith("bias"))))
         else:
             values.copy_(torch.tensor(noise * values[0].numel() ** -0.5))
+        if kind == "llava":  # Its converter always rounds the matrices of the ends to float16.
+            values.copy_(values.half())
     body = model.model.text_model if kind == "idefics3" else model.model.language_model
     body.load_state_dict(language_model.model.state_dict())
     model.lm_head.load_state_dict(language_model.lm_head.state_dict())

@@ -47,6 +47,7 @@ class Llava(VisionFamily):
         vision.num_hidden_layers = max(1, *self._layers)
         vision.vision_use_head = False
         self._tower = transformers.AutoModel.from_config(vision)
+        self._tower.post_layernorm = torch.nn.Identity()  # It comes after every hidden state.
         self._projector = LlavaMultiModalProjector(config)
         self.parts = {"vision_tower": self._tower, "multi_modal_projector": self._projector}
 

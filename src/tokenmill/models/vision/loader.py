@@ -1,5 +1,6 @@
 """Finds a checkpoint's vision tower. For a text-only one, imports nothing and reads one file."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -110,14 +111,17 @@ def _load_mmproj(file: Path, device: torch.device, kernels: BackendOptions | Non
         mmproj_bytes(mmproj, device, free_device_bytes(device))
         with _as_no_vision(file), device_errors():
             encoder = Encoder(_family_of(mmproj, "cpu"), mmproj, device, kernels)
-    except NoVisionError as reason:
-        if str(reason) != NO_MMPROJ:
-            log.warning("%s takes no images: %s.", file.name, reason)
-        raise
-    for note in mmproj.notes:
-        log.warning("%s", note)
-    encoder.description += f", from {mmproj.path.name}"
-    return encoder
+    except NoVisionError as error:
+        reason = str(error)
+    else:
+        for note in mmproj.notes:
+            log.warning("%s", note)
+        encoder.description += f", from {mmproj.path.name}"
+        return encoder
+    if reason != NO_MMPROJ:
+        log.warning("%s takes no images: %s.", file.name, reason)
+        gc.collect()  # A half-made tower refers to itself, and the cache is to have its memory.
+    raise NoVisionError(reason)
 
 
 @contextmanager

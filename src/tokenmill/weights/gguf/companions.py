@@ -41,13 +41,14 @@ def label(name: str) -> str:
 class Companions:
     """Among `names`, those in the model's folder, and in the one above a folder for one type."""
 
-    def __init__(self, names: Iterable[str], model: str) -> None:
+    def __init__(self, names: list[str], model: str) -> None:
         folders = _folders(PurePosixPath(model))
         near = [name for name in sorted(names) if PurePosixPath(name).parent in folders]
         self._near = sorted(near, key=lambda name: folders.index(PurePosixPath(name).parent))
-        others = set(map(label, gguf_models(near))) - {label(model)}
+        sharing = (each for each in names if _folders(PurePosixPath(each))[-1] == folders[-1])
+        others = set(map(label, gguf_models([*near, *sharing]))) - {label(model)}
         self.is_alone = not others
-        """Whether no other model is there, though this one may be in several types."""
+        """Whether no other model is there or in a folder for a type, though this one may be."""
         towers = (name for name in _ggufs(self._near) if _MMPROJ.search(name))
         own = [name for name in towers if label(name) not in others - {""}]
         self.mmprojs = sorted(own, key=lambda name: (label(name) != label(model), _rank(name)))
@@ -60,8 +61,10 @@ class Companions:
 def companions_of(model: Path) -> tuple[Path, Companions]:
     """Gives the folder in which the names start, too."""
     folders = [Path(each) for each in _folders(PurePosixPath(model.absolute()))]
-    # Unlike pathlib's test, this one does not raise for a stranger's link that cannot be followed.
-    paths = (path for folder in folders for path in folder.glob("*") if os.path.isfile(path))  # noqa: PTH113
+    typed = (each for each in folders[-1].glob("*") if _TYPE.search(each.name.lower()))
+    # Unlike pathlib's tests, these do not raise for a stranger's link that cannot be followed.
+    places = {*folders, *filter(os.path.isdir, typed)}
+    paths = (path for folder in places for path in folder.glob("*") if os.path.isfile(path))  # noqa: PTH113
     names = [path.relative_to(folders[-1]).as_posix() for path in paths]
     return folders[-1], Companions(names, model.absolute().relative_to(folders[-1]).as_posix())
 

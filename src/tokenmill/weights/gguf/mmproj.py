@@ -20,8 +20,6 @@ from tokenmill.weights.weight import Weight
 _LAYER = re.compile(r"v\.(blk|deepstack)\.(\d+)\.")
 _AUDIO = ("a.", "mm.a.")
 _SIZE = re.compile(r"(?<![\d.])\d+(?:\.\d+)?[bm](?![a-z0-9])")
-_SETTINGS_BESIDE = ("size", "max_soft_tokens", "do_image_splitting")
-"""These set a picture's cost, and the weights allow any value."""
 
 
 class Mmproj(Checkpoint):
@@ -32,7 +30,9 @@ class Mmproj(Checkpoint):
         self.path, self._model, self._header = path, model, (header := read_header(path))
         self.stated_name = str(header.metadata.get("general.name", ""))
         kinds = (header.metadata.get(f"clip.{each}projector_type") for each in ("vision.", ""))
-        kind = str(next(filter(None, kinds), ""))
+        # The first files of LLaVA, then the only family, name no type.
+        unnamed = "mlp" if header.metadata.get("clip.has_llava_projector") else ""
+        kind = str(next(filter(None, kinds), unnamed))
         architecture = model.metadata["general.architecture"]
         if kind not in PROJECTORS:
             what = f"the projector {kind!r}" if kind else "no vision tower"
@@ -41,7 +41,7 @@ class Mmproj(Checkpoint):
             if architecture not in PROJECTORS[kind].architectures:
                 raise ValueError(f"it is for {kind}, and the model is {architecture}")
             self._projector = projector = PROJECTORS[kind](header, text)
-            if (width := projector("projection_dim")) != text["hidden_size"]:
+            if (width := projector.width()) != text["hidden_size"]:
                 raise ValueError(f"its width is {width}, and the model's {text['hidden_size']}")
             self.config = {"text_config": text} | projector.config()
             self._settings = {key: projector(key) for key in ("image_mean", "image_std")}
@@ -49,9 +49,9 @@ class Mmproj(Checkpoint):
             self._sources: dict[str, list[str]] = {}
             for name in sorted(each for each in header.tensors if not each.startswith(_AUDIO)):
                 self._sources.setdefault(self._own_name(name), []).append(name)
-            # A file that is not in F32 was made from bfloat16, which a GPU needs for its range.
+            # A file that is not in F32 goes back to its first type, whose range a GPU needs.
             is_wide = not header.metadata.get("general.file_type", 1)
-            self.dtype = torch.float32 if is_wide else torch.bfloat16
+            self.dtype = torch.float32 if is_wide else projector.trained_in
             self.tensors = {name: self._describe(name) for name in self._sources}
         except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise SetupError(f"{path.name} does not fit this model: {error}.") from None
@@ -74,9 +74,10 @@ class Mmproj(Checkpoint):
 
     def image_settings(self) -> Config:
         folder, companions = companions_of(self._model.file)
-        name = companions.find(IMAGE_SETTINGS) if companions.is_alone else None
+        keys = self._projector.adjustable
+        name = companions.find(IMAGE_SETTINGS) if keys and companions.is_alone else None
         given = read_json(folder / name) if name else {}
-        return self._settings | {key: given[key] for key in _SETTINGS_BESIDE if key in given}
+        return self._settings | {key: given[key] for key in keys if key in given}
 
     def _own_name(self, stored: str) -> str:
         layer = _LAYER.match(stored)

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from tokenmill.weights.gguf.header import Header
@@ -22,6 +23,9 @@ class Projector(ABC):
     """The config's keys for token ids, with the spellings that will do, best first."""
     names: dict[str, str]
     """transformers' name for each module or tensor. In a layer's, `{}` stands for its number."""
+    adjustable: ClassVar[tuple[str, ...]] = ()
+    """The image settings that set a picture's cost, and for which the weights allow any value."""
+    trained_in: ClassVar = torch.bfloat16
 
     def __init__(self, header: Header, text: Config) -> None:
         self.header, self.text = header, text
@@ -38,6 +42,10 @@ class Projector(ABC):
     @abstractmethod
     def image_settings(self) -> Config:
         """preprocessor_config.json, but for the mean and deviation."""
+
+    def width(self) -> int:
+        """That of the embeddings that it gives."""
+        return int(self("projection_dim"))
 
     def layer_number(self, module: str, number: int) -> int:
         return number
@@ -82,6 +90,7 @@ class Idefics3(_Siglip):
     architectures, tower = ("llama",), "vision_model"
     tokens: ClassVar = {"image_token_id": ("<image>",)}
     projection: ClassVar = {"mm.model.fc": "connector.modality_projection.proj"}
+    adjustable = ("size", "do_image_splitting")
 
     def config(self) -> Config:
         return {
@@ -94,6 +103,42 @@ class Idefics3(_Siglip):
         side = self("image_size")
         longest = self("preproc_image_size", 4 * side)
         return {"max_image_size": {"longest_edge": side}, "size": {"longest_edge": longest}}
+
+
+class Llava(_Siglip):
+    """LLaVA 1.5. CLIP's tower is SigLIP's with a class token. The file has only the layers used."""
+
+    architectures, tower, trained_in = ("llama",), "vision_tower", torch.float16
+    # The original models have no token for a picture, so one that no text becomes stands in.
+    tokens: ClassVar = {"image_token_index": ("<image>", "<unk>", "<|reserved_special_token_0|>")}
+    projection: ClassVar = {
+        "v.class_embd": "vision_tower.embeddings.class_embedding",
+        "v.pre_ln": "vision_tower.pre_layrnorm",
+        "mm.0": "multi_modal_projector.linear_1",
+        "mm.2": "multi_modal_projector.linear_2",
+    }
+
+    def width(self) -> int:
+        return self.header.tensors["mm.2.weight"].shape[0]
+
+    def config(self) -> Config:
+        if self("image_grid_pinpoints", ()):
+            raise ValueError(
+                "it cuts pictures into tiles as LLaVA 1.6 does, which is not supported"
+            )
+        activation = "gelu" if self.header.metadata.get("clip.use_gelu") else "quick_gelu"
+        vision = {"model_type": "clip_vision_model", "hidden_act": activation}
+        return {
+            "model_type": "llava",
+            "vision_config": self.vision_config() | vision,
+            "vision_feature_layer": self("feature_layer", -1),
+        }
+
+    def image_settings(self) -> Config:
+        """A picture is padded to a square, as in training and in llama.cpp."""
+        side = self("image_size")
+        sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+        return sizes | {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
 
 
 class Gemma3(_Siglip):
@@ -134,7 +179,7 @@ _GEMMA4_LAYER = _GEMMA4_LINEARS | {
 
 
 class Gemma4(Projector):
-    architectures = ("gemma4",)
+    architectures, adjustable = ("gemma4",), ("max_soft_tokens",)
     tokens: ClassVar = {
         "boi_token_id": ("<|image>",),
         "eoi_token_id": ("<image|>",),
@@ -210,6 +255,7 @@ _QWEN_TOKENS_OF_A_PICTURE = 64, 16_384
 
 class Qwen3VL(Projector):
     architectures = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
+    adjustable = ("size", "min_pixels", "max_pixels")
     tokens: ClassVar = {"image_token_id": ("<|image_pad|>",)}
     names = {  # noqa: RUF012
         **{f"v.blk.{{}}.{key}": f"visual.blocks.{{}}.{name}" for key, name in _QWEN_LAYER.items()},
@@ -255,6 +301,7 @@ class Qwen3VL(Projector):
 
 PROJECTORS: dict[str, type[Projector]] = {
     "idefics3": Idefics3,
+    "mlp": Llava,
     "gemma3": Gemma3,
     "gemma4v": Gemma4,
     "gemma4uv": Gemma4Unified,
