@@ -47,20 +47,20 @@ def test_download_follows_the_setting_unless_it_names_a_folder(hub, weights, mon
 
 
 def test_what_cannot_be_served_is_refused_before_any_weights(hub, weights):
-    config = {"peft_type": "LORA", "base_model_name_or_path": "test/single", "use_dora": True}
-    hub.models["test/dora"] = {
+    config = {"peft_type": "LORA", "base_model_name_or_path": "test/single", "use_qalora": True}
+    hub.models["test/qalora"] = {
         "adapter_config.json": json.dumps(config).encode(),
         "adapter_model.safetensors": b"x",
     }
     for model, draft, complaint in (
         ("test/single", "test/none", "no such model"),
-        ("test/single", "test/dora", "cannot be a draft model"),
-        ("test/dora", None, "test/dora sets use_dora"),
+        ("test/single", "test/qalora", "cannot be a draft model"),
+        ("test/qalora", None, "test/qalora sets use_qalora"),
     ):
         with pytest.raises(SetupError, match=complaint):
             download(model, draft_model=draft)
-    with pytest.raises(SetupError, match="sets use_dora"):
-        draft_of(find_model("test/dora"))
+    with pytest.raises(SetupError, match="sets use_qalora"):
+        draft_of(find_model("test/qalora"))
     with pytest.raises(SetupError, match=r"DRAFT_MODEL.*is a LoRA adapter"):
-        draft_of(weights, draft_model="test/dora")
+        draft_of(weights, draft_model="test/qalora")
     assert not weights.exists() and "model.safetensors" not in hub.sent
