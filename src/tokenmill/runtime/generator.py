@@ -38,6 +38,12 @@ class ServedGenerator:
             model = load_model(files.weights, options)
             on_failure.callback(model.close)
             self.info = model.info
+            self.tokenizer = files.tokenizer()
+            # Before the vision tower, which a GGUF model goes without if there is no room.
+            draft, self.draft_copy = None, None
+            if files.draft and not model.drafter:
+                draft = load_draft(files.draft, self.tokenizer, options)
+                on_failure.callback(draft.close)
             media = fill_options(
                 MediaOptions,
                 settings,
@@ -51,7 +57,6 @@ class ServedGenerator:
                 files.weights, model.info.hidden_size, device, media, kernels, options.overlay
             )
             on_failure.callback(self._media.close)
-            self.tokenizer = files.tokenizer()
             lora = LoraOptions(
                 settings.lora_dir,
                 settings.max_lora_rank,
@@ -63,11 +68,7 @@ class ServedGenerator:
             )
             self.loras = Loras(model, lora, files.weights, self.tokenizer, adapter)
             on_failure.callback(self.loras.close)
-            draft, self.draft_copy = None, None
-            if files.draft and not model.drafter:
-                draft = load_draft(files.draft, self.tokenizer, options)
-                on_failure.callback(draft.close)
-            elif drafts_by_default(settings) and not model.drafter and would_pay(model):
+            if not (draft or model.drafter) and drafts_by_default(settings) and would_pay(model):
                 self.draft_copy = QuantizedCopy(model, files.weights, memory_share, options.overlay)
             drafter = model.drafter or self.draft_copy
             drafting = draft.info if draft else drafter
