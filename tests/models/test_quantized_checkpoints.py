@@ -114,6 +114,20 @@ def test_experts_that_are_quantized_as_stacks(is_transposed, tmp_path):
         assert torch.equal(packed.dequantize(), floats.values)
 
 
+def test_gpt_oss_as_unsloth_lists_its_experts(tmp_path):
+    def listed(old):
+        new = {name.replace("router.", "router.linear."): each for name, each in old.items()}
+        for name in [name for name in new if ".experts." in name]:
+            module, kind = name.removesuffix("_bias"), "bias" if "_bias" in name else "weight"
+            for index, each in enumerate(new.pop(name)):
+                new[f"{module}s.{index}.{kind}"] = each.t().contiguous().clone()
+        return new
+
+    oracle = save_tiny_model(tmp_path / "oracle", "gpt_oss")
+    folder = edit_tensors(shutil.copytree(oracle, tmp_path / "model"), listed)
+    assert errors_against_transformers(load(folder), oracle).max() < FLOAT32_ROUNDING
+
+
 def test_experts_of_one_layer_in_two_formats_are_refused(tmp_path):
     folder, _ = save(tmp_path, "qwen3_moe", {}, write.fp8, r".*experts\.1\.up_proj.weight")
     with pytest.raises(SetupError, match="not in the format of the other experts"):

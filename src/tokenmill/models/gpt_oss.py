@@ -46,7 +46,7 @@ class GptOss(Llama):
     }
     spellings: ClassVar[Config] = {"num_experts": "num_local_experts"}
     fixed: ClassVar[Config] = {"norm_topk_prob": True, "hidden_act": "silu"}
-    naming = Naming(interleaves_experts=True)
+    naming = Naming(interleaves_experts=True, respellings={".router.": ".router.linear."})
     attention = SinkAttention
 
     def rope(self, index: int) -> Rope:

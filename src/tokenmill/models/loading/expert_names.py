@@ -16,6 +16,8 @@ _BLOCKS = ("mlp.", "block_sparse_moe.", "mixer.", "feed_forward.", "", "moe.")
 _PARENTS = (*(f"{block}experts." for block in _BLOCKS), "moe.")
 _MIXTRAL = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _GRANITE = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}
+_LISTED = {each: f".experts.{each}s." for each in ("gate_up_proj", "down_proj")}
+"""For bitsandbytes, Unsloth turns each of gpt-oss's stacks into a list of linear layers."""
 
 
 class ExpertReader:
@@ -37,9 +39,9 @@ class ExpertReader:
             for module in (f"{projection}.{kind}", projection + "_bias" * (kind == "bias")):
                 if self._has(stack := layer + parent + module):
                     return stack, self._entry(stack, int(index), shape)
-        stored = self._stack(
-            layer, "down_proj" if projection == "down_proj" else "gate_up_proj", kind
-        )
+        module = "down_proj" if projection == "down_proj" else "gate_up_proj"
+        listed = f"{layer}mlp{_LISTED[module]}{index}.{kind}"
+        stored = listed if self._has(listed) else self._stack(layer, module, kind)
         if stored is None:
             raise SetupError(
                 f"The checkpoint has no {projection} {kind} for expert {index} of {layer[:-1]}, "
@@ -64,6 +66,8 @@ class ExpertReader:
         return next(filter(self._has, names), None)
 
     def _entry(self, name: str, index: int, shape: tuple[int, ...]) -> AnyWeight:
+        if any(each in name for each in _LISTED.values()):
+            return self._checkpoint.read_weight(name, shape)
         count = max([index + 1, *self._checkpoint.tensors[name].shape[:1]])
         if not self._is_transposed(name):
             return self._checkpoint.read_weight(name, (count, *shape), index)

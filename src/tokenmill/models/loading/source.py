@@ -52,7 +52,7 @@ class Naming:
     final_norm: str = "norm"
     """Or any module that is always stored, since it also shows the body's prefix."""
     respellings: Mapping[str, str] = field(default_factory=dict)
-    """Parts of names, and what transformers 5 may save in their place."""
+    """Parts of names, and what transformers 5 or Unsloth may save in their place."""
     is_transposed: bool = False
     """Whether the layers' floats are stored as `[in, out]`."""
     interleaves_experts: bool = False
