@@ -19,7 +19,7 @@ from tokenmill.backends.cuda.graph_runner import GraphRunner, _Graphs
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.planning import planner_for, tiles_for
 from tokenmill.backends.cuda.precompile import DryDevice
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import CacheBudget, SamplingParams
 from tokenmill.engine.cache.manager import KVCacheManager
 from tokenmill.engine.core import EngineCore

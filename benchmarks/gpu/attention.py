@@ -16,7 +16,8 @@ from benchmarks.gpu.contenders import open_backend, open_device
 from benchmarks.gpu.plan import Plan, Shape
 from benchmarks.gpu.tuning import seconds_of
 from benchmarks.gpu.weights import number_format
-from tokenmill.backends.protocol import AttentionSpec, BackendOptions, Step
+from tokenmill.backends.protocol import BackendOptions, Step
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import Batch, pages_for
 from tokenmill.weights.weight import Weight
 

@@ -20,9 +20,9 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.layer_checks import LayerChecks, batch_of, noise, own_cache
 from tokenmill.backends.cuda.precompile import DryDevice, building
 from tokenmill.backends.machine import available_threads
-from tokenmill.backends.protocol import (
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.specs import (
     AttentionSpec,
-    BackendOptions,
     Expert,
     ExpertsSpec,
     GatedDeltaSpec,

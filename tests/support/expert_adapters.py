@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenmill.backends.protocol import LoraFactors, LoraSpec
+from tokenmill.backends.specs import LoraFactors, LoraSpec
 
 
 def with_adapters(backend, layer, experts, router):

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenmill.backends.protocol import GatedDeltaSpec, Mamba2Spec, NormWeights, ShortConvSpec
+from tokenmill.backends.specs import GatedDeltaSpec, Mamba2Spec, NormWeights, ShortConvSpec
 
 
 def random_spec(rule, key_heads, value_heads, key_dim, value_dim, taps=4, decay=0.1, seed=0):

@@ -6,7 +6,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkR
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextTopKRouter
 
 from tests.support.probes import randn
-from tokenmill.backends.protocol import ExpertsSpec
+from tokenmill.backends.specs import ExpertsSpec
 
 SIZES = {
     "DeepSeek V3": (256, 8, 8, 4),

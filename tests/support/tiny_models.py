@@ -11,8 +11,8 @@ from dataclasses import replace
 import torch
 import transformers
 
-from tokenmill.backends.protocol import ExpertsSpec
 from tokenmill.backends.reference.rows import route
+from tokenmill.backends.specs import ExpertsSpec
 
 VOCAB_SIZE = 307
 WINDOW = 21

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenmill.backends.protocol import Mamba2Spec, RecurrentSpec, ShortConvSpec
+from tokenmill.backends.specs import Mamba2Spec, RecurrentSpec, ShortConvSpec
 
 
 @dataclass(frozen=True, slots=True)

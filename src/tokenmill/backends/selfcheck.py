@@ -8,17 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import (
-    AttentionSpec,
-    Backend,
-    Forward,
-    Launch,
-    NormWeights,
-    Rotary,
-    Step,
-)
+from tokenmill.backends.protocol import Backend, Forward, Launch, Step
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.sampler import sample
+from tokenmill.backends.specs import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.step import (
     MAX_TOP_LOGPROBS,
     NO_TOKEN,

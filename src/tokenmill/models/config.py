@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenmill.backends.protocol import Activation
+from tokenmill.backends.specs import Activation
 
 Config = Mapping[str, Any]
 

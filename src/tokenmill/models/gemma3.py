@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.models import gemma2
 from tokenmill.models.layers.attention import FULL, SLIDING, Attention
 from tokenmill.models.layers.norm import RMS_NORM_PLUS_ONE

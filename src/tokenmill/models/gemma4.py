@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec, NormWeights, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import AttentionSpec, NormWeights
 from tokenmill.backends.step import Batch
 from tokenmill.errors import SetupError
 from tokenmill.models import gemma3

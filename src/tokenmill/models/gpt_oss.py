@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from tokenmill.backends.protocol import AttentionSpec, ClampedSwiglu
+from tokenmill.backends.specs import AttentionSpec, ClampedSwiglu
 from tokenmill.models.config import Config
 from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.mlp import Experts

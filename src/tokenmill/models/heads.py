@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from tokenmill.backends.protocol import NormWeights, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import NormWeights
 from tokenmill.backends.step import Ints
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.sizes import Slice

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import QkNormSpec, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import QkNormSpec
 from tokenmill.models.config import Config
 from tokenmill.models.layers.attention import Attention
 from tokenmill.models.layers.mlp import Experts

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.models.config import Config
 from tokenmill.models.family import Encoder
 from tokenmill.models.heads import Classifier, dense, gelu, layer_norm

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.models.bert import BertAttention, Layer, Roberta
 from tokenmill.models.config import Config
 from tokenmill.models.layers.attention import FULL

@@ -6,8 +6,9 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from tokenmill.backends.protocol import Backend, BackendOptions, Forward, Launch, LoraFactors
+from tokenmill.backends.protocol import Backend, BackendOptions, Forward, Launch
 from tokenmill.backends.selection import fall_back
+from tokenmill.backends.specs import LoraFactors
 from tokenmill.backends.step import Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.models.architecture import Architecture

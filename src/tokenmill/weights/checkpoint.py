@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from tokenmill.errors import SetupError
-from tokenmill.weights.formats.methods import Scheme, read_scheme, unsupported
+from tokenmill.weights.formats.methods import read_scheme
 from tokenmill.weights.formats.packings import Packing, Parts
+from tokenmill.weights.formats.schemes.scheme import Scheme, unsupported
 from tokenmill.weights.protocol import FLOATS, Checkpoint, TensorInfo
 from tokenmill.weights.safetensors import StoredTensor, list_tensors
 from tokenmill.weights.side_files import read_json

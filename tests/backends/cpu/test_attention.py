@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from tests.support.probes import Probe, cpu_backend, randn
-from tokenmill.backends.protocol import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.step import PAGE_SIZE, pages_for
 
 LENGTHS = (601, 1, 37, 258)

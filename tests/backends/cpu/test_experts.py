@@ -10,8 +10,8 @@ from tests.support.expert_adapters import with_adapters
 from tests.support.probes import Probe, cpu_backend, randn, weight_in
 from tests.support.routers import SIZES, published_router
 from tokenmill.backends.cpu.paths import runnable_paths
-from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.step import NO_SLOT
 from tokenmill.weights.weight import Weight
 

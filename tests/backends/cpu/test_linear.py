@@ -10,9 +10,9 @@ import torch
 from tests.support.probes import Probe, batch_of, cpu_backend, randn, weight_in
 from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.fusion import fuse
-from tokenmill.backends.protocol import AttentionSpec, NormWeights
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.selfcheck import SelfCheck
+from tokenmill.backends.specs import AttentionSpec, NormWeights
 from tokenmill.weights.weight import Weight
 
 # Errors are relative to the root mean square of the right result.

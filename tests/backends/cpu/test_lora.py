@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support.probes import Probe, cpu_backend, randn, weight_in
-from tokenmill.backends.protocol import LoraFactors, LoraSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import LoraFactors, LoraSpec
 from tokenmill.backends.step import NO_SLOT
 
 WIDTH, MAX_RANK = 83, 40

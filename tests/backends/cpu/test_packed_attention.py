@@ -9,8 +9,9 @@ import torch
 
 from tokenmill.backends.cpu import encoder
 from tokenmill.backends.cpu.backend import CpuBackend
-from tokenmill.backends.protocol import AttentionSpec, BackendOptions, NormWeights, Rotary
+from tokenmill.backends.protocol import BackendOptions
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.step import packed_batch
 from tokenmill.weights.weight import Weight
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.support.probes import Probe, cpu_backend, randn
-from tokenmill.backends.protocol import NormWeights
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import NormWeights
 from tokenmill.weights.weight import Weight
 
 WIDTH = 37

@@ -14,9 +14,9 @@ from tests.support.quantized import random_quantized
 from tokenmill.backends.cuda import device as device_module
 from tokenmill.backends.cuda import layer_checks, packed
 from tokenmill.backends.cuda.backend import CudaBackend
-from tokenmill.backends.protocol import (
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.specs import (
     AttentionSpec,
-    BackendOptions,
     Expert,
     ExpertsSpec,
     GatedDeltaSpec,

@@ -12,7 +12,7 @@ from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.pools import Pool
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import PAGE_SIZE
 
 _MIN_VALUE_WIDTH = 4 * abi.MAX_LANES

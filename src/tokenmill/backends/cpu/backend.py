@@ -36,15 +36,11 @@ from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
 from tokenmill.backends.machine import available_threads, free_host_bytes, host_cache_bytes
 from tokenmill.backends.protocol import (
-    Activation,
     Attention,
-    AttentionSpec,
     BackendOptions,
     Embedding,
     Encode,
-    Expert,
     Experts,
-    ExpertsSpec,
     Forward,
     HiddenStates,
     Launch,
@@ -53,10 +49,16 @@ from tokenmill.backends.protocol import (
     LoraEmbedding,
     LoraExperts,
     LoraLinear,
-    LoraSpec,
     Norm,
-    NormWeights,
     PerHeadLinear,
+)
+from tokenmill.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Expert,
+    ExpertsSpec,
+    LoraSpec,
+    NormWeights,
     QkNormSpec,
     RecurrentSpec,
 )

@@ -22,7 +22,8 @@ from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.program import Buffers, assemble, to_segments
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.cpu.tape import Entry, Tape, Value
-from tokenmill.backends.protocol import Activation, AttentionSpec, Embedding, Linear, Stack
+from tokenmill.backends.protocol import Embedding, Linear, Stack
+from tokenmill.backends.specs import Activation, AttentionSpec
 from tokenmill.backends.step import Batch, SamplingMetadata, StepLimits, Token
 from tokenmill.weights.weight import AnyWeight
 

@@ -18,7 +18,8 @@ from tokenmill.backends.cpu.launcher import Arguments
 from tokenmill.backends.cpu.program import place_values, to_parts
 from tokenmill.backends.cpu.runtime import Runtime, floats_at
 from tokenmill.backends.cpu.tape import Entry, Tape, Value
-from tokenmill.backends.protocol import AttentionSpec, Pause
+from tokenmill.backends.protocol import Pause
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import Batch
 
 _ROWS_PER_THREAD = 144

@@ -17,7 +17,7 @@ from tokenmill.backends.cpu.linear import (
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape
-from tokenmill.backends.protocol import Expert, ExpertsSpec
+from tokenmill.backends.specs import Expert, ExpertsSpec
 from tokenmill.weights.weight import Weight
 
 

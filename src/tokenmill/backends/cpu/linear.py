@@ -15,7 +15,8 @@ from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.quantized import Codes, pack_codes, quantized_layout, takes_floats
 from tokenmill.backends.cpu.runtime import Runtime, require
 from tokenmill.backends.cpu.tape import Tape, Value
-from tokenmill.backends.protocol import Activation, ClampedSwiglu, Layout
+from tokenmill.backends.protocol import Layout
+from tokenmill.backends.specs import Activation, ClampedSwiglu
 from tokenmill.weights.quantized import QuantizedFormat, QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Weight, WeightFormat, can_join, measure_columns
 

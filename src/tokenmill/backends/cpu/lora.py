@@ -22,7 +22,7 @@ from tokenmill.backends.cpu.linear import TokenEmbedding
 from tokenmill.backends.cpu.projection import Projection
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
-from tokenmill.backends.protocol import LoraFactors, LoraSpec
+from tokenmill.backends.specs import LoraFactors, LoraSpec
 
 _PANEL = 16
 _ARENA_NUMBERS = 4 << 20

@@ -7,8 +7,9 @@ from tokenmill.backends.cpu.abi import Kind
 from tokenmill.backends.cpu.pools import Pool
 from tokenmill.backends.cpu.runtime import Runtime
 from tokenmill.backends.cpu.tape import Tape, Value
-from tokenmill.backends.protocol import Attention, Mamba2Spec, RecurrentSpec, ScanSpec
+from tokenmill.backends.protocol import Attention
 from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import Mamba2Spec, RecurrentSpec, ScanSpec
 
 _MAX_STRIP = 4 * abi.MAX_LANES
 

@@ -16,7 +16,7 @@ from tokenmill.backends.cpu.build import load_library
 from tokenmill.backends.cpu.paths import KernelPath
 from tokenmill.backends.cpu.turns import ALL_CORES, Turns
 from tokenmill.backends.machine import available_threads
-from tokenmill.backends.protocol import NormWeights
+from tokenmill.backends.specs import NormWeights
 
 
 class Runtime:

@@ -35,15 +35,11 @@ from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
 from tokenmill.backends.protocol import (
-    Activation,
     Attention,
-    AttentionSpec,
     BackendOptions,
     Embedding,
     Encode,
-    Expert,
     Experts,
-    ExpertsSpec,
     Forward,
     HiddenStates,
     Launch,
@@ -52,17 +48,23 @@ from tokenmill.backends.protocol import (
     LoraEmbedding,
     LoraExperts,
     LoraLinear,
+    Norm,
+    PerHeadLinear,
+)
+from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Expert,
+    ExpertsSpec,
     LoraSpec,
     Mamba2Spec,
-    Norm,
     NormWeights,
-    PerHeadLinear,
     QkNormSpec,
     RecurrentSpec,
     Rotary,
     ShortConvSpec,
 )
-from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.step import PAGE_SIZE, Batch, CacheBudget, PendingTokens, Samples
 from tokenmill.errors import SetupError
 from tokenmill.weights.quantized import QuantizedFormat

@@ -15,9 +15,10 @@ from tokenmill.backends.cuda.kernels.grouping import group
 from tokenmill.backends.cuda.kernels.rowwise import activate, reorder
 from tokenmill.backends.cuda.records import NONE, ROW, Step, words_in
 from tokenmill.backends.cuda.trials import RowwiseTrial, Trial
-from tokenmill.backends.protocol import Activation, AttentionSpec, Embedding, Linear, Stack
+from tokenmill.backends.protocol import Embedding, Linear, Stack
 from tokenmill.backends.reference.rows import activate as activate_in_torch
 from tokenmill.backends.sampler import sample
+from tokenmill.backends.specs import Activation, AttentionSpec
 from tokenmill.backends.step import Batch, SamplingMetadata, Token
 from tokenmill.weights.weight import AnyWeight
 

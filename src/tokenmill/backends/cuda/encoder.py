@@ -10,7 +10,8 @@ from torch import Tensor
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.packed_attention import attend_packed
 from tokenmill.backends.cuda.records import NONE, ROW, SEQUENCE, Step, words_in
-from tokenmill.backends.protocol import AttentionSpec, Forward, Pause
+from tokenmill.backends.protocol import Forward, Pause
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import Batch
 
 

@@ -15,7 +15,8 @@ from tokenmill.backends.cuda.kernels.rowwise import activate, downcast, reorder
 from tokenmill.backends.cuda.layers import Head
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.records import Groups, Step
-from tokenmill.backends.protocol import BackendOptions, Expert, ExpertsSpec
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.specs import Expert, ExpertsSpec
 from tokenmill.weights.quantized import QuantizedWeight
 from tokenmill.weights.weight import AnyWeight, Weight, can_join
 

@@ -15,10 +15,11 @@ from tokenmill.backends.cuda.layers import Cache
 from tokenmill.backends.cuda.packing import Bucket, pack_samples
 from tokenmill.backends.cuda.precompile import Size
 from tokenmill.backends.cuda.records import Step, words_in
-from tokenmill.backends.protocol import Attention, NormWeights
+from tokenmill.backends.protocol import Attention
 from tokenmill.backends.reference import ReferenceBackend
 from tokenmill.backends.sampler import sample
 from tokenmill.backends.selfcheck import DEFAULT_SAMPLING
+from tokenmill.backends.specs import NormWeights
 from tokenmill.backends.step import (
     NO_SLOT,
     RESULT,

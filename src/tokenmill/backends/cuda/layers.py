@@ -17,8 +17,8 @@ from tokenmill.backends.cuda.kernels.rowwise import activate, cap_in_place, down
 from tokenmill.backends.cuda.matrix import Matrix
 from tokenmill.backends.cuda.planning import TaskPlanner, Tiles, planner_for, tiles_for
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import Activation, AttentionSpec, RecurrentSpec
 from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import Activation, AttentionSpec, RecurrentSpec
 from tokenmill.backends.step import PAGE_SIZE
 
 Pool = Literal["pages", "window_pages", "states"]

@@ -17,7 +17,7 @@ from tokenmill.backends.cuda.kernels.lora import BLOCK_OUTPUTS, HEADER, RANK_MUL
 from tokenmill.backends.cuda.kernels.rowwise import downcast
 from tokenmill.backends.cuda.layers import Dense, Head, TokenEmbedding
 from tokenmill.backends.cuda.records import Groups, Step
-from tokenmill.backends.protocol import LoraFactors, LoraSpec
+from tokenmill.backends.specs import LoraFactors, LoraSpec
 
 Base = TypeVar("Base", bound=Dense | Head | TokenEmbedding | RoutedExperts)
 

@@ -13,7 +13,7 @@ from tokenmill.backends.cuda.card import Card, Sizes
 from tokenmill.backends.cuda.choices import Candidate
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.records import NONE
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import Batch
 
 _Longs = NDArray[np.int64]

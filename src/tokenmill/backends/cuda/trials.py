@@ -33,20 +33,19 @@ from tokenmill.backends.cuda.layers import (
 from tokenmill.backends.cuda.lora import LoraDense, LoraRoutedExperts, LoraTokenEmbedding, Slots
 from tokenmill.backends.cuda.packing import Needs
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import (
+from tokenmill.backends.protocol import LoraSlots, Norm
+from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.reference.rows import ACTIVATIONS, activate, multiply_heads, route, soft_cap
+from tokenmill.backends.specs import (
     Activation,
     ClampedSwiglu,
     LoraFactors,
-    LoraSlots,
     LoraSpec,
-    Norm,
     NormWeights,
     QkNormSpec,
     ScanSpec,
 )
-from tokenmill.backends.recurrent_shape import shape_of
-from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.reference.rows import ACTIVATIONS, activate, multiply_heads, route, soft_cap
 from tokenmill.backends.step import PAGE_SIZE, Batch
 
 _NEAR_TIE = 1e-3

@@ -15,14 +15,10 @@ from tokenmill.backends.machine import (
     host_cache_bytes,
 )
 from tokenmill.backends.protocol import (
-    Activation,
     Attention,
-    AttentionSpec,
     Embedding,
     Encode,
-    Expert,
     Experts,
-    ExpertsSpec,
     Forward,
     HiddenStates,
     Launch,
@@ -31,12 +27,8 @@ from tokenmill.backends.protocol import (
     LoraEmbedding,
     LoraExperts,
     LoraLinear,
-    LoraSpec,
     Norm,
-    NormWeights,
     PerHeadLinear,
-    QkNormSpec,
-    RecurrentSpec,
 )
 from tokenmill.backends.reference.eager import ReferenceEager
 from tokenmill.backends.reference.mixers import (
@@ -62,6 +54,16 @@ from tokenmill.backends.reference.rows import (
 )
 from tokenmill.backends.reference.step import Step
 from tokenmill.backends.sampler import sample
+from tokenmill.backends.specs import (
+    Activation,
+    AttentionSpec,
+    Expert,
+    ExpertsSpec,
+    LoraSpec,
+    NormWeights,
+    QkNormSpec,
+    RecurrentSpec,
+)
 from tokenmill.backends.step import (
     PAGE_SIZE,
     Batch,

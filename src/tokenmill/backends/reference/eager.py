@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import Activation, AttentionSpec, Embedding, Linear, Stack
+from tokenmill.backends.protocol import Embedding, Linear, Stack
 from tokenmill.backends.reference.rows import Matrix, activate
 from tokenmill.backends.sampler import sample
+from tokenmill.backends.specs import Activation, AttentionSpec
 from tokenmill.backends.step import Batch, SamplingMetadata, Token
 from tokenmill.weights.weight import AnyWeight
 

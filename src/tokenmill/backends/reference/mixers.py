@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec, NormWeights
 from tokenmill.backends.reference.rows import Place, normalize, soft_cap
 from tokenmill.backends.reference.step import Step
+from tokenmill.backends.specs import AttentionSpec, NormWeights
 
 SCORES_AT_ONCE = 1 << 24
 """Bounds attention's temporaries, whatever the context."""

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenmill.backends.protocol import Mamba2Spec, RecurrentSpec, ScanSpec, ShortConvSpec
 from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.reference.rows import Place, normalize
 from tokenmill.backends.reference.step import Step
+from tokenmill.backends.specs import Mamba2Spec, RecurrentSpec, ScanSpec, ShortConvSpec
 from tokenmill.backends.step import NO_SLOT
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenmill.backends.machine import compute_dtype
-from tokenmill.backends.protocol import (
+from tokenmill.backends.reference.step import Step
+from tokenmill.backends.specs import (
     Activation,
     ClampedSwiglu,
     Expert,
@@ -19,7 +20,6 @@ from tokenmill.backends.protocol import (
     LoraSpec,
     QkNormSpec,
 )
-from tokenmill.backends.reference.step import Step
 from tokenmill.backends.step import NO_SLOT
 from tokenmill.weights.weight import AnyWeight, Weight, measure_columns
 

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tokenmill.backends.protocol import LoraFactors
+from tokenmill.backends.specs import LoraFactors
 from tokenmill.backends.step import NO_SLOT, Batch
 from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.fallback.matrices import is_plain_linear, text_layers

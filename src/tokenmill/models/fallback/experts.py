@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from tokenmill.backends.protocol import Activation
 from tokenmill.backends.reference.eager import ReferenceEager
+from tokenmill.backends.specs import Activation
 from tokenmill.weights.weight import Weight
 
 _ACTIVATIONS: dict[type, Activation] = {

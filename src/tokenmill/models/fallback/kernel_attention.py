@@ -6,7 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec, Eager, PagedLayers
+from tokenmill.backends.protocol import Eager, PagedLayers
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import Batch
 from tokenmill.models.fallback.paged_attention import Attend, Call, UnbatchableError
 

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 from transformers import Conv1D
 
 from tokenmill.backends.machine import free_device_bytes, return_freed_memory
-from tokenmill.backends.protocol import Activation, Backend, Eager, Linear, Stack
+from tokenmill.backends.protocol import Backend, Eager, Linear, Stack
 from tokenmill.backends.reference.rows import activate
+from tokenmill.backends.specs import Activation
 from tokenmill.errors import SetupError
 from tokenmill.models.fallback.experts import find_stacks
 from tokenmill.models.fallback.matrices import Formats, Matrix, is_plain_linear, text_layers

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from tokenmill.backends.protocol import Backend, Eager, NormWeights
+from tokenmill.backends.protocol import Backend, Eager
+from tokenmill.backends.specs import NormWeights
 from tokenmill.models.fallback.experts import activation_of
 from tokenmill.models.fallback.matrices import is_plain_linear, text_layers
 

@@ -19,8 +19,8 @@ from tokenmill.models.fallback.matrices import (
 )
 from tokenmill.models.fallback.plan import Plan
 from tokenmill.models.options import ModelOptions
-from tokenmill.weights.formats.methods import Scheme
 from tokenmill.weights.formats.packings import Fp8
+from tokenmill.weights.formats.schemes.scheme import Scheme
 from tokenmill.weights.protocol import Checkpoint
 from tokenmill.weights.quantized import QuantizedFormat
 from tokenmill.weights.weight import WeightFormat

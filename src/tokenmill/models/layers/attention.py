@@ -6,7 +6,8 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec, NormWeights, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import AttentionSpec, NormWeights
 from tokenmill.models.config import Config, FamilyConfig, UnsupportedError, positive
 from tokenmill.models.layers.norm import NormKind
 from tokenmill.models.layers.rotary import Rope

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from tokenmill.backends.protocol import LoraSpec, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import LoraSpec
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.sizes import Slice
 

@@ -1,6 +1,6 @@
 """Gated DeltaNet, a linear attention that keeps a state of a fixed size for each sequence."""
 
-from tokenmill.backends.protocol import GatedDeltaSpec
+from tokenmill.backends.specs import GatedDeltaSpec
 from tokenmill.models.layers.norm import RMS_NORM
 from tokenmill.models.layers.recurrent import Recurrent, read_convolution
 from tokenmill.models.loading.builder import Builder

@@ -4,7 +4,8 @@ from functools import cache
 
 from torch import Tensor
 
-from tokenmill.backends.protocol import AttentionSpec, NormWeights, Step
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import AttentionSpec, NormWeights
 from tokenmill.models.config import UnsupportedError
 from tokenmill.models.layers.rotary import Rope
 from tokenmill.models.loading.builder import Builder, Projection

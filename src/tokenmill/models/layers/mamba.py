@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import Mamba2Spec, NormWeights
+from tokenmill.backends.specs import Mamba2Spec, NormWeights
 from tokenmill.models.config import FamilyConfig, UnsupportedError
 from tokenmill.models.layers.recurrent import Recurrent, read_convolution
 from tokenmill.models.loading.builder import Builder

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec, LoraSpec, Scoring, Step
 from tokenmill.backends.protocol import Experts as Routed
+from tokenmill.backends.protocol import Step
+from tokenmill.backends.specs import ClampedSwiglu, Expert, ExpertsSpec, LoraSpec, Scoring
 from tokenmill.models.config import Config, FamilyConfig
 from tokenmill.models.loading.builder import Builder
 from tokenmill.models.loading.sizes import Slice

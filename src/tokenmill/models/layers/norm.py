@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tokenmill.backends.protocol import Norm, NormWeights
+from tokenmill.backends.protocol import Norm
+from tokenmill.backends.specs import NormWeights
 from tokenmill.models.loading.builder import Builder
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tokenmill.backends.protocol import RecurrentSpec, ShortConvSpec, Step
+from tokenmill.backends.protocol import Step
 from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import RecurrentSpec, ShortConvSpec
 from tokenmill.models.loading.builder import Builder, Projection
 from tokenmill.models.loading.sizes import LayerCache
 from tokenmill.models.protocol import KVCacheSpec

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import Rotary
+from tokenmill.backends.specs import Rotary
 from tokenmill.models.config import Config, FamilyConfig, UnsupportedError
 
 

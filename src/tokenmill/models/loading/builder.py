@@ -9,15 +9,8 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from tokenmill.backends.protocol import (
-    Activation,
-    Backend,
-    BackendOptions,
-    Linear,
-    LoraSlots,
-    LoraSpec,
-    Step,
-)
+from tokenmill.backends.protocol import Backend, BackendOptions, Linear, LoraSlots, Step
+from tokenmill.backends.specs import Activation, LoraSpec
 from tokenmill.models.config import FamilyConfig
 from tokenmill.models.loading.shard import Peers, Shard
 from tokenmill.models.loading.sizes import Sizes, Slice

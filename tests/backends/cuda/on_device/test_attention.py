@@ -17,8 +17,8 @@ from tests.backends.cuda.support.probe import (
     on_reference,
 )
 from tests.backends.cuda.support.slow import cases, slow_case, slow_to_interpret
-from tokenmill.backends.protocol import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import AttentionSpec, NormWeights, Rotary
 from tokenmill.backends.step import PAGE_SIZE
 from tokenmill.weights.weight import Weight
 

@@ -17,7 +17,8 @@ from tests.support.tiny_encoders import (
 from tokenmill.backends.cuda import encoder, trials
 from tokenmill.backends.cuda.card import sizes_for
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
-from tokenmill.backends.protocol import AttentionSpec, BackendOptions
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.models.options import ModelOptions
 from tokenmill.models.pooling import loader
 

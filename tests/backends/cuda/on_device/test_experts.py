@@ -11,8 +11,8 @@ from tests.support.expert_adapters import with_adapters
 from tests.support.quantized import random_quantized
 from tests.support.routers import SIZES, published_router
 from tokenmill.backends.cuda.kernels.experts import route
-from tokenmill.backends.protocol import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import ClampedSwiglu, Expert, ExpertsSpec
 from tokenmill.backends.step import NO_SLOT
 from tokenmill.weights.weight import Weight
 

@@ -18,8 +18,8 @@ from tests.backends.cuda.support.probe import (
     on_reference,
 )
 from tests.backends.cuda.support.slow import cases
-from tokenmill.backends.protocol import NormWeights, QkNormSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import NormWeights, QkNormSpec
 from tokenmill.weights.weight import Weight
 
 WIDTH, OUTPUTS = 301, 75

@@ -7,8 +7,8 @@ import torch
 from tests.backends.cuda.support.probe import Probe, assert_close, batch_of, exact
 from tests.backends.cuda.support.slow import slow_case
 from tests.support.quantized import random_quantized
-from tokenmill.backends.protocol import LoraFactors, LoraSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import LoraFactors, LoraSpec
 from tokenmill.backends.step import NO_SLOT
 
 SPANS = {0: (0, 18), 1: (0, 2), 2: (0, 1), 3: (0, 3), 4: (0, 1)}

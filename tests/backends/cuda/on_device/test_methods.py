@@ -16,8 +16,8 @@ from tests.backends.cuda.support.probe import (
 )
 from tests.backends.cuda.support.slow import cases, slow_case
 from tests.support.quantized import FORMATS, random_quantized
-from tokenmill.backends.protocol import Expert, ExpertsSpec
 from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.specs import Expert, ExpertsSpec
 from tokenmill.weights.quantized import Factor, FactorFormat
 from tokenmill.weights.weight import Weight
 

@@ -26,9 +26,11 @@ from tokenmill.backends.cuda.backend import CudaBackend
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.layer_checks import LayerChecks, WrongResultError
 from tokenmill.backends.cuda.startup_check import CheckedBackend
-from tokenmill.backends.protocol import (
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.reference import ReferenceBackend
+from tokenmill.backends.selfcheck import Agreement, SelfCheck
+from tokenmill.backends.specs import (
     AttentionSpec,
-    BackendOptions,
     ClampedSwiglu,
     Expert,
     ExpertsSpec,
@@ -37,8 +39,6 @@ from tokenmill.backends.protocol import (
     NormWeights,
     Rotary,
 )
-from tokenmill.backends.reference import ReferenceBackend
-from tokenmill.backends.selfcheck import Agreement, SelfCheck
 from tokenmill.errors import DeviceLostError, SetupError
 from tokenmill.models.loader import ModelOptions, load_model
 from tokenmill.models.pooling.loader import load_pooling_model

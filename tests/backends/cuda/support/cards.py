@@ -5,7 +5,7 @@ import os
 import torch
 
 from tokenmill.backends.cuda.card import REPLICATE_CARDS, Card, Sizes
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 from tokenmill.backends.step import StepLimits
 
 IS_INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

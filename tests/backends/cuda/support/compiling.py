@@ -32,9 +32,10 @@ from tokenmill.backends.cuda.kernels.experts import grouped_matmul, route
 from tokenmill.backends.cuda.linear import linear
 from tokenmill.backends.cuda.packing import bucket_sizes
 from tokenmill.backends.cuda.records import Groups
-from tokenmill.backends.protocol import (
+from tokenmill.backends.protocol import BackendOptions
+from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import (
     AttentionSpec,
-    BackendOptions,
     ClampedSwiglu,
     Expert,
     ExpertsSpec,
@@ -43,7 +44,6 @@ from tokenmill.backends.protocol import (
     QkNormSpec,
     Rotary,
 )
-from tokenmill.backends.recurrent_shape import shape_of
 from tokenmill.backends.step import packed_batch
 from tokenmill.weights.weight import Weight
 

@@ -43,7 +43,7 @@ from tokenmill.backends.cuda.kernels.softmax import (
 )
 from tokenmill.backends.cuda.planning import TaskPlanner, Tiles, group_in
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 
 _NO_WINDOW = 1 << 30
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import ROW, SEQUENCE, pointer_in
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import RecurrentSpec, ScanSpec
 from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import RecurrentSpec, ScanSpec
 
 _CHANNELS_AT_ONCE = 256
 

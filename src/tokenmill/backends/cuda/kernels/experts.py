@@ -24,7 +24,7 @@ from tokenmill.backends.cuda.kernels.products import (
     settings_of,
 )
 from tokenmill.backends.cuda.records import Groups
-from tokenmill.backends.protocol import ExpertsSpec
+from tokenmill.backends.specs import ExpertsSpec
 
 _BLOCK = tl.constexpr(1024)
 _LOWEST = tl.constexpr(-1e38)

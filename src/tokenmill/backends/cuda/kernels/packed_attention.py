@@ -11,7 +11,7 @@ from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import LOG2_E, SEQUENCE
 from tokenmill.backends.cuda.kernels.rotary import prepare_heads
 from tokenmill.backends.cuda.kernels.softmax import nothing_seen
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 
 _TILE = tl.constexpr(64)
 _MAX_SEQUENCES = tl.constexpr(256)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
-from tokenmill.backends.protocol import Linear, QkNormSpec
+from tokenmill.backends.protocol import Linear
+from tokenmill.backends.specs import QkNormSpec
 
 _BLOCK = tl.constexpr(1024)
 

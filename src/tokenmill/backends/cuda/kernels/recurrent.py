@@ -16,8 +16,8 @@ from tokenmill.backends.cuda.kernels.common import ROW, SEQUENCE, inverse_rms, p
 from tokenmill.backends.cuda.kernels.convolution import convolve
 from tokenmill.backends.cuda.kernels.recurrent_chunks import recur_in_chunks
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import Mamba2Spec, RecurrentSpec, ShortConvSpec
 from tokenmill.backends.recurrent_shape import shape_of
+from tokenmill.backends.specs import Mamba2Spec, RecurrentSpec, ShortConvSpec
 
 _VALUES_AT_ONCE = 16
 """A head's matrix is shared among programs by value, so that one sequence fills the card."""

@@ -16,7 +16,7 @@ from tokenmill.backends.cuda.kernels.common import (
     pointer_in,
 )
 from tokenmill.backends.cuda.records import Step
-from tokenmill.backends.protocol import AttentionSpec
+from tokenmill.backends.specs import AttentionSpec
 
 
 def rotate_and_cache(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenmill.backends.cuda.device import Device
 from tokenmill.backends.cuda.kernels.common import inverse_rms, soft_cap
-from tokenmill.backends.protocol import Activation, ClampedSwiglu, NormWeights
+from tokenmill.backends.specs import Activation, ClampedSwiglu, NormWeights
 
 _BLOCK = tl.constexpr(1024)
 

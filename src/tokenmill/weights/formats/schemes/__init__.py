@@ -1,0 +1,1 @@
+"""Each tool's `quantization_config`, read into a `Scheme`."""
