@@ -44,7 +44,9 @@ class Adapters:
         for seed, (name, rank) in enumerate(RANKS.items()):
             write_adapter(folder / name, random_factors(self._shapes, rank, seed))
         write_adapter(folder / "changing", random_factors(self._shapes))
-        write_adapter(folder / "overflowing", random_factors(self._shapes), lora_alpha=1e38)
+        # A huge embedding would be normed to zero, and no NaN would reach the cache.
+        layers = {name: each for name, each in self._shapes.items() if name.startswith("layers.")}
+        write_adapter(folder / "overflowing", random_factors(layers), lora_alpha=1e38)
         write_adapter(folder / "dora", {}, use_dora=True)
 
     def replace(self, seed):

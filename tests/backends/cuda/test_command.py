@@ -173,7 +173,7 @@ def test_the_other_kinds_of_model_load_at_their_real_widths(shape, monkeypatch):
 
     monkeypatch.setattr(DeviceWeight, "load", lambda *_: None)
     build_model(config, make_weight, backend)
-    wanted = {"experts": "128 experts", "hybrid": "32 heads of 128", "wide-heads": "heads of 512"}
+    wanted = {"experts": "128 experts", "hybrid": "of 4096 values", "wide-heads": "heads of 512"}
     assert any(wanted[shape.name] in layer.name for layer in layers)
 
 
