@@ -129,7 +129,11 @@ def check_against_a_quiet_server(server, sent):
     if result.status != "succeeded":
         assert alone.text.startswith(result.text), sent
     elif sent.is_openai:
-        assert result.text == alone.text and result.metrics.items() <= alone.metrics.items(), sent
+        text = alone.text
+        if "tool_calls" in alone.metrics:  # Cog's text ends in a line with the calls.
+            text = text.rpartition('{"tool_calls":')[0]
+        assert text in (result.text, result.text + "\n" * ("tool_calls" in alone.metrics)), sent
+        assert result.metrics.items() <= alone.metrics.items(), sent
     else:
         assert fingerprint(result) == fingerprint(alone), sent
 
