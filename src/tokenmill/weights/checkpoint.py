@@ -115,6 +115,8 @@ class SafetensorsCheckpoint(Checkpoint):
         modules: dict[str, dict[str, str]] = {}
         for name in self._stored:
             module, key = _split(name)
+            if module.endswith(".quant_state"):  # A linear layer's is named after its weight.
+                raise unsupported(f"bitsandbytes over a whole stack of experts, in {name}")
             if _UNAPPLIED.fullmatch(key):
                 claimed.add(name)
             elif key != "bias":

@@ -139,3 +139,11 @@ def test_a_tensor_that_is_not_as_expected_is_refused(sample, changes, phrase, tm
     assert phrase in (said := refusal(edit_tensors(folder, lambda old: old | changes)))
     if STATE in changes:  # The others show only once the weights are read.
         assert inspect_model(folder, ModelOptions()).reason == said
+
+
+def test_a_stack_of_experts_in_bitsandbytes_is_refused_as_such(tmp_path):
+    """The names are those that `replace_parameter_4bit` saves."""
+    stack = "model.layers.0.mlp.experts.gate_up_proj"
+    folder = shutil.copytree(SAMPLES / "bnb-nf4", tmp_path / "model")
+    edit_tensors(folder, lambda old: {k.replace(f"{UP}.weight", stack): v for k, v in old.items()})
+    assert "bitsandbytes over a whole stack of experts" in refusal(folder)
