@@ -60,10 +60,7 @@ def named(kernels, *names):
 
 
 def grouped_products(card):
-    """sm_75's tiles are too small for wide loads."""
-    return (
-        () if card.capability in (75, *PRODUCTS_ONLY) else ("_grouped_matmul", "_shrink", "_expand")
-    )
+    return () if card.capability in PRODUCTS_ONLY else ("_grouped_matmul", "_shrink", "_expand")
 
 
 def on(*capabilities):
