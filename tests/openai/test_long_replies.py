@@ -34,16 +34,16 @@ def tiny(tiny_model):
     ids=range(6),
 )
 def test_a_request_past_the_limit_is_refused_before_it_runs(tiny, path, body, words):
-    before = tiny.engine.stats().prompt_tokens
+    before = tiny.generator.engine.stats().prompt_tokens
     status, reply = asyncio.run(respond(tiny, path, body))
     assert (status, reply["error"]["code"]) == (400, "E1100")
     assert words in reply["error"]["message"]
-    assert tiny.engine.stats().prompt_tokens == before
+    assert tiny.generator.engine.stats().prompt_tokens == before
 
 
 def test_an_unset_maximum_shrinks_to_the_limit(tiny):
     inputs = {"prompt": "Hi", "logprobs": 20, "n": 16, "output_format": "json"}
-    validated = tiny.processor.validate(inputs, defaults={"max_tokens": 60_000})
+    validated = tiny.generator.processor.validate(inputs, defaults={"max_tokens": 60_000})
     assert validated.request.max_tokens == 500_000 // (21 * 16)
 
 
