@@ -43,6 +43,15 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def file_in_memory(name: str) -> Path:
+    """Code can be loaded from it on any mount. conda's Python has no `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code), name)
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
 def free_device_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return free_host_bytes()

@@ -74,6 +74,7 @@ def test_a_prebuilt_library_needs_no_compiler_until_the_source_changes(cache, mo
 
 def test_libraries_on_a_noexec_mount_run_from_memory(cache, monkeypatch):
     monkeypatch.setattr("os.statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    monkeypatch.delattr("os.memfd_create", raising=False)  # As in conda's Python.
     assert answer() == 42
     source = build.SOURCES / "answer.c"
     source.write_text(source.read_text().replace("42", "43"))

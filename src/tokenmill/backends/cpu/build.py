@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tokenmill.backends.cpu.paths import KernelPath
+from tokenmill.backends.machine import file_in_memory
 from tokenmill.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ def _open(file: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(file))
     # A hardened container can write only to mounts that cannot be mapped as code. The copy in
     # memory stays open, because the loader would take a reused path for the same library.
-    copy = Path(f"/proc/self/fd/{os.memfd_create(file.name)}")
+    copy = file_in_memory(file.name)
     copy.write_bytes(file.read_bytes())
     return ctypes.CDLL(str(copy))
 

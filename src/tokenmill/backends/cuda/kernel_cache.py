@@ -14,6 +14,7 @@ from triton.runtime.cache import FileCacheManager
 from triton.runtime.jit import JITCallable
 
 from tokenmill.backends.cuda import kernels
+from tokenmill.backends.machine import file_in_memory
 
 PREBUILT = Path(__file__).with_name("prebuilt")
 
@@ -66,6 +67,6 @@ class _PortableCache(FileCacheManager):  # type: ignore[misc]
         path = Path(folder.name, filename)
         if path.suffix == ".so":
             # A hardened container cannot load code from its temporary folder, but can from memory.
-            path.symlink_to(f"/proc/self/fd/{os.memfd_create(filename)}")
+            path.symlink_to(file_in_memory(filename))
         path.write_bytes(data if isinstance(data, bytes) else str(data).encode())
         return str(Path(_spilled.setdefault((self.key, filename), folder).name, filename))
