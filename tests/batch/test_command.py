@@ -4,11 +4,13 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+import typer
 
 from tests.support.batches import count_lines, mixed_lines, without_timings, write_lines
 from tests.support.server import TOKENMILL, clean_environment, run_tokenmill
 from tests.support.waiting import wait_until
 from tokenmill.entrypoints.batch.input_file import InputFile
+from tokenmill.entrypoints.batch.output_file import OutputFile
 from tokenmill.entrypoints.batch.runner import answer_lines
 from tokenmill.entrypoints.cli.batch import batch
 from tokenmill.errors import SetupError
@@ -52,6 +54,21 @@ def test_a_job_that_is_killed_and_interrupted_ends_as_one_that_was_not(
     expected = "".join(each.text for each in answer_lines(service, InputFile.scan(source)))
     assert out.read_text().startswith(kept)
     assert without_timings(out.read_text()) == without_timings(expected)
+
+
+def test_an_interrupt_between_writing_a_line_and_counting_it_reports_that_line(
+    tiny_model, tmp_path, monkeypatch, capsys
+):
+    def count_after_an_interrupt(*arguments, count=OutputFile._count):
+        signal.raise_signal(signal.SIGINT)
+        count(*arguments)
+
+    monkeypatch.setattr(OutputFile, "_count", count_after_an_interrupt)
+    source, out = write_lines(tmp_path / "in", mixed_lines(5, max_tokens=3)), tmp_path / "out"
+    with pytest.raises(typer.Exit):
+        batch(source, out, str(tiny_model))
+    assert count_lines(out) == 1
+    assert "Interrupted. 1 of 5 lines are done" in capsys.readouterr().err
 
 
 def test_replicas_without_ray_name_the_extra(tmp_path, monkeypatch):

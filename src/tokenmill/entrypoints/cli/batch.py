@@ -1,10 +1,11 @@
 """`tokenmill batch`."""
 
 import os
+import signal
 import sys
 import time
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -82,11 +83,25 @@ def _write(answers: Generator[Answer, None, None], source: InputFile, output: Ou
     logged_at = time.monotonic()
     with bar:
         for answer in answers:
-            output.write(answer)
+            with _interrupts_put_off():
+                output.write(answer)
             bar.advance(task)
             if is_log and time.monotonic() - logged_at > _LOG_SECONDS:
                 logged_at = time.monotonic()
                 _say(_status(source, output))
+
+
+@contextmanager
+def _interrupts_put_off() -> Iterator[None]:
+    """Otherwise a line could be written and not counted."""
+    caught: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if caught:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _status(source: InputFile, output: OutputFile) -> str:
